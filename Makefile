@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-zoo
+
+demo: .venv/installed
+	$(BIN)/haltwise demo
+
+test: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+# torchvision needs a newer torch than the pinned one, so the model zoos get an environment of their own.
+test-zoo: .venv-zoo/installed
+	.venv-zoo/bin/pytest
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-zoo/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-zoo
+	.venv-zoo/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 timm --editable '.[dev]'
+	touch $@

@@ -1,0 +1,1 @@
+"""Exits for a model that was not written to have them."""

@@ -1,0 +1,1 @@
+"""Staged computations and the two ways to consume them: unroll and run."""

@@ -1,0 +1,79 @@
+"""The run loop: step, read, ask the policy, and drop the rows that have finished."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from haltwise.core.errors import HaltwiseError
+from haltwise.core.staged import Staged, take_rows
+
+
+class Policy(nn.Module, ABC):
+    """Decides, row by row, whether to stop at an exit. It sees neither labels nor later exits."""
+
+    @abstractmethod
+    def forward(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
+        """Return which rows stop at exit `t`, as booleans (rows,), and the memory for the next exit.
+
+        `features` is what `Staged.observe` gave. `memory` is None at the first exit, and otherwise a nest of tensors
+        with one row per sample: history and random draws belong there. The last exit is never asked.
+        """
+
+    def goes_on(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
+        """The opposite of `forward`, except that a row with a non-finite feature always goes on."""
+        stop, memory = self.forward(t, features, memory)
+        # x - x is 0 for a finite x and NaN otherwise; this takes fewer operations than isfinite.
+        zeros = (features - features).unsqueeze(-1).flatten(1).sum(1)
+        return ~stop | (zeros != 0), memory
+
+
+@dataclass(frozen=True)
+class Result:
+    """Each row's answer (rows, ...), the exit that gave it (rows,), and that exit's cost (rows,), in input order."""
+
+    output: Tensor
+    exit: Tensor
+    cost: Tensor
+
+
+@torch.no_grad()
+def run(model: Staged, policy: Policy, inputs: Any) -> Result:
+    """Answer each row at the first exit where `policy` stops it. Later stages get only the rows that go on."""
+    state, memory = model.start(inputs), None
+    result: Result | None = None
+    alive: Tensor | None = None  # Where the state's rows sit in the batch; None until a row has left.
+    for t in range(model.exits):
+        state = model.step(t, state)
+        output = model.read(t, state)
+        survivors = None
+        if t < model.exits - 1:
+            going, memory = policy.goes_on(t, model.observe(t, state, output), memory)
+            survivors = going.nonzero()[:, 0]  # On a GPU, this exit's one wait for the device.
+            if 0 < len(survivors) == len(output):
+                continue
+        result = _record(result, alive, output, t, model.costs[t])
+        if survivors is None or len(survivors) == 0:
+            break
+        state, memory = state.take(survivors), take_rows(memory, survivors)
+        alive = survivors if alive is None else alive[survivors]
+    assert result is not None
+    return result
+
+
+def _record(result: Result | None, alive: Tensor | None, output: Tensor, t: int, cost: float) -> Result:
+    """Write exit `t` for every row still there. Later exits overwrite the survivors, so leavers need no search."""
+    if result is None or alive is None:
+        rows, device = (len(output),), output.device
+        return Result(output.clone(), torch.full(rows, t, device=device), torch.full(rows, float(cost), device=device))
+    if output.shape[1:] != result.output.shape[1:]:
+        raise HaltwiseError(
+            f"Every exit must answer in one shape, but exit {t} gave {tuple(output.shape[1:])} per row and an earlier "
+            f"one {tuple(result.output.shape[1:])}. Pad or resize the answer in `read`."
+        )
+    result.output.index_copy_(0, alive, output.to(result.output.dtype))
+    result.exit.index_fill_(0, alive, t)
+    result.cost.index_fill_(0, alive, cost)
+    return result

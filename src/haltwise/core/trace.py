@@ -1,0 +1,74 @@
+"""Every exit's loss and policy features for a set of samples: all that fitting or certifying a policy needs."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from haltwise.core.errors import HaltwiseError
+from haltwise.core.running import Policy
+from haltwise.core.staged import Staged, unroll
+
+
+@dataclass(frozen=True)
+class Trace:
+    """`losses` (samples, exits); `features`, one (samples, ...) tensor per exit; `costs` (exits,)."""
+
+    losses: Tensor
+    features: Sequence[Tensor]
+    costs: Tensor
+
+    def __post_init__(self) -> None:
+        shapes = {(len(features), len(self.features)) for features in self.features}
+        if shapes != {tuple(self.losses.shape)} or len(self.costs) != len(self.features):
+            raise HaltwiseError(
+                f"A trace needs losses (samples, exits) and features and a cost for each exit, but got losses "
+                f"{tuple(self.losses.shape)}, features for {[len(features) for features in self.features]} samples "
+                f"and {len(self.costs)} costs. Keep the loss per sample, for instance with reduction='none'."
+            )
+
+    @classmethod
+    @torch.no_grad()
+    def record(
+        cls, model: Staged, batches: Iterable[tuple[Any, Any]], loss: Callable[[Tensor, Any], Tensor]
+    ) -> "Trace":
+        """Unroll `model` on (inputs, targets) batches. `loss(output, targets)` gives one number per row."""
+        losses, features = [], []
+        for inputs, targets in batches:
+            # Copied at once, since a later stage may work in place.
+            exits = [(loss(out, targets).cpu(), seen.to("cpu", copy=True)) for out, seen in unroll(model, inputs)]
+            losses.append(torch.stack([value for value, _ in exits], dim=-1))
+            features.append([seen for _, seen in exits])
+        if not losses:
+            raise HaltwiseError("A trace needs at least one batch, but there was none.")
+        per_exit = [torch.cat(parts) for parts in zip(*features, strict=True)]
+        return cls(torch.cat(losses), per_exit, torch.tensor(model.costs))
+
+    def __len__(self) -> int:
+        return len(self.losses)
+
+    @property
+    def exits(self) -> int:
+        return len(self.features)
+
+    def subset(self, kept: Sequence[int]) -> "Trace":
+        """The trace of the same model with only the exits `kept`."""
+        return Trace(self.losses[:, list(kept)], [self.features[t] for t in kept], self.costs[list(kept)])
+
+    @torch.no_grad()
+    def replay(self, policy: Policy) -> Tensor:
+        """The exit (samples,) at which `run` would stop each sample."""
+        device = self.losses.device
+        exits = torch.zeros(len(self), dtype=torch.long, device=device)
+        alive, memory = torch.ones(len(self), dtype=torch.bool, device=device), None
+        for t, features in enumerate(self.features[:-1]):
+            going, memory = policy.goes_on(t, features, memory)
+            alive &= going
+            exits += alive
+        return exits
+
+    def loss_at(self, exits: Tensor) -> Tensor:
+        """Each sample's loss (samples,) at its own exit."""
+        return self.losses.gather(1, exits[:, None])[:, 0]

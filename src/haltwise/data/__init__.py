@@ -1,0 +1,1 @@
+"""Readers for tables, images and arrays."""

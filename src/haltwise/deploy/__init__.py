@@ -1,0 +1,1 @@
+"""What a fitted model needs in service: the saved format and timing."""

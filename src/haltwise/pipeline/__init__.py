@@ -1,0 +1,1 @@
+"""The verbs: fit, load and evaluate."""

@@ -1,0 +1,1 @@
+"""Stop rules, and the certificate that bounds what they lose."""

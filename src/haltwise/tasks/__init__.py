@@ -1,0 +1,1 @@
+"""One folder per task: its models and its recipe."""

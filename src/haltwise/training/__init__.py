@@ -1,0 +1,1 @@
+"""Per-sample losses, objectives and the trainer."""
