@@ -1,6 +1,6 @@
 """Let a network stop as soon as it knows the answer.
 
-The names in `__all__` are the public interface. They load on first use, so that importing haltwise does not import torch.
+The names in `__all__` are the public interface. They load on first use, so importing haltwise does not import torch.
 """
 
 from importlib import import_module
