@@ -1,0 +1,99 @@
+"""Array files: IDX (the format of MNIST), `.npy` and `.npz`. Nothing is ever unpickled."""
+
+import math
+import re
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from haltwise.core.errors import HaltwiseError, first_line, suggest
+from haltwise.data.opening import open_bytes
+
+Array = NDArray[Any]
+
+IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+LABEL_KEYS = ("labels", "label", "y", "targets", "target")
+INPUT_KEYS = ("x", "inputs", "input", "images", "image", "data", "features", "arr_0")
+
+
+def is_idx(path: Path) -> bool:
+    with open_bytes(path) as file:
+        return _starts_as_idx(file.read(4))
+
+
+def _starts_as_idx(head: bytes) -> bool:
+    return len(head) == 4 and head[:2] == b"\0\0" and head[2] in IDX_TYPES and head[3] > 0
+
+
+def read_idx(path: str | Path) -> Array:
+    """The array in an IDX file, gzipped or not."""
+    with open_bytes(Path(path)) as file:
+        head = file.read(4)
+        if not _starts_as_idx(head):
+            raise HaltwiseError(f"Expected {path} to be an IDX file, but it starts with {head!r}. Check the path.")
+        shape = [int.from_bytes(file.read(4)) for _ in range(head[3])]
+        body = file.read()
+    dtype = np.dtype(IDX_TYPES[head[2]])
+    if len(body) != (size := math.prod(shape) * dtype.itemsize):
+        raise HaltwiseError(
+            f"Expected {size} bytes in {path} for shape {tuple(shape)}, but found {len(body)}. Fetch the file again."
+        )
+    return np.frombuffer(body, dtype).reshape(shape).astype(dtype.newbyteorder("="))
+
+
+def idx_images_in(folder: Path) -> Path | None:
+    """The folder's one IDX images file, if it has any."""
+    files = [path for path in sorted(folder.iterdir(), reverse=True) if re.search(r"images[-._]idx", path.name)]
+    found = {path.name.removesuffix(".gz"): path for path in files if path.is_file()}
+    if len(found) > 1:
+        names = " or ".join(str(path) for path in found.values())
+        raise HaltwiseError(f"Expected one IDX images file in {folder}, but found {len(found)}. Pass {names}.")
+    return next(iter(found.values()), None)
+
+
+def idx_labels_beside(images: Path) -> Path | None:
+    """`train-labels-idx1-ubyte` for `train-images-idx3-ubyte`, whichever of them is gzipped."""
+    name = re.sub(r"idx\d", "idx1", images.name.removesuffix(".gz").replace("images", "labels"))
+    candidates = (images.with_name(name), images.with_name(f"{name}.gz"))
+    return next((path for path in candidates if "images" in images.name and path.is_file()), None)
+
+
+def read_numpy(path: Path, label: str | None = None) -> tuple[Array | dict[str, Array], Array | None]:
+    """The inputs and labels in a `.npy` or `.npz` file. Several input arrays are a model's keyword inputs."""
+    try:
+        loaded = np.load(path, mmap_mode="c", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded, None
+        with loaded:
+            arrays = dict(loaded)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise HaltwiseError(
+            f"Expected plain arrays in {path}, but it is damaged or holds pickled objects, which are never loaded. "
+            f"Save arrays of numbers with numpy.savez. ({first_line(error).split('. ')[0]})"
+        ) from error
+    names = ", ".join(arrays) or "nothing"
+    if any(re.search(r"(^|_)(train|val|test)(_|$)", key.lower()) for key in arrays) and len(arrays) > 2:
+        raise HaltwiseError(f"Expected one split in {path}, but it holds {names}. Save each split as x and y.")
+    if label is not None and label not in arrays:
+        raise HaltwiseError(f"Expected an array {label!r} in {path}, but it holds {names}.{suggest(label, arrays)}")
+    label = label or _label_key(list(arrays))
+    labels = arrays.pop(label) if label else None
+    if not arrays:
+        raise HaltwiseError(f"Expected inputs in {path}, but it holds {names}. Save the inputs as x.")
+    if len(arrays) == 1:
+        return next(iter(arrays.values())), labels
+    if plain := [key for key in arrays if key.lower() in INPUT_KEYS]:
+        # Class names and the like may lie beside the inputs; anything with a row per sample is an input too.
+        arrays = {key: array for key, array in arrays.items() if array.shape[:1] == arrays[plain[0]].shape[:1]}
+    return arrays if len(arrays) > 1 else arrays[plain[0]], labels
+
+
+def _label_key(keys: list[str]) -> str | None:
+    if keys == ["arr_0", "arr_1"]:
+        return "arr_1"
+    bare = {re.sub(r"_?(train|val|test)_?", "", key.lower()): key for key in keys}
+    return next((bare[name] for name in LABEL_KEYS if name in bare), None)
