@@ -1,0 +1,118 @@
+"""Checking numeric inputs and labels, and viewing tensors row by row."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from haltwise.core.errors import HaltwiseError, first_line
+from haltwise.data.samples import Labels, Lazy
+
+VALUES_PER_CHECK = 1 << 22
+
+
+def each(function: Callable[[Any], Any], inputs: Any) -> Any:
+    """Apply `function` to a model's one input, or to each of its positional or keyword inputs."""
+    if isinstance(inputs, Mapping):
+        return {name: function(value) for name, value in inputs.items()}
+    return tuple(map(function, inputs)) if isinstance(inputs, tuple) else function(inputs)
+
+
+def _parts(inputs: Any) -> list[Tensor]:
+    return list(inputs.values() if isinstance(inputs, Mapping) else inputs if isinstance(inputs, tuple) else [inputs])
+
+
+def as_tensor(values: Any) -> Tensor:
+    """`values` as a tensor, sharing their memory where torch can."""
+    if isinstance(values, Tensor):
+        return values.detach()
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise HaltwiseError(f"Expected rows of one length ({first_line(error)}). Pad them.") from error
+    if array.dtype.kind not in "biuf":
+        raise HaltwiseError(
+            f"Expected numbers, texts or images as inputs, but got {type(values).__name__} holding {array.dtype}. "
+            "Pass a numeric tensor or array, a list of texts or images, a Dataset, a DataLoader or a path."
+        )
+    if array.dtype.kind == "u" and array.itemsize > 1:  # torch can hold these but hardly compute with them
+        array = array.astype(np.int64)
+    elif not array.dtype.isnative or any(stride < 0 for stride in array.strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # rows are only read
+        return torch.from_numpy(array)
+
+
+def as_row(values: Any) -> Tensor:
+    tensor = as_tensor(values)
+    return (tensor.float() if tensor.dtype == torch.float64 else tensor).contiguous()
+
+
+def rows_of(inputs: Any) -> Sequence[Any]:
+    """A lazy view of the rows of a tensor or array, or of a tuple or mapping of them."""
+    tensors = each(as_tensor, inputs)
+    parts = _parts(tensors)
+    if len({part.shape[:1] for part in parts}) != 1 or parts[0].ndim == 0:
+        raise HaltwiseError(
+            "Expected inputs with the same number of rows along their first axis, but got shapes "
+            f"{each(lambda part: list(part.shape), tensors)}. Give each input one row per sample."
+        )
+    for part in parts:
+        step = max(1, VALUES_PER_CHECK // max(1, part[:1].numel()))
+        for start in range(0, len(part), step):
+            _check_finite(as_row(part[start : start + step]), start)
+    return Lazy(partial(_row, tensors), range(len(parts[0])))
+
+
+def _row(tensors: Any, index: int) -> Any:
+    return each(lambda tensor: as_row(tensor[index]), tensors)
+
+
+def check_row(row: Any, index: int) -> None:
+    for part in _parts(row):
+        _check_finite(part[None], index)
+
+
+def _check_finite(rows: Tensor, start: int) -> None:
+    if rows.is_floating_point() and not (finite := rows.isfinite()).all():
+        place = (~finite).nonzero()[0].tolist()
+        raise HaltwiseError(
+            f"Expected finite inputs, but row {start + place[0]} (counting from 0) holds "
+            f"{'NaN' if rows[tuple(place)].isnan() else 'inf'}. Mend or remove that row."
+        )
+
+
+def as_labels(values: Any, count: int) -> Labels:
+    """One class per sample: all names, or all whole numbers from 0."""
+    if isinstance(values, str | Mapping) or not (hasattr(values, "__len__") and getattr(values, "ndim", 1)):
+        raise HaltwiseError(f"Expected a label for each sample, but got {values!r:.60}. Pass (inputs, labels).")
+    if len(values) != count:
+        raise HaltwiseError(f"Expected {count} labels, one for each input, but got {len(values)}. Check the pairing.")
+    labels = [_label(value, row) for row, value in enumerate(values.tolist() if hasattr(values, "tolist") else values)]
+    if len(set(map(type, labels))) > 1:
+        raise HaltwiseError("Expected labels that are all names or all numbers, but got both. Use one kind.")
+    return labels
+
+
+def _label(value: Any, row: int) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple) and len(value) == 1:
+        return _label(value[0], row)
+    if isinstance(value, str) and value.strip():
+        return value.strip()
+    if isinstance(value, list | tuple):
+        fix = "For one-hot labels pass labels.argmax(-1); several labels per sample are not supported."
+    elif value is None or isinstance(value, str) or value != value:
+        fix = "Fill in the missing label or remove the row."
+    elif not isinstance(value, int | float) or value % 1 != 0:
+        fix = "Pass class names or whole numbers."
+    elif value < 0:
+        fix = "Number the classes from 0 rather than with negative numbers, and remove unlabelled rows."
+    else:
+        return int(value)
+    raise HaltwiseError(f"Expected one class as the label of row {row} (counting from 0), but got {value!r:.60}. {fix}")
