@@ -116,7 +116,7 @@ def _with_header(way: Delimited, wanted: Sequence[str]) -> tuple[tuple[float, ..
     at = _header_index(rows, wanted)
     header, below = _trimmed(rows[at]), rows[at + 1 :]
     fitting = sum(_fits(cells, len(header)) for cells in below) / len(below) if below else 1
-    score = (header_evidence(header, wanted), fitting, len(header) > 1)
+    score = (header_evidence(header, wanted), len(header) > 1 and (at == 0 or fitting == 1), fitting)
     return score, replace(way, header_line=head[at][0], header=tuple(header)), at
 
 
@@ -144,7 +144,7 @@ def _settle_quotes(way: Delimited, wanted: Sequence[str]) -> Delimited:
             errors.append(error)
     if not counts:
         raise errors[0 if way.quoted else 1]
-    if len(counts) == 2 and counts[bare] > counts[quoted] and bare.header == quoted.header:
+    if len(counts) == 2 and counts[bare] > counts[quoted] and bare.header == quoted.header and not _escapes(quoted):
         # Every line is a whole row, so the quotes that would join lines are most likely part of the text.
         warn(
             f"{way.path} has {counts[bare]} rows if its quotes are plain characters, which is how it was read, and "
@@ -152,6 +152,11 @@ def _settle_quotes(way: Delimited, wanted: Sequence[str]) -> Delimited:
         )
         return bare
     return next(iter(counts))
+
+
+def _escapes(quoted: Delimited) -> bool:
+    """Whether a field of several lines doubles its inner quotes, as only a program that quotes would."""
+    return any("\n" in cell and '"' in cell for _, cells in quoted.rows() for cell in cells)
 
 
 def _trimmed(cells: list[str]) -> list[str]:

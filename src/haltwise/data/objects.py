@@ -3,22 +3,32 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from numbers import Number
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from haltwise.core.errors import HaltwiseError, suggest
 from haltwise.core.progress import track
+from haltwise.data.batches import loader_rows, unbatch
 from haltwise.data.columns import choose_columns
 from haltwise.data.images import check_images
 from haltwise.data.samples import Kind, Lazy, Need, Samples
-from haltwise.data.tensors import as_labels, as_row, as_tensor, check_row, each, rows_of
+from haltwise.data.tensors import (
+    as_labels,
+    as_row,
+    as_tensor,
+    check_row,
+    each,
+    holds_objects,
+    is_array,
+    is_number,
+    is_numeric,
+    rows_of,
+)
 
 LABEL_KEYS = ("labels", "label")
 
@@ -35,7 +45,7 @@ class ObjectReader:
         if isinstance(source, tuple) and source and not all(isinstance(part, str) for part in source):
             inputs, labels = _split(source)
             return self._labelled(self._inputs(inputs), labels)
-        if _is_array(source) and len(source.shape) == 1 and not _holds_objects(source):
+        if is_array(source) and len(source.shape) == 1 and not holds_objects(source):
             source = as_tensor(source)[None] if len(source) else []  # a single vector is one sample
         return self._inputs(source)
 
@@ -49,19 +59,17 @@ class ObjectReader:
             return source
         if isinstance(source, Mapping):
             inputs, labels = self._split_mapping(source)
-            if all(_is_array(value) and not _holds_objects(value) for value in inputs.values()):
+            if all(is_array(value) and not holds_objects(value) for value in inputs.values()):
                 return self._labelled(Samples("tensor", rows_of(inputs)), labels)
-            return self._records(_unbatch(source))
-        if _holds_objects(source):
+            return self._records(unbatch(source))
+        if holds_objects(source):
             source = np.asarray(source).tolist()
-        if _is_array(source) or (isinstance(source, tuple) and all(map(_is_array, source))):
+        if is_array(source) or (isinstance(source, tuple) and all(map(is_array, source))):
             return Samples("tensor", rows_of(source))
         if isinstance(source, list | tuple):
             return self._list(source)
         if isinstance(source, DataLoader):
-            batched = source.batch_sampler is not None
-            batches = track(chain(source), "Reading batches")  # chain hides `len`, which some loaders raise from
-            return self._records([row for batch in batches for row in (_unbatch(batch) if batched else [batch])])
+            return self._records(loader_rows(source))
         if not isinstance(source, IterableDataset) and hasattr(source, "__getitem__") and isinstance(source, Sized):
             return self._records(source)
         if isinstance(source, Iterable):
@@ -74,7 +82,7 @@ class ObjectReader:
     def _list(self, values: Sequence[Any], *, labelled: bool = False) -> Samples:
         """A list holds inputs, unless they are mappings or end in a class number."""
         first = values[0] if values else None
-        ends_in_label = _has_parts(first) and _is_number(values[0][-1])
+        ends_in_label = _has_parts(first) and is_number(values[0][-1])
         if labelled or isinstance(first, Mapping) or ends_in_label:
             return self._records(values)
         return _checked([_item(value) for value in values])
@@ -115,8 +123,8 @@ class ObjectReader:
 
     def _from_fields(self, fields: dict[str, Any]) -> Any:
         """A mapping's tensors if it has any, or else its image, or else its text."""
-        numeric = {name: value for name, value in fields.items() if not isinstance(value, str | Path | Image.Image)}
-        if not self.text and (len(numeric) == len(fields) or not all(map(_is_number, numeric.values()))):
+        numeric = {name: value for name, value in fields.items() if is_numeric(value)}
+        if not self.text and (len(numeric) == len(fields) or not all(map(is_number, numeric.values()))):
             return numeric
         images = [value for value in fields.values() if isinstance(value, Path | Image.Image)]
         if not self.text and len(images) == 1:
@@ -145,7 +153,7 @@ def _item(value: Any) -> Any:
     if isinstance(value, tuple | list) and value:
         if all(isinstance(part, str) for part in value) and len(value) <= 2:
             return tuple(value) if len(value) == 2 else value[0]
-        if all(map(_is_array, value)):
+        if all(map(is_array, value)):
             return tuple(map(as_row, value))
     return each(as_row, value) if isinstance(value, Mapping) else as_row(value)
 
@@ -175,41 +183,3 @@ def _describe(item: Any) -> tuple[Kind, str]:
     if isinstance(item, tuple):
         return ("text", "a pair of texts") if isinstance(item[0], str) else ("tensor", f"{len(item)} tensors")
     return "tensor", f"the keys {sorted(item)}" if isinstance(item, Mapping) else "a tensor"
-
-
-def _unbatch(batch: Any, size: int | None = None) -> list[Any]:
-    """The rows of a collated batch. `size` is their number, where a sibling has shown it."""
-    if _is_array(batch) and batch.shape:
-        # A copy, as a worker's batch holds a file descriptor and a collate function may reuse its buffer.
-        return list(batch.detach().to("cpu", copy=True) if isinstance(batch, Tensor) else np.array(batch))
-    if isinstance(batch, Mapping):
-        columns = [list(value) if isinstance(value, list | tuple) else _unbatch(value) for value in batch.values()]
-        return [dict(zip(batch, row, strict=True)) for row in _zipped(columns)]
-    if not isinstance(batch, tuple | list):
-        raise HaltwiseError(f"Expected a value for each sample of a batch, but got {batch!r:.60}. Leave it out.")
-    if not batch or any(isinstance(part, str | Path | Image.Image) or _is_number(part) for part in batch):
-        return list(batch)
-    last = _unbatch(batch[-1])
-    if size == len(batch) and any(isinstance(part, Mapping) or len(part) != size for part in batch):
-        return list(batch)  # rows of different lengths, which the collate function left in a list
-    return _zipped([*(_unbatch(part, len(last)) for part in batch[:-1]), last])
-
-
-def _zipped(columns: list[list[Any]]) -> list[Any]:
-    if len(set(sizes := [len(column) for column in columns])) > 1:
-        raise HaltwiseError(
-            f"Expected as many rows in each part of the data, but got {sizes}. Put the batch axis first."
-        )
-    return list(zip(*columns, strict=True))
-
-
-def _is_array(value: Any) -> bool:
-    return hasattr(value, "__array__") and hasattr(value, "shape")
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Number) or (_is_array(value) and not value.shape)
-
-
-def _holds_objects(value: Any) -> bool:
-    return _is_array(value) and not isinstance(value, Tensor) and np.asarray(value).dtype.kind in "OUT"

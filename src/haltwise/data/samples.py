@@ -73,7 +73,8 @@ def _digest(item: Any) -> bytes:
     elif isinstance(item, Image.Image):
         content = f"{item.mode}{item.size}{item.getpalette()}".encode() + item.tobytes()
     elif isinstance(item, torch.Tensor):
-        raw = item.detach().cpu().flatten().contiguous().view(torch.uint8)
+        # Bytes, as NumPy has no bfloat16; a fresh tensor, as viewing bytes needs a stride of 1.
+        raw = torch.empty(item.numel(), dtype=item.dtype).copy_(item.detach().flatten()).view(torch.uint8)
         content = f"{item.dtype}{item.shape}".encode() + raw.numpy().tobytes()
     else:
         content = b"".join(map(_digest, sorted(item.items()) if isinstance(item, Mapping) else item))

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,24 @@ def each(function: Callable[[Any], Any], inputs: Any) -> Any:
 
 def _parts(inputs: Any) -> list[Tensor]:
     return list(inputs.values() if isinstance(inputs, Mapping) else inputs if isinstance(inputs, tuple) else [inputs])
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") and hasattr(value, "shape")
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Number) or (is_array(value) and not value.shape)
+
+
+def is_numeric(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return len(value) > 0 and is_numeric(value[0])
+    return isinstance(value, Number) or is_array(value)
+
+
+def holds_objects(value: Any) -> bool:
+    return is_array(value) and not isinstance(value, Tensor) and np.asarray(value).dtype.kind in "OUT"
 
 
 def as_tensor(values: Any) -> Tensor:
@@ -89,7 +108,7 @@ def _check_finite(rows: Tensor, start: int) -> None:
 
 def as_labels(values: Any, count: int) -> Labels:
     """One class per sample: all names, or all whole numbers from 0."""
-    if isinstance(values, str | Mapping) or not (hasattr(values, "__len__") and getattr(values, "ndim", 1)):
+    if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
         raise HaltwiseError(f"Expected a label for each sample, but got {values!r:.60}. Pass (inputs, labels).")
     if len(values) != count:
         raise HaltwiseError(f"Expected {count} labels, one for each input, but got {len(values)}. Check the pairing.")

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
+from unicodedata import normalize
 
 from haltwise.core.errors import HaltwiseError
 from haltwise.data.columns import choose_columns
@@ -28,7 +29,7 @@ def text_windows(
 
 def _samples(table: Table, rows: list[Row], texts: list[str], target: str | None, need: Need) -> Samples:
     for at, row in rows:
-        for name in (*texts, target) if target in row else texts:
+        for name in (*texts, target) if target and target in row else texts:
             if name not in row or isinstance(row[name], list | dict):
                 found = json.dumps(row[name])[:60] if name in row else "no such key"
                 raise HaltwiseError(
@@ -37,7 +38,7 @@ def _samples(table: Table, rows: list[Row], texts: list[str], target: str | None
                 )
     columns = {name: [_as_text(row.get(name)) for _, row in rows] for name in table.names}
     items = columns[texts[0]] if len(texts) == 1 else list(zip(*(columns[name] for name in texts), strict=True))
-    labels = [value.strip() for value in columns[target]] if target else []
+    labels = [normalize("NFC", value.strip()) for value in columns[target]] if target else []
     if target is None or (need == "optional" and not any(labels)):
         return Samples("text", items, None, columns)
     if "" in labels:
