@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from haltwise.backbone.attached import attach as attach
     from haltwise.core.errors import HaltwiseError as HaltwiseError
     from haltwise.core.errors import HaltwiseWarning as HaltwiseWarning
     from haltwise.core.running import Policy as Policy
@@ -16,6 +17,11 @@ if TYPE_CHECKING:
     from haltwise.core.staged import State as State
     from haltwise.core.staged import unroll as unroll
     from haltwise.core.trace import Trace as Trace
+    from haltwise.training import losses as losses
+    from haltwise.training import methods as methods
+    from haltwise.training import objectives as objectives
+    from haltwise.training.recipe import Recipe as Recipe
+    from haltwise.training.trainer import train as train
 
 _HOMES = {
     "HaltwiseError": "core.errors",
@@ -25,13 +31,24 @@ _HOMES = {
     "Staged": "core.staged",
     "State": "core.staged",
     "Trace": "core.trace",
+    "attach": "backbone.attached",
     "run": "core.running",
     "unroll": "core.staged",
+    "Recipe": "training.recipe",
+    "train": "training.trainer",
 }
-__all__ = list(_HOMES)
+_NAMESPACES = {
+    "losses": "training.losses",
+    "methods": "training.methods",
+    "objectives": "training.objectives",
+}
+__all__ = [*_HOMES, *_NAMESPACES]
 
 
 def __getattr__(name: str) -> Any:
+    if name in _NAMESPACES:
+        globals()[name] = module = import_module(f"haltwise.{_NAMESPACES[name]}")
+        return module
     if name not in _HOMES:
         raise AttributeError(f"module 'haltwise' has no attribute {name!r}")
     globals()[name] = value = getattr(import_module(f"haltwise.{_HOMES[name]}"), name)

@@ -1,0 +1,118 @@
+"""The saved format: `haltwise.json`, and the files that it lists with their checksums. No pickle, and no code."""
+
+import hashlib
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from haltwise.core.errors import HaltwiseError
+from haltwise.core.files import replacing
+
+FORMAT = 1
+MANIFEST, WEIGHTS, LOCK, WORK = "haltwise.json", "weights.safetensors", ".haltwise.lock", "training"
+#: Each save fills a new subfolder. Replacing the manifest then switches to it in one step.
+PAYLOAD = re.compile(r"model-[a-z0-9_]{8}")
+
+
+@dataclass(frozen=True)
+class Saved:
+    settings: dict[str, Any]
+    tensors: dict[str, Tensor]
+    #: Holds any further files, such as a tokenizer's.
+    folder: Path
+
+    def part(self, prefix: str) -> dict[str, Tensor]:
+        return {key.removeprefix(prefix): value for key, value in self.tensors.items() if key.startswith(prefix)}
+
+
+def check_writable(folder: Path) -> None:
+    """Refuse a destination that holds somebody else's files, or that cannot be written."""
+    if folder.is_dir() and any(folder.iterdir()) and not any((folder / name).exists() for name in (MANIFEST, LOCK)):
+        raise HaltwiseError(f"{folder} holds other files and no saved model. Choose a new or empty folder.")
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise HaltwiseError(
+            f"Cannot save into {folder}: {error.strerror} ({existing}). Choose another folder."
+        ) from error
+
+
+def claim(folder: Path) -> None:
+    """Create `folder`, and mark it as one that haltwise may write to."""
+    check_writable(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / LOCK).touch()
+
+
+def write(
+    folder: Path, settings: Mapping[str, Any], tensors: Mapping[str, Tensor], write_more: Callable[[Path], None]
+) -> None:
+    """Save a model. Until the last step, a model already in `folder` is untouched."""
+    claim(folder)
+    with FileLock(folder / LOCK):
+        payload = Path(tempfile.mkdtemp(prefix="model-", dir=folder))
+        try:
+            shutil.copymode(folder, payload)
+            # Copies, since safetensors refuses tied weights.
+            save_file(
+                {key: value.detach().cpu().contiguous().clone() for key, value in tensors.items()}, payload / WEIGHTS
+            )
+            shutil.copymode(folder / LOCK, payload / WEIGHTS)
+            write_more(payload)
+            files = {
+                path.relative_to(payload).as_posix(): _digest(path) for path in payload.rglob("*") if path.is_file()
+            }
+            manifest = {"format": FORMAT, **settings, "folder": payload.name, "files": files}
+            with replacing(folder / MANIFEST) as scratch:
+                scratch.write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+        except (OSError, SafetensorError, HaltwiseError) as error:
+            shutil.rmtree(payload, ignore_errors=True)
+            raise HaltwiseError(f"Could not save into {folder}, which is as it was: {error}") from error
+        for stale in folder.iterdir():
+            if PAYLOAD.fullmatch(stale.name) and stale != payload:
+                shutil.rmtree(stale, ignore_errors=True)
+
+
+def read(folder: Path) -> Saved:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise HaltwiseError(f"Expected a saved model in {folder}, but {path} does not exist. Make one with `fit`.")
+    try:
+        settings = json.loads(path.read_text(encoding="utf-8"))
+        if settings["format"] > FORMAT:
+            raise HaltwiseError(
+                f"{folder} is in format {settings['format']}, and this haltwise reads up to {FORMAT}. Upgrade haltwise."
+            )
+        payload, files = folder / Path(settings["folder"]).name, {WEIGHTS: None, **settings["files"]}
+    except (ValueError, KeyError, TypeError) as error:
+        raise HaltwiseError(f"{path} is damaged ({error!r}). Restore it from a copy, or fit again.") from error
+    for name, digest in files.items():
+        if not (payload / name).is_file() or _digest(payload / name) != digest:
+            raise HaltwiseError(f"{payload / name} is missing or has changed. Restore it from a copy, or fit again.")
+    return Saved(settings, load_file(payload / WEIGHTS), payload)
+
+
+def fingerprint(model: nn.Module) -> str:
+    """A digest of the weights, in order. Names are left out, since libraries rename them between versions."""
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        if isinstance(tensor, Tensor) and tensor.is_floating_point():
+            digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

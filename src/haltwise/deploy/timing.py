@@ -1,0 +1,59 @@
+"""Measuring by the clock, fairly."""
+
+import os
+import platform
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from haltwise.core.progress import track
+
+Name = TypeVar("Name")
+
+WARM_UP_BATCHES = 2
+#: Contenders take turns of about this many seconds: long enough for warm caches, short enough to share any drift.
+TURN_SECONDS = 0.1
+
+
+def hardware(device: torch.device | str = "cpu") -> str:
+    """The conditions to print beside a timing."""
+    if torch.device(device).type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
+    cores = f"{os.cpu_count()} cores, {torch.get_num_threads()} threads"
+    processor = name or platform.processor() or platform.machine()
+    return f"{processor} ({torch.backends.cpu.get_cpu_capability()}), {cores}, torch {torch.__version__}"
+
+
+def clock(device: torch.device) -> float:
+    """Seconds, read once the device has finished its work."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def race(
+    contenders: Mapping[Name, Callable[[Any], object]], batches: Sequence[Any], device: torch.device
+) -> dict[Name, list[float]]:
+    """Each contender's seconds on each batch, warmed up and interleaved."""
+
+    def seconds(contender: Callable[[Any], object], batch: Any) -> float:
+        start = clock(device)
+        contender(batch)
+        return clock(device) - start
+
+    warm_up = [batches[index % len(batches)] for index in range(WARM_UP_BATCHES)]
+    slowest = max(min(seconds(contender, batch) for batch in warm_up) for contender in contenders.values())
+    turn = max(1, int(TURN_SECONDS / slowest))
+    times: dict[Name, list[float]] = {name: [] for name in contenders}
+    order = list(contenders)
+    for start in track(range(0, len(batches), turn), "Timing"):
+        for name in order:
+            times[name] += [seconds(contenders[name], batch) for batch in batches[start : start + turn]]
+        order.append(order.pop(0))  # Nobody always runs in the same rival's wake.
+    return times
