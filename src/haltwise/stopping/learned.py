@@ -1,0 +1,135 @@
+"""A policy that asks a network, at each exit, for the chance of stopping there."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from haltwise.core.errors import HaltwiseError
+from haltwise.core.running import Policy
+from haltwise.core.trace import Trace
+from haltwise.stopping.stoptime import log_stop_time, widen
+
+Rule = Literal["threshold", "cumulative", "draw"]
+
+
+class LearnedPolicy(Policy):
+    """pi_t = sigmoid(scorer(features at exit t)) is the chance of stopping at exit t, having come that far.
+
+    Args:
+        scorer: One network for all exits, or a list with one for each early exit. It maps features (rows, ...) to a
+            logit (rows,) or (rows, 1).
+        rule: "threshold" stops where pi_t reaches `threshold`. "cumulative" stops where the chance of having stopped
+            by now, sum_{s<=t} q(s), reaches it. "draw" samples the stop time from q.
+        seed: Starts the draws. The n-th row that the policy meets gets the n-th draw, however the rows are batched.
+        position: Flatten the features and append (sin t, cos t), which tells a shared scorer where it is.
+    """
+
+    def __init__(
+        self,
+        scorer: nn.Module | Sequence[nn.Module],
+        rule: Rule = "threshold",
+        threshold: float = 0.5,
+        *,
+        seed: int = 0,
+        position: bool = False,
+    ) -> None:
+        super().__init__()
+        if rule not in get_args(Rule):
+            raise HaltwiseError(f"Expected a rule among {list(get_args(Rule))}, but got {rule!r}.")
+        if not 0 < threshold < 1:
+            raise HaltwiseError(f"Expected a threshold strictly between 0 and 1, but got {threshold}.")
+        self.scorer = scorer if isinstance(scorer, nn.Module) else nn.ModuleList(scorer)
+        self.rule, self.threshold, self.position = rule, threshold, position
+        self._draws = np.random.default_rng(seed)
+
+    @classmethod
+    def for_trace(cls, trace: Trace, *, shared: bool = False, width: int = 64) -> "LearnedPolicy":
+        """An untrained policy for features like those of `trace`: perceptrons with two hidden layers of `width`."""
+        early = [flat(features) for features in trace.features[:-1]]
+        if not shared or not early:
+            return cls([_perceptron(features, width) for features in early])
+        if len({features.shape[1] for features in early}) > 1:
+            raise HaltwiseError(
+                f"A shared scorer needs features of one size, but the exits have "
+                f"{[features.shape[1] for features in early]}. Use shared=False."
+            )
+        return cls(_perceptron(torch.cat([_placed(t, seen) for t, seen in enumerate(early)]), width), position=True)
+
+    def using(self, rule: Rule, threshold: float = 0.5, *, seed: int = 0) -> "LearnedPolicy":
+        """A policy that shares this one's networks but stops by `rule`, with its draws started afresh."""
+        other = LearnedPolicy(self.scorer, rule, threshold, seed=seed, position=self.position)
+        other.training = self.training
+        return other
+
+    def logit(self, t: int, features: Tensor) -> Tensor:
+        """The logit (rows,) of pi_t."""
+        scorer = self.scorer
+        if isinstance(scorer, nn.ModuleList):
+            if t >= len(scorer):
+                raise HaltwiseError(
+                    f"The policy has scorers for {len(scorer)} early exits, but was asked about exit {t}. "
+                    "Use it with the model it was made for, pruned in the same way."
+                )
+            scorer = scorer[t]
+        logit: Tensor = scorer(_placed(t, features) if self.position else features)
+        if logit.shape not in ((len(features),), (len(features), 1)):
+            raise HaltwiseError(
+                f"Expected one logit for each of {len(features)} rows, but the scorer gave {tuple(logit.shape)}. "
+                "End it with a layer that has one output."
+            )
+        return widen(logit).flatten()
+
+    def log_stop_time(self, features: Sequence[Tensor]) -> Tensor:
+        """log q (rows, exits), differentiably, from the features of every exit. The last exit's are not read."""
+        logits = [self.logit(t, seen) for t, seen in enumerate(features[:-1])]
+        return log_stop_time(torch.stack(logits, dim=1) if logits else features[0].new_zeros(len(features[0]), 0))
+
+    def forward(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
+        logit = self.logit(t, features)
+        if self.rule == "threshold":
+            return logit >= math.log(self.threshold / (1 - self.threshold)), None
+        # The memory is how far the log of the chance of going on may still fall. A draw from q is the cumulative rule
+        # with a uniform threshold.
+        if memory is None and self.rule == "draw":
+            memory = -torch.from_numpy(np.log1p(-self._draws.random(len(logit)))).to(logit)
+        elif memory is None:
+            memory = -math.log1p(-self.threshold)
+        slack = memory + F.logsigmoid(-logit)
+        return slack <= 0, slack
+
+
+class Standardise(nn.Module):
+    """Flattens each row and scales it to the mean 0 and variance 1 that `sample` (rows, ...) would have."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, sample: Tensor) -> None:
+        super().__init__()
+        if not sample.isfinite().all():
+            raise HaltwiseError("Expected finite features, but the trace has NaN or infinity. Drop those samples.")
+        spread, mean = torch.std_mean(flat(sample).float(), dim=0, correction=0)
+        self.register_buffer("mean", mean)
+        self.register_buffer("scale", torch.where(spread > 1e-6 * mean.abs(), spread, 1.0))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (flat(features).to(self.mean.dtype) - self.mean) / self.scale
+
+
+def flat(features: Tensor) -> Tensor:
+    return features.unsqueeze(-1).flatten(1)
+
+
+def _placed(t: int, features: Tensor) -> Tensor:
+    features = widen(flat(features))
+    return torch.cat([features, features.new_tensor([math.sin(t), math.cos(t)]).expand(len(features), 2)], dim=1)
+
+
+def _perceptron(sample: Tensor, width: int) -> nn.Module:
+    hidden = (nn.Linear(sample.shape[1], width), nn.ReLU(), nn.Linear(width, width), nn.ReLU())
+    return nn.Sequential(Standardise(sample), *hidden, nn.Linear(width, 1)).to(sample.device)
