@@ -1,0 +1,119 @@
+"""Everything that training changes: weights, optimisers, schedules, the best weights so far and the history."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from haltwise.core.errors import HaltwiseError
+from haltwise.training.logs import Report
+from haltwise.training.recipe import Recipe
+
+PRECISIONS = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Learner:
+    def __init__(self, model: nn.Module, recipe: Recipe, steps: int, device: torch.device) -> None:
+        precision = recipe.precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+        if precision not in PRECISIONS:
+            raise HaltwiseError(f"Expected a precision among {list(PRECISIONS)}, but got {precision!r}.")
+        self.model, self.device, self.dtype = model.to(device), device, PRECISIONS[precision]
+        named = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
+        if not named:
+            raise HaltwiseError("Expected parameters to train, but the model has none with requires_grad=True.")
+        self.parameters = [parameter for _, parameter in named]
+        made = recipe.optimizer(named, recipe.lr)
+        self.optimizers = [made] if isinstance(made, Optimizer) else list(made)
+        self.schedulers = [recipe.schedule(each, steps) for each in self.optimizers] if recipe.schedule else []
+        self.scaler = torch.GradScaler(device.type, enabled=precision == "fp16")
+        #: What a checkpoint must share with this run to be a part of it.
+        self.identity = {
+            "steps": steps,
+            "batch_size": recipe.batch_size,
+            "lr": recipe.lr,
+            "clip": recipe.clip,
+            "seed": recipe.seed,
+            "precision": precision,
+            "optimizer": [type(each).__name__ for each in self.optimizers],
+            "schedule": [type(each).__name__ for each in self.schedulers],
+        }
+        self.history: list[Report] = []
+        self.best_score = math.inf
+        self.best_weights: dict[str, Tensor] = {}
+
+    @property
+    def step(self) -> int:
+        """The step of the last report."""
+        return int(self.history[-1]["step"]) if self.history else 0
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None)
+
+    def unscale(self) -> None:
+        for optimizer in self.optimizers:
+            self.scaler.unscale_(optimizer)
+
+    def update(self, clip: float | None) -> None:
+        """Take one step along the unscaled gradients, and clear them."""
+        if clip is not None:
+            nn.utils.clip_grad_norm_(self.parameters, clip)
+        for optimizer in self.optimizers:
+            if any(parameter.grad is not None for group in optimizer.param_groups for parameter in group["params"]):
+                self.scaler.step(optimizer)
+        self.scaler.update()
+        for scheduler in self.schedulers:
+            if not isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step()
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def judge(self, score: float) -> None:
+        """Take note of the present weights' validation score. Lower is better."""
+        for scheduler in self.schedulers:
+            if isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step(score)
+        if score < self.best_score:
+            self.best_score = score
+            self.best_weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.weights().items()}
+
+    def weights(self) -> dict[str, Tensor]:
+        """Trainable parameters and buffers. Frozen parameters may be most of a model, and cannot change."""
+        return {
+            name: tensor.detach()
+            for name, tensor in self.model.state_dict(keep_vars=True).items()
+            if isinstance(tensor, Tensor) and (tensor.requires_grad or not isinstance(tensor, nn.Parameter))
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "identity": self.identity,
+            "weights": self.weights(),
+            "parts": [part.state_dict() for part in self._parts()],
+            "history": self.history,
+            "best": (self.best_score, self.best_weights),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], source: object) -> None:
+        ours, theirs = _outline(self.identity, self.weights()), _outline(state["identity"], state["weights"])
+        for name in ours | theirs:
+            if ours.get(name) != theirs.get(name):
+                raise HaltwiseError(
+                    f"{source} belongs to another run: its {name} is {theirs.get(name)}, and this run's is "
+                    f"{ours.get(name)}. Resume with the same model and recipe, or use another folder."
+                )
+        self.model.load_state_dict(state["weights"], strict=False)
+        for part, saved in zip(self._parts(), state["parts"], strict=True):
+            part.load_state_dict(saved)
+        self.history, (self.best_score, self.best_weights) = state["history"], state["best"]
+
+    def _parts(self) -> list[Any]:
+        return [*self.optimizers, *self.schedulers, self.scaler]
+
+
+def _outline(identity: Mapping[str, Any], weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    return {**identity, **{f"shape of {name}": tuple(tensor.shape) for name, tensor in weights.items()}}

@@ -1,0 +1,33 @@
+"""Random numbers that depend only on where in a run they are drawn, so that a resumed run draws the same ones."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def reseed(*place: object, device: torch.device | None = None) -> None:
+    """Seed the global generators of Python, NumPy and torch, on the CPU and on `device`, from `place`."""
+    seed = int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=4).digest())
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002 - users' datasets draw from the global generator.
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every backend, too slowly for each step.
+    if device is not None and device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    elif device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+@contextmanager
+def generators_restored(device: torch.device) -> Iterator[None]:
+    """Leave the generators that `reseed` touches as they were found."""
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    try:
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002
