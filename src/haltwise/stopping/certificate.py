@@ -1,0 +1,155 @@
+"""Choosing a stop rule with a finite-sample guarantee.
+
+The method is Learn-then-Test (Angelopoulos et al.) over a fixed sequence of candidates. Losses of 0 or 1 get an exact
+binomial test, and signed or continuous ones the betting test of Waudby-Smith and Ramdas.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy.stats import binom
+from torch import Tensor
+
+from haltwise.core.errors import HaltwiseError
+from haltwise.core.running import Policy
+from haltwise.core.trace import Trace
+
+Losses = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """If `certified`: with probability `confidence`, the mean `loss` on data like the calibration data is at most
+    `tolerance`. `risk` is that mean on the `samples` calibration units. Otherwise `advice` says what would do.
+    """
+
+    certified: bool
+    loss: str
+    tolerance: float
+    confidence: float
+    samples: int
+    risk: float
+    #: Of the shuffle. Trying several and keeping the best would void the guarantee.
+    seed: int = 0
+    advice: str = ""
+    #: Reasons, known when it was issued, to doubt that the calibration data stand for future data.
+    caveats: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The loss that may be spent, and how sure to be. `binary` losses are 0 or 1, and others at most `bound`."""
+
+    tolerance: float
+    confidence: float = 0.9
+    loss: str = "loss"
+    binary: bool = False
+    bound: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.tolerance < self.bound:
+            raise HaltwiseError(
+                f"Expected a tolerance above 0 and below {self.bound:g}, but got {self.tolerance:g}. "
+                "It is a fraction: 0.01 is one point of accuracy."
+            )
+        if not 0 < self.confidence < 1:
+            raise HaltwiseError(f"Expected a confidence above 0 and below 1, such as 0.9, but got {self.confidence:g}.")
+
+    def p_value(self, losses: Losses, tolerance: float | None = None) -> float:
+        tolerance = tolerance or self.tolerance
+        if self.binary:
+            return binomial_p_value(round(losses.sum()), len(losses), tolerance)
+        return betting_p_value(losses, tolerance, 1 - self.confidence, self.bound)
+
+    @property
+    def fewest_samples(self) -> int:
+        """With fewer, not even a rule that loses nothing can pass."""
+        odds = self.tolerance / (self.bound - self.tolerance)
+        return math.ceil(-math.log(1 - self.confidence) / math.log1p(odds if self.binary else MAX_STAKE * odds))
+
+    def test(self, candidates: Iterable[ArrayLike], samples: int, seed: int = 0) -> tuple[list[Losses], str]:
+        """The losses of the candidates that pass before the first failure, and advice if none does."""
+        # The betting test is fooled by sorted data, and files are often sorted by class.
+        order = np.random.default_rng(seed).permutation(samples)
+        passed: list[Losses] = []
+        for candidate in candidates:
+            losses = np.asarray(candidate, dtype=np.float64)[order]
+            if not (np.isin(losses, (0, 1)) if self.binary else np.isfinite(losses) & (losses <= self.bound)).all():
+                expected = "0 or 1" if self.binary else f"finite and at most {self.bound:g}"
+                raise HaltwiseError(f"Expected losses that are {expected}, but got {losses.min()} to {losses.max()}.")
+            if self.p_value(losses) > 1 - self.confidence:
+                return passed, "" if passed else self._advice(losses)
+            passed.append(losses)
+        return passed, ""
+
+    def certificate(self, losses: Losses | None, samples: int, seed: int, advice: str = "") -> Certificate:
+        """For the chosen candidate's `losses`, or for none having been chosen."""
+        risk = 0.0 if losses is None else float(losses.mean())
+        return Certificate(losses is not None, self.loss, self.tolerance, self.confidence, samples, risk, seed, advice)
+
+    def _advice(self, safest: Losses) -> str:
+        delta, room = 1 - self.confidence, self.tolerance - safest.mean()
+        wider = (float(f"{value:.2g}") for value in np.geomspace(self.tolerance, self.bound, 200))
+        enough = next((t for t in wider if t < self.bound and self.p_value(safest, t) <= delta), None)
+        remedies = [f"a tolerance of {enough:g}"] if enough else []
+        if room > 0:
+            # The usual bound for a betting test, with half as much again so that the next try is likely to pass.
+            needed = 1.5 * math.log(1 / delta) * (2 * safest.var() / room**2 + self.bound / room)
+            remedies.insert(0, f"about {float(f'{max(needed, 1.5 * len(safest)):.2g}'):,.0f} calibration samples")
+        remedy = " or ".join(remedies) or f"at least {self.fewest_samples:,} calibration samples and better exits"
+        return (
+            f"The safest rule had a mean {self.loss} of {safest.mean():.2g} on {len(safest):,} samples, which does not "
+            f"prove a tolerance of {self.tolerance:g}. It would take {remedy}."
+        )
+
+
+MAX_STAKE = 0.9
+
+
+def binomial_p_value(count: int, samples: int, tolerance: float) -> float:
+    """Evidence against "the rate is above `tolerance`", having seen `count` losses of 1."""
+    return float(binom.cdf(count, samples, tolerance))
+
+
+def betting_p_value(losses: Losses, tolerance: float, delta: float, bound: float = 1.0) -> float:
+    """Evidence against "the mean is above `tolerance`", for `losses` of at most `bound` in random order."""
+    counts = np.arange(2, len(losses) + 2)
+    prior = bound**2 / 4
+    variances = (prior + np.cumsum((losses - np.cumsum(losses) / counts) ** 2)) / counts
+    known = np.concatenate([[prior], variances[:-1]])  # A bet may depend on earlier samples only.
+    bets = np.minimum(MAX_STAKE / (bound - tolerance), np.sqrt(2 * math.log(1 / delta) / (len(losses) * known)))
+    return math.exp(-np.cumsum(np.log1p(bets * (tolerance - losses))).max(initial=0))
+
+
+def certify(
+    trace: Trace,
+    policies: Sequence[Policy],
+    tolerance: float,
+    confidence: float = 0.9,
+    *,
+    reference: Tensor | None = None,
+    bound: float = 1.0,
+    seed: int = 0,
+) -> tuple[Policy | None, Certificate]:
+    """The cheapest of `policies` proven to lose at most `tolerance` against the reference; None if there is none.
+
+    `trace` must be of samples that nothing was trained or tuned on, and `policies` listed from safest to cheapest
+    without looking at it. `reference` is the reference's loss on each sample, by default the last exit's. What is
+    certified is the mean of each sample's extra loss, capped at `bound`.
+    """
+    budget = Budget(tolerance, confidence, f"extra loss (capped at {bound:g})", bound=bound)
+    baseline = trace.losses[:, -1] if reference is None else reference
+    if baseline.shape != (len(trace),):
+        raise HaltwiseError(
+            f"Expected one reference loss per sample, ({len(trace)},), but got {tuple(baseline.shape)}."
+        )
+    exits = [trace.replay(policy) for policy in policies]
+    gaps = ((trace.loss_at(at).double() - baseline.double()).clamp(max=bound).cpu() for at in exits)
+    passed, advice = budget.test((gap.numpy() for gap in gaps), len(trace), seed)
+    if not passed:
+        return None, budget.certificate(None, len(trace), seed, advice)
+    best = min(range(len(passed)), key=lambda k: float(trace.costs[exits[k]].mean()))
+    return policies[best], budget.certificate(passed[best], len(trace), seed)

@@ -1,0 +1,96 @@
+"""A learned policy for classifiers: go on only when the chance of a different answer is worth what it costs."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from haltwise.core.running import Policy
+from haltwise.core.trace import Trace
+
+CUES, HIDDEN = 5, 8
+FLOOR = -12.0  # Log-probabilities below this say nothing more.
+
+
+class CostAware(Policy):
+    """Stops at exit t when P(the last exit's class differs) < `price` * `remaining[t]`, the cost still ahead.
+
+    A small network per exit estimates that chance from the two top probabilities, the entropy, and the probability
+    that the exit before, and all exits before on average, gave this exit's class. Make one with `CostAware.fit`.
+    """
+
+    def __init__(self, price: float, remaining: Sequence[float]) -> None:
+        super().__init__()
+        self.price, self.remaining = price, list(remaining)
+        exits, seeded = len(remaining), torch.Generator().manual_seed(0)
+        self.first = nn.Parameter(torch.randn(exits, CUES, HIDDEN, generator=seeded) / CUES)
+        self.first_bias = nn.Parameter(torch.zeros(exits, HIDDEN))
+        self.second = nn.Parameter(torch.randn(exits, HIDDEN, generator=seeded) / HIDDEN)
+        self.second_bias = nn.Parameter(torch.zeros(exits))
+
+    @classmethod
+    def fit(cls, trace: Trace, price: float = 0.1) -> Self:
+        """Learn from a trace of logits on samples that the heads were not trained on. No labels are used."""
+        policy = cls(price, (trace.costs[-1] - trace.costs[:-1]).tolist()).to(trace.losses.device)
+        cues = torch.stack(_all_cues(trace))
+        changes = torch.stack([logits.argmax(1) != trace.features[-1].argmax(1) for logits in trace.features[:-1]])
+        mean, scale = cues.mean(1, keepdim=True), cues.std(1, keepdim=True) + 0.1
+        standard, changed = (cues - mean) / scale, changes.float()
+        solver = torch.optim.LBFGS(policy.parameters(), max_iter=60, line_search_fn="strong_wolfe")
+
+        def objective() -> Tensor:
+            solver.zero_grad()
+            odds = torch.stack([policy.log_odds(t, cues) for t, cues in enumerate(standard)])
+            prior = policy.first.square().sum() + policy.second.square().sum()
+            loss = (F.binary_cross_entropy_with_logits(odds, changed, reduction="sum") + prior) / len(trace)
+            loss.backward()
+            return loss
+
+        with torch.enable_grad():
+            solver.step(objective)
+        policy.requires_grad_(False)
+        policy.first /= scale.mT
+        policy.first_bias -= (mean @ policy.first)[:, 0]
+        return policy
+
+    def at_price(self, price: float) -> Self:
+        """The same networks at another price: the higher, the sooner rows stop."""
+        other = copy.copy(self)
+        other.price = price
+        return other
+
+    def break_even(self, trace: Trace) -> Tensor:
+        """The price (samples, exits - 1) above which each sample would stop at each exit."""
+        chances = [self.log_odds(t, cues).sigmoid() for t, cues in enumerate(_all_cues(trace))]
+        return torch.stack([chance / max(left, 1e-9) for chance, left in zip(chances, self.remaining, strict=True)], 1)
+
+    def log_odds(self, t: int, cues: Tensor) -> Tensor:
+        return torch.addmm(self.first_bias[t], cues, self.first[t]).tanh() @ self.second[t] + self.second_bias[t]
+
+    def forward(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
+        cues, memory = _cues(t, features, memory)
+        return self.log_odds(t, cues).sigmoid() < self.price * self.remaining[t], memory
+
+
+def _cues(t: int, logits: Tensor, memory: Any) -> tuple[Tensor, Any]:
+    """What the networks read (rows, CUES); the memory is the last exit's log-probabilities and the sum of all so far."""
+    log_p = logits.log_softmax(1, dtype=torch.float32).clamp(min=FLOOR)
+    top, classes = log_p.topk(2)
+    entropy = (log_p.exp() * log_p).sum(1, keepdim=True)
+    if memory is None:
+        return F.pad(torch.cat([top, entropy], 1), (0, 2)), (log_p, log_p)
+    previous, total = memory
+    answer = classes[:, :1]
+    cues = torch.cat([top, entropy, previous.gather(1, answer), total.gather(1, answer) / t], 1)
+    return cues, (log_p, total + log_p)
+
+
+def _all_cues(trace: Trace) -> list[Tensor]:
+    cues, memory = [], None
+    for t, logits in enumerate(trace.features[:-1]):
+        seen, memory = _cues(t, logits, memory)
+        cues.append(seen.nan_to_num())
+    return cues

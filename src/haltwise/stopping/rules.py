@@ -1,0 +1,83 @@
+"""Stop rules with nothing to learn. All but `Fixed` read class scores (rows, classes) as logits."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from scipy.optimize import minimize_scalar
+from torch import Tensor
+
+from haltwise.core.running import Policy
+
+PerExit = float | Sequence[float]
+
+
+def _at(value: PerExit, t: int) -> float:
+    return value[t] if isinstance(value, Sequence) else value
+
+
+class Fixed(Policy):
+    """Stops every row at `exit`. With no exit, it never stops early."""
+
+    def __init__(self, exit: int | None = None) -> None:
+        super().__init__()
+        self.exit = exit
+
+    def forward(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
+        return torch.full(features.shape[:1], t == self.exit, device=features.device), None
+
+
+class Confidence(Policy):
+    """Stops when the top probability reaches `threshold`. It and `temperature` are one number, or one per exit."""
+
+    def __init__(self, threshold: PerExit, temperature: PerExit = 1.0) -> None:
+        super().__init__()
+        self.threshold, self.temperature = threshold, temperature
+
+    def forward(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
+        if (temperature := _at(self.temperature, t)) != 1:
+            features = features / temperature
+        return top_probability(features) >= _at(self.threshold, t), None
+
+
+class Entropy(Policy):
+    """Stops when the entropy, as a share of its maximum, falls to `threshold`: one number, or one per exit."""
+
+    def __init__(self, threshold: PerExit) -> None:
+        super().__init__()
+        self.threshold = threshold
+
+    def forward(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
+        return relative_entropy(features) <= _at(self.threshold, t), None
+
+
+class Patience(Policy):
+    """Stops when `patience` exits in a row have given the same class."""
+
+    def __init__(self, patience: int) -> None:
+        super().__init__()
+        self.patience = patience
+
+    def forward(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
+        answer = features.argmax(1)
+        streak = torch.ones_like(answer) if memory is None else memory[1] * (answer == memory[0]) + 1
+        return streak >= self.patience, (answer, streak)
+
+
+def top_probability(logits: Tensor) -> Tensor:
+    return logits.softmax(1, dtype=torch.float32).amax(1)
+
+
+def relative_entropy(logits: Tensor) -> Tensor:
+    log_probabilities = logits.log_softmax(1, dtype=torch.float32)
+    return (log_probabilities.exp() * log_probabilities).sum(1) / -math.log(logits.shape[1])
+
+
+def fit_temperature(logits: Tensor, targets: Tensor) -> float:
+    """The divisor of held-out `logits` (samples, classes) that makes `targets` (samples,) most likely."""
+    best = minimize_scalar(
+        lambda log: float(F.cross_entropy(logits / math.exp(log), targets)), bounds=(-1.5, 2), method="bounded"
+    )
+    return math.exp(best.x)
