@@ -12,7 +12,7 @@ ROWS_AT_ONCE = 16384
 
 @torch.no_grad()
 def backward_induction(
-    trace: Trace, price: float = 0.0, *, width: int = 256, ridge: float = 1.0, seed: int = 0
+    trace: Trace, price: float = 0.0, *, width: int = 64, ridge: float = 1.0, seed: int = 0
 ) -> LearnedPolicy:
     """A policy that aims at the least mean of loss + `price` * cost.
 

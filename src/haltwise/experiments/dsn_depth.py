@@ -1,0 +1,158 @@
+"""Deep supervision trains a CNN so deep that, without it, the gradient never reaches the early layers.
+
+The net has no normalisation and no skip connections. `plain` and `dsn` start from the same weights, drawn by torch's
+default rule. `plain-he` is the control that mends the initialisation instead.
+"""
+
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import CosineAnnealingLR
+
+from haltwise.backbone.attached import attach
+from haltwise.core.errors import HaltwiseError, require
+from haltwise.core.files import replacing
+from haltwise.data.arrays import read_idx
+from haltwise.experiments.workspace import Table, Workspace
+from haltwise.training.logs import gradient_sizes
+from haltwise.training.losses import cross_entropy, per_exit
+from haltwise.training.objectives import DeepSupervision
+from haltwise.training.recipe import Recipe
+from haltwise.training.trainer import train
+
+Images = tuple[Tensor, Tensor]
+
+PUBLISHED: Table = {}
+DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
+ROWS = ("plain", "dsn", "plain-he")
+
+
+class Sizes(NamedTuple):
+    depth: int
+    width: int
+    steps: int
+    trial_steps: int
+    rates: tuple[float, ...]
+
+
+PRESETS = {
+    "smoke": Sizes(12, 8, 4, 1, (1e-3, 3e-3)),
+    "cpu": Sizes(20, 24, 1_500, 200, (3e-4, 1e-3, 3e-3, 1e-2)),
+    "paper": Sizes(20, 64, 20_000, 2_000, (1e-4, 3e-4, 1e-3, 3e-3, 1e-2)),
+}
+
+
+def deep_cnn(depth: int, width: int) -> nn.Sequential:
+    """`depth` 3x3 convolutions, of which the first two halve the image, and a linear classifier."""
+    convolutions = (nn.Conv2d(width if i else 1, width, 3, stride=2 if i < 2 else 1, padding=1) for i in range(depth))
+    layers = (nn.Sequential(convolution, nn.ReLU()) for convolution in convolutions)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(width * 7 * 7, 10))
+
+
+def run(workspace: Workspace) -> Table:
+    require("matplotlib", "The gradient plot", "plots")
+    sizes = PRESETS[workspace.preset]
+    training, validation, test = _load(workspace)
+
+    def fit(row: str, lr: float, steps: int, scored_on: Images, folder: Path) -> dict[str, Any]:
+        net, model = _build(row, sizes, training[0][:2])
+        objective = DeepSupervision()
+
+        def loss(batch: Images, progress: float) -> Tensor:
+            outputs = [net(batch[0])] if model is net else model(batch[0])
+            return objective(per_exit(outputs, batch[1], cross_entropy), progress)
+
+        loss((training[0][:64], training[1][:64]), 0.0).backward()
+        first = list(gradient_sizes(net).values())
+        recipe = Recipe(steps=steps, lr=lr, schedule=CosineAnnealingLR, every=min(steps, 300))
+        last = train(model, loss, training, recipe, validate=partial(_error, net, validation), folder=folder)[-1]
+        prefix = "gradient/" if model is net else "gradient/model."
+        gradients = [first, [size for name, size in last.items() if name.startswith(prefix)]]
+        return {"error": _error(net, scored_on), "gradients": gradients}
+
+    table, gradients = {}, {}
+    for row in ROWS:
+        trials = {
+            lr: workspace.once(f"{row}-{lr}", partial(fit, row, lr, sizes.trial_steps, validation))
+            for lr in sizes.rates
+        }
+        lr = min(trials, key=lambda lr: trials[lr]["error"])
+        result = workspace.once(row, partial(fit, row, lr, sizes.steps, test))
+        gradients[row] = result["gradients"]
+        table[row] = {"error": result["error"], "lr": lr, "first_layer_gradient": float(f"{gradients[row][0][0]:.2g}")}
+    if workspace.team.leads:
+        _plot(gradients, workspace.out / f"{workspace.name}.png")
+    return table
+
+
+def _build(row: str, sizes: Sizes, example: Tensor) -> tuple[nn.Module, nn.Module]:
+    """The net, and what is trained: the net itself, or the net with a companion after every second convolution."""
+    torch.manual_seed(0)
+    net = deep_cnn(sizes.depth, sizes.width)
+    if row == "plain-he":
+        for layer in net.modules():
+            if isinstance(layer, nn.Conv2d) and layer.bias is not None:
+                nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+                nn.init.zeros_(layer.bias)
+    blocks = [str(index) for index in range(1, sizes.depth - 1, 2)]
+    return net, attach(net, example, blocks=blocks) if row == "dsn" else net
+
+
+@torch.no_grad()
+def _error(net: nn.Module, data: Images) -> float:
+    """The final classifier's error in percent."""
+    device = next(net.parameters()).device
+    answers = torch.cat([net(images.to(device)).argmax(1).cpu() for images in data[0].split(250)])
+    return round(100 * float((answers != data[1]).double().mean()), 2)
+
+
+def _load(workspace: Workspace) -> tuple[Images, Images, Images]:
+    """Training, validation and test images. The last twelfth of the published training set validates."""
+    if workspace.preset == "smoke":
+        generator = torch.Generator().manual_seed(0)
+        images, labels = torch.randn(200, 1, 28, 28, generator=generator), torch.arange(200) % 10
+        test = images[:20].neg(), labels[:20]
+    else:
+        (images, labels), test = (_read(workspace.data or DEBIAN_FOLDER, part) for part in ("train", "t10k"))
+    cut = len(images) * 11 // 12
+    spread, mean = torch.std_mean(images[:cut])
+    images = (images - mean) / spread
+    return (images[:cut], labels[:cut]), (images[cut:], labels[cut:]), ((test[0] - mean) / spread, test[1])
+
+
+def _read(folder: Path, part: str) -> Images:
+    arrays = []
+    for name in (f"{part}-images-idx3-ubyte", f"{part}-labels-idx1-ubyte"):
+        path = next((path for path in (folder / name, folder / f"{name}.gz") if path.is_file()), None)
+        if path is None:
+            raise HaltwiseError(
+                f"Expected Fashion-MNIST's {name}.gz in {folder}, but it is not there. Install Debian's "
+                "dataset-fashion-mnist, or get the four files from github.com/zalandoresearch/fashion-mnist and "
+                "name their folder with --data."
+            )
+        arrays.append(torch.from_numpy(read_idx(path)))
+    images, labels = arrays
+    if images.shape != (*labels.shape, 28, 28):
+        raise HaltwiseError(
+            f"Expected 28x28 images and a label for each in {folder}, but the {part} files hold "
+            f"{tuple(images.shape)} and {tuple(labels.shape)}. Fetch Fashion-MNIST again."
+        )
+    return images[:, None].float(), labels.long()
+
+
+def _plot(gradients: dict[str, list[list[float]]], path: Path) -> None:
+    figure = require("matplotlib.figure", "The gradient plot", "plots").Figure(figsize=(9, 3.5), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for moment, (panel, title) in enumerate(zip(panels, ("First step", "Last step"), strict=True)):
+        for row, moments in gradients.items():
+            sizes = moments[moment]
+            label = row if all(sizes) else f"{row} (exactly 0 where not drawn)"
+            panel.semilogy(range(1, len(sizes) + 1), [size or torch.nan for size in sizes], marker=".", label=label)
+        panel.set(title=title, xlabel="Layer", xticks=range(1, len(sizes) + 1, 2))
+        panel.legend()
+    panels[0].set_ylabel("Gradient, root mean square")
+    with replacing(path) as scratch:
+        figure.savefig(scratch, dpi=110)

@@ -1,0 +1,83 @@
+import json
+import logging
+import math
+
+import pytest
+from scipy import integrate, stats
+
+from haltwise import HaltwiseError
+from haltwise.experiments import optimal_stopping
+from haltwise.experiments.reproduce import reproduce
+from haltwise.experiments.workspace import Workspace
+
+
+def test_optimal_stopping_lies_between_its_bounds_and_is_recorded_without_paths(tmp_path):
+    result = reproduce("optimal-stopping", "smoke", data=tmp_path, out=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["optimal-stopping.json"]
+    text = (tmp_path / "optimal-stopping.json").read_text()
+    assert json.loads(text) == result
+    assert str(tmp_path) not in text
+    assert list(result) == ["command", "commit", "hardware", "seconds", "table"]
+    value = {row: columns["value"] for row, columns in result["table"].items()}
+    assert value["fixed-date"] < value["max-call"] < value["hindsight"]
+    assert value["max-call"] == pytest.approx(value["max-call (published)"], abs=0.6)
+
+
+def test_simulated_paths_give_the_european_price():
+    price = stats.lognorm(0.2 * math.sqrt(3), scale=100 * math.exp((0.05 - 0.1 - 0.02) * 3))
+    exact = math.exp(-0.15) * integrate.quad(lambda level: 1 - price.cdf(level) ** 2, 100, 2000)[0]
+    assert -optimal_stopping.simulate(200_000, 0).losses[:, -1].mean().item() == pytest.approx(exact, abs=0.15)
+
+
+class Interrupter(logging.Handler):
+    """Presses Ctrl-C when the note `at` is logged."""
+
+    def __init__(self, at):
+        super().__init__()
+        self.at = at
+
+    def emit(self, record):
+        if record.getMessage() == self.at:
+            raise KeyboardInterrupt
+
+
+def test_dsn_depth_resumes_and_shows_the_gradient_vanish(tmp_path, caplog):
+    pytest.importorskip("matplotlib")
+    caplog.set_level(logging.INFO, "haltwise")
+    logger, interrupter = logging.getLogger("haltwise"), Interrupter("dsn-depth: dsn")
+    logger.addHandler(interrupter)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            reproduce("dsn-depth", "smoke", out=tmp_path)
+    finally:
+        logger.removeHandler(interrupter)
+    caplog.clear()
+    table = reproduce("dsn-depth", "smoke", out=tmp_path)["table"]
+    assert caplog.messages[0] == "dsn-depth: dsn"
+    assert table == reproduce("dsn-depth", "smoke", out=tmp_path / "unbroken")["table"]
+    assert table["dsn"]["first_layer_gradient"] > 100 * table["plain"]["first_layer_gradient"]
+    assert (tmp_path / "dsn-depth.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_unfinished_work_remembers_its_commits_and_its_data(tmp_path):
+    Workspace("name", "cpu", None, tmp_path, "old").once("part", lambda folder: 1)
+    resumed = Workspace("name", "cpu", None, tmp_path, "new")
+    assert resumed.once("part", lambda folder: 2) == 1
+    assert resumed.commits == ["old", "new"]
+    with pytest.raises(HaltwiseError, match="same --data"):
+        Workspace("name", "cpu", tmp_path, tmp_path, "new")
+
+
+@pytest.mark.parametrize(
+    ("name", "preset", "data", "message"),
+    [
+        ("dsn_depth", "cpu", ".", "Did you mean 'dsn-depth'"),
+        ("dsn-depth", "gpu", ".", "preset among"),
+        ("dsn-depth", "cpu", "absent", "be a folder"),
+        ("dsn-depth", "cpu", ".", "train-images-idx3-ubyte.gz"),
+    ],
+)
+def test_mistakes_are_named_and_leave_nothing_behind(tmp_path, name, preset, data, message):
+    with pytest.raises(HaltwiseError, match=message):
+        reproduce(name, preset, tmp_path / data, tmp_path)
+    assert not list(tmp_path.iterdir())
