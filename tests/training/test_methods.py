@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch import nn
 from training.toys import Chain, points, weights
 
 import haltwise as hw
@@ -100,3 +101,28 @@ def test_mistakes_are_named():
         methods.imitate(LearnedPolicy.for_trace(traced(model)), objectives.Oracle(), traced(model), RECIPE)
     with pytest.raises(hw.HaltwiseError, match=r"\(inputs, targets\)"):
         methods.train_exits(model, objectives.Oracle(), cross_entropy, points()[:1], RECIPE)
+
+
+def attached():
+    torch.manual_seed(0)
+    blocks = (nn.Sequential(nn.Linear(width, 8), nn.Tanh()) for width in (4, 8))
+    return hw.attach(nn.Sequential(*blocks, nn.Linear(8, 2)), points(2)[0], blocks=["0", "1"])
+
+
+def test_companions_that_are_gated_shut_leave_plain_training():
+    model, plain = attached(), attached().strip()
+    methods.train_exits(model, objectives.DeepSupervision(gamma=1e3), cross_entropy, points(), RECIPE)
+    hw.train(plain, lambda batch, progress: cross_entropy(plain(batch[0]), batch[1]).mean(), points(), RECIPE)
+    torch.testing.assert_close(weights(model.strip()), weights(plain))
+
+
+@pytest.mark.parametrize("precision", ["no", "bf16"])
+def test_layerwise_training_of_a_model_with_attached_exits(precision):
+    model = attached()
+    histories = methods.train_layerwise(model, cross_entropy, points(256), replace(RECIPE, precision=precision))
+    assert [[name for name in history[-1] if name.startswith("gradient/model")] for history in histories] == [
+        ["gradient/model.0.0"],
+        ["gradient/model.1.0"],
+        ["gradient/model.2"],
+    ]
+    assert histories[-1][-1]["loss"] < 0.15

@@ -1,6 +1,6 @@
 """Turning any training data into an endless stream of batches that can start at any step."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
@@ -85,7 +85,9 @@ class Batches:
     def _split(self, batch: Any) -> tuple[Any, float]:
         if self.team.size == 1:
             return batch, 1.0
-        leaves, nest = tree_flatten(batch, is_leaf=_has_rows)
+        # A tokenizer's BatchEncoding is a mapping that the tree functions would not look into.
+        opened = tree_map(lambda leaf: dict(leaf) if isinstance(leaf, Mapping) else leaf, batch)
+        leaves, nest = tree_flatten(opened, is_leaf=_has_rows)
         lengths = {len(leaf) for leaf in leaves if _has_rows(leaf)}
         if len(lengths) != 1:
             raise HaltwiseError(
