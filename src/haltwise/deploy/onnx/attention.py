@@ -34,8 +34,10 @@ def fuse_attention(node: fx.Node, values: Mapping[fx.Node, Any], mask: fx.Node |
         return
     if hidden is None or _shows(values[hidden], torch.tensor(True)):
         mask = None
-    elif mask is None or values[mask].shape != (shape[0], shape[2]) or not _shows(values[hidden], values[mask].bool()[:, None, None]):
-        return
+    else:
+        real = None if mask is None else values[mask].bool()
+        if real is None or real.shape != (shape[0], shape[2]) or not _shows(values[hidden], real[:, None, None]):
+            return
 
     graph, heads, scale = node.graph, shape[1], call.kwargs["scale"] or shape[3] ** -0.5
     with graph.inserting_before(node):
@@ -43,8 +45,8 @@ def fuse_attention(node: fx.Node, values: Mapping[fx.Node, Any], mask: fx.Node |
         fused = graph.call_function(_attend, (*joined, mask, heads, scale))
         if after := _after_join(node, values):
             after.replace_all_uses_with(fused)
-        else:
-            node.replace_all_uses_with(graph.call_function(_split_heads, (fused, heads)))
+        node.replace_all_uses_with(graph.call_function(_split_heads, (fused, heads)))
+    graph.erase_node(node)  # It might draw random numbers, so it would not count as dead code.
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, heads: int, scale: float) -> Tensor:

@@ -15,7 +15,7 @@ from haltwise.stopping.learned import LearnedPolicy
 
 
 def convert_policy(policy: Policy, logits: Tensor, exits: int) -> list[ModelProto]:
-    """For each early exit, a model from scores like `logits` and the memory's tensors to `goes_on` and the next ones."""
+    """For each early exit, `goes_on` for scores like `logits`, with the memory as a flat list of tensors."""
     if isinstance(policy, LearnedPolicy) and policy.rule == "draw":
         raise HaltwiseError("A policy that draws at random cannot go into an ONNX file. Use policy.using('threshold').")
     parts, memory = [], None
