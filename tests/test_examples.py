@@ -1,0 +1,24 @@
+import runpy
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def figures(name, capsys):
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    return {label: float(value) for label, value in (line.split(": ") for line in capsys.readouterr().out.splitlines())}
+
+
+def test_own_loop(capsys):
+    assert figures("own_loop.py", capsys)["accuracy"] > 0.9
+
+
+def test_regression(capsys):
+    printed = figures("regression.py", capsys)
+    assert printed["error with exits"] < printed["error at full depth"] + 0.01 < 0.02
+    assert printed["cost"] < 0.6
+
+
+def test_segmentation(capsys):
+    printed = figures("segmentation.py", capsys)
+    assert printed["overlap at exit 2"] > max(0.75, printed["overlap at exit 0"])
