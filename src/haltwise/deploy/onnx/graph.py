@@ -7,11 +7,14 @@ import torch
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from haltwise.backbone.calling import Inputs, evaluating
+from haltwise.core.errors import HaltwiseError
 from haltwise.core.running import Policy
 from haltwise.core.staged import Subset
 from haltwise.deploy.onnx.converting import convert
+from haltwise.deploy.onnx.int8 import quantise
 from haltwise.deploy.onnx.policies import convert_policy
 from haltwise.deploy.onnx.segments import Layout, segments
+from haltwise.deploy.onnx.session import Session
 from haltwise.deploy.onnx.writing import Writer, new_model
 
 
@@ -31,6 +34,8 @@ class Graph:
             converted = convert([part for segment in parts for part in (segment.stage, segment.head)], "the model")
         self.stages, self.heads = converted[::2], converted[1::2]
         self.classes: int = self.heads[0].graph.output[0].type.tensor_type.shape.dim[1].dim_value
+        if calibration is not None:
+            self._quantise(calibration)
 
     def adaptive(self, policy: Policy) -> ModelProto:
         """The model that gives each row's `output` and `exit`, and runs a stage only for the rows that reach it."""
@@ -49,6 +54,18 @@ class Graph:
             scores.append(logits)
         writer.finish(scores, [self._scores(f"output_{t}", "batch") for t in range(len(scores))])
         return model
+
+    def _quantise(self, calibration: Sequence[Inputs]) -> None:
+        if not calibration or any(batch.keys() != set(self.names) for batch in calibration):
+            raise HaltwiseError(
+                f"Expected int8 calibration batches with the inputs {self.names}, but got "
+                f"{sorted({tuple(batch) for batch in calibration}) or 'none'}. Give batches like the example."
+            )
+        batches = [[batch[name] for name in self.names] for batch in calibration]
+        for t, (stage, head, layout) in enumerate(zip(self.stages, self.heads, self.layouts, strict=True)):
+            self.stages[t] = quantise(stage, batches)
+            batches = list(map(Session(stage).positional, batches))
+            self.heads[t] = quantise(head, [values[: 1 + layout.masked] for values in batches])
 
     def _begin(self) -> tuple[ModelProto, Writer]:
         model = new_model()

@@ -1,6 +1,6 @@
 """Running an ONNX model on tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import onnxruntime
@@ -45,3 +45,6 @@ class Session:
                 "that the original model accepts."
             ) from error
         return [torch.from_numpy(array) for array in arrays]
+
+    def positional(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return self(dict(zip(self.inputs, inputs, strict=True)))
