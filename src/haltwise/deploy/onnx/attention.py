@@ -51,7 +51,7 @@ def fuse_attention(node: fx.Node, values: Mapping[fx.Node, Any], mask: fx.Node |
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, heads: int, scale: float) -> Tensor:
     inputs = [query, key, value] if mask is None else [query, key, value, None, mask]
-    attributes = {"num_heads": heads, "scale": scale, "mask_filter_value": -1e30}
+    attributes: dict[str, Any] = {"num_heads": heads, "scale": scale, "mask_filter_value": -1e30}
     return torch.onnx.ops.symbolic(
         f"{CONTRIB}::MultiHeadAttention", inputs, attributes, dtype=query.dtype, shape=query.shape, version=1
     )
@@ -62,7 +62,7 @@ def _join_heads(x: Tensor) -> Tensor:
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:
-    return x.unflatten(2, (heads, -1)).transpose(1, 2)
+    return torch.unflatten(x, 2, (heads, -1)).transpose(1, 2)
 
 
 def _before_split(node: fx.Node, values: Mapping[fx.Node, Any]) -> fx.Node | None:

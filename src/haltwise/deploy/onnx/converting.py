@@ -39,6 +39,7 @@ def convert(parts: Sequence[Part], subject: str) -> list[onnx.ModelProto]:
             f"Could not convert {subject} to ONNX: {_reason(error)}. Rewrite that step, or use the torch runtime."
         ) from error
     whole = program.model_proto
+    _keep_norms_apart(whole.graph)
     extractor, inputs, outputs = onnx.utils.Extractor(whole), iter(whole.graph.input), iter(whole.graph.output)
     return [
         extractor.extract_model([next(inputs).name for _ in part.example], [next(outputs).name for _ in range(count)])
@@ -51,6 +52,14 @@ def check_size(size: int) -> None:
         raise HaltwiseError(
             f"One ONNX file holds up to 2 GB, but this model needs {size / 2**30:.1f} GB. Use the torch runtime."
         )
+
+
+def _keep_norms_apart(graph: onnx.GraphProto) -> None:
+    """The runtime would fuse Add and LayerNormalization into a kernel several times slower. It leaves Sum alone."""
+    normalised = {node.input[0] for node in graph.node if node.op_type == "LayerNormalization"}
+    for node in graph.node:
+        if node.op_type == "Add" and node.output[0] in normalised:
+            node.op_type = "Sum"
 
 
 class _Together(nn.Module):

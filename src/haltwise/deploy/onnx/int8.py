@@ -1,30 +1,26 @@
-"""Int8 in which no row depends on another: a scale per token for linear layers, and fixed ones for convolutions."""
+"""Int8 in which no row depends on another: every scale is fixed, or belongs to one token."""
 
-import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, numpy_helper
-from onnxruntime import quantization
+from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
 from torch import Tensor
 
-from haltwise.backbone.cutting import _quiet
 from haltwise.deploy.onnx.converting import CONTRIB
+from haltwise.deploy.onnx.int8_convolutions import quantise_convolutions
 from haltwise.deploy.onnx.session import Session
 from haltwise.deploy.onnx.writing import Writer, new_model
 
 #: Weights take seven bits. With eight, processors without VNNI overflow, and would not give the certified answers.
-WEIGHT_LIMIT = 64
+WEIGHT_STEPS, INPUT_STEPS = 64, 127
 CENTRE = np.array(128, np.uint8)
 #: Smoothing treats a channel as at least this share of a typical one, since other data may wake a silent channel.
 QUIETEST = 0.1
-#: Between convolutions these work in int8 too, so that values need not go back to floats.
-BETWEEN_CONVOLUTIONS = ("Add", "Clip", "MaxPool", "Relu")
+#: These give every token about the same size, so a fixed scale, which is cheaper, does as well as one per token.
+EVEN = ("LayerNormalization", "MultiHeadAttention")
 
 Batches = Sequence[Sequence[Tensor]]
 Floats = NDArray[np.float32]
@@ -33,51 +29,79 @@ Floats = NDArray[np.float32]
 def quantise(model: ModelProto, batches: Batches) -> ModelProto:
     """`model` with int8 linear layers and convolutions. `batches` are typical values of its inputs."""
     # Convolutions come first, since the runtime's quantiser cannot infer shapes past the other operators.
-    return _quantise_linears(_quantise_convolutions(model, batches), batches)
+    return _quantise_linears(quantise_convolutions(model, batches), batches)
+
+
+@dataclass(frozen=True)
+class _Linear:
+    source: str
+    #: (inputs, outputs) and (outputs,).
+    weight: Floats
+    bias: Floats | None
+    #: The outputs of the nodes that it consists of. The last is its own.
+    steps: Sequence[str]
+
+
+@dataclass(frozen=True)
+class _Rounded:
+    """A value divided by `smoothing`, as bytes. `INPUT_STEPS` stand for 1, or for each token's `peak` if it has one."""
+
+    name: str
+    smoothing: Floats
+    peak: str | None
 
 
 def _quantise_linears(model: ModelProto, batches: Batches) -> ModelProto:
-    constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    weights = {node.output[0]: w for node in model.graph.node if (w := _weight(node, constants)) is not None}
-    readers = defaultdict(list)
-    for node in model.graph.node:
-        if node.output[0] in weights:
-            readers[node.input[0]].append(weights[node.output[0]])
-    if not readers:
+    graph = model.graph
+    linears = {linear.steps[-1]: linear for linear in _find_linears(graph)}
+    if not linears:
         return model
+    readers = defaultdict(list)
+    for linear in linears.values():
+        readers[linear.source].append(linear.weight)
     peaks = _peaks(model, list(readers), batches)
-    smoothing = {name: _smoothing(peaks[name], matrices) for name, matrices in readers.items()}
+    even = {node.output[0] for node in graph.node if node.op_type in EVEN}
+    replaced = {step for linear in linears.values() for step in linear.steps}
 
-    source, result = model.graph, new_model()
-    result.graph.CopyFrom(GraphProto(input=source.input, output=source.output, value_info=source.value_info))
-    writer, rounded = Writer(result.graph, "int8"), dict[str, tuple[str, str]]()
-    for node in source.node:
-        if node.output[0] not in weights:
+    result = new_model()
+    result.graph.CopyFrom(GraphProto(input=graph.input, output=graph.output, value_info=graph.value_info))
+    writer, rounded = Writer(result.graph, "int8"), dict[str, _Rounded]()
+    for node in graph.node:
+        if node.output[0] not in replaced:
             result.graph.node.append(node)
-            continue
-        name = node.input[0]
-        if name not in rounded:
-            rounded[name] = _round_tokens(writer, name, smoothing[name])
-        product = _multiply(writer, *rounded[name], weights[node.output[0]] * smoothing[name][:, None])
-        if len(node.input) > 2:
-            writer.op("Add", product, node.input[2])
-        result.graph.node[-1].output[0] = node.output[0]
-    replaced = {node.input[1] for node in source.node if node.output[0] in weights}
-    replaced -= {name for node in result.graph.node for name in node.input}
-    result.graph.initializer.extend(tensor for name, tensor in constants.items() if name not in replaced)
+        elif layer := linears.get(node.output[0]):
+            if (name := layer.source) not in rounded:
+                rounded[name] = _round(writer, name, peaks[name], readers[name], per_token=name not in even)
+            _multiply(writer, rounded[name], layer)
+            result.graph.node[-1].output[0] = node.output[0]
+    unused = {name for node in graph.node if node.output[0] in replaced for name in node.input}
+    unused -= {name for node in result.graph.node for name in node.input}
+    result.graph.initializer.extend(tensor for tensor in graph.initializer if tensor.name not in unused)
     return result
 
 
-def _weight(node: NodeProto, constants: dict[str, onnx.TensorProto]) -> Floats | None:
-    """The matrix (inputs, outputs) of a linear layer."""
-    if node.op_type not in ("Gemm", "MatMul") or node.input[1] not in constants:
-        return None
-    options = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
-    weight = numpy_helper.to_array(constants[node.input[1]])
-    if weight.ndim != 2 or weight.dtype != np.float32 or options.get("transA") or options.get("beta", 1) != 1:
-        return None
-    scaled: Floats = (weight.T if options.get("transB") else weight) * np.float32(options.get("alpha", 1))
-    return scaled
+def _find_linears(graph: GraphProto) -> Iterator[_Linear]:
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    users, outputs = defaultdict(list), {value.name for value in graph.output}
+    for node in graph.node:
+        for name in node.input:
+            users[name].append(node)
+    for node in graph.node:
+        if node.op_type not in ("Gemm", "MatMul") or not constants.keys() >= set(node.input[1:]):
+            continue
+        options = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+        weight, *biases = (numpy_helper.to_array(constants[name]) for name in node.input[1:])
+        scaled = options.get("alpha", 1) != 1 or options.get("beta", 1) != 1
+        if weight.ndim != 2 or weight.dtype != np.float32 or options.get("transA") or scaled:
+            continue
+        weight, steps = weight.T if options.get("transB") else weight, [node.output[0]]
+        if any(bias.shape != weight.shape[1:] for bias in biases):
+            continue
+        match users[node.output[0]]:
+            case [add] if add.op_type == "Add" and not biases and node.output[0] not in outputs:
+                if add.input[1] in constants and tuple(constants[add.input[1]].dims) == weight.shape[1:]:
+                    biases, steps = [numpy_helper.to_array(constants[add.input[1]])], [*steps, add.output[0]]
+        yield _Linear(node.input[0], weight, biases[0] if biases else None, steps)
 
 
 def _peaks(model: ModelProto, names: Sequence[str], batches: Batches) -> dict[str, Floats]:
@@ -102,47 +126,24 @@ def _smoothing(peaks: Floats, matrices: Sequence[Floats]) -> Floats:
     return divisors
 
 
-def _round_tokens(writer: Writer, value: str, smoothing: Floats) -> tuple[str, str]:
-    """Bytes centred on 128, and each token's largest magnitude, for which 127 steps stand."""
-    smooth = writer.op("Mul", value, 1 / smoothing)
-    peak = writer.op("ReduceMax", writer.op("Abs", smooth), np.array([-1]))
-    rounded = writer.op("QuantizeLinear", writer.op("Div", smooth, peak), np.array(1 / 127, np.float32), CENTRE)
-    return rounded, peak
+def _round(writer: Writer, value: str, peaks: Floats, matrices: Sequence[Floats], per_token: bool) -> _Rounded:
+    smoothing = _smoothing(peaks, matrices)
+    smoothing *= (peaks / smoothing).max() or 1
+    value, peak = writer.op("Mul", value, 1 / smoothing), None
+    if per_token:
+        peak = writer.op("ReduceMax", writer.op("Abs", value), np.array([-1]))
+        value = writer.op("Div", value, peak)
+    return _Rounded(writer.op("QuantizeLinear", value, np.array(1 / INPUT_STEPS, np.float32), CENTRE), smoothing, peak)
 
 
-def _multiply(writer: Writer, rounded: str, peak: str, weight: Floats) -> str:
-    scale = np.maximum(np.abs(weight).max(0), 1e-20) / WEIGHT_LIMIT
+def _multiply(writer: Writer, inputs: _Rounded, linear: _Linear) -> None:
+    weight = linear.weight * inputs.smoothing[:, None]
+    scale = np.maximum(np.abs(weight).max(0), 1e-20) / WEIGHT_STEPS
     steps = np.round(weight / scale).astype(np.int8)
-    return writer.op("MatMulIntegerToFloat", rounded, steps, peak, scale / 127, CENTRE, domain=CONTRIB)
-
-
-def _quantise_convolutions(model: ModelProto, batches: Batches) -> ModelProto:
-    chosen: dict[str, str] = {}
-    for node in model.graph.node:
-        if node.op_type == "Conv" or (node.op_type in BETWEEN_CONVOLUTIONS and chosen.keys() & node.input):
-            chosen[node.output[0]] = node.name
-    if not chosen:
-        return model
-    names = [value.name for value in model.graph.input]
-    reader = _Reader(dict(zip(names, (value.numpy() for value in batch), strict=True)) for batch in batches)
-    with tempfile.TemporaryDirectory() as folder, _quiet():
-        path = Path(folder, "model.onnx")
-        onnx.save(model, path)
-        quantization.quantize_static(
-            path,
-            path,
-            reader,
-            nodes_to_quantize=list(chosen.values()),
-            per_channel=True,
-            reduce_range=True,
-            activation_type=quantization.QuantType.QUInt8,
-        )
-        return onnx.load(path)
-
-
-class _Reader:
-    def __init__(self, feeds: Iterable[dict[str, Any]]) -> None:
-        self.feeds = iter(feeds)
-
-    def get_next(self) -> dict[str, Any] | None:
-        return next(self.feeds, None)
+    operands = [inputs.name, steps, inputs.peak or np.array(1, np.float32), scale / INPUT_STEPS, CENTRE]
+    if linear.bias is not None and inputs.peak is None:
+        writer.op("MatMulIntegerToFloat", *operands, "", linear.bias, domain=CONTRIB)
+        return
+    product = writer.op("MatMulIntegerToFloat", *operands, domain=CONTRIB)
+    if linear.bias is not None:  # The kernel would scale its own bias by each token's peak.
+        writer.op("Add", product, linear.bias)

@@ -16,6 +16,7 @@ from haltwise.core.errors import HaltwiseError
 from haltwise.core.staged import Subset, take_rows
 from haltwise.deploy.onnx.attention import fuse_attention
 from haltwise.deploy.onnx.converting import Part, check_size
+from haltwise.deploy.onnx.pooling import PoolingByProduct
 
 aten = torch.ops.aten
 UNSUPPORTED = (torch.float16, torch.bfloat16, torch.float64)
@@ -146,7 +147,8 @@ class _Head(nn.Module):
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> list[Tensor]:
         features = self.tap.arrange(features)
-        return [features if self.head is None else self.head(features, None if mask is None else mask.bool())]
+        with PoolingByProduct():
+            return [features if self.head is None else self.head(features, None if mask is None else mask.bool())]
 
 
 def _probe(example: Inputs, padding: Padding | None) -> Inputs:

@@ -1,5 +1,8 @@
-"""Running an ONNX model on tensors."""
+"""Running an ONNX model on tensors, and seeing where its time goes."""
 
+import json
+import re
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -11,6 +14,8 @@ from torch import Tensor
 from haltwise.core.errors import HaltwiseError, first_line
 
 FATAL = 4
+#: The runtime keeps a million events, and reading them takes seconds.
+MAX_PROFILED_BATCHES = 100
 
 
 class Session:
@@ -48,3 +53,22 @@ class Session:
 
     def positional(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return self(dict(zip(self.inputs, inputs, strict=True)))
+
+
+def stage_share(model: ModelProto, batches: Sequence[Mapping[str, Tensor]]) -> float:
+    """The share of an adaptive model's time that goes to its stages, rather than to heads, policy and moving rows.
+
+    It compares the times of operators in the runtime's profile. That adds a few microseconds to each, which lowers
+    the share, and leaves out the call itself and entering branches, which raises it.
+    """
+    batches = batches[:: -(-len(batches) // MAX_PROFILED_BATCHES)]
+    with tempfile.TemporaryDirectory() as folder:
+        session = Session(model, profile=Path(folder, "profile"))
+        for batch in (batches[0], *batches):
+            session(batch)
+        events = json.loads(Path(session.runtime.end_profiling()).read_text())
+    warm = next(event["ts"] + event["dur"] for event in events if event["name"] == "model_run")
+    nodes = [e for e in events if e["cat"] == "Node" and e["ts"] >= warm and e["args"]["op_name"] != "If"]
+    # Fused operators may lose their names. Nearly all of those are in stages.
+    inside = sum(node["dur"] for node in nodes if not re.search(r"(head\d+|policy\d+|route)/", node["name"]))
+    return float(inside / max(sum(node["dur"] for node in nodes), 1))

@@ -33,8 +33,9 @@ class Writer:
         return name
 
     def constant(self, value: np.ndarray[Any, Any]) -> str:
-        self.graph.initializer.append(numpy_helper.from_array(value, self._fresh("constant")))
-        return self.graph.initializer[-1].name
+        name = self._fresh("constant")
+        self.graph.initializer.append(numpy_helper.from_array(value, name))
+        return name
 
     def branch(self, condition: str, outputs: int) -> tuple[list[str], "Writer", "Writer"]:
         """Add an If, and return its outputs and its two empty branches."""
