@@ -17,6 +17,12 @@ if TYPE_CHECKING:
     from haltwise.core.staged import State as State
     from haltwise.core.staged import unroll as unroll
     from haltwise.core.trace import Trace as Trace
+    from haltwise.pipeline.verbs import evaluate as evaluate
+    from haltwise.pipeline.verbs import fit as fit
+    from haltwise.pipeline.verbs import load as load
+    from haltwise.stopping import policies as policies
+    from haltwise.stopping.certificate import Certificate as Certificate
+    from haltwise.stopping.certificate import certify as certify
     from haltwise.training import losses as losses
     from haltwise.training import methods as methods
     from haltwise.training import objectives as objectives
@@ -32,12 +38,18 @@ _HOMES = {
     "State": "core.staged",
     "Trace": "core.trace",
     "attach": "backbone.attached",
+    "fit": "pipeline.verbs",
+    "load": "pipeline.verbs",
+    "evaluate": "pipeline.verbs",
+    "certify": "stopping.certificate",
+    "Certificate": "stopping.certificate",
     "run": "core.running",
     "unroll": "core.staged",
     "Recipe": "training.recipe",
     "train": "training.trainer",
 }
 _NAMESPACES = {
+    "policies": "stopping.policies",
     "losses": "training.losses",
     "methods": "training.methods",
     "objectives": "training.objectives",

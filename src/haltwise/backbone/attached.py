@@ -1,6 +1,7 @@
 """An unmodified model, seen as a staged one."""
 
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from typing import Any, Self
 
 import torch
@@ -40,7 +41,7 @@ def attach(
     inputs = name_inputs(example, positional_names(model))
     if len(next(iter(inputs.values()))) == 0:
         raise HaltwiseError("Expected an example with at least one row, but it is empty.")
-    taps = find_taps(model, inputs, blocks)
+    taps = find_taps(model, inputs, blocks, replaces_head=outputs is not None)
     own = taps[-1]
     if outputs is None and own.kind != "vector" and not dense:
         raise HaltwiseError(
@@ -81,6 +82,17 @@ class Attached(Staged):
     @property
     def blocks(self) -> list[str]:
         return [tap.path for tap in self.taps[:-1]]
+
+    @property
+    def hidden(self) -> int:
+        layer = getattr(self.heads[0], "hidden", None)
+        return layer.out_features if layer else 0
+
+    def eager(self) -> "Attached":
+        """The same model and heads, always run through the model's own code."""
+        other = copy(self)
+        other.cuts, other.obstacle = [], "it was asked not to be"
+        return other
 
     def strip(self) -> nn.Module:
         """The plain model, with whatever it has learned and no trace of its companions."""
@@ -135,7 +147,7 @@ class Attached(Staged):
                 raise CannotCut(f"its inputs came in more than {MAX_CUTS} shapes, each of which needs its own stages")
             pooled = not self.dense and (len(self.heads) == self.exits or self.taps[-1].kind == "vector")
             with torch.inference_mode(False), torch.autocast(next(iter(inputs.values())).device.type, enabled=False):
-                self.cuts.append(Cut(self.model, self.taps, self._three_rows(inputs), self.padding, trims=pooled))
+                self.cuts.append(Cut(self.model, self.taps, self.three_rows(inputs), self.padding, trims=pooled))
         except CannotCut as obstacle:
             self.obstacle, self.couples_rows = str(obstacle), isinstance(obstacle, CouplesRows)
             warn(
@@ -145,7 +157,7 @@ class Attached(Staged):
             return None
         return self.cuts[-1] if self.cuts[-1].accepts(inputs) else None
 
-    def _three_rows(self, inputs: Inputs) -> Inputs:
+    def three_rows(self, inputs: Inputs) -> Inputs:
         """Rows to export and check on: distinct if possible, and with the most padded one among them."""
         first = next(iter(inputs.values()))
         index = torch.arange(3, device=first.device) % len(first)
@@ -160,13 +172,13 @@ class Attached(Staged):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Moving a module replaces its buffers, and the stages would go on using the old ones.
         before = list(self.model.buffers())
-        super()._apply(fn, recurse)
+        nn.Module._apply(self, fn, recurse)
         if any(old is not new for old, new in zip(before, self.model.buffers(), strict=True)):
             self.cuts = []
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "cuts": []}
+        return {**nn.Module.__getstate__(self), "cuts": []}
 
 
 def _space(inputs: Inputs) -> tuple[int, ...]:

@@ -66,7 +66,7 @@ class Call:
         yield self
 
 
-def find_taps(model: nn.Module, inputs: Inputs, blocks: Sequence[str] | None) -> list[Tap]:
+def find_taps(model: nn.Module, inputs: Inputs, blocks: Sequence[str] | None, replaces_head: bool = False) -> list[Tap]:
     """A tap after each block, named or found, and a last one on the model's output."""
     rows = len(next(iter(inputs.values())))
     # Two batch sizes tell the batch axis from an axis that happens to have its length.
@@ -82,11 +82,15 @@ def find_taps(model: nn.Module, inputs: Inputs, blocks: Sequence[str] | None) ->
             f"two samples gave the shape {root.shape}. Wrap it in a module that returns one."
         )
     if blocks is None:
-        found = [t for t in map(tap, _merge(_blocks(root), root)) if t and t.work <= (1 - MIN_WORK_LEFT) * output.work]
+        every = [each for each in map(tap, _merge(_blocks(root), root)) if each]
+        found = [each for each in every if each.work <= (1 - MIN_WORK_LEFT) * output.work]
+        if replaces_head and output.kind == "vector":
+            # Scores for other classes can be poor features, so a new head gets the last block's too.
+            found += [each for each in every[len(found) :] if each.kind != "vector"][-1:]
         if not found:
             raise HaltwiseError(
                 f"Found no block in {type(model).__name__} with work left after it. Name the submodules after which "
-                f"to exit with blocks=[...] (--block); it has {[call.path for call in root.children][:12]}."
+                f"to exit with blocks=[...] (--blocks); it has {[call.path for call in root.children][:12]}."
             )
         spread = torch.linspace(0, len(found) - 1, min(len(found), MAX_BLOCKS)).round().long().tolist()
         return [*(found[index] for index in spread), output]
@@ -190,7 +194,8 @@ def _named_calls(root: Call, names: Sequence[str]) -> list[Call]:
         if name not in paths:
             advice = suggest(name, paths) or f" Its blocks include {[call.path for call in _blocks(root)][:12]}."
             raise HaltwiseError(f"The model runs no submodule named {name!r}.{advice}")
-    return [call for call in calls if call.path in names]
+    # A module that runs several times is tapped as often as it is named.
+    return [call for k, call in enumerate(calls) if paths[:k].count(call.path) < names.count(call.path)]
 
 
 def _describe(call: Call, other_shape: tuple[int, ...]) -> Tap | None:

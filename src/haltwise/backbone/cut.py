@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -65,6 +66,7 @@ class Cut:
         try:
             program = export(model, taps, example, self.ragged)
             self.stages: list[Stage] = split(program)
+            self.steps: list[Callable[..., Any]] = [stage.graph.forward for stage in self.stages]
             bounds = size_bounds(program)
             self.signature = {n: (x.dtype, x.device, b) for (n, x), b in zip(example.items(), bounds, strict=True)}
             self._check(example, mask, expected)
@@ -86,12 +88,15 @@ class Cut:
                 return False
         return True
 
+    def compile(self, **options: Any) -> None:
+        self.steps = [torch.compile(stage.graph, **{"dynamic": True, **options}) for stage in self.stages]
+
     def start(self, inputs: Inputs, mask: Tensor | None) -> State:
         return State(([inputs[name] for name in self.signature], mask), (self, None))
 
     def step(self, t: int, state: State) -> State:
         (values, mask), stage = state.rows, self.stages[t]
-        return CutState((stage.graph.forward(*values), mask), (self, stage, *state.shared[2:]))
+        return CutState((self.steps[t](*values), mask), (self, stage, *state.shared[2:]))
 
     def read(self, t: int, state: State) -> tuple[Tensor, Tensor | None]:
         values, mask = state.rows

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -69,15 +70,15 @@ class _Tapping(nn.Module):
     def forward(self, inputs: Inputs) -> list[Tensor]:
         tapped: list[Tensor] = []
 
-        def keep(module: nn.Module, args: Any, output: Any) -> None:
-            if len(tapped) < len(self.paths) and module is self.model.get_submodule(self.paths[len(tapped)]):
+        def keep(path: str, module: nn.Module, args: Any, output: Any) -> None:
+            if len(tapped) < len(self.paths) and path == self.paths[len(tapped)]:
                 tensor = main_tensor(output)
                 assert tensor is not None
                 tapped.append(tensor.clone())  # The clone marks this moment in the graph.
 
         with ExitStack() as hooks:
             for path in set(self.paths):
-                hooks.enter_context(self.model.get_submodule(path).register_forward_hook(keep))
+                hooks.enter_context(self.model.get_submodule(path).register_forward_hook(partial(keep, path)))
             call(self.model, inputs)
         return tapped
 

@@ -1,6 +1,7 @@
 """Companion heads, sized by the features they read."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,7 @@ from haltwise.backbone.blocks import Tap
 #: Early maps hold their information in where things are, so they are pooled to a grid rather than to a point.
 MAX_GRID = 7
 MAX_POOLED = 3200
-POOLS = {1: F.adaptive_avg_pool1d, 2: F.adaptive_avg_pool2d, 3: F.adaptive_avg_pool3d}
+POOLS: dict[int, Callable[..., Tensor]] = {1: F.adaptive_avg_pool1d, 2: F.adaptive_avg_pool2d, 3: F.adaptive_avg_pool3d}
 
 
 class Head(nn.Module):
@@ -34,8 +35,7 @@ class Head(nn.Module):
         """Vectors as they are; maps averaged over a grid; sequences as their first token and their mean."""
         features = features.to(self.classifier.weight.dtype)
         if self.kind == "map":
-            pooled: Tensor = POOLS[len(self.grid)](features, self.grid)  # type: ignore[operator]
-            return pooled.flatten(1)
+            return POOLS[len(self.grid)](features, self.grid).flatten(1)
         if self.kind == "vector":
             return features
         if mask is None or mask.shape[1] != features.shape[1]:

@@ -22,7 +22,7 @@ def measure_prices(
     sizes = sorted({1, max(1, batch_size // 8), batch_size})
     tables = []
     for rows in sizes:
-        passes, start = [], clock(device)
+        passes, start = list[Any](), clock(device)
         while len(passes) < MIN_PASSES or (len(passes) < MAX_PASSES and clock(device) - start < SECONDS_PER_SIZE):
             passes.append(_time_pass(model, batches[len(passes) % len(batches)], rows, policies, device))
         tables.append(np.median(passes[1:], axis=0))

@@ -5,8 +5,9 @@ binomial test, and signed or continuous ones the betting test of Waudby-Smith an
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,6 +19,9 @@ from haltwise.core.running import Policy
 from haltwise.core.trace import Trace
 
 Losses = NDArray[np.float64]
+
+#: The share of its wealth that a bet may lose, and the most samples that advice ever asks for.
+MAX_STAKE, MAX_SAMPLES = 0.9, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -58,17 +62,17 @@ class Budget:
         if not 0 < self.confidence < 1:
             raise HaltwiseError(f"Expected a confidence above 0 and below 1, such as 0.9, but got {self.confidence:g}.")
 
-    def p_value(self, losses: Losses, tolerance: float | None = None) -> float:
-        tolerance = tolerance or self.tolerance
+    def passes(self, losses: Losses) -> bool:
+        delta = 1 - self.confidence
         if self.binary:
-            return binomial_p_value(round(losses.sum()), len(losses), tolerance)
-        return betting_p_value(losses, tolerance, 1 - self.confidence, self.bound)
+            return binomial_p_value(round(losses.sum()), len(losses), self.tolerance) <= delta
+        return betting_p_value(losses, self.tolerance, delta, self.bound) <= delta
 
     @property
     def fewest_samples(self) -> int:
         """With fewer, not even a rule that loses nothing can pass."""
-        odds = self.tolerance / (self.bound - self.tolerance)
-        return math.ceil(-math.log(1 - self.confidence) / math.log1p(odds if self.binary else MAX_STAKE * odds))
+        plenty = math.ceil(min(20 - 20 * math.log(1 - self.confidence) * self.bound / self.tolerance, MAX_SAMPLES))
+        return bisect_left(range(plenty), True, lo=1, key=lambda samples: self.passes(np.zeros(samples)))
 
     def test(self, candidates: Iterable[ArrayLike], samples: int, seed: int = 0) -> tuple[list[Losses], str]:
         """The losses of the candidates that pass before the first failure, and advice if none does."""
@@ -80,7 +84,7 @@ class Budget:
             if not (np.isin(losses, (0, 1)) if self.binary else np.isfinite(losses) & (losses <= self.bound)).all():
                 expected = "0 or 1" if self.binary else f"finite and at most {self.bound:g}"
                 raise HaltwiseError(f"Expected losses that are {expected}, but got {losses.min()} to {losses.max()}.")
-            if self.p_value(losses) > 1 - self.confidence:
+            if not self.passes(losses):
                 return passed, "" if passed else self._advice(losses)
             passed.append(losses)
         return passed, ""
@@ -91,14 +95,15 @@ class Budget:
         return Certificate(losses is not None, self.loss, self.tolerance, self.confidence, samples, risk, seed, advice)
 
     def _advice(self, safest: Losses) -> str:
-        delta, room = 1 - self.confidence, self.tolerance - safest.mean()
-        wider = (float(f"{value:.2g}") for value in np.geomspace(self.tolerance, self.bound, 200))
-        enough = next((t for t in wider if t < self.bound and self.p_value(safest, t) <= delta), None)
-        remedies = [f"a tolerance of {enough:g}"] if enough else []
-        if room > 0:
-            # The usual bound for a betting test, with half as much again so that the next try is likely to pass.
-            needed = 1.5 * math.log(1 / delta) * (2 * safest.var() / room**2 + self.bound / room)
-            remedies.insert(0, f"about {float(f'{max(needed, 1.5 * len(safest)):.2g}'):,.0f} calibration samples")
+        chance = np.random.default_rng(0)
+        more = (int(_two_digits(n)) for n in np.geomspace(1.5 * len(safest), MAX_SAMPLES, 40))
+        # Enough that most calibration sets like this one would pass.
+        enough = (n for n in more if sum(self.passes(chance.choice(safest, n)) for _ in range(10)) >= 9)
+        samples = next(enough, None) if safest.mean() < self.tolerance else None
+        wider = map(_two_digits, np.geomspace(self.tolerance, self.bound, 200))
+        tolerance = next((t for t in wider if t < self.bound and replace(self, tolerance=t).passes(safest)), None)
+        remedies = [f"about {samples:,} calibration samples"] if samples else []
+        remedies += [f"a tolerance of {tolerance:g}"] if tolerance else []
         remedy = " or ".join(remedies) or f"at least {self.fewest_samples:,} calibration samples and better exits"
         return (
             f"The safest rule had a mean {self.loss} of {safest.mean():.2g} on {len(safest):,} samples, which does not "
@@ -106,7 +111,8 @@ class Budget:
         )
 
 
-MAX_STAKE = 0.9
+def _two_digits(value: float) -> float:
+    return float(f"{value:.2g}")
 
 
 def binomial_p_value(count: int, samples: int, tolerance: float) -> float:

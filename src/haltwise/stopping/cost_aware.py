@@ -52,8 +52,8 @@ class CostAware(Policy):
         with torch.enable_grad():
             solver.step(objective)
         policy.requires_grad_(False)
-        policy.first /= scale.mT
-        policy.first_bias -= (mean @ policy.first)[:, 0]
+        policy.first.div_(scale.mT)
+        policy.first_bias.sub_((mean @ policy.first)[:, 0])
         return policy
 
     def at_price(self, price: float) -> Self:
@@ -76,7 +76,7 @@ class CostAware(Policy):
 
 
 def _cues(t: int, logits: Tensor, memory: Any) -> tuple[Tensor, Any]:
-    """What the networks read (rows, CUES); the memory is the last exit's log-probabilities and the sum of all so far."""
+    """What the networks read (rows, CUES), and the memory: the last log-probabilities, and the sum of all so far."""
     log_p = logits.log_softmax(1, dtype=torch.float32).clamp(min=FLOOR)
     top, classes = log_p.topk(2)
     entropy = (log_p.exp() * log_p).sum(1, keepdim=True)

@@ -50,7 +50,7 @@ class Prices:
     stages: Floats
     heads: Floats
     leaving: Floats
-    #: (len(rows),) for each kind of policy.
+    #: (len(rows),) for each kind of policy. Any other kind is priced like `CostAware`.
     policies: Mapping[type[Policy], Floats]
 
     def fixed(self, exit: int) -> float:
@@ -62,7 +62,7 @@ class Prices:
         for k, exit in enumerate(kept):
             curve = self.stages[kept[k - 1] + 1 if k else 0 : exit + 1].sum(0) + self.heads[exit]
             if exit != kept[-1]:
-                curve = curve + self.policies[policy] + self.leaving[exit]
+                curve = curve + self.policies.get(policy, self.policies[CostAware]) + self.leaving[exit]
             # A stage that one row reaches costs far more than that row's share, and one that none reaches nothing.
             runs = 1 - (1 - reaching[..., k]) ** batch
             total += runs * np.interp(batch * reaching[..., k] / np.maximum(runs, 1e-12), self.rows, curve)
@@ -87,13 +87,18 @@ def best_truncation(trace: Trace, tolerance: float) -> int:
     return int(within[0]) if len(within) else trace.exits - 1
 
 
-def shortlist(trace: Trace, prices: Prices, budget: Budget, samples: int, reference_seconds: float) -> list[Candidate]:
+def shortlist(
+    trace: Trace, prices: Prices, budget: Budget, samples: int, reference_seconds: float, more: Sequence[Rule] = ()
+) -> list[Candidate]:
     """Rules that beat the reference, from the likeliest to pass on `samples` calibration units to the fastest.
 
-    `trace` holds tuning data, with logits as features and losses counted from the reference's.
+    `trace` holds tuning data, with logits as features and losses counted from the reference's. `more` rules, made
+    elsewhere, compete with those that the search finds.
     """
     search = _Search(trace, prices, budget, samples)
     candidates = [search.fixed(exit) for exit in range(trace.exits)]
+    for rule in more:
+        candidates += search.candidates(rule.kept, [rule.policy], rule.replay(trace)[0][None])
     for kept in sorted({search.best_exits(thrift * reference_seconds / budget.tolerance) for thrift in THRIFT}):
         if len(kept) > 1:
             candidates += search.policies(kept)
@@ -150,11 +155,11 @@ class _Search:
         ]
         for scores, make in families:
             levels, exits = _sweep(scores)
-            yield from self._candidates(kept, [make(level) for level in levels.tolist()], exits)
+            yield from self.candidates(kept, [make(level) for level in levels.tolist()], exits)
         if patient := [Patience(patience) for patience in range(2, len(kept))]:
-            yield from self._candidates(kept, patient, torch.stack([subset.replay(policy) for policy in patient]))
+            yield from self.candidates(kept, patient, torch.stack([subset.replay(policy) for policy in patient]))
 
-    def _candidates(self, kept: tuple[int, ...], policies: Sequence[Policy], exits: Tensor) -> Iterator[Candidate]:
+    def candidates(self, kept: tuple[int, ...], policies: Sequence[Policy], exits: Tensor) -> Iterator[Candidate]:
         losses, seconds = self._outcomes(kept, type(policies[0]), exits)
         for policy, time, margin in zip(policies, seconds, self._margins(losses), strict=True):
             yield Candidate(Rule(kept, policy), float(time), float(margin))

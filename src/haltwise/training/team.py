@@ -51,6 +51,13 @@ class Team:
             distributed.broadcast_object_list(box, src=0, device=self.link)
         return box[0]
 
+    def gather(self, value: T) -> list[T]:
+        """Every process's `value`, in order of rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
     @torch.no_grad()
     def align(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite `tensors` with the first process's."""
@@ -91,4 +98,4 @@ def _choose(name: Any) -> torch.device:
     try:
         return torch.empty(0, device=name).device  # Fills in the index, and proves that the device is there.
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise HaltwiseError(f"Cannot train on device {name!r} ({first_line(error)}). Use 'auto' or 'cpu'.") from error
+        raise HaltwiseError(f"Cannot use the device {name!r} ({first_line(error)}). Use 'auto' or 'cpu'.") from error

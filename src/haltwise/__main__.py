@@ -1,0 +1,3 @@
+from haltwise.cli.main import main
+
+main()

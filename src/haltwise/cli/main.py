@@ -1,0 +1,144 @@
+"""The `haltwise` command. Each verb imports what it needs, so that `--help` does not wait for torch."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from haltwise.cli.output import reporting, show
+
+app = typer.Typer(
+    help="Let a network stop as soon as it knows the answer.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Folder = Annotated[Path, Argument(metavar="DIR", help="A saved model.")]
+Data = Annotated[Path, Argument(help="A table of texts, a folder of images, or an array file.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object, alone, on standard output.")]
+OwnModel = Annotated[str | None, Option("--model", help="module:factory, for a model from your own code.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, ...")]
+Runtime = Annotated[str | None, Option(help="torch or onnx. Default: the one that the model was fitted for.")]
+Text = Annotated[list[str] | None, Option(help="The column of texts; twice for pairs. Default: guessed.")]
+Label = Annotated[str | None, Option(help="The column of labels. Default: guessed.")]
+NoLabels = Annotated[bool, Option("--no-labels", help="Go by the model's own answers, not by labels.")]
+
+
+@app.command()
+def demo(out: Annotated[Path | None, Option(help="A folder to save the model in.")] = None, json: Json = False) -> None:
+    """Train a small CNN with exits on Fashion-MNIST, certify it and time it. Needs no download."""
+    with reporting(json):
+        from haltwise.cli import summary
+        from haltwise.pipeline.demo import run_demo
+
+        show(summary.of_fit(run_demo(out), out), summary.print_fit, json)
+
+
+@app.command()
+def fit(
+    model: Annotated[
+        str, Argument(help="A Hugging Face name or folder, timm:NAME, torchvision:NAME or module:factory.")
+    ],
+    data: Data,
+    out: Annotated[Path, Option(help="The folder to save into.")],
+    calibration: Annotated[Path | None, Option(help="Unseen data to certify on. Default: part of DATA.")] = None,
+    test: Annotated[Path | None, Option(help="Data to evaluate on at the end. They choose nothing.")] = None,
+    tolerance: Annotated[float, Option(help="The accuracy that may be lost, or the share of answers changed.")] = 0.01,
+    confidence: Annotated[float, Option(help="The probability with which the tolerance holds.")] = 0.9,
+    no_labels: NoLabels = False,
+    batch_size: Annotated[int, Option(help="The batch size at which the model will be served.")] = 32,
+    seed: int = 0,
+    device: Device = "auto",
+    runtime: Annotated[str, Option(help="torch or onnx: whose costs choose the exits.")] = "torch",
+    precision: Annotated[str, Option(help="no, or bf16 or fp16 to serve and certify under autocast.")] = "no",
+    blocks: Annotated[
+        list[str] | None, Option("--blocks", help="A submodule to exit after; repeat it. Default: found.")
+    ] = None,
+    text: Text = None,
+    label: Label = None,
+    tokenizer: Annotated[str | None, Option(help="A Hugging Face tokenizer, if the model has none.")] = None,
+    image_size: Annotated[int | None, Option(help="The side of the images, in pixels. Default: the model's.")] = None,
+    train: Annotated[str, Option(help="heads (frozen backbone), joint (deep supervision) or oracle.")] = "heads",
+    epochs: Annotated[float, Option(help="For joint and oracle.")] = 2,
+    learning_rate: Annotated[float, Option(help="For joint and oracle.")] = 1e-4,
+    json: Json = False,
+) -> None:
+    """Add exits to a classifier, learn when to take them, and certify the loss of quality."""
+    options = {name: value for name, value in locals().items() if name != "json" and value is not None}
+    with reporting(json):
+        from haltwise.cli import summary
+        from haltwise.pipeline import verbs
+
+        show(summary.of_fit(verbs.fit(**options), out), summary.print_fit, json)
+
+
+@app.command()
+def predict(
+    folder: Folder,
+    input: Data,
+    out: Annotated[Path | None, Option(help="A .csv, .tsv or .jsonl file. Default: CSV on standard output.")] = None,
+    full: Annotated[bool, Option("--full", help="Switch the exits off.")] = False,
+    batch_size: Annotated[int | None, Option(help="Rows per stage at a time.")] = None,
+    model: OwnModel = None,
+    device: Device = "auto",
+    runtime: Runtime = None,
+    text: Text = None,
+    json: Json = False,
+) -> None:
+    """Write each input's columns, prediction, confidence and exit, in input order."""
+    with reporting(json):
+        from haltwise.cli import summary
+        from haltwise.pipeline.predicting import predict_file
+        from haltwise.pipeline.verbs import load
+
+        loaded = load(folder, model, device=device, runtime=runtime)
+        report = predict_file(loaded, input, out, full=full, batch_size=batch_size, text=text or (), inline=json)
+        show(report, summary.print_prediction, json)
+
+
+@app.command()
+def evaluate(
+    folder: Folder,
+    data: Data,
+    batch_size: Annotated[list[int] | None, Option(help="A batch size to time; repeat it for several.")] = None,
+    no_labels: NoLabels = False,
+    model: OwnModel = None,
+    device: Device = "auto",
+    runtime: Runtime = None,
+    text: Text = None,
+    label: Label = None,
+    json: Json = False,
+) -> None:
+    """Measure quality and time against the reference and the best truncation."""
+    with reporting(json):
+        from haltwise.cli import summary
+        from haltwise.pipeline import verbs
+
+        loaded = verbs.load(folder, model, device=device, runtime=runtime)
+        report = verbs.evaluate(
+            loaded, data, batch_size=batch_size or (), no_labels=no_labels, text=text or (), label=label
+        )
+        show(report, summary.print_fit, json)
+
+
+@app.command()
+def reproduce(
+    name: Annotated[str, Argument(help="The experiment, such as dsn-depth or optimal-stopping.")],
+    preset: Annotated[str, Option(help="smoke (seconds), cpu (the recorded figures) or paper (full size).")] = "cpu",
+    data: Annotated[Path | None, Option(help="The folder with the experiment's data.")] = None,
+    out: Annotated[Path, Option(help="The folder for NAME.json.")] = Path("results"),
+    json: Json = False,
+) -> None:
+    """Run one of the papers' experiments."""
+    with reporting(json):
+        from haltwise.cli import summary
+        from haltwise.experiments import reproduce as experiments
+
+        show(experiments.reproduce(name, preset, data, out), summary.print_experiment, json)
+
+
+def main() -> None:
+    app(prog_name="haltwise")

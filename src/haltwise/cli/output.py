@@ -1,0 +1,60 @@
+"""Where a command's words go: results to standard output, and everything else to standard error."""
+
+import json
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextvars import ContextVar
+from typing import Any, TextIO
+
+import typer
+
+from haltwise.core.errors import HaltwiseError, HaltwiseWarning
+
+USER_MISTAKE = 2
+_results: ContextVar[TextIO] = ContextVar("results")
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr)
+
+
+@contextmanager
+def reporting(as_json: bool) -> Iterator[None]:
+    """Print notes and warnings plainly, and end a user's mistake with status 2 and no traceback."""
+    log, notes, shown = logging.getLogger("haltwise"), _Notes(), set[str]()
+
+    def show_warning(message: Warning | str, category: type[Warning], *_: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            print(f"{'Warning' if category is HaltwiseWarning else category.__name__}: {message}", file=sys.stderr)
+
+    log.addHandler(notes)
+    log.setLevel(logging.INFO if _leads() else logging.WARNING)
+    _results.set(sys.stdout)
+    try:
+        # The user's own model may print, and must not spoil the JSON.
+        with warnings.catch_warnings(), redirect_stdout(sys.stderr) if as_json else nullcontext():
+            warnings.showwarning = show_warning  # type: ignore[assignment]
+            yield
+    except HaltwiseError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        if as_json:
+            print(json.dumps({"error": str(error)}))
+        raise typer.Exit(USER_MISTAKE) from None
+    finally:
+        log.removeHandler(notes)
+
+
+def show(report: dict[str, Any], for_people: Callable[[dict[str, Any]], None], as_json: bool) -> None:
+    if _leads():
+        print(json.dumps(report), file=_results.get()) if as_json else for_people(report)
+
+
+def _leads() -> bool:
+    """Under `accelerate launch`, only the first process speaks."""
+    return os.environ.get("RANK", "0") == "0"

@@ -1,0 +1,109 @@
+"""Closing summaries that a person can read at a glance."""
+
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from haltwise.core.progress import log
+from haltwise.deploy.timing import hardware
+from haltwise.tasks.classify.classifier import Classifier
+
+Report = dict[str, Any]
+
+VERDICTS = {
+    "exits": "exits pay",
+    "truncate": "truncate: cutting the model short is as good as any policy",
+    "keep": "keep the reference: nothing certified is a tenth faster",
+}
+
+
+def of_fit(fitted: Classifier, out: Path | None) -> Report:
+    """What was decided and, given test data, everything that `evaluate` reports."""
+    settings = fitted.plan.settings()
+    return {
+        "out": out and str(out),
+        "verdict": fitted.verdict,
+        "exits": fitted.exit_names,
+        "exit_shares": list(fitted.plan.exit_shares),
+        "policy": settings["policy"],
+        "certificate": settings["certificate"],
+        "calibration_timing": {"batch_size": fitted.plan.batch_size, "speedup": fitted.plan.speedup},
+        "hardware": hardware(fitted.feed.device),
+        **(fitted.evaluation or {}),
+    }
+
+
+def print_fit(report: Report) -> None:
+    lines = Table.grid(padding=(0, 2))
+    lines.add_column(style="bold")
+    lines.add_row("Verdict", VERDICTS[report["verdict"]])
+    if timing := report.get("timing") or ([report["calibration_timing"]] if report["verdict"] != "keep" else []):
+        lines.add_row("Speed", ", ".join(f"{row['speedup']:.2f}x at batch {row['batch_size']}" for row in timing))
+    if quality := report.get("quality"):
+        lines.add_row("Quality", _quality(quality, report["samples"]))
+    lines.add_row("Certificate", guarantee(report["certificate"]))
+    for caveat in report["certificate"]["caveats"]:
+        lines.add_row("Caveat", caveat)
+    shares = [f"{share:6.1%}  {name}" for name, share in zip(report["exits"], report["exit_shares"], strict=True)]
+    lines.add_row("Leave after", "\n".join(shares))
+    if report["verdict"] == "exits" and "policy" in report:
+        lines.add_row("Policy", report["policy"]["kind"])
+    if quality:
+        lines.add_row(
+            "Truncation", f"{quality['truncated']:.2%} {quality['metric']} at best, cut at {report['truncation']}"
+        )
+    lines.add_row("Hardware", report["hardware"])
+    if report.get("out"):
+        lines.add_row("Saved in", report["out"])
+    console = Console(markup=False, highlight=False)
+    console.print("", lines)
+    if "timing" in report:
+        console.print(_timing_table(report["timing"]))
+
+
+def guarantee(certificate: Report) -> str:
+    if not certificate["certified"]:
+        return f"none. {certificate['advice']}"
+    return (
+        f"{certificate['loss']} at most {certificate['tolerance']:.2%}, with {certificate['confidence']:.0%} "
+        f"confidence ({certificate['risk']:.2%} on {certificate['samples']:,} calibration samples)"
+    )
+
+
+def _quality(quality: Report, samples: int) -> str:
+    changed = f"{quality['changed']:.2%} of {samples:,} answers changed"
+    if quality["metric"] != "accuracy":
+        return changed
+    return f"{quality['adaptive']:.2%} accuracy, against the reference's {quality['reference']:.2%}; {changed}"
+
+
+def _timing_table(rows: list[Report]) -> Table:
+    ratios = {"speed-up": "speedup", "ceiling": "ceiling", "truncated": "truncated_speedup"}
+    times = {"p50 ms": "p50_ms", "p95 ms": "p95_ms", "ref. ms": "reference_mean_ms"}
+    table = Table("runtime", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for name in ("batch", *ratios, *times):
+        table.add_column(name, justify="right")
+    for row in rows:
+        figures = [f"{row[key]:.2f}x" for key in ratios.values()] + [f"{row[key]:.2f}" for key in times.values()]
+        table.add_row(row["runtime"], str(row["batch_size"]), *figures)
+    return table
+
+
+def print_prediction(report: Report) -> None:
+    # To standard error, since standard output may hold the table itself.
+    where = f" into {report['out']}" if report["out"] else ""
+    log.info(
+        "Predicted %s rows%s, at %.0f%% of the reference's cost.", f"{report['samples']:,}", where, 100 * report["cost"]
+    )
+
+
+def print_experiment(report: Report) -> None:
+    console = Console(markup=False, highlight=False)
+    columns = list(dict.fromkeys(column for row in report["table"].values() for column in row))
+    table = Table("", *columns, box=box.SIMPLE_HEAD)
+    for name, row in report["table"].items():
+        table.add_row(name, *(f"{row[column]:.4g}" if column in row else "" for column in columns))
+    console.print(table, f"{report['seconds']:.0f} s on {report['hardware']}")

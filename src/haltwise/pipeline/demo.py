@@ -1,0 +1,49 @@
+"""`haltwise demo`: deep supervision, a certificate and a timing, on images that ship with the package."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.optim.lr_scheduler import OneCycleLR
+
+from haltwise.backbone.attached import attach
+from haltwise.core.progress import log
+from haltwise.deploy.folder import check_writable
+from haltwise.pipeline.verbs import evaluate, fit
+from haltwise.tasks.classify.classifier import Classifier
+from haltwise.tasks.classify.networks import DemoCNN
+from haltwise.training.losses import cross_entropy
+from haltwise.training.methods import train_exits
+from haltwise.training.objectives import DeepSupervision
+from haltwise.training.recipe import Recipe
+
+IMAGES = Path(__file__).with_name("fashion_mnist")
+LEARNING_RATE = 4e-3
+
+
+def run_demo(out: Path | None, samples: int | None = None, epochs: float = 6) -> Classifier:
+    """`samples` limits each of the training, calibration and test sets."""
+    if out:
+        check_writable(out)
+    training, calibration, test = (_read(name, samples) for name in ("train", "calibration", "test"))
+    images, labels = torch.from_numpy(training[0])[:, None] / 255, torch.from_numpy(training[1]).long()
+
+    log.info("Training a small CNN with a companion classifier on each block, on %d images.", len(images))
+    torch.manual_seed(0)
+    supervised = attach(DemoCNN(), images[:3])
+    recipe = Recipe(
+        epochs=epochs,
+        lr=LEARNING_RATE,
+        optimizer=torch.optim.AdamW,
+        schedule=lambda optimizer, steps: OneCycleLR(optimizer, LEARNING_RATE, steps),
+    )
+    train_exits(supervised, DeepSupervision(alpha=0.3), cross_entropy, (images, labels), recipe)
+
+    fitted = fit(supervised.strip(), training, calibration=calibration, out=out)
+    fitted.evaluation = evaluate(fitted, test, batch_size=[1, 32])
+    return fitted
+
+
+def _read(name: str, samples: int | None) -> tuple[np.ndarray, np.ndarray]:
+    with np.load(IMAGES / f"{name}.npz") as arrays:
+        return arrays["images"][:samples], arrays["labels"][:samples]

@@ -1,0 +1,17 @@
+"""Every kind of policy: `haltwise.policies`."""
+
+from haltwise.stopping.cost_aware import CostAware
+from haltwise.stopping.induction import backward_induction
+from haltwise.stopping.learned import LearnedPolicy
+from haltwise.stopping.rules import Confidence, Entropy, Fixed, Patience, fit_temperature
+
+__all__ = [
+    "Confidence",
+    "CostAware",
+    "Entropy",
+    "Fixed",
+    "LearnedPolicy",
+    "Patience",
+    "backward_induction",
+    "fit_temperature",
+]

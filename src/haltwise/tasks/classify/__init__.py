@@ -1,0 +1,1 @@
+"""Classifiers of texts, images and tensors, made faster within a certified tolerance."""

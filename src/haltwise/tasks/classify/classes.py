@@ -1,0 +1,112 @@
+"""Relating the user's labels to the model's classes."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from haltwise.core.errors import HaltwiseError, suggest, warn
+from haltwise.core.progress import log
+
+Label = str | int
+UNKNOWN = -1
+
+
+def _key(label: Label) -> str:
+    return " ".join(str(label).casefold().split())
+
+
+def _number(label: Label) -> int | None:
+    """The label as a class index, if it is written like one: 7, but not 007."""
+    text = str(label).removesuffix(".0")
+    return int(text) if text.removeprefix("-").isdecimal() and str(int(text)) == text else None
+
+
+@dataclass(frozen=True)
+class Classes:
+    """`names` are what predictions say. If the classes are the model's `own`, labels may also be its `aliases`."""
+
+    names: Sequence[Label]
+    own: bool
+    aliases: Sequence[Label] = ()
+
+    def indices(self, labels: Sequence[Label]) -> Tensor:
+        """Each label's class (samples,). A label that is no class is `UNKNOWN`, and so never predicted."""
+        numbered = self.own and not any(_number(name) not in (None, index) for index, name in enumerate(self.names))
+        spellings = [range(len(self.names)) if numbered else (), self.aliases, self.names]
+        known = {_key(name): index for names in spellings for index, name in enumerate(names)}
+        exact = {name: index for index, name in enumerate(self.names)}
+        lookup = {label: exact.get(label, known.get(_key(label), UNKNOWN)) for label in set(labels)}
+        if unknown := sorted(str(label) for label, index in lookup.items() if index == UNKNOWN):
+            if len(unknown) == len(lookup):
+                raise HaltwiseError(
+                    f"Expected labels among {list(self.names[:8])}, but got {unknown[:8]}. Check the label column."
+                    f"{suggest(unknown[0], map(str, self.names))}"
+                )
+            warn(f"{len(unknown)} labels are not classes of this model, and count as mistakes: {unknown[:8]}.")
+        return torch.tensor([lookup[label] for label in labels])
+
+
+def match_classes(
+    labels: Sequence[Label], outputs: int | None, model_names: Sequence[str] | None, answers: Callable[[], Tensor]
+) -> Classes:
+    """The model's own classes if `labels` mean those, and otherwise new ones.
+
+    `outputs` is how many scores the model gives, or None if it has no head. `answers()` is its class for the first
+    few samples, and settles the cases that the labels' spelling leaves open.
+    """
+    counts = Counter(labels)
+    # The commonest spelling speaks for the labels that differ from it only by case or spaces.
+    spelling = {_key(label): label for label, _ in reversed(counts.most_common())}
+    if len(spelling) < len(counts):
+        warn(
+            f"Labels that differ only by case or spaces are one class: {sorted({*counts} - {*spelling.values()})[:8]}."
+        )
+    numbers = {label: number for label in spelling.values() if (number := _number(label)) is not None}
+    numeric = len(numbers) == len(spelling)
+    names = sorted(spelling.values(), key=numbers.__getitem__ if numeric else str)
+    if len(names) < 2:
+        raise HaltwiseError(f"Expected at least two classes, but every label is {names[0]!r}. Add the other classes.")
+    if rare := [str(name) for name in names if counts[name] == 1]:
+        warn(f"Classes with a single example, too few to learn from ({len(rare)}): {rare[:8]}.")
+
+    if outputs is not None:
+        aliases = list(model_names or ())
+        by_name = {_key(alias): index for index, alias in enumerate(aliases)}
+        sure, places, from_array = True, {}, isinstance(labels[0], int)
+        if by_name.keys() >= spelling.keys():
+            places = {by_name[_key(name)]: name for name in names}
+        elif numeric and min(numbers.values()) >= 0 and max(numbers.values()) < outputs:
+            sure, places = len(names) == outputs, {numbers[name]: name for name in names}
+        elif len(names) == outputs and (not from_array or names == list(range(1, outputs + 1))):
+            sure, places = False, dict(enumerate(names))
+        own = Classes([places.get(i, aliases[i] if aliases else i) for i in range(outputs)], True, aliases)
+        if places and (_knows(own, labels, answers()) or sure):
+            return own
+        if numeric:
+            _refuse_stray_numbers([numbers[spelling[_key(label)]] for label in labels], outputs, from_array)
+    why = "The model has no classification head" if outputs is None else "The labels are not the model's own classes"
+    log.info("%s, so a new final head is fitted for these %d classes.", why, len(names))
+    return Classes(names, False)
+
+
+def _knows(classes: Classes, labels: Sequence[Label], answers: Tensor) -> bool:
+    """Whether the model's answers agree with the labels well beyond chance."""
+    truth, size = classes.indices(labels[: len(answers)]), len(classes.names)
+    chance = (
+        float(truth.bincount(minlength=size).double() @ answers.bincount(minlength=size).double()) / len(truth) ** 2
+    )
+    return float((truth == answers).double().mean()) > chance + 0.3 * (1 - chance)
+
+
+def _refuse_stray_numbers(numbers: list[int], outputs: int, from_array: bool) -> None:
+    """Numbers past the model's range are new classes when they look planned, and otherwise a mistake."""
+    strays, distinct = [number for number in numbers if not 0 <= number < outputs], set(numbers)
+    planned = len(strays) > 2 and min(distinct) in (0, 1) and max(distinct) - min(distinct) == len(distinct) - 1
+    if strays and not planned and (from_array or len(strays) < len(numbers) / 10):
+        raise HaltwiseError(
+            f"Expected labels in the range 0 to {outputs - 1} for the model's {outputs} classes, but {len(strays)} are "
+            f"outside it, such as {strays[0]}. Correct them or, for new classes, number them from 0 without gaps."
+        )

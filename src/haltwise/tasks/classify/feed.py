@@ -1,0 +1,74 @@
+"""Samples as batches that are ready for one model: encoded, named, and of its type on its device."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from haltwise.backbone.calling import Inputs, name_inputs, positional_names
+from haltwise.core.errors import HaltwiseError, first_line
+from haltwise.data.samples import Samples
+from haltwise.deploy.bulk import WINDOW
+from haltwise.tasks.classify.encoders import Encoder, Rows, Tokens
+from haltwise.tasks.classify.preprocessing import holds_pixels
+
+
+@dataclass(frozen=True)
+class Feed:
+    encoder: Encoder
+    names: list[str]
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, model: nn.Module, encoder: Encoder, device: torch.device) -> "Feed":
+        dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
+        return cls(encoder, positional_names(model), device, dtype)
+
+    def place(self, inputs: Any) -> Inputs:
+        return {name: self._placed(value) for name, value in name_inputs(inputs, self.names).items()}
+
+    def _placed(self, value: Tensor) -> Tensor:
+        dtype = self.dtype if value.is_floating_point() else value.dtype
+        return value if value.dtype == dtype and value.device == self.device else value.to(self.device, dtype)
+
+    def batches(self, samples: Samples, size: int, sort: bool = True) -> Iterator[tuple[list[int], Inputs]]:
+        """Each batch, with the places of its rows among `samples`. Texts of like length go together if `sort`."""
+        for start in range(0, len(samples), WINDOW):
+            for rows, inputs in self.encoder_for(samples).batches(samples.items[start : start + WINDOW], size, sort):
+                yield [start + row for row in rows], self.place(inputs)
+
+    def some_batches(self, samples: Samples, size: int, rows: int) -> list[Inputs]:
+        """Full batches of about `rows` random samples to time, sorted by length within and shuffled between them."""
+        chance = random.Random(0)
+        count = min(len(samples), max(rows // size, 1) * size)
+        chosen = samples.take(chance.sample(range(len(samples)), count))
+        batches = [inputs for _, inputs in self.batches(chosen, size)]
+        chance.shuffle(batches)
+        return batches
+
+    def example(self, samples: Samples) -> Inputs:
+        [(_, inputs)] = islice(self.batches(samples.take(range(min(8, len(samples)))), 8, sort=False), 1)
+        return inputs
+
+    def encoder_for(self, samples: Samples) -> Encoder:
+        fitted = "text" if isinstance(self.encoder, Tokens) else "tensor" if isinstance(self.encoder, Rows) else "image"
+        if samples.kind == fitted or (fitted == "image" and holds_pixels(samples)):
+            return self.encoder
+        if samples.kind == "tensor":
+            return Rows()
+        raise HaltwiseError(f"This model was fitted on {fitted}s, but these data are {samples.kind}s. Pass {fitted}s.")
+
+    @staticmethod
+    def rejection(batch: Inputs, example: Inputs, error: Exception) -> HaltwiseError:
+        def shapes(inputs: Inputs) -> str:
+            return ", ".join(f"{name} {tuple(value.shape)} {value.dtype}" for name, value in inputs.items())
+
+        return HaltwiseError(
+            f"The model failed on {shapes(batch)} with {first_line(error)}. It was fitted on inputs like "
+            f"{shapes(example)}: check the names and shapes, and cut over-long sequences."
+        )

@@ -1,0 +1,145 @@
+"""Fitting a classifier: set data aside, attach, train, trace, rank stop rules, certify, time."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from haltwise.backbone.attached import Attached
+from haltwise.backbone.blocks import MIN_WORK_LEFT
+from haltwise.backbone.heads import Head
+from haltwise.core.errors import warn
+from haltwise.core.progress import log
+from haltwise.core.staged import Subset
+from haltwise.data.samples import Samples
+from haltwise.deploy.folder import WORK, claim, fingerprint
+from haltwise.deploy.plan import Plan
+from haltwise.deploy.runtimes import Torch, choose_runtime
+from haltwise.stopping.policies import Confidence, CostAware, Entropy, Patience
+from haltwise.stopping.ranking import Rule, best_truncation, shortlist
+from haltwise.tasks.classify.choosing import certify_and_time
+from haltwise.tasks.classify.classifier import Classifier
+from haltwise.tasks.classify.options import Options
+from haltwise.tasks.classify.preparing import Prepared, prepare
+from haltwise.tasks.classify.probes import Lessons, Probed, fit_heads, folds
+from haltwise.tasks.classify.sources import Source
+from haltwise.tasks.classify.splitting import set_aside
+from haltwise.tasks.classify.tracing import collect, compute_features, trace_against
+from haltwise.tasks.classify.tuning import fine_tune, imitation_rules
+from haltwise.training.team import Team
+
+MAY_HAVE_SEEN = (
+    "The calibration data come from the data given to fit. If the model was trained on those, it is too sure of them "
+    "and the certificate is too hopeful: pass unseen data with --calibration."
+)
+#: An earlier exit replaces a new final head as the reference only if it is better by this many standard errors.
+CLEARLY = 2.5
+
+
+def fit_classifier(
+    source: Source, data: Samples, unseen: Samples | None, test: Samples | None, options: Options, team: Team
+) -> Classifier:
+    budget = options.budget(labelled=data.labels is not None)
+    training, calibration = set_aside(data, unseen, budget, options.seed)
+    prepared = prepare(source, training, calibration, options, team.device)
+    original, feed, classes = prepared.attached, prepared.feed, prepared.classes
+    for other in filter(None, (calibration, test)):  # Refused now, if at all.
+        feed.example(other)
+        if other.labels is not None:
+            classes.indices(other.labels)
+    caveats = (MAY_HAVE_SEEN,) if classes.own and unseen is None else ()
+    for caveat in caveats:
+        warn(caveat)
+    log.info("%d exits; %d samples to train on, %d to calibrate.", original.exits, len(training), len(calibration))
+
+    runtime = choose_runtime(options.runtime, prepared.probe, team.device, options.precision)
+    policies = [Confidence(0.5), Entropy(0.5), Patience(2), CostAware(0.1, [1.0] * original.exits)]
+    batches = feed.some_batches(training, options.batch_size, rows=max(64, 8 * options.batch_size))
+    prices = team.agree(runtime.prices(original, batches, options.batch_size, policies))
+    del batches
+
+    labels = None if training.labels is None else classes.indices(training.labels)
+    with Torch(team.device, options.precision).autocast():
+        probed = _train_heads(prepared, training, labels, options.seed)
+    tuning_labels = None if labels is None else probed.truth
+    reference = original.exits - 1 if classes.own else _best_reference(original, probed)
+    original.costs = costs = [min(prices.fixed(t) / prices.fixed(reference), 1.0) for t in range(original.exits)]
+    tuning = trace_against(probed.logits[reference], probed.logits[: reference + 1], tuning_labels, costs)
+    plan = Plan(
+        None,
+        replace(budget.certificate(None, len(calibration), options.seed), caveats=caveats),
+        reference,
+        best_truncation(tuning, budget.tolerance),
+        costs,
+        options.batch_size,
+    )
+
+    attached, more = original, list[Rule]()
+    if options.train != "heads":
+        # Half of the first fold stays unseen. With the oracle, Stage II learns from one half of that.
+        held = len(folds(len(training))[0]) // 2
+        attached, logits = _fine_tune(prepared, probed, reference, training, held, options, team)
+        rank = slice(held // 2 if options.train == "oracle" else 0, held)
+        if rank.start:
+            more = imitation_rules([x[: rank.start] for x in logits], probed.truth[: rank.start], costs, options.seed)
+        ranked = None if tuning_labels is None else tuning_labels[rank]
+        tuning = trace_against(probed.logits[reference][rank], [x[rank] for x in logits], ranked, costs)
+
+    candidates = shortlist(tuning, prices, budget, len(calibration), prices.fixed(reference), more)
+    draft = Classifier(source, original, attached, classes, feed, plan, runtime, options.precision, prepared.probe)
+    return certify_and_time(draft, [candidate.rule for candidate in candidates], calibration, budget, team)
+
+
+def _train_heads(prepared: Prepared, training: Samples, labels: Tensor | None, seed: int) -> Probed:
+    attached, classes = prepared.attached, prepared.classes
+    heads = cast(Sequence[Head], attached.heads)
+    features = compute_features(attached, heads, prepared.feed, training)
+    try:
+        with torch.autocast(prepared.feed.device.type, enabled=False):
+            return fit_heads(
+                heads, Lessons(features, labels, classes.own, len(classes.names), prepared.feed.device, seed)
+            )
+    finally:
+        features.close()
+        attached.requires_grad_(False)
+
+
+def _best_reference(attached: Attached, probed: Probed) -> int:
+    """The better exit at full depth, or the most accurate one if that is clearly better still."""
+    right = torch.stack([logits.argmax(1) == probed.truth for logits in probed.logits]).double()
+    accuracy, whole = right.mean(1).tolist(), (1 - MIN_WORK_LEFT) * attached.taps[-1].work
+    deepest = max((t for t, tap in enumerate(attached.taps) if tap.work >= whole), key=lambda t: (accuracy[t], t))
+    best = max(range(attached.exits), key=accuracy.__getitem__)
+    gain = right[best] - right[deepest]
+    if gain.mean() > CLEARLY * gain.std() / len(gain) ** 0.5:
+        log.info("The exit after %s beats the full depth, so it is the reference.", attached.taps[best].path)
+        return best
+    return deepest
+
+
+def _fine_tune(
+    prepared: Prepared,
+    probed: Probed,
+    last: int,
+    training: Samples,
+    held: int,
+    options: Options,
+    team: Team,
+) -> tuple[Attached, list[Tensor]]:
+    """The tuned model, and its logits on the first `held` samples, which it does not train on."""
+    original, feed = prepared.attached, prepared.feed
+    rest = training.take(range(held, len(training)))
+    targets = probed.classes
+    # Named after its data and start, so that an interrupted run resumes only itself.
+    identity = b"".join(
+        [*rest.keys(), targets.numpy().tobytes(), options.train.encode(), fingerprint(original.model).encode()]
+    )
+    folder = options.out and options.out / WORK / hashlib.sha256(identity).hexdigest()[:12]
+    if options.out:
+        claim(options.out)
+    tuned = fine_tune(original, probed.first_fold, last, feed, rest, targets[held:], options, folder)
+    with Torch(team.device, options.precision).autocast():
+        return tuned, collect(Subset(tuned, range(last + 1)), feed, training.take(range(held)), "Tracing")

@@ -1,0 +1,106 @@
+"""Saving a classifier, and opening it again. docs/format.md describes what is written."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from haltwise.backbone.attached import Attached, attach
+from haltwise.backbone.calling import Inputs
+from haltwise.core.errors import HaltwiseError
+from haltwise.deploy import folder as folders
+from haltwise.deploy.plan import Plan
+from haltwise.deploy.runtimes import choose_runtime
+from haltwise.tasks.classify.classes import Classes
+from haltwise.tasks.classify.classifier import Classifier
+from haltwise.tasks.classify.encoders import load_encoder
+from haltwise.tasks.classify.feed import Feed
+from haltwise.tasks.classify.networks import BUILT_IN
+from haltwise.tasks.classify.sources import Source, open_model, reopen_model
+from haltwise.tasks.classify.tuning import trainable_copy
+
+TASK = "classify"
+#: How far the probe's outputs may move, as they do between a CPU and a GPU.
+ROUNDING = 0.02
+
+
+def save(classifier: Classifier, folder: Path) -> None:
+    original, source, encoder = classifier.original, classifier.source, classifier.feed.encoder
+    base = {"name": source.name, "revision": source.revision, "class": type(source.model).__name__}
+    settings = {
+        "task": TASK,
+        "base": base | {"fingerprint": folders.fingerprint(original.model)},
+        "preprocessing": {"kind": encoder.kind, **encoder.settings()},
+        "classes": asdict(classifier.classes),
+        "blocks": original.blocks,
+        "hidden": original.hidden,
+        "inputs": list(classifier.probe),
+        "runtime": classifier.runtime.name,
+        "precision": classifier.precision,
+        **classifier.plan.settings(),
+    }
+    parts = {
+        "base": source.model.state_dict() if source.name in BUILT_IN else {},
+        "heads": original.heads.state_dict(),
+        "tuned": {} if classifier.attached is original else classifier.attached.state_dict(),
+        "policy": classifier.plan.policy.state_dict(),
+        "probe": classifier.probe,
+        "expected": {"outputs": _outputs(classifier.attached, classifier.probe)},
+    }
+    tensors = {f"{part}.{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
+    folders.write(folder, settings, tensors, encoder.write)
+
+
+def restore(
+    saved: folders.Saved, model: nn.Module | str | Path | None, device: torch.device, runtime: str | None
+) -> Classifier:
+    settings = saved.settings
+    source = _base_model(saved, model)
+    classes = Classes(**settings["classes"])
+    feed = Feed.of(source.model.to(device), load_encoder(settings["preprocessing"], saved.folder), device)
+    probe = feed.place({name: saved.tensors[f"probe.{name}"] for name in settings["inputs"]})
+    outputs = None if classes.own else len(classes.names)
+    attached = original = attach(source.model, probe, outputs, blocks=settings["blocks"], hidden=settings["hidden"])
+    try:
+        original.heads.load_state_dict(saved.part("heads."))
+        if tuned := saved.part("tuned."):
+            attached = trainable_copy(original)
+            attached.load_state_dict(tuned)
+        plan = Plan.restore(settings, saved.part("policy."), len(classes.names))
+    except RuntimeError as error:
+        raise HaltwiseError(f"The saved weights do not fit the model: {' '.join(str(error).split())[:400]}") from error
+    for each in {original, attached}:
+        each.eval().requires_grad_(False)
+
+    expected, found = saved.tensors["expected.outputs"], _outputs(attached, probe)
+    if not (found - expected).norm() <= ROUNDING * expected.norm():
+        raise HaltwiseError(
+            f"{settings['base']['class']} has the saved weights but gives other outputs than when it was saved, so the "
+            "certificate does not hold. Use the model's code and library version of that time, or fit again."
+        )
+    served = choose_runtime(runtime or settings["runtime"], probe, device, settings["precision"])
+    return Classifier(source, original, attached, classes, feed, plan, served, settings["precision"], probe)
+
+
+def _base_model(saved: folders.Saved, model: nn.Module | str | Path | None) -> Source:
+    base, how = saved.settings["base"], "--model module:factory, or model=... in Python"
+    if model is None and base["name"] in BUILT_IN:
+        model = BUILT_IN[base["name"]]()
+        model.load_state_dict(saved.part("base."))
+    if model is None and not base["name"]:
+        raise HaltwiseError(
+            f"This model was fitted on your own {base['class']}, which is not saved. Pass it with {how}."
+        )
+    source = reopen_model(base["name"], base["revision"]) if model is None else open_model(model)
+    if folders.fingerprint(source.model) != base["fingerprint"]:
+        raise HaltwiseError(
+            f"The weights of {source.name or type(source.model).__name__} are not those of the {base['class']} that "
+            f"was certified. Pass that model with {how}, or fit again."
+        )
+    return source
+
+
+@torch.no_grad()
+def _outputs(attached: Attached, probe: Inputs) -> Tensor:
+    return torch.stack(attached(probe)).float().cpu()

@@ -1,0 +1,61 @@
+"""Running a classifier over samples to collect features, logits and losses."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from haltwise.backbone.attached import Attached
+from haltwise.backbone.calling import Inputs
+from haltwise.backbone.heads import Head
+from haltwise.core.errors import HaltwiseError
+from haltwise.core.progress import track
+from haltwise.core.trace import Trace
+from haltwise.data.samples import Samples
+from haltwise.tasks.classify.features import Features
+from haltwise.tasks.classify.feed import Feed
+
+BATCH = 32
+
+
+@torch.no_grad()
+def collect(
+    compute: Callable[[Inputs], Iterable[Tensor]], feed: Feed, samples: Samples, description: str
+) -> list[Tensor]:
+    """Each of the (rows, width) tensors that `compute` gives for a batch, for all `samples`, in their order."""
+    columns: list[Tensor] = []
+    for rows, inputs in track(feed.batches(samples, BATCH), description, -(-len(samples) // BATCH)):
+        for t, values in enumerate(compute(inputs)):
+            if t == len(columns):
+                columns.append(torch.empty(len(samples), values.shape[1]))
+            columns[t][rows] = values.float().cpu()
+    return columns
+
+
+def compute_features(attached: Attached, heads: Sequence[Head], feed: Feed, samples: Samples) -> Features:
+    """What each head reads and, if the model has its own last exit, that exit's logits."""
+
+    def pooled(inputs: Inputs) -> Iterable[Tensor]:
+        for t, (values, mask) in enumerate(attached.tapped(inputs)):
+            values = heads[t].pool(values, mask) if t < len(heads) else values
+            if not values.isfinite().all():
+                raise HaltwiseError(
+                    f"The model gives NaN or infinity at {attached.taps[t].path or 'its output'!r}. Check its weights, "
+                    "its precision and the scale of the inputs."
+                )
+            yield values
+
+    own = [tap.shape[0] for tap in attached.taps[len(heads) :]]
+    features = Features(len(samples), [head.width for head in heads] + own)
+    for index, shard in enumerate(features.shards):
+        part = f" ({index + 1} of {len(features.shards)})" if len(features.shards) > 1 else ""
+        features.put(index, collect(pooled, feed, samples.take(shard), f"Computing features{part}"))
+    return features
+
+
+def trace_against(reference: Tensor, logits: Sequence[Tensor], labels: Tensor | None, costs: Sequence[float]) -> Trace:
+    """A trace whose loss is the accuracy lost against the `reference` logits or, without labels, a changed answer."""
+    answers = torch.stack([each.argmax(1) for each in logits], dim=1)
+    truth = reference.argmax(1) if labels is None else labels
+    losses = (answers != truth[:, None]).float() - (reference.argmax(1) != truth).float()[:, None]
+    return Trace(losses, logits, torch.tensor(costs[: len(logits)], dtype=torch.float32))

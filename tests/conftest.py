@@ -1,0 +1,24 @@
+import warnings
+
+import fitting
+import pytest
+
+import haltwise as hw
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    """The folder of a tiny Hugging Face text model without a head."""
+    return fitting.save_bert(tmp_path_factory.mktemp("bert"))
+
+
+@pytest.fixture(scope="session")
+def text_model(bert):
+    with warnings.catch_warnings(action="ignore", category=hw.HaltwiseWarning):
+        return fitting.with_exits(hw.fit(bert, fitting.texts(300), tolerance=0.05), fitting.texts(60, seed=1)[0])
+
+
+@pytest.fixture(scope="session")
+def parity_model():
+    data, calibration = fitting.parity_data(600), fitting.parity_data(400, seed=1)
+    return hw.fit(fitting.parity(), data, calibration=calibration, tolerance=0.02, blocks=["first"])

@@ -1,0 +1,97 @@
+"""Small problems to fit on."""
+
+import csv
+import random
+from dataclasses import replace
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from torch import nn
+
+import haltwise as hw
+from haltwise.stopping.ranking import Rule
+from haltwise.stopping.rules import top_probability
+
+TOPICS = {"cards": ["card", "pin", "lost"], "loans": ["loan", "rate", "debt"], "NA": ["hello", "thanks", "bye"]}
+FILLER = ["my", "the", "is", "a", "please"]
+
+
+class Parity(nn.Module):
+    """Three in four inputs show their class to the cheap first block. The rest need the deep one, which is so much
+    slower that exits pay on any machine, however busy.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(1, 8)
+        self.deep = nn.Sequential(*(nn.Linear(a, b) for a, b in [(8, 1500), (1500, 1500), (1500, 1500), (1500, 1)]))
+
+    def forward(self, x):
+        ballast = self.deep(self.first(x[:, :1]))
+        score = x[:, :1] + 0.5 * x[:, 1:] + 0 * ballast
+        return 10 * torch.cat([-score, score], dim=1)
+
+
+def parity():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return Parity().eval()
+
+
+def parity_data(samples, seed=0):
+    chance = torch.Generator().manual_seed(seed)
+    signs = torch.randint(2, (samples, 2), generator=chance) * 2.0 - 1
+    plain = torch.rand(samples, generator=chance) < 0.75
+    inputs = signs + 0.05 * torch.randn(samples, 2, generator=chance)
+    inputs[:, 0] *= plain
+    return inputs, (inputs[:, 0] + 0.5 * inputs[:, 1] > 0).long()
+
+
+def texts(samples, seed=0):
+    chance = random.Random(seed)
+    labels = [chance.choice(list(TOPICS)) for _ in range(samples)]
+    words = [chance.choices(FILLER, k=chance.randint(2, 9)) + chance.choices(TOPICS[label], k=3) for label in labels]
+    return [" ".join(chance.sample(row, len(row))) for row in words], labels
+
+
+def write_texts(path, samples, seed=0):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([("text", "category"), *zip(*texts(samples, seed), strict=True)])
+    return path
+
+
+def save_bert(folder, kind=transformers.BertModel, **settings):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *FILLER, *(word for row in TOPICS.values() for word in row)]
+    sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 64}
+    torch.manual_seed(0)
+    config = transformers.BertConfig(vocab_size=len(words), max_position_embeddings=24, **sizes, **settings)
+    kind(config).save_pretrained(folder)
+    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(folder)
+    return folder
+
+
+def write_images(folder, per_class=30):
+    chance = np.random.default_rng(0)
+    for channel, name in enumerate(["red", "green", "blue"]):
+        (folder / name).mkdir(parents=True)
+        for index in range(per_class):
+            pixels = chance.integers(0, 128, (20, 24, 3), dtype=np.uint8)
+            pixels[..., channel] += 100
+            Image.fromarray(pixels).save(folder / name / f"{index}.png")
+    return folder
+
+
+def with_rule(fitted, policy, kept=None):
+    """`fitted` with a rule of the test's choosing, since tiny models rarely gain from exits by the clock."""
+    rule = Rule(tuple(kept or range(fitted.attached.exits)), policy)
+    return replace(fitted, plan=replace(fitted.plan, rule=rule, reference=fitted.attached.exits - 1))
+
+
+def with_exits(fitted, data):
+    """`fitted` with a confidence rule under which about half of `data` leave at the first exit."""
+    first = with_rule(fitted, hw.policies.Fixed(0)).predict(data).output
+    top = top_probability(first).sort().values[len(first) // 4 : -len(first) // 4]
+    widest = int(top.diff().argmax())
+    return with_rule(fitted, hw.policies.Confidence(float(top[widest : widest + 2].mean())))

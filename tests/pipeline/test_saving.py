@@ -1,0 +1,106 @@
+import json
+
+import fitting
+import pytest
+import torch
+
+import haltwise as hw
+from haltwise.deploy import folder
+from haltwise.stopping.policies import Confidence, CostAware, Entropy, Fixed, LearnedPolicy, Patience
+
+TEXTS = fitting.texts(40, seed=1)[0]
+
+
+def edit(path, change):
+    settings = json.loads((path / "haltwise.json").read_text())
+    change(settings)
+    (path / "haltwise.json").write_text(json.dumps(settings))
+
+
+def files(path):
+    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
+
+
+@pytest.fixture
+def saved(text_model, tmp_path):
+    text_model.save(tmp_path / "run")
+    return tmp_path / "run"
+
+
+def test_every_policy_survives_saving(text_model, tmp_path):
+    logits = [fitting.with_rule(text_model, Fixed(t)).predict(TEXTS).output for t in range(4)]
+    trace = hw.Trace(torch.zeros(40, 4), logits, torch.tensor([0.1, 0.4, 0.7, 1]))
+    learned = [CostAware.fit(trace, 0.02), LearnedPolicy.for_trace(trace).using("cumulative", 0.7)]
+    for policy in (Fixed(1), Confidence([0.99, 0.9, 0.5], 2.0), Entropy(0.1), Patience(2), *learned):
+        fitting.with_rule(text_model, policy).save(tmp_path)
+        restored = hw.load(tmp_path).plan.policy
+        assert type(restored) is type(policy)
+        assert torch.equal(trace.replay(restored), trace.replay(policy))
+    assert len(list(tmp_path.glob("model-*"))) == 1
+
+
+def test_the_folder_holds_json_and_only_the_added_weights(saved):
+    assert {path.suffix for path in files(saved)} <= {".json", ".safetensors", ".lock", ".txt"}
+    assert {name.split(".")[0] for name in folder.read(saved).tensors} == {"heads", "probe", "expected"}
+    assert folder.read(saved).settings["format"] == 1
+
+
+def test_a_failed_save_leaves_the_earlier_model(saved):
+    def full_disk(payload):
+        raise OSError(28, "No space left on device")
+
+    before = files(saved)
+    with pytest.raises(hw.HaltwiseError, match="No space left"):
+        folder.write(saved, {}, {"x": torch.ones(1)}, full_disk)
+    assert files(saved) == before
+
+
+def test_a_failed_fit_leaves_the_earlier_model(saved, bert):
+    before, (texts, _) = files(saved), fitting.texts(900)
+    with pytest.raises(hw.HaltwiseError, match="two classes"):
+        hw.fit(bert, (texts, ["same"] * 900), out=saved, tolerance=0.1)
+    assert files(saved) == before
+
+
+def test_somebody_else_s_folder_is_refused(text_model, tmp_path):
+    (tmp_path / "thesis.txt").write_text("years of work")
+    with pytest.raises(hw.HaltwiseError, match="holds other files"):
+        text_model.save(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: edit(path, lambda s: s.update(format=2)), "format 2.*Upgrade"),
+        (lambda path: edit(path, lambda s: s.pop("blocks")), "damaged"),
+        (lambda path: edit(path, lambda s: s.update(blocks=s["blocks"][1:])), "do not fit"),
+        (lambda path: edit(path, lambda s: s["base"].update(name="os:abort")), "never imported"),
+        (lambda path: edit(path, lambda s: s["base"].update(fingerprint="0")), "not those"),
+        (lambda path: (path / "haltwise.json").write_text("{"), "damaged"),
+        (lambda path: (path / "haltwise.json").unlink(), "does not exist"),
+        (lambda path: next(path.rglob("*.safetensors")).write_bytes(b"cut"), "weights.safetensors is missing or has"),
+        (lambda path: next(path.rglob("tokenizer.json")).unlink(), "tokenizer.json is missing"),
+    ],
+)
+def test_damage_is_refused_by_name(saved, damage, message):
+    damage(saved)
+    with pytest.raises(hw.HaltwiseError, match=message):
+        hw.load(saved)
+
+
+def test_the_user_s_own_model_must_be_given_and_be_the_same(parity_model, tmp_path):
+    parity_model.save(tmp_path)
+    with pytest.raises(hw.HaltwiseError, match="--model module:factory"):
+        hw.load(tmp_path)
+    with pytest.raises(hw.HaltwiseError, match="not those"):
+        hw.load(tmp_path, model=fitting.Parity())
+
+    class Rewritten(fitting.Parity):
+        def forward(self, x):
+            return -super().forward(x)
+
+    rewritten = Rewritten()
+    rewritten.load_state_dict(fitting.parity().state_dict())
+    with pytest.raises(hw.HaltwiseError, match="other outputs"):
+        hw.load(tmp_path, model=rewritten)
