@@ -135,8 +135,8 @@ def test_a_sliding_window_is_not_taken_for_padding():
 
 
 def cost_aware(seen):
-    policy = CostAware.fit(seen)
-    return policy.at_price(between(policy.break_even(seen)[:, 1], 50))
+    chances = CostAware(1, [1, 1]).break_even(seen).detach()
+    return CostAware(1, [between(chance, 50) for chance in chances.T])
 
 
 def learned(seen):
