@@ -17,6 +17,7 @@ from haltwise.core.staged import Subset, take_rows
 from haltwise.core.trace import Trace
 from haltwise.deploy.onnx.graph import Graph
 from haltwise.deploy.onnx.pricing import onnx_prices
+from haltwise.deploy.onnx.replaying import replaying, survivors
 from haltwise.deploy.onnx.session import Session, stage_share
 from haltwise.stopping.cost_aware import CostAware
 from haltwise.stopping.learned import LearnedPolicy
@@ -74,9 +75,11 @@ def assert_same(file, model, policy, inputs):
 
 def profile(file, inputs, folder):
     """The name, operator and first output's shape of each node that ran."""
-    session = Session(file, profile=folder / "profile")
-    session(inputs)
-    events = json.loads((folder / session.runtime.end_profiling()).read_text())
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
+    session = onnxruntime.InferenceSession(file.SerializeToString(), options)
+    session.run(None, {name: value.numpy() for name, value in inputs.items()})
+    events = json.loads((folder / session.end_profiling()).read_text())
     ran = [(event["name"], event["args"]) for event in events if event["cat"] == "Node"]
     return [(name, args["op_name"], *args["output_type_shape"][0].values()) for name, args in ran]
 
@@ -216,8 +219,18 @@ def test_an_int8_row_is_the_same_alone_in_a_batch_and_replayed(name):
         torch.testing.assert_close(session(alone), [output[[row]], exits[[row]]])
 
 
-def test_the_share_of_stages_leaves_room_for_heads():
-    assert 0 < stage_share(converted("bert")[1], [prepared("bert")[1]]) < 1
+@pytest.mark.parametrize("int8", [False, True])
+def test_the_share_of_stages_is_timed_on_the_very_stages_that_ran(int8, tmp_path):
+    (_, inputs), (_, file) = prepared("bert"), converted("bert", int8=True) if int8 else converted("bert")
+    told = inputs | survivors(Session(file)(inputs)[1], 2)
+
+    def stages(file, inputs):
+        ran = profile(file, inputs, tmp_path)
+        return sorted((kind, shape) for name, kind, shape in ran if name.startswith("stage") and len(shape) == 3)
+
+    assert stages(replaying(file, stages=True), told) == stages(file, inputs)
+    assert not stages(replaying(file, stages=False), told)
+    assert 0 < stage_share(file, [inputs]) <= 1
 
 
 def test_prices_cover_every_exit_and_policy():
@@ -247,7 +260,7 @@ def test_a_model_that_cannot_be_cut_says_why():
 
 def test_random_stopping_is_refused():
     with pytest.raises(HaltwiseError, match="draws at random"):
-        converted("bert")[0].adaptive(learned(trace(*prepared("bert"))).using("draw"))
+        converted("folded")[0].adaptive(LearnedPolicy(nn.Linear(models.CLASSES, 1), "draw"))
 
 
 def test_wrong_inputs_are_explained():

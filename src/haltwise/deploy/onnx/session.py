@@ -1,34 +1,33 @@
 """Running an ONNX model on tensors, and seeing where its time goes."""
 
-import json
-import re
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnxruntime
 import torch
 from onnx import ModelProto
 from torch import Tensor
 
 from haltwise.core.errors import HaltwiseError, first_line
+from haltwise.deploy.onnx.replaying import replaying, survivors
+from haltwise.deploy.timing import race
 
 FATAL = 4
-#: The runtime keeps a million events, and reading them takes seconds.
-MAX_PROFILED_BATCHES = 100
+#: Each batch counts at its fastest of this many runs.
+RACES = 3
 
 
 class Session:
     """A stock ONNX Runtime session on the CPU, with as many threads as torch has."""
 
-    def __init__(self, model: ModelProto | Path, *, profile: Path | None = None) -> None:
+    def __init__(self, model: ModelProto | Path) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         # Threads spin between operators, which is faster, but not between calls, which would slow everyone else.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.log_severity_level = FATAL  # Errors are raised as well.
-        if profile:
-            options.enable_profiling, options.profile_file_prefix = True, str(profile)
         source = model.SerializeToString() if isinstance(model, ModelProto) else model
         try:
             self.runtime = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
@@ -56,19 +55,20 @@ class Session:
 
 
 def stage_share(model: ModelProto, batches: Sequence[Mapping[str, Tensor]]) -> float:
-    """The share of an adaptive model's time that goes to its stages, rather than to heads, policy and moving rows.
+    """The share of an adaptive model's time that goes to its stages, and not to heads, policy, branches or the call.
 
-    It compares the times of operators in the runtime's profile. That adds a few microseconds to each, which lowers
-    the share, and leaves out the call itself and entering branches, which raises it.
+    The model races a copy that has only stages and is told which rows go on, and an empty copy. (The runtime's profiler
+    would triple the time of the small operators.) Gathering the survivors counts as part of the next stage.
     """
-    batches = batches[:: -(-len(batches) // MAX_PROFILED_BATCHES)]
-    with tempfile.TemporaryDirectory() as folder:
-        session = Session(model, profile=Path(folder, "profile"))
-        for batch in (batches[0], *batches):
-            session(batch)
-        events = json.loads(Path(session.runtime.end_profiling()).read_text())
-    warm = next(event["ts"] + event["dur"] for event in events if event["name"] == "model_run")
-    nodes = [e for e in events if e["cat"] == "Node" and e["ts"] >= warm and e["args"]["op_name"] != "If"]
-    # Fused operators may lose their names. Nearly all of those are in stages.
-    inside = sum(node["dur"] for node in nodes if not re.search(r"(head\d+|policy\d+|route)/", node["name"]))
-    return float(inside / max(sum(node["dur"] for node in nodes), 1))
+    whole = Session(model)
+    staged, empty = (Session(replaying(model, stages)) for stages in (True, False))
+    branches = len(staged.inputs) - len(whole.inputs)
+    pairs = [(batch, {**batch, **survivors(whole(batch)[1], branches)}) for batch in batches]
+    contenders: dict[str, Callable[[Any], object]] = {
+        "whole": lambda pair: whole(pair[0]),
+        "staged": lambda pair: staged(pair[1]),
+        "empty": lambda pair: empty(pair[1]),
+    }
+    races = [list(race(contenders, pairs, torch.device("cpu")).values()) for _ in range(RACES)]
+    total, with_stages, without = np.min(races, axis=0).sum(1)
+    return float(np.clip((with_stages - without) / total, 0.01, 1))
