@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from haltwise.core.staged import unroll as unroll
     from haltwise.core.trace import Trace as Trace
     from haltwise.pipeline.verbs import evaluate as evaluate
+    from haltwise.pipeline.verbs import export as export
     from haltwise.pipeline.verbs import fit as fit
     from haltwise.pipeline.verbs import load as load
     from haltwise.stopping import policies as policies
@@ -38,6 +39,7 @@ _HOMES = {
     "State": "core.staged",
     "Trace": "core.trace",
     "attach": "backbone.attached",
+    "export": "pipeline.verbs",
     "fit": "pipeline.verbs",
     "load": "pipeline.verbs",
     "evaluate": "pipeline.verbs",

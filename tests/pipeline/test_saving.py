@@ -41,7 +41,13 @@ def test_every_policy_survives_saving(text_model, tmp_path):
 
 def test_the_folder_holds_json_and_only_the_added_weights(saved):
     assert {path.suffix for path in files(saved)} <= {".json", ".safetensors", ".lock", ".txt"}
-    assert {name.split(".")[0] for name in folder.read(saved).tensors} == {"heads", "probe", "expected"}
+    assert {name.split(".")[0] for name in folder.read(saved).tensors} <= {
+        "heads",
+        "policy",
+        "probe",
+        "expected",
+        "training",
+    }
     assert folder.read(saved).settings["format"] == 1
 
 

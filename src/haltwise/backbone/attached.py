@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from haltwise.backbone.blocks import Tap, find_taps
-from haltwise.backbone.calling import Inputs, Padding, name_inputs, positional_names
+from haltwise.backbone.calling import Inputs, Padding, device_of, name_inputs, positional_names, rows_in
 from haltwise.backbone.cut import CannotCut, CouplesRows, Cut
 from haltwise.backbone.heads import DenseHead, Head
 from haltwise.backbone.hooks import Hooked
@@ -39,7 +39,7 @@ def attach(
     if not isinstance(model, nn.Module):
         raise HaltwiseError(f"Expected a torch.nn.Module to attach exits to, but got {type(model).__name__}.")
     inputs = name_inputs(example, positional_names(model))
-    if len(next(iter(inputs.values()))) == 0:
+    if rows_in(inputs) == 0:
         raise HaltwiseError("Expected an example with at least one row, but it is empty.")
     taps = find_taps(model, inputs, blocks, replaces_head=outputs is not None)
     own = taps[-1]
@@ -66,7 +66,7 @@ class Attached(Staged):
     def __init__(self, model: nn.Module, taps: Sequence[Tap], heads: Sequence[nn.Module], example: Inputs) -> None:
         super().__init__(len(taps))
         self.model, self.taps = model, list(taps)
-        self.heads = nn.ModuleList(heads).to(next(iter(example.values())).device).train(model.training)
+        self.heads = nn.ModuleList(heads).to(device_of(example)).train(model.training)
         self.training = model.training
         self.names = positional_names(model)
         self.padding = Padding.find(model, example)
@@ -146,7 +146,7 @@ class Attached(Staged):
             if len(self.cuts) == MAX_CUTS:
                 raise CannotCut(f"its inputs came in more than {MAX_CUTS} shapes, each of which needs its own stages")
             pooled = not self.dense and (len(self.heads) == self.exits or self.taps[-1].kind == "vector")
-            with torch.inference_mode(False), torch.autocast(next(iter(inputs.values())).device.type, enabled=False):
+            with torch.inference_mode(False), torch.autocast(device_of(inputs).type, enabled=False):
                 self.cuts.append(Cut(self.model, self.taps, self.three_rows(inputs), self.padding, trims=pooled))
         except CannotCut as obstacle:
             self.obstacle, self.couples_rows = str(obstacle), isinstance(obstacle, CouplesRows)

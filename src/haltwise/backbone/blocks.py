@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from haltwise.backbone.calling import Inputs, call, evaluating, main_tensor
+from haltwise.backbone.calling import Inputs, call, device_of, evaluating, main_tensor, rows_in
 from haltwise.core.errors import HaltwiseError, first_line, suggest
 from haltwise.core.staged import take_rows
 
@@ -68,9 +68,9 @@ class Call:
 
 def find_taps(model: nn.Module, inputs: Inputs, blocks: Sequence[str] | None, replaces_head: bool = False) -> list[Tap]:
     """A tap after each block, named or found, and a last one on the model's output."""
-    rows = len(next(iter(inputs.values())))
+    rows = rows_in(inputs)
     # Two batch sizes tell the batch axis from an axis that happens to have its length.
-    root, other = (_watch(model, take_rows(inputs, torch.arange(n).remainder(rows))) for n in (2, 3))
+    root, other = (_watch(model, take_rows(inputs, torch.arange(n, device=device_of(inputs)) % rows)) for n in (2, 3))
     other_shapes = {call.path: call.shape for call in other.walk()}
 
     def tap(call: Call) -> Tap | None:

@@ -38,6 +38,14 @@ def name_inputs(inputs: Any, names: list[str]) -> Inputs:
     return named
 
 
+def rows_in(inputs: Inputs) -> int:
+    return len(next(iter(inputs.values())))
+
+
+def device_of(inputs: Inputs) -> torch.device:
+    return next(iter(inputs.values())).device
+
+
 def call(model: nn.Module, inputs: Inputs) -> Any:
     unnamed = [name for name in inputs if name.startswith(UNNAMED) and name.removeprefix(UNNAMED).isdigit()]
     if unnamed and unnamed[0] not in positional_names(model):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from haltwise.backbone.blocks import Tap
-from haltwise.backbone.calling import Inputs, Padding, evaluating
+from haltwise.backbone.calling import Inputs, Padding, device_of, evaluating
 from haltwise.backbone.cutting import Stage, export, size_bounds, split
 from haltwise.backbone.hooks import Hooked
 from haltwise.core.errors import first_line
@@ -60,7 +60,7 @@ class Cut:
                 state = hooked.start(inputs, mask(inputs))
                 return [_masked(tap, *hooked.read(t, hooked.step(t, state))) for t, tap in enumerate(taps)]
 
-        expected, alone = eager(example), take_rows(example, torch.tensor([1], device=_device(example)))
+        expected, alone = eager(example), take_rows(example, torch.tensor([1], device=device_of(example)))
         if not all(_agree(a[1:2], b) for a, b in zip(expected, eager(alone), strict=True)):
             raise CouplesRows("a row's answer changes with the other rows of its batch")
         try:
@@ -105,7 +105,7 @@ class Cut:
     def _check(self, inputs: Inputs, mask: Callable[[Inputs], Tensor | None], expected: list[Tensor]) -> None:
         """Compare with the eager model: on one row, and with rows dropped and reordered at every cut."""
         for first, later in (([1], [[0]]), ([0, 1, 2], [[2, 0], [1, 0, 1]])):
-            batch = take_rows(inputs, torch.tensor(first, device=_device(inputs)))
+            batch = take_rows(inputs, torch.tensor(first, device=device_of(inputs)))
             self._compare(self.start(batch, mask(batch)), first, later, expected)
 
     @torch.no_grad()
@@ -174,7 +174,3 @@ def _agree(expected: Tensor, actual: Tensor) -> bool:
         return False
     expected, actual = expected.float().nan_to_num(0, 0, 0), actual.float().nan_to_num(0, 0, 0)
     return bool((expected - actual).norm() <= rounding * expected.norm() + 1e-6)
-
-
-def _device(inputs: Inputs) -> torch.device:
-    return next(iter(inputs.values())).device

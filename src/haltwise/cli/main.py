@@ -125,6 +125,27 @@ def evaluate(
 
 
 @app.command()
+def export(
+    folder: Folder,
+    onnx: Annotated[Path, Option(help="The file to write.")],
+    int8: Annotated[bool, Option("--int8", help="Quantise, and certify the quantised file.")] = False,
+    calibration: Annotated[Path | None, Option(help="For --int8. Rows that fit trained on are left out.")] = None,
+    model: OwnModel = None,
+    text: Text = None,
+    label: Label = None,
+    json: Json = False,
+) -> None:
+    """Write one ONNX file, with stages, heads and policy, that a stock ONNX Runtime session runs."""
+    with reporting(json):
+        from haltwise.cli import summary
+        from haltwise.pipeline import verbs
+
+        loaded = verbs.load(folder, model, device="cpu")
+        report = verbs.export(loaded, onnx, int8=int8, calibration=calibration, text=text or (), label=label)
+        show(report, summary.print_export, json)
+
+
+@app.command()
 def reproduce(
     name: Annotated[str, Argument(help="The experiment, such as dsn-depth or optimal-stopping.")],
     preset: Annotated[str, Option(help="smoke (seconds), cpu (the recorded figures) or paper (full size).")] = "cpu",

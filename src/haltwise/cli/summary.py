@@ -100,6 +100,12 @@ def print_prediction(report: Report) -> None:
     )
 
 
+def print_export(report: Report) -> None:
+    size, check = f"{report['bytes'] / 1e6:.1f} MB, {report['precision']}", "checked against PyTorch"
+    print(f"Wrote {report['onnx']} ({size}; {check}), and its preprocessing into {report['preprocessor']}.")
+    print(f"Certificate: {guarantee(report['certificate'])}")
+
+
 def print_experiment(report: Report) -> None:
     console = Console(markup=False, highlight=False)
     columns = list(dict.fromkeys(column for row in report["table"].values() for column in row))

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from haltwise.core.errors import warn
 from haltwise.core.running import Policy
@@ -42,6 +42,8 @@ class Plan:
     #: Measured on the calibration data, and the shares of them that left at each kept exit.
     speedup: float = 1.0
     exit_shares: Sequence[float] = (1.0,)
+    #: The rules that tuning data put forward, from safest to fastest. Certifying again walks the same list.
+    ladder: Sequence[Rule] = ()
 
     @property
     def verdict(self) -> Verdict:
@@ -56,30 +58,44 @@ class Plan:
         return self.rule.policy if self.rule else Fixed()
 
     def settings(self) -> dict[str, Any]:
-        """Everything but the policy's weights, ready for JSON."""
-        name, arguments = next((name, args) for name, (kind, args) in POLICIES.items() if type(self.policy) is kind)
+        """Everything but the `weights`, ready for JSON."""
         plain = ("reference", "truncation", "costs", "batch_size", "speedup", "exit_shares")
         return {
             "verdict": self.verdict,
-            "exits": list(self.kept),
-            "policy": {"kind": name} | {argument: getattr(self.policy, argument) for argument in arguments},
+            **_settings(Rule(self.kept, self.policy)),
             "certificate": asdict(self.certificate),
             "plan": {field: getattr(self, field) for field in plain},
+            "ladder": [_settings(rule) for rule in self.ladder],
         }
+
+    def weights(self) -> dict[str, Tensor]:
+        return _policies([self.policy, *(rule.policy for rule in self.ladder)]).state_dict()
 
     @classmethod
     def restore(cls, settings: Mapping[str, Any], weights: Mapping[str, Tensor], features: int) -> "Plan":
-        """The plan that gave `settings` and the policy `weights`. The policy reads `features` numbers per row."""
-        kept, arguments = tuple(settings["exits"]), dict(settings["policy"])
-        kind, _ = POLICIES[arguments.pop("kind")]
-        if kind is LearnedPolicy:
-            blank = Trace(torch.zeros(1, len(kept)), [torch.zeros(1, features)] * len(kept), torch.ones(len(kept)))
-            policy: Policy = LearnedPolicy.for_trace(blank).using(**arguments)
-        else:
-            policy = kind(**arguments)
-        policy.eval().load_state_dict(weights)
+        """The plan that gave `settings` and `weights`. Its policies read `features` numbers per row."""
+        rule, *ladder = rules = [_rule(each, features) for each in (settings, *settings["ladder"])]
+        _policies([each.policy for each in rules]).eval().requires_grad_(False).load_state_dict(weights)
         certificate = Certificate(**{**settings["certificate"], "caveats": tuple(settings["certificate"]["caveats"])})
-        return cls(None if settings["verdict"] == "keep" else Rule(kept, policy), certificate, **settings["plan"])
+        return cls(None if settings["verdict"] == "keep" else rule, certificate, ladder=ladder, **settings["plan"])
+
+
+def _policies(policies: Sequence[Policy]) -> nn.Module:
+    return nn.ModuleDict({"chosen": policies[0], "ladder": nn.ModuleList(policies[1:])})
+
+
+def _settings(rule: Rule) -> dict[str, Any]:
+    name, arguments = next((name, args) for name, (kind, args) in POLICIES.items() if type(rule.policy) is kind)
+    return {"exits": list(rule.kept), "policy": {"kind": name} | {key: getattr(rule.policy, key) for key in arguments}}
+
+
+def _rule(settings: Mapping[str, Any], features: int) -> Rule:
+    kept, arguments = tuple(settings["exits"]), dict(settings["policy"])
+    kind, _ = POLICIES[arguments.pop("kind")]
+    if kind is not LearnedPolicy:
+        return Rule(kept, kind(**arguments))
+    blank = Trace(torch.zeros(1, len(kept)), [torch.zeros(1, features)] * len(kept), torch.ones(len(kept)))
+    return Rule(kept, LearnedPolicy.for_trace(blank).using(**arguments))
 
 
 def exit_shares(exits: Tensor, count: int) -> list[float]:

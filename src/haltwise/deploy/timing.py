@@ -15,7 +15,7 @@ Name = TypeVar("Name")
 
 WARM_UP_BATCHES = 2
 #: Contenders take turns of about this many seconds: long enough for warm caches, short enough to share any drift.
-TURN_SECONDS = 0.1
+TURN_SECONDS = 0.4
 
 
 def hardware(device: torch.device | str = "cpu") -> str:

@@ -1,4 +1,4 @@
-"""fit, load and evaluate."""
+"""fit, load, evaluate and export."""
 
 import shutil
 from collections.abc import Sequence
@@ -11,10 +11,11 @@ from haltwise.core.errors import HaltwiseError
 from haltwise.data.reading import read_samples
 from haltwise.data.samples import Need, Samples
 from haltwise.deploy import folder as folders
+from haltwise.deploy.runtimes import check_runtime
 from haltwise.tasks.classify import storage
 from haltwise.tasks.classify.classifier import Classifier
 from haltwise.tasks.classify.evaluation import evaluate_classifier
-from haltwise.tasks.classify.options import Options
+from haltwise.tasks.classify.options import ACCURACY_DROP, Options
 from haltwise.tasks.classify.recipe import fit_classifier
 from haltwise.tasks.classify.sources import open_model
 from haltwise.training.seeding import generators_restored, reseed
@@ -132,11 +133,42 @@ def evaluate(
     `batch_size` is one size or several, by default the one fitted for. Without labels, quality is agreement with the
     reference.
     """
-    if not isinstance(model, Classifier):
-        raise HaltwiseError(f"Expected what fit or load returned, but got {type(model).__name__}. Load it first.")
+    _check_fitted(model)
     samples = read_samples(data, labels="ignored" if no_labels else "optional", text=text, label=label)
     sizes = [batch_size] if isinstance(batch_size, int) else list(batch_size) or [model.plan.batch_size]
     return evaluate_classifier(model, samples, sizes)
+
+
+def export(
+    model: Classifier,
+    onnx: str | Path,
+    *,
+    int8: bool = False,
+    calibration: Any = None,
+    text: Sequence[str] = (),
+    label: str | None = None,
+) -> dict[str, Any]:
+    """Write the model as the one ONNX file `onnx`, with its preprocessing in a folder beside it.
+
+    `int8` quantises it, and needs `calibration` data on which to choose and certify its stop rule again.
+    """
+    _check_fitted(model)
+    check_runtime("onnx", model.precision)
+    if int8 != (calibration is not None):
+        raise HaltwiseError(
+            "--int8 and --calibration go together: quantising changes the scores, so the file needs data to be "
+            "certified on. Pass both, or neither."
+        )
+    from haltwise.tasks.classify.exporting import export_classifier
+
+    need: Need = "required" if model.certificate.loss == ACCURACY_DROP else "ignored"
+    samples = read_samples(calibration, labels=need, text=text, label=label) if int8 else None
+    return export_classifier(model, Path(onnx), samples)
+
+
+def _check_fitted(model: object) -> None:
+    if not isinstance(model, Classifier):
+        raise HaltwiseError(f"Expected what fit or load returned, but got {type(model).__name__}. Load it first.")
 
 
 def _device(device: str, runtime: str) -> str:

@@ -21,8 +21,8 @@ WORTHWHILE = 1.1
 SHARES = torch.cat([torch.linspace(0.05, 0.7, 27), torch.linspace(0.71, 0.995, 39)])
 #: Exits are chosen once for each: the share of the reference's time that spending the whole tolerance must save.
 THRIFT = (0.05, 0.15, 0.5)
-#: Every test is a chance to end the sequence, so candidates are kept this many standard errors apart.
-SPACING, SURE, HOPELESS = 0.1, 5.0, -4.0
+#: Every test is a chance to end the sequence, so candidates are kept this many standard errors apart, or more.
+SPACING, HOPELESS = 0.1, -4.0
 
 Floats = NDArray[np.float64]
 
@@ -103,7 +103,7 @@ def shortlist(
         if len(kept) > 1:
             candidates += search.policies(kept)
     frontier: list[Candidate] = []
-    for candidate in sorted(candidates, key=lambda c: (-min(c.margin, SURE), c.effective_seconds)):
+    for candidate in sorted(candidates, key=lambda c: (-c.margin, c.effective_seconds)):
         if candidate.seconds * WORTHWHILE > reference_seconds:
             continue
         if not frontier or (
@@ -112,7 +112,7 @@ def shortlist(
             frontier.append(candidate)
     spaced = frontier[:1]
     for candidate in frontier[1:]:
-        if len(candidate.rule.kept) == 1 or spaced[-1].margin - candidate.margin >= SPACING:
+        if len(candidate.rule.kept) == 1 or spaced[-1].margin - candidate.margin >= SPACING * max(candidate.margin / 2, 1):
             spaced.append(candidate)
     return spaced
 

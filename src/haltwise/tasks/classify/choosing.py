@@ -22,41 +22,43 @@ from haltwise.training.team import Team
 TIMING_SECONDS = 4.0
 
 
-def certify_and_time(
-    draft: Classifier, rules: Sequence[Rule], calibration: Samples, budget: Budget, team: Team
-) -> Classifier:
-    """`draft`, which keeps the reference, with the best of `rules` that passes. They run from safest to fastest."""
-    plan = draft.plan
-    advice = f"No exit saves a tenth of the time at batch size {plan.batch_size}."
-    if rules:
-        trace = _calibration_trace(draft, calibration)
-        passed, failure = budget.test((rule.replay(trace)[1] for rule in rules), len(trace), plan.certificate.seed)
-        advice = failure or advice
-        # The fastest rule that passed must also beat the fastest fixed exit that did.
-        fixed = [k for k in range(len(passed)) if len(rules[k].kept) == 1]
-        finalists = sorted({*fixed[-1:], len(passed) - 1}) if passed else []
-        best, speedup = None, 1.0
-        for k, measured in zip(
-            finalists, team.agree(_speedups(draft, [rules[k] for k in finalists], calibration)), strict=True
-        ):
-            if measured >= WORTHWHILE * speedup:
-                best, speedup = k, measured
-        if best is not None:
-            rule = rules[best]
-            certificate = replace(plan.certificate, certified=True, risk=float(passed[best].mean()))
-            shares = exit_shares(rule.replay(trace)[0], len(rule.kept))
-            fitted = replace(
-                draft, plan=replace(plan, rule=rule, certificate=certificate, speedup=speedup, exit_shares=shares)
-            )
-            if fitted.verdict == "truncate":
-                warn(f"Every input leaves after {fitted.exit_names[0]}: no policy beats cutting the model there.")
-            return fitted
-    elif len(calibration) < budget.fewest_samples:
-        advice += f" Besides, {too_few(len(calibration), budget)}"
+def certify_and_time(draft: Classifier, calibration: Samples, budget: Budget, team: Team) -> Classifier:
+    """`draft`, which has no rule yet, with the best rule of its ladder that passes."""
+    plan, rules = draft.plan, draft.plan.ladder
+    too_slow = f"No exit that keeps the tolerance saves a tenth of the time at batch size {plan.batch_size}."
+    if not rules:
+        scarce = len(calibration) < budget.fewest_samples
+        return _kept(draft, f"{too_slow} Besides, {too_few(len(calibration), budget)}" if scarce else too_slow)
+    trace = _calibration_trace(draft, calibration)
+    passed, advice = budget.test((rule.replay(trace)[1] for rule in rules), len(trace), plan.certificate.seed)
+    if not passed:
+        return _kept(draft, advice)
+
+    # By the clock, a fixed exit must beat the reference, and a policy the fastest fixed exit that passed.
+    fixed = [k for k in range(len(passed)) if len(rules[k].kept) == 1]
+    finalists = sorted({*fixed[-1:], len(passed) - 1})
+    best, speedup = None, 1.0
+    for k, measured in zip(
+        finalists, team.agree(_speedups(draft, [rules[k] for k in finalists], calibration)), strict=True
+    ):
+        if measured >= WORTHWHILE * speedup:
+            best, speedup = k, measured
+    if best is None:
+        return _kept(draft, too_slow)
+
+    rule, certificate = rules[best], replace(plan.certificate, certified=True, risk=float(passed[best].mean()))
+    shares = exit_shares(rule.replay(trace)[0], len(rule.kept))
+    fitted = replace(draft, plan=replace(plan, rule=rule, certificate=certificate, speedup=speedup, exit_shares=shares))
+    if fitted.verdict == "truncate":
+        warn(f"Every input leaves after {fitted.exit_names[0]}: no policy beats cutting the model there.")
+    return fitted
+
+
+def _kept(draft: Classifier, advice: str) -> Classifier:
     warn(f"No input leaves early: the reference model is kept. {advice}")
-    return replace(
-        draft, attached=draft.original, plan=replace(plan, certificate=replace(plan.certificate, advice=advice))
-    )
+    ladder = draft.plan.ladder if draft.attached is draft.original else ()  # A tuned copy goes, and its rules with it.
+    plan = replace(draft.plan, certificate=replace(draft.certificate, advice=advice), ladder=ladder)
+    return replace(draft, attached=draft.original, plan=plan)
 
 
 def _calibration_trace(draft: Classifier, calibration: Samples) -> Trace:
@@ -70,8 +72,6 @@ def _calibration_trace(draft: Classifier, calibration: Samples) -> Trace:
 
 
 def _speedups(draft: Classifier, rules: Sequence[Rule], samples: Samples) -> list[float]:
-    if not rules:
-        return []
     log.info("Certified. Timing at batch size %d.", draft.plan.batch_size)
     reference = reference_runner(draft, samples, draft.plan.batch_size)
     runners = [reference, *(replace(draft, plan=replace(draft.plan, rule=rule)).runner() for rule in rules)]

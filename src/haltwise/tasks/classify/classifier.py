@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from haltwise.backbone.attached import Attached
-from haltwise.backbone.calling import Inputs, name_inputs
+from haltwise.backbone.calling import Inputs, name_inputs, rows_in
 from haltwise.core.errors import HaltwiseError
 from haltwise.core.progress import track
 from haltwise.core.running import Policy, Result
@@ -49,6 +49,8 @@ class Classifier:
     precision: str
     #: A synthetic batch, from which the stages are exported and with which `load` checks them.
     probe: Inputs
+    #: A digest of each input that the heads learned from, so that no later certificate rests on one.
+    trained_on: Tensor
     #: What `evaluate` gave on the `test` data of `fit`.
     evaluation: dict[str, Any] | None = None
     _runners: dict[tuple[bool, int | None], Runner] = field(default_factory=dict, init=False)
@@ -71,7 +73,7 @@ class Classifier:
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Result:
         inputs = {**name_inputs(args, self.attached.names), **kwargs} if args and kwargs else args or kwargs
         batch = self.feed.place(inputs)
-        return self._answer(self.runner(), batch) if len(next(iter(batch.values()))) else self._nothing()
+        return self._answer(self.runner(), batch) if rows_in(batch) else self._nothing()
 
     def predict(
         self, inputs: Any, *, full: bool = False, batch_size: int | None = None, text: Sequence[str] = ()

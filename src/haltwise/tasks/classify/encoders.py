@@ -22,8 +22,6 @@ from haltwise.tasks.classify.sources import quiet_transformers
 #: The places of a batch's rows among the items, and the model's inputs for them.
 Batch = tuple[list[int], Any]
 
-FOLDER = "preprocessor"
-
 
 class Encoder(ABC):
     kind: ClassVar[str]
@@ -37,7 +35,7 @@ class Encoder(ABC):
         return {}
 
     def write(self, folder: Path) -> None:  # noqa: B027 - most encoders have no files.
-        """Write any files under `folder`."""
+        """Write any files into `folder`, making it if need be."""
 
 
 def _chunks(order: Sequence[int], size: int) -> Iterator[list[int]]:
@@ -74,7 +72,7 @@ class Tokens(Encoder):
         return {"max_length": self.max_length}
 
     def write(self, folder: Path) -> None:
-        self.tokenizer.save_pretrained(folder / FOLDER)
+        self.tokenizer.save_pretrained(folder)
 
 
 @dataclass
@@ -89,7 +87,7 @@ class Processed(Encoder):
             yield rows, dict(self.processor([open_image(items[row], "RGB") for row in rows], return_tensors="pt"))
 
     def write(self, folder: Path) -> None:
-        self.processor.save_pretrained(folder / FOLDER)
+        self.processor.save_pretrained(folder)
 
 
 @dataclass
@@ -149,5 +147,5 @@ def load_encoder(settings: Mapping[str, Any], folder: Path) -> Encoder:
         return Pixels(**options) if kind == Pixels.kind else Rows()
     with quiet_transformers("This saved model") as transformers:
         auto = transformers.AutoTokenizer if kind == Tokens.kind else transformers.AutoImageProcessor
-        loaded = auto.from_pretrained(folder / FOLDER, trust_remote_code=False)
+        loaded = auto.from_pretrained(folder, trust_remote_code=False)
     return Tokens(loaded, **options) if kind == Tokens.kind else Processed(loaded)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from haltwise.backbone.calling import rows_in
 from haltwise.core.errors import HaltwiseError
 from haltwise.data.samples import Samples
 from haltwise.deploy.plan import exit_shares
@@ -63,7 +64,7 @@ def _timing(classifier: Classifier, truncated: Runner | None, samples: Samples, 
     return {
         "runtime": classifier.runtime.name,
         "batch_size": batch_size,
-        "samples": sum(len(next(iter(batch.values()))) for batch in batches),
+        "samples": sum(map(rows_in, batches)),
         "speedup": speedups["adaptive"],
         "ceiling": speedups["adaptive"] / classifier.runtime.stage_share(*classifier.adaptive(), batches),
         "truncated_speedup": speedups.get("cut", 1.0),

@@ -1,4 +1,4 @@
-"""Networks that haltwise defines itself. A saved model holds all their weights, as there is nowhere else to get them."""
+"""Networks that haltwise defines itself. A saved model holds all their weights, which exist nowhere else."""
 
 from torch import nn
 

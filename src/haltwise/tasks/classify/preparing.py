@@ -8,9 +8,10 @@ from torch import Tensor
 
 from haltwise.backbone.attached import Attached, attach
 from haltwise.backbone.blocks import find_taps
-from haltwise.backbone.calling import Inputs, call, main_tensor
+from haltwise.backbone.calling import Inputs, call, device_of, main_tensor
 from haltwise.backbone.heads import Head
 from haltwise.core.errors import HaltwiseError
+from haltwise.core.staged import take_rows
 from haltwise.data.samples import Samples
 from haltwise.tasks.classify.classes import Classes, match_classes
 from haltwise.tasks.classify.feed import Feed
@@ -72,15 +73,16 @@ def prepare(
             f"{type(model).__name__} answers a row differently alone and in a batch, so no certificate can hold for it. "
             "Look for batch statistics, dropout that stays on in eval mode, or a branch on the batch size."
         )
-    return Prepared(attached, feed, classes, _synthetic(attached, example))
+    return Prepared(attached, feed, classes, synthetic(attached, example, rows=3))
 
 
-def _synthetic(attached: Attached, example: Inputs) -> Inputs:
-    """Three rows shaped, padded and scaled like `example`, with none of its content: they are saved with the model."""
-    rows, seeded = attached.three_rows(example), torch.Generator().manual_seed(0)
-    mask = attached.padding.mask(rows) if attached.padding else None
+def synthetic(attached: Attached, example: Inputs, rows: int) -> Inputs:
+    """A batch shaped, padded and scaled like `example` but with none of its content, and so fit to be saved."""
+    like = take_rows(attached.three_rows(example), torch.arange(rows, device=device_of(example)) % 3)
+    seeded = torch.Generator().manual_seed(0)
+    mask = attached.padding.mask(like) if attached.padding else None
     probe = {}
-    for name, value in rows.items():
+    for name, value in like.items():
         low, high = float(value.min()), float(value.max())
         noise = torch.rand(value.shape, generator=seeded).to(value.device)
         made = (low + noise * (high - low + (not value.is_floating_point()))).clamp(max=high).to(value.dtype)

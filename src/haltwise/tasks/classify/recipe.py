@@ -26,7 +26,7 @@ from haltwise.tasks.classify.options import Options
 from haltwise.tasks.classify.preparing import Prepared, prepare
 from haltwise.tasks.classify.probes import Lessons, Probed, fit_heads, folds
 from haltwise.tasks.classify.sources import Source
-from haltwise.tasks.classify.splitting import set_aside
+from haltwise.tasks.classify.splitting import digests, set_aside
 from haltwise.tasks.classify.tracing import collect, compute_features, trace_against
 from haltwise.tasks.classify.tuning import fine_tune, imitation_rules
 from haltwise.training.team import Team
@@ -89,8 +89,11 @@ def fit_classifier(
         tuning = trace_against(probed.logits[reference][rank], [x[rank] for x in logits], ranked, costs)
 
     candidates = shortlist(tuning, prices, budget, len(calibration), prices.fixed(reference), more)
-    draft = Classifier(source, original, attached, classes, feed, plan, runtime, options.precision, prepared.probe)
-    return certify_and_time(draft, [candidate.rule for candidate in candidates], calibration, budget, team)
+    plan = replace(plan, ladder=[candidate.rule for candidate in candidates])
+    draft = Classifier(
+        source, original, attached, classes, feed, plan, runtime, options.precision, prepared.probe, digests(training)
+    )
+    return certify_and_time(draft, calibration, budget, team)
 
 
 def _train_heads(prepared: Prepared, training: Samples, labels: Tensor | None, seed: int) -> Probed:

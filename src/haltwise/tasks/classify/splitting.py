@@ -3,6 +3,9 @@
 import random
 from collections import defaultdict
 
+import torch
+from torch import Tensor
+
 from haltwise.core.errors import HaltwiseError, warn
 from haltwise.core.progress import log
 from haltwise.data.samples import Samples
@@ -34,6 +37,11 @@ def set_aside(data: Samples, calibration: Samples | None, budget: Budget, seed: 
     if len(calibration) < budget.fewest_samples:
         warn(too_few(len(calibration), budget))
     return data.take(index for group in groups for index in group), calibration
+
+
+def digests(samples: Samples) -> Tensor:
+    """A number (samples,) for each input's content."""
+    return torch.tensor([int.from_bytes(key[:8], signed=True) for key in samples.keys()])  # noqa: SIM118 - no mapping.
 
 
 def too_few(samples: int, budget: Budget) -> str:

@@ -20,7 +20,7 @@ from haltwise.tasks.classify.networks import BUILT_IN
 from haltwise.tasks.classify.sources import Source, open_model, reopen_model
 from haltwise.tasks.classify.tuning import trainable_copy
 
-TASK = "classify"
+TASK, PREPROCESSOR = "classify", "preprocessor"
 #: How far the probe's outputs may move, as they do between a CPU and a GPU.
 ROUNDING = 0.02
 
@@ -44,12 +44,13 @@ def save(classifier: Classifier, folder: Path) -> None:
         "base": source.model.state_dict() if source.name in BUILT_IN else {},
         "heads": original.heads.state_dict(),
         "tuned": {} if classifier.attached is original else classifier.attached.state_dict(),
-        "policy": classifier.plan.policy.state_dict(),
+        "policy": classifier.plan.weights(),
         "probe": classifier.probe,
+        "training": {"digests": classifier.trained_on},
         "expected": {"outputs": _outputs(classifier.attached, classifier.probe)},
     }
     tensors = {f"{part}.{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
-    folders.write(folder, settings, tensors, encoder.write)
+    folders.write(folder, settings, tensors, lambda payload: encoder.write(payload / PREPROCESSOR))
 
 
 def restore(
@@ -58,7 +59,9 @@ def restore(
     settings = saved.settings
     source = _base_model(saved, model)
     classes = Classes(**settings["classes"])
-    feed = Feed.of(source.model.to(device), load_encoder(settings["preprocessing"], saved.folder), device)
+    feed = Feed.of(
+        source.model.to(device), load_encoder(settings["preprocessing"], saved.folder / PREPROCESSOR), device
+    )
     probe = feed.place({name: saved.tensors[f"probe.{name}"] for name in settings["inputs"]})
     outputs = None if classes.own else len(classes.names)
     attached = original = attach(source.model, probe, outputs, blocks=settings["blocks"], hidden=settings["hidden"])
@@ -80,7 +83,8 @@ def restore(
             "certificate does not hold. Use the model's code and library version of that time, or fit again."
         )
     served = choose_runtime(runtime or settings["runtime"], probe, device, settings["precision"])
-    return Classifier(source, original, attached, classes, feed, plan, served, settings["precision"], probe)
+    trained_on = saved.tensors["training.digests"]
+    return Classifier(source, original, attached, classes, feed, plan, served, settings["precision"], probe, trained_on)
 
 
 def _base_model(saved: folders.Saved, model: nn.Module | str | Path | None) -> Source:

@@ -1,0 +1,92 @@
+import json
+
+import fitting
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+import transformers
+from torch import nn
+from typer.testing import CliRunner
+
+import haltwise as hw
+from haltwise.cli.main import app
+from haltwise.tasks.classify import exporting
+
+pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
+TEXTS = fitting.texts(60, seed=1)[0]
+
+
+def test_a_stock_session_needs_only_the_files_written(text_model, tmp_path):
+    text_model.save(tmp_path / "run")
+    command = ["export", str(tmp_path / "run"), "--onnx", str(tmp_path / "fast.onnx")]
+    assert "checked against PyTorch" in CliRunner().invoke(app, command, catch_exceptions=False).stdout
+
+    session = onnxruntime.InferenceSession(tmp_path / "fast.onnx")
+    tokens = transformers.AutoTokenizer.from_pretrained(tmp_path / "fast.preprocessor")(TEXTS, padding=True)
+    output, exits = session.run(["output", "exit"], {name: np.array(value) for name, value in tokens.items()})
+    metadata, expected = session.get_modelmeta().custom_metadata_map, text_model.predict(TEXTS)
+    assert [json.loads(metadata["classes"])[index] for index in output.argmax(1)] == expected.label
+    assert exits.tolist() == expected.exit.tolist()
+    assert len(set(exits)) > 1
+    assert json.loads(metadata["certificate"])["samples"] == text_model.certificate.samples
+
+
+def test_the_runtime_changes_no_exit(text_model, tmp_path):
+    text_model.save(tmp_path)
+    served = hw.load(tmp_path, runtime="onnx")
+    for full in (False, True):
+        ours, expected = served.predict(TEXTS, full=full), text_model.predict(TEXTS, full=full)
+        assert torch.equal(ours.exit, expected.exit)
+        torch.testing.assert_close(ours.output, expected.output, atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(ours.cost, expected.cost)
+    [timing] = hw.evaluate(served, TEXTS, batch_size=8)["timing"]
+    assert timing["runtime"] == "onnx"
+    assert timing["ceiling"] > timing["speedup"]
+
+
+def test_fitting_for_onnx_is_remembered(tmp_path):
+    inputs, labels = fitting.parity_data(900)
+    hw.fit(fitting.parity(), (inputs, labels), tolerance=0.03, blocks=["first"], runtime="onnx", out=tmp_path)
+    loaded = hw.load(tmp_path, fitting.parity())
+    assert (loaded.runtime.name, loaded.certificate.certified) == ("onnx", True)
+    assert torch.equal(loaded(inputs).exit, hw.load(tmp_path, fitting.parity(), runtime="torch")(inputs).exit)
+
+
+def test_an_int8_file_is_certified_itself_and_never_on_training_rows(parity_model, tmp_path):
+    trained_on, fresh = fitting.parity_data(600), fitting.parity_data(500, seed=5)
+    both = tuple(torch.cat(pair) for pair in zip(trained_on, fresh, strict=True))
+    certificate = hw.export(parity_model, tmp_path / "int8.onnx", int8=True, calibration=both)["certificate"]
+    assert (certificate["certified"], certificate["samples"]) == (True, 500)
+    output, exits = onnxruntime.InferenceSession(tmp_path / "int8.onnx").run(None, {"x": fresh[0].numpy()})
+    assert certificate["risk"] == pytest.approx((output.argmax(1) != fresh[1].numpy()).mean())
+    assert set(exits) == {0, 1}
+    with pytest.raises(hw.HaltwiseError, match="Too few samples to certify on: 0 of the 600"):
+        hw.export(parity_model, tmp_path / "other.onnx", int8=True, calibration=trained_on)
+
+
+def test_an_int8_file_that_cannot_be_certified_is_not_written(parity_model, tmp_path):
+    with pytest.raises(hw.HaltwiseError, match="No int8 model could be certified"):
+        hw.export(parity_model, tmp_path / "int8.onnx", int8=True, calibration=fitting.parity_data(100, seed=5))
+    with pytest.raises(hw.HaltwiseError, match="--int8 and --calibration"):
+        hw.export(parity_model, tmp_path / "int8.onnx", int8=True)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_check_catches_a_file_with_other_exits(text_model):
+    runtime = exporting.Onnx(text_model.probe)
+    wrong = exporting.Session(runtime.file(text_model.adaptive()[0], hw.policies.Fixed(2)))
+    with pytest.raises(hw.HaltwiseError, match="does not match PyTorch"):
+        exporting._check(wrong, runtime, fitting.with_rule(text_model, hw.policies.Fixed(0)))
+
+
+def test_an_operator_that_onnx_lacks_is_named_and_the_earlier_file_stays(tmp_path):
+    class Bessel(nn.Module):
+        def forward(self, x):
+            return torch.special.bessel_j0(x)
+
+    model = nn.Sequential(nn.Linear(2, 8), Bessel(), nn.Linear(8, 8), nn.Linear(8, 2))
+    (tmp_path / "model.onnx").write_text("earlier")
+    with pytest.raises(hw.HaltwiseError, match="bessel_j0"):
+        hw.export(hw.fit(model, fitting.parity_data(100)), tmp_path / "model.onnx")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"model.onnx": "earlier"}
