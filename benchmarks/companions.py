@@ -2,18 +2,15 @@
 
 import argparse
 import copy
-import json
-import time
-from pathlib import Path
 from statistics import median, quantiles
 
 import torch
 import torch.nn.functional as F
+from cases import record
 from torch import nn
 
 import haltwise as hw
-from haltwise.deploy.timing import hardware, race
-from haltwise.experiments.reproduce import commit
+from haltwise.deploy.timing import race
 
 #: Row name: image side, classes, batch size.
 CASES = {"imagenet-224px-batch-16": (224, 1000, 16), "cifar-32px-batch-32": (32, 10, 32)}
@@ -78,19 +75,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--out", type=Path, default=Path("results"))
-    options, started = parser.parse_args(), time.monotonic()
+    options = parser.parse_args()
     table = {name: measure(*case, options.steps, torch.device(options.device)) for name, case in CASES.items()}
-    result = {
-        "command": f"python benchmarks/companions.py --steps {options.steps} --device {options.device}",
-        "commit": commit(),
-        "hardware": hardware(options.device),
-        "seconds": round(time.monotonic() - started, 1),
-        "table": table,
-    }
-    options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "companions.json").write_text(json.dumps(result, indent=2) + "\n")
-    print(json.dumps(result, indent=2))
+    record(
+        "companions",
+        f"python benchmarks/companions.py --steps {options.steps} --device {options.device}",
+        table,
+        options.device,
+    )
 
 
 if __name__ == "__main__":

@@ -22,3 +22,11 @@ def text_model(bert):
 def parity_model():
     data, calibration = fitting.parity_data(600), fitting.parity_data(400, seed=1)
     return hw.fit(fitting.parity(), data, calibration=calibration, tolerance=0.02, blocks=["first"])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def auto_means_cpu():
+    """So that the tests are the same on every machine. Those of the GPU ask for it by name."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ACCELERATE_USE_CPU", "1")
+        yield

@@ -4,9 +4,11 @@ from copy import deepcopy
 
 import fitting
 import models
+import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -172,6 +174,9 @@ def test_a_folder_of_images_with_the_user_s_own_model(tmp_path):
     fitted = hw.fit(models.build("cnn")[0], photos, tolerance=0.2, image_size=16)
     assert not fitted.classes.own  # Three outputs and three folders, but the model knows nothing of them.
     assert fitted.predict(photos / "green").label == ["green"] * 30
+    with Image.open(photos / "red/0.png") as photo:
+        for one in (photo, np.array(photo), [str(photos / "red/0.png")]):
+            assert fitted.predict(one).label == ["red"]
 
 
 def test_a_model_from_a_zoo_by_name(tmp_path):
@@ -218,9 +223,9 @@ def test_fine_tuning_is_certified_against_the_model_that_was_given(method, tmp_p
     options = {"blocks": ["first"], "tolerance": 0.05, "epochs": 1, "learning_rate": 1e-3}
     fitted = hw.fit(model, (inputs, labels), train=method, out=tmp_path, **options)
     assert fitted.certificate.certified
-    assert not torch.equal(fitted.attached.model.first.weight, model.first.weight)
-    assert torch.equal(fitted.original.model.first.weight, model.first.weight)
-    assert not (tmp_path / "training").exists()
+    assert not torch.equal(fitted.attached.model.first.weight.cpu(), model.first.weight)
+    assert torch.equal(fitted.original.model.first.weight.cpu(), model.first.weight)
+    assert not (tmp_path / ".haltwise-training").exists()
     loaded = hw.load(tmp_path, model=model)
     same(loaded(inputs), fitted(inputs))
     assert (loaded(inputs).output.argmax(1) == labels).float().mean() >= 0.95
@@ -233,6 +238,38 @@ def test_autocast_is_part_of_what_is_saved(tmp_path):
     result = hw.load(tmp_path, model=model)(inputs)
     assert result.output.dtype == torch.bfloat16
     assert torch.equal(result.output, fitted(inputs).output)
+
+
+def test_a_model_that_ends_in_a_softmax_keeps_its_confidence(tmp_path):
+    model, (inputs, labels) = nn.Sequential(fitting.parity(), nn.Softmax(1)), fitting.parity_data(100)
+    hw.fit(model, (inputs, labels), blocks=["0.first"], out=tmp_path)
+    full = hw.load(tmp_path, model).predict(inputs / 20, full=True)
+    torch.testing.assert_close(full.confidence, models.call(model, inputs / 20).amax(1))
+
+
+def test_an_ambiguous_output_is_refused():
+    class Both(nn.Sequential):
+        def forward(self, x):
+            return {"embedding": self[0](x), "classes": super().forward(x)}
+
+    with pytest.raises(hw.HaltwiseError, match="Name that one 'logits'"):
+        hw.fit(Both(nn.Linear(2, 8), nn.Linear(8, 2)), fitting.parity_data(100))
+
+
+def test_calibration_data_of_another_shape_are_refused():
+    inputs, labels = fitting.parity_data(100)
+    with pytest.raises(hw.HaltwiseError, match=r"failed on input \(8, 2\).*fitted on inputs like input \(3, 8\)"):
+        hw.fit(models.build("mlp")[0], many_rows("mlp")[1:], calibration=(inputs, labels))
+
+
+def test_a_copy_of_a_fitted_model_stands_alone(parity_model):
+    inputs, _ = fitting.parity_data(20)
+    expected, copy = parity_model(inputs), pickle.loads(pickle.dumps(parity_model))
+    same(copy(inputs), expected)
+    copy = deepcopy(parity_model)
+    copy.attached.heads[0].classifier.weight.neg_()
+    assert not torch.equal(copy(inputs).output, expected.output)
+    same(parity_model(inputs), expected)
 
 
 def test_a_model_that_couples_rows_gets_no_certificate():

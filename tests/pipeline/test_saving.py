@@ -3,11 +3,13 @@ import json
 import fitting
 import pytest
 import torch
+import transformers
 
 import haltwise as hw
 from haltwise.deploy import folder
 from haltwise.stopping.policies import Confidence, CostAware, Entropy, Fixed, LearnedPolicy, Patience
 
+pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 TEXTS = fitting.texts(40, seed=1)[0]
 
 
@@ -36,7 +38,7 @@ def test_every_policy_survives_saving(text_model, tmp_path):
         restored = hw.load(tmp_path).plan.policy
         assert type(restored) is type(policy)
         assert torch.equal(trace.replay(restored), trace.replay(policy))
-    assert len(list(tmp_path.glob("model-*"))) == 1
+    assert len(list(tmp_path.glob("haltwise-*"))) == 1
 
 
 def test_the_folder_holds_json_and_only_the_added_weights(saved):
@@ -66,6 +68,25 @@ def test_a_failed_fit_leaves_the_earlier_model(saved, bert):
     with pytest.raises(hw.HaltwiseError, match="two classes"):
         hw.fit(bert, (texts, ["same"] * 900), out=saved, tolerance=0.1)
     assert files(saved) == before
+
+
+def test_saving_again_keeps_the_user_s_own_files(text_model, saved):
+    for name in ("training", "model-baseline", "haltwise-original"):
+        (saved / name).mkdir()
+        (saved / name / "mine.txt").touch()
+    text_model.save(saved)
+    assert len(list(saved.glob("*/mine.txt"))) == 3
+
+
+def test_a_hugging_face_model_trained_since_it_was_loaded_must_be_passed_again(bert, tmp_path):
+    model = transformers.AutoModel.from_pretrained(bert)
+    fitted = hw.fit(model, fitting.texts(150), tolerance=0.2, out=tmp_path)
+    assert hw.load(tmp_path).predict(TEXTS).label == fitted.predict(TEXTS).label
+    model.embeddings.LayerNorm.bias.data += 0.1
+    with pytest.warns(hw.HaltwiseWarning, match="Save them too"):
+        hw.fit(model, fitting.texts(150), tolerance=0.2, out=tmp_path)
+    with pytest.raises(hw.HaltwiseError, match="Pass it with"):
+        hw.load(tmp_path)
 
 
 def test_somebody_else_s_folder_is_refused(text_model, tmp_path):

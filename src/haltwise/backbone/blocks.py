@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from haltwise.backbone.calling import Inputs, call, device_of, evaluating, main_tensor, rows_in
+from haltwise.backbone.calling import Inputs, call, check_output, device_of, evaluating, main_tensor, rows_in
 from haltwise.core.errors import HaltwiseError, first_line, suggest
 from haltwise.core.staged import take_rows
 
@@ -32,11 +32,15 @@ class Tap:
     channels_last: bool
     #: The multiply-adds that one row has taken by this point.
     work: int
+    #: Whether to read probabilities as their logarithms.
+    logarithm: bool = False
 
     def arrange(self, output: Tensor) -> Tensor:
         """The module's output as (rows, *shape)."""
         if output.is_nested:  # The fast path of nn.TransformerEncoder strips the padding.
             output = output.to_padded_tensor(0.0)
+        if self.logarithm:
+            output = output.clamp(min=torch.finfo(output.dtype).tiny).log()
         if self.batch_axis:
             output = output.movedim(self.batch_axis, 0)
         return output.movedim(-1, 1) if self.kind == "map" and self.channels_last else output
@@ -82,7 +86,7 @@ def find_taps(model: nn.Module, inputs: Inputs, blocks: Sequence[str] | None, re
             f"two samples gave the shape {root.shape}. Wrap it in a module that returns one."
         )
     if blocks is None:
-        every = [each for each in map(tap, _merge(_blocks(root), root)) if each]
+        every = [each for each in map(tap, _merge(_blocks(root, root.matrices), root)) if each]
         found = [each for each in every if each.work <= (1 - MIN_WORK_LEFT) * output.work]
         if replaces_head and output.kind == "vector":
             # Scores for other classes can be poor features, so a new head gets the last block's too.
@@ -133,7 +137,7 @@ def _watch(model: nn.Module, inputs: Inputs) -> Call:
                 hooks.enter_context(module.register_forward_pre_hook(enter))
                 hooks.enter_context(module.register_forward_hook(leave))
         try:
-            call(model, inputs)
+            output = call(model, inputs)
         except Exception as error:
             shapes = {name: (tuple(value.shape), value.dtype) for name, value in inputs.items()}
             raise HaltwiseError(
@@ -141,16 +145,17 @@ def _watch(model: nn.Module, inputs: Inputs) -> Call:
             ) from error
     if not stack[0].children:
         raise HaltwiseError("A TorchScript model cannot take exits. Pass the nn.Module that it was made from.")
+    check_output(output)
     return stack[0].children[0]
 
 
-def _blocks(parent: Call) -> Iterator[Call]:
+def _blocks(parent: Call, matrices: int) -> Iterator[Call]:
     """The calls that make up the trunk: containers are opened, and layers such as a residual block kept whole."""
     kinds = Counter(type(child.module) for child in parent.children)
     for child in parent.children:
-        wrapper = kinds[type(child.module)] == 1 and child.matrices > parent.matrices / 2 and not _is_block(child)
+        wrapper = kinds[type(child.module)] == 1 and child.matrices > matrices / 2 and not _is_block(child)
         if child.children and (isinstance(child.module, nn.Sequential) or wrapper or _holds_stack(child)):
-            yield from _blocks(child)
+            yield from _blocks(child, matrices)
         else:
             yield child
 
@@ -192,7 +197,10 @@ def _named_calls(root: Call, names: Sequence[str]) -> list[Call]:
         raise HaltwiseError(f"Expected a list of block names, such as {paths[-3:-1]}, but got {names!r}.")
     for name in names:
         if name not in paths:
-            advice = suggest(name, paths) or f" Its blocks include {[call.path for call in _blocks(root)][:12]}."
+            advice = (
+                suggest(name, paths)
+                or f" Its blocks include {[call.path for call in _blocks(root, root.matrices)][:12]}."
+            )
             raise HaltwiseError(f"The model runs no submodule named {name!r}.{advice}")
     # A module that runs several times is tapped as often as it is named.
     return [call for k, call in enumerate(calls) if paths[:k].count(call.path) < names.count(call.path)]

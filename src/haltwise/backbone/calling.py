@@ -15,6 +15,8 @@ Inputs = dict[str, Tensor]
 
 #: Inputs beyond a `forward`'s named parameters, as in `forward(self, *args)`, are numbered with this prefix.
 UNNAMED = "input_"
+#: The keys under which a mapping may hold a module's answer, from the likeliest.
+ANSWERS = ("logits", "scores", "out", "output", "prediction", "last_hidden_state")
 
 
 def positional_names(model: nn.Module) -> list[str]:
@@ -54,13 +56,20 @@ def call(model: nn.Module, inputs: Inputs) -> Any:
 
 
 def main_tensor(output: Any) -> Tensor | None:
-    """The answer within a module's output: its logits if it names them, or else its first tensor."""
+    """The answer within a module's output: the one that it names so, or else its first tensor."""
     if isinstance(output, Tensor):
         return output
     if isinstance(output, Mapping):
-        output = [output.get("logits"), *output.values()]
+        output = [*map(output.get, ANSWERS), *output.values()]
     parts = map(main_tensor, output) if isinstance(output, tuple | list) else ()
     return next((part for part in parts if part is not None), None)
+
+
+def check_output(output: Any) -> None:
+    if isinstance(output, Mapping) and not any(key in output for key in ANSWERS):
+        keys = [key for key, value in output.items() if isinstance(value, Tensor) and value.ndim > 1]
+        if len(keys) > 1:
+            raise HaltwiseError(f"The model returns {keys}, any of which could be its answer. Name that one 'logits'.")
 
 
 @contextmanager

@@ -33,7 +33,7 @@ class Stage:
 def export(model: nn.Module, taps: Sequence[Tap], inputs: Inputs, ragged: Sequence[str]) -> ExportedProgram:
     """The model in eval mode, returning every tap, for any number of rows and any length of the `ragged` inputs."""
     shapes = {name: {0: Dim.DYNAMIC} | ({1: Dim.AUTO} if name in ragged else {}) for name in inputs}
-    with evaluating(model), _quiet():
+    with evaluating(model), quietly():
         return torch.export.export(_Tapping(model, taps), (inputs,), dynamic_shapes=(shapes,), strict=False)
 
 
@@ -189,7 +189,7 @@ def _symbols(size: int | SymInt) -> set[Any]:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """A failed export prints pages of graph; the caller reports the reason in one line."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)

@@ -22,9 +22,7 @@ class Head(nn.Module):
         super().__init__()
         self.kind = tap.kind
         self.grid = _grid(tap.shape) if tap.kind == "map" else ()
-        self.width = {"vector": tap.shape[0], "tokens": 2 * tap.shape[-1], "map": tap.shape[0] * math.prod(self.grid)}[
-            tap.kind
-        ]
+        self.width = pooled_width(tap)
         self.hidden = nn.Linear(self.width, hidden) if hidden else None
         self.classifier = nn.Linear(hidden or self.width, outputs)
 
@@ -67,6 +65,12 @@ class DenseHead(nn.Module):
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
         output: Tensor = self.classifier(features)
         return output
+
+
+def pooled_width(tap: Tap) -> int:
+    if tap.kind == "map":
+        return tap.shape[0] * math.prod(_grid(tap.shape))
+    return tap.shape[-1] * (2 if tap.kind == "tokens" else 1)
 
 
 def _grid(shape: tuple[int, ...]) -> tuple[int, ...]:

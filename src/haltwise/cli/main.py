@@ -59,6 +59,7 @@ def fit(
     ] = None,
     text: Text = None,
     label: Label = None,
+    group: Annotated[str | None, Option(help="A column whose rows belong together, such as a customer.")] = None,
     tokenizer: Annotated[str | None, Option(help="A Hugging Face tokenizer, if the model has none.")] = None,
     image_size: Annotated[int | None, Option(help="The side of the images, in pixels. Default: the model's.")] = None,
     train: Annotated[str, Option(help="heads (frozen backbone), joint (deep supervision) or oracle.")] = "heads",

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
@@ -20,9 +21,9 @@ from haltwise.core.errors import HaltwiseError
 from haltwise.core.files import replacing
 
 FORMAT = 1
-MANIFEST, WEIGHTS, LOCK, WORK = "haltwise.json", "weights.safetensors", ".haltwise.lock", "training"
+MANIFEST, WEIGHTS, LOCK, WORK = "haltwise.json", "weights.safetensors", ".haltwise.lock", ".haltwise-training"
 #: Each save fills a new subfolder. Replacing the manifest then switches to it in one step.
-PAYLOAD = re.compile(r"model-[a-z0-9_]{8}")
+PAYLOAD = re.compile(r"haltwise-[0-9a-f]{16}")
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,9 @@ def write(
     """Save a model. Until the last step, a model already in `folder` is untouched."""
     claim(folder)
     with FileLock(folder / LOCK):
-        payload = Path(tempfile.mkdtemp(prefix="model-", dir=folder))
+        payload = folder / f"haltwise-{secrets.token_hex(8)}"
         try:
-            shutil.copymode(folder, payload)
+            payload.mkdir()
             # Copies, since safetensors refuses tied weights.
             save_file(
                 {key: value.detach().cpu().contiguous().clone() for key, value in tensors.items()}, payload / WEIGHTS

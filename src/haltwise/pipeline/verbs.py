@@ -2,9 +2,12 @@
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
 from haltwise.core.errors import HaltwiseError
@@ -40,6 +43,7 @@ def fit(
     blocks: Sequence[str] | None = None,
     text: Sequence[str] = (),
     label: str | None = None,
+    group: str | None = None,
     tokenizer: Any = None,
     image_size: int | None = None,
     train: str = "heads",
@@ -61,6 +65,7 @@ def fit(
             `runtime` is "torch" or "onnx"; `precision` is "no", or "bf16" or "fp16" for autocast.
         blocks: The submodules to exit after, if not the ones that haltwise finds.
         text, label: A table's columns, if they cannot be guessed.
+        group: A column, such as a customer's id, whose rows belong together and count as one calibration sample.
         tokenizer: A Hugging Face tokenizer or its name, for a model that comes without one.
         image_size: The side, in pixels, at which the model and its reference see images.
         train: "heads" leaves the backbone frozen. "joint" fine-tunes a copy with deep supervision, and "oracle" by the
@@ -74,6 +79,7 @@ def fit(
         runtime=runtime,
         precision=precision,
         blocks=blocks,
+        group=group,
         tokenizer=tokenizer,
         image_size=image_size,
         train=train,
@@ -92,14 +98,15 @@ def fit(
     samples = read(data, "ignored" if no_labels else "required" if isinstance(data, str | Path) else "optional")
     unseen = None if calibration is None else read(calibration, "ignored" if samples.labels is None else "required")
     held_back = None if test is None else read(test, "optional")
-    source = open_model(model)
-    with generators_restored(team.device):
+    with generators_restored(team.device), torch.inference_mode(False):
         reseed(seed, device=team.device)
-        fitted = fit_classifier(source, samples, unseen, held_back, options, team)
+        fitted = fit_classifier(open_model(model), samples, unseen, held_back, options, team)
     if options.out and team.leads:
         fitted.save(options.out)
         shutil.rmtree(options.out / folders.WORK, ignore_errors=True)
     if held_back is not None and team.leads:
+        if no_labels and not fitted.classes.recognise(held_back.labels or ()):
+            held_back = replace(held_back, labels=None)
         fitted.evaluation = evaluate_classifier(fitted, held_back, [batch_size])
     return fitted
 
@@ -135,7 +142,7 @@ def evaluate(
     """
     _check_fitted(model)
     samples = read_samples(data, labels="ignored" if no_labels else "optional", text=text, label=label)
-    sizes = [batch_size] if isinstance(batch_size, int) else list(batch_size) or [model.plan.batch_size]
+    sizes = np.ravel(batch_size).tolist() or [model.plan.batch_size]
     return evaluate_classifier(model, samples, sizes)
 
 
@@ -158,6 +165,10 @@ def export(
         raise HaltwiseError(
             "--int8 and --calibration go together: quantising changes the scores, so the file needs data to be "
             "certified on. Pass both, or neither."
+        )
+    if model.feed.device.type != "cpu":
+        raise HaltwiseError(
+            f"Export runs on the CPU, but the model is on {model.feed.device}. Load it with device='cpu'."
         )
     from haltwise.tasks.classify.exporting import export_classifier
 

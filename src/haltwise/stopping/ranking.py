@@ -20,7 +20,7 @@ WORTHWHILE = 1.1
 #: Thresholds are tried at which these shares of the samples leave early.
 SHARES = torch.cat([torch.linspace(0.05, 0.7, 27), torch.linspace(0.71, 0.995, 39)])
 #: Exits are chosen once for each: the share of the reference's time that spending the whole tolerance must save.
-THRIFT = (0.05, 0.15, 0.5)
+THRIFT = (0.1, 0.3, 0.6, 1.2)
 #: Every test is a chance to end the sequence, so candidates are kept this many standard errors apart, or more.
 SPACING, HOPELESS = 0.1, -4.0
 
@@ -112,7 +112,9 @@ def shortlist(
             frontier.append(candidate)
     spaced = frontier[:1]
     for candidate in frontier[1:]:
-        if len(candidate.rule.kept) == 1 or spaced[-1].margin - candidate.margin >= SPACING * max(candidate.margin / 2, 1):
+        if len(candidate.rule.kept) == 1 or spaced[-1].margin - candidate.margin >= SPACING * max(
+            candidate.margin / 2, 1
+        ):
             spaced.append(candidate)
     return spaced
 
@@ -139,7 +141,7 @@ class _Search:
         kept, least = (last,), math.inf
         while options := [other for exit in range(last) if len(other := tuple(sorted({*kept} ^ {exit}))) > 1]:
             value, best = min((cost(option), option) for option in options)
-            if value > 0.99 * least:  # Smaller gains are noise.
+            if value > 0.98 * least:  # Smaller gains are noise.
                 break
             kept, least = best, value  # type: ignore[assignment]
         return kept

@@ -96,6 +96,8 @@ def _choose(name: Any) -> torch.device:
         on_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
         name = "cpu" if on_cpu else torch.accelerator.current_accelerator(check_available=True) or "cpu"
     try:
-        return torch.empty(0, device=name).device  # Fills in the index, and proves that the device is there.
+        probe = torch.zeros(1, device=name)
+        probe.item()  # Proves that the device is there, and computes.
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise HaltwiseError(f"Cannot use the device {name!r} ({first_line(error)}). Use 'auto' or 'cpu'.") from error

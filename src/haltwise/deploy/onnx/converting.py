@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from haltwise.backbone.cutting import _quiet
+from haltwise.backbone.cutting import quietly
 from haltwise.core.errors import HaltwiseError, first_line
 
 OPSET, CONTRIB = 20, "com.microsoft"
@@ -31,7 +31,7 @@ def convert(parts: Sequence[Part], subject: str) -> list[onnx.ModelProto]:
     """A model for each part. They are exported side by side, since each export has a large fixed cost."""
     together = _Together(parts)
     try:
-        with _quiet(), torch.inference_mode(False), torch.no_grad():
+        with quietly(), torch.inference_mode(False), torch.no_grad():
             program = torch.onnx.export(_export(together), opset_version=OPSET, verbose=False)
             assert program is not None
     except Exception as error:

@@ -10,7 +10,7 @@ from onnx import ModelProto
 from onnxruntime import quantization
 from torch import Tensor
 
-from haltwise.backbone.cutting import _quiet
+from haltwise.backbone.cutting import quietly
 
 #: Between convolutions these work in int8 too, so that values need not go back to floats.
 BETWEEN_CONVOLUTIONS = ("Add", "Clip", "MaxPool", "Relu")
@@ -26,7 +26,7 @@ def quantise_convolutions(model: ModelProto, batches: Sequence[Sequence[Tensor]]
         return model
     names = [value.name for value in model.graph.input]
     reader = _Reader(dict(zip(names, (value.numpy() for value in batch), strict=True)) for batch in batches)
-    with tempfile.TemporaryDirectory() as folder, _quiet():
+    with tempfile.TemporaryDirectory() as folder, quietly():
         path = Path(folder, "model.onnx")
         onnx.save(model, path)
         quantization.quantize_static(

@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from haltwise.core.errors import HaltwiseError, suggest, warn
@@ -12,6 +14,8 @@ from haltwise.core.progress import log
 
 Label = str | int
 UNKNOWN = -1
+#: The agreement at which a model knows the classes, and the gain from renumbering that shows some to be mixed up.
+KNOWS, MIXED_UP = 0.3, 0.03
 
 
 def _key(label: Label) -> str:
@@ -32,18 +36,29 @@ class Classes:
     own: bool
     aliases: Sequence[Label] = ()
 
-    def indices(self, labels: Sequence[Label]) -> Tensor:
-        """Each label's class (samples,). A label that is no class is `UNKNOWN`, and so never predicted."""
+    def recognise(self, labels: Sequence[Label]) -> bool:
+        return any(index != UNKNOWN for index in self._lookup(labels).values())
+
+    def _lookup(self, labels: Sequence[Label]) -> dict[Label, int]:
         numbered = self.own and not any(_number(name) not in (None, index) for index, name in enumerate(self.names))
         spellings = [range(len(self.names)) if numbered else (), self.aliases, self.names]
         known = {_key(name): index for names in spellings for index, name in enumerate(names)}
         exact = {name: index for index, name in enumerate(self.names)}
-        lookup = {label: exact.get(label, known.get(_key(label), UNKNOWN)) for label in set(labels)}
+        return {label: exact.get(label, known.get(_key(label), UNKNOWN)) for label in set(labels)}
+
+    def indices(self, labels: Sequence[Label]) -> Tensor:
+        """Each label's class (samples,). A label that is no class is `UNKNOWN`, and so never predicted."""
+        lookup = self._lookup(labels)
         if unknown := sorted(str(label) for label, index in lookup.items() if index == UNKNOWN):
             if len(unknown) == len(lookup):
                 raise HaltwiseError(
                     f"Expected labels among {list(self.names[:8])}, but got {unknown[:8]}. Check the label column."
                     f"{suggest(unknown[0], map(str, self.names))}"
+                )
+            if self.own and isinstance(labels[0], int):
+                raise HaltwiseError(
+                    f"Expected labels in the range of the model's classes, {self.names[0]} to {self.names[-1]}, "
+                    f"but got {', '.join(unknown[:8])}. Correct them."
                 )
             warn(f"{len(unknown)} labels are not classes of this model, and count as mistakes: {unknown[:8]}.")
         return torch.tensor([lookup[label] for label in labels])
@@ -83,8 +98,15 @@ def match_classes(
         elif len(names) == outputs and (not from_array or names == list(range(1, outputs + 1))):
             sure, places = False, dict(enumerate(names))
         own = Classes([places.get(i, aliases[i] if aliases else i) for i in range(outputs)], True, aliases)
-        if places and (_knows(own, labels, answers()) or sure):
-            return own
+        if places:
+            as_named, at_best = _agreement(own.indices(labels), answers())
+            if as_named >= KNOWS and at_best - as_named <= MIXED_UP:
+                if not sure:
+                    log.info("The model's answers fit the labels in this order: %s.", dict(islice(places.items(), 12)))
+                return own
+            if sure and at_best < 2 * KNOWS:
+                warn("The model's answers fit the labels poorly, so it is a weak reference. Check the labels.")
+                return own
         if numeric:
             _refuse_stray_numbers([numbers[spelling[_key(label)]] for label in labels], outputs, from_array)
     why = "The model has no classification head" if outputs is None else "The labels are not the model's own classes"
@@ -92,13 +114,16 @@ def match_classes(
     return Classes(names, False)
 
 
-def _knows(classes: Classes, labels: Sequence[Label], answers: Tensor) -> bool:
-    """Whether the model's answers agree with the labels well beyond chance."""
-    truth, size = classes.indices(labels[: len(answers)]), len(classes.names)
-    chance = (
-        float(truth.bincount(minlength=size).double() @ answers.bincount(minlength=size).double()) / len(truth) ** 2
-    )
-    return float((truth == answers).double().mean()) > chance + 0.3 * (1 - chance)
+def _agreement(truth: Tensor, answers: Tensor) -> tuple[float, float]:
+    """How well `answers` fit the first of `truth`, from 0 for chance to 1: as they are, and renumbered to fit best."""
+    truth, size = truth[: len(answers)], int(max(truth.max(), answers.max())) + 1
+    counts = (truth * size + answers).bincount(minlength=size**2).view(size, size).double()
+    # Any renumbering fits a class that was seen once or twice.
+    renumbered = counts.where((counts > 2) | torch.eye(size, dtype=torch.bool), 0).numpy()
+    best = renumbered[linear_sum_assignment(renumbered, maximize=True)].sum()
+    chance = min(float(counts.sum(0) @ counts.sum(1)) / len(truth) ** 2, 0.99)
+    as_named, at_best = ((float(hits) / len(truth) - chance) / (1 - chance) for hits in (counts.trace(), best))
+    return as_named, at_best
 
 
 def _refuse_stray_numbers(numbers: list[int], outputs: int, from_array: bool) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from haltwise.backbone.attached import Attached
@@ -14,6 +15,7 @@ from haltwise.core.errors import HaltwiseError
 from haltwise.core.progress import track
 from haltwise.core.running import Policy, Result
 from haltwise.core.staged import Subset
+from haltwise.data.images import open_image
 from haltwise.data.reading import read_samples
 from haltwise.data.samples import Samples
 from haltwise.deploy.bulk import POOL, WINDOW, read_ahead
@@ -22,7 +24,8 @@ from haltwise.deploy.runtimes import Runner, Runtime
 from haltwise.stopping.certificate import Certificate
 from haltwise.stopping.rules import Fixed, top_probability
 from haltwise.tasks.classify.classes import Classes, Label
-from haltwise.tasks.classify.feed import Feed
+from haltwise.tasks.classify.encoders import Pixels, Processed
+from haltwise.tasks.classify.feed import Feed, answer
 from haltwise.tasks.classify.sources import Source
 
 
@@ -71,14 +74,18 @@ class Classifier:
         return [self.attached.taps[exit].path or "output" for exit in self.plan.kept]
 
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Result:
+        """Answer the tensors that the original model takes, on the device that they came from."""
         inputs = {**name_inputs(args, self.attached.names), **kwargs} if args and kwargs else args or kwargs
-        batch = self.feed.place(inputs)
-        return self._answer(self.runner(), batch) if rows_in(batch) else self._nothing()
+        batch, home = self.feed.place(inputs), (args[0] if args else next(iter(kwargs.values()))).device
+        result = answer(self.runner(), batch, self.probe) if rows_in(batch) else self._nothing()
+        return result if result.output.device == home else Result(*(part.to(home) for part in vars(result).values()))
 
     def predict(
         self, inputs: Any, *, full: bool = False, batch_size: int | None = None, text: Sequence[str] = ()
     ) -> Prediction:
         """Classify texts, images, arrays or a file of them, in input order. `full` switches the exits off."""
+        if isinstance(inputs, Image.Image) or self._is_one_photo(inputs):
+            inputs = [open_image(inputs, "RGB")]
         empty = isinstance(inputs, list | tuple | Tensor) and len(inputs) == 0
         samples = Samples("text", []) if empty else read_samples(inputs, labels="ignored", text=text)
         starts = range(0, len(samples), WINDOW)
@@ -108,7 +115,7 @@ class Classifier:
                 places, results = [], []
             else:
                 places += item[0]
-                results.append(self._answer(runner, item[1]))
+                results.append(answer(runner, item[1], self.probe))
 
     def save(self, folder: str | Path) -> None:
         """Write the model to `folder`. One that is already there stays whole until this one is complete."""
@@ -149,13 +156,13 @@ class Classifier:
         subset.costs = [self.plan.costs[exit] for exit in kept]
         return subset
 
-    def _answer(self, runner: Runner, batch: Inputs) -> Result:
-        try:
-            return runner(batch)
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, IndexError, TypeError, ValueError) as error:
-            raise self.feed.rejection(batch, self.probe, error) from error
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_runners": {}}  # A copy must run its own weights.
+
+    def _is_one_photo(self, inputs: Any) -> bool:
+        """An array (height, width, 3) could also be read as many grey images, each three pixels wide."""
+        shape: Sequence[int] = getattr(inputs, "shape", ())
+        return isinstance(self.feed.encoder, Pixels | Processed) and len(shape) == 3 and shape[2] in (3, 4)
 
     def _nothing(self) -> Result:
         return Result(torch.zeros(0, len(self.classes.names)), torch.zeros(0, dtype=torch.long), torch.zeros(0))

@@ -22,8 +22,8 @@ TIMING_SECONDS = 20.0
 
 
 def evaluate_classifier(classifier: Classifier, samples: Samples, batch_sizes: Sequence[int]) -> dict[str, Any]:
-    if not all(size > 0 for size in batch_sizes):
-        raise HaltwiseError(f"Expected positive batch sizes, but got {list(batch_sizes)}.")
+    if not all(isinstance(size, int) and size > 0 for size in batch_sizes):
+        raise HaltwiseError(f"Expected positive whole batch sizes, but got {list(batch_sizes)}.")
     plan = classifier.plan
     labels = None if samples.labels is None else classifier.classes.indices(samples.labels)
     adaptive = classifier.predict(replace(samples, labels=None))
@@ -63,7 +63,7 @@ def _timing(classifier: Classifier, truncated: Runner | None, samples: Samples, 
     speedups = {name: float(times["reference"].sum() / each.sum()) for name, each in times.items()}
     return {
         "runtime": classifier.runtime.name,
-        "batch_size": batch_size,
+        "batch_size": min(batch_size, len(samples)),
         "samples": sum(map(rows_in, batches)),
         "speedup": speedups["adaptive"],
         "ceiling": speedups["adaptive"] / classifier.runtime.stage_share(*classifier.adaptive(), batches),

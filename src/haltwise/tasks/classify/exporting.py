@@ -26,7 +26,7 @@ from haltwise.stopping.rules import Fixed
 from haltwise.tasks.classify.classifier import Classifier
 from haltwise.tasks.classify.options import classifier_budget
 from haltwise.tasks.classify.preparing import synthetic
-from haltwise.tasks.classify.splitting import MIN_CALIBRATION, digests
+from haltwise.tasks.classify.splitting import MIN_CALIBRATION, digests, independent
 from haltwise.tasks.classify.tracing import collect, trace_against
 
 SAMPLES_FOR_SCALES = 64
@@ -64,10 +64,10 @@ def _quantised(classifier: Classifier, data: Samples) -> tuple[Onnx, Classifier]
     """Walk the stop rules that `fit` ranked, now on int8 scores, and keep the fastest that passes against the float
     reference. That list was fixed before any calibration data were seen, so they may be the same data as then.
     """
+    data = independent(data, classifier.certificate.seed)
     trained_on = torch.isin(digests(data), classifier.trained_on)
     # Scales are learned too, so they come from rows that take no part in the test: old ones if there are any.
-    order = torch.randperm(len(data), generator=torch.Generator().manual_seed(0))
-    order = order[(~trained_on[order]).argsort(stable=True)]
+    order = (~trained_on).argsort(stable=True)
     scales, unseen = (
         data.take(order[:SAMPLES_FOR_SCALES]),
         data.take(order[max(SAMPLES_FOR_SCALES, int(trained_on.sum())) :]),

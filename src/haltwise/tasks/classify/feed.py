@@ -1,10 +1,10 @@
 """Samples as batches that are ready for one model: encoded, named, and of its type on its device."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from haltwise.data.samples import Samples
 from haltwise.deploy.bulk import WINDOW
 from haltwise.tasks.classify.encoders import Encoder, Rows, Tokens
 from haltwise.tasks.classify.preprocessing import holds_pixels
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -57,18 +59,26 @@ class Feed:
 
     def encoder_for(self, samples: Samples) -> Encoder:
         fitted = "text" if isinstance(self.encoder, Tokens) else "tensor" if isinstance(self.encoder, Rows) else "image"
-        if samples.kind == fitted or (fitted == "image" and holds_pixels(samples)):
+        # For a model of images, a text is the name of a file.
+        if samples.kind == fitted or (fitted == "image" and (samples.kind == "text" or holds_pixels(samples))):
             return self.encoder
         if samples.kind == "tensor":
             return Rows()
         raise HaltwiseError(f"This model was fitted on {fitted}s, but these data are {samples.kind}s. Pass {fitted}s.")
 
-    @staticmethod
-    def rejection(batch: Inputs, example: Inputs, error: Exception) -> HaltwiseError:
-        def shapes(inputs: Inputs) -> str:
-            return ", ".join(f"{name} {tuple(value.shape)} {value.dtype}" for name, value in inputs.items())
 
-        return HaltwiseError(
-            f"The model failed on {shapes(batch)} with {first_line(error)}. It was fitted on inputs like "
-            f"{shapes(example)}: check the names and shapes, and cut over-long sequences."
-        )
+def answer(model: Callable[[Inputs], T], batch: Inputs, example: Inputs) -> T:
+    """`model(batch)`, or an error that sets the batch beside the `example` that the model was fitted on."""
+    try:
+        return model(batch)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, IndexError, TypeError, ValueError, HaltwiseError) as error:
+        raise HaltwiseError(
+            f"The model failed on {_shapes(batch)} with {first_line(error.__cause__ or error)}. It was fitted on "
+            f"inputs like {_shapes(example)}: check the names and shapes, and cut over-long sequences."
+        ) from error
+
+
+def _shapes(inputs: Inputs) -> str:
+    return ", ".join(f"{name} {tuple(value.shape)} {value.dtype}" for name, value in inputs.items())

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ class Options:
     runtime: str
     precision: str
     blocks: Sequence[str] | None
+    group: str | None
     tokenizer: Any
     image_size: int | None
     train: str
@@ -31,17 +33,23 @@ class Options:
     out: Path | None
 
     def __post_init__(self) -> None:
+        kinds: dict[str, type] = dict.fromkeys(("batch_size", "image_size", "seed"), Integral)
+        for name, kind in (kinds | dict.fromkeys(("tolerance", "confidence", "epochs", "learning_rate"), Real)).items():
+            value: Any = getattr(self, name)
+            if value is not None and not (isinstance(value, kind) and abs(getattr(self, name)) < 2**32):
+                number = "a whole number below 2^32" if kind is Integral else "a number"
+                raise HaltwiseError(f"Expected {number} for {name}, but got {value!r}.")
         self.budget(labelled=True)
-        check_runtime(self.runtime, self.precision)
-        if self.train not in METHODS:
-            raise HaltwiseError(
-                f"Expected --train among {METHODS}, but got {self.train!r}.{suggest(self.train, METHODS)}"
-            )
         for name in ("batch_size", "image_size", "epochs", "learning_rate"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise HaltwiseError(f"Expected a positive {name.replace('_', ' ')}, but got {value}.")
         if self.seed < 0:
             raise HaltwiseError(f"Expected a seed of 0 or more, but got {self.seed}.")
+        if self.train not in METHODS:
+            raise HaltwiseError(
+                f"Expected --train among {METHODS}, but got {self.train!r}.{suggest(self.train, METHODS)}"
+            )
+        check_runtime(self.runtime, self.precision)
 
     def budget(self, labelled: bool) -> Budget:
         return classifier_budget(self.tolerance, self.confidence, labelled)

@@ -28,6 +28,10 @@ def choose_encoder(source: Source, samples: Samples, tokenizer: Any, image_size:
     if samples.kind == "text":
         return _tokens(source, tokenizer)
     if samples.kind == "tensor" and not (convolution and holds_pixels(samples)):
+        if image_size:
+            raise HaltwiseError(
+                "--image-size resizes image files and uint8 pixels, but these data are tensors. Drop it."
+            )
         return Rows()
     if source.is_hugging_face and source.name:
         return _processed(source, image_size)
@@ -51,7 +55,13 @@ def _tokens(source: Source, tokenizer: Any) -> Tokens:
         tokenizer = deepcopy(tokenizer)
     if tokenizer.pad_token_id is None:
         tokenizer.pad_token = tokenizer.eos_token
-    positions = getattr(getattr(source.model, "config", None), "max_position_embeddings", None) or 512
+    config = getattr(source.model, "config", None)
+    if getattr(config, "pad_token_id", 0) is None:
+        config.pad_token_id = tokenizer.pad_token_id  # type: ignore[union-attr]
+    positions = getattr(config, "max_position_embeddings", None) or 512
+    for name, module in source.model.named_modules():
+        if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
+            positions -= module.padding_idx + 1  # RoBERTa counts positions from after the padding's.
     return Tokens(tokenizer, min(tokenizer.model_max_length, positions))
 
 

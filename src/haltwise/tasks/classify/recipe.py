@@ -22,6 +22,7 @@ from haltwise.stopping.policies import Confidence, CostAware, Entropy, Patience
 from haltwise.stopping.ranking import Rule, best_truncation, shortlist
 from haltwise.tasks.classify.choosing import certify_and_time
 from haltwise.tasks.classify.classifier import Classifier
+from haltwise.tasks.classify.feed import answer
 from haltwise.tasks.classify.options import Options
 from haltwise.tasks.classify.preparing import Prepared, prepare
 from haltwise.tasks.classify.probes import Lessons, Probed, fit_heads, folds
@@ -43,12 +44,13 @@ def fit_classifier(
     source: Source, data: Samples, unseen: Samples | None, test: Samples | None, options: Options, team: Team
 ) -> Classifier:
     budget = options.budget(labelled=data.labels is not None)
-    training, calibration = set_aside(data, unseen, budget, options.seed)
-    prepared = prepare(source, training, calibration, options, team.device)
+    training, calibration = set_aside(data, unseen, budget, options.seed, options.group)
+    prepared = prepare(source, training, options, team.device)
     original, feed, classes = prepared.attached, prepared.feed, prepared.classes
     for other in filter(None, (calibration, test)):  # Refused now, if at all.
-        feed.example(other)
-        if other.labels is not None:
+        with torch.no_grad():
+            answer(original.eager(), feed.example(other), prepared.probe)
+        if other.labels is not None and data.labels is not None:
             classes.indices(other.labels)
     caveats = (MAY_HAVE_SEEN,) if classes.own and unseen is None else ()
     for caveat in caveats:

@@ -37,6 +37,7 @@ class Source:
     model: nn.Module
     name: str | None = None
     revision: str | None = None
+    copied: bool = False
 
     @property
     def is_hugging_face(self) -> bool:
@@ -65,6 +66,7 @@ class Source:
 def open_model(model: nn.Module | str | Path, revision: str | None = None) -> Source:
     """A module is copied, so that nothing done to either later touches the other."""
     if isinstance(model, nn.Module):
+        model = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
         try:
             copy = deepcopy(model)
         except Exception as error:
@@ -73,7 +75,7 @@ def open_model(model: nn.Module | str | Path, revision: str | None = None) -> So
             ) from error
         name = getattr(model, "name_or_path", None) or None
         built_in = next((known for known, kind in BUILT_IN.items() if type(model) is kind), None)
-        source = Source(copy, _absolute(name) if name else built_in, name and _revision(copy))
+        source = Source(copy, _absolute(name) if name else built_in, name and _revision(copy), copied=True)
     elif not isinstance(model, str | Path):
         raise HaltwiseError(f"Expected a torch.nn.Module or a model's name, but got {type(model).__name__}.")
     elif (name := str(model)).startswith(ZOOS):

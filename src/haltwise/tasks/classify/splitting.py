@@ -2,11 +2,12 @@
 
 import random
 from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError, warn
+from haltwise.core.errors import HaltwiseError, suggest, warn
 from haltwise.core.progress import log
 from haltwise.data.samples import Samples
 from haltwise.stopping.certificate import Budget
@@ -14,34 +15,49 @@ from haltwise.stopping.certificate import Budget
 MIN_TRAINING, MIN_CALIBRATION = 30, 15
 
 
-def set_aside(data: Samples, calibration: Samples | None, budget: Budget, seed: int) -> tuple[Samples, Samples]:
-    """The training data, shuffled, and the calibration data. No input is in both, and duplicates stay side by side."""
-    by_content = defaultdict(list)
-    for index, key in enumerate(data.keys()):
-        by_content[key].append(index)
-    if calibration is not None and (leaked := [by_content.pop(key) for key in {*calibration.keys()} & {*by_content}]):
-        log.info("Left out %d samples that are in the calibration data too.", sum(map(len, leaked)))
-    groups = list(by_content.values())
-    random.Random(seed).shuffle(groups)
+def set_aside(
+    data: Samples, calibration: Samples | None, budget: Budget, seed: int, group: str | None = None
+) -> tuple[Samples, Samples]:
+    """The training data, shuffled with related rows side by side, and the calibration data. No input is in both.
+
+    Rows are related if they are duplicates or, with `group`, have one value in that column.
+    """
+    keys = data.keys()
+    related = _related(_column(data, group) if group else keys, seed)
     if calibration is None:
-        wanted, aside = _calibration_size(len(data), budget), list[int]()
-        while len(aside) < wanted:
-            aside += groups.pop()
-        calibration = data.take(aside)
-    if len(groups) < MIN_TRAINING or len(calibration) < MIN_CALIBRATION:
+        size = _calibration_size(len(related), budget)
+        calibration, related = data.take(index for rows in related[:size] for index in rows), related[size:]
+    held = {*calibration.keys(), *(_column(calibration, group) if group else ())}
+    training = [row for rows in related for row in rows if keys[row] not in held]
+    if group:
+        training = [row for row in training if _column(data, group)[row] not in held]
+    if leaked := sum(map(len, related)) - len(training):
+        log.info("Left out %d training samples that are in the calibration data too.", leaked)
+    calibration, distinct = independent(calibration, seed, group), len({keys[row] for row in training})
+    if distinct < MIN_TRAINING or len(calibration) < MIN_CALIBRATION:
         raise HaltwiseError(
             f"Too few samples: expected at least {MIN_TRAINING} distinct ones to train on and {MIN_CALIBRATION} others "
-            f"to calibrate on, but got {len(groups)} and {len(calibration)}. Certifying a tolerance of "
+            f"to calibrate on, but got {distinct} and {len(calibration)}. Certifying a tolerance of "
             f"{budget.tolerance:g} takes {budget.fewest_samples:,} to calibrate on, a third of the data."
         )
     if len(calibration) < budget.fewest_samples:
         warn(too_few(len(calibration), budget))
-    return data.take(index for group in groups for index in group), calibration
+    return data.take(training), calibration
+
+
+def independent(samples: Samples, seed: int, group: str | None = None) -> Samples:
+    """One random row of each group, and no input twice: copies would pass for evidence that they are not."""
+    chosen = samples.take(rows[0] for rows in _related(_column(samples, group), seed)) if group else samples
+    chosen = chosen.take(rows[0] for rows in _related(chosen.keys(), seed))
+    if len(chosen) < len(samples):
+        log.info("%d calibration rows are related to others, and do not count.", len(samples) - len(chosen))
+    return chosen
 
 
 def digests(samples: Samples) -> Tensor:
     """A number (samples,) for each input's content."""
-    return torch.tensor([int.from_bytes(key[:8], signed=True) for key in samples.keys()])  # noqa: SIM118 - no mapping.
+    keys = samples.keys()
+    return torch.tensor([int.from_bytes(key[:8], signed=True) for key in keys])
 
 
 def too_few(samples: int, budget: Budget) -> str:
@@ -51,7 +67,23 @@ def too_few(samples: int, budget: Budget) -> str:
     )
 
 
-def _calibration_size(samples: int, budget: Budget) -> int:
+def _related(keys: Iterable[Hashable], seed: int) -> list[list[int]]:
+    """The rows that share each key, all in random order."""
+    rows, chance = defaultdict(list), random.Random(seed)
+    for index, key in enumerate(keys):
+        rows[key].append(index)
+    return [chance.sample(each, len(each)) for each in chance.sample(list(rows.values()), len(rows))]
+
+
+def _column(samples: Samples, name: str) -> Sequence[Hashable]:
+    if name not in samples.columns:
+        raise HaltwiseError(
+            f"Expected a column {name!r} to group by, but got {list(samples.columns)}.{suggest(name, samples.columns)}"
+        )
+    return samples.columns[name]
+
+
+def _calibration_size(units: int, budget: Budget) -> int:
     """Enough to see the tolerance's worth of losses 25 times, and up to 100 times where data are plenty."""
-    needed = max(25 / budget.tolerance, min(samples / 10, 100 / budget.tolerance))
-    return min(samples // 3, round(needed))
+    needed = max(25 / budget.tolerance, min(units / 10, 100 / budget.tolerance))
+    return min(units // 3, round(needed))

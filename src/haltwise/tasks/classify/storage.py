@@ -1,14 +1,15 @@
 """Saving a classifier, and opening it again. docs/format.md describes what is written."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from haltwise.backbone.attached import Attached, attach
+from haltwise.backbone.attached import Attached
 from haltwise.backbone.calling import Inputs
-from haltwise.core.errors import HaltwiseError
+from haltwise.core.errors import HaltwiseError, warn
 from haltwise.deploy import folder as folders
 from haltwise.deploy.plan import Plan
 from haltwise.deploy.runtimes import choose_runtime
@@ -17,6 +18,7 @@ from haltwise.tasks.classify.classifier import Classifier
 from haltwise.tasks.classify.encoders import load_encoder
 from haltwise.tasks.classify.feed import Feed
 from haltwise.tasks.classify.networks import BUILT_IN
+from haltwise.tasks.classify.preparing import attach_classifier
 from haltwise.tasks.classify.sources import Source, open_model, reopen_model
 from haltwise.tasks.classify.tuning import trainable_copy
 
@@ -27,10 +29,16 @@ ROUNDING = 0.02
 
 def save(classifier: Classifier, folder: Path) -> None:
     original, source, encoder = classifier.original, classifier.source, classifier.feed.encoder
-    base = {"name": source.name, "revision": source.revision, "class": type(source.model).__name__}
+    fingerprint = folders.fingerprint(source.model)
+    name = source.name if not source.copied or _can_be_fetched(source, fingerprint) else None
     settings = {
         "task": TASK,
-        "base": base | {"fingerprint": folders.fingerprint(original.model)},
+        "base": {
+            "name": name,
+            "revision": source.revision,
+            "class": type(source.model).__name__,
+            "fingerprint": fingerprint,
+        },
         "preprocessing": {"kind": encoder.kind, **encoder.settings()},
         "classes": asdict(classifier.classes),
         "blocks": original.blocks,
@@ -53,6 +61,17 @@ def save(classifier: Classifier, folder: Path) -> None:
     folders.write(folder, settings, tensors, lambda payload: encoder.write(payload / PREPROCESSOR))
 
 
+def _can_be_fetched(source: Source, fingerprint: str) -> bool:
+    """A model that was passed as an object may have been trained since it was loaded."""
+    if source.name is None or source.name in BUILT_IN:
+        return True
+    with suppress(HaltwiseError):
+        if folders.fingerprint(reopen_model(source.name, source.revision).model) == fingerprint:
+            return True
+    warn(f"The model's weights are not those of {source.name}. Save them too: `load` will need the model passed to it.")
+    return False
+
+
 def restore(
     saved: folders.Saved, model: nn.Module | str | Path | None, device: torch.device, runtime: str | None
 ) -> Classifier:
@@ -63,12 +82,11 @@ def restore(
         source.model.to(device), load_encoder(settings["preprocessing"], saved.folder / PREPROCESSOR), device
     )
     probe = feed.place({name: saved.tensors[f"probe.{name}"] for name in settings["inputs"]})
-    outputs = None if classes.own else len(classes.names)
-    attached = original = attach(source.model, probe, outputs, blocks=settings["blocks"], hidden=settings["hidden"])
+    attached = original = attach_classifier(source.model, probe, classes, settings["blocks"], settings["hidden"])
     try:
         original.heads.load_state_dict(saved.part("heads."))
         if tuned := saved.part("tuned."):
-            attached = trainable_copy(original)
+            attached = trainable_copy(original).to(feed.dtype)
             attached.load_state_dict(tuned)
         plan = Plan.restore(settings, saved.part("policy."), len(classes.names))
     except RuntimeError as error:

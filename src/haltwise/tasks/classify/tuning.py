@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,8 @@ THRESHOLDS = [step / 40 for step in range(1, 40)] + [0.985, 0.99, 0.995, 0.999]
 
 
 def trainable_copy(attached: Attached) -> Attached:
-    return deepcopy(attached).requires_grad_(True)
+    """In float32, since small steps vanish in half precision."""
+    return deepcopy(attached).float().requires_grad_(True)
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def fine_tune(
     folder: Path | None,
 ) -> Attached:
     """A copy of `original`, starting from `heads`, trained on its exits up to `last`. Checkpoints go to `folder`."""
-    tuned = trainable_copy(original)
+    tuned, dtype, feed = trainable_copy(original), feed.dtype, replace(feed, dtype=torch.float32)
     tuned.heads = nn.ModuleList(heads).to(feed.device).requires_grad_(True)
     model = Subset(tuned, range(last + 1))
     oracle = objectives.Oracle(BETA, cost_prior(model.costs, PRICE, BETA))
@@ -87,7 +88,7 @@ def fine_tune(
         precision=None if options.precision == "no" else options.precision,
     )
     train(model, loss, _Epoch(feed, samples, targets), recipe, folder=folder)
-    return tuned.eval().requires_grad_(False)
+    return tuned.to(dtype).eval().requires_grad_(False)
 
 
 def imitation_rules(logits: Sequence[Tensor], targets: Tensor, costs: Sequence[float], seed: int) -> list[Rule]:

@@ -1,0 +1,32 @@
+"""Time and peak memory of `haltwise predict` on 30,000 and 300,000 rows: python benchmarks/bulk.py DIR TABLE"""
+
+import argparse
+import csv
+import random
+import tempfile
+from pathlib import Path
+
+from cases import haltwise, record
+
+from haltwise.data.reading import read_samples
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, help="A saved text model.")
+    parser.add_argument("table", type=Path, help="Texts, which are drawn with replacement.")
+    parser.add_argument("--runtime", default="torch")
+    options = parser.parse_args()
+    texts, table = read_samples(options.table, labels="ignored").items, {}
+    with tempfile.TemporaryDirectory() as folder:
+        source, out = Path(folder, "in.csv"), Path(folder, "out.csv")
+        for rows in (1, 30_000, 300_000):  # One row shows the time that starting takes.
+            with source.open("w", newline="", encoding="utf-8") as file:
+                csv.writer(file).writerows([text] for text in ["text", *random.Random(0).choices(texts, k=rows)])
+            report = haltwise("predict", options.model, source, "--out", out, "--runtime", options.runtime)
+            table[report["samples"]] = {"seconds": report["seconds"], "peak_mb": report["peak_mb"]}
+    record("bulk", f"python benchmarks/bulk.py DIR test.csv --runtime {options.runtime}", table)
+
+
+if __name__ == "__main__":
+    main()

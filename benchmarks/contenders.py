@@ -1,0 +1,88 @@
+"""Everything in the race: the alternatives to haltwise, and haltwise in each runtime."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from plain_onnx import plain
+from torch import nn
+
+import haltwise as hw
+from haltwise.backbone.calling import main_tensor
+from haltwise.deploy.onnx.runtime import Onnx
+from haltwise.deploy.onnx.session import Session
+
+
+@dataclass
+class Contender:
+    #: The fitted model whose preprocessing and class names it uses.
+    owner: object
+    #: From a batch to its logits.
+    logits: Callable
+
+
+class Eager(nn.Module):
+    """The reference as its owner would write it: the model's own code, then its head."""
+
+    def __init__(self, fitted):
+        super().__init__()
+        original, exit = fitted.original, fitted.plan.reference
+        self.model, self.tap = original.model, original.taps[exit]
+        self.head = original.heads[exit] if exit < len(original.heads) else None
+
+    def forward(self, **inputs):
+        seen = []
+        with self.model.get_submodule(self.tap.path).register_forward_hook(lambda *call: seen.append(call[-1])):
+            self.model(**inputs)
+        features, mask = main_tensor(seen[0]), inputs.get("attention_mask")
+        return features if self.head is None else self.head(features, None if mask is None else mask.bool())
+
+
+class Never(hw.Policy):
+    """Does all of a policy's work, and then stops nothing."""
+
+    def __init__(self, policy):
+        super().__init__()
+        self.policy = policy
+
+    def forward(self, t, features, memory):
+        stop, memory = self.policy(t, features, memory)
+        return stop & (features[:, 0] > 1e30), memory
+
+
+def in_session(fitted, model):
+    session = Session(model)
+    return Contender(fitted, lambda inputs: session({name: inputs[name] for name in session.inputs})[0])
+
+
+def served(fitted, runtime, model, policy):
+    if isinstance(runtime, Onnx):
+        return in_session(fitted, runtime.file(model, policy))
+    runner = runtime.runner(model, policy)
+    return Contender(fitted, lambda inputs: runner(inputs).output)
+
+
+def whole(name, fitted, training):
+    """A model without exits, through the stock tools and through haltwise's own converter and quantiser."""
+    scales = fitted.feed.some_batches(training, 16, rows=64)
+    eager, cut = Eager(fitted), fitted.cut_at(fitted.plan.reference)
+    return {
+        f"{name}-eager": Contender(fitted, lambda inputs: eager(**inputs)),
+        f"{name}-torch": served(fitted, fitted.runtime, *cut),
+        f"{name}-onnx-stock": in_session(fitted, plain(eager, fitted.probe, False, None)),
+        f"{name}-onnx": served(fitted, Onnx(fitted.probe), *cut),
+        f"{name}-int8-stock": in_session(fitted, plain(eager, fitted.probe, True, scales)),
+        f"{name}-int8": served(fitted, Onnx(fitted.probe, scales), *cut),
+    }
+
+
+def truncated(fitted, training):
+    scales, cut = fitted.feed.some_batches(training, 16, rows=64), fitted.cut_at(fitted.plan.truncation)
+    runtimes = {"torch": fitted.runtime, "onnx": Onnx(fitted.probe), "int8": Onnx(fitted.probe, scales)}
+    return {f"truncated-{name}": served(fitted, runtime, *cut) for name, runtime in runtimes.items()}
+
+
+def never_exiting(fitted, onnx):
+    model, policy = fitted.adaptive()
+    return {
+        f"no-exit-{runtime.name}": served(fitted, runtime, model, Never(policy)) for runtime in (fitted.runtime, onnx)
+    }
