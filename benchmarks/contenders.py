@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from plain_onnx import plain
 from torch import nn
 
@@ -61,23 +62,25 @@ def served(fitted, runtime, model, policy):
     return Contender(fitted, lambda inputs: runner(inputs).output)
 
 
-def whole(name, fitted, training):
+def whole(name, fitted, training, slow_too=True):
     """A model without exits, through the stock tools and through haltwise's own converter and quantiser."""
     scales = fitted.feed.some_batches(training, 16, rows=64)
     eager, cut = Eager(fitted), fitted.cut_at(fitted.plan.reference)
-    return {
-        f"{name}-eager": Contender(fitted, lambda inputs: eager(**inputs)),
-        f"{name}-torch": served(fitted, fitted.runtime, *cut),
-        f"{name}-onnx-stock": in_session(fitted, plain(eager, fitted.probe, False, None)),
-        f"{name}-onnx": served(fitted, Onnx(fitted.probe), *cut),
-        f"{name}-int8-stock": in_session(fitted, plain(eager, fitted.probe, True, scales)),
-        f"{name}-int8": served(fitted, Onnx(fitted.probe, scales), *cut),
+    field = {
+        "onnx": served(fitted, Onnx(fitted.probe), *cut),
+        "int8-stock": in_session(fitted, plain(eager, fitted.probe, True, scales)),
+        "int8": served(fitted, Onnx(fitted.probe, scales), *cut),
     }
+    if slow_too:
+        field["eager"] = Contender(fitted, torch.inference_mode()(lambda inputs: eager(**inputs)))
+        field["torch"] = served(fitted, fitted.runtime, *cut)
+        field["onnx-stock"] = in_session(fitted, plain(eager, fitted.probe, False, None))
+    return {f"{name}-{way}": contender for way, contender in field.items()}
 
 
 def truncated(fitted, training):
     scales, cut = fitted.feed.some_batches(training, 16, rows=64), fitted.cut_at(fitted.plan.truncation)
-    runtimes = {"torch": fitted.runtime, "onnx": Onnx(fitted.probe), "int8": Onnx(fitted.probe, scales)}
+    runtimes = {"onnx": Onnx(fitted.probe), "int8": Onnx(fitted.probe, scales)}
     return {f"truncated-{name}": served(fitted, runtime, *cut) for name, runtime in runtimes.items()}
 
 

@@ -36,10 +36,11 @@ def export_int8(fitted, paths, file):
         return {"error": str(error)}
 
 
-def prepare(case, paths, seeds, work):
+def prepare(case, paths, seeds, quantised, work):
     """Fit and export each seed, and fit the smaller model."""
     for seed in seeds:
         fit(case, paths, seed, work / f"seed-{seed}")
+    for seed in seeds[:quantised]:
         once(
             work / f"int8-{seed}.json",
             lambda seed=seed: export_int8(hw.load(work / f"seed-{seed}"), paths, work / f"int8-{seed}.onnx"),
@@ -74,7 +75,7 @@ def measure(case, paths, seeds, work):
     most_exits = max(seeds, key=lambda seed: len(fits[seed].plan.kept))
     field = contenders.whole("reference", fits[typical], training)
     field |= contenders.truncated(fits[typical], training)
-    field |= contenders.whole("smaller", hw.load(work / "smaller"), training)
+    field |= contenders.whole("smaller", hw.load(work / "smaller"), training, slow_too=False)
     baselines = list(field)
     field |= contenders.never_exiting(fits[most_exits], onnx[most_exits])
     for seed, fitted in fits.items():
@@ -97,14 +98,14 @@ def measure(case, paths, seeds, work):
         for seed, fitted in fits.items()
         if seed == typical or not fitted.classes.own
     }
-    scored = {"reference-torch": references[typical]}
+    scored = {"reference-onnx": references[typical]}
 
     def row(name, seed):
         # Every float runtime gives the same answers, as the tests show, so one of them is scored.
         same = (
             name
             if "int8" in name
-            else "-".join(["torch", str(seed)] if name not in baselines else [name.split("-")[0], "torch"])
+            else "-".join(["onnx", str(seed)] if name not in baselines else [name.split("-")[0], "onnx"])
         )
         if same not in scored:
             scored[same] = answers(field[same], test)
@@ -131,14 +132,19 @@ def measure(case, paths, seeds, work):
             for runtime, names in SAME_RUNTIME.items():
                 figures[f"{runtime}_speedup_{size}"] = min(map(ms.get, names)) / ms[f"{runtime}-{seed}"]
                 figures[f"{runtime}_ceiling_share_{size}"] = shares[runtime, seed, size]
-            figures[f"best_over_fastest_baseline_{size}"] = ms[rivals[size]] / best
-            figures[f"best_over_eager_{size}"] = ms["reference-eager"] / best
+            if (work / f"int8-{seed}.json").exists():
+                figures[f"best_over_fastest_baseline_{size}"] = ms[rivals[size]] / best
+                figures[f"best_over_eager_{size}"] = ms["reference-eager"] / best
         figures |= {"fit_seconds": report["seconds"], "fit_peak_mb": report["peak_mb"]}
         chosen = {key: report[key] for key in ("verdict", "exits", "exit_shares")}
         rows[seed] = {
             **chosen,
             "policy": report["policy"]["kind"],
-            "int8_certified": "int8" in ours,
+            "int8": "certified"
+            if "int8" in ours
+            else "failed"
+            if (work / f"int8-{seed}.json").exists()
+            else "not tried",
             "figures": figures,
         }
     columns = dict.fromkeys(column for each in rows.values() for column in each["figures"])
@@ -165,17 +171,22 @@ def main():
     parser.add_argument("--data", type=Path, required=True, help=DATA_HELP)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
+    parser.add_argument("--quantised", type=int, default=5, help="How many of the seeds get an int8 file.")
     parser.add_argument("--work", type=Path, default=Path("build/speed"), help="Finished steps are kept here.")
     parser.add_argument("--out", type=Path, default=Path("results/speed.json"))
     options = parser.parse_args()
     result = json.loads(options.out.read_text()) if options.out.exists() else {}
-    result |= {"command": "python benchmarks/speed.py --data DIR", "hardware": hardware()}
+    flags = f"--seeds {' '.join(map(str, options.seeds))} --quantised {options.quantised}"
     for name in options.cases:
         case, work, start = CASES[name], options.work / name, time.monotonic()
         work.mkdir(parents=True, exist_ok=True)
         paths = splits(case.data, options.data, options.work)
-        prepare(case, paths, list(options.seeds), work)
-        result[name] = measure(case, paths, list(options.seeds), work)
+        prepare(case, paths, list(options.seeds), options.quantised, work)
+        conditions = {
+            "command": f"python benchmarks/speed.py --data DIR --cases {name} {flags}",
+            "hardware": hardware(),
+        }
+        result[name] = conditions | measure(case, paths, list(options.seeds), work)
         options.out.write_text(json.dumps(rounded(result), indent=1) + "\n")
         print(
             name, f"{time.monotonic() - start:.0f} s", json.dumps(rounded(result[name]["median"]), indent=1), flush=True

@@ -101,9 +101,10 @@ class Attached(Staged):
     def start(self, inputs: Any) -> State:
         inputs = name_inputs(inputs, self.names)
         cut = None if self.training or torch.is_grad_enabled() else self.cut_for(inputs)
-        state = (cut or Hooked(self.model, self.taps)).start(
-            inputs, self.padding.mask(inputs) if self.padding else None
-        )
+        mask = self.padding.mask(inputs) if self.padding else None
+        if mask is not None and mask.is_cpu and mask.all():
+            mask = None  # Nothing is padded, which spares each head several operations.
+        state = (cut or Hooked(self.model, self.taps)).start(inputs, mask)
         if self.dense:
             size = [round(size * scale) for size, scale in zip(_space(inputs), self.scale, strict=False)]
             return state._replace(shared=(*state.shared, size))
@@ -115,9 +116,10 @@ class Attached(Staged):
 
     def read(self, t: int, state: State) -> Tensor:
         features, mask = self.features(t, state)
-        if t == len(self.heads):
+        head = self.heads._modules.get(str(t))  # Indexing a ModuleList takes as long as a small layer.
+        if head is None:
             return features
-        output: Tensor = self.heads[t](features, mask)
+        output: Tensor = head(features, mask)
         if self.dense and self.taps[t].kind == "map" and not self.training:
             mode = ("linear", "bilinear", "trilinear")[output.ndim - 3]
             return F.interpolate(output, size=state.shared[-1], mode=mode)

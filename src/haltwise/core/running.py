@@ -25,9 +25,9 @@ class Policy(nn.Module, ABC):
     def goes_on(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
         """The opposite of `forward`, except that a row with a non-finite feature always goes on."""
         stop, memory = self.forward(t, features, memory)
-        # x - x is 0 for a finite x and NaN otherwise; this takes fewer operations than isfinite.
-        zeros = (features - features).unsqueeze(-1).flatten(1).sum(1)
-        return ~stop | (zeros != 0), memory
+        total = (features if features.ndim == 2 else features.unsqueeze(-1).flatten(1)).sum(1, dtype=torch.float32)
+        # Zero times the total is NaN unless it is finite. At batch 1 every operation counts, and isfinite takes four.
+        return total * 0 + stop != 1, memory
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,8 @@ class Torch:
         staged, policy = Pooled(model, pooled) if pooled else model, policy.to(self.device)
 
         def plain(inputs: Inputs) -> Result:
-            return run(staged, policy, inputs)
+            with torch.inference_mode():
+                return run(staged, policy, inputs)
 
         return plain if self.precision == "no" else self.autocast()(plain)
 

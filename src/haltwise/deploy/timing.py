@@ -13,7 +13,6 @@ from haltwise.core.progress import track
 
 Name = TypeVar("Name")
 
-WARM_UP_BATCHES = 2
 #: Contenders take turns of about this many seconds: long enough for warm caches, short enough to share any drift.
 TURN_SECONDS = 0.4
 
@@ -47,9 +46,11 @@ def race(
         contender(batch)
         return clock(device) - start
 
-    warm_up = [batches[index % len(batches)] for index in range(WARM_UP_BATCHES)]
-    slowest = max(min(seconds(contender, batch) for batch in warm_up) for contender in contenders.values())
-    turn = max(1, int(TURN_SECONDS / slowest))
+    def warm_up(contender: Callable[[Any], object]) -> float:
+        first = seconds(contender, batches[0])
+        return first if first > TURN_SECONDS else min(first, seconds(contender, batches[-1]))
+
+    turn = max(1, int(TURN_SECONDS / max(map(warm_up, contenders.values()))))
     times: dict[Name, list[float]] = {name: [] for name in contenders}
     order = list(contenders)
     for start in track(range(0, len(batches), turn), "Timing"):

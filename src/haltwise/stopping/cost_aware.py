@@ -1,6 +1,7 @@
 """A learned policy for classifiers: go on only when the chance of a different answer is worth what it costs."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -68,20 +69,22 @@ class CostAware(Policy):
         return torch.stack([chance / max(left, 1e-9) for chance, left in zip(chances, self.remaining, strict=True)], 1)
 
     def log_odds(self, t: int, cues: Tensor) -> Tensor:
-        return torch.addmm(self.first_bias[t], cues, self.first[t]).tanh() @ self.second[t] + self.second_bias[t]
+        hidden = torch.addmm(self.first_bias[t], cues, self.first[t, : cues.shape[1]]).tanh()
+        return torch.addmv(self.second_bias[t], hidden, self.second[t])
 
     def forward(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
         cues, memory = _cues(t, features, memory)
-        return self.log_odds(t, cues).sigmoid() < self.price * self.remaining[t], memory
+        limit = min(max(self.price * self.remaining[t], 1e-12), 1 - 1e-12)
+        return self.log_odds(t, cues) < math.log(limit / (1 - limit)), memory
 
 
 def _cues(t: int, logits: Tensor, memory: Any) -> tuple[Tensor, Any]:
-    """What the networks read (rows, CUES), and the memory: the last log-probabilities, and the sum of all so far."""
+    """What the networks read (rows, up to CUES), and the memory: the last log-probabilities, and the sum of all."""
     log_p = logits.log_softmax(1, dtype=torch.float32).clamp(min=FLOOR)
     top, classes = log_p.topk(2)
     entropy = (log_p.exp() * log_p).sum(1, keepdim=True)
     if memory is None:
-        return F.pad(torch.cat([top, entropy], 1), (0, 2)), (log_p, log_p)
+        return torch.cat([top, entropy], 1), (log_p, log_p)
     previous, total = memory
     answer = classes[:, :1]
     cues = torch.cat([top, entropy, previous.gather(1, answer), total.gather(1, answer) / t], 1)
@@ -92,5 +95,5 @@ def _all_cues(trace: Trace) -> list[Tensor]:
     cues, memory = [], None
     for t, logits in enumerate(trace.features[:-1]):
         seen, memory = _cues(t, logits, memory)
-        cues.append(seen.nan_to_num())
+        cues.append(F.pad(seen.nan_to_num(), (0, CUES - seen.shape[1])))
     return cues

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.special import ndtr
 from torch import Tensor
 
 from haltwise.core.running import Policy
@@ -23,6 +24,9 @@ SHARES = torch.cat([torch.linspace(0.05, 0.7, 27), torch.linspace(0.71, 0.995, 3
 THRIFT = (0.1, 0.3, 0.6, 1.2)
 #: Every test is a chance to end the sequence, so candidates are kept this many standard errors apart, or more.
 SPACING, HOPELESS = 0.1, -4.0
+
+#: One more exit must win this factor in time on tuning data. Smaller gains are noise.
+PER_EXIT = 1.03
 
 Floats = NDArray[np.float64]
 
@@ -96,27 +100,38 @@ def shortlist(
     elsewhere, compete with those that the search finds.
     """
     search = _Search(trace, prices, budget, samples)
-    candidates = [search.fixed(exit) for exit in range(trace.exits)]
-    for rule in more:
-        candidates += search.candidates(rule.kept, [rule.policy], rule.replay(trace)[0][None])
+    fixed = [search.fixed(exit) for exit in range(trace.exits)]
+    families = [[c for rule in more for c in search.candidates(rule.kept, [rule.policy], rule.replay(trace)[0][None])]]
     for kept in sorted({search.best_exits(thrift * reference_seconds / budget.tolerance) for thrift in THRIFT}):
         if len(kept) > 1:
-            candidates += search.policies(kept)
-    frontier: list[Candidate] = []
+            families += search.families(kept)
+    # One policy at ever bolder thresholds errs on nested sets of samples, so bad luck rarely ends its list early.
+    ladders = [_ladder([*fixed, *family], reference_seconds) for family in families]
+    return min(ladders, key=lambda ladder: _expected_seconds(ladder, reference_seconds))
+
+
+def _ladder(candidates: Sequence[Candidate], reference_seconds: float) -> list[Candidate]:
+    """The candidates that no other beats on both safety and time, from the safest."""
+    rungs: list[Candidate] = []
     for candidate in sorted(candidates, key=lambda c: (-c.margin, c.effective_seconds)):
         if candidate.seconds * WORTHWHILE > reference_seconds:
             continue
-        if not frontier or (
-            candidate.effective_seconds < frontier[-1].effective_seconds and candidate.margin > HOPELESS
-        ):
-            frontier.append(candidate)
-    spaced = frontier[:1]
-    for candidate in frontier[1:]:
-        if len(candidate.rule.kept) == 1 or spaced[-1].margin - candidate.margin >= SPACING * max(
-            candidate.margin / 2, 1
-        ):
-            spaced.append(candidate)
-    return spaced
+        if rungs:
+            apart = rungs[-1].margin - candidate.margin >= SPACING * max(candidate.margin / 2, 1)
+            faster = candidate.effective_seconds < rungs[-1].effective_seconds
+            if not (faster and candidate.margin > HOPELESS and (apart or len(candidate.rule.kept) == 1)):
+                continue
+        rungs.append(candidate)
+    return rungs
+
+
+def _expected_seconds(ladder: Sequence[Candidate], reference_seconds: float) -> float:
+    """The time of the rule that the test will end on, if each passes with the chance that its margin suggests."""
+    seconds = np.array([reference_seconds, *(candidate.effective_seconds for candidate in ladder)])
+    # Out-of-fold heads are weaker than the final ones, which about makes up for the margin that the test demands.
+    passing = ndtr(np.array([candidate.margin for candidate in ladder]))
+    exits = max((len(candidate.rule.kept) for candidate in ladder), default=0)
+    return float(reference_seconds + passing @ np.diff(seconds)) * PER_EXIT**exits
 
 
 class _Search:
@@ -141,12 +156,13 @@ class _Search:
         kept, least = (last,), math.inf
         while options := [other for exit in range(last) if len(other := tuple(sorted({*kept} ^ {exit}))) > 1]:
             value, best = min((cost(option), option) for option in options)
-            if value > 0.98 * least:  # Smaller gains are noise.
+            if value * PER_EXIT > least:
                 break
             kept, least = best, value  # type: ignore[assignment]
         return kept
 
-    def policies(self, kept: tuple[int, ...]) -> Iterator[Candidate]:
+    def families(self, kept: tuple[int, ...]) -> Iterator[list[Candidate]]:
+        """Each kind of policy on the exits `kept`, over its range of thresholds."""
         subset = self.trace.subset(kept)
         learned = CostAware.fit(subset)
         entropies = torch.stack([relative_entropy(logits) for logits in subset.features[:-1]], 1)
@@ -157,9 +173,9 @@ class _Search:
         ]
         for scores, make in families:
             levels, exits = _sweep(scores)
-            yield from self.candidates(kept, [make(level) for level in levels.tolist()], exits)
+            yield list(self.candidates(kept, [make(level) for level in levels.tolist()], exits))
         if patient := [Patience(patience) for patience in range(2, len(kept))]:
-            yield from self.candidates(kept, patient, torch.stack([subset.replay(policy) for policy in patient]))
+            yield list(self.candidates(kept, patient, torch.stack([subset.replay(policy) for policy in patient])))
 
     def candidates(self, kept: tuple[int, ...], policies: Sequence[Policy], exits: Tensor) -> Iterator[Candidate]:
         losses, seconds = self._outcomes(kept, type(policies[0]), exits)

@@ -8,7 +8,7 @@ from haltwise.deploy.timing import race
 from haltwise.stopping.rules import Fixed
 from haltwise.tasks.classify.classifier import Classifier
 
-MIN_BATCHES, MAX_BYTES = 3, 2**29
+MIN_BATCHES, MAX_BYTES = 2, 2**29
 
 
 def reference_runner(classifier: Classifier, samples: Samples, batch_size: int) -> Runner:
