@@ -7,6 +7,7 @@ from haltwise.stopping.certificate import Budget
 from haltwise.tasks.classify.classes import UNKNOWN, match_classes
 from haltwise.tasks.classify.splitting import set_aside
 
+pytestmark = pytest.mark.filterwarnings("ignore:The labels are not the model")
 RIGHT, CLUELESS = torch.arange(60) % 2, torch.zeros(60, dtype=torch.long)
 
 
@@ -57,7 +58,8 @@ def test_a_guessed_order_must_fit_every_class():
     answers = torch.arange(100) % 10
     in_order, swapped = list("abcdefghij"), list("abcdefghji")
     assert match_classes(in_order * 10, 10, None, lambda: answers).own
-    assert not match_classes(swapped * 10, 10, None, lambda: answers).own
+    with pytest.warns(hw.HaltwiseWarning, match="a new final head is fitted"):
+        assert not match_classes(swapped * 10, 10, None, lambda: answers).own
 
 
 def test_a_model_that_does_not_know_its_own_classes_gets_a_warning():

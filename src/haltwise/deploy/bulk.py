@@ -12,8 +12,14 @@ from haltwise.core.staged import State, Subset
 
 T = TypeVar("T")
 
-#: Rows are sorted by length within a window, and a pool of this many batches shares its survivors.
-WINDOW, POOL = 4096, 8
+#: Rows are sorted by length within a window.
+WINDOW = 4096
+#: A pool shares the survivors of this many batches, or of fewer if their inputs are large.
+POOL_BATCHES, POOL_BYTES = 8, 2**26
+
+
+def pool_size(batch_size: int, row_bytes: int) -> int:
+    return batch_size * min(max(POOL_BYTES // (batch_size * row_bytes), 1), POOL_BATCHES)
 
 
 class Pooled(Subset):

@@ -109,8 +109,9 @@ def match_classes(
                 return own
         if numeric:
             _refuse_stray_numbers([numbers[spelling[_key(label)]] for label in labels], outputs, from_array)
-    why = "The model has no classification head" if outputs is None else "The labels are not the model's own classes"
-    log.info("%s, so a new final head is fitted for these %d classes.", why, len(names))
+        warn(f"The labels are not the model's own classes, so a new final head is fitted for these {len(names)}.")
+    else:
+        log.info("The model has no classification head, so a new final head is fitted for %d classes.", len(names))
     return Classes(names, False)
 
 

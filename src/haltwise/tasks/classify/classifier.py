@@ -18,7 +18,7 @@ from haltwise.core.staged import Subset
 from haltwise.data.images import open_image
 from haltwise.data.reading import read_samples
 from haltwise.data.samples import Samples
-from haltwise.deploy.bulk import POOL, WINDOW, read_ahead
+from haltwise.deploy.bulk import WINDOW, pool_size, read_ahead
 from haltwise.deploy.plan import Plan, Verdict
 from haltwise.deploy.runtimes import Runner, Runtime
 from haltwise.stopping.certificate import Certificate
@@ -102,10 +102,11 @@ class Classifier:
         # Through hooks, a pool would only run as long as its slowest row.
         pools = self.verdict == "exits" and not full and self.attached.obstacle is None
         runner = self.runner(full, size if pools else None)
+        row_bytes = sum(value[0].nbytes for value in self.probe.values())
 
         def work() -> Iterator[tuple[list[int], Inputs] | Samples]:
             for window in windows:
-                yield from self.feed.batches(window, size * POOL if pools else size)
+                yield from self.feed.batches(window, pool_size(size, row_bytes) if pools else size)
                 yield window
 
         places, results = list[int](), list[Result]()

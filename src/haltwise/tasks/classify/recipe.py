@@ -146,5 +146,6 @@ def _fine_tune(
     if options.out:
         claim(options.out)
     tuned = fine_tune(original, probed.first_fold, last, feed, rest, targets[held:], options, folder)
+    tuned.cut_for(prepared.probe)  # The probe has padding, which a sorted batch may lack, to check trimming on.
     with Torch(team.device, options.precision).autocast():
         return tuned, collect(Subset(tuned, range(last + 1)), feed, training.take(range(held)), "Tracing")
