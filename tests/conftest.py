@@ -2,8 +2,12 @@ import warnings
 
 import fitting
 import pytest
+import torch
 
 import haltwise as hw
+
+# With many threads, tiny models spend their time waiting on each other, and `fit` would judge their exits by that.
+torch.set_num_threads(min(torch.get_num_threads(), 2))
 
 
 @pytest.fixture(scope="session")

@@ -26,10 +26,11 @@ class Parity(nn.Module):
     def __init__(self):
         super().__init__()
         self.first = nn.Linear(1, 8)
-        self.deep = nn.Sequential(*(nn.Linear(a, b) for a, b in [(8, 1500), (1500, 1500), (1500, 1500), (1500, 1)]))
+        self.deep = nn.Sequential(*(nn.Linear(a, b) for a, b in [(8, 512), (512, 512), (512, 1)]))
 
     def forward(self, x):
-        ballast = self.deep(self.first(x[:, :1]))
+        # Small weights used many times, so that the time goes with the number of rows.
+        ballast = self.deep(self.first(x[:, :1])[:, None].repeat(1, 24, 1)).mean(1)
         score = x[:, :1] + 0.5 * x[:, 1:] + 0 * ballast
         return 10 * torch.cat([-score, score], dim=1)
 

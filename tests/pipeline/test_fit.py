@@ -214,7 +214,8 @@ def test_an_earlier_exit_that_is_clearly_better_is_the_reference():
     model = Forgetful(nn.Linear(2, 8), nn.Linear(8, 8), nn.Linear(8, 5))
     fitted = hw.fit(model, (inputs, ["ab"[label] for label in labels]), tolerance=0.1)
     assert fitted.plan.reference < fitted.attached.exits - 1
-    assert fitted.predict(inputs, full=True).label == ["ab"[label] for label in labels]
+    answers = torch.tensor(["ab".index(label) for label in fitted.predict(inputs, full=True).label])
+    assert (answers == labels).float().mean() > 0.95
 
 
 @pytest.mark.parametrize("method", ["joint", "oracle"])

@@ -93,3 +93,11 @@ def test_a_fixed_exit_that_is_as_good_wins():
 
 def test_nothing_is_proposed_when_no_exit_saves_time():
     assert rank(noisy_trace([0.1]), prices([20, 1], [0, 0])) == []
+
+
+def test_autocast_does_not_reach_the_policy():
+    trace = noisy_trace([2, 1])
+    policy = CostAware.fit(trace, price=0.3)
+    with torch.autocast("cpu", torch.bfloat16):
+        exits = trace.replay(policy)
+    assert torch.equal(exits, trace.replay(policy))

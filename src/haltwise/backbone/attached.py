@@ -14,6 +14,7 @@ from haltwise.backbone.cut import CannotCut, CouplesRows, Cut
 from haltwise.backbone.heads import DenseHead, Head
 from haltwise.backbone.hooks import Hooked
 from haltwise.core.errors import HaltwiseError, warn
+from haltwise.core.lookup import child
 from haltwise.core.staged import Staged, State, take_rows
 
 #: Each new set of input names, types, devices or fixed sizes is exported afresh, up to this many times.
@@ -116,7 +117,7 @@ class Attached(Staged):
 
     def read(self, t: int, state: State) -> Tensor:
         features, mask = self.features(t, state)
-        head = self.heads._modules.get(str(t))  # Indexing a ModuleList takes as long as a small layer.
+        head = child(self, "heads", str(t))
         if head is None:
             return features
         output: Tensor = head(features, mask)

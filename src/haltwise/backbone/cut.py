@@ -84,8 +84,9 @@ class Cut:
             value = inputs[name]
             if value.dtype != dtype or value.device != device or value.ndim != len(bounds):
                 return False
-            if not all(low <= size <= high for size, (low, high) in zip(value.shape, bounds, strict=True)):
-                return False
+            for size, (low, high) in zip(value.shape, bounds, strict=True):
+                if not low <= size <= high:
+                    return False
         return True
 
     def compile(self, **options: Any) -> None:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from haltwise.backbone.blocks import Tap
+from haltwise.core.lookup import child, own_weights
 
 #: Early maps hold their information in where things are, so they are pooled to a grid rather than to a point.
 MAX_GRID = 7
@@ -31,13 +32,15 @@ class Head(nn.Module):
 
     def pool(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
         """Vectors as they are; maps averaged over a grid; sequences as their first token and their mean."""
-        features = features.to(self.classifier.weight.dtype)
+        weight, _ = own_weights(child(self, "classifier"))
+        if features.dtype != weight.dtype:
+            features = features.to(weight.dtype)
         if self.kind == "map":
             return POOLS[len(self.grid)](features, self.grid).flatten(1)
         if self.kind == "vector":
             return features
         if mask is None or mask.shape[1] != features.shape[1]:
-            return torch.cat([features[:, 0], features.mean(1)], dim=1)
+            return torch.cat([features.select(1, 0), features.mean(1)], dim=1)
         # Both as one weighted sum. The first token is the first real one, wherever the padding is.
         real = mask.to(features.dtype)
         seen = real.cumsum(1)
@@ -45,9 +48,9 @@ class Head(nn.Module):
         return torch.bmm(weights, features).flatten(1)
 
     def score(self, pooled: Tensor) -> Tensor:
-        if self.hidden is not None:
-            pooled = F.linear(pooled, self.hidden.weight, self.hidden.bias).relu()
-        return F.linear(pooled, self.classifier.weight, self.classifier.bias)
+        if (hidden := child(self, "hidden")) is not None:
+            pooled = F.linear(pooled, *own_weights(hidden)).relu()
+        return F.linear(pooled, *own_weights(child(self, "classifier")))
 
 
 class DenseHead(nn.Module):

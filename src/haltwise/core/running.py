@@ -24,10 +24,14 @@ class Policy(nn.Module, ABC):
 
     def goes_on(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
         """The opposite of `forward`, except that a row with a non-finite feature always goes on."""
+        if torch.is_autocast_enabled(device := features.device.type):
+            # A policy is certified in full precision, whatever the model runs in.
+            with torch.autocast(device, enabled=False):
+                return self.goes_on(t, features.float() if features.is_floating_point() else features, memory)
         stop, memory = self.forward(t, features, memory)
         total = (features if features.ndim == 2 else features.unsqueeze(-1).flatten(1)).sum(1, dtype=torch.float32)
         # Zero times the total is NaN unless it is finite. At batch 1 every operation counts, and isfinite takes four.
-        return total * 0 + stop != 1, memory
+        return torch.add(stop, total, alpha=0) != 1, memory
 
 
 @dataclass(frozen=True)
@@ -48,26 +52,26 @@ def run(model: Staged, policy: Policy, inputs: Any) -> Result:
     for t in range(model.exits):
         state = model.step(t, state)
         output = model.read(t, state)
-        survivors = None
-        if t < model.exits - 1:
-            going, memory = policy.goes_on(t, model.observe(t, state, output), memory)
-            survivors = going.nonzero()[:, 0]  # On a GPU, this exit's one wait for the device.
-            if 0 < len(survivors) == len(output):
-                continue
-        result = _record(result, alive, output, t, model.costs[t])
-        if survivors is None or len(survivors) == 0:
+        if t == model.exits - 1:
             break
-        state, memory = state.take(survivors), take_rows(memory, survivors)
-        alive = survivors if alive is None else alive[survivors]
-    assert result is not None
-    return result
+        going, memory = policy.goes_on(t, model.observe(t, state, output), memory)
+        survivors = going.nonzero()  # On a GPU, this exit's one wait for the device.
+        if (count := survivors.shape[0]) == 0:
+            break
+        if count < output.shape[0]:
+            # The first answers recorded are copied, since later exits write over them.
+            result = _record(result, alive, output if result else output.clone(), t, model.costs[t])
+            survivors = survivors[:, 0]
+            state, memory = state.take(survivors), take_rows(memory, survivors)
+            alive = survivors if alive is None else alive[survivors]
+    return _record(result, alive, output, t, model.costs[t])
 
 
 def _record(result: Result | None, alive: Tensor | None, output: Tensor, t: int, cost: float) -> Result:
     """Write exit `t` for every row still there. Later exits overwrite the survivors, so leavers need no search."""
     if result is None or alive is None:
-        rows, device = (len(output),), output.device
-        return Result(output.clone(), torch.full(rows, t, device=device), torch.full(rows, float(cost), device=device))
+        rows, device = (output.shape[0],), output.device
+        return Result(output, torch.full(rows, t, device=device), torch.full(rows, float(cost), device=device))
     if output.shape[1:] != result.output.shape[1:]:
         raise HaltwiseError(
             f"Every exit must answer in one shape, but exit {t} gave {tuple(output.shape[1:])} per row and an earlier "

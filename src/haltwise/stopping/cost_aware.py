@@ -3,16 +3,17 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from haltwise.core.lookup import child, own_weights
 from haltwise.core.running import Policy
 from haltwise.core.trace import Trace
 
-CUES, HIDDEN = 5, 8
+FIRST_CUES, CUES, HIDDEN = 3, 5, 8
 FLOOR = -12.0  # Log-probabilities below this say nothing more.
 
 
@@ -26,35 +27,32 @@ class CostAware(Policy):
     def __init__(self, price: float, remaining: Sequence[float]) -> None:
         super().__init__()
         self.price, self.remaining = price, list(remaining)
-        exits, seeded = len(remaining), torch.Generator().manual_seed(0)
-        self.first = nn.Parameter(torch.randn(exits, CUES, HIDDEN, generator=seeded) / CUES)
-        self.first_bias = nn.Parameter(torch.zeros(exits, HIDDEN))
-        self.second = nn.Parameter(torch.randn(exits, HIDDEN, generator=seeded) / HIDDEN)
-        self.second_bias = nn.Parameter(torch.zeros(exits))
+        seeded = torch.Generator().manual_seed(0)
+        self.networks = nn.ModuleList(_Network(CUES if t else FIRST_CUES, seeded) for t in range(len(remaining)))
 
     @classmethod
     def fit(cls, trace: Trace, price: float = 0.1) -> Self:
         """Learn from a trace of logits on samples that the heads were not trained on. No labels are used."""
         policy = cls(price, (trace.costs[-1] - trace.costs[:-1]).tolist()).to(trace.losses.device)
-        cues = torch.stack(_all_cues(trace))
-        changes = torch.stack([logits.argmax(1) != trace.features[-1].argmax(1) for logits in trace.features[:-1]])
-        mean, scale = cues.mean(1, keepdim=True), cues.std(1, keepdim=True) + 0.1
-        standard, changed = (cues - mean) / scale, changes.float()
+        cues, networks = _all_cues(trace), cast(Sequence[_Network], list(policy.networks))
+        changed = torch.stack([logits.argmax(1) != trace.features[-1].argmax(1) for logits in trace.features[:-1]])
+        standard = [(seen - seen.mean(0)) / _scale(seen) for seen in cues]
         solver = torch.optim.LBFGS(policy.parameters(), max_iter=60, line_search_fn="strong_wolfe")
 
         def objective() -> Tensor:
             solver.zero_grad()
-            odds = torch.stack([policy.log_odds(t, cues) for t, cues in enumerate(standard)])
-            prior = policy.first.square().sum() + policy.second.square().sum()
-            loss = (F.binary_cross_entropy_with_logits(odds, changed, reduction="sum") + prior) / len(trace)
+            odds = torch.stack([network(seen) for network, seen in zip(networks, standard, strict=True)])
+            prior = sum(network.first.square().sum() + network.second.square().sum() for network in networks)
+            loss = (F.binary_cross_entropy_with_logits(odds, changed.float(), reduction="sum") + prior) / len(trace)
             loss.backward()
             return loss
 
         with torch.enable_grad():
             solver.step(objective)
         policy.requires_grad_(False)
-        policy.first.div_(scale.mT)
-        policy.first_bias.sub_((mean @ policy.first)[:, 0])
+        for network, seen in zip(networks, cues, strict=True):
+            network.first.div_(_scale(seen)[:, None])
+            network.first_bias.sub_(seen.mean(0) @ network.first)
         return policy
 
     def at_price(self, price: float) -> Self:
@@ -65,17 +63,32 @@ class CostAware(Policy):
 
     def break_even(self, trace: Trace) -> Tensor:
         """The price (samples, exits - 1) above which each sample would stop at each exit."""
-        chances = [self.log_odds(t, cues).sigmoid() for t, cues in enumerate(_all_cues(trace))]
+        chances = [network(cues).sigmoid() for network, cues in zip(self.networks, _all_cues(trace), strict=True)]
         return torch.stack([chance / max(left, 1e-9) for chance, left in zip(chances, self.remaining, strict=True)], 1)
-
-    def log_odds(self, t: int, cues: Tensor) -> Tensor:
-        hidden = torch.addmm(self.first_bias[t], cues, self.first[t, : cues.shape[1]]).tanh()
-        return torch.addmv(self.second_bias[t], hidden, self.second[t])
 
     def forward(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
         cues, memory = _cues(t, features, memory)
         limit = min(max(self.price * self.remaining[t], 1e-12), 1 - 1e-12)
-        return self.log_odds(t, cues) < math.log(limit / (1 - limit)), memory
+        return child(self, "networks", str(t)).forward(cues) < math.log(limit / (1 - limit)), memory
+
+
+class _Network(nn.Module):
+    """From cues (rows, `cues`) to the log odds (rows,) that going on changes the answer."""
+
+    def __init__(self, cues: int, seeded: torch.Generator) -> None:
+        super().__init__()
+        self.first = nn.Parameter(torch.randn(cues, HIDDEN, generator=seeded) / CUES)
+        self.first_bias = nn.Parameter(torch.zeros(HIDDEN))
+        self.second = nn.Parameter(torch.randn(HIDDEN, generator=seeded) / HIDDEN)
+        self.second_bias = nn.Parameter(torch.zeros(1))
+
+    def forward(self, cues: Tensor) -> Tensor:
+        first, first_bias, second, second_bias = own_weights(self)
+        return torch.addmv(second_bias, torch.addmm(first_bias, cues, first).tanh(), second)
+
+
+def _scale(cues: Tensor) -> Tensor:
+    return cues.std(0) + 0.1
 
 
 def _cues(t: int, logits: Tensor, memory: Any) -> tuple[Tensor, Any]:
@@ -86,7 +99,7 @@ def _cues(t: int, logits: Tensor, memory: Any) -> tuple[Tensor, Any]:
     if memory is None:
         return torch.cat([top, entropy], 1), (log_p, log_p)
     previous, total = memory
-    answer = classes[:, :1]
+    answer = classes.narrow(1, 0, 1)
     cues = torch.cat([top, entropy, previous.gather(1, answer), total.gather(1, answer) / t], 1)
     return cues, (log_p, total + log_p)
 
@@ -95,5 +108,5 @@ def _all_cues(trace: Trace) -> list[Tensor]:
     cues, memory = [], None
     for t, logits in enumerate(trace.features[:-1]):
         seen, memory = _cues(t, logits, memory)
-        cues.append(F.pad(seen.nan_to_num(), (0, CUES - seen.shape[1])))
+        cues.append(seen.nan_to_num())
     return cues
