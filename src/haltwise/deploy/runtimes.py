@@ -1,6 +1,7 @@
 """The runtimes that can serve a model with exits. Whichever does, the exits are the same."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -65,7 +66,9 @@ class Torch:
         return torch.autocast(self.device.type, PRECISIONS[self.precision], enabled=self.precision != "no")
 
     def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> Runner:
-        staged, policy = Pooled(model, pooled) if pooled else model, policy.to(self.device)
+        staged = Pooled(model, pooled) if pooled else model
+        if self.device.type != "cpu":  # The plan's own policy stays where its traces are.
+            policy = deepcopy(policy).to(self.device)
 
         def plain(inputs: Inputs) -> Result:
             with torch.inference_mode():
