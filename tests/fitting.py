@@ -86,8 +86,8 @@ def write_images(folder, per_class=30):
 
 def with_rule(fitted, policy, kept=None):
     """`fitted` with a rule of the test's choosing, since tiny models rarely gain from exits by the clock."""
-    rule = Rule(tuple(kept or range(fitted.attached.exits)), policy)
-    return replace(fitted, plan=replace(fitted.plan, rule=rule, reference=fitted.attached.exits - 1))
+    rule = Rule(tuple(kept or range(fitted.exiting.exits)), policy)
+    return replace(fitted, plan=replace(fitted.plan, rule=rule, reference=fitted.exiting.exits - 1))
 
 
 def with_exits(fitted, data):

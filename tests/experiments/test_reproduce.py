@@ -6,7 +6,7 @@ import pytest
 from scipy import integrate, stats
 
 from haltwise import HaltwiseError
-from haltwise.experiments import optimal_stopping
+from haltwise.experiments import optimal_stopping, sparse
 from haltwise.experiments.reproduce import reproduce
 from haltwise.experiments.workspace import Workspace
 
@@ -81,3 +81,17 @@ def test_mistakes_are_named_and_leave_nothing_behind(tmp_path, name, preset, dat
     with pytest.raises(HaltwiseError, match=message):
         reproduce(name, preset, tmp_path / data, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
+@pytest.mark.parametrize("networks", ["smoke", "paper"])
+def test_sparse_orders_its_rows_as_it_must(tmp_path, monkeypatch, networks):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setitem(sparse.PRESETS, "paper", sparse.PRESETS["smoke"])  # The published networks, at a tiny size.
+    table = reproduce("sparse", networks, out=tmp_path)["table"]
+    mixed = {row: columns["mixed"] for row, columns in table.items()}
+    assert mixed["support-oracle"] < mixed["fista-100"] < mixed["ista-20"]
+    assert mixed["lista-stop-hindsight"] <= min(mixed["lista-stop"], mixed["lista-stop-fixed"])
+    for name in ("lista-stop", "lista-stop-aevb", "lista-stop-reverse-kl", "lista-stop-tuned", "vamp-stop"):
+        assert abs(table[name]["steps"] - table[f"{name}-equal-cost"]["steps"]) < 1
+    assert (tmp_path / "sparse.png").read_bytes().startswith(b"\x89PNG")

@@ -213,7 +213,7 @@ def test_an_earlier_exit_that_is_clearly_better_is_the_reference():
     inputs, labels = fitting.parity_data(300)
     model = Forgetful(nn.Linear(2, 8), nn.Linear(8, 8), nn.Linear(8, 5))
     fitted = hw.fit(model, (inputs, ["ab"[label] for label in labels]), tolerance=0.1)
-    assert fitted.plan.reference < fitted.attached.exits - 1
+    assert fitted.plan.reference < fitted.exiting.exits - 1
     answers = torch.tensor(["ab".index(label) for label in fitted.predict(inputs, full=True).label])
     assert (answers == labels).float().mean() > 0.95
 
@@ -224,7 +224,7 @@ def test_fine_tuning_is_certified_against_the_model_that_was_given(method, tmp_p
     options = {"blocks": ["first"], "tolerance": 0.05, "epochs": 1, "learning_rate": 1e-3}
     fitted = hw.fit(model, (inputs, labels), train=method, out=tmp_path, **options)
     assert fitted.certificate.certified
-    assert not torch.equal(fitted.attached.model.first.weight.cpu(), model.first.weight)
+    assert not torch.equal(fitted.exiting.model.first.weight.cpu(), model.first.weight)
     assert torch.equal(fitted.original.model.first.weight.cpu(), model.first.weight)
     assert not (tmp_path / ".haltwise-training").exists()
     loaded = hw.load(tmp_path, model=model)
@@ -268,7 +268,7 @@ def test_a_copy_of_a_fitted_model_stands_alone(parity_model):
     expected, copy = parity_model(inputs), pickle.loads(pickle.dumps(parity_model))
     same(copy(inputs), expected)
     copy = deepcopy(parity_model)
-    copy.attached.heads[0].classifier.weight.neg_()
+    copy.exiting.heads[0].classifier.weight.neg_()
     assert not torch.equal(copy(inputs).output, expected.output)
     same(parity_model(inputs), expected)
 

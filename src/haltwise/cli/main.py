@@ -24,6 +24,7 @@ Device = Annotated[str, Option(help="auto, cpu, cuda, ...")]
 Runtime = Annotated[str | None, Option(help="torch or onnx. Default: the one that the model was fitted for.")]
 Text = Annotated[list[str] | None, Option(help="The column of texts; twice for pairs. Default: guessed.")]
 Label = Annotated[str | None, Option(help="The column of labels. Default: guessed.")]
+Snr = Annotated[list[float] | None, Option(help="For signals without measurements: the SNR in dB; repeat it to mix.")]
 NoLabels = Annotated[bool, Option("--no-labels", help="Go by the model's own answers, not by labels.")]
 
 
@@ -40,20 +41,24 @@ def demo(out: Annotated[Path | None, Option(help="A folder to save the model in.
 @app.command()
 def fit(
     model: Annotated[
-        str, Argument(help="A Hugging Face name or folder, timm:NAME, torchvision:NAME or module:factory.")
+        str, Argument(help="A Hugging Face name or folder, timm:NAME, torchvision:NAME, module:factory, vamp or lista.")
     ],
     data: Data,
     out: Annotated[Path, Option(help="The folder to save into.")],
     calibration: Annotated[Path | None, Option(help="Unseen data to certify on. Default: part of DATA.")] = None,
     test: Annotated[Path | None, Option(help="Data to evaluate on at the end. They choose nothing.")] = None,
-    tolerance: Annotated[float, Option(help="The accuracy that may be lost, or the share of answers changed.")] = 0.01,
+    tolerance: Annotated[
+        float | None, Option(help="The accuracy that may be lost, or answers changed (0.01). For solvers, dB (0.1).")
+    ] = None,
     confidence: Annotated[float, Option(help="The probability with which the tolerance holds.")] = 0.9,
     no_labels: NoLabels = False,
     batch_size: Annotated[int, Option(help="The batch size at which the model will be served.")] = 32,
     seed: int = 0,
     device: Device = "auto",
-    runtime: Annotated[str, Option(help="torch or onnx: whose costs choose the exits.")] = "torch",
-    precision: Annotated[str, Option(help="no, or bf16 or fp16 to serve and certify under autocast.")] = "no",
+    runtime: Annotated[str | None, Option(help="torch (the default) or onnx: whose costs choose the exits.")] = None,
+    precision: Annotated[
+        str | None, Option(help="bf16 or fp16, to serve and certify under autocast. Default: no.")
+    ] = None,
     blocks: Annotated[
         list[str] | None, Option("--blocks", help="A submodule to exit after; repeat it. Default: found.")
     ] = None,
@@ -62,12 +67,16 @@ def fit(
     group: Annotated[str | None, Option(help="A column whose rows belong together, such as a customer.")] = None,
     tokenizer: Annotated[str | None, Option(help="A Hugging Face tokenizer, if the model has none.")] = None,
     image_size: Annotated[int | None, Option(help="The side of the images, in pixels. Default: the model's.")] = None,
-    train: Annotated[str, Option(help="heads (frozen backbone), joint (deep supervision) or oracle.")] = "heads",
-    epochs: Annotated[float, Option(help="For joint and oracle.")] = 2,
-    learning_rate: Annotated[float, Option(help="For joint and oracle.")] = 1e-4,
+    train: Annotated[str | None, Option(help="heads (a classifier's default), joint (a solver's) or oracle.")] = None,
+    epochs: Annotated[
+        float | None, Option(help="Of fine-tuning a classifier (2), or of training a solver (5).")
+    ] = None,
+    learning_rate: Annotated[float | None, Option(help="For fine-tuning a classifier. Default: 0.0001.")] = None,
+    snr: Snr = None,
+    steps: Annotated[int | None, Option(help="The most iterations that a solver may take. Default: 20.")] = None,
     json: Json = False,
 ) -> None:
-    """Add exits to a classifier, learn when to take them, and certify the loss of quality."""
+    """Add exits to a classifier or train a solver, learn when to stop, and certify the loss of quality."""
     options = {name: value for name, value in locals().items() if name != "json" and value is not None}
     with reporting(json):
         from haltwise.cli import summary
@@ -80,7 +89,10 @@ def fit(
 def predict(
     folder: Folder,
     input: Data,
-    out: Annotated[Path | None, Option(help="A .csv, .tsv or .jsonl file. Default: CSV on standard output.")] = None,
+    out: Annotated[
+        Path | None,
+        Option(help="A .csv, .tsv or .jsonl file; for signals .npy, .npz or .mat. Default: CSV on standard output."),
+    ] = None,
     full: Annotated[bool, Option("--full", help="Switch the exits off.")] = False,
     batch_size: Annotated[int | None, Option(help="Rows per stage at a time.")] = None,
     model: OwnModel = None,
@@ -89,14 +101,13 @@ def predict(
     text: Text = None,
     json: Json = False,
 ) -> None:
-    """Write each input's columns, prediction, confidence and exit, in input order."""
+    """Answer each input, in input order: its columns, prediction, confidence and exit, or its recovered signal."""
     with reporting(json):
         from haltwise.cli import summary
-        from haltwise.pipeline.predicting import predict_file
-        from haltwise.pipeline.verbs import load
+        from haltwise.pipeline import verbs
 
-        loaded = load(folder, model, device=device, runtime=runtime)
-        report = predict_file(loaded, input, out, full=full, batch_size=batch_size, text=text or (), inline=json)
+        loaded = verbs.load(folder, model, device=device, runtime=runtime)
+        report = verbs.predict_file(loaded, input, out, json, full=full, batch_size=batch_size, text=text)
         show(report, summary.print_prediction, json)
 
 
@@ -111,6 +122,7 @@ def evaluate(
     runtime: Runtime = None,
     text: Text = None,
     label: Label = None,
+    snr: Snr = None,
     json: Json = False,
 ) -> None:
     """Measure quality and time against the reference and the best truncation."""
@@ -120,7 +132,7 @@ def evaluate(
 
         loaded = verbs.load(folder, model, device=device, runtime=runtime)
         report = verbs.evaluate(
-            loaded, data, batch_size=batch_size or (), no_labels=no_labels, text=text or (), label=label
+            loaded, data, batch_size=batch_size or (), no_labels=no_labels, text=text or (), label=label, snr=snr
         )
         show(report, summary.print_fit, json)
 
@@ -148,7 +160,7 @@ def export(
 
 @app.command()
 def reproduce(
-    name: Annotated[str, Argument(help="The experiment, such as dsn-depth or optimal-stopping.")],
+    name: Annotated[str, Argument(help="The experiment, such as sparse or dsn-depth.")],
     preset: Annotated[str, Option(help="smoke (seconds), cpu (the recorded figures) or paper (full size).")] = "cpu",
     data: Annotated[Path | None, Option(help="The folder with the experiment's data.")] = None,
     out: Annotated[Path, Option(help="The folder for NAME.json.")] = Path("results"),

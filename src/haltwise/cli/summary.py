@@ -8,8 +8,9 @@ from rich.console import Console
 from rich.table import Table
 
 from haltwise.core.progress import log
+from haltwise.deploy.fitted import Fitted
 from haltwise.deploy.timing import hardware
-from haltwise.tasks.classify.classifier import Classifier
+from haltwise.stopping.certificate import DECIBEL_GAP
 
 Report = dict[str, Any]
 
@@ -20,7 +21,7 @@ VERDICTS = {
 }
 
 
-def of_fit(fitted: Classifier, out: Path | None) -> Report:
+def of_fit(fitted: Fitted, out: Path | None) -> Report:
     """What was decided and, given test data, everything that `evaluate` reports."""
     settings = fitted.plan.settings()
     return {
@@ -31,7 +32,7 @@ def of_fit(fitted: Classifier, out: Path | None) -> Report:
         "policy": settings["policy"],
         "certificate": settings["certificate"],
         "calibration_timing": {"batch_size": fitted.plan.batch_size, "speedup": fitted.plan.speedup},
-        "hardware": hardware(fitted.feed.device),
+        "hardware": hardware(fitted.device),
         **(fitted.evaluation or {}),
     }
 
@@ -52,9 +53,7 @@ def print_fit(report: Report) -> None:
     if report["verdict"] == "exits" and "policy" in report:
         lines.add_row("Policy", report["policy"]["kind"])
     if quality:
-        lines.add_row(
-            "Truncation", f"{quality['truncated']:.2%} {quality['metric']} at best, cut at {report['truncation']}"
-        )
+        lines.add_row("Truncation", f"{_figure(quality, 'truncated')} at best, cut at {report['truncation']}")
     lines.add_row("Hardware", report["hardware"])
     if report.get("out"):
         lines.add_row("Saved in", report["out"])
@@ -67,17 +66,25 @@ def print_fit(report: Report) -> None:
 def guarantee(certificate: Report) -> str:
     if not certificate["certified"]:
         return f"none. {certificate['advice']}"
+    in_decibels = certificate["loss"] == DECIBEL_GAP
+    tolerance, risk = (format(certificate[key], ".3f" if in_decibels else ".2%") for key in ("tolerance", "risk"))
+    uncapped = f"; {certificate['uncapped_risk']:.3f} uncapped" if in_decibels else ""
     return (
-        f"{certificate['loss']} at most {certificate['tolerance']:.2%}, with {certificate['confidence']:.0%} "
-        f"confidence ({certificate['risk']:.2%} on {certificate['samples']:,} calibration samples)"
+        f"{certificate['loss']} at most {tolerance}, with {certificate['confidence']:.0%} "
+        f"confidence ({risk} on {certificate['samples']:,} calibration samples{uncapped})"
     )
 
 
+def _figure(quality: Report, key: str) -> str:
+    return f"{quality[key]:.2f} dB NMSE" if quality["metric"] == "nmse" else f"{quality[key]:.2%} {quality['metric']}"
+
+
 def _quality(quality: Report, samples: int) -> str:
+    against = f"{_figure(quality, 'adaptive')}, against the reference's {_figure(quality, 'reference').split()[0]}"
+    if quality["metric"] == "nmse":
+        return f"{against}; {quality['steps']:.1f} steps on average over {samples:,} signals"
     changed = f"{quality['changed']:.2%} of {samples:,} answers changed"
-    if quality["metric"] != "accuracy":
-        return changed
-    return f"{quality['adaptive']:.2%} accuracy, against the reference's {quality['reference']:.2%}; {changed}"
+    return f"{against}; {changed}" if quality["metric"] == "accuracy" else changed
 
 
 def _timing_table(rows: list[Report]) -> Table:
@@ -95,9 +102,9 @@ def _timing_table(rows: list[Report]) -> Table:
 def print_prediction(report: Report) -> None:
     # To standard error, since standard output may hold the table itself.
     where = f" into {report['out']}" if report["out"] else ""
-    log.info(
-        "Predicted %s rows%s, at %.0f%% of the reference's cost.", f"{report['samples']:,}", where, 100 * report["cost"]
-    )
+    steps = f" ({report['mean_steps']:.1f} steps on average)" if "mean_steps" in report else ""
+    rows, cost = f"{report['samples']:,}", 100 * report["cost"]
+    log.info("Predicted %s rows%s, at %.0f%% of the reference's cost%s.", rows, where, cost, steps)
 
 
 def print_export(report: Report) -> None:

@@ -1,4 +1,4 @@
-"""Array files: IDX (the format of MNIST), `.npy` and `.npz`. Nothing is ever unpickled."""
+"""Array files: IDX (the format of MNIST), `.npy`, `.npz` and `.mat`. Nothing is ever unpickled."""
 
 import math
 import re
@@ -62,19 +62,43 @@ def idx_labels_beside(images: Path) -> Path | None:
     return next((path for path in candidates if "images" in images.name and path.is_file()), None)
 
 
-def read_numpy(path: Path, label: str | None = None) -> tuple[Array | dict[str, Array], Array | None]:
-    """The inputs and labels in a `.npy` or `.npz` file. Several input arrays are a model's keyword inputs."""
+def load_arrays(path: Path) -> Array | dict[str, Array]:
+    """The array in a `.npy` file, or the named ones in a `.npz` or MATLAB file."""
+    if not path.is_file():
+        raise HaltwiseError(
+            f"Expected an array file, but {path} {'is a folder' if path.exists() else 'does not exist'}."
+        )
+    if path.suffix.lower() == ".mat":
+        return _load_matlab(path)
     try:
         loaded = np.load(path, mmap_mode="c", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
-            return loaded, None
+            return loaded
         with loaded:
-            arrays = dict(loaded)
+            return dict(loaded)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise HaltwiseError(
             f"Expected plain arrays in {path}, but it is damaged or holds pickled objects, which are never loaded. "
             f"Save arrays of numbers with numpy.savez. ({first_line(error).split('. ')[0]})"
         ) from error
+
+
+def _load_matlab(path: Path) -> dict[str, Array]:
+    from scipy.io import loadmat
+
+    try:
+        return {name: value for name, value in loadmat(path).items() if not name.startswith("__")}
+    except Exception as error:  # A damaged file raises almost any kind.
+        raise HaltwiseError(
+            f"Expected a MATLAB file up to version 7 in {path}, but could not read it ({first_line(error)}). "
+            "Save it with save(..., '-v7')."
+        ) from error
+
+
+def read_numpy(path: Path, label: str | None = None) -> tuple[Array | dict[str, Array], Array | None]:
+    """The inputs and labels in a `.npy` or `.npz` file. Several input arrays are a model's keyword inputs."""
+    if isinstance(arrays := load_arrays(path), np.ndarray):
+        return arrays, None
     names = ", ".join(arrays) or "nothing"
     if any(re.search(r"(^|_)(train|val|test)(_|$)", key.lower()) for key in arrays) and len(arrays) > 2:
         raise HaltwiseError(f"Expected one split in {path}, but it holds {names}. Save each split as x and y.")

@@ -37,6 +37,11 @@ class Saved:
         return {key.removeprefix(prefix): value for key, value in self.tensors.items() if key.startswith(prefix)}
 
 
+def flatten(parts: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """The tensors of all `parts`, under names from which `Saved.part` finds them again."""
+    return {f"{part}.{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
+
+
 def check_writable(folder: Path) -> None:
     """Refuse a destination that holds somebody else's files, or that cannot be written."""
     if folder.is_dir() and any(folder.iterdir()) and not any((folder / name).exists() for name in (MANIFEST, LOCK)):
@@ -58,7 +63,10 @@ def claim(folder: Path) -> None:
 
 
 def write(
-    folder: Path, settings: Mapping[str, Any], tensors: Mapping[str, Tensor], write_more: Callable[[Path], None]
+    folder: Path,
+    settings: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    write_more: Callable[[Path], None] | None = None,
 ) -> None:
     """Save a model. Until the last step, a model already in `folder` is untouched."""
     claim(folder)
@@ -71,7 +79,8 @@ def write(
                 {key: value.detach().cpu().contiguous().clone() for key, value in tensors.items()}, payload / WEIGHTS
             )
             shutil.copymode(folder / LOCK, payload / WEIGHTS)
-            write_more(payload)
+            if write_more:
+                write_more(payload)
             files = {
                 path.relative_to(payload).as_posix(): _digest(path) for path in payload.rglob("*") if path.is_file()
             }

@@ -60,28 +60,47 @@ class Plan:
     def settings(self) -> dict[str, Any]:
         """Everything but the `weights`, ready for JSON."""
         plain = ("reference", "truncation", "costs", "batch_size", "speedup", "exit_shares")
+        rules = self._rules()
+        chosen, *ladder = (_settings(rule) | {"weights": _owner(rule, rules)} for rule in rules)
         return {
             "verdict": self.verdict,
-            **_settings(Rule(self.kept, self.policy)),
+            **chosen,
             "certificate": asdict(self.certificate),
             "plan": {field: getattr(self, field) for field in plain},
-            "ladder": [_settings(rule) for rule in self.ladder],
+            "ladder": ladder,
         }
 
     def weights(self) -> dict[str, Tensor]:
-        return _policies([self.policy, *(rule.policy for rule in self.ladder)]).state_dict()
+        """Those of each policy, once: a ladder is mostly one policy at many thresholds."""
+        rules = self._rules()
+        return nn.ModuleDict({str(k): rules[k].policy for k in {_owner(rule, rules) for rule in rules}}).state_dict()
 
     @classmethod
     def restore(cls, settings: Mapping[str, Any], weights: Mapping[str, Tensor], features: int) -> "Plan":
         """The plan that gave `settings` and `weights`. Its policies read `features` numbers per row."""
-        rule, *ladder = rules = [_rule(each, features) for each in (settings, *settings["ladder"])]
-        _policies([each.policy for each in rules]).eval().requires_grad_(False).load_state_dict(weights)
+        rules: list[Rule] = []
+        for each in (settings, *settings["ladder"]):
+            rule, owner = _rule(each, features), f"{each['weights']}."
+            own = {name.removeprefix(owner): value for name, value in weights.items() if name.startswith(owner)}
+            rule.policy.eval().requires_grad_(False).load_state_dict(own, assign=True)
+            rules.append(rule)
         certificate = Certificate(**{**settings["certificate"], "caveats": tuple(settings["certificate"]["caveats"])})
-        return cls(None if settings["verdict"] == "keep" else rule, certificate, ladder=ladder, **settings["plan"])
+        return cls(
+            None if settings["verdict"] == "keep" else rules[0], certificate, ladder=rules[1:], **settings["plan"]
+        )
+
+    def _rules(self) -> list[Rule]:
+        return [Rule(self.kept, self.policy), *self.ladder]
 
 
-def _policies(policies: Sequence[Policy]) -> nn.Module:
-    return nn.ModuleDict({"chosen": policies[0], "ladder": nn.ModuleList(policies[1:])})
+def _owner(rule: Rule, rules: Sequence[Rule]) -> int:
+    """The first of `rules` whose policy has the very same weights."""
+
+    def places(policy: Policy) -> list[int]:
+        return [weight.data_ptr() for weight in policy.state_dict().values()]
+
+    own = places(rule.policy)
+    return next(k for k, other in enumerate(rules) if places(other.policy) == own)
 
 
 def _settings(rule: Rule) -> dict[str, Any]:

@@ -11,14 +11,14 @@ from haltwise.backbone.attached import Attached
 from haltwise.backbone.calling import Inputs
 from haltwise.core.errors import HaltwiseError, require, suggest
 from haltwise.core.running import Policy, Result, run
-from haltwise.core.staged import State, Subset
+from haltwise.core.staged import Staged, State, Subset
 from haltwise.deploy.bulk import Pooled
 from haltwise.deploy.pricing import measure_prices
 from haltwise.deploy.timing import clock
 from haltwise.stopping.ranking import Prices
 from haltwise.training.learner import PRECISIONS
 
-Runner = Callable[[Inputs], Result]
+Runner = Callable[[Any], Result]
 
 
 class Runtime(Protocol):
@@ -83,7 +83,7 @@ class Torch:
             runner(batch)
         return metered.seconds / (clock(self.device) - start)
 
-    def prices(self, model: Attached, batches: Sequence[Inputs], batch_size: int, policies: Sequence[Policy]) -> Prices:
+    def prices(self, model: Staged, batches: Sequence[Any], batch_size: int, policies: Sequence[Policy]) -> Prices:
         with self.autocast():
             return measure_prices(model, batches, batch_size, [each.to(self.device) for each in policies], self.device)
 

@@ -12,7 +12,7 @@ from haltwise.core.errors import HaltwiseError, suggest
 from haltwise.deploy.timing import hardware
 from haltwise.experiments.workspace import Workspace
 
-EXPERIMENTS = {"dsn-depth": "dsn_depth", "optimal-stopping": "optimal_stopping"}
+EXPERIMENTS = {"dsn-depth": "dsn_depth", "optimal-stopping": "optimal_stopping", "sparse": "sparse"}
 PRESETS = ("smoke", "cpu", "paper")
 
 

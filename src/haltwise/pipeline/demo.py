@@ -8,9 +8,9 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from haltwise.backbone.attached import attach
 from haltwise.core.progress import log
+from haltwise.deploy.fitted import Fitted
 from haltwise.deploy.folder import check_writable
 from haltwise.pipeline.verbs import evaluate, fit
-from haltwise.tasks.classify.classifier import Classifier
 from haltwise.tasks.classify.networks import DemoCNN
 from haltwise.training.losses import cross_entropy
 from haltwise.training.methods import train_exits
@@ -21,7 +21,7 @@ IMAGES = Path(__file__).with_name("fashion_mnist")
 LEARNING_RATE = 4e-3
 
 
-def run_demo(out: Path | None, samples: int | None = None, epochs: float = 6) -> Classifier:
+def run_demo(out: Path | None, samples: int | None = None, epochs: float = 6) -> Fitted:
     """`samples` limits each of the training, calibration and test sets."""
     if out:
         check_writable(out)

@@ -22,6 +22,7 @@ Losses = NDArray[np.float64]
 
 #: The share of its wealth that a bet may lose, and the most samples that advice ever asks for.
 MAX_STAKE, MAX_SAMPLES = 0.9, 1_000_000
+DECIBEL_GAP = "gap in dB (capped at 1 per sample)"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Certificate:
     advice: str = ""
     #: Reasons, known when it was issued, to doubt that the calibration data stand for future data.
     caveats: tuple[str, ...] = ()
+    #: `risk`, had no sample's loss been capped. Nothing is promised about it.
+    uncapped_risk: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,9 @@ class Budget:
 
     def __post_init__(self) -> None:
         if not 0 < self.tolerance < self.bound:
+            unit = "in dB" if self.loss == DECIBEL_GAP else "a fraction: 0.01 is one point of accuracy"
             raise HaltwiseError(
-                f"Expected a tolerance above 0 and below {self.bound:g}, but got {self.tolerance:g}. "
-                "It is a fraction: 0.01 is one point of accuracy."
+                f"Expected a tolerance above 0 and below {self.bound:g}, but got {self.tolerance:g}. It is {unit}."
             )
         if not 0 < self.confidence < 1:
             raise HaltwiseError(f"Expected a confidence above 0 and below 1, such as 0.9, but got {self.confidence:g}.")
@@ -73,6 +76,12 @@ class Budget:
         """With fewer, not even a rule that loses nothing can pass."""
         plenty = math.ceil(min(20 - 20 * math.log(1 - self.confidence) * self.bound / self.tolerance, MAX_SAMPLES))
         return bisect_left(range(plenty), True, lo=1, key=lambda samples: self.passes(np.zeros(samples)))
+
+    def too_few(self, samples: int) -> str:
+        return (
+            f"{samples} calibration samples cannot certify a tolerance of {self.tolerance:g}: that takes at least "
+            f"{self.fewest_samples:,} (a third of the data, unless --calibration gives them)."
+        )
 
     def test(self, candidates: Iterable[ArrayLike], samples: int, seed: int = 0) -> tuple[list[Losses], str]:
         """The losses of the candidates that pass before the first failure, and advice if none does."""
@@ -92,7 +101,8 @@ class Budget:
     def certificate(self, losses: Losses | None, samples: int, seed: int, advice: str = "") -> Certificate:
         """For the chosen candidate's `losses`, or for none having been chosen."""
         risk = 0.0 if losses is None else float(losses.mean())
-        return Certificate(losses is not None, self.loss, self.tolerance, self.confidence, samples, risk, seed, advice)
+        promise = (self.loss, self.tolerance, self.confidence)
+        return Certificate(losses is not None, *promise, samples, risk, seed, advice, uncapped_risk=risk)
 
     def _advice(self, safest: Losses) -> str:
         chance = np.random.default_rng(0)
@@ -153,9 +163,10 @@ def certify(
             f"Expected one reference loss per sample, ({len(trace)},), but got {tuple(baseline.shape)}."
         )
     exits = [trace.replay(policy) for policy in policies]
-    gaps = ((trace.loss_at(at).double() - baseline.double()).clamp(max=bound).cpu() for at in exits)
-    passed, advice = budget.test((gap.numpy() for gap in gaps), len(trace), seed)
+    gaps = [(trace.loss_at(at).double() - baseline.double()).cpu().numpy() for at in exits]
+    passed, advice = budget.test((gap.clip(max=bound) for gap in gaps), len(trace), seed)
     if not passed:
         return None, budget.certificate(None, len(trace), seed, advice)
     best = min(range(len(passed)), key=lambda k: float(trace.costs[exits[k]].mean()))
-    return policies[best], budget.certificate(passed[best], len(trace), seed)
+    certificate = budget.certificate(passed[best], len(trace), seed)
+    return policies[best], replace(certificate, uncapped_risk=float(gaps[best].mean()))

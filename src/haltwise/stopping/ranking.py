@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -66,7 +67,7 @@ class Prices:
         for k, exit in enumerate(kept):
             curve = self.stages[kept[k - 1] + 1 if k else 0 : exit + 1].sum(0) + self.heads[exit]
             if exit != kept[-1]:
-                curve = curve + self.policies.get(policy, self.policies[CostAware]) + self.leaving[exit]
+                curve = curve + self.policies[policy if policy in self.policies else CostAware] + self.leaving[exit]
             # A stage that one row reaches costs far more than that row's share, and one that none reaches nothing.
             runs = 1 - (1 - reaching[..., k]) ** batch
             total += runs * np.interp(batch * reaching[..., k] / np.maximum(runs, 1e-12), self.rows, curve)
@@ -100,11 +101,28 @@ def shortlist(
     elsewhere, compete with those that the search finds.
     """
     search = _Search(trace, prices, budget, samples)
-    fixed = [search.fixed(exit) for exit in range(trace.exits)]
-    families = [[c for rule in more for c in search.candidates(rule.kept, [rule.policy], rule.replay(trace)[0][None])]]
+    families = [search.given(more)]
     for kept in sorted({search.best_exits(thrift * reference_seconds / budget.tolerance) for thrift in THRIFT}):
         if len(kept) > 1:
             families += search.families(kept)
+    return _best_ladder(search, families, reference_seconds)
+
+
+def rank(
+    trace: Trace,
+    prices: Prices,
+    budget: Budget,
+    samples: int,
+    reference_seconds: float,
+    families: Sequence[Sequence[Rule]],
+) -> list[Candidate]:
+    """Like `shortlist`, for features of any kind: the fixed exits and the most promising of the given `families`."""
+    search = _Search(trace, prices, budget, samples)
+    return _best_ladder(search, [[], *map(search.given, families)], reference_seconds)
+
+
+def _best_ladder(search: "_Search", families: Sequence[list[Candidate]], reference_seconds: float) -> list[Candidate]:
+    fixed = [search.fixed(exit) for exit in range(search.trace.exits)]
     # One policy at ever bolder thresholds errs on nested sets of samples, so bad luck rarely ends its list early.
     ladders = [_ladder([*fixed, *family], reference_seconds) for family in families]
     return min(ladders, key=lambda ladder: _expected_seconds(ladder, reference_seconds))
@@ -137,7 +155,14 @@ def _expected_seconds(ladder: Sequence[Candidate], reference_seconds: float) -> 
 class _Search:
     def __init__(self, trace: Trace, prices: Prices, budget: Budget, samples: int) -> None:
         self.trace, self.prices, self.budget, self.samples = trace, prices, budget, samples
-        self.confidence = torch.stack([top_probability(logits) for logits in trace.features], 1).nan_to_num(0)
+
+    @cached_property
+    def confidence(self) -> Tensor:
+        return torch.stack([top_probability(logits) for logits in self.trace.features], 1).nan_to_num(0)
+
+    def given(self, rules: Sequence[Rule]) -> list[Candidate]:
+        exits = (rule.replay(self.trace)[0][None] for rule in rules)
+        return [c for rule, at in zip(rules, exits, strict=True) for c in self.candidates(rule.kept, [rule.policy], at)]
 
     def fixed(self, exit: int) -> Candidate:
         margin = self._margins(self.trace.losses[None, :, exit])[0]

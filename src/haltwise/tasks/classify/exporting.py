@@ -117,7 +117,7 @@ def _check(file: Session, runtime: Onnx, classifier: Classifier) -> None:
     """Every exit's scores against PyTorch's, and the file's choice among them against the policy's."""
     model, policy = classifier.adaptive()
     unrolled = Session(runtime.graph(model).unrolled())
-    batch: Inputs = synthetic(classifier.attached, classifier.probe, rows=24)
+    batch: Inputs = synthetic(classifier.exiting, classifier.probe, rows=24)
     scores, (output, exits) = torch.stack(unrolled(batch)), file(batch)
     # An int8 file is not meant to equal PyTorch, and has its own certificate; rounding also moves its scores more.
     exact, rounding = (scores, 50 * ROUNDING) if runtime.calibration else (torch.stack(model(batch)), ROUNDING)

@@ -3,6 +3,7 @@
 from haltwise.backbone.calling import Inputs
 from haltwise.core.staged import Subset
 from haltwise.data.samples import Samples
+from haltwise.deploy.choosing import Race
 from haltwise.deploy.runtimes import Runner
 from haltwise.deploy.timing import race
 from haltwise.stopping.rules import Fixed
@@ -11,7 +12,12 @@ from haltwise.tasks.classify.classifier import Classifier
 MIN_BATCHES, MAX_BYTES = 2, 2**29
 
 
-def reference_runner(classifier: Classifier, samples: Samples, batch_size: int) -> Runner:
+def set_up_race(classifier: Classifier, samples: Samples, seconds: float, batch_size: int) -> Race:
+    reference = _reference_runner(classifier, samples, batch_size)
+    return reference, _batches_to_time(classifier, reference, samples, batch_size, seconds)
+
+
+def _reference_runner(classifier: Classifier, samples: Samples, batch_size: int) -> Runner:
     """In torch, the faster of the reference's exported stages and its own code, which may have fast paths."""
     staged = classifier.runner(full=True)
     if classifier.runtime.name != "torch" or classifier.original.obstacle:
@@ -22,7 +28,7 @@ def reference_runner(classifier: Classifier, samples: Samples, batch_size: int) 
     return min(times, key=lambda runner: sum(times[runner]))
 
 
-def batches_to_time(
+def _batches_to_time(
     classifier: Classifier, reference: Runner, samples: Samples, batch_size: int, seconds: float
 ) -> list[Inputs]:
     """All `samples`, or a random part of them that takes the reference about `seconds`."""

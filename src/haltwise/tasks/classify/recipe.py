@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import torch
@@ -14,18 +15,20 @@ from haltwise.backbone.heads import Head
 from haltwise.core.errors import warn
 from haltwise.core.progress import log
 from haltwise.core.staged import Subset
+from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
+from haltwise.deploy.choosing import certify_and_time
 from haltwise.deploy.folder import WORK, claim, fingerprint
 from haltwise.deploy.plan import Plan
 from haltwise.deploy.runtimes import Torch, choose_runtime
 from haltwise.stopping.policies import Confidence, CostAware, Entropy, Patience
 from haltwise.stopping.ranking import Rule, best_truncation, shortlist
-from haltwise.tasks.classify.choosing import certify_and_time
 from haltwise.tasks.classify.classifier import Classifier
 from haltwise.tasks.classify.feed import answer
 from haltwise.tasks.classify.options import Options
 from haltwise.tasks.classify.preparing import Prepared, prepare
 from haltwise.tasks.classify.probes import Lessons, Probed, fit_heads, folds
+from haltwise.tasks.classify.racing import set_up_race
 from haltwise.tasks.classify.sources import Source
 from haltwise.tasks.classify.splitting import digests, set_aside
 from haltwise.tasks.classify.tracing import collect, compute_features, trace_against
@@ -38,6 +41,7 @@ MAY_HAVE_SEEN = (
 )
 #: An earlier exit replaces a new final head as the reference only if it is better by this many standard errors.
 CLEARLY = 2.5
+TIMING_SECONDS = 4.0
 
 
 def fit_classifier(
@@ -93,9 +97,29 @@ def fit_classifier(
     candidates = shortlist(tuning, prices, budget, len(calibration), prices.fixed(reference), more)
     plan = replace(plan, ladder=[candidate.rule for candidate in candidates])
     draft = Classifier(
-        source, original, attached, classes, feed, plan, runtime, options.precision, prepared.probe, digests(training)
+        source=source,
+        original=original,
+        exiting=attached,
+        classes=classes,
+        feed=feed,
+        plan=plan,
+        runtime=runtime,
+        precision=options.precision,
+        probe=prepared.probe,
+        trained_on=digests(training),
     )
-    return certify_and_time(draft, calibration, budget, team)
+    race = partial(set_up_race, draft, calibration, TIMING_SECONDS, options.batch_size)
+    return certify_and_time(draft, budget, partial(_calibration_trace, draft, calibration), race, team)
+
+
+def _calibration_trace(draft: Classifier, calibration: Samples) -> Trace:
+    last = draft.plan.reference
+    with Torch(draft.device, draft.precision).autocast():
+        logits = collect(Subset(draft.exiting, range(last + 1)), draft.feed, calibration, "Calibrating")
+        same = draft.exiting is draft.original
+        [reference] = logits[-1:] if same else collect(draft.cut_at(last)[0], draft.feed, calibration, "Calibrating")
+    labels = None if calibration.labels is None else draft.classes.indices(calibration.labels)
+    return trace_against(reference, logits, labels, draft.plan.costs)
 
 
 def _train_heads(prepared: Prepared, training: Samples, labels: Tensor | None, seed: int) -> Probed:

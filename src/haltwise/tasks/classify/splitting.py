@@ -41,7 +41,7 @@ def set_aside(
             f"{budget.tolerance:g} takes {budget.fewest_samples:,} to calibrate on, a third of the data."
         )
     if len(calibration) < budget.fewest_samples:
-        warn(too_few(len(calibration), budget))
+        warn(budget.too_few(len(calibration)))
     return data.take(training), calibration
 
 
@@ -58,13 +58,6 @@ def digests(samples: Samples) -> Tensor:
     """A number (samples,) for each input's content."""
     keys = samples.keys()
     return torch.tensor([int.from_bytes(key[:8], signed=True) for key in keys])
-
-
-def too_few(samples: int, budget: Budget) -> str:
-    return (
-        f"{samples} calibration samples cannot certify a tolerance of {budget.tolerance:g}: that takes at least "
-        f"{budget.fewest_samples:,} (a third of the data, unless --calibration gives them)."
-    )
 
 
 def _related(keys: Iterable[Hashable], seed: int) -> list[list[int]]:

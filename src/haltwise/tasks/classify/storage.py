@@ -22,7 +22,7 @@ from haltwise.tasks.classify.preparing import attach_classifier
 from haltwise.tasks.classify.sources import Source, open_model, reopen_model
 from haltwise.tasks.classify.tuning import trainable_copy
 
-TASK, PREPROCESSOR = "classify", "preprocessor"
+PREPROCESSOR = "preprocessor"
 #: How far the probe's outputs may move, as they do between a CPU and a GPU.
 ROUNDING = 0.02
 
@@ -32,7 +32,7 @@ def save(classifier: Classifier, folder: Path) -> None:
     fingerprint = folders.fingerprint(source.model)
     name = source.name if not source.copied or _can_be_fetched(source, fingerprint) else None
     settings = {
-        "task": TASK,
+        "task": classifier.task,
         "base": {
             "name": name,
             "revision": source.revision,
@@ -51,14 +51,13 @@ def save(classifier: Classifier, folder: Path) -> None:
     parts = {
         "base": source.model.state_dict() if source.name in BUILT_IN else {},
         "heads": original.heads.state_dict(),
-        "tuned": {} if classifier.attached is original else classifier.attached.state_dict(),
+        "tuned": {} if classifier.exiting is original else classifier.exiting.state_dict(),
         "policy": classifier.plan.weights(),
         "probe": classifier.probe,
         "training": {"digests": classifier.trained_on},
-        "expected": {"outputs": _outputs(classifier.attached, classifier.probe)},
+        "expected": {"outputs": _outputs(classifier.exiting, classifier.probe)},
     }
-    tensors = {f"{part}.{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
-    folders.write(folder, settings, tensors, lambda payload: encoder.write(payload / PREPROCESSOR))
+    folders.write(folder, settings, folders.flatten(parts), lambda payload: encoder.write(payload / PREPROCESSOR))
 
 
 def _can_be_fetched(source: Source, fingerprint: str) -> bool:
@@ -73,7 +72,7 @@ def _can_be_fetched(source: Source, fingerprint: str) -> bool:
 
 
 def restore(
-    saved: folders.Saved, model: nn.Module | str | Path | None, device: torch.device, runtime: str | None
+    saved: folders.Saved, device: torch.device, model: nn.Module | str | Path | None = None, runtime: str | None = None
 ) -> Classifier:
     settings = saved.settings
     source = _base_model(saved, model)
@@ -100,9 +99,18 @@ def restore(
             f"{settings['base']['class']} has the saved weights but gives other outputs than when it was saved, so the "
             "certificate does not hold. Use the model's code and library version of that time, or fit again."
         )
-    served = choose_runtime(runtime or settings["runtime"], probe, device, settings["precision"])
-    trained_on = saved.tensors["training.digests"]
-    return Classifier(source, original, attached, classes, feed, plan, served, settings["precision"], probe, trained_on)
+    return Classifier(
+        source=source,
+        original=original,
+        exiting=attached,
+        classes=classes,
+        feed=feed,
+        plan=plan,
+        runtime=choose_runtime(runtime or settings["runtime"], probe, device, settings["precision"]),
+        precision=settings["precision"],
+        probe=probe,
+        trained_on=saved.tensors["training.digests"],
+    )
 
 
 def _base_model(saved: folders.Saved, model: nn.Module | str | Path | None) -> Source:

@@ -21,11 +21,11 @@ def predict_file(
     model: Classifier,
     source: Path,
     out: Path | None,
+    inline: bool,
     *,
     full: bool = False,
     batch_size: int | None = None,
     text: Sequence[str] = (),
-    inline: bool = False,
 ) -> dict[str, Any]:
     """Write the table to `out`. Without one it goes to standard output or, if `inline`, into the summary returned.
 

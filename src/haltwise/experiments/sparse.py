@@ -1,0 +1,229 @@
+"""Sparse recovery as in Learning to Stop: ISTA, FISTA, LISTA, LISTA-stop with its ablations, and VAMP."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import CosineAnnealingLR
+
+from haltwise.core.progress import log
+from haltwise.core.running import run as run_staged
+from haltwise.core.staged import Staged, Subset, unroll
+from haltwise.core.trace import Trace
+from haltwise.experiments.sparse_tables import SNRS, Scores, plot
+from haltwise.experiments.workspace import Table, Workspace
+from haltwise.stopping.learned import LearnedPolicy
+from haltwise.tasks.sparse.classical import Ista, on_support
+from haltwise.tasks.sparse.examples import Examples
+from haltwise.tasks.sparse.lista import DenseLista, Lista
+from haltwise.tasks.sparse.problems import measure, paper_matrix, paper_signals
+from haltwise.tasks.sparse.recipe import Options, Pairs, fit_solver, record
+from haltwise.tasks.sparse.sensing import Sensing
+from haltwise.training.losses import squared_error
+from haltwise.training.methods import prune, train_exits, train_jointly, train_policy
+from haltwise.training.objectives import BestExit, FinalOnly, Joint, MeanOverExits, Objective, Oracle, ReverseKL
+from haltwise.training.recipe import Recipe
+from haltwise.training.seeding import reseed
+
+PUBLISHED: Table = {
+    row: dict(zip(("mixed", "20", "30", "40"), figures, strict=True))
+    for row, figures in {
+        "ista-20": (-9.17, -9.12, -9.24, -9.16),
+        "ista-100": (-14.66, -13.99, -14.99, -15.07),
+        "fista-20": (-11.12, -10.98, -11.19, -11.19),
+        "fista-100": (-18.96, -16.75, -20.46, -20.97),
+        "lista": (-17.53, -16.53, -18.07, -18.20),
+        "lista-stop": (-22.41, -20.29, -23.90, -24.21),
+        "lista-stop-aevb": (-21.92, -19.92, -23.27, -23.58),
+        "lista-stop-tuned": (-22.78, -20.59, -24.29, -24.73),
+    }.items()
+}
+#: Steps, penalty, curvature and momentum, as the authors tuned them.
+CLASSICAL = {
+    "ista-20": (20, 0.2, 2.7, False),
+    "ista-100": (100, 0.11, 3.0, False),
+    "fista-20": (20, 0.21, 4.0, True),
+    "fista-100": (100, 0.05, 4.5, True),
+}
+BETA = 0.28
+error = partial(squared_error, summed=True)
+
+
+@dataclass(frozen=True)
+class Preset:
+    shape: tuple[int, int]
+    layers: int
+    samples: int
+    #: For every network, so that all rows have one budget; for Stage II; and for Stage III.
+    network: Recipe
+    policy: Recipe
+    joint: Recipe
+    vamp_epochs: float
+
+
+def _brisk(steps: int, batch_size: int, lr: float) -> Recipe:
+    return Recipe(steps=steps, batch_size=batch_size, lr=lr, schedule=CosineAnnealingLR, clip=1.0, every=-(-steps // 5))
+
+
+def _published(steps: int, batch_size: int, lr: float, every: int) -> Recipe:
+    adam = partial(torch.optim.Adam, weight_decay=1e-4)
+    return Recipe(steps=steps, batch_size=batch_size, lr=lr, optimizer=adam, every=every)
+
+
+PRESETS = {
+    "smoke": Preset((20, 40), 4, 90, _brisk(2, 12, 0.03), _brisk(2, 12, 3e-3), _brisk(1, 12, 1e-3), 0.05),
+    "cpu": Preset((250, 500), 20, 3000, _brisk(1200, 48, 0.06), _brisk(400, 96, 3e-3), _brisk(300, 96, 2e-3), 5),
+    # The authors' code has no Stage III for this task, so its recipe is ours.
+    "paper": Preset(
+        (250, 500),
+        20,
+        3000,
+        _published(50_000, 1024, 1e-4, 25),
+        _published(40_000, 256, 1e-3, 10),
+        _published(5_000, 1024, 1e-5, 25),
+        30,
+    ),
+}
+
+
+def run(workspace: Workspace) -> Table:
+    lab = _Lab(workspace)
+    parts: dict[str, Callable[[Path], dict[str, Any]]] = {
+        "classical": lab.classical,
+        "lista": partial(lab.control, "lista", MeanOverExits()),
+        "lista-last": partial(lab.control, "lista-last", FinalOnly()),
+        "lista-stop": lab.stages,
+        "lista-stop-aevb": lab.aevb,
+        "vamp": lab.vamp,
+    }
+    rows = {name: row for key, part in parts.items() for name, row in workspace.once(key, part).items()}
+    for name, row in rows.items():
+        if row["figures"].get("gain", 1) <= 0:
+            log.info("%s does not beat the fixed depth of equal mean cost.", name)
+    if workspace.team.leads:
+        plot(rows, workspace.out / "sparse.png")
+    return {name: row["figures"] for name, row in rows.items()}
+
+
+class _Lab:
+    """One matrix with its validation and test problems. Each public method gives some rows of the table."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.preset, self.team, self.dense = PRESETS[workspace.preset], workspace.team, workspace.preset == "paper"
+        reseed("sparse")
+        self.matrix = paper_matrix(*self.preset.shape)
+        self.validation, self.test = (self._placed(self._draw(self.preset.samples)) for _ in range(2))
+        self.scores = Scores(self.test[1].square().sum(1).cpu())
+
+    def classical(self, _: Path) -> dict[str, Any]:
+        solvers = {name: Ista(self.matrix.to(self.team.device), *settings) for name, settings in CLASSICAL.items()}
+        rows = {name: self.scores.fixed(self._errors(solver), -1) for name, solver in solvers.items()}
+        b, x = (part.cpu() for part in self.test)
+        return rows | {"support-oracle": {"figures": self.scores.figures(error(on_support(self.matrix, b, x), x))}}
+
+    def control(self, name: str, objective: Objective, folder: Path) -> dict[str, Any]:
+        network = self._trained(objective, lambda losses: losses[:, -1], folder)
+        return {name: self.scores.fixed(self._errors(network), -1)}
+
+    def stages(self, folder: Path) -> dict[str, Any]:
+        network = self._trained(Oracle(BETA), lambda losses: losses.amin(1), folder / "one")
+        trace, errors = self._trace(network), self._errors(network)
+        rows = {
+            "lista-stop-fixed": self.scores.fixed(errors, int(trace.losses.mean(0).argmin())),
+            "lista-stop-hindsight": self.scores.stopped(errors, errors.argmin(1)),
+        }
+        pruned, trace = prune(network, trace, BETA)
+        for name, objective in (("lista-stop-reverse-kl", ReverseKL(BETA)), ("lista-stop", BestExit(BETA))):
+            policy, recipe = self._policy(trace), self.preset.policy
+            validate = partial(self._expected_error, policy, lambda: trace)
+            train_policy(
+                pruned, policy, objective, error, self._data(recipe), recipe, validate=validate, folder=folder / name
+            )
+            rows |= self._stopping(name, pruned, policy)
+        return rows | self._jointly(
+            "lista-stop-tuned", pruned, policy, replace(self.preset.joint, seed=1), folder / "three"
+        )
+
+    def aevb(self, folder: Path) -> dict[str, Any]:
+        whole = Subset(self._network(), range(self.preset.layers))
+        return self._jointly("lista-stop-aevb", whole, self._policy(self._trace(whole)), self.preset.network, folder)
+
+    def vamp(self, _: Path) -> dict[str, Any]:
+        """Exactly `haltwise fit vamp`, at its default tolerance."""
+        reseed("vamp")
+        examples = Examples(self.matrix, paper_signals(3 * self.preset.samples, self.matrix.shape[1]), None)
+        options = Options(snr=SNRS, steps=self.preset.layers, epochs=self.preset.vamp_epochs, batch_size=256)
+        solver = fit_solver("vamp", examples, None, options, self.team)
+        errors = self._errors(solver.original)
+        exits = solver.predict(self.test[0]).steps.cpu() - 1
+        return {"vamp": self.scores.fixed(errors, -1), **self.scores.beside_equal_cost("vamp-stop", errors, exits)}
+
+    def _trained(self, objective: Objective, judged: Callable[[Tensor], Tensor], folder: Path) -> Staged:
+        network, recipe = self._network(), self.preset.network
+
+        def validate() -> Tensor:
+            return judged(record(network, self.validation, error).losses).mean()
+
+        train_exits(network, objective, error, self._data(recipe), recipe, validate=validate, folder=folder)
+        return network
+
+    def _jointly(self, name: str, model: Subset, policy: LearnedPolicy, recipe: Recipe, folder: Path) -> dict[str, Any]:
+        validate = partial(self._expected_error, policy, lambda: self._trace(model))
+        settings: dict[str, Any] = {"detach_features": True, "validate": validate, "folder": folder}
+        train_jointly(model, policy, Joint(BETA), error, self._data(recipe), recipe, **settings)
+        return self._stopping(name, model, policy)
+
+    def _stopping(self, name: str, model: Subset, policy: LearnedPolicy) -> dict[str, Any]:
+        """A real stop, by the paper's draw or by the rule that does better on validation data."""
+        trace, rules = self._trace(model), ("draw",) if self.dense else ("draw", "threshold", "cumulative")
+        chosen = min(map(policy.using, rules), key=lambda each: float(trace.loss_at(trace.replay(each)).mean()))  # type: ignore[arg-type]
+        exits = run_staged(model, chosen, self.test[0]).exit.cpu()
+        return self.scores.beside_equal_cost(name, self._errors(model.model), torch.tensor(model.kept)[exits])
+
+    def _expected_error(self, policy: LearnedPolicy, traced: Callable[[], Trace]) -> Tensor:
+        trace = traced()
+        return (policy.log_stop_time(trace.features).exp() * trace.losses).sum(1).mean()
+
+    def _network(self) -> Staged:
+        layers = self.preset.layers
+        network = DenseLista(self.matrix, layers) if self.dense else Lista(Sensing.of(self.matrix), layers, False)
+        return network.to(self.team.device)
+
+    def _policy(self, trace: Trace) -> LearnedPolicy:
+        reseed("policy")
+        policy = published_policy(trace) if self.dense else LearnedPolicy.for_trace(trace, width=32)
+        return policy.to(self.team.device)
+
+    def _trace(self, model: Staged) -> Trace:
+        trace, device = record(model, self.validation, error), self.team.device
+        return Trace(trace.losses.to(device), [seen.to(device) for seen in trace.features], trace.costs)
+
+    @torch.no_grad()
+    def _errors(self, model: Staged) -> Tensor:
+        """Each test problem's squared error (samples, exits)."""
+        b, x = self.test
+        return torch.stack([error(output, x) for output, _ in unroll(model, b)], 1).cpu()
+
+    def _data(self, recipe: Recipe) -> Callable[[int], Pairs]:
+        return lambda _: self._draw(recipe.batch_size)
+
+    def _draw(self, rows: int) -> Pairs:
+        signals = paper_signals(rows, self.matrix.shape[1])
+        return measure(self.matrix, signals, SNRS), signals
+
+    def _placed(self, pairs: Pairs) -> Pairs:
+        return pairs[0].to(self.team.device), pairs[1].to(self.team.device)
+
+
+def published_policy(trace: Trace) -> LearnedPolicy:
+    """One perceptron for all exits, which is told where it is."""
+    layers = [nn.Linear(a, b) for a, b in pairwise([trace.features[0].shape[1] + 2, 256, 128, 16, 1])]
+    for layer in layers:
+        nn.init.xavier_uniform_(layer.weight)
+        nn.init.zeros_(layer.bias)
+    return LearnedPolicy(nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))[:-1], position=True)

@@ -1,0 +1,75 @@
+"""The verbs, for classifiers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from haltwise.core.errors import HaltwiseError
+from haltwise.data.reading import read_samples
+from haltwise.data.samples import Need, Samples
+from haltwise.deploy.runtimes import check_runtime
+from haltwise.deploy.task import Task
+from haltwise.tasks.classify.classifier import Classifier
+from haltwise.tasks.classify.evaluation import evaluate_classifier
+from haltwise.tasks.classify.options import ACCURACY_DROP, Options
+from haltwise.tasks.classify.predicting import predict_file
+from haltwise.tasks.classify.recipe import fit_classifier
+from haltwise.tasks.classify.sources import open_model
+from haltwise.tasks.classify.storage import restore
+from haltwise.training.team import Team
+
+
+def fit(model: Any, data: Any, calibration: Any, test: Any, options: Options, team: Team) -> tuple[Classifier, Any]:
+    def read(source: Any, labels: Need) -> Samples:
+        return read_samples(source, labels=labels, text=options.text, label=options.label)
+
+    # A file without labels is more often a wrong column than a wish to do without.
+    samples = read(data, "ignored" if options.no_labels else "required" if isinstance(data, str | Path) else "optional")
+    unseen = None if calibration is None else read(calibration, "ignored" if samples.labels is None else "required")
+    held_back = None if test is None else read(test, "optional")
+    fitted = fit_classifier(open_model(model), samples, unseen, held_back, options, team)
+    if held_back is not None and options.no_labels and not fitted.classes.recognise(held_back.labels or ()):
+        held_back = replace(held_back, labels=None)
+    return fitted, held_back
+
+
+def evaluate(
+    model: Classifier,
+    data: Any,
+    batch_sizes: Sequence[int],
+    *,
+    no_labels: bool = False,
+    text: Sequence[str] = (),
+    label: str | None = None,
+) -> dict[str, Any]:
+    if not isinstance(data, Samples):
+        data = read_samples(data, labels="ignored" if no_labels else "optional", text=text, label=label)
+    return evaluate_classifier(model, data, batch_sizes)
+
+
+def export(
+    model: Classifier,
+    path: Path,
+    *,
+    int8: bool = False,
+    calibration: Any = None,
+    text: Sequence[str] = (),
+    label: str | None = None,
+) -> dict[str, Any]:
+    check_runtime("onnx", model.precision)
+    if int8 != (calibration is not None):
+        raise HaltwiseError(
+            "--int8 and --calibration go together: quantising changes the scores, so the file needs data to be "
+            "certified on. Pass both, or neither."
+        )
+    if model.device.type != "cpu":
+        raise HaltwiseError(f"Export runs on the CPU, but the model is on {model.device}. Load it with device='cpu'.")
+    from haltwise.tasks.classify.exporting import export_classifier
+
+    need: Need = "required" if model.certificate.loss == ACCURACY_DROP else "ignored"
+    samples = read_samples(calibration, labels=need, text=text, label=label) if int8 else None
+    return export_classifier(model, path, samples)
+
+
+TASK = Task("a classifier", Options, fit, restore, predict_file, evaluate, export)

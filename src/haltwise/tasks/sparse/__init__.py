@@ -1,0 +1,1 @@
+"""Sparse recovery: find x, mostly zero, from b = A x + noise."""

@@ -1,0 +1,68 @@
+"""Saving a sparse solver, and opening it again. docs/format.md describes what is written."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from haltwise.core.errors import HaltwiseError
+from haltwise.deploy import folder as folders
+from haltwise.deploy.plan import Plan
+from haltwise.deploy.runtimes import Torch
+from haltwise.tasks.sparse.lista import Lista
+from haltwise.tasks.sparse.prior import Prior
+from haltwise.tasks.sparse.sensing import Sensing
+from haltwise.tasks.sparse.solver import Network, Solver
+from haltwise.tasks.sparse.vamp import Vamp
+
+
+def save(solver: Solver, folder: Path) -> None:
+    settings = {
+        "task": solver.task,
+        "solver": "vamp" if isinstance(solver.original, Vamp) else "lista",
+        "steps": solver.original.exits,
+        "snr": solver.snr,
+        "worst": solver.worst.tolist(),
+        "runtime": solver.runtime.name,
+        **solver.plan.settings(),
+    }
+    parts = {
+        "sensing": solver.original.sensing.state_dict(),
+        "solver": _learned(solver.original),
+        "tuned": {} if solver.exiting is solver.original else _learned(solver.exiting),
+        "policy": solver.plan.weights(),
+    }
+    folders.write(folder, settings, folders.flatten(parts))
+
+
+def restore(saved: folders.Saved, device: torch.device) -> Solver:
+    settings, sensing = saved.settings, Sensing(**saved.part("sensing."))
+
+    def network(part: str) -> Network:
+        steps = settings["steps"]
+        made = (
+            Lista(sensing, steps)
+            if settings["solver"] == "lista"
+            else Vamp(sensing, Prior(**saved.part(f"{part}.prior.")), steps)
+        )
+        made.load_state_dict(saved.part(f"{part}.") | sensing.state_dict(prefix="sensing."))
+        return made.eval().requires_grad_(False)
+
+    try:
+        original = network("solver")
+        exiting = network("tuned") if saved.part("tuned.") else original
+        plan = Plan.restore(settings, saved.part("policy."), original.features)
+    except RuntimeError as error:
+        raise HaltwiseError(f"The saved weights do not fit the solver: {' '.join(str(error).split())[:400]}") from error
+    return Solver(
+        original=original.to(device),
+        exiting=exiting.to(device),
+        plan=plan,
+        runtime=Torch(device),
+        snr=settings["snr"],
+        worst=torch.tensor(settings["worst"]),
+    )
+
+
+def _learned(network: Network) -> dict[str, Tensor]:
+    return {name: value for name, value in network.state_dict().items() if not name.startswith("sensing.")}

@@ -1,0 +1,114 @@
+"""The verbs, for sparse solvers."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.io import savemat
+
+from haltwise.core.errors import HaltwiseError
+from haltwise.core.files import replacing
+from haltwise.deploy.evaluation import report, truncated_runner
+from haltwise.deploy.task import Task
+from haltwise.tasks.sparse.examples import Examples, read_examples, read_measurements
+from haltwise.tasks.sparse.problems import decibels, nmse
+from haltwise.tasks.sparse.recipe import Options, fit_solver, noise_levels, set_up_race
+from haltwise.tasks.sparse.solver import Solver
+from haltwise.tasks.sparse.storage import restore
+from haltwise.training.seeding import generators_restored, reseed
+from haltwise.training.team import Team
+
+OUTPUTS = (".npy", ".npz", ".mat")
+
+
+def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, team: Team) -> tuple[Solver, Any]:
+    examples = read_examples(data)
+    unseen, held_back = (
+        None if other is None else read_examples(other, examples.matrix) for other in (calibration, test)
+    )
+    given = [each for each in (examples, unseen, held_back) if each is not None]
+    if options.snr is not None and all(each.b is not None for each in given):
+        raise HaltwiseError("Expected either measurements b or --snr to simulate them, but got both. Leave one out.")
+    for each in given:  # Refused now, if at all.
+        each.take(torch.arange(1)).measured(noise_levels(options.snr))
+    return fit_solver(name, examples, unseen, options, team), held_back
+
+
+def predict_file(
+    solver: Solver, source: Path, out: Path | None, inline: bool, *, full: bool = False, batch_size: int | None = None
+) -> dict[str, Any]:
+    """A `.npy` file gets the signals alone; `.npz` and `.mat` get `x`, `steps` and `doubtful`."""
+    if out and out.suffix.lower() not in OUTPUTS:
+        raise HaltwiseError(f"Expected --out to end in one of {OUTPUTS}, but got {out}. Rename it.")
+    if out and out.exists() and source.exists() and out.samefile(source):
+        raise HaltwiseError(f"Expected a new file for the signals, but {out} is the input. Choose another name.")
+    b, single = read_measurements(source, solver.matrix.cpu())
+    result, leads = solver.predict(b, full=full, batch_size=batch_size), Team.join(solver.device).leads
+    x = result.output.numpy()
+    arrays: dict[str, Any] = {
+        "x": x[0] if single else x,
+        "steps": result.steps.numpy(),
+        "doubtful": result.doubtful.numpy(),
+    }
+    if out and leads:
+        _write(out, arrays)
+    elif leads and not inline:
+        np.savetxt(sys.stdout, x, fmt="%.7g", delimiter=",")
+    rows = max(len(b), 1)
+    return {
+        "samples": len(b),
+        "out": out and str(out),
+        "exit_shares": (result.exit.bincount(minlength=len(solver.plan.kept)) / rows).tolist(),
+        "cost": float(result.cost.sum()) / rows,
+        "mean_steps": int(result.steps.sum()) / rows,
+        "steps": result.steps.tolist(),
+        "doubtful": result.doubtful.nonzero()[:, 0].tolist(),
+    } | ({"rows": np.where(np.isnan(x), np.array(None), x).tolist()} if inline and not out else {})
+
+
+def _write(path: Path, arrays: dict[str, Any]) -> None:
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        match path.suffix.lower():
+            case ".npy":
+                np.save(file, arrays["x"])
+            case ".npz":
+                np.savez(file, **arrays)
+            case _:
+                savemat(file, arrays)
+
+
+def evaluate(
+    solver: Solver, data: Any, batch_sizes: Sequence[int], *, snr: float | Sequence[float] | None = None
+) -> dict[str, Any]:
+    examples = data if isinstance(data, Examples) else read_examples(data, solver.matrix.cpu())
+    if snr is not None and examples.b is not None:
+        raise HaltwiseError("Expected either measurements b or --snr to simulate them, but got both. Leave one out.")
+    with generators_restored(torch.device("cpu")):
+        reseed("evaluation")
+        b, x = examples.measured(noise_levels(snr) or solver.snr)
+    adaptive, reference = solver.predict(b), solver.predict(b, full=True)
+    # A diverged row counts as an answer of zero.
+    ours, full = adaptive.output.nan_to_num(0), reference.output.nan_to_num(0)
+    truncated = full
+    if cut := truncated_runner(solver):
+        truncated = torch.cat([cut(batch.to(solver.device)).output.cpu() for batch in b.split(256)]).nan_to_num(0)
+    gaps = decibels(ours, x) - decibels(full, x)
+    quality = {
+        "metric": "nmse",
+        "adaptive": nmse(ours, x),
+        "reference": nmse(full, x),
+        "truncated": nmse(truncated, x),
+        "changed": float((gaps.abs() > solver.certificate.tolerance).double().mean()),
+        "gap": float(gaps.clamp(max=1).mean()),
+        "uncapped_gap": float(gaps.mean()),
+        "steps": float(adaptive.steps.double().mean()),
+        "doubtful": int(adaptive.doubtful.sum()),
+    }
+    return report(solver, quality, adaptive.exit, cut, batch_sizes, partial(set_up_race, solver, b))
+
+
+TASK = Task("a sparse solver", Options, fit, restore, predict_file, evaluate)

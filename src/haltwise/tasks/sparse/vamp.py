@@ -1,0 +1,108 @@
+"""Vector approximate message passing (Rangan, Schniter and Fletcher), unrolled, for noise of unknown level."""
+
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from haltwise.core.staged import Staged, State
+from haltwise.tasks.sparse.prior import Prior, learn_prior
+from haltwise.tasks.sparse.sensing import POWER, Sensing, divide, log_power
+
+#: Variances stay above what single precision can tell from zero.
+LEAST = 1e-11
+FIRST_NOISE = 0.1  # As a share of a signal's power.
+
+
+class Beliefs(NamedTuple):
+    """One row per problem, in the units of `Sensing`. Variances are (rows, 1)."""
+
+    y: Tensor
+    scale: Tensor
+    #: With more measurements than unknowns, the energy of b that no signal can explain.
+    unexplained: Tensor
+    noise: Tensor
+    #: What the prior tells the measurements, and its variance.
+    message: Tensor
+    doubt: Tensor
+    estimate: Tensor
+    previous: Tensor
+    #: For the policy: the estimate's expected squared error, how the noise moved, and the residual over that expected.
+    signs: Tensor
+
+
+class Vamp(Staged):
+    """Each step asks the measurements what they add to the last message, and the prior what it adds to that.
+
+    Learned: the prior and, for each step, the damping and corrections to the variances, which theory gives only for
+    endlessly large random matrices.
+    """
+
+    features = 6
+
+    def __init__(self, sensing: Sensing, prior: Prior, steps: int) -> None:
+        super().__init__(steps)
+        self.sensing, self.prior = sensing, prior
+        self.damping = nn.Parameter(torch.full((steps,), 2.5))
+        self.noise_gain, self.doubt_gain = nn.Parameter(torch.zeros(steps)), nn.Parameter(torch.zeros(steps))
+        self.heed = nn.Parameter(torch.full((steps,), 0.5))
+
+    @classmethod
+    def for_examples(cls, sensing: Sensing, b: Tensor, signals: Tensor, steps: int) -> Self:
+        entries = divide(signals * sensing.norms.mean(), sensing.project(b)[1])
+        return cls(sensing, learn_prior(entries), steps)
+
+    def start(self, inputs: Tensor) -> State:
+        y, scale = self.sensing.project(inputs)
+        zeros, ones = y.new_zeros(len(y), self.sensing.right.shape[1]), torch.ones_like(scale)
+        unexplained = 0 * ones
+        if inputs.shape[1] > y.shape[1]:
+            unexplained = (divide(inputs, scale) - y @ self.sensing.left.T).square().sum(1, keepdim=True)
+        return State(
+            Beliefs(y, scale, unexplained, FIRST_NOISE * POWER * ones, zeros, POWER * ones, zeros, zeros, ones)
+        )
+
+    def step(self, t: int, state: State) -> State:
+        old: Beliefs = state.rows
+        values, right, norms = self.sensing.values, self.sensing.right, self.sensing.norms
+        (m, n), rank = self.sensing.matrix.shape, len(values)
+        residual = old.y - values * (old.message @ right.T) if t else old.y
+        from_doubt, squared = values.square() * old.doubt, residual.square()
+
+        # The noise is what the linear step would leave of the residual, per degree of freedom left (MacKay's rule).
+        noise = old.noise
+        for _ in range(2):
+            left = noise / (from_doubt + noise)
+            noise = (_total(squared * left.square()) + old.unexplained) / (_total(left) + (m - rank)) + LEAST
+        assumed = noise * self.noise_gain[t].exp()
+        inverse = (from_doubt + assumed).reciprocal()
+        seen, surprise = _total(from_doubt * inverse), (squared * inverse).mean(1, keepdim=True).clamp(0.01, 1e4)
+        noisy = torch.addmm(old.message, residual * inverse * (values * (n * old.doubt / seen)), right)
+        variance = old.doubt * (n - rank + assumed * _total(inverse)) / seen
+        variance = variance * (self.doubt_gain[t] + self.heed[t] * surprise.log()).exp() + LEAST
+
+        if len(norms) == 1:
+            estimate, spread = self.prior(noisy, variance)
+        else:  # The prior is of x, where columns have their own norms.
+            lengths = norms / norms.mean()
+            estimate, spread = self.prior(noisy / lengths, variance / lengths.square())
+            estimate, spread = estimate * lengths, spread * lengths.square()
+        error = spread.mean(1, keepdim=True)
+        echo = (error / variance).clamp(1e-4, 0.95)  # How much of `noisy` is in the estimate, and must not go back.
+        fresh = self.damping[t].sigmoid()
+        message = old.message.lerp((estimate - echo * noisy) / (1 - echo), fresh)
+        doubt = old.doubt.sqrt().lerp((variance * echo / (1 - echo)).sqrt(), fresh).square()
+        signs = torch.cat([error + LEAST, noise / old.noise, doubt / old.doubt, surprise], 1)
+        return State(Beliefs(old.y, old.scale, old.unexplained, noise, message, doubt, estimate, old.estimate, signs))
+
+    def read(self, t: int, state: State) -> Tensor:
+        return self.sensing.signals(state.rows.estimate, state.rows.scale)
+
+    def observe(self, t: int, state: State, output: Tensor) -> Tensor:
+        now: Beliefs = state.rows
+        logs = torch.cat([now.signs, now.noise], 1).log()
+        return torch.cat([logs, log_power(now.estimate - now.previous) - logs[:, :1]], 1)
+
+
+def _total(values: Tensor) -> Tensor:
+    return values.sum(1, keepdim=True)

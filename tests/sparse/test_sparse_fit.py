@@ -1,0 +1,199 @@
+"""A user's own sparse problem, from Python and from the shell."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy import io, sparse
+from typer.testing import CliRunner
+
+import haltwise as hw
+from haltwise.cli.main import app
+from haltwise.stopping.ranking import Rule
+from haltwise.tasks.sparse.problems import decibels, measure, nmse, paper_signals
+from haltwise.tasks.sparse.recipe import record
+
+pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
+QUICK = {"epochs": 0.3, "steps": 10}
+M, N = 60, 100
+MATRIX = torch.randn(M, N, generator=torch.Generator().manual_seed(0))
+
+
+def problem(rows, seed=0):
+    torch.manual_seed(seed)
+    x = paper_signals(rows, N, 0.08)
+    x[:, 0] += ~x.any(1)
+    return {"A": MATRIX.numpy(), "x": x.numpy(), "b": measure(MATRIX, x, [20, 40]).numpy()}
+
+
+def haltwise(*args):
+    return CliRunner().invoke(app, [str(arg) for arg in args], catch_exceptions=False)
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return hw.fit("vamp", problem(1500), epochs=1, steps=14, tolerance=0.3, batch_size=256)
+
+
+@pytest.fixture(scope="module")
+def solver(fitted):
+    """With a policy whatever the clock said of this small problem."""
+    pairs = tuple(torch.from_numpy(problem(500, seed=5)[name]) for name in "bx")
+    trace = record(fitted.original, pairs).subset(kept := (2, 5, 13))
+    policy = hw.policies.LearnedPolicy.for_trace(trace)
+    objective = hw.objectives.ReverseKL(0.1, hw.objectives.cost_prior(trace.costs, 3, 0.1))
+    hw.methods.imitate(policy, objective, trace, hw.Recipe(steps=30, lr=0.01))
+    ladder = [Rule(kept, policy.using("cumulative", threshold)) for threshold in (0.9, 0.5)]
+    return replace(fitted, plan=replace(fitted.plan, rule=ladder[1], ladder=ladder))
+
+
+@pytest.fixture
+def run(solver, tmp_path):
+    solver.save(tmp_path / "run")
+    return tmp_path / "run"
+
+
+def test_vamp_recovers_within_its_tolerance(fitted):
+    test = problem(600, seed=1)
+    x, result, full = torch.from_numpy(test["x"]), fitted.predict(test["b"]), fitted.predict(test["b"], full=True)
+    assert nmse(result.output, x) < -22
+    assert (decibels(result.output, x) - decibels(full.output, x)).clamp(max=1).mean() <= 0.3
+    assert (fitted.certificate.samples, fitted.certificate.caveats) == (500, ())
+    assert fitted.certificate.uncapped_risk >= fitted.certificate.risk - 1e-6
+    assert result.doubtful.sum() <= 3
+
+
+@pytest.mark.parametrize("method", ["joint", "oracle"])
+def test_lista_with_simulated_noise_survives_saving(method, tmp_path):
+    arrays, test = problem(300), problem(50, seed=1)
+    del arrays["b"]
+    fitted = hw.fit("lista", arrays, snr=[20, 40], train=method, tolerance=0.5, out=tmp_path, **QUICK)
+    result = hw.load(tmp_path)(torch.from_numpy(test["b"]))
+    assert torch.equal(result.output, fitted.predict(test["b"]).output)
+    assert nmse(result.output, torch.from_numpy(test["x"])) < -10
+    assert "simulated" in fitted.certificate.caveats[0]
+
+
+def test_saving_keeps_the_stops_and_each_policy_once(solver, run):
+    b = problem(200, seed=1)["b"]
+    loaded, expected = hw.load(run), solver.predict(b)
+    assert len(expected.steps.unique()) > 1
+    assert set(expected.steps.tolist()) <= {3, 6, 14}
+    assert torch.equal(loaded.predict(b).steps, expected.steps)
+    assert torch.equal(loaded.predict(b).output, expected.output)
+    assert [rule.policy.threshold for rule in loaded.plan.ladder] == [0.9, 0.5]
+    assert len(loaded.plan.weights()) == len(solver.plan.policy.state_dict())
+
+
+def test_zero_and_empty_measurements(solver):
+    result = solver.predict(np.vstack([np.zeros(M), problem(1)["b"]]))
+    assert result.output.any(1).tolist() == [False, True]
+    assert not result.doubtful.any()
+    assert solver.predict(np.zeros((0, M))).output.shape == (0, N)
+
+
+def test_measurements_of_dense_signals_are_doubted(solver):
+    b = torch.cat([torch.from_numpy(problem(20, seed=1)["b"]), torch.randn(20, N) @ MATRIX.T])
+    with pytest.warns(hw.HaltwiseWarning, match="answers are doubtful"):
+        doubtful = solver(b).doubtful
+    assert doubtful[:20].sum() == 0
+    assert doubtful[20:].sum() >= 18
+
+
+def test_a_diverged_answer_is_not_returned():
+    fitted = hw.fit("lista", problem(100), **QUICK)
+    fitted.original.pace.add_(3)
+    with pytest.warns(hw.HaltwiseWarning, match="5 diverged"):
+        assert fitted.predict(problem(5)["b"], full=True).output.isnan().all()
+
+
+@pytest.mark.parametrize("name", ["vamp", "lista"])
+def test_a_hopeless_problem_is_refused(name):
+    with pytest.raises(hw.HaltwiseError, match=f"{name} cannot cope.*60 measurements for 100"):
+        hw.fit(name, {"A": MATRIX, "x": torch.randn(100, N)}, snr=30, **QUICK)
+
+
+def test_fit_from_matlab_in_the_shell(tmp_path):
+    arrays = problem(150)
+    io.savemat(tmp_path / "problem.mat", {"A": sparse.csc_array(arrays["A"].astype(float)), "X": arrays["x"]})
+    np.savez(tmp_path / "test.npz", x=problem(40, seed=1)["x"])
+    options = ["--snr", 30, "--epochs", 0.1, "--steps", 6, "--test", tmp_path / "test.npz", "--out", tmp_path / "run"]
+    done = haltwise("fit", "vamp", tmp_path / "problem.mat", *options)
+    assert done.exit_code == 0
+    assert all(words in " ".join(done.stdout.split()) for words in ("dB NMSE", "over 40 signals", "speed-up"))
+
+
+def test_predict_and_evaluate_in_the_shell(solver, run, tmp_path):
+    arrays = problem(30, seed=1)
+    expected = solver.predict(arrays["b"])
+    np.save(tmp_path / "b.npy", np.asfortranarray(arrays["b"], dtype=np.float64))
+    np.savez(tmp_path / "test.npz", **arrays)
+    report = json.loads(haltwise("predict", run, tmp_path / "b.npy", "--out", tmp_path / "x.npy", "--json").stdout)
+    assert report["steps"] == expected.steps.tolist()
+    assert np.array_equal(np.load(tmp_path / "x.npy"), expected.output)
+    assert "steps on average" in haltwise("predict", run, tmp_path / "test.npz", "--out", tmp_path / "x.mat").stderr
+    assert io.loadmat(tmp_path / "x.mat")["steps"].tolist() == [report["steps"]]
+    printed = haltwise("predict", run, tmp_path / "b.npy").stdout
+    assert np.allclose(np.loadtxt(printed.splitlines(), delimiter=","), expected.output)
+
+    np.save(tmp_path / "one.npy", arrays["b"][0])
+    haltwise("predict", run, tmp_path / "one.npy", "--out", tmp_path / "x.npz")
+    assert np.load(tmp_path / "x.npz")["x"].shape == (N,)
+
+    report = json.loads(haltwise("evaluate", run, tmp_path / "test.npz", "--batch-size", 8, "--json").stdout)
+    assert report["quality"]["adaptive"] == pytest.approx(nmse(expected.output, torch.from_numpy(arrays["x"])))
+    assert (report["samples"], report["timing"][0]["batch_size"]) == (30, 8)
+
+
+def spoiled(array, place, value):
+    array = array.copy()
+    array[place] = value
+    return array
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (lambda p: p | {"A": p["A"].T}, [], "Is A transposed"),
+        (lambda p: p | {"x": p["x"].T}, [], "Is x transposed"),
+        (lambda p: p | {"b": p["b"].T}, [], "Is b transposed"),
+        (lambda p: p | {"b": p["b"][:-1]}, [], "a row of b for each of the 80 rows of x"),
+        (lambda p: p | {"b": p["b"][::-1]}, [], "Expected b = A x + noise"),
+        (lambda p: p | {"x": p["x"] * 1j}, [], "in x, but they are complex"),
+        (lambda p: p | {"b": spoiled(p["b"], (3, 4), np.nan)}, [], "b[3, 4] is nan"),
+        (lambda p: p | {"A": spoiled(p["A"], np.s_[:, 7], 0)}, [], "column of A to measure something, but column 7"),
+        (lambda p: p | {"x": p["x"][:, :, None]}, [], "Expected x to be a vector or matrix"),
+        (lambda p: {"x": p["x"], "b": p["b"]}, [], "A is not among"),
+        (lambda p: {"A": p["A"], "x": p["x"]}, [], "--snr 30"),
+        (lambda p: {"A": p["A"], "x": p["x"][:9].repeat(9, 0)}, ["--snr", 30], "Too few signals"),
+        (lambda p: p, ["--snr", 30], "but got both"),
+        (lambda p: p, ["--tolerance", 1], "It is in dB"),
+        (lambda p: p, ["--blocks", "layer"], "--blocks does not apply to a sparse solver"),
+    ],
+)
+def test_bad_problems_are_named(tmp_path, change, options, message):
+    np.savez(tmp_path / "problem.npz", **change(problem(80)))
+    done = haltwise("fit", "vamp", tmp_path / "problem.npz", "--out", tmp_path / "run", *options)
+    assert done.exit_code == 2
+    assert message in done.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_bad_predictions_are_named(solver, run, tmp_path):
+    arrays = problem(5)
+    np.save(b := tmp_path / "b.npy", arrays["b"])
+    (tmp_path / "cut.mat").write_bytes(b"MATLAB 5.0")
+    for arguments, message in [
+        (("predict", run, b, "--out", b), "is the input"),
+        (("predict", run, b, "--out", tmp_path / "x.csv"), "to end in one of"),
+        (("predict", run, tmp_path / "cut.mat"), "Expected a MATLAB file"),
+        (("predict", run, b, "--runtime", "onnx"), "--runtime does not apply"),
+        (("export", run, "--onnx", tmp_path / "a.onnx"), "Expected a classifier"),
+    ]:
+        assert message in haltwise(*arguments).stderr
+    with pytest.raises(hw.HaltwiseError, match="Is b transposed"):
+        solver.predict(arrays["b"].T)
+    with pytest.raises(hw.HaltwiseError, match="this A differs"):
+        solver.predict(arrays | {"A": arrays["A"][::-1]})
