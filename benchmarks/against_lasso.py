@@ -1,4 +1,7 @@
-"""`fit vamp` on the paper's problem, against scikit-learn's Lasso: python benchmarks/against_lasso.py"""
+"""`fit vamp` on the paper's problem, against scikit-learn's Lasso.
+
+pip install scikit-learn && python benchmarks/against_lasso.py
+"""
 
 import tempfile
 import time
@@ -8,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from cases import haltwise, record
+from joblib import Parallel, delayed
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Lasso
 
@@ -20,10 +24,17 @@ SNRS, PROBLEMS, ROUNDS = (20, 30, 40), 3000, 3
 SLACK = 0.1
 
 
-def lasso(matrix, b, penalty, tolerance, gram):
+def solve(matrix, b, penalty, tolerance, gram):
     solver = Lasso(penalty / len(matrix), fit_intercept=False, precompute=gram, tol=tolerance, max_iter=5000)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return torch.from_numpy(solver.fit(np.asfortranarray(matrix.numpy()), b.numpy().T).coef_)
+        return solver.fit(np.asfortranarray(matrix), b.T).coef_
+
+
+def lasso(matrix, b, penalty, tolerance, gram):
+    """Lasso takes its problems one by one, so it gets a process for each of torch's threads."""
+    parts = b.tensor_split(torch.get_num_threads())
+    jobs = (delayed(solve)(matrix.numpy(), part.numpy(), penalty, tolerance, gram) for part in parts)
+    return torch.from_numpy(np.concatenate(Parallel(len(parts))(jobs)))
 
 
 def tuned(matrix, b, x):
@@ -55,7 +66,7 @@ def main():
         "lasso": lambda b: lasso(matrix, b, **settings),
     }
     times = race(field, [b] * ROUNDS, torch.device("cpu"))
-    table = {name: {"nmse": nmse(solve(b), test), "seconds": np.median(times[name])} for name, solve in field.items()}
+    table = {name: {"nmse": nmse(run(b), test), "seconds": np.median(times[name])} for name, run in field.items()}
     table["lasso"] |= settings
     table["vamp"] |= {
         "steps": float(solver.predict(b).steps.double().mean()),

@@ -86,3 +86,25 @@ def test_the_trainer_learns_in_each_precision(precision):
     recipe = hw.Recipe(steps=200, lr=1e-2, device="cuda", precision=precision)
     hw.methods.train_exits(staged, hw.objectives.DeepSupervision(), hw.losses.cross_entropy, (inputs, labels), recipe)
     assert all((output.argmax(1).cpu() == labels).float().mean() > 0.95 for output in staged(inputs.cuda()))
+
+
+def test_timing_a_learned_policy_leaves_it_fit_to_replay(text_model, tmp_path):
+    fitting.with_rule(text_model, hw.policies.CostAware(0.1, [1.0] * 3)).save(tmp_path)
+    loaded = hw.load(tmp_path, device="cuda")
+    loaded.predict(TEXTS)
+    assert all(weight.is_cpu for weight in loaded.plan.policy.parameters())
+
+
+@pytest.mark.parametrize("name", ["vamp", "lista"])
+def test_a_sparse_solver_fitted_on_the_gpu_serves_on_either(name, tmp_path):
+    torch.manual_seed(0)
+    matrix, x = torch.randn(60, 100), torch.randn(600, 100) * (torch.rand(600, 100) < 0.08)
+    options = {"snr": 30, "epochs": 0.3, "test": {"x": x[:50]}, "out": tmp_path}
+    fitted = hw.fit(name, {"A": matrix, "x": x[50:]}, device="cuda", **options)
+    assert fitted.evaluation["quality"]["adaptive"] < -12
+    b = x[:50] @ matrix.T
+    there, here = (
+        fitted.predict(b.cuda(), full=True).output,
+        hw.load(tmp_path, device="cpu").predict(b, full=True).output,
+    )
+    torch.testing.assert_close(there.cpu(), here, atol=1e-2, rtol=1e-2)

@@ -4,14 +4,15 @@ import math
 
 import pytest
 import torch
+from matrices import MATRICES
 from scipy import integrate, stats
 
 import haltwise as hw
 from haltwise.tasks.sparse.classical import Ista, on_support
+from haltwise.tasks.sparse.learning import record
 from haltwise.tasks.sparse.lista import DenseLista, Lista
 from haltwise.tasks.sparse.prior import Prior, learn_prior
 from haltwise.tasks.sparse.problems import decibels, measure, nmse, paper_matrix, paper_signals
-from haltwise.tasks.sparse.recipe import record
 from haltwise.tasks.sparse.sensing import Sensing
 from haltwise.tasks.sparse.vamp import Vamp
 
@@ -85,20 +86,6 @@ def test_the_learned_prior_is_the_true_one():
     assert prior.log_variances.exp().tolist() == pytest.approx([0, 1], abs=0.06)
 
 
-def dct(m, n):
-    rows = torch.randperm(n)[:m, None]
-    return torch.cos(math.pi * rows * (torch.arange(n) + 0.5) / n)
-
-
-MATRICES = {
-    "gaussian": lambda: torch.randn(100, 200),
-    "partial-dct": lambda: dct(100, 200),
-    "ill-conditioned": lambda: paper_matrix(100, 200, 100),
-    "unequal-columns": lambda: torch.randn(100, 200) * torch.logspace(0, 1, 200),
-    "zeros-and-ones": lambda: torch.rand(100, 200).round(),
-    "tall": lambda: torch.randn(260, 200),
-    "repeated-rows": lambda: torch.randn(100, 200).repeat(2, 1),
-}
 SIGNALS = {
     "tiny": lambda x: 1e-15 * x,
     "huge": lambda x: 1e15 * x,

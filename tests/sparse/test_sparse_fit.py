@@ -6,14 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from matrices import MATRICES
 from scipy import io, sparse
 from typer.testing import CliRunner
 
 import haltwise as hw
 from haltwise.cli.main import app
 from haltwise.stopping.ranking import Rule
+from haltwise.tasks.sparse.learning import gaps, learn_to_stop, record, tune_by_oracle
+from haltwise.tasks.sparse.options import Options
 from haltwise.tasks.sparse.problems import decibels, measure, nmse, paper_signals
-from haltwise.tasks.sparse.recipe import record
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 QUICK = {"epochs": 0.3, "steps": 10}
@@ -34,17 +36,17 @@ def haltwise(*args):
 
 @pytest.fixture(scope="module")
 def fitted():
-    return hw.fit("vamp", problem(1500), epochs=1, steps=14, tolerance=0.3, batch_size=256)
+    return hw.fit("vamp", problem(1500), epochs=1, tolerance=0.3, batch_size=256)
 
 
 @pytest.fixture(scope="module")
 def solver(fitted):
     """With a policy whatever the clock said of this small problem."""
     pairs = tuple(torch.from_numpy(problem(500, seed=5)[name]) for name in "bx")
-    trace = record(fitted.original, pairs).subset(kept := (2, 5, 13))
+    trace = record(fitted.original, pairs).subset(kept := (4, 7, 19))
     policy = hw.policies.LearnedPolicy.for_trace(trace)
-    objective = hw.objectives.ReverseKL(0.1, hw.objectives.cost_prior(trace.costs, 3, 0.1))
-    hw.methods.imitate(policy, objective, trace, hw.Recipe(steps=30, lr=0.01))
+    objective = hw.objectives.ForwardKL(0.1, hw.objectives.cost_prior(trace.costs, 3, 0.1))
+    hw.methods.imitate(policy, objective, trace, hw.Recipe(steps=100, lr=3e-3))
     ladder = [Rule(kept, policy.using("cumulative", threshold)) for threshold in (0.9, 0.5)]
     return replace(fitted, plan=replace(fitted.plan, rule=ladder[1], ladder=ladder))
 
@@ -61,7 +63,8 @@ def test_vamp_recovers_within_its_tolerance(fitted):
     assert nmse(result.output, x) < -22
     assert (decibels(result.output, x) - decibels(full.output, x)).clamp(max=1).mean() <= 0.3
     assert (fitted.certificate.samples, fitted.certificate.caveats) == (500, ())
-    assert fitted.certificate.uncapped_risk >= fitted.certificate.risk - 1e-6
+    assert fitted.certificate.certified  # A third of the steps do, which any clock can tell.
+    assert result.steps.float().mean() < 0.7 * full.steps.float().mean()
     assert result.doubtful.sum() <= 3
 
 
@@ -76,11 +79,45 @@ def test_lista_with_simulated_noise_survives_saving(method, tmp_path):
     assert "simulated" in fitted.certificate.caveats[0]
 
 
+def test_the_learned_stop_beats_every_fixed_depth_that_keeps_the_tolerance(fitted):
+    def traced(seed):
+        arrays = problem(1500, seed)
+        return gaps(fitted.original, fitted.original, 19, tuple(torch.from_numpy(arrays[name]) for name in "bx"))
+
+    rules, calibration = learn_to_stop(traced(2), Options(epochs=2), torch.device("cpu")), traced(3)
+    subset = calibration.subset(rules[0].kept)
+    policy, certificate = hw.certify(subset, [rule.policy for rule in rules], 0.1)
+    _, fixed = hw.certify(calibration, [hw.policies.Fixed(t) for t in range(19, -1, -1)], 0.1)
+    depth = int((calibration.losses.clamp(max=1).mean(0) - fixed.risk).abs().argmin())
+    assert certificate.uncapped_risk > certificate.risk
+    assert subset.costs[subset.replay(policy)].mean() < calibration.costs[depth]
+
+
+@pytest.mark.parametrize("name", ["vamp", "lista"])
+@pytest.mark.parametrize("matrix", ["partial-dct", "ill-conditioned", "unequal-columns"])
+def test_other_matrices_and_signals(name, matrix):
+    torch.manual_seed(0)
+    matrix, x = MATRICES[matrix](), 1e4 * paper_signals(160, 200, 0.06).abs()
+    fitted = hw.fit(name, {"A": matrix, "x": x[:120]}, snr=50, epochs=0.1, steps=12, tolerance=0.5, batch_size=16)
+    assert nmse(fitted.predict(measure(matrix, x[120:], [50])).output, x[120:]) < (-25 if name == "vamp" else -10)
+
+
+def test_a_tuned_copy_is_saved_beside_its_reference(solver, tmp_path):
+    tuned = tune_by_oracle(
+        solver.original, lambda rows: tuple(map(torch.tensor, map(problem(rows).get, "bx"))), Options(epochs=0.05)
+    )
+    replace(solver, exiting=tuned).save(tmp_path)
+    loaded, b = hw.load(tmp_path), problem(20, seed=1)["b"]
+    assert torch.equal(loaded.exiting.damping, tuned.damping)
+    assert not torch.equal(loaded.predict(b).output, solver.predict(b).output)
+    assert torch.equal(loaded.predict(b, full=True).output, solver.predict(b, full=True).output)
+
+
 def test_saving_keeps_the_stops_and_each_policy_once(solver, run):
     b = problem(200, seed=1)["b"]
     loaded, expected = hw.load(run), solver.predict(b)
     assert len(expected.steps.unique()) > 1
-    assert set(expected.steps.tolist()) <= {3, 6, 14}
+    assert set(expected.steps.tolist()) <= {5, 8, 20}
     assert torch.equal(loaded.predict(b).steps, expected.steps)
     assert torch.equal(loaded.predict(b).output, expected.output)
     assert [rule.policy.threshold for rule in loaded.plan.ladder] == [0.9, 0.5]

@@ -71,7 +71,7 @@ def fit(
     epochs: Annotated[
         float | None, Option(help="Of fine-tuning a classifier (2), or of training a solver (5).")
     ] = None,
-    learning_rate: Annotated[float | None, Option(help="For fine-tuning a classifier. Default: 0.0001.")] = None,
+    learning_rate: Annotated[float | None, Option(help="For a classifier (0.0001), or a solver (0.05).")] = None,
     snr: Snr = None,
     steps: Annotated[int | None, Option(help="The most iterations that a solver may take. Default: 20.")] = None,
     json: Json = False,

@@ -30,6 +30,7 @@ def report(
     set_up_race: Callable[[int], Race],
 ) -> dict[str, Any]:
     """What `evaluate` returns, given the `quality` and each sample's exit."""
+    sizes = [min(size, len(exits)) for size in batch_sizes]
     return {
         "samples": len(exits),
         "quality": dict(quality),
@@ -37,7 +38,7 @@ def report(
         "exits": fitted.exit_names,
         "exit_shares": exit_shares(exits, len(fitted.plan.kept)),
         "truncation": fitted.exit_name(fitted.plan.truncation),
-        "timing": [_timing(fitted, truncated, min(size, len(exits)), *set_up_race(size)) for size in batch_sizes],
+        "timing": [_timing(fitted, truncated, size, *set_up_race(size)) for size in sizes],
         "hardware": hardware(fitted.device),
         "certificate": asdict(fitted.certificate),
     }

@@ -11,18 +11,21 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
+from haltwise.core.errors import require
 from haltwise.core.progress import log
 from haltwise.core.running import run as run_staged
 from haltwise.core.staged import Staged, Subset, unroll
 from haltwise.core.trace import Trace
 from haltwise.experiments.sparse_tables import SNRS, Scores, plot
 from haltwise.experiments.workspace import Table, Workspace
+from haltwise.stopping.certificate import certify
 from haltwise.stopping.learned import LearnedPolicy
+from haltwise.stopping.rules import Fixed
 from haltwise.tasks.sparse.classical import Ista, on_support
-from haltwise.tasks.sparse.examples import Examples
+from haltwise.tasks.sparse.learning import Pairs, gaps, learn_to_stop, record, train_solver
 from haltwise.tasks.sparse.lista import DenseLista, Lista
+from haltwise.tasks.sparse.options import Options
 from haltwise.tasks.sparse.problems import measure, paper_matrix, paper_signals
-from haltwise.tasks.sparse.recipe import Options, Pairs, fit_solver, record
 from haltwise.tasks.sparse.sensing import Sensing
 from haltwise.training.losses import squared_error
 from haltwise.training.methods import prune, train_exits, train_jointly, train_policy
@@ -77,7 +80,7 @@ def _published(steps: int, batch_size: int, lr: float, every: int) -> Recipe:
 
 PRESETS = {
     "smoke": Preset((20, 40), 4, 90, _brisk(2, 12, 0.03), _brisk(2, 12, 3e-3), _brisk(1, 12, 1e-3), 0.05),
-    "cpu": Preset((250, 500), 20, 3000, _brisk(1200, 48, 0.06), _brisk(400, 96, 3e-3), _brisk(300, 96, 2e-3), 5),
+    "cpu": Preset((250, 500), 20, 3000, _brisk(700, 48, 0.06), _brisk(300, 96, 3e-3), _brisk(200, 96, 2e-3), 5),
     # The authors' code has no Stage III for this task, so its recipe is ours.
     "paper": Preset(
         (250, 500),
@@ -92,6 +95,7 @@ PRESETS = {
 
 
 def run(workspace: Workspace) -> Table:
+    require("matplotlib", "The plot", "plots")
     lab = _Lab(workspace)
     parts: dict[str, Callable[[Path], dict[str, Any]]] = {
         "classical": lab.classical,
@@ -154,14 +158,21 @@ class _Lab:
         return self._jointly("lista-stop-aevb", whole, self._policy(self._trace(whole)), self.preset.network, folder)
 
     def vamp(self, _: Path) -> dict[str, Any]:
-        """Exactly `haltwise fit vamp`, at its default tolerance."""
+        """Trained and certified as by `haltwise fit vamp`, but with steps for a cost, so that no clock chooses."""
         reseed("vamp")
-        examples = Examples(self.matrix, paper_signals(3 * self.preset.samples, self.matrix.shape[1]), None)
-        options = Options(snr=SNRS, steps=self.preset.layers, epochs=self.preset.vamp_epochs, batch_size=256)
-        solver = fit_solver("vamp", examples, None, options, self.team)
-        errors = self._errors(solver.original)
-        exits = solver.predict(self.test[0]).steps.cpu() - 1
-        return {"vamp": self.scores.fixed(errors, -1), **self.scores.beside_equal_cost("vamp-stop", errors, exits)}
+        options, last = Options(steps=self.preset.layers, epochs=self.preset.vamp_epochs), self.preset.layers - 1
+
+        def draw(rows: int) -> Pairs:
+            return self._placed(self._draw(rows))
+
+        network = train_solver("vamp", Sensing.of(self.matrix).to(self.team.device), draw, options)
+        rules = learn_to_stop(gaps(network, network, last, draw(2 * self.preset.samples)), options, self.team.device)
+        kept, calibration = rules[0].kept if rules else (last,), record(network, self.validation)
+        policy = certify(calibration.subset(kept), [rule.policy for rule in rules], options.tolerance)[0]
+        exits = run_staged(Subset(network, kept), (policy or Fixed()).to(self.team.device), self.test[0]).exit.cpu()
+        errors = self._errors(network)
+        stopped = self.scores.beside_equal_cost("vamp-stop", errors, torch.tensor(kept)[exits])
+        return {"vamp": self.scores.fixed(errors, -1), **stopped}
 
     def _trained(self, objective: Objective, judged: Callable[[Tensor], Tensor], folder: Path) -> Staged:
         network, recipe = self._network(), self.preset.network

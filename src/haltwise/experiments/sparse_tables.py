@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from haltwise.core.errors import require
 from haltwise.core.files import replacing
 
 #: The problems take these in turn.
@@ -50,7 +49,9 @@ class Scores:
 
 
 def plot(rows: Mapping[str, Any], path: Path) -> None:
-    figure = require("matplotlib.figure", "The plot", "plots").Figure(figsize=(12, 3.8), layout="constrained")
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(12, 3.8), layout="constrained")
     convergence, *panels = figure.subplots(1, 3, width_ratios=[3, 2, 2])
     steps = torch.arange(1, len(rows["vamp"]["curve"]) + 1)
     lines = {name: convergence.plot(steps, rows[name]["curve"][: len(steps)], label=name)[0] for name in CURVES}

@@ -11,6 +11,8 @@ from haltwise.deploy.task import Task
 
 #: Each task's folder, and the built-in names that `fit` sends there. Any other model is a classifier.
 TASKS = {"classify": (), "sparse": ("lista", "vamp")}
+#: What every task does, whether or not it offers a choice.
+EVERYWHERE = (("runtime", "torch"), ("precision", "no"))
 
 
 def task_named(name: str) -> Task:
@@ -35,10 +37,11 @@ def task_of(fitted: object) -> Task:
 
 def accepted(task: Task, function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """The `options` that were set, provided that the task's `function` takes them all."""
+    taken = inspect.signature(function).parameters
     given = {name: value for name, value in options.items() if not _is_unset(value)}
-    if foreign := [name for name in given if name not in inspect.signature(function).parameters]:
+    if foreign := [name for name, value in given.items() if name not in taken and (name, value) not in EVERYWHERE]:
         raise HaltwiseError(f"--{foreign[0].replace('_', '-')} does not apply to {task.noun}. Leave it out.")
-    return given
+    return {name: value for name, value in given.items() if name in taken}
 
 
 def _is_unset(value: Any) -> bool:

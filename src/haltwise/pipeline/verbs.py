@@ -67,7 +67,8 @@ def fit(
         image_size: The side, in pixels, at which the model and its reference see images.
         train: "heads", the default, leaves the backbone frozen. "joint" fine-tunes a copy with deep supervision, and
             "oracle" by the stages of Learning to Stop, for `epochs` (2) at `learning_rate` (0.0001). The reference
-            stays the model that was given. A sparse solver takes "joint", its default, or "oracle".
+            stays the model that was given. A sparse solver takes "joint", its default, or "oracle", for 5 epochs
+            of 64 batches at 0.05.
         snr: For a sparse solver without measurements: the signal-to-noise ratios to simulate, in dB.
         steps: The most iterations that a sparse solver may take (20).
     """

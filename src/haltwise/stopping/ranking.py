@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -26,7 +26,7 @@ THRIFT = (0.1, 0.3, 0.6, 1.2)
 #: Every test is a chance to end the sequence, so candidates are kept this many standard errors apart, or more.
 SPACING, HOPELESS = 0.1, -4.0
 
-#: One more exit must win this factor in time on tuning data. Smaller gains are noise.
+#: In a search, one more exit must win this factor in time on tuning data. Smaller gains are noise.
 PER_EXIT = 1.03
 
 Floats = NDArray[np.float64]
@@ -105,7 +105,7 @@ def shortlist(
     for kept in sorted({search.best_exits(thrift * reference_seconds / budget.tolerance) for thrift in THRIFT}):
         if len(kept) > 1:
             families += search.families(kept)
-    return _best_ladder(search, families, reference_seconds)
+    return _best_ladder(search, families, reference_seconds, PER_EXIT)
 
 
 def rank(
@@ -118,14 +118,16 @@ def rank(
 ) -> list[Candidate]:
     """Like `shortlist`, for features of any kind: the fixed exits and the most promising of the given `families`."""
     search = _Search(trace, prices, budget, samples)
-    return _best_ladder(search, [[], *map(search.given, families)], reference_seconds)
+    return _best_ladder(search, [[], *map(search.given, families)], reference_seconds, 1.0)
 
 
-def _best_ladder(search: "_Search", families: Sequence[list[Candidate]], reference_seconds: float) -> list[Candidate]:
+def _best_ladder(
+    search: "_Search", families: Sequence[list[Candidate]], reference_seconds: float, per_exit: float
+) -> list[Candidate]:
     fixed = [search.fixed(exit) for exit in range(search.trace.exits)]
     # One policy at ever bolder thresholds errs on nested sets of samples, so bad luck rarely ends its list early.
     ladders = [_ladder([*fixed, *family], reference_seconds) for family in families]
-    return min(ladders, key=lambda ladder: _expected_seconds(ladder, reference_seconds))
+    return min(ladders, key=lambda ladder: _expected_seconds(ladder, reference_seconds, per_exit))
 
 
 def _ladder(candidates: Sequence[Candidate], reference_seconds: float) -> list[Candidate]:
@@ -143,18 +145,19 @@ def _ladder(candidates: Sequence[Candidate], reference_seconds: float) -> list[C
     return rungs
 
 
-def _expected_seconds(ladder: Sequence[Candidate], reference_seconds: float) -> float:
+def _expected_seconds(ladder: Sequence[Candidate], reference_seconds: float, per_exit: float) -> float:
     """The time of the rule that the test will end on, if each passes with the chance that its margin suggests."""
     seconds = np.array([reference_seconds, *(candidate.effective_seconds for candidate in ladder)])
     # Out-of-fold heads are weaker than the final ones, which about makes up for the margin that the test demands.
     passing = ndtr(np.array([candidate.margin for candidate in ladder]))
     exits = max((len(candidate.rule.kept) for candidate in ladder), default=0)
-    return float(reference_seconds + passing @ np.diff(seconds)) * PER_EXIT**exits
+    return float(reference_seconds + passing @ np.diff(seconds)) * per_exit**exits
 
 
 class _Search:
     def __init__(self, trace: Trace, prices: Prices, budget: Budget, samples: int) -> None:
-        self.trace, self.prices, self.budget, self.samples = trace, prices, budget, samples
+        self.trace = replace(trace, losses=trace.losses.clamp(max=budget.bound))
+        self.prices, self.budget, self.samples = prices, budget, samples
 
     @cached_property
     def confidence(self) -> Tensor:

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.sparse import issparse
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError, first_line
+from haltwise.core.errors import HaltwiseError, first_line, warn
 from haltwise.core.progress import log
 from haltwise.data.arrays import load_arrays
 from haltwise.tasks.sparse.problems import energy, measure
@@ -57,6 +56,9 @@ def read_examples(source: Any, matrix: Tensor | None = None) -> Examples:
     matrix = _matrix(arrays["A"]) if matrix is None else _same_matrix(arrays, matrix)
     x = _rows("x", arrays["x"], matrix, axis=1)
     b = _rows("b", arrays["b"], matrix, axis=0) if "b" in arrays else None
+    for name in arrays.keys() - NAMES if b is None else ():
+        if getattr(arrays[name], "shape", ()) == (len(x), len(matrix)):
+            warn(f"{name} has the shape of measurements, but is not used. If it holds them, name it b.")
     if b is not None and len(b) != len(x):
         raise HaltwiseError(f"Expected a row of b for each of the {len(x)} rows of x, but b has {len(b)}. Pair them.")
     if b is not None and (share := float(energy(b - x @ matrix.T).sum() / energy(b).sum())) > UNRELATED:
@@ -88,14 +90,11 @@ def _named(source: Any, alone: str) -> dict[str, Any]:
         source = {file.stem: load_arrays(file) for file in files} if files else load_arrays(path)
     if not isinstance(source, Mapping):
         return {alone: source}
-    spellings = {name.lower(): name for name in NAMES}
-    named = {
-        key if spellings.get(str(key).lower()) in source else spellings.get(str(key).lower(), key): key
-        for key in source
-    }
-    if len(named) == 1 and not named.keys() & NAMES:
-        named = {alone: next(iter(source))}
-    return {name: source[key] for name, key in named.items()}
+    named = {str(key): source[key] for key in source}
+    for name in NAMES:
+        if name not in named and name.swapcase() in named:
+            named[name] = named.pop(name.swapcase())
+    return {alone: named.popitem()[1]} if len(named) == 1 and not named.keys() & NAMES else named
 
 
 def _numbers(name: str, value: Any) -> Tensor:
@@ -103,7 +102,7 @@ def _numbers(name: str, value: Any) -> Tensor:
     try:
         if isinstance(value, Tensor):
             value = value.to_dense().to(torch.promote_types(value.dtype, torch.float32)).numpy(force=True)
-        array = np.asarray(value.toarray() if issparse(value) else value)
+        array = np.asarray(value.toarray() if hasattr(value, "toarray") else value)
     except (ValueError, TypeError) as error:
         raise HaltwiseError(
             f"Expected {name} to be an array ({first_line(error)}). Give rows of one length."
@@ -144,7 +143,9 @@ def _matrix(value: Any) -> Tensor:
 
 
 def _same_matrix(arrays: Mapping[str, Any], matrix: Tensor) -> Tensor:
-    given = _numbers("A", arrays["A"]) if "A" in arrays else matrix
+    if "A" not in arrays:
+        return matrix
+    given = _numbers("A", arrays["A"]).to(matrix.device)
     if given.shape != matrix.shape or energy(given - matrix).sum() > 1e-10 * energy(matrix).sum():
         raise HaltwiseError("Expected the matrix that the solver is fitted for, but this A differs. Fit one for it.")
     return matrix

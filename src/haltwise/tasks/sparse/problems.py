@@ -43,6 +43,11 @@ def decibels(estimates: Tensor, signals: Tensor) -> Tensor:
     return (10 * (energy(estimates - signals) / power + EXACT).log10()).float()
 
 
+def scored(estimates: Tensor, signals: Tensor) -> Tensor:
+    """`decibels`, with a diverged answer counted as no answer: it is not returned, and must not outweigh the others."""
+    return decibels(estimates, signals).nan_to_num(0).clamp(max=0)
+
+
 def nmse(estimates: Tensor, signals: Tensor) -> float:
     """The error in dB of all rows together: a ratio of means, so the worst rows weigh most."""
     return 10 * math.log10(float(energy(estimates - signals).sum() / energy(signals).sum()) + EXACT)

@@ -53,6 +53,11 @@ class Sensing(nn.Module):
         return (b @ self.left * self.values / (self.values.square() + penalty)) @ self.right / self.norms
 
 
+def with_doubles(device: torch.device) -> torch.device:
+    """`device`, or the CPU in place of one that lacks the double precision in which norms are taken."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 def divide(values: Tensor, scale: Tensor) -> Tensor:
     return values / torch.where(scale > 0, scale, 1)
 

@@ -69,7 +69,7 @@ class Solver(Fitted):
 
     def predict(self, inputs: Any, *, full: bool = False, batch_size: int | None = None) -> Recovery:
         """Recover signals from an array or file of measurements. A row on which the solver diverges comes back NaN."""
-        b, _ = read_measurements(inputs, self.matrix.cpu())
+        b, _ = read_measurements(inputs, self.matrix)
         size = self._batch_size() if batch_size is None else batch_size
         if size < 1:
             raise HaltwiseError(f"Expected a batch size of at least 1, but got {size}.")

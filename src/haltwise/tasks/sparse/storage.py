@@ -11,7 +11,7 @@ from haltwise.deploy.plan import Plan
 from haltwise.deploy.runtimes import Torch
 from haltwise.tasks.sparse.lista import Lista
 from haltwise.tasks.sparse.prior import Prior
-from haltwise.tasks.sparse.sensing import Sensing
+from haltwise.tasks.sparse.sensing import Sensing, with_doubles
 from haltwise.tasks.sparse.solver import Network, Solver
 from haltwise.tasks.sparse.vamp import Vamp
 
@@ -36,7 +36,7 @@ def save(solver: Solver, folder: Path) -> None:
 
 
 def restore(saved: folders.Saved, device: torch.device) -> Solver:
-    settings, sensing = saved.settings, Sensing(**saved.part("sensing."))
+    settings, sensing, device = saved.settings, Sensing(**saved.part("sensing.")), with_doubles(device)
 
     def network(part: str) -> Network:
         steps = settings["steps"]

@@ -12,11 +12,13 @@ from scipy.io import savemat
 
 from haltwise.core.errors import HaltwiseError
 from haltwise.core.files import replacing
+from haltwise.core.progress import log
 from haltwise.deploy.evaluation import report, truncated_runner
 from haltwise.deploy.task import Task
 from haltwise.tasks.sparse.examples import Examples, read_examples, read_measurements
-from haltwise.tasks.sparse.problems import decibels, nmse
-from haltwise.tasks.sparse.recipe import Options, fit_solver, noise_levels, set_up_race
+from haltwise.tasks.sparse.options import Options, noise_levels
+from haltwise.tasks.sparse.problems import nmse, scored
+from haltwise.tasks.sparse.recipe import fit_solver, set_up_race
 from haltwise.tasks.sparse.solver import Solver
 from haltwise.tasks.sparse.storage import restore
 from haltwise.training.seeding import generators_restored, reseed
@@ -42,11 +44,11 @@ def predict_file(
     solver: Solver, source: Path, out: Path | None, inline: bool, *, full: bool = False, batch_size: int | None = None
 ) -> dict[str, Any]:
     """A `.npy` file gets the signals alone; `.npz` and `.mat` get `x`, `steps` and `doubtful`."""
-    if out and out.suffix.lower() not in OUTPUTS:
+    if out and out.suffix not in OUTPUTS:
         raise HaltwiseError(f"Expected --out to end in one of {OUTPUTS}, but got {out}. Rename it.")
     if out and out.exists() and source.exists() and out.samefile(source):
         raise HaltwiseError(f"Expected a new file for the signals, but {out} is the input. Choose another name.")
-    b, single = read_measurements(source, solver.matrix.cpu())
+    b, single = read_measurements(source, solver.matrix)
     result, leads = solver.predict(b, full=full, batch_size=batch_size), Team.join(solver.device).leads
     x = result.output.numpy()
     arrays: dict[str, Any] = {
@@ -71,14 +73,14 @@ def predict_file(
 
 
 def _write(path: Path, arrays: dict[str, Any]) -> None:
-    with replacing(path) as scratch, scratch.open("wb") as file:
-        match path.suffix.lower():
+    with replacing(path) as scratch:
+        match path.suffix:
             case ".npy":
-                np.save(file, arrays["x"])
+                np.save(scratch, arrays["x"])
             case ".npz":
-                np.savez(file, **arrays)
+                np.savez(scratch, **arrays)
             case _:
-                savemat(file, arrays)
+                savemat(scratch, arrays, appendmat=False)
 
 
 def evaluate(
@@ -87,16 +89,19 @@ def evaluate(
     examples = data if isinstance(data, Examples) else read_examples(data, solver.matrix.cpu())
     if snr is not None and examples.b is not None:
         raise HaltwiseError("Expected either measurements b or --snr to simulate them, but got both. Leave one out.")
+    simulated = None if examples.b is not None else noise_levels(snr) or solver.snr
     with generators_restored(torch.device("cpu")):
         reseed("evaluation")
-        b, x = examples.measured(noise_levels(snr) or solver.snr)
+        b, x = examples.measured(simulated)
+    if simulated:
+        log.info("Simulated the measurements, at %s dB.", simulated)
     adaptive, reference = solver.predict(b), solver.predict(b, full=True)
     # A diverged row counts as an answer of zero.
     ours, full = adaptive.output.nan_to_num(0), reference.output.nan_to_num(0)
     truncated = full
     if cut := truncated_runner(solver):
         truncated = torch.cat([cut(batch.to(solver.device)).output.cpu() for batch in b.split(256)]).nan_to_num(0)
-    gaps = decibels(ours, x) - decibels(full, x)
+    gaps = scored(ours, x) - scored(full, x)
     quality = {
         "metric": "nmse",
         "adaptive": nmse(ours, x),
@@ -107,6 +112,7 @@ def evaluate(
         "uncapped_gap": float(gaps.mean()),
         "steps": float(adaptive.steps.double().mean()),
         "doubtful": int(adaptive.doubtful.sum()),
+        "simulated_snr": simulated,
     }
     return report(solver, quality, adaptive.exit, cut, batch_sizes, partial(set_up_race, solver, b))
 
