@@ -49,7 +49,7 @@ CASES = {
         0.02,
         ("--image-size", "160"),
         (RESNET, "--image-size", "128", "--blocks", "resnet.encoder.stages.3.layers.2"),
-        timed=160,
+        timed=96,
     ),
 }
 
