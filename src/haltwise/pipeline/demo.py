@@ -21,7 +21,7 @@ IMAGES = Path(__file__).with_name("fashion_mnist")
 LEARNING_RATE = 4e-3
 
 
-def run_demo(out: Path | None, samples: int | None = None, epochs: float = 6) -> Fitted:
+def run_demo(out: Path | None, samples: int | None = None, epochs: float = 5) -> Fitted:
     """`samples` limits each of the training, calibration and test sets."""
     if out:
         check_writable(out)
