@@ -67,7 +67,7 @@ def main():
     }
     times = race(field, [b] * ROUNDS, torch.device("cpu"))
     table = {name: {"nmse": nmse(run(b), test), "seconds": np.median(times[name])} for name, run in field.items()}
-    table["lasso"] |= settings
+    table["lasso"] |= {name: str(value) for name, value in settings.items()}
     table["vamp"] |= {
         "steps": float(solver.predict(b).steps.double().mean()),
         "speedup_over_lasso": table["lasso"]["seconds"] / table["vamp"]["seconds"],

@@ -65,7 +65,7 @@ def test_lista_is_the_published_network_with_particular_weights():
 
 
 def test_the_prior_s_posterior_matches_integration():
-    weights, means, variances = [0.7, 0.3], [0.0, 1.0], [0.01, 2.0]
+    weights, means, variances = [0.6, 0.2, 0.1, 0.1], [0.1, 1.0, -0.5, 0.6], [0.01, 0.7, 0.2, 0.05]
     prior = Prior(torch.tensor(weights).log(), torch.tensor(means), torch.tensor(variances).log())
 
     def moment(power):

@@ -1,6 +1,7 @@
 """What one entry of a signal looks like: a mixture of Gaussians, of which the narrowest is the spike at zero."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 LEAST_VARIANCE = 1e-12
@@ -20,18 +21,28 @@ class Prior(nn.Module):
 
     def forward(self, noisy: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The posterior mean and variance (rows, n) of entries seen through `noise`, a variance (rows, 1 or n)."""
-        log_weights, means, variances = (
-            p[:, None, None] for p in (self.log_weights, self.means, self.log_variances.exp())
-        )
-        total, offsets = variances + noise, noisy - means
-        # Without the floor, the chances of distant components would be denormal numbers, on which processors crawl.
-        scores = torch.addcmul(log_weights - total.log() / 2, offsets.square(), -0.5 / total)
-        chances = (scores - scores.detach().amax(0)).clamp(min=-30).exp()
-        chances = chances / chances.sum(0)
-        gains = variances / total
-        estimates = torch.addcmul(means, gains, offsets)
-        mean = (chances * estimates).sum(0)
-        return mean, (chances * ((estimates - mean).square() + gains * noise)).sum(0)
+        means, variances = self.means[:, None, None], self.log_variances.exp()[:, None, None]
+        precisions = (variances + noise).reciprocal()
+        # Given its component, an entry's mean is linear in `noisy`. So is the logarithm of the component's odds against
+        # the first, but for a square. The coefficients are per row, which leaves few passes over the entries.
+        gains, shifts = variances * precisions, means * noise * precisions
+        constants = self.log_weights[:, None, None] + (precisions.log() - means.square() * precisions) / 2
+        square, linear, constant = (part - part[0] for part in (-precisions / 2, means * precisions, constants))
+
+        mean, variance, so_far = noisy * gains[0] + shifts[0], gains[0] * noise, None
+        for k in range(1, len(means)):  # Each component is mixed into those before it.
+            odds = (noisy * square[k] + linear[k]) * noisy + constant[k]
+            # Without the floor, small chances would be denormal numbers, on which processors crawl.
+            chance = (odds if so_far is None else odds - so_far).clamp(-30, 30).sigmoid()
+            apart = noisy * gains[k] + shifts[k] - mean
+            moved = chance * apart
+            mean, variance = (
+                mean + moved,
+                (variance + chance * (gains[k] * noise - variance)).addcmul(moved, apart - moved),
+            )
+            if k < len(means) - 1:
+                so_far = F.softplus(odds) if so_far is None else so_far.logaddexp(odds)
+        return mean, variance
 
 
 def learn_prior(entries: Tensor) -> Prior:
