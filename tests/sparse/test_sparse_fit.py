@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import haltwise as hw
 from haltwise.cli.main import app
 from haltwise.stopping.ranking import Rule
-from haltwise.tasks.sparse.learning import gaps, learn_to_stop, record, tune_by_oracle
+from haltwise.tasks.sparse.learning import gaps, record, stop_rules, tune_by_oracle
 from haltwise.tasks.sparse.options import Options
 from haltwise.tasks.sparse.problems import decibels, measure, nmse, paper_signals
 
@@ -84,7 +84,7 @@ def test_the_learned_stop_beats_every_fixed_depth_that_keeps_the_tolerance(fitte
         arrays = problem(1500, seed)
         return gaps(fitted.original, fitted.original, 19, tuple(torch.from_numpy(arrays[name]) for name in "bx"))
 
-    rules, calibration = learn_to_stop(traced(2), Options(epochs=2), torch.device("cpu")), traced(3)
+    rules, calibration = stop_rules(traced(2), Options(epochs=2)), traced(3)
     subset = calibration.subset(rules[0].kept)
     policy, certificate = hw.certify(subset, [rule.policy for rule in rules], 0.1)
     _, fixed = hw.certify(calibration, [hw.policies.Fixed(t) for t in range(19, -1, -1)], 0.1)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from haltwise.core.errors import warn
 from haltwise.core.progress import log
 from haltwise.core.trace import Trace
@@ -18,22 +20,30 @@ from haltwise.training.team import Team
 F = TypeVar("F", bound=Fitted)
 #: The reference at its fastest, and the batches on which to race it.
 Race = tuple[Runner, Sequence[Any]]
+#: What a rule does on the calibration data: each row's exit, and each unit's loss, counted from the reference's.
+Outcome = tuple[Tensor, Tensor]
+Trial = Callable[[Sequence[Rule]], Sequence[Outcome]]
 
 
-def certify_and_time(
-    draft: F, budget: Budget, record: Callable[[], Trace], set_up_race: Callable[[], Race], team: Team
-) -> F:
-    """`draft`, which has no rule yet, with the best rule of its ladder that passes.
+def replaying(record: Callable[[], Trace]) -> Trial:
+    """The trial in which every row of the trace that `record` gives is a unit."""
 
-    `record` traces the calibration data, with losses counted from the reference's.
-    """
+    def trial(rules: Sequence[Rule]) -> list[Outcome]:
+        trace = record()
+        return [rule.replay(trace) for rule in rules]
+
+    return trial
+
+
+def certify_and_time(draft: F, budget: Budget, trial: Trial, set_up_race: Callable[[], Race], team: Team) -> F:
+    """`draft`, which has no rule yet, with the best rule of its ladder that passes."""
     plan, rules, samples = draft.plan, draft.plan.ladder, draft.certificate.samples
     too_slow = f"No exit that keeps the tolerance saves a tenth of the time at batch size {plan.batch_size}."
     if not rules:
         scarce = samples < budget.fewest_samples
         return _kept(draft, f"{too_slow} Besides, {budget.too_few(samples)}" if scarce else too_slow)
-    trace = record()
-    capped = (rule.replay(trace)[1].clamp(max=budget.bound) for rule in rules)
+    outcomes = trial(rules)
+    capped = (losses.clamp(max=budget.bound) for _, losses in outcomes)
     passed, advice = budget.test(capped, samples, plan.certificate.seed)
     if not passed:
         return _kept(draft, advice)
@@ -50,7 +60,7 @@ def certify_and_time(
     if best is None:
         return _kept(draft, too_slow)
 
-    rule, (exits, losses) = rules[best], rules[best].replay(trace)
+    rule, (exits, losses) = rules[best], outcomes[best]
     risk, uncapped = float(passed[best].mean()), float(losses.double().mean())
     certificate = replace(plan.certificate, certified=True, risk=risk, uncapped_risk=uncapped)
     shares = exit_shares(exits, len(rule.kept))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -81,7 +81,7 @@ class Fitted(ABC):
 
         def numbered(inputs: Any) -> Result:
             result = reference(inputs)
-            return Result(result.output, result.exit + number, result.cost)
+            return replace(result, exit=result.exit + number)
 
         return numbered
 

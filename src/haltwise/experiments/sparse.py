@@ -22,7 +22,7 @@ from haltwise.stopping.certificate import certify
 from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.rules import Fixed
 from haltwise.tasks.sparse.classical import Ista, on_support
-from haltwise.tasks.sparse.learning import Pairs, gaps, learn_to_stop, record, train_solver
+from haltwise.tasks.sparse.learning import Pairs, gaps, record, stop_rules, train_solver
 from haltwise.tasks.sparse.lista import DenseLista, Lista
 from haltwise.tasks.sparse.options import Options
 from haltwise.tasks.sparse.problems import measure, paper_matrix, paper_signals
@@ -166,7 +166,7 @@ class _Lab:
             return self._placed(self._draw(rows))
 
         network = train_solver("vamp", Sensing.of(self.matrix).to(self.team.device), draw, options)
-        rules = learn_to_stop(gaps(network, network, last, draw(2 * self.preset.samples)), options, self.team.device)
+        rules = stop_rules(gaps(network, network, last, draw(2 * self.preset.samples)), options)
         kept, calibration = rules[0].kept if rules else (last,), record(network, self.validation)
         policy = certify(calibration.subset(kept), [rule.policy for rule in rules], options.tolerance)[0]
         exits = run_staged(Subset(network, kept), (policy or Fixed()).to(self.team.device), self.test[0]).exit.cpu()

@@ -1,6 +1,5 @@
 """Fitting a classifier: set data aside, attach, train, trace, rank stop rules, certify, time."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,8 +16,8 @@ from haltwise.core.progress import log
 from haltwise.core.staged import Subset
 from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
-from haltwise.deploy.choosing import certify_and_time
-from haltwise.deploy.folder import WORK, claim, fingerprint
+from haltwise.deploy.choosing import certify_and_time, replaying
+from haltwise.deploy.folder import fingerprint, work_folder
 from haltwise.deploy.plan import Plan
 from haltwise.deploy.runtimes import Torch, choose_runtime
 from haltwise.stopping.policies import Confidence, CostAware, Entropy, Patience
@@ -109,7 +108,7 @@ def fit_classifier(
         trained_on=digests(training),
     )
     race = partial(set_up_race, draft, calibration, TIMING_SECONDS, options.batch_size)
-    return certify_and_time(draft, budget, partial(_calibration_trace, draft, calibration), race, team)
+    return certify_and_time(draft, budget, replaying(partial(_calibration_trace, draft, calibration)), race, team)
 
 
 def _calibration_trace(draft: Classifier, calibration: Samples) -> Trace:
@@ -162,13 +161,8 @@ def _fine_tune(
     original, feed = prepared.attached, prepared.feed
     rest = training.take(range(held, len(training)))
     targets = probed.classes
-    # Named after its data and start, so that an interrupted run resumes only itself.
-    identity = b"".join(
-        [*rest.keys(), targets.numpy().tobytes(), options.train.encode(), fingerprint(original.model).encode()]
-    )
-    folder = options.out and options.out / WORK / hashlib.sha256(identity).hexdigest()[:12]
-    if options.out:
-        claim(options.out)
+    identity = *rest.keys(), targets.numpy().tobytes(), options.train, fingerprint(original.model)
+    folder = work_folder(options.out, *identity)
     tuned = fine_tune(original, probed.first_fold, last, feed, rest, targets[held:], options, folder)
     tuned.cut_for(prepared.probe)  # The probe has padding, which a sorted batch may lack, to check trimming on.
     with Torch(team.device, options.precision).autocast():

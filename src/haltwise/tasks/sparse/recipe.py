@@ -10,7 +10,7 @@ from torch import Tensor
 from haltwise.core.errors import HaltwiseError, warn
 from haltwise.core.progress import log
 from haltwise.core.running import run
-from haltwise.deploy.choosing import Race, certify_and_time
+from haltwise.deploy.choosing import Race, certify_and_time, replaying
 from haltwise.deploy.plan import Plan
 from haltwise.deploy.runtimes import Torch
 from haltwise.stopping.certificate import Budget
@@ -18,7 +18,7 @@ from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.ranking import best_truncation, rank
 from haltwise.stopping.rules import Fixed
 from haltwise.tasks.sparse.examples import Examples
-from haltwise.tasks.sparse.learning import Pairs, gaps, learn_to_stop, record, train_solver, tune_by_oracle
+from haltwise.tasks.sparse.learning import Pairs, gaps, record, stop_rules, train_solver, tune_by_oracle
 from haltwise.tasks.sparse.options import Options, noise_levels
 from haltwise.tasks.sparse.problems import nmse
 from haltwise.tasks.sparse.sensing import Sensing, with_doubles
@@ -46,7 +46,7 @@ def fit_solver(name: str, data: Examples, unseen: Examples | None, options: Opti
     _check_copes(name, network.sensing, _answers(network, last, tuning[0]), tuning)
     exiting = tune_by_oracle(network, draw, options) if options.train == "oracle" else network
     traced = partial(gaps, exiting, network, last)
-    rules = learn_to_stop(traced(draw(POLICY_ROWS)), options, device)
+    rules = stop_rules(traced(draw(POLICY_ROWS)), options)
 
     runtime, blank = Torch(device), LearnedPolicy.for_trace(record(network, draw(8))).using("cumulative")
     prices = team.agree(runtime.prices(network, _batches(tuning[0], options.batch_size), options.batch_size, [blank]))
@@ -65,7 +65,7 @@ def fit_solver(name: str, data: Examples, unseen: Examples | None, options: Opti
     worst = symptoms(network.sensing.matrix, b, _answers(network, last, b)).nanquantile(0.999, dim=0).cpu()
     draft = Solver(original=network, exiting=exiting, plan=plan, runtime=runtime, snr=snr, worst=worst)
     race = partial(set_up_race, draft, calibration[0], options.batch_size)
-    return certify_and_time(draft, budget, partial(traced, calibration), race, team)
+    return certify_and_time(draft, budget, replaying(partial(traced, calibration)), race, team)
 
 
 def set_up_race(solver: Solver, b: Tensor, batch_size: int) -> Race:
