@@ -1,9 +1,10 @@
 """Finding image files, and opening any of them as 8-bit colour or grey."""
 
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 import torch
@@ -21,15 +22,21 @@ SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "tes
 def open_image(item: Any, mode: Literal["RGB", "L"]) -> Image.Image:
     """A path, a PIL image or a uint8 row (HW, HWC or CHW) as a person sees it: upright, and on white if transparent."""
     if isinstance(item, str | Path):
-        with _opened(Path(item)) as image:
+        with opened(Path(item)) as image:
             return _flatten(image, mode)
     return _flatten(item if isinstance(item, Image.Image) else _from_pixels(item), mode)
 
 
+def decode_image(content: bytes, name: object, mode: Literal["RGB", "L"]) -> Image.Image:
+    """Like `open_image`, for the `content` of a file in an archive."""
+    with opened(name, io.BytesIO(content)) as image:
+        return _flatten(image, mode)
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Any, file: IO[bytes] | None = None) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
+        with Image.open(file or path) as image:
             yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise HaltwiseError(f"Could not read the image {path} ({first_line(error)}). Replace or remove it.") from error
@@ -71,7 +78,7 @@ def _from_pixels(row: Any) -> Image.Image:
 def check_images(paths: Sequence[Path]) -> None:
     """Refuse the first file that is no image. Only headers are read."""
     for path in track(paths, "Checking images") if len(paths) > 1000 else paths:
-        with _opened(path):
+        with opened(path):
             pass
 
 

@@ -12,7 +12,7 @@ from haltwise.core.errors import HaltwiseError, suggest
 from haltwise.deploy.timing import hardware
 from haltwise.experiments.workspace import Workspace
 
-EXPERIMENTS = {"dsn-depth": "dsn_depth", "optimal-stopping": "optimal_stopping", "sparse": "sparse"}
+EXPERIMENTS = ("denoise", "dsn-depth", "optimal-stopping", "sparse")
 PRESETS = ("smoke", "cpu", "paper")
 
 
@@ -32,7 +32,7 @@ def reproduce(
         raise HaltwiseError(f"Expected a preset among {list(PRESETS)}, but got {preset!r}.{suggest(preset, PRESETS)}")
     if data is not None and not Path(data).is_dir():
         raise HaltwiseError(f"Expected --data to be a folder, but {data} is not one.")
-    experiment = import_module(f"haltwise.experiments.{EXPERIMENTS[name]}")
+    experiment = import_module(f"haltwise.experiments.{name.replace('-', '_')}")
     workspace = Workspace(name, preset, None if data is None else Path(data), Path(out), commit())
     try:
         table = experiment.run(workspace)

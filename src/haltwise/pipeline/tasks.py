@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from haltwise.core.errors import HaltwiseError
@@ -10,7 +11,9 @@ from haltwise.deploy.fitted import Fitted
 from haltwise.deploy.task import Task
 
 #: Each task's folder, and the built-in names that `fit` sends there. Any other model is a classifier.
-TASKS = {"classify": (), "sparse": ("lista", "vamp")}
+TASKS = {"classify": (), "sparse": ("lista", "vamp"), "denoise": ("denoiser", "dncnn")}
+#: Saved models that come with the package, by the name under which they load.
+SHIPPED = {"denoiser": Path(__file__).parents[1] / "tasks" / "denoise" / "shipped"}
 #: What every task does, whether or not it offers a choice.
 EVERYWHERE = (("runtime", "torch"), ("precision", "no"))
 

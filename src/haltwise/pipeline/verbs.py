@@ -12,7 +12,7 @@ from torch import nn
 from haltwise.core.errors import HaltwiseError
 from haltwise.deploy import folder as folders
 from haltwise.deploy.fitted import Fitted
-from haltwise.pipeline.tasks import accepted, task_named, task_of, task_to_fit
+from haltwise.pipeline.tasks import SHIPPED, accepted, task_named, task_of, task_to_fit
 from haltwise.training.seeding import generators_restored, reseed
 from haltwise.training.team import Team
 
@@ -27,7 +27,7 @@ def fit(
     tolerance: float | None = None,
     confidence: float = 0.9,
     no_labels: bool = False,
-    batch_size: int = 32,
+    batch_size: int | None = None,
     seed: int = 0,
     device: str = "auto",
     runtime: str | None = None,
@@ -43,6 +43,8 @@ def fit(
     learning_rate: float | None = None,
     snr: float | Sequence[float] | None = None,
     steps: int | None = None,
+    sigma: float | Sequence[float] | None = None,
+    tile: int | None = None,
 ) -> Fitted:
     """Make `model` faster on data like `data`, losing at most `tolerance` with probability `confidence`.
 
@@ -84,7 +86,7 @@ def fit(
         fitted.save(options.out)
         shutil.rmtree(options.out / folders.WORK, ignore_errors=True)
     if held_back is not None and team.leads:
-        fitted.evaluation = task.evaluate(fitted, held_back, [batch_size])
+        fitted.evaluation = task.evaluate(fitted, held_back, [options.batch_size])
     return fitted
 
 
@@ -92,7 +94,8 @@ def load(
     folder: str | Path, model: nn.Module | str | Path | None = None, *, device: str = "auto", runtime: str | None = None
 ) -> Fitted:
     """Open a saved model. One from your own code needs that `model` again. `runtime` defaults to the one fitted for."""
-    saved = folders.read(Path(folder))
+    is_shipped = str(folder) in SHIPPED and not Path(folder, folders.MANIFEST).exists()
+    saved = folders.read(SHIPPED[str(folder)] if is_shipped else Path(folder))
     try:
         task = task_named(saved.settings["task"])
         team = Team.join(_device(device, runtime or saved.settings["runtime"]))
@@ -119,6 +122,7 @@ def evaluate(
     text: Sequence[str] = (),
     label: str | None = None,
     snr: float | Sequence[float] | None = None,
+    sigma: float | Sequence[float] | None = None,
 ) -> dict[str, Any]:
     """Quality and wall-clock time against the reference and the best truncation, as `haltwise evaluate --json` prints.
 
@@ -128,7 +132,7 @@ def evaluate(
     task, sizes = task_of(model), np.ravel(batch_size).tolist() or [model.plan.batch_size]
     if not all(isinstance(size, int) and size > 0 for size in sizes):
         raise HaltwiseError(f"Expected positive whole batch sizes, but got {sizes}.")
-    options = {"no_labels": no_labels, "text": text, "label": label, "snr": snr}
+    options = {"no_labels": no_labels, "text": text, "label": label, "snr": snr, "sigma": sigma}
     return task.evaluate(model, data, sizes, **accepted(task, task.evaluate, options))
 
 

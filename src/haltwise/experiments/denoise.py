@@ -1,0 +1,205 @@
+"""Denoising on BSD68: DnCNN and DnCNN-stop as in Learning to Stop, and haltwise's own denoiser."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import StepLR
+from torch.utils._pytree import tree_map
+
+from haltwise.core.running import Policy
+from haltwise.core.running import run as run_staged
+from haltwise.core.staged import Subset
+from haltwise.core.trace import Trace
+from haltwise.deploy.runtimes import Runner
+from haltwise.experiments.denoise_data import SETS, blobs, noised, read_set, rescaled
+from haltwise.experiments.workspace import Table, Workspace
+from haltwise.stopping.learned import LearnedPolicy
+from haltwise.stopping.ranking import Rule
+from haltwise.stopping.rules import Fixed
+from haltwise.tasks.denoise.dncnn import DnCNN, PublishedDnCNN, convolutional_scorer
+from haltwise.tasks.denoise.examples import Examples, Patches
+from haltwise.tasks.denoise.network import TwoScales
+from haltwise.tasks.denoise.noise import Noise, Noisy, psnr
+from haltwise.tasks.denoise.recipe import stop_rules
+from haltwise.tasks.denoise.tiles import Tiled
+from haltwise.tasks.denoise.tracing import outcomes, tile_gaps
+from haltwise.tasks.denoise.training import FROM_SCRATCH, PATCH, brisk, train_network
+from haltwise.training.losses import squared_error
+from haltwise.training.methods import prune, train_exits, train_jointly, train_policy
+from haltwise.training.objectives import BestExit, FinalOnly, Joint, MeanOverExits, Oracle
+from haltwise.training.recipe import Recipe
+from haltwise.training.seeding import reseed
+
+SIGMAS, NOISE = (35, 45, 55, 65, 75), Noise((35, 45, 55), stored=False)
+PUBLISHED: Table = {
+    row: dict(zip(map(str, SIGMAS), figures, strict=True))
+    for row, figures in {
+        "dncnn": (27.60, 26.56, 25.71, 22.19, 17.90),
+        "dncnn-stop": (27.61, 26.59, 25.79, 23.56, 18.62),
+        "bm3d": (26.81, 25.97, 25.21, 24.60, 24.08),
+        "wnnm": (27.36, 26.31, 25.50, 24.92, 24.39),
+    }.items()
+}
+BETA = 0.1
+#: `denoiser-stop` may lose this many dB on validation data, at every sigma that it was trained on.
+ALLOWED = 0.08
+error = partial(squared_error, summed=True)
+
+
+@dataclass(frozen=True)
+class Preset:
+    denoiser: Recipe
+    #: DnCNN's width and depth; the side of its patches, and of the crops on which its policy learns.
+    shape: tuple[int, int]
+    patch: int
+    crop: int
+    #: Of the plain net; of the new heads' warm-up, if any; and of Stages I, II and III.
+    plain: Recipe
+    heads: Recipe | None
+    stages: tuple[Recipe, Recipe, Recipe]
+
+
+def _published(steps: int, batch_size: int, lr: float, on_patches: bool) -> Recipe:
+    recipe = Recipe(steps=steps, batch_size=batch_size, lr=lr, every=500)
+    if on_patches:
+        return replace(recipe, schedule=lambda optimizer, steps: StepLR(optimizer, steps // 2, 0.1))
+    return replace(recipe, optimizer=partial(torch.optim.Adam, weight_decay=1e-5))
+
+
+PRESETS = {
+    "smoke": Preset(brisk(2, 0.01, 2), (4, 4), 16, 16, brisk(2, 0.01), brisk(1, 0.01), (brisk(2, 0.01),) * 3),
+    "cpu": Preset(
+        brisk(12_000, FROM_SCRATCH),
+        (16, 20),
+        40,
+        64,
+        brisk(2000, 0.02, 6),
+        brisk(300, 0.01, 6),
+        (brisk(400, 0.005, 6), brisk(150, 0.01, 6), brisk(60, 0.001, 6)),
+    ),
+    # Fifty epochs of 403,200 patches, and a hundred of 320 images.
+    "paper": Preset(
+        brisk(200_000, FROM_SCRATCH / 2, 32),
+        (64, 20),
+        50,
+        180,
+        _published(78_750, 256, 1e-3, True),
+        None,
+        (_published(78_750, 256, 1e-4, True), _published(2000, 16, 1e-3, False), _published(2000, 16, 1e-4, False)),
+    ),
+}
+
+
+def run(workspace: Workspace) -> Table:
+    lab = _Lab(workspace)
+    return workspace.once("denoiser", lab.denoiser) | workspace.once("dncnn", lab.dncnn)
+
+
+class _Lab:
+    """Train400 trains, Set12 chooses, and BSD68 is only scored. `cost` is a row's mean share of its full depth."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.preset, self.device = PRESETS[workspace.preset], workspace.team.device
+        self.as_published = workspace.preset == "paper"
+        reseed("denoise")
+        self.training, validation, self.test = (
+            (blobs(5, 24), blobs(2, 24), blobs(2, 24))
+            if workspace.preset == "smoke"
+            else (read_set(published, workspace.data) for published in SETS)
+        )
+        self.validation = noised(validation, NOISE.sigmas, "validation", self.device)
+
+    def denoiser(self, folder: Path) -> Table:
+        reseed("denoiser")
+        network, runtime = TwoScales(colour=False), Tiled(self.device)
+        train_network(network, Patches(Examples(rescaled(self.training)), NOISE, PATCH), self.preset.denoiser, folder)
+        last, lessons = network.exits - 1, noised(self.training, NOISE.sigmas, "policy", self.device)
+        families = stop_rules(tile_gaps(network, network, last, lessons, runtime.tile), 0.1, len(self.training), 0)
+        fixed, learned = [Rule((t,), Fixed()) for t in range(last + 1)], [rule for each in families for rule in each]
+        found = outcomes(network, network, last, self.validation, runtime, [*fixed, *learned])
+        costs = {
+            rule: float(torch.tensor(network.costs)[list(rule.kept)][exits].mean())
+            for rule, (exits, gaps) in zip([*fixed, *learned], found, strict=True)
+            if gaps.view(-1, len(NOISE.sigmas)).mean(0).max() <= ALLOWED
+        }
+        rules = {
+            "denoiser": fixed[-1],
+            "denoiser-stop": min(filter(costs.__contains__, [*learned, fixed[-1]]), key=costs.__getitem__),
+            "denoiser-fixed": min(filter(costs.__contains__, fixed), key=costs.__getitem__),
+        }
+        return {name: self._row(runtime.runner(Subset(network, r.kept), r.policy)) for name, r in rules.items()}
+
+    def dncnn(self, folder: Path) -> Table:
+        """The plain net trains on for as many batches as the heads and Stage I get, so that both have one budget."""
+        reseed("dncnn")
+        preset, network = self.preset, PublishedDnCNN(*self.preset.shape)
+        patches, last = Patches(Examples(rescaled(self.training)), NOISE, preset.patch), network.exits - 1
+
+        def train(
+            model: DnCNN | Subset, objective: Callable[..., Tensor], recipe: Recipe, name: str, seed: int
+        ) -> None:
+            recipe = replace(recipe, seed=seed)
+            train_exits(model, objective, error, _draws(patches, recipe), recipe, folder=folder / name)
+
+        train(Subset(network, [last]), FinalOnly(), preset.plain, "plain", 0)
+        plain = Subset(copy.deepcopy(network), [last])
+        if preset.heads:
+            train(plain, FinalOnly(), preset.heads, "plain-heads", 1)
+            train(network, MeanOverExits(), preset.heads, "heads", 1)
+        train(plain, FinalOnly(), preset.stages[0], "plain-on", 2)
+        train(network, Oracle(BETA, entropy=not self.as_published), preset.stages[0], "one", 2)
+        best = int(self._trace(network).losses.log().mean(0).argmin())
+        rows = {"dncnn": self._whole(plain, Fixed()), "dncnn-stop-fixed": self._whole(Subset(network, [best]), Fixed())}
+        return rows | self._stopping(network, folder)
+
+    def _stopping(self, network: DnCNN, folder: Path) -> Table:
+        """Stages II and III learn on four fifths of the training images, and the rest say which exits to keep."""
+        (_, second, third), cut = self.preset.stages, len(self.training) * 4 // 5
+        crops = Patches(Examples(self.training[:cut]), NOISE, self.preset.crop)
+        held = Patches(Examples(self.training[cut:]), NOISE, self.preset.crop)
+        reseed("pruning")
+        draws = tree_map(lambda part: part.to(self.device), list(map(_draws(held, second), range(cut // 16 + 1))))
+        pruned, _ = prune(network, Trace.record(network.eval(), draws, error), 1e-6)
+        policy = LearnedPolicy(convolutional_scorer(self.preset.shape[0])).to(self.device)
+        train_policy(pruned, policy, BestExit(BETA), error, _draws(crops, second), second, folder=folder / "two")
+        rows = {"dncnn-stop": self._whole(pruned, policy)}
+        settings = {"detach_features": True, "folder": folder / "three"}
+        train_jointly(pruned, policy, _third_stage, error, _draws(crops, third), replace(third, seed=1), **settings)
+        return rows | {"dncnn-stop-tuned": self._whole(pruned, policy)}
+
+    def _trace(self, network: DnCNN) -> Trace:
+        plain = DnCNN(*self.preset.shape).to(self.device)  # Its features are small enough to keep.
+        plain.load_state_dict(network.state_dict())
+        return Trace.record(plain.eval(), [(Noisy.of(noisy), clean) for noisy, clean in self.validation], error)
+
+    def _whole(self, model: Subset, policy: Policy) -> dict[str, float]:
+        return self._row(lambda noisy: run_staged(model.eval(), policy.eval(), Noisy.of(noisy)))
+
+    def _row(self, runner: Runner) -> dict[str, float]:
+        row, costs = {}, list[Tensor]()
+        for sigma in SIGMAS:
+            scores = []
+            for noisy, clean in noised(self.test, [sigma], "test", self.device):
+                result = runner(noisy)
+                scores.append(psnr(result.output, clean))
+                costs.append(result.cost)
+            row[str(sigma)] = round(float(torch.cat(scores).mean()), 3)
+        return row | {"cost": round(float(torch.cat(costs).mean()), 3)}
+
+
+def _third_stage(losses: Tensor, log_q: Tensor) -> Tensor:
+    """The authors' Stage III: the expected error under the policy, and Stage II's loss beside it."""
+    return Joint(1e-9)(losses / 2, log_q) + BestExit(BETA)(losses, log_q)
+
+
+def _draws(patches: Patches, recipe: Recipe) -> Callable[[int], tuple[Noisy, Tensor]]:
+    def draw(_: int) -> tuple[Noisy, Tensor]:
+        noisy, (clean, _noise) = patches.draw(recipe.batch_size)
+        return noisy, clean
+
+    return draw

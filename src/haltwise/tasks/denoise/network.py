@@ -1,0 +1,98 @@
+"""What the denoising networks share, and the one to use."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from haltwise.core.staged import Staged, State
+from haltwise.tasks.denoise.noise import Noisy
+
+#: An orthonormal basis of brightness and two colour differences, in which white noise stays white.
+OPPONENT = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
+LEAST = 1e-4
+
+
+class Network(Staged):
+    """Takes `Noisy` images, grey or, if `colour`, with three channels. A state's rows start with those and a hidden
+    map of `width` channels.
+    """
+
+    def __init__(self, exits: int, width: int, colour: bool) -> None:
+        super().__init__(exits)
+        self.width, self.colour, self.features = width, colour, width + 5
+
+    def observe(self, t: int, state: State, output: Tensor) -> Tensor:
+        """The noise level and, over it, the sizes of what was removed, of the detail left and of each feature."""
+        (images, level), hidden, *_ = state.rows
+        level, slopes = level.flatten(1) + LEAST, output[:, :, ::2].diff(dim=3)
+        sizes = [part.abs().mean((1, 2, 3)).nan_to_num(0) for part in (images - output, slopes, slopes.diff(dim=3))]
+        relative = (torch.cat([torch.stack(sizes, 1), hidden.abs().mean((2, 3))], 1) + LEAST) / level
+        return torch.cat([level, relative, torch.full_like(level, images.shape[1])], 1).log()
+
+
+class TwoScales(Network):
+    """Residual blocks on maps of a half and a quarter of the image's side, with an exit after each.
+
+    With no bias and no normalisation, twice the image gives twice the answer: noise stronger than any in training is
+    just the same noise on a flatter image. A grey image uses the weights for brightness alone.
+    """
+
+    basis: Tensor
+
+    def __init__(self, width: int = 32, depth: int = 6, colour: bool = True) -> None:
+        super().__init__(depth, width, colour)
+        self.register_buffer("basis", OPPONENT.clone(), persistent=False)
+        self.stem, self.clipped = (nn.Parameter(torch.randn(width, 3, side, side) / 10) for side in (6, 2))
+        self.level = nn.Parameter(torch.randn(2, width, 1, 1) * 0.3)
+        self.blocks = nn.ModuleList(_Block(width, 2 * width) for _ in range(depth))
+        self.heads = nn.ParameterList(torch.randn(12, width, 3, 3) / 100 for _ in range(depth))
+
+    def start(self, inputs: Noisy) -> State:
+        (images, level), channels = inputs, inputs.images.shape[1]
+        padded = F.pad(images, (2, 2 + -images.shape[3] % 4, 2, 2 + -images.shape[2] % 4), mode="replicate")
+        # Kernels that sum to zero see contrast alone, so faint noise is not lost beside the brightness.
+        kernels = self.stem - self.stem.mean((2, 3), keepdim=True)
+        fine = F.conv2d(padded, self._mixed(kernels, channels, 1), stride=2)
+        # Noise that was clipped no longer averages to zero, so the pixels at black and at white are pointed out.
+        inner = padded[:, :, 2:-2, 2:-2]
+        ends = (inner == 1).to(inner.dtype) - (inner == 0).to(inner.dtype)
+        hints = F.conv2d(ends, self._mixed(self.clipped, channels, 1), stride=2) + self.level[channels // 3]
+        return State((inputs, fine.addcmul(hints, level).contiguous(memory_format=torch.channels_last)))
+
+    def step(self, t: int, state: State) -> State:
+        noisy, *maps = state.rows
+        return State((noisy, *self.blocks[t](*maps)))
+
+    def read(self, t: int, state: State) -> Tensor:
+        (images, _), fine, _ = state.rows
+        _, channels, height, width = images.shape
+        kernels = self._mixed(self.heads[t].unflatten(0, (3, 4)), channels, 0).flatten(0, 1)
+        clean: Tensor = images - F.pixel_shuffle(F.conv2d(fine, kernels, padding=1), 2)[:, :, :height, :width]
+        return clean
+
+    def _mixed(self, kernels: Tensor, channels: int, axis: int) -> Tensor:
+        """`kernels`, whose `axis` is in the opponent basis, for grey or for red, green and blue."""
+        return (
+            kernels.narrow(axis, 0, 1) if channels == 1 else (kernels.movedim(axis, -1) @ self.basis).movedim(-1, axis)
+        )
+
+
+class _Block(nn.Module):
+    def __init__(self, fine: int, coarse: int) -> None:
+        super().__init__()
+        self.fine_in, self.fine_out, self.coarse_in, self.coarse_out = (
+            nn.Conv2d(width, width, 3, padding=1, bias=False) for width in (fine, fine, coarse, coarse)
+        )
+        self.down, self.up = (
+            nn.Conv2d(fine, coarse, 2, 2, bias=False),
+            nn.ConvTranspose2d(coarse, fine, 2, 2, bias=False),
+        )
+        for last in (self.fine_out, self.coarse_out):
+            last.weight.data *= 0.3
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, fine: Tensor, coarse: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        hidden = self.fine_in(fine).relu_()
+        lower: Tensor = self.down(hidden) if coarse is None else self.down(hidden).add_(coarse)
+        lower = self.coarse_out(self.coarse_in(lower).relu_()).add_(lower)
+        return self.fine_out(self.up(lower).add_(hidden).relu_()).add_(fine), lower

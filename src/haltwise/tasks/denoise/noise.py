@@ -1,0 +1,66 @@
+"""Adding noise, estimating it, and scoring its removal. Images are (rows, channels, height, width), from 0 to 1."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+#: Dense where small steps matter, with clean images among them.
+ANY_SIGMA = (0, 0, 2, 3, 4, 5, 6, 8, 10, 12, 15, 18, 21, 25, 28, 32, 36, 40, 45, 50, 55, 60, 65, 70, 75)
+#: The squared error at 50 dB. Errors below it are invisible, and count as equal.
+INVISIBLE = 1e-5
+#: The level of a large photo is estimated on bands of this many lines, and at most this many pixels in all.
+BAND, ENOUGH = 64, 2**21
+
+
+class Noisy(NamedTuple):
+    """What a network takes: `images`, and the `level` (rows, 1, 1, 1) of the noise in the photos they are from."""
+
+    images: Tensor
+    level: Tensor
+
+    @classmethod
+    def of(cls, images: Tensor) -> "Noisy":
+        return cls(images, noise_level(images))
+
+
+@dataclass(frozen=True)
+class Noise:
+    """White Gaussian noise at one of the `sigmas`, in units of 1/255. `stored` clips and rounds it, as a file does."""
+
+    sigmas: Sequence[float] = ANY_SIGMA
+    stored: bool = True
+
+    def __call__(self, clean: Tensor) -> Tensor:
+        sigmas = clean.new_tensor(self.sigmas)[torch.randint(len(self.sigmas), (len(clean), 1, 1, 1))]
+        noisy = clean + sigmas / 255 * torch.randn_like(clean)
+        return noisy.mul_(255).round_().clamp_(0, 255).div_(255) if self.stored else noisy
+
+    def at_one_level(self) -> "Noise":
+        return Noise([self.sigmas[int(torch.randint(len(self.sigmas), ()))]], self.stored)
+
+
+def noise_level(images: Tensor) -> Tensor:
+    """About the standard deviation (rows, 1, 1, 1) of white noise, from third differences, which photos hardly have."""
+    if min(images.shape[2:]) < 4:
+        return images.new_zeros(len(images), 1, 1, 1)
+    bands = [band for band in images.split(BAND, 2) if band.shape[2] >= 4][:: -(-images[0].numel() // ENOUGH)]
+    sizes = torch.cat([band.diff(3, 2).diff(3, 3).abs() for band in bands], 2)
+    return sizes.mean((1, 2, 3), keepdim=True) * math.sqrt(math.pi / 2) / 20
+
+
+def error(output: Tensor, clean: Tensor) -> Tensor:
+    """Each row's mean squared error, with the output clipped but not rounded."""
+    return (output.clamp(0, 1) - clean).square().mean((1, 2, 3))
+
+
+def psnr(output: Tensor, clean: Tensor) -> Tensor:
+    return -10 * error(output, clean).clamp(min=1e-10).log10()
+
+
+def decibels(errors: Tensor) -> Tensor:
+    """Squared errors on the scale of the tolerance."""
+    return 10 * errors.clamp(min=INVISIBLE).log10()

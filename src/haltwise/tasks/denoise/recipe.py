@@ -1,0 +1,162 @@
+"""Fitting a denoiser: set photos aside, train, trace, learn to stop, rank stop rules, certify, time."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Container, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import cycle, islice
+
+import torch
+from torch import Tensor
+
+from haltwise.core.errors import HaltwiseError, warn
+from haltwise.core.progress import log
+from haltwise.core.staged import Subset
+from haltwise.core.trace import Trace
+from haltwise.deploy.choosing import Race, certify_and_time
+from haltwise.deploy.folder import fingerprint, work_folder
+from haltwise.deploy.plan import Plan
+from haltwise.stopping.certificate import Budget
+from haltwise.stopping.learned import LearnedPolicy
+from haltwise.stopping.ranking import Rule, best_truncation, rank
+from haltwise.stopping.rules import Fixed
+from haltwise.tasks.denoise.denoiser import Denoiser
+from haltwise.tasks.denoise.examples import Examples, Patches, grey
+from haltwise.tasks.denoise.network import Network
+from haltwise.tasks.denoise.noise import ANY_SIGMA, Noise, decibels, error
+from haltwise.tasks.denoise.options import Options, sigmas
+from haltwise.tasks.denoise.tiles import Tiled, Tiles
+from haltwise.tasks.denoise.tracing import Pair, Unrolled, outcomes, tile_gaps
+from haltwise.tasks.denoise.training import PATCH, brisk, train_network
+from haltwise.training.ladders import learn_to_stop
+from haltwise.training.objectives import Oracle, cost_prior
+from haltwise.training.seeding import generators_restored, reseed
+from haltwise.training.team import Team
+
+MIN_PHOTOS, MAX_TUNING, MAX_CALIBRATION = 3, 200, 400
+#: A photo tunes and calibrates by a random square of at most this side.
+CROP = 640
+#: The policy learns from one tile for each batch of training, up to this many. About this many pixels are timed.
+POLICY_TILES, TIMED_PIXELS = 3000, 3_000_000
+#: What running every block costs, in units of the tolerance. A policy is learned at each.
+PRICES = (2.0, 4.0, 8.0)
+TRAINING_BETA = 0.1
+
+
+def fit_denoiser(
+    start: Network, rate: float, data: Examples, unseen: Examples | None, options: Options, team: Team
+) -> Denoiser:
+    """Train a copy of `start`, by default at the learning rate `rate`."""
+    budget, noise = options.budget(), Noise(sigmas(options.sigma) or ANY_SIGMA)
+    training, tuning, held = _set_aside(data, unseen, budget)
+    log.info("%d photos to train on, %d to tune and %d to calibrate.", len(training), len(tuning), len(held))
+    runtime = Tiled(team.device, tile=options.tile)
+    network, exiting = _trained(start.to(team.device), rate, training, noise, options, team)
+
+    def pairs(examples: Examples, role: str, count: int | None = None, side: int = CROP) -> Iterator[Pair]:
+        """The same crops and noise at every call. A quarter of the photos are made grey, if their noise is ours."""
+        for number, index in enumerate(islice(cycle(range(len(examples))), count or len(examples))):
+            with generators_restored(torch.device("cpu")):
+                reseed(options.seed, role, number)
+                noisy, clean = examples.pair(index, noise, side)
+                if not examples.noisy and torch.rand(()) < 0.25:
+                    noisy = noise(clean := grey(clean))
+            yield noisy.to(team.device), clean.to(team.device)
+
+    tuned_on = partial(pairs, tuning, "tuning", max(len(tuning), min(options.batches, 40)))
+    if _mean_error(start, runtime, tuned_on()) < _mean_error(network, runtime, tuned_on()):
+        warn(
+            "Training did not improve on the weights that it started from, so those are kept. Train for more --epochs."
+        )
+        network = exiting = start
+    plain = tile_gaps(network, network, network.exits - 1, tuned_on(), options.tile)
+    last = int(plain.losses.mean(0).argmin())
+    trace = tile_gaps(exiting, network, last, tuned_on(), options.tile)
+    drawn = pairs(training, "policy", min(options.batches, POLICY_TILES), options.tile)
+    lessons = tile_gaps(exiting, network, last, drawn, options.tile)
+    families = stop_rules(lessons, options.tolerance, min(options.batches, 400), options.seed)
+
+    first = next(tuned_on())
+    batch = next(Tiles(first[0], options.tile, network.colour).batches())
+    blank = LearnedPolicy.for_trace(Unrolled(network, first, options.tile).trace).using("cumulative")
+    prices = team.agree(runtime.prices(network, [batch], len(batch.images), [blank]))
+    ladder = rank(trace, prices, budget, len(held), prices.fixed(last), families)
+    simulated = f"The noise was simulated: white, at sigma {min(noise.sigmas):g} to {max(noise.sigmas):g}."
+    plan = Plan(
+        None,
+        replace(budget.certificate(None, len(held), options.seed), caveats=() if held.noisy else (simulated,)),
+        last,
+        best_truncation(replace(plain, losses=plain.losses - plain.losses[:, last, None]), budget.tolerance),
+        [min(prices.fixed(t) / prices.fixed(last), 1.0) for t in range(network.exits)],
+        options.batch_size,
+        ladder=[candidate.rule for candidate in ladder],
+    )
+    draft = Denoiser(original=network, exiting=exiting, plan=plan, runtime=runtime, sigmas=list(noise.sigmas))
+    trial = partial(outcomes, exiting, network, last, pairs(held, "calibration"), runtime)
+    race = partial(set_up_race, draft, (noisy for noisy, _ in pairs(held, "calibration")), options.batch_size)
+    return certify_and_time(draft, budget, trial, race, team)
+
+
+def stop_rules(trace: Trace, tolerance: float, steps: int, seed: int) -> list[list[Rule]]:
+    """For each of the `PRICES`, a policy at rising boldness."""
+    return [learn_to_stop(trace, price * tolerance, price * tolerance / 20, steps, seed) for price in PRICES]
+
+
+def set_up_race(denoiser: Denoiser, images: Iterator[Tensor], batch_size: int) -> Race:
+    """Only images of one shape share a batch."""
+    by_shape, pixels = defaultdict[torch.Size, list[Tensor]](list), 0
+    for image in images:
+        by_shape[image.shape].append(image.to(denoiser.device))
+        if (pixels := pixels + image[0, 0].numel()) > TIMED_PIXELS:
+            break
+    return denoiser.runner(full=True), [
+        part for alike in by_shape.values() for part in torch.cat(alike).split(batch_size)
+    ]
+
+
+def _trained(
+    start: Network, rate: float, training: Examples, noise: Noise, options: Options, team: Team
+) -> tuple[Network, Network]:
+    """The reference, trained with deep supervision, and the network with the exits: it, or a copy after Stage I."""
+    patches, network = Patches(training, noise, PATCH), copy.deepcopy(start)
+    recipe = brisk(options.batches, options.learning_rate or rate)
+    recipe = replace(recipe, seed=options.seed, device=team.device, precision="no")
+    folder = work_folder(options.out, *training.keys(), fingerprint(start), f"{noise}{recipe.steps}{recipe.lr}")
+    train_network(network, patches, recipe, folder)
+    if options.train != "oracle":
+        return network, network
+    tuned, prior = copy.deepcopy(network), cost_prior(network.costs, PRICES[1] * options.tolerance, TRAINING_BETA)
+    gentle = replace(recipe, lr=recipe.lr / 4, seed=options.seed + 1)
+    train_network(tuned, patches, gentle, folder and folder / "oracle", Oracle(TRAINING_BETA, prior))
+    return network, tuned
+
+
+def _mean_error(network: Network, runtime: Tiled, pairs: Iterator[Pair]) -> Tensor:
+    runner = runtime.runner(Subset(network.eval(), [network.exits - 1]), Fixed())
+    return torch.cat([decibels(error(runner(noisy).output, clean)) for noisy, clean in pairs]).mean()
+
+
+def _set_aside(data: Examples, unseen: Examples | None, budget: Budget) -> tuple[Examples, Examples, Examples]:
+    """Training, tuning and calibration photos. The unit is a photo, so all of its noisy copies go together."""
+
+    def groups(examples: Examples, taken: Container[bytes] = ()) -> dict[bytes, list[int]]:
+        keys, found = examples.keys(), defaultdict[bytes, list[int]](list)
+        for index in torch.randperm(len(keys)).tolist():
+            found[keys[index]].append(index)
+        return {key: indices for key, indices in found.items() if key not in taken}
+
+    given = {} if unseen is None else groups(unseen)
+    rest = list(groups(data, given).values())
+    if len(rest) + bool(given) < MIN_PHOTOS:
+        raise HaltwiseError(
+            f"Expected at least {MIN_PHOTOS} different photos, to train, tune and calibrate on, but got {len(rest)}. "
+            f"Certifying takes {3 * budget.fewest_samples} or more."
+        )
+    size = 0 if given else min(len(rest) // 3, MAX_CALIBRATION)
+    held = (unseen or data).take([group[0] for group in given.values() or rest[:size]])
+    if len(held) < budget.fewest_samples:
+        warn(budget.too_few(len(held)))
+    cut = size + min(max((len(rest) - size) // 5, 1), MAX_TUNING)
+    training, tuning = ([index for group in part for index in group] for part in (rest[cut:], rest[size:cut]))
+    return data.take(training), data.take(tuning), held

@@ -1,0 +1,55 @@
+"""Saving a denoiser, and opening it again. docs/format.md describes what is written."""
+
+from pathlib import Path
+
+import torch
+
+from haltwise.core.errors import HaltwiseError
+from haltwise.deploy import folder as folders
+from haltwise.deploy.plan import Plan
+from haltwise.tasks.denoise.denoiser import Denoiser
+from haltwise.tasks.denoise.dncnn import DnCNN
+from haltwise.tasks.denoise.network import Network, TwoScales
+from haltwise.tasks.denoise.tiles import Tiled
+
+SHIPPED = Path(__file__).parent / "shipped"
+
+
+def save(denoiser: Denoiser, folder: Path) -> None:
+    network = denoiser.original
+    settings = {
+        "task": denoiser.task,
+        "network": "dncnn" if isinstance(network, DnCNN) else "denoiser",
+        "width": network.width,
+        "depth": network.exits + isinstance(network, DnCNN),
+        "tile": denoiser.runtime.tile,
+        "sigmas": denoiser.sigmas,
+        "runtime": denoiser.runtime.name,
+        **denoiser.plan.settings(),
+    }
+    parts = {
+        "network": network.state_dict(),
+        "tuned": {} if denoiser.exiting is network else denoiser.exiting.state_dict(),
+        "policy": denoiser.plan.weights(),
+    }
+    folders.write(folder, settings, folders.flatten(parts))
+
+
+def restore(saved: folders.Saved, device: torch.device) -> Denoiser:
+    settings = saved.settings
+
+    def network(part: str) -> Network:
+        made = {"dncnn": DnCNN, "denoiser": TwoScales}[settings["network"]](settings["width"], settings["depth"])
+        made.load_state_dict(saved.part(part))
+        return made.eval().requires_grad_(False).to(device)
+
+    try:
+        original = network("network.")
+        exiting = network("tuned.") if saved.part("tuned.") else original
+        plan = Plan.restore(settings, saved.part("policy."), original.features)
+    except RuntimeError as error:
+        raise HaltwiseError(
+            f"The saved weights do not fit the network: {' '.join(str(error).split())[:400]}"
+        ) from error
+    runtime = Tiled(device, tile=settings["tile"])
+    return Denoiser(original=original, exiting=exiting, plan=plan, runtime=runtime, sigmas=settings["sigmas"])

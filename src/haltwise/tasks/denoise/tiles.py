@@ -1,0 +1,117 @@
+"""Running photos of any size as overlapping tiles, each of which stops by itself."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from haltwise.core.progress import track
+from haltwise.core.running import Policy, Result
+from haltwise.core.staged import Subset
+from haltwise.deploy.runtimes import Runner, Torch
+from haltwise.tasks.denoise.noise import Noisy, noise_level
+
+#: Neighbours share at least twice this many pixels, across which one fades into the other.
+HALO = 8
+#: With one exit there is nothing to decide, so tiles are large and spend less on their halos.
+UNDECIDED = 512
+#: Tiles run together up to this many pixels, at which a block's maps still fit a processor's cache.
+BATCH_PIXELS = 2**17
+
+
+@dataclass(frozen=True)
+class Denoised(Result):
+    """A `Result` whose `exit` is each image's deepest, and whose `cost` is the mean over its tiles.
+
+    `tile_exits` is (rows, tiles down, tiles across), and `sigma` (rows,) the estimated noise in units of 1/255.
+    """
+
+    tile_exits: Tensor
+    sigma: Tensor
+
+
+class Tiles:
+    """`images` (rows, channels, height, width) in tiles of one shape, at most `side` square.
+
+    Unless the network takes `colour` and there are three channels, each channel is a grey image of its own.
+    """
+
+    def __init__(self, images: Tensor, side: int, colour: bool) -> None:
+        self.shape, self.as_colour = images.shape, colour and images.shape[1] == 3
+        self.planes = self._planes(images)
+        self.level = noise_level(self.planes)
+        self.down, self.across = (_spans(size, side, images) for size in images.shape[2:])
+        self.places = list(product(range(len(self.planes)), self.down, self.across))
+
+    def batches(self) -> Iterator[Noisy]:
+        area = len(self.down[0][1]) * len(self.across[0][1])
+        size = max(BATCH_PIXELS * (1 if self.planes.is_cpu else 32) // area, 1)
+        starts = range(0, len(self.places), size)
+        for start in track(starts, "Denoising") if len(starts) > 30 else starts:
+            places = self.places[start : start + size]
+            tiles = torch.stack([self.planes[row, :, down, across] for row, (down, _), (across, _) in places])
+            yield Noisy(tiles, self.level[[row for row, _, _ in places]])
+
+    def stitch(self, outputs: Iterable[Tensor]) -> Tensor:
+        """The images, from an output (channels, height, width) for each tile."""
+        planes = torch.zeros_like(self.planes)
+        for output, (row, (down, vertical), (across, horizontal)) in zip(outputs, self.places, strict=True):
+            planes[row, :, down, across].addcmul_(output, vertical[:, None] * horizontal)
+        return planes.reshape(self.shape)
+
+    def errors(self, outputs: Tensor, clean: Tensor) -> Tensor:
+        """The mean squared error (tiles,) of each tile's output, as far as it counts in the stitched image."""
+        planes, errors = self._planes(clean), []
+        for output, (row, (down, vertical), (across, horizontal)) in zip(outputs, self.places, strict=True):
+            errors.append(vertical @ (output.clamp(0, 1) - planes[row, :, down, across]).square().sum(0) @ horizontal)
+        return torch.stack(errors) * len(self.places) / planes.numel()
+
+    def _planes(self, images: Tensor) -> Tensor:
+        return images if self.as_colour else images.flatten(0, 1)[:, None]
+
+
+def _spans(size: int, side: int, like: Tensor) -> list[tuple[slice, Tensor]]:
+    """Along one axis, each tile's place and its weights. At every pixel the weights sum to 1."""
+    count = max(-(-(size - 2 * HALO) // (side - 2 * HALO)), 1)
+    length = min(-(-(size + 2 * HALO * (count - 1)) // (4 * count)) * 4, size)
+    places = [slice(start := k * (size - length) // max(count - 1, 1), start + length) for k in range(count)]
+    rising = torch.arange(0.5, length, dtype=like.dtype, device=like.device)
+    # The square gives next to nothing to the outermost pixels, which lack half their surroundings.
+    window, total = (rising.minimum(rising.flip(0)) / (2 * HALO)).clamp(max=1).square(), like.new_zeros(size)
+    for place in places:
+        total[place] += window
+    return [(place, window / total[place]) for place in places]
+
+
+@dataclass(frozen=True)
+class Tiled(Torch):
+    """Its runners take images (rows, channels, height, width), and give `Denoised`."""
+
+    tile: int = 192
+
+    def side(self, exits: int) -> int:
+        return self.tile if exits > 1 else max(self.tile, UNDECIDED)
+
+    def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> Runner:
+        network: Any = model.model
+        return partial(_denoise, super().runner(model, policy), self.side(model.exits), network.colour)
+
+
+@torch.no_grad()
+def _denoise(run: Runner, side: int, colour: bool, images: Tensor) -> Denoised:
+    tiles, exits, costs = Tiles(images, side, colour), [], []
+
+    def outputs() -> Iterator[Tensor]:
+        for result in map(run, tiles.batches()):
+            exits.append(result.exit)
+            costs.append(result.cost)
+            yield from result.output
+
+    output, rows = tiles.stitch(outputs()), len(images)
+    tile_exits = torch.cat(exits).view(rows, -1, len(tiles.down), len(tiles.across)).amax(1)
+    cost, sigma = torch.cat(costs).view(rows, -1).mean(1), 255 * tiles.level.view(rows, -1).mean(1)
+    return Denoised(output, tile_exits.amax((1, 2)), cost, tile_exits, sigma)
