@@ -1,12 +1,12 @@
 """The `haltwise` command. Each verb imports what it needs, so that `--help` does not wait for torch."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from haltwise.cli.output import reporting, show
+from haltwise.cli.output import USER_MISTAKE, reporting, show
 
 app = typer.Typer(
     help="Let a network stop as soon as it knows the answer.",
@@ -16,7 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Folder = Annotated[Path, Argument(metavar="DIR", help="A saved model.")]
+Folder = Annotated[Path, Argument(metavar="DIR", help="A saved model, or the shipped `denoiser`.")]
 Data = Annotated[Path, Argument(help="A table of texts, a folder of images, or an array file.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, alone, on standard output.")]
 OwnModel = Annotated[str | None, Option("--model", help="module:factory, for a model from your own code.")]
@@ -25,6 +25,12 @@ Runtime = Annotated[str | None, Option(help="torch or onnx. Default: the one tha
 Text = Annotated[list[str] | None, Option(help="The column of texts; twice for pairs. Default: guessed.")]
 Label = Annotated[str | None, Option(help="The column of labels. Default: guessed.")]
 Snr = Annotated[list[float] | None, Option(help="For signals without measurements: the SNR in dB; repeat it to mix.")]
+Sigma = Annotated[
+    list[float] | None, Option(help="For clean photos: noise to add, of 255; repeat it to mix (0 to 75).")
+]
+Ways = Annotated[int | None, Option(help="For a few-shot learner: the classes in a task (5).")]
+Shots = Annotated[list[int] | None, Option(help="Examples of each class in a task; twice for a range (1 to 5).")]
+Vary = Annotated[str | None, Option(help="Whether the shots vary by class (the default) or by task.")]
 NoLabels = Annotated[bool, Option("--no-labels", help="Go by the model's own answers, not by labels.")]
 
 
@@ -41,18 +47,25 @@ def demo(out: Annotated[Path | None, Option(help="A folder to save the model in.
 @app.command()
 def fit(
     model: Annotated[
-        str, Argument(help="A Hugging Face name or folder, timm:NAME, torchvision:NAME, module:factory, vamp or lista.")
+        str,
+        Argument(
+            help="A Hugging Face name or folder, timm:NAME, torchvision:NAME, module:factory; the solvers vamp "
+            "and lista; denoiser or dncnn; the few-shot learners fewshot and maml."
+        ),
     ],
     data: Data,
     out: Annotated[Path, Option(help="The folder to save into.")],
     calibration: Annotated[Path | None, Option(help="Unseen data to certify on. Default: part of DATA.")] = None,
     test: Annotated[Path | None, Option(help="Data to evaluate on at the end. They choose nothing.")] = None,
     tolerance: Annotated[
-        float | None, Option(help="The accuracy that may be lost, or answers changed (0.01). For solvers, dB (0.1).")
+        float | None,
+        Option(help="The accuracy that may be lost, or answers changed (0.01). For signals and photos, dB (0.1)."),
     ] = None,
     confidence: Annotated[float, Option(help="The probability with which the tolerance holds.")] = 0.9,
     no_labels: NoLabels = False,
-    batch_size: Annotated[int, Option(help="The batch size at which the model will be served.")] = 32,
+    batch_size: Annotated[
+        int | None, Option(help="The batch size at which the model will be served (32; a denoiser, 1).")
+    ] = None,
     seed: int = 0,
     device: Device = "auto",
     runtime: Annotated[str | None, Option(help="torch (the default) or onnx: whose costs choose the exits.")] = None,
@@ -67,17 +80,26 @@ def fit(
     group: Annotated[str | None, Option(help="A column whose rows belong together, such as a customer.")] = None,
     tokenizer: Annotated[str | None, Option(help="A Hugging Face tokenizer, if the model has none.")] = None,
     image_size: Annotated[int | None, Option(help="The side of the images, in pixels. Default: the model's.")] = None,
-    train: Annotated[str | None, Option(help="heads (a classifier's default), joint (a solver's) or oracle.")] = None,
-    epochs: Annotated[
-        float | None, Option(help="Of fine-tuning a classifier (2), or of training a solver (5).")
+    train: Annotated[
+        str | None, Option(help="heads (a classifier's default), joint (the others'), oracle or, for maml, sampled.")
     ] = None,
-    learning_rate: Annotated[float | None, Option(help="For a classifier (0.0001), or a solver (0.05).")] = None,
+    epochs: Annotated[float | None, Option(help="Of training. Default: 2; for a solver, 5.")] = None,
+    learning_rate: Annotated[float | None, Option(help="Of training. Default: the task's own.")] = None,
     snr: Snr = None,
-    steps: Annotated[int | None, Option(help="The most iterations that a solver may take. Default: 20.")] = None,
+    steps: Annotated[int | None, Option(help="The most steps of a solver (20) or a few-shot learner (10).")] = None,
+    sigma: Sigma = None,
+    tile: Annotated[
+        int | None, Option(help="The greatest side of a denoiser's tiles, which stop singly (192).")
+    ] = None,
+    ways: Ways = None,
+    shots: Shots = None,
+    vary: Vary = None,
+    backbone: Annotated[str | None, Option(help="For fewshot: a pretrained Hugging Face image model.")] = None,
+    first_order: Annotated[bool, Option("--first-order", help="For maml: leave out second derivatives.")] = False,
     json: Json = False,
 ) -> None:
-    """Add exits to a classifier or train a solver, learn when to stop, and certify the loss of quality."""
-    options = {name: value for name, value in locals().items() if name != "json" and value is not None}
+    """Add exits to a classifier or train a built-in model, learn when to stop, and certify the loss of quality."""
+    options = _set(locals(), "json")
     with reporting(json):
         from haltwise.cli import summary
         from haltwise.pipeline import verbs
@@ -91,7 +113,10 @@ def predict(
     input: Data,
     out: Annotated[
         Path | None,
-        Option(help="A .csv, .tsv or .jsonl file; for signals .npy, .npz or .mat. Default: CSV on standard output."),
+        Option(
+            help="A .csv, .tsv or .jsonl file; for signals .npy, .npz or .mat; for photos an image or a folder. "
+            "Default: CSV on standard output, or NAME-denoised beside the photos."
+        ),
     ] = None,
     full: Annotated[bool, Option("--full", help="Switch the exits off.")] = False,
     batch_size: Annotated[int | None, Option(help="Rows per stage at a time.")] = None,
@@ -99,16 +124,22 @@ def predict(
     device: Device = "auto",
     runtime: Runtime = None,
     text: Text = None,
+    depth_map: Annotated[Path | None, Option(help="For a denoiser: save a picture of where the work went.")] = None,
+    support: Annotated[Path | None, Option(help="For a few-shot learner: a folder of examples for each class.")] = None,
     json: Json = False,
 ) -> None:
-    """Answer each input, in input order: its columns, prediction, confidence and exit, or its recovered signal."""
+    """Answer each input, in input order: with its class, its recovered signal or its denoised image."""
     with reporting(json):
         from haltwise.cli import summary
         from haltwise.pipeline import verbs
 
         loaded = verbs.load(folder, model, device=device, runtime=runtime)
-        report = verbs.predict_file(loaded, input, out, json, full=full, batch_size=batch_size, text=text)
+        report = verbs.predict_file(
+            loaded, input, out, json, full=full, batch_size=batch_size, text=text, depth_map=depth_map, support=support
+        )
         show(report, summary.print_prediction, json)
+        if report.get("failed"):
+            raise typer.Exit(USER_MISTAKE)
 
 
 @app.command()
@@ -123,17 +154,20 @@ def evaluate(
     text: Text = None,
     label: Label = None,
     snr: Snr = None,
+    sigma: Sigma = None,
+    ways: Ways = None,
+    shots: Shots = None,
+    vary: Vary = None,
     json: Json = False,
 ) -> None:
     """Measure quality and time against the reference and the best truncation."""
+    options = _set(locals(), "folder", "data", "model", "device", "runtime", "json")
     with reporting(json):
         from haltwise.cli import summary
         from haltwise.pipeline import verbs
 
         loaded = verbs.load(folder, model, device=device, runtime=runtime)
-        report = verbs.evaluate(
-            loaded, data, batch_size=batch_size or (), no_labels=no_labels, text=text or (), label=label, snr=snr
-        )
+        report = verbs.evaluate(loaded, data, **options)
         show(report, summary.print_fit, json)
 
 
@@ -164,6 +198,7 @@ def reproduce(
     preset: Annotated[str, Option(help="smoke (seconds), cpu (the recorded figures) or paper (full size).")] = "cpu",
     data: Annotated[Path | None, Option(help="The folder with the experiment's data.")] = None,
     out: Annotated[Path, Option(help="The folder for NAME.json.")] = Path("results"),
+    setting: Annotated[str | None, Option(help="For fewshot: another of the paper's settings, such as mini.")] = None,
     json: Json = False,
 ) -> None:
     """Run one of the papers' experiments."""
@@ -171,7 +206,11 @@ def reproduce(
         from haltwise.cli import summary
         from haltwise.experiments import reproduce as experiments
 
-        show(experiments.reproduce(name, preset, data, out), summary.print_experiment, json)
+        show(experiments.reproduce(name, preset, data, out, setting), summary.print_experiment, json)
+
+
+def _set(arguments: dict[str, Any], *others: str) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in others and value is not None}
 
 
 def main() -> None:

@@ -76,13 +76,18 @@ def guarantee(certificate: Report) -> str:
 
 
 def _figure(quality: Report, key: str) -> str:
-    return f"{quality[key]:.2f} dB NMSE" if quality["metric"] == "nmse" else f"{quality[key]:.2%} {quality['metric']}"
+    metric = quality["metric"]
+    return f"{quality[key]:.2f} dB {metric.upper()}" if metric in ("nmse", "psnr") else f"{quality[key]:.2%} {metric}"
 
 
 def _quality(quality: Report, samples: int) -> str:
     against = f"{_figure(quality, 'adaptive')}, against the reference's {_figure(quality, 'reference').split()[0]}"
     if quality["metric"] == "nmse":
         return f"{against}; {quality['steps']:.1f} steps on average over {samples:,} signals"
+    if "tasks" in quality:
+        return f"{against}; {quality['steps']:.1f} steps on average over {samples:,} tasks of {quality['tasks']}"
+    if quality["metric"] == "psnr":
+        return f"{against}; the {samples:,} noisy images have {quality['noisy']:.2f}"
     changed = f"{quality['changed']:.2%} of {samples:,} answers changed"
     return f"{against}; {changed}" if quality["metric"] == "accuracy" else changed
 
@@ -103,8 +108,11 @@ def print_prediction(report: Report) -> None:
     # To standard error, since standard output may hold the table itself.
     where = f" into {report['out']}" if report["out"] else ""
     steps = f" ({report['mean_steps']:.1f} steps on average)" if "mean_steps" in report else ""
-    rows, cost = f"{report['samples']:,}", 100 * report["cost"]
-    log.info("Predicted %s rows%s, at %.0f%% of the reference's cost%s.", rows, where, cost, steps)
+    count = report["samples"]
+    done = f"Denoised {count:,} image{'s' * (count != 1)}" if "images" in report else f"Predicted {count:,} rows"
+    log.info("%s%s, at %.0f%% of the reference's cost%s.", done, where, 100 * report["cost"], steps)
+    if failed := report.get("failed"):
+        log.warning("Error: %d could not be done: %s.", len(failed), ", ".join(row["file"] for row in failed))
 
 
 def print_export(report: Report) -> None:
@@ -119,4 +127,5 @@ def print_experiment(report: Report) -> None:
     table = Table("", *columns, box=box.SIMPLE_HEAD)
     for name, row in report["table"].items():
         table.add_row(name, *(f"{row[column]:.4g}" if column in row else "" for column in columns))
+    console.width = max(console.width, console.measure(table, options=console.options.update_width(999)).maximum)
     console.print(table, f"{report['seconds']:.0f} s on {report['hardware']}")

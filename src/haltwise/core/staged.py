@@ -62,7 +62,7 @@ class Staged(nn.Module, ABC):
         return output
 
     def forward(self, inputs: Any) -> list[Tensor]:
-        return [reading.output for reading in unroll(self, inputs)]
+        return [self.read(t, state) for t, state in enumerate(_states(self, inputs))]
 
 
 class Reading(NamedTuple):
@@ -74,11 +74,15 @@ class Reading(NamedTuple):
 
 def unroll(model: Staged, inputs: Any) -> Iterator[Reading]:
     """Yield every exit in turn, for all rows. Gradients flow; stages that are never asked for never run."""
-    state = model.start(inputs)
-    for t in range(model.exits):
-        state = model.step(t, state)
+    for t, state in enumerate(_states(model, inputs)):
         output = model.read(t, state)
         yield Reading(output, model.observe(t, state, output))
+
+
+def _states(model: Staged, inputs: Any) -> Iterator[State]:
+    state = model.start(inputs)
+    for t in range(model.exits):
+        yield (state := model.step(t, state))
 
 
 class Subset(Staged):

@@ -3,8 +3,9 @@
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -19,24 +20,27 @@ EXTENSIONS |= {".heic", ".heif", ".jp2", ".pbm"}
 SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
 
+@dataclass(frozen=True)
+class Packed:
+    """An image file's content, as it came out of an archive."""
+
+    name: str
+    content: bytes = field(repr=False)
+
+
 def open_image(item: Any, mode: Literal["RGB", "L"]) -> Image.Image:
-    """A path, a PIL image or a uint8 row (HW, HWC or CHW) as a person sees it: upright, and on white if transparent."""
-    if isinstance(item, str | Path):
-        with opened(Path(item)) as image:
+    """A file, a PIL image or a uint8 row (HW, HWC or CHW) as a person sees it: upright, and on white if transparent."""
+    if isinstance(item, str | Path | Packed):
+        with opened(item) as image:
             return _flatten(image, mode)
     return _flatten(item if isinstance(item, Image.Image) else _from_pixels(item), mode)
 
 
-def decode_image(content: bytes, name: object, mode: Literal["RGB", "L"]) -> Image.Image:
-    """Like `open_image`, for the `content` of a file in an archive."""
-    with opened(name, io.BytesIO(content)) as image:
-        return _flatten(image, mode)
-
-
 @contextmanager
-def opened(path: Any, file: IO[bytes] | None = None) -> Iterator[Image.Image]:
+def opened(file: str | Path | Packed) -> Iterator[Image.Image]:
+    path = file.name if isinstance(file, Packed) else file
     try:
-        with Image.open(file or path) as image:
+        with Image.open(io.BytesIO(file.content) if isinstance(file, Packed) else file) as image:
             yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise HaltwiseError(f"Could not read the image {path} ({first_line(error)}). Replace or remove it.") from error
@@ -86,7 +90,7 @@ def list_images(folder: Path, *, by_class: bool) -> tuple[list[Path], list[str] 
     """The images under `folder` in order of name and, if asked `by_class`, the subfolder that holds each."""
     paths = list(_walk(folder))
     if not paths:
-        tables = [path.name for path in _visible(folder) if path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".npz")]
+        tables = [path.name for path in visible(folder) if path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".npz")]
         fix = f"Pass one of its files: {', '.join(tables[:5])}." if tables else "Pass a folder of images, or a file."
         raise HaltwiseError(f"Expected images in {folder}, but found none. {fix}")
     if not by_class:
@@ -100,7 +104,7 @@ def list_images(folder: Path, *, by_class: bool) -> tuple[list[Path], list[str] 
             f"Expected every image of {folder} in a class's subfolder, but {len(loose)} lie outside them, "
             f"such as {loose[0].name}. Move or remove them."
         )
-    if empty := sorted({path.name for path in _visible(folder) if path.is_dir()} - set(classes)):
+    if empty := sorted({path.name for path in visible(folder) if path.is_dir()} - set(classes)):
         warn(f"These subfolders of {folder} hold no images and are not classes: {', '.join(empty)}.")
     return paths, classes
 
@@ -117,7 +121,7 @@ def _refuse_splits(folder: Path, names: list[str], paths: list[Path]) -> None:
         )
 
 
-def _visible(folder: Path) -> list[Path]:
+def visible(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "@eaDir")))
 
 
@@ -125,7 +129,7 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Unlike `rglob` this follows links, of which data sets are often made, but never in a circle."""
     if (real := folder.resolve()) in above:
         return
-    for path in _visible(folder):
+    for path in visible(folder):
         if path.is_dir():
             yield from _walk(path, (*above, real))
         elif path.suffix.lower() in EXTENSIONS:

@@ -61,6 +61,8 @@ class Torch:
     device: torch.device
     precision: str = "no"
     name: str = "torch"
+    #: Whether a step takes a gradient, which inference mode forbids.
+    differentiates: bool = False
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, PRECISIONS[self.precision], enabled=self.precision != "no")
@@ -71,7 +73,7 @@ class Torch:
             policy = deepcopy(policy).to(self.device)
 
         def plain(inputs: Inputs) -> Result:
-            with torch.inference_mode():
+            with torch.inference_mode(not self.differentiates):
                 return run(staged, policy, inputs)
 
         return plain if self.precision == "no" else self.autocast()(plain)

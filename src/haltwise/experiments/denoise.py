@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,9 +29,10 @@ from haltwise.tasks.denoise.noise import Noise, Noisy, psnr
 from haltwise.tasks.denoise.recipe import stop_rules
 from haltwise.tasks.denoise.tiles import Tiled
 from haltwise.tasks.denoise.tracing import outcomes, tile_gaps
-from haltwise.tasks.denoise.training import FROM_SCRATCH, PATCH, brisk, train_network
+from haltwise.tasks.denoise.training import FROM_SCRATCH, PATCH, train_network
 from haltwise.training.losses import squared_error
 from haltwise.training.methods import prune, train_exits, train_jointly, train_policy
+from haltwise.training.muon import brisk
 from haltwise.training.objectives import BestExit, FinalOnly, Joint, MeanOverExits, Oracle
 from haltwise.training.recipe import Recipe
 from haltwise.training.seeding import reseed
@@ -168,7 +170,7 @@ class _Lab:
         policy = LearnedPolicy(convolutional_scorer(self.preset.shape[0])).to(self.device)
         train_policy(pruned, policy, BestExit(BETA), error, _draws(crops, second), second, folder=folder / "two")
         rows = {"dncnn-stop": self._whole(pruned, policy)}
-        settings = {"detach_features": True, "folder": folder / "three"}
+        settings: dict[str, Any] = {"detach_features": True, "folder": folder / "three"}
         train_jointly(pruned, policy, _third_stage, error, _draws(crops, third), replace(third, seed=1), **settings)
         return rows | {"dncnn-stop-tuned": self._whole(pruned, policy)}
 

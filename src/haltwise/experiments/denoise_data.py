@@ -10,7 +10,7 @@ from torch import Tensor
 
 from haltwise.core.errors import HaltwiseError
 from haltwise.data.benchmarks import Published, members
-from haltwise.data.images import decode_image
+from haltwise.data.images import Packed, open_image
 from haltwise.data.photos import from_unit, to_unit
 from haltwise.tasks.denoise.noise import Noise
 from haltwise.tasks.denoise.tracing import Pair
@@ -27,7 +27,7 @@ def read_set(published: Published, folder: Path | None) -> list[Tensor]:
     files = dict(members(source, lambda name: name.suffix.lower() == ".png"))
     if not files:
         raise HaltwiseError(f"Expected the PNG files of {published.title} in {source}, but found none. Get it again.")
-    images = (decode_image(files[name], source / name, "L") for name in sorted(files))
+    images = (open_image(Packed(str(source / name), files[name]), "L") for name in sorted(files))
     return [torch.from_numpy(np.array(image))[None] for image in images]
 
 

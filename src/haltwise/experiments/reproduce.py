@@ -1,6 +1,7 @@
 """Running an experiment by name and recording where its figures came from.
 
 An experiment is a module with `run(workspace) -> Table`, and `PUBLISHED`, the table of figures measured by others.
+One that has several `SETTINGS`, of which the first is the default, has a `published` table in each instead.
 """
 
 import subprocess
@@ -12,12 +13,16 @@ from haltwise.core.errors import HaltwiseError, suggest
 from haltwise.deploy.timing import hardware
 from haltwise.experiments.workspace import Workspace
 
-EXPERIMENTS = ("denoise", "dsn-depth", "optimal-stopping", "sparse")
+EXPERIMENTS = ("denoise", "dsn-depth", "fewshot", "optimal-stopping", "sparse")
 PRESETS = ("smoke", "cpu", "paper")
 
 
 def reproduce(
-    name: str, preset: str = "cpu", data: str | Path | None = None, out: str | Path = Path("results")
+    name: str,
+    preset: str = "cpu",
+    data: str | Path | None = None,
+    out: str | Path = Path("results"),
+    setting: str | None = None,
 ) -> dict[str, Any]:
     """Run an experiment, or resume it, and write what this returns to `out`/`name`.json.
 
@@ -33,7 +38,15 @@ def reproduce(
     if data is not None and not Path(data).is_dir():
         raise HaltwiseError(f"Expected --data to be a folder, but {data} is not one.")
     experiment = import_module(f"haltwise.experiments.{name.replace('-', '_')}")
-    workspace = Workspace(name, preset, None if data is None else Path(data), Path(out), commit())
+    settings = getattr(experiment, "SETTINGS", {})
+    if setting is not None and setting not in settings:
+        known = f"among {list(settings)}" if settings else f"only for an experiment that has several, unlike {name}"
+        raise HaltwiseError(f"Expected a --setting {known}, but got {setting!r}.{suggest(setting, settings)}")
+    default = next(iter(settings), None)
+    published = settings[setting or default].published if settings else experiment.PUBLISHED
+    options = ("" if data is None else " --data DIR") + ("" if setting in (None, default) else f" --setting {setting}")
+    label = name if setting in (None, default) else f"{name}-{setting}"
+    workspace = Workspace(label, preset, None if data is None else Path(data), Path(out), commit(), setting or default)
     try:
         table = experiment.run(workspace)
     except HaltwiseError:
@@ -44,13 +57,13 @@ def reproduce(
         workspace.save()
         raise
     result = {
-        "command": f"haltwise reproduce {name} --preset {preset}" + ("" if data is None else " --data DIR"),
+        "command": f"haltwise reproduce {name} --preset {preset}{options}",
         "commit": "+".join(workspace.commits),
         "hardware": hardware(workspace.team.device),
         "seconds": round(workspace.seconds, 1),
-        "table": table | {f"{row} (published)": columns for row, columns in experiment.PUBLISHED.items()},
+        "table": table | {f"{row} (published)": columns for row, columns in published.items()},
     }
-    workspace.write(workspace.out / f"{name}.json", result)
+    workspace.write(workspace.out / f"{label}.json", result)
     workspace.clear()
     return result
 

@@ -20,8 +20,10 @@ Table = dict[str, dict[str, float]]
 class Workspace:
     """Unfinished work lies in a hidden folder of `out`, which `clear` removes once the result is written."""
 
-    def __init__(self, name: str, preset: str, data: Path | None, out: Path, commit: str) -> None:
-        self.name, self.preset, self.data, self.out = name, preset, data, out
+    def __init__(
+        self, name: str, preset: str, data: Path | None, out: Path, commit: str, setting: str | None = None
+    ) -> None:
+        self.name, self.preset, self.data, self.out, self.setting = name, preset, data, out, setting
         self.team = Team.join()
         self.folder = out / f".unfinished-{name}-{preset}"
         self._started = time.monotonic()

@@ -11,7 +11,7 @@ from haltwise.deploy.fitted import Fitted
 from haltwise.deploy.task import Task
 
 #: Each task's folder, and the built-in names that `fit` sends there. Any other model is a classifier.
-TASKS = {"classify": (), "sparse": ("lista", "vamp"), "denoise": ("denoiser", "dncnn")}
+TASKS = {"classify": (), "sparse": ("lista", "vamp"), "denoise": ("denoiser", "dncnn"), "fewshot": ("fewshot", "maml")}
 #: Saved models that come with the package, by the name under which they load.
 SHIPPED = {"denoiser": Path(__file__).parents[1] / "tasks" / "denoise" / "shipped"}
 #: What every task does, whether or not it offers a choice.

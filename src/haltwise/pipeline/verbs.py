@@ -45,19 +45,26 @@ def fit(
     steps: int | None = None,
     sigma: float | Sequence[float] | None = None,
     tile: int | None = None,
+    ways: int | None = None,
+    shots: int | Sequence[int] | None = None,
+    vary: str | None = None,
+    backbone: str | Path | None = None,
+    first_order: bool = False,
 ) -> Fitted:
     """Make `model` faster on data like `data`, losing at most `tolerance` with probability `confidence`.
 
     Args:
         model: A module, which is copied and left as it is; a Hugging Face name or folder; `timm:NAME`;
-            `torchvision:NAME`; `module:factory`; or the sparse solver "vamp" or "lista".
+            `torchvision:NAME`; `module:factory`; the sparse solver "vamp" or "lista"; "denoiser" or "dncnn"; or the
+            few-shot learner "fewshot" or "maml".
         data: A path, a Dataset, a DataLoader, `(inputs, labels)`, or inputs alone. For a sparse solver, a file or
-            a mapping with the matrix `A`, signals `x` and perhaps their measurements `b`.
+            a mapping with the matrix `A`, signals `x` and perhaps their measurements `b`. For a denoiser, clean images
+            or `(noisy, clean)`. For a few-shot learner, a folder for each class or `(images, labels)`.
         out: A folder to save into.
         calibration: Data that the model has never seen, to certify on. By default, part of `data` is set aside.
         test: Data to `evaluate` on at the end, which choose nothing. The result is the model's `evaluation`.
         tolerance: The net drop in accuracy or, without labels, the share of answers that may change (0.01). For a
-            sparse solver, the mean loss in dB (0.1).
+            sparse solver or a denoiser, the mean loss in dB (0.1).
         no_labels: Learn from the model's own answers, even if the data have labels.
         batch_size, device, runtime, precision: How the model will be served. Exits are chosen by their cost there.
             `runtime` is "torch" (the default) or "onnx"; `precision` is "no" (the default), or
@@ -69,10 +76,16 @@ def fit(
         image_size: The side, in pixels, at which the model and its reference see images.
         train: "heads", the default, leaves the backbone frozen. "joint" fine-tunes a copy with deep supervision, and
             "oracle" by the stages of Learning to Stop, for `epochs` (2) at `learning_rate` (0.0001). The reference
-            stays the model that was given. A sparse solver takes "joint", its default, or "oracle", for 5 epochs
-            of 64 batches at 0.05.
+            stays the model that was given. Built-in models take "joint", their default, or "oracle", and "maml" also
+            "sampled"; each has its own epochs and rate.
         snr: For a sparse solver without measurements: the signal-to-noise ratios to simulate, in dB.
-        steps: The most iterations that a sparse solver may take (20).
+        steps: The most steps that a sparse solver (20) or a few-shot learner (10) may take.
+        sigma: For a denoiser without noisy images: the noise to simulate, in units of 1/255 (0 to 75).
+        tile: The greatest side of a denoiser's tiles, each of which stops by itself (192).
+        ways, shots, vary: A few-shot task has `ways` classes (5) with `shots` examples each: a number or a range
+            (1, 5), within which they `vary` by "class" (the default) or by "task".
+        backbone: For "fewshot", a pretrained Hugging Face image model. By default one is trained.
+        first_order: For "maml", leave out second derivatives.
     """
     given = {name: value for name, value in locals().items() if name not in ("model", "data", "calibration", "test")}
     task, team = task_to_fit(model), Team.join(_device(given.pop("device"), runtime))
@@ -93,7 +106,10 @@ def fit(
 def load(
     folder: str | Path, model: nn.Module | str | Path | None = None, *, device: str = "auto", runtime: str | None = None
 ) -> Fitted:
-    """Open a saved model. One from your own code needs that `model` again. `runtime` defaults to the one fitted for."""
+    """Open a saved model, or the "denoiser" that comes with haltwise.
+
+    One from your own code needs that `model` again. `runtime` defaults to the one fitted for.
+    """
     is_shipped = str(folder) in SHIPPED and not Path(folder, folders.MANIFEST).exists()
     saved = folders.read(SHIPPED[str(folder)] if is_shipped else Path(folder))
     try:
@@ -123,16 +139,21 @@ def evaluate(
     label: str | None = None,
     snr: float | Sequence[float] | None = None,
     sigma: float | Sequence[float] | None = None,
+    ways: int | None = None,
+    shots: int | Sequence[int] | None = None,
+    vary: str | None = None,
 ) -> dict[str, Any]:
     """Quality and wall-clock time against the reference and the best truncation, as `haltwise evaluate --json` prints.
 
     `batch_size` is one size or several, by default the one fitted for. Without labels, a classifier's quality is
-    agreement with the reference. Signals without measurements get noise at `snr`, by default the one fitted for.
+    agreement with the reference. Signals without measurements get noise at `snr`, clean photos at `sigma`, and few-shot
+    tasks have `ways`, `shots` and `vary`: by default, as fitted for.
     """
     task, sizes = task_of(model), np.ravel(batch_size).tolist() or [model.plan.batch_size]
     if not all(isinstance(size, int) and size > 0 for size in sizes):
         raise HaltwiseError(f"Expected positive whole batch sizes, but got {sizes}.")
     options = {"no_labels": no_labels, "text": text, "label": label, "snr": snr, "sigma": sigma}
+    options |= {"ways": ways, "shots": shots, "vary": vary}
     return task.evaluate(model, data, sizes, **accepted(task, task.evaluate, options))
 
 

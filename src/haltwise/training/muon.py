@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from haltwise.training.recipe import Recipe
 
 #: Of the quintic that drives singular values towards 1, and how often it is applied.
 COEFFICIENTS, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
@@ -48,11 +51,21 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     return product @ matrix
 
 
-def muon_and_adam(
-    named: Sequence[tuple[str, nn.Parameter]], lr: float, *, weight_decay: float = 0.0, adam_share: float = 0.1
-) -> list[Optimizer]:
-    """Muon for the kernels of a network's `blocks`, and Adam, at `adam_share` of the rate, for all else."""
+def muon_and_adam(named: Sequence[tuple[str, nn.Parameter]], lr: float) -> list[Optimizer]:
+    """Muon for the kernels of a network's `blocks`, and Adam, at a fifth of the rate, for all else."""
     hidden = [(name, weight) for name, weight in named if "blocks" in name.split(".") and weight.ndim > 1]
-    rest = [(name, weight) for name, weight in named if name not in dict(hidden)]
-    adam = torch.optim.Adam(rest, adam_share * lr, betas=(0.9, 0.99))
-    return [Muon(hidden, lr, weight_decay), adam] if hidden else [adam]
+    adam = torch.optim.Adam([pair for pair in named if pair[0] not in dict(hidden)], 0.2 * lr, betas=(0.9, 0.99))
+    return [Muon(hidden, lr, weight_decay=0.05), adam] if hidden else [adam]
+
+
+def triangle(optimizer: Optimizer, steps: int) -> LambdaLR:
+    """Up for twenty steps, then down to zero."""
+    return LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1) * (1 - step / steps))
+
+
+def brisk(steps: int, lr: float, batch_size: int = 8) -> Recipe:
+    """The recipe with which small convolutional networks get furthest in little time."""
+    every = min(-(-steps // 4), 500)
+    return Recipe(
+        steps=steps, batch_size=batch_size, lr=lr, optimizer=muon_and_adam, schedule=triangle, clip=1.0, every=every
+    )

@@ -34,7 +34,7 @@ def choose_encoder(source: Source, samples: Samples, tokenizer: Any, image_size:
             )
         return Rows()
     if source.is_hugging_face and source.name:
-        return _processed(source, image_size)
+        return processed(source, image_size)
     pixels = _zoo_pixels(source) or _plain_pixels(samples, grey=getattr(convolution, "in_channels", 3) == 1)
     if image_size:
         pixels.height = pixels.width = image_size
@@ -65,7 +65,7 @@ def _tokens(source: Source, tokenizer: Any) -> Tokens:
     return Tokens(tokenizer, min(tokenizer.model_max_length, positions))
 
 
-def _processed(source: Source, side: int | None) -> Processed:
+def processed(source: Source, side: int | None) -> Processed:
     processor = _pretrained("AutoImageProcessor", source.name, source.revision, "The data are images, but no processor")
     if side:
         cropped = getattr(processor, "do_center_crop", False)

@@ -161,8 +161,9 @@ def _fine_tune(
     original, feed = prepared.attached, prepared.feed
     rest = training.take(range(held, len(training)))
     targets = probed.classes
-    identity = *rest.keys(), targets.numpy().tobytes(), options.train, fingerprint(original.model)
-    folder = work_folder(options.out, *identity)
+    folder = work_folder(
+        options.out, *rest.keys(), targets.numpy().tobytes(), options.train, fingerprint(original.model)
+    )
     tuned = fine_tune(original, probed.first_fold, last, feed, rest, targets[held:], options, folder)
     tuned.cut_for(prepared.probe)  # The probe has padding, which a sorted batch may lack, to check trimming on.
     with Torch(team.device, options.precision).autocast():

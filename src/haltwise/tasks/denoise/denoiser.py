@@ -57,9 +57,8 @@ class Denoiser(Fitted):
         """
         results = [self._restored(item, full) for item in listed(inputs)]
         is_folder = isinstance(inputs, str | os.PathLike) and Path(inputs).is_dir()
-        return (
-            results if is_folder or isinstance(inputs, list | tuple) or getattr(inputs, "ndim", 0) == 4 else results[0]
-        )
+        several = is_folder or isinstance(inputs, list | tuple) or getattr(inputs, "ndim", 0) == 4
+        return results if several else results[0]
 
     def denoise(self, pixels: Tensor, full: bool = False) -> Denoised:
         """The result for one image (channels, height, width), whose output has the same type."""
@@ -75,21 +74,22 @@ class Denoiser(Fitted):
 
     def _restored(self, item: Any, full: bool) -> Denoised:
         pixels = as_pixels(item)
-        # In an array or a tensor, a second or fourth channel is alpha.
-        colours = len(pixels) - (len(pixels) in (2, 4) and not isinstance(item, Path))
+        if isinstance(item, Path):
+            result = self.denoise(pixels, full)
+            return replace(result, output=_like(None, result.output))
+        colours = 3 if len(pixels) > 2 else 1  # A further channel is alpha.
         result = self.denoise(pixels[:colours], full)
-        output: Any = torch.cat([result.output, pixels[colours:]])
-        if isinstance(item, Tensor):
-            return replace(result, output=output.reshape(item.shape))
-        output = output.permute(1, 2, 0).contiguous().numpy()
-        output = (
-            output.reshape(item.shape)
-            if isinstance(item, np.ndarray)
-            else output[..., 0 if colours == 1 else slice(None)]
-        )
-        if isinstance(item, Image.Image):
-            output = Image.fromarray(output)
-            if item.has_transparency_data:
-                output.putalpha(item.convert("RGBA").getchannel("A"))
-            output.info = {key: value for key, value in item.info.items() if key != "transparency"}
-        return replace(result, output=output)
+        return replace(result, output=_like(item, torch.cat([result.output, pixels[colours:]])))
+
+
+def _like(item: Any, pixels: Tensor) -> Any:
+    if isinstance(item, Tensor):
+        return pixels.reshape(item.shape)
+    array = pixels.permute(1, 2, 0).squeeze(2).contiguous().numpy()
+    if not isinstance(item, Image.Image):
+        return array if item is None else array.reshape(np.shape(item))
+    image = Image.fromarray(array)
+    if item.has_transparency_data:
+        image.putalpha(item.convert("RGBA").getchannel("A"))
+    image.info = {key: value for key, value in item.info.items() if key != "transparency"}
+    return image

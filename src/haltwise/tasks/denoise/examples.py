@@ -26,10 +26,10 @@ KEPT_PIXELS, PIECE = 2**27, 256
 LUMA = (0.299, 0.587, 0.114)
 
 
-def as_pixels(item: Any) -> Tensor:
+def as_pixels(item: Any, name: str = "an image") -> Tensor:
     """(channels, height, width) from a file, a PIL image, an array (HW or HWC) or a tensor (HW or CHW)."""
     if isinstance(item, str | os.PathLike):
-        pixels = Photo.read(Path(item)).pixels
+        pixels, name = Photo.read(Path(item)).pixels, str(item)
     elif isinstance(item, Tensor):
         pixels = item[None] if item.ndim == 2 else item
     else:
@@ -39,7 +39,6 @@ def as_pixels(item: Any) -> Tensor:
         if array.dtype.kind not in "uif" or array.ndim not in (2, 3):
             raise HaltwiseError(f"Expected an image, but got {array.dtype} of shape {array.shape}. Pass its pixels.")
         pixels = torch.from_numpy(np.atleast_3d(array).astype(array.dtype.newbyteorder("="))).permute(2, 0, 1)
-    name = f"{item}" if isinstance(item, str | os.PathLike) else "an image"
     if pixels.ndim != 3 or not 1 <= len(pixels) <= 4 or not pixels.numel():
         raise HaltwiseError(
             f"Expected {name} with up to 4 channels, but got {len(pixels)} channels of {tuple(pixels.shape[1:])}. "

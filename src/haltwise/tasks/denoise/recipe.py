@@ -28,8 +28,9 @@ from haltwise.tasks.denoise.noise import ANY_SIGMA, Noise, decibels, error
 from haltwise.tasks.denoise.options import Options, sigmas
 from haltwise.tasks.denoise.tiles import Tiled, Tiles
 from haltwise.tasks.denoise.tracing import Pair, Unrolled, outcomes, tile_gaps
-from haltwise.tasks.denoise.training import PATCH, brisk, train_network
+from haltwise.tasks.denoise.training import PATCH, train_network
 from haltwise.training.ladders import learn_to_stop
+from haltwise.training.muon import brisk
 from haltwise.training.objectives import Oracle, cost_prior
 from haltwise.training.seeding import generators_restored, reseed
 from haltwise.training.team import Team
@@ -66,9 +67,7 @@ def fit_denoiser(
 
     tuned_on = partial(pairs, tuning, "tuning", max(len(tuning), min(options.batches, 40)))
     if _mean_error(start, runtime, tuned_on()) < _mean_error(network, runtime, tuned_on()):
-        warn(
-            "Training did not improve on the weights that it started from, so those are kept. Train for more --epochs."
-        )
+        warn("Training did not improve on the weights that it started from, so those are kept. Try more --epochs.")
         network = exiting = start
     plain = tile_gaps(network, network, network.exits - 1, tuned_on(), options.tile)
     last = int(plain.losses.mean(0).argmin())

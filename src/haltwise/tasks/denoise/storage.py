@@ -13,6 +13,7 @@ from haltwise.tasks.denoise.network import Network, TwoScales
 from haltwise.tasks.denoise.tiles import Tiled
 
 SHIPPED = Path(__file__).parent / "shipped"
+NETWORKS = {"dncnn": DnCNN, "denoiser": TwoScales}
 
 
 def save(denoiser: Denoiser, folder: Path) -> None:
@@ -39,7 +40,7 @@ def restore(saved: folders.Saved, device: torch.device) -> Denoiser:
     settings = saved.settings
 
     def network(part: str) -> Network:
-        made = {"dncnn": DnCNN, "denoiser": TwoScales}[settings["network"]](settings["width"], settings["depth"])
+        made: Network = NETWORKS[settings["network"]](settings["width"], settings["depth"])
         made.load_state_dict(saved.part(part))
         return made.eval().requires_grad_(False).to(device)
 

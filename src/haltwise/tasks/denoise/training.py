@@ -1,20 +1,16 @@
 """Training a denoising network on patches."""
 
-from functools import partial
 from pathlib import Path
 
 from torch import Tensor
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
 
 from haltwise.tasks.denoise.examples import Batch, Patches
 from haltwise.tasks.denoise.network import Network
 from haltwise.training.methods import train_exits
-from haltwise.training.muon import muon_and_adam
 from haltwise.training.objectives import DeepSupervision, Objective
 from haltwise.training.recipe import Recipe
 
-PATCH, ROWS = 48, 8
+PATCH = 48
 #: Learning rates, for random weights and for trained ones.
 FROM_SCRATCH, FINE_TUNING = 0.015, 0.003
 #: A patch with no noise counts as much as one with this much, in units of 1/255.
@@ -25,17 +21,6 @@ def relative_error(output: Tensor, targets: tuple[Tensor, Tensor]) -> Tensor:
     """The squared error over what is usual at that noise. So every level counts alike, and small changes are in dB."""
     clean, noise = targets
     return (output - clean).square().mean((1, 2, 3)) * 255**2 / (255 * noise + FAINT) ** 1.3 * 4.3
-
-
-def brisk(steps: int, lr: float, rows: int = ROWS) -> Recipe:
-    optimizer = partial(muon_and_adam, weight_decay=0.05, adam_share=0.2)
-    every = min(-(-steps // 4), 500)
-    return Recipe(steps=steps, batch_size=rows, lr=lr, optimizer=optimizer, schedule=triangle, clip=1.0, every=every)
-
-
-def triangle(optimizer: Optimizer, steps: int) -> LambdaLR:
-    """Up for twenty steps, then down to zero."""
-    return LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1) * (1 - step / steps))
 
 
 def train_network(

@@ -1,0 +1,211 @@
+"""Few-shot learning: MAML and MAML-stop as in Learning to Stop, and haltwise's own learner."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from haltwise.core.errors import require
+from haltwise.core.files import replacing
+from haltwise.core.progress import log
+from haltwise.core.staged import Staged, Subset
+from haltwise.core.trace import Trace
+from haltwise.experiments.fewshot_data import SETTINGS, made_up_pools, read_pools
+from haltwise.experiments.workspace import Table, Workspace
+from haltwise.stopping.learned import LearnedPolicy
+from haltwise.stopping.ranking import Rule
+from haltwise.stopping.rules import Fixed
+from haltwise.tasks.fewshot.adapter import Adapter, nearest_prototype
+from haltwise.tasks.fewshot.backbones import ConvNet
+from haltwise.tasks.fewshot.episodes import Pool, interval, mistakes
+from haltwise.tasks.fewshot.learning import meta_recipe, train_adapter, train_backbone, train_maml, warm_start
+from haltwise.tasks.fewshot.maml import PublishedMaml, Scorer
+from haltwise.tasks.fewshot.recipe import draws, stop_rules
+from haltwise.training.ladders import THRESHOLDS
+from haltwise.training.losses import cross_entropy
+from haltwise.training.methods import imitate
+from haltwise.training.muon import brisk
+from haltwise.training.objectives import BestExit, FinalOnly, Objective, Oracle, ReverseKL, SampledOracle, cost_prior
+from haltwise.training.recipe import Recipe
+from haltwise.training.seeding import reseed
+
+Rows = dict[str, dict[str, Any]]
+
+#: A policy may lose this share of the queries on validation tasks, against its network's best fixed number of steps.
+ALLOWED = 0.001
+#: What all of MAML's steps cost its policy, as a share of the queries.
+PRICE = 0.01
+
+
+@dataclass(frozen=True)
+class Preset:
+    #: Batches for the backbone of `fewshot`, and for MAML's warm start; then MAML's outer steps.
+    backbone: int
+    warm: int
+    outer: int
+    width: int
+    most_steps: int
+    #: Tasks to learn MAML's policy on, to choose on, and to test on. `fewshot` gets ten times the first two.
+    tasks: tuple[int, int, int]
+
+
+PRESETS = {
+    "smoke": Preset(25, 2, 1, 4, 2, (2, 2, 4)),
+    "cpu": Preset(3000, 2500, 60, 32, 6, (300, 200, 600)),
+    "paper": Preset(30_000, 0, 60_000, 64, 14, (20_000, 1000, 600)),
+}
+
+
+def run(workspace: Workspace) -> Table:
+    require("matplotlib", "The plot", "plots")
+    lab = _Lab(workspace)
+    parts: dict[str, Callable[[Path], Rows]] = {"fewshot": lab.fewshot, "maml": lab.maml, "maml-stop": lab.maml_stop}
+    rows = {name: row for key, part in parts.items() for name, row in workspace.once(key, part).items()}
+    table = {name: _figures(row) for name, row in rows.items()}
+    shots = torch.tensor(
+        [shots for episodes, _ in lab.tasks(lab.pools[2], "test") for shots in _shots(episodes.labels)]
+    )
+    for name in ("maml-stop", "fewshot-stop"):
+        steps = torch.tensor(rows[name]["steps"]).float()
+        table[name] |= _paired("gain", rows[name], rows[f"{name}-equal-cost"])
+        table[name]["steps_per_shot"] = round(
+            float((torch.cov(torch.stack([shots, steps]))[0, 1] / shots.var()).nan_to_num()), 3
+        )
+        if table[name]["gain"] <= table[name]["gain_interval"]:
+            log.info("%s does not beat the fixed number of steps of equal mean cost.", name)
+    table["maml-stop"] |= _paired("over_maml", rows["maml-stop"], rows["maml"])
+    if workspace.team.leads:
+        _plot(shots, {name: rows[name]["steps"] for name in ("maml-stop", "fewshot-stop")}, workspace)
+    return table
+
+
+class _Lab:
+    """Each public method gives some rows: for every test task, the share of mistakes and the steps taken."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.preset, self.device, self.folder = PRESETS[workspace.preset], workspace.team.device, workspace.folder
+        self.setting, self.as_published = SETTINGS[str(workspace.setting)], workspace.preset == "paper"
+        reseed("fewshot")
+        smoke = workspace.preset == "smoke"
+        self.pools = made_up_pools(self.setting) if smoke else read_pools(self.setting, workspace.data)
+        # A mirrored character is one more class to learn from.
+        self.mirrored = replace(self.pools[0], views=8 if self.setting.data == "omniglot" else 4)
+
+    def tasks(self, pool: Pool, role: str, times: int = 1) -> Any:
+        count = self.preset.tasks[("policy", "validation", "test").index(role)]
+        return draws(pool, self.setting.shape, times * count, self.device, role)
+
+    def fewshot(self, folder: Path) -> Rows:
+        reseed("backbone")
+        backbone, adapter = ConvNet(self.pools[0].items.shape[1], self.preset.width), Adapter(10)
+        train_backbone(backbone, self.mirrored, brisk(self.preset.backbone, 0.02, 64), folder)
+        validation, test = (pool.embedded(lambda images: backbone(images.to(self.device))) for pool in self.pools[1:])
+        train_adapter(adapter, validation, self.setting.shape, -(-self.preset.backbone // 10), 0, self.device)
+        lessons, chooser = (self._trace(adapter, validation, role, 10) for role in ("policy", "validation"))
+        rules = [rule for each in stop_rules(lessons, 5 * ALLOWED, min(len(lessons), 300), 0) for rule in each]
+        plain = torch.cat([mistakes(nearest_prototype(tasks), truth) for tasks, truth in self.tasks(test, "test")])
+        rows = _stopping("fewshot-stop", rules, chooser, self._trace(adapter, test, "test"), adapter.first_step)
+        return {"prototypes": {"mistakes": plain.tolist(), "steps": [0] * len(plain)}, **rows}
+
+    def maml(self, folder: Path) -> Rows:
+        maml = self._trained(FinalOnly(), folder)
+        best = int(self._trace(maml, self.pools[1], "validation").losses.mean(0).argmin())
+        errors = self._trace(Subset(maml, [best]), self.pools[2], "test").losses[:, 0]
+        return {"maml": {"mistakes": errors.tolist(), "steps": [best + 1] * len(errors)}}
+
+    def maml_stop(self, folder: Path) -> Rows:
+        beta = self.setting.beta
+        maml = self._trained(SampledOracle(beta) if self.setting.sampled else Oracle(beta, entropy=False), folder)
+        # The paper imitates the step of least cross-entropy. That is nearly always the last, unless steps have a price.
+        loss = cross_entropy if self.as_published else mistakes
+        lessons = Trace.record(maml, self.tasks(self.pools[1], "policy"), loss)
+        priced = ReverseKL(PRICE / 10, cost_prior(lessons.costs, PRICE, PRICE / 10))
+        reseed("policy")
+        policy, every = LearnedPolicy(Scorer(self.setting.shape.ways, maml.width)), tuple(range(maml.exits))
+        imitate(policy, BestExit(beta) if self.as_published else priced, lessons, Recipe(epochs=30, batch_size=32))
+        variants = [policy] if self.as_published else [policy.using("cumulative", level) for level in THRESHOLDS]
+        chooser, test = self._trace(maml, self.pools[1], "validation"), self._trace(maml, self.pools[2], "test")
+        return _stopping("maml-stop", [Rule(every, each) for each in variants], chooser, test, maml.first_step)
+
+    @cached_property
+    def _start(self) -> PublishedMaml:
+        reseed("maml")
+        (_, channels, side, _), setting = self.pools[0].items.shape, self.setting
+        steps, first_order = min(setting.steps, self.preset.most_steps), not self.as_published
+        maml = PublishedMaml(
+            setting.shape.ways, channels, side, steps, setting.rate, self.preset.width, first_order, True
+        )
+        if self.preset.warm:
+            warm_start(maml, self.mirrored, brisk(self.preset.warm, 0.02, 48), self.folder / "warm")
+        else:
+            torch.nn.init.kaiming_uniform_(maml.head, 5**0.5)
+        return maml
+
+    def _trained(self, objective: Objective, folder: Path) -> PublishedMaml:
+        maml, setting, recipe = copy.deepcopy(self._start), self.setting, meta_recipe(self.preset.outer, 4)
+        if self.as_published:
+            recipe = Recipe(steps=self.preset.outer, batch_size=setting.tasks, lr=setting.outer_rate, every=500)
+        train_maml(maml, objective, self.pools[0], setting.shape, recipe, folder)
+        return maml
+
+    def _trace(self, model: Staged, pool: Pool, role: str, times: int = 1) -> Trace:
+        return Trace.record(model, self.tasks(pool, role, times), mistakes)
+
+
+def _stopping(name: str, rules: Sequence[Rule], chooser: Trace, test: Trace, first_step: int) -> Rows:
+    """The policy that is cheapest within `ALLOWED` on `chooser`, or else the best; and two fixed controls."""
+    best, judged = int(chooser.losses.mean(0).argmin()), {}
+
+    def outcome(rule: Rule, trace: Trace) -> tuple[Tensor, Tensor]:
+        exits, losses = rule.replay(trace)
+        return losses, torch.tensor(rule.kept)[exits]
+
+    for rule in rules or [Rule((best,), Fixed())]:
+        losses, exits = outcome(rule, chooser)
+        judged[rule] = max(float((losses - chooser.losses[:, best]).mean()), ALLOWED), float(exits.float().mean())
+    losses, exits = outcome(min(judged, key=judged.__getitem__), test)
+
+    def fixed(exit: int) -> dict[str, Any]:
+        return {"mistakes": test.losses[:, exit].tolist(), "steps": [exit + first_step] * len(test)}
+
+    # Between two whole numbers of steps, a task would get one or the other by lot. This is that lottery's mean.
+    mean = float(exits.float().mean())
+    mixed = test.losses[:, int(mean)].lerp(test.losses[:, min(int(mean) + 1, test.exits - 1)], mean % 1)
+    return {
+        name: {"mistakes": losses.tolist(), "steps": (exits + first_step).tolist()},
+        f"{name}-fixed": fixed(best),
+        f"{name}-equal-cost": {"mistakes": mixed.tolist(), "steps": [mean + first_step] * len(test)},
+    }
+
+
+def _shots(labels: Tensor) -> list[float]:
+    return (labels == 0).sum(1).float().tolist()
+
+
+def _figures(row: dict[str, Any]) -> dict[str, float]:
+    accuracy, steps = 100 - 100 * torch.tensor(row["mistakes"]).double(), torch.tensor(row["steps"]).double()
+    figures = {"accuracy": float(accuracy.mean()), "interval": interval(accuracy), "steps": float(steps.mean())}
+    return {name: round(value, 2) for name, value in figures.items()}
+
+
+def _paired(name: str, row: dict[str, Any], other: dict[str, Any]) -> dict[str, float]:
+    gains = 100 * (torch.tensor(other["mistakes"]) - torch.tensor(row["mistakes"]))
+    return {name: round(float(gains.mean()), 2), f"{name}_interval": round(interval(gains), 2)}
+
+
+def _plot(shots: Tensor, steps: dict[str, list[int]], workspace: Workspace) -> None:
+    figure = require("matplotlib.figure", "The plot", "plots").Figure(figsize=(5.5, 3.3), layout="constrained")
+    panel, counts = figure.subplots(), shots.unique().tolist()
+    for name, taken in steps.items():
+        groups = [torch.tensor(taken).float()[shots == count] for count in counts]
+        errors = [interval(group) if len(group) > 1 else 0 for group in groups]
+        panel.errorbar(counts, [float(group.mean()) for group in groups], errors, marker="o", capsize=3, label=name)
+    panel.set(xlabel="Shots", ylabel="Steps taken, with 95% intervals", xticks=counts, ylim=(-0.2, None))
+    panel.legend()
+    with replacing(workspace.out / f"{workspace.name}.png") as scratch:
+        figure.savefig(scratch, dpi=110)

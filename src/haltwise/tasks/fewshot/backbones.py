@@ -1,0 +1,95 @@
+"""From images to what a few-shot learner adapts on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from haltwise.core.errors import HaltwiseError
+from haltwise.core.progress import track
+from haltwise.data.images import open_image
+from haltwise.tasks.classify.encoders import Encoder, Pixels
+from haltwise.tasks.classify.sources import Source
+from haltwise.tasks.fewshot.classes import Classes
+from haltwise.tasks.fewshot.episodes import Pool
+
+GREY_SIDE, COLOUR_SIDE = 28, 48
+
+
+class ConvNet(nn.Module):
+    """The backbone that haltwise trains: four blocks, and a linear map of their 2 x 2 pooled output."""
+
+    def __init__(self, channels: int, width: int = 32) -> None:
+        super().__init__()
+        self.settings = {"channels": channels, "width": width}
+        widths = (channels, width, 2 * width, 3 * width, 4 * width)
+        self.blocks = nn.Sequential()
+        for depth in range(4):
+            convolution = nn.Conv2d(widths[depth], widths[depth + 1], 3, padding=1, bias=False)
+            # Pooling first leaves the normalisation a quarter of the work.
+            layers = convolution, nn.MaxPool2d(2, ceil_mode=True), nn.BatchNorm2d(widths[depth + 1]), nn.ReLU(True)
+            self.blocks.append(nn.Sequential(*layers))
+        self.blocks.append(nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16 * width, 4 * width)))
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, images: Tensor) -> Tensor:
+        features: Tensor = self.blocks(images)
+        return features
+
+
+class Pretrained(nn.Module):
+    """A Hugging Face image model, giving its class token or else its mean feature."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        model: Any = source.model
+        if not (source.is_hugging_face and source.name and model.main_input_name == "pixel_values"):
+            raise HaltwiseError(
+                f"Expected --backbone to name a Hugging Face image model, such as facebook/dinov2-small, but got a "
+                f"{type(model).__name__}."
+            )
+        self.source, self.model = source, model.base_model
+        self.has_token = any(name.endswith("cls_token") for name, _ in model.named_parameters())
+        # Such models refuse any size but their own, unless asked.
+        self.options = {"interpolate_pos_encoding": True} if "vit" in model.config.model_type else {}
+
+    def forward(self, inputs: dict[str, Tensor]) -> Tensor:
+        hidden: Tensor = self.model(pixel_values=inputs["pixel_values"], **self.options).last_hidden_state
+        return hidden.mean((2, 3)) if hidden.ndim == 4 else hidden[:, 0] if self.has_token else hidden.mean(1)
+
+
+@dataclass(frozen=True)
+class Embedder:
+    """Without a `backbone` it gives pixels, for MAML."""
+
+    encoder: Encoder
+    backbone: ConvNet | Pretrained | None
+    device: torch.device
+
+    @torch.no_grad()
+    def __call__(self, images: Sequence[Any]) -> Tensor:
+        """One row for each image, on the CPU."""
+        batches, rows = self.encoder.batches(images, 32), []
+        for _, batch in track(batches, "Reading images", -(-len(images) // 32)) if len(images) > 256 else batches:
+            batch = tree_map(lambda part: part.to(self.device), batch)
+            rows.append((batch if self.backbone is None else self.backbone(batch)).cpu())
+        return torch.cat(rows)
+
+    def pool(self, classes: Classes, views: int = 1) -> Pool:
+        """`views` are for pixels only."""
+        sizes = [len(images) for images in classes.values()]
+        if self.backbone is not None:
+            return Pool(self([image for images in classes.values() for image in images])[None], sizes)
+        pixels = [self(images).mul(255).round().byte() for images in track(classes.values(), "Reading classes")]
+        return Pool(torch.cat(pixels), sizes, views)
+
+
+def pixels_for(classes: Classes, side: int | None) -> Pixels:
+    """Grey if the images are, and inverted, so that padding looks like paper."""
+    sample = (open_image(images[0], "RGB").split() for images in list(classes.values())[:50])
+    is_grey = all(red.tobytes() == green.tobytes() == blue.tobytes() for red, green, blue in sample)
+    side = side or (GREY_SIDE if is_grey else COLOUR_SIDE)
+    return Pixels(side, side, "L" if is_grey else "RGB", mean=(1.0,), std=(-1.0,))

@@ -1,0 +1,117 @@
+"""Drawing few-shot tasks from a pool of classes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from haltwise.core.errors import HaltwiseError
+from haltwise.training.losses import UNLABELLED
+
+
+class Episodes(NamedTuple):
+    """A row is a task: `support` (rows, examples, ...), their `labels` (rows, examples), and `queries` (rows, n, ...).
+
+    Labels run from 0. Tasks with fewer examples are padded, with the label -100.
+    """
+
+    support: Tensor
+    labels: Tensor
+    queries: Tensor
+
+
+#: Tasks, and the labels (rows, n) of their queries.
+Batch = tuple[Episodes, Tensor]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """`ways` classes, each with `queries` queries, and with `shots` examples: a range that they `vary` in."""
+
+    ways: int
+    shots: tuple[int, int]
+    vary: str = "class"
+    queries: int = 1
+
+    def check(self, names: Sequence[Any], sizes: Sequence[int], role: str) -> None:
+        if self.ways > len(names):
+            raise HaltwiseError(
+                f"Expected at least {self.ways} classes {role}, for tasks of {self.ways} ways, but got {len(names)}: "
+                f"{', '.join(map(str, names[:8]))}{', ...' * (len(names) > 8)}. Lower --ways, or add classes."
+            )
+        size, name = min(zip(sizes, map(str, names), strict=True))
+        if size < self.shots[1] + self.queries:
+            raise HaltwiseError(
+                f"Expected at least {self.shots[1] + self.queries} images of each class, for {self.shots[1]} shots and "
+                f"a query, but {name} has {size}. Lower --shots, or add images."
+            )
+
+    def __str__(self) -> str:
+        low, high = self.shots
+        shots = f"{low}" if low == high else f"{low} to {high} (varying by {self.vary})"
+        return f"{self.ways} ways and shots of {shots}"
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Classes of `sizes` consecutive `items` each: 8-bit images (n, channels, side, side), or features (views, n, d).
+
+    With 4 `views`, each quarter turn of a class is a class too; with 8, so are their mirror images.
+    """
+
+    items: Tensor
+    sizes: Sequence[int]
+    views: int = 1
+
+    @property
+    def classes(self) -> int:
+        return len(self.sizes) * self.views
+
+    def embedded(self, embed: Callable[[Tensor], Tensor]) -> "Pool":
+        """The same classes, as features."""
+        views = ([embed(_seen(part, view)).cpu() for part in self.items.split(256)] for view in range(self.views))
+        return replace(self, items=torch.stack([torch.cat(parts) for parts in views]))
+
+    def sample(self, rows: int, ways: int, each: int) -> Tensor:
+        """(rows, ways, each, ...): distinct classes in a row, and distinct items of a class."""
+        sizes = torch.tensor(self.sizes)
+        chosen = torch.ones(rows, self.classes).multinomial(ways)
+        views, classes = chosen // len(sizes), chosen % len(sizes)
+        absent = torch.arange(max(self.sizes)) >= sizes[classes, None]
+        places = torch.rand(absent.shape).masked_fill(absent, -1).topk(each).indices
+        places = places + (sizes.cumsum(0) - sizes)[classes, None]
+        if self.items.is_floating_point():
+            return self.items[views[..., None], places]
+        images = torch.empty(*places.shape, *self.items.shape[1:])
+        for view in range(self.views):
+            images[views == view] = _seen(self.items[places[views == view]], view)
+        return images
+
+    def draw(self, rows: int, shape: Shape) -> Batch:
+        (low, high), ways = shape.shots, shape.ways
+        drawn = self.sample(rows, ways, high + shape.queries)
+        shots = torch.randint(low, high + 1, (rows, ways if shape.vary == "class" else 1, 1))
+        used, labels = (torch.arange(high) < shots).expand(rows, ways, high), torch.arange(ways)[:, None]
+        episodes = Episodes(
+            pad_sequence([task[:, :high][mask] for task, mask in zip(drawn, used, strict=True)], batch_first=True),
+            pad_sequence([labels.expand(ways, high)[mask] for mask in used], True, UNLABELLED),
+            drawn[:, :, high:].flatten(1, 2),
+        )
+        return episodes, labels.expand(rows, ways, shape.queries).flatten(1)
+
+
+def mistakes(scores: Tensor, targets: Tensor) -> Tensor:
+    """The share (rows,) of each task's queries that `scores` (rows, ways, n) get wrong."""
+    return (scores.argmax(1) != targets).float().mean(1)
+
+
+def interval(values: Tensor) -> float:
+    """Half the width of the 95% interval for the mean of `values`, one for each task."""
+    return float(1.96 * values.double().std() / len(values) ** 0.5)
+
+
+def _seen(images: Tensor, view: int) -> Tensor:
+    return (images.flip(-1) if view >= 4 else images).rot90(view % 4, (-2, -1)) / 255

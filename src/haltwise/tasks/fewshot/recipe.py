@@ -1,0 +1,191 @@
+"""Fitting a few-shot learner: set classes aside, train, trace, learn to stop, rank stop rules, certify, time."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_map
+
+from haltwise.core.errors import HaltwiseError
+from haltwise.core.progress import log, track
+from haltwise.core.trace import Trace
+from haltwise.deploy.choosing import Race, certify_and_time, replaying
+from haltwise.deploy.folder import work_folder
+from haltwise.deploy.plan import Plan
+from haltwise.deploy.runtimes import Torch
+from haltwise.stopping.learned import LearnedPolicy
+from haltwise.stopping.ranking import Rule, best_truncation, rank
+from haltwise.tasks.classify.preprocessing import processed
+from haltwise.tasks.classify.sources import open_model
+from haltwise.tasks.fewshot.adapter import Adapter
+from haltwise.tasks.fewshot.backbones import ConvNet, Embedder, Pretrained, pixels_for
+from haltwise.tasks.fewshot.classes import Classes
+from haltwise.tasks.fewshot.episodes import Batch, Pool, Shape, mistakes
+from haltwise.tasks.fewshot.learner import Learner, Network
+from haltwise.tasks.fewshot.learning import meta_recipe, train_adapter, train_backbone, train_maml, warm_start
+from haltwise.tasks.fewshot.maml import Maml
+from haltwise.tasks.fewshot.options import USUAL, Options, shape_for
+from haltwise.training.ladders import learn_to_stop
+from haltwise.training.muon import brisk
+from haltwise.training.objectives import MeanOverExits, Oracle, SampledOracle
+from haltwise.training.recipe import Recipe
+from haltwise.training.seeding import generators_restored, reseed
+from haltwise.training.team import Team
+
+TRAINING, TUNING, CALIBRATION = "to train on", "to tune on", "to calibrate on"
+#: At most this many images of one part are kept, or a tenth as many for a pretrained backbone.
+KEPT_IMAGES = 30_000
+#: What taking every step costs, in units of the tolerance. A policy is learned at each.
+PRICES = (0.5, 2.0)
+#: The temperature of Stage I, and the rate of MAML's steps on grey and on colour images, as published.
+BETA, RATES = 0.01, {"L": 0.1, "RGB": 0.01}
+TIMED_BATCHES = 12
+
+#: The embedder, the reference, the network with the exits, and the pool to tune on.
+Trained = tuple[Embedder, Network, Network, Pool]
+
+
+def fit_learner(name: str, data: Classes, unseen: Classes | None, options: Options, team: Team) -> Learner:
+    budget, parts = options.budget(), _set_aside(data, unseen, options)
+    shape = shape_for(parts, options.ways, options.shots, options.vary, USUAL)
+    log.info("Classes: %s. Tasks have %s.", ", ".join(f"{len(part)} {role}" for role, part in parts.items()), shape)
+    parts = {role: thinned(part, shape, options.backbone is not None) for role, part in parts.items()}
+    train = _train_maml if name == "maml" else _train_fewshot
+    embedder, network, exiting, tuning = train(parts, shape, options, team)
+    held, runtime = embedder.pool(parts[CALIBRATION]), Torch(team.device, differentiates=True)
+    # A task costs MAML a hundred times as much.
+    tasks = max(options.batches(0.15 if name == "maml" else 1), 8)
+    samples = max(2 * tasks, round(1.2 * budget.fewest_samples))
+
+    def traced(model: Network, pool: Pool, role: str, count: int) -> Trace:
+        return Trace.record(model, draws(pool, shape, count, team.device, options.seed, role), mistakes)
+
+    plain = traced(network, tuning, "tuning", tasks)
+    last = int(plain.losses.mean(0).argmin())
+
+    def gaps(pool: Pool, role: str, count: int) -> Trace:
+        reference = plain if role == "tuning" else traced(network, pool, role, count)
+        trace = reference if exiting is network else traced(exiting, pool, role, count)
+        return relative(trace, reference, last)
+
+    families = stop_rules(gaps(tuning, "policy", tasks), options.tolerance, min(tasks, 300), options.seed)
+    batches = [
+        episodes for episodes, _ in draws(tuning, shape, 2 * options.batch_size, team.device, size=options.batch_size)
+    ]
+    blank = LearnedPolicy.for_trace(plain).using("cumulative")
+    prices = team.agree(runtime.prices(network, batches, options.batch_size, [blank]))
+    ladder = rank(gaps(tuning, "tuning", tasks), prices, budget, samples, prices.fixed(last), families)
+    caveats = [f"The tasks had {shape}, and were all drawn from one pool of {len(held.sizes)} classes."]
+    caveats += ["Times are of the adaptation alone, not of embedding the images."] if name == "fewshot" else []
+    plan = Plan(
+        None,
+        replace(budget.certificate(None, samples, options.seed), caveats=tuple(caveats)),
+        last,
+        best_truncation(relative(plain, plain, last), budget.tolerance),
+        [min(prices.fixed(t) / prices.fixed(last), 1.0) for t in range(network.exits)],
+        options.batch_size,
+        ladder=[candidate.rule for candidate in ladder],
+    )
+    draft = Learner(original=network, exiting=exiting, plan=plan, runtime=runtime, embedder=embedder, shape=shape)
+    trial = replaying(partial(gaps, held, "calibration", samples))
+    return certify_and_time(draft, budget, trial, partial(set_up_race, draft, held, shape, options.batch_size), team)
+
+
+def draws(
+    pool: Pool, shape: Shape, tasks: int, device: torch.device, *place: object, size: int = 16
+) -> Iterator[Batch]:
+    """That many tasks in batches of `size`: the same ones for the same `place`."""
+    for start in track(range(0, tasks, size), "Adapting"):
+        with generators_restored(torch.device("cpu")):
+            reseed(*place, start)
+            batch = pool.draw(min(size, tasks - start), shape)
+        yield tree_map(lambda part: part.to(device), batch)
+
+
+def relative(trace: Trace, reference: Trace, last: int) -> Trace:
+    """`trace` up to exit `last`, with losses and costs counted against those of `reference` there."""
+    trace = trace.subset(range(last + 1))
+    return Trace(trace.losses - reference.losses[:, last, None], trace.features, trace.costs / trace.costs[-1])
+
+
+def stop_rules(trace: Trace, tolerance: float, steps: int, seed: int) -> list[list[Rule]]:
+    return [learn_to_stop(trace, price * tolerance, price * tolerance / 10, steps, seed) for price in PRICES]
+
+
+def set_up_race(learner: Learner, pool: Pool, shape: Shape, batch_size: int) -> Race:
+    batches = draws(pool, shape, TIMED_BATCHES * batch_size, learner.device, "race", size=batch_size)
+    return learner.runner(full=True), [episodes for episodes, _ in batches]
+
+
+def thinned(classes: Classes, shape: Shape, is_costly: bool) -> Classes:
+    """A random part of each class, where all of it would take too much memory or time."""
+    each = max(KEPT_IMAGES // (10 if is_costly else 1) // len(classes), shape.shots[1] + shape.queries)
+    return {name: [images[i] for i in torch.randperm(len(images))[:each]] for name, images in classes.items()}
+
+
+def _train_fewshot(parts: dict[str, Classes], shape: Shape, options: Options, team: Team) -> Trained:
+    if options.backbone:
+        source = open_model(options.backbone)
+        backbone = Pretrained(source).to(team.device)
+        embedder = Embedder(processed(source, options.image_size), backbone, team.device)
+    else:
+        pixels, pool, recipe, folder = _from_pixels(parts[TRAINING], options, team)
+        network = ConvNet(pool.items.shape[1])
+        train_backbone(network, pool, recipe, folder)
+        embedder = replace(pixels, backbone=network)
+    adapter, tuning = Adapter(options.steps), embedder.pool(parts[TUNING])
+    train_adapter(adapter, tuning, shape, min(options.batches(0.15), 300), options.seed, team.device)
+    return embedder, adapter, adapter, tuning
+
+
+def _train_maml(parts: dict[str, Classes], shape: Shape, options: Options, team: Team) -> Trained:
+    pixels, pool, recipe, folder = _from_pixels(parts[TRAINING], options, team)
+    channels, side = pool.items.shape[1:3]
+    rate = RATES["L" if channels == 1 else "RGB"]
+    maml = Maml(shape.ways, channels, side, options.steps, rate, first_order=options.first_order).to(team.device)
+    warm_start(maml, pool, recipe, folder)
+    meta = replace(meta_recipe(options.batches(0.025), 4), seed=options.seed, device=team.device)
+    named = folder and folder / f"{shape}-{options.steps}-{options.first_order}".replace(" ", "")
+    train_maml(maml, MeanOverExits(), pool, shape, meta, named)
+    exiting = maml
+    if options.train != "joint":
+        exiting, objective = copy.deepcopy(maml), (Oracle if options.train == "oracle" else SampledOracle)(BETA)
+        train_maml(
+            exiting, objective, pool, shape, replace(meta, seed=options.seed + 1), named and named / options.train
+        )
+    return pixels, maml, exiting, pixels.pool(parts[TUNING])
+
+
+def _from_pixels(classes: Classes, options: Options, team: Team) -> tuple[Embedder, Pool, Recipe, Path | None]:
+    pixels = Embedder(encoder := pixels_for(classes, options.image_size), None, team.device)
+    # A turned photo or character is another class. A mirrored character is too, but a mirrored photo is not.
+    pool = pixels.pool(classes, views=8 if encoder.mode == "L" else 4)
+    recipe = replace(brisk(options.batches(), options.learning_rate, 64), seed=options.seed, device=team.device)
+    identity = pool.items.numpy().tobytes(), f"{recipe.steps} {recipe.lr} {options.ways} {options.steps}"
+    return pixels, pool, replace(recipe, precision="no"), work_folder(options.out, *identity)
+
+
+def _set_aside(data: Classes, unseen: Classes | None, options: Options) -> dict[str, Classes]:
+    """Classes by role. No class has two, and a pretrained backbone needs none to train on."""
+    if shared := [str(name) for name in unseen or () if name in data]:
+        raise HaltwiseError(
+            f"Expected other classes to calibrate on than to train on, but both hold {', '.join(shared[:5])}. "
+            "Remove them from one."
+        )
+    roles: Sequence[str] = [CALIBRATION] * (unseen is None) + [TUNING] + [TRAINING] * (options.backbone is None)
+    names = [list(data)[index] for index in torch.randperm(len(data))]
+    ways = options.ways if isinstance(options.ways, int) else 2
+    if len(names) < ways * len(roles):
+        raise HaltwiseError(
+            f"Expected at least {ways * len(roles)} classes, {ways} each {' and '.join(reversed(roles))}, but got "
+            f"{len(names)}: {', '.join(map(str, names[:8]))}{', ...' * (len(names) > 8)}. Add classes, lower --ways"
+            f"{'' if options.backbone else ', or fit fewshot with a pretrained --backbone'}."
+        )
+    even = len(names) // len(roles)
+    size = even if options.backbone else min(max(len(names) // 8, options.ways or USUAL.ways), even)
+    ends = [*range(0, size * len(roles), size), len(names)]
+    parts = {role: {name: data[name] for name in names[ends[k] : ends[k + 1]]} for k, role in enumerate(roles)}
+    return dict(reversed(parts.items())) | ({CALIBRATION: unseen} if unseen else {})

@@ -1,0 +1,91 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from photos import as_batch, haltwise, portrait, psnr, with_noise
+from PIL import Image
+
+import haltwise as hw
+from haltwise.experiments.reproduce import reproduce
+
+pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
+
+
+def crops(count, side=24):
+    photo, places = portrait(), np.random.default_rng(0).permutation(200)
+    return [photo[top : top + side, top // 2 :][:, :side] for top in places[:count]]
+
+
+def write(folder, images):
+    folder.mkdir(parents=True)
+    for number, image in enumerate(images):
+        Image.fromarray(image).save(folder / f"{number}.png")
+    return folder
+
+
+def test_pairs_teach_a_noise_that_the_shipped_weights_leave(tmp_path):
+    def striped(image, seed):
+        stripes = np.random.default_rng(seed).normal(0, 15, (len(image), 1, 1))
+        return (image + stripes).round().clip(0, 255).astype(np.uint8)
+
+    clean = crops(40)
+    write(tmp_path / "pairs" / "clean", clean)
+    write(tmp_path / "pairs" / "noisy", [striped(image, seed) for seed, image in enumerate(clean)])
+    done = haltwise("fit", "denoiser", tmp_path / "pairs", "--out", tmp_path / "run", "--epochs", 0.1, "--json")
+    assert json.loads(done.stdout)["certificate"]["caveats"] == []
+    new = portrait()[200:240, 150:190]
+    before, after = (
+        psnr(hw.load(name).predict(striped(new, 99)).output, new) for name in ("denoiser", tmp_path / "run")
+    )
+    assert after > before + 1
+
+
+def test_clean_photos_are_certified_saved_and_evaluated(tmp_path):
+    photos = write(tmp_path / "photos", crops(60, 32))
+    fitted = hw.fit(
+        "denoiser", photos, sigma=[15, 30], tolerance=0.5, epochs=0.01, train="oracle", out=tmp_path / "run"
+    )
+    assert fitted.certificate.samples == 20
+    assert fitted.plan.ladder
+    noisy = as_batch(with_noise(portrait()[:50, :60], 20))
+    assert torch.equal(hw.load(tmp_path / "run")(noisy).output, fitted(noisy).output)
+    test = write(tmp_path / "test", crops(5, 40))
+    report = json.loads(haltwise("evaluate", tmp_path / "run", test, "--sigma", 25, "--batch-size", 2, "--json").stdout)
+    assert (report["samples"], report["timing"][0]["batch_size"]) == (5, 2)
+    assert report["quality"]["adaptive"] > report["quality"]["noisy"] + 5
+    assert "dB PSNR" in haltwise("evaluate", tmp_path / "run", test).stdout
+
+
+def test_dncnn_takes_colour_channel_by_channel(tmp_path):
+    hw.fit("dncnn", crops(4, 8), epochs=0.002, out=tmp_path)
+    dncnn, noisy = hw.load(tmp_path), with_noise(crops(1, 8)[0], 20)
+    assert dncnn.original.exits == 19
+    assert np.array_equal(dncnn.predict(noisy).output[..., 1], dncnn.predict(noisy[..., 1]).output)
+
+
+def test_mistakes_are_named(tmp_path):
+    write(tmp_path / "clean", crops(4))
+    write(tmp_path / "noisy", crops(3))
+    for data, options, message in (
+        (tmp_path, {}, "no partner, such as .*3.png"),
+        ((crops(4, 20), crops(4)), {}, "same shape"),
+        ((crops(4), crops(4)), {"sigma": 5}, "but got both"),
+        (crops(1) * 5, {}, "at least 3 different photos"),
+        (crops(4), {"sigma": 0.1}, "8-bit steps"),
+        (crops(4), {"tile": 8}, "--tile of 48"),
+        (crops(4), {"snr": 20}, "does not apply to a denoiser"),
+    ):
+        with pytest.raises(hw.HaltwiseError, match=message):
+            hw.fit("denoiser", data, **options)
+
+
+def test_the_experiment_has_its_rows(tmp_path):
+    table = reproduce("denoise", "smoke", out=tmp_path)["table"]
+    for row in ("dncnn", "dncnn-stop", "dncnn-stop-fixed", "denoiser", "denoiser-stop"):
+        assert table[row]["35"] > table[row]["55"] > table[row]["75"]
+    with pytest.raises(hw.HaltwiseError, match=r"Expected Train400 .* github\.com"):
+        reproduce("denoise", "cpu", tmp_path, tmp_path)
+    (tmp_path / "Train400.zip").write_bytes(b"PK\x03\x04 cut short")
+    with pytest.raises(hw.HaltwiseError, match=r"Could not read .*Train400\.zip"):
+        reproduce("denoise", "cpu", tmp_path, tmp_path)

@@ -1,0 +1,34 @@
+"""A real photo, and the command line."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from typer.testing import CliRunner
+
+from haltwise.cli.main import app
+
+
+def portrait():
+    """(300, 256, 3) in 8 bits: the public-domain photo of Grace Hopper that matplotlib ships."""
+    path = pytest.importorskip("matplotlib.cbook").get_sample_data("grace_hopper.jpg", asfileobj=False)
+    return np.array(Image.open(path).reduce(2))
+
+
+def with_noise(pixels, sigma, seed=0):
+    white = np.iinfo(pixels.dtype).max
+    noise = np.random.default_rng(seed).normal(0, sigma * white / 255, pixels.shape)
+    return (pixels + noise).round().clip(0, white).astype(pixels.dtype)
+
+
+def psnr(one, other):
+    error = np.mean((np.asarray(one, float) - np.asarray(other, float)) ** 2)
+    return 10 * np.log10(np.iinfo(np.asarray(one).dtype).max ** 2 / max(error, 1e-9))
+
+
+def as_batch(pixels):
+    return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)[None] / 255
+
+
+def haltwise(*args):
+    return CliRunner().invoke(app, [str(arg) for arg in args], catch_exceptions=False)
