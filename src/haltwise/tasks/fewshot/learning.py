@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
+from torch.optim.swa_utils import update_bn
 
 from haltwise.core.staged import Subset, take_rows
 from haltwise.tasks.fewshot.adapter import Adapter
@@ -33,6 +34,9 @@ def train_backbone(backbone: ConvNet, pool: Pool, recipe: Recipe, folder: Path |
         return 16 * F.normalize(queries) @ F.normalize(prototypes).T
 
     _by_prototypes(backbone, backbone, cosine, pool, recipe, folder)
+    # The running statistics are of jittered images and, after a short run, still partly their initial values.
+    plain = (pool.sample(1, min(pool.classes, 128), 2).flatten(0, 2) for _ in range(8))
+    update_bn(plain, backbone, next(backbone.parameters()).device)
     backbone.eval().requires_grad_(False)
 
 
@@ -70,7 +74,8 @@ def _jittered(images: Tensor) -> Tensor:
     """Each image a little turned, stretched and moved."""
     spread = images.new_tensor([0.07, 0.07, 0.05])
     transforms = torch.eye(2, 3).to(images) + spread * torch.randn(len(images), 2, 3).to(images)
-    return F.grid_sample(images, F.affine_grid(transforms, list(images.shape), False), align_corners=False)
+    grid = F.affine_grid(transforms, list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
 def train_adapter(adapter: Adapter, pool: Pool, shape: Shape, steps: int, seed: int, device: torch.device) -> None:
