@@ -20,7 +20,7 @@ def main(photos, out):
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     reseed(0)
     data, unseen = (read_examples(photos / part) for part in ("train", "calibration"))
-    fitted = fit_denoiser(TwoScales(), FROM_SCRATCH, data, unseen, Options(epochs=28, out=out), Team.join())
+    fitted = fit_denoiser(TwoScales(), FROM_SCRATCH, data, unseen, Options(epochs=24, out=out), Team.join())
     fitted.save(out)
     print(fitted.verdict, fitted.plan.speedup, fitted.plan.exit_shares, fitted.certificate)
 

@@ -76,7 +76,7 @@ def _published(steps: int, batch_size: int, lr: float, on_patches: bool) -> Reci
 PRESETS = {
     "smoke": Preset(brisk(2, 0.01, 2), (4, 4), 16, 16, brisk(2, 0.01), brisk(1, 0.01), (brisk(2, 0.01),) * 3),
     "cpu": Preset(
-        brisk(12_000, FROM_SCRATCH),
+        brisk(10_000, FROM_SCRATCH),
         (16, 20),
         40,
         64,

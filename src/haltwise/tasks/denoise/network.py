@@ -9,7 +9,7 @@ from haltwise.tasks.denoise.noise import Noisy
 
 #: An orthonormal basis of brightness and two colour differences, in which white noise stays white.
 OPPONENT = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
-LEAST = 1e-4
+LEAST, LEAK = 1e-4, 0.05
 
 
 class Network(Staged):
@@ -39,7 +39,7 @@ class TwoScales(Network):
 
     basis: Tensor
 
-    def __init__(self, width: int = 32, depth: int = 6, colour: bool = True) -> None:
+    def __init__(self, width: int = 32, depth: int = 5, colour: bool = True) -> None:
         super().__init__(depth, width, colour)
         self.register_buffer("basis", OPPONENT.clone(), persistent=False)
         self.stem, self.clipped = (nn.Parameter(torch.randn(width, 3, side, side) / 10) for side in (6, 2))
@@ -78,6 +78,8 @@ class TwoScales(Network):
 
 
 class _Block(nn.Module):
+    """Muon's steps keep a branch noisy. Without a gain to turn down and a leak, training silences it for good."""
+
     def __init__(self, fine: int, coarse: int) -> None:
         super().__init__()
         self.fine_in, self.fine_out, self.coarse_in, self.coarse_out = (
@@ -87,12 +89,15 @@ class _Block(nn.Module):
             nn.Conv2d(fine, coarse, 2, 2, bias=False),
             nn.ConvTranspose2d(coarse, fine, 2, 2, bias=False),
         )
-        for last in (self.fine_out, self.coarse_out):
-            last.weight.data *= 0.3
+        self.fine_gain, self.coarse_gain = (nn.Parameter(torch.full((width,), 0.5)) for width in (fine, coarse))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, fine: Tensor, coarse: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        hidden = self.fine_in(fine).relu_()
+        hidden = F.leaky_relu_(self.fine_in(fine), LEAK)
         lower: Tensor = self.down(hidden) if coarse is None else self.down(hidden).add_(coarse)
-        lower = self.coarse_out(self.coarse_in(lower).relu_()).add_(lower)
-        return self.fine_out(self.up(lower).add_(hidden).relu_()).add_(fine), lower
+        lower = _added(lower, self.coarse_out, self.coarse_gain, self.coarse_in(lower))
+        return _added(fine, self.fine_out, self.fine_gain, self.up(lower).add_(hidden)), lower
+
+
+def _added(stream: Tensor, last: nn.Conv2d, gain: Tensor, branch: Tensor) -> Tensor:
+    return F.conv2d(F.leaky_relu_(branch, LEAK), last.weight * gain[:, None, None, None], padding=1).add_(stream)

@@ -12,9 +12,9 @@ from haltwise.training.recipe import Recipe
 
 PATCH = 48
 #: Learning rates, for random weights and for trained ones.
-FROM_SCRATCH, FINE_TUNING = 0.015, 0.003
+FROM_SCRATCH, FINE_TUNING = 0.006, 0.003
 #: A patch with no noise counts as much as one with this much, in units of 1/255.
-FAINT = 2.0
+FAINT = 5.0
 
 
 def relative_error(output: Tensor, targets: tuple[Tensor, Tensor]) -> Tensor:
