@@ -29,17 +29,16 @@ class Prior(nn.Module):
         constants = self.log_weights[:, None, None] + (precisions.log() - means.square() * precisions) / 2
         square, linear, constant = (part - part[0] for part in (-precisions / 2, means * precisions, constants))
 
-        mean, variance, so_far = noisy * gains[0] + shifts[0], gains[0] * noise, None
+        # Sums are taken in place where gradients allow it: a fresh array costs as much as the arithmetic.
+        mean, variance, so_far = (noisy * gains[0]).add_(shifts[0]), gains[0] * noise, None
         for k in range(1, len(means)):  # Each component is mixed into those before it.
-            odds = (noisy * square[k] + linear[k]) * noisy + constant[k]
+            odds = ((noisy * square[k]).add_(linear[k]) * noisy).add_(constant[k])
             # Without the floor, small chances would be denormal numbers, on which processors crawl.
-            chance = (odds if so_far is None else odds - so_far).clamp(-30, 30).sigmoid()
-            apart = noisy * gains[k] + shifts[k] - mean
+            chance = (odds if so_far is None else odds - so_far).clamp(-30, 30).sigmoid_()
+            apart = (noisy * gains[k]).add_(shifts[k]).sub_(mean)
             moved = chance * apart
-            mean, variance = (
-                mean + moved,
-                (variance + chance * (gains[k] * noise - variance)).addcmul(moved, apart - moved),
-            )
+            mean = mean.add_(moved)
+            variance = (chance * (gains[k] * noise - variance)).add_(variance).addcmul_(moved, apart - moved)
             if k < len(means) - 1:
                 so_far = F.softplus(odds) if so_far is None else so_far.logaddexp(odds)
         return mean, variance

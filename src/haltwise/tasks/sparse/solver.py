@@ -21,7 +21,7 @@ from haltwise.tasks.sparse.vamp import Vamp
 Network = Lista | Vamp
 
 #: Entries of the signals in one batch of `predict`, at which a step's arrays still fit a processor's cache.
-BATCH_ENTRIES = 2**17
+BATCH_ENTRIES = 2**18
 #: An answer is doubted when its `symptoms` exceed the worst seen in `fit` by these factors.
 MARGINS = (4.0, 1.5)
 

@@ -33,8 +33,7 @@ def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, tea
         None if other is None else read_examples(other, examples.matrix) for other in (calibration, test)
     )
     given = [each for each in (examples, unseen, held_back) if each is not None]
-    if options.snr is not None and all(each.b is not None for each in given):
-        raise HaltwiseError("Expected either measurements b or --snr to simulate them, but got both. Leave one out.")
+    _refuse_idle_snr(options.snr, *given)
     for each in given:  # Refused now, if at all.
         each.take(torch.arange(1)).measured(noise_levels(options.snr))
     return fit_solver(name, examples, unseen, options, team), held_back
@@ -87,8 +86,7 @@ def evaluate(
     solver: Solver, data: Any, batch_sizes: Sequence[int], *, snr: float | Sequence[float] | None = None
 ) -> dict[str, Any]:
     examples = data if isinstance(data, Examples) else read_examples(data, solver.matrix.cpu())
-    if snr is not None and examples.b is not None:
-        raise HaltwiseError("Expected either measurements b or --snr to simulate them, but got both. Leave one out.")
+    _refuse_idle_snr(snr, examples)
     simulated = None if examples.b is not None else noise_levels(snr) or solver.snr
     with generators_restored(torch.device("cpu")):
         reseed("evaluation")
@@ -115,6 +113,11 @@ def evaluate(
         "simulated_snr": simulated,
     }
     return report(solver, quality, adaptive.exit, cut, batch_sizes, partial(set_up_race, solver, b))
+
+
+def _refuse_idle_snr(snr: Any, *given: Examples) -> None:
+    if snr is not None and all(each.b is not None for each in given):
+        raise HaltwiseError("Expected either measurements b or --snr to simulate them, but got both. Leave one out.")
 
 
 TASK = Task("a sparse solver", Options, fit, restore, predict_file, evaluate)

@@ -4,6 +4,7 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 
 from haltwise.core.staged import Staged, State
 from haltwise.tasks.sparse.prior import Prior, learn_prior
@@ -66,18 +67,20 @@ class Vamp(Staged):
         old: Beliefs = state.rows
         values, right, norms = self.sensing.values, self.sensing.right, self.sensing.norms
         (m, n), rank = self.sensing.matrix.shape, len(values)
-        residual = old.y - values * (old.message @ right.T) if t else old.y
-        from_doubt, squared = values.square() * old.doubt, residual.square()
+        residual = old.y.addcmul(old.message @ right.T, values, value=-1) if t else old.y
+        from_doubt = values.square() * old.doubt
 
         # The noise is what the linear step would leave of the residual, per degree of freedom left (MacKay's rule).
         noise = old.noise
         for _ in range(2):
             left = noise / (from_doubt + noise)
-            noise = (_total(squared * left.square()) + old.unexplained) / (_total(left) + (m - rank)) + LEAST
+            energy = vector_norm(residual * left, dim=1, keepdim=True).square()
+            noise = (energy + old.unexplained) / (_total(left) + (m - rank)) + LEAST
         assumed = noise * self.noise_gain[t].exp()
-        inverse = (from_doubt + assumed).reciprocal()
-        seen, surprise = _total(from_doubt * inverse), (squared * inverse).mean(1, keepdim=True).clamp(0.01, 1e4)
-        noisy = torch.addmm(old.message, residual * inverse * (values * (n * old.doubt / seen)), right)
+        inverse = (from_doubt + assumed).reciprocal_()
+        seen, weighed = (inverse @ values.square())[:, None] * old.doubt, residual * inverse
+        surprise = (residual * weighed).mean(1, keepdim=True).clamp(0.01, 1e4)
+        noisy = torch.addmm(old.message, weighed * values * (n * old.doubt / seen), right)
         variance = old.doubt * (n - rank + assumed * _total(inverse)) / seen
         variance = variance * (self.doubt_gain[t] + self.heed[t] * surprise.log()).exp() + LEAST
 
@@ -90,7 +93,8 @@ class Vamp(Staged):
         error = spread.mean(1, keepdim=True)
         echo = (error / variance).clamp(1e-4, 0.95)  # How much of `noisy` is in the estimate, and must not go back.
         fresh = self.damping[t].sigmoid()
-        message = old.message.lerp((estimate - echo * noisy) / (1 - echo), fresh)
+        gain = fresh / (1 - echo)
+        message = (estimate * gain).addcmul_(noisy, -echo * gain).addcmul_(old.message, 1 - fresh)
         doubt = old.doubt.sqrt().lerp((variance * echo / (1 - echo)).sqrt(), fresh).square()
         signs = torch.cat([error + LEAST, noise / old.noise, doubt / old.doubt, surprise], 1)
         return State(Beliefs(old.y, old.scale, old.unexplained, noise, message, doubt, estimate, old.estimate, signs))
