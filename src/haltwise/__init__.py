@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from haltwise.stopping import policies as policies
     from haltwise.stopping.certificate import Certificate as Certificate
     from haltwise.stopping.certificate import certify as certify
+    from haltwise.training import diagnostics as diagnostics
     from haltwise.training import losses as losses
     from haltwise.training import methods as methods
     from haltwise.training import objectives as objectives
@@ -52,6 +53,7 @@ _HOMES = {
 }
 _NAMESPACES = {
     "policies": "stopping.policies",
+    "diagnostics": "training.diagnostics",
     "losses": "training.losses",
     "methods": "training.methods",
     "objectives": "training.objectives",

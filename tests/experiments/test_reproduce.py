@@ -74,7 +74,7 @@ def test_unfinished_work_remembers_its_commits_and_its_data(tmp_path):
         ("dsn_depth", "cpu", ".", "Did you mean 'dsn-depth'"),
         ("dsn-depth", "gpu", ".", "preset among"),
         ("dsn-depth", "cpu", "absent", "be a folder"),
-        ("dsn-depth", "cpu", ".", "train-images-idx3-ubyte.gz"),
+        ("dsn-depth", "cpu", ".", "four IDX files in"),
     ],
 )
 def test_mistakes_are_named_and_leave_nothing_behind(tmp_path, name, preset, data, message):

@@ -49,8 +49,9 @@ def fit(
     model: Annotated[
         str,
         Argument(
-            help="A Hugging Face name or folder, timm:NAME, torchvision:NAME, module:factory; the solvers vamp "
-            "and lista; denoiser or dncnn; the few-shot learners fewshot and maml."
+            help="A Hugging Face name or folder, timm:NAME, torchvision:NAME, module:factory; to train from "
+            "scratch, mnist-cnn, nin, alexnet8, alexnet11 or vgg16; the solvers vamp and lista; "
+            "denoiser or dncnn; the few-shot learners fewshot and maml."
         ),
     ],
     data: Data,
@@ -83,7 +84,9 @@ def fit(
     train: Annotated[
         str | None, Option(help="heads (a classifier's default), joint (the others'), oracle or, for maml, sampled.")
     ] = None,
-    epochs: Annotated[float | None, Option(help="Of training. Default: 2; for a solver, 5.")] = None,
+    epochs: Annotated[
+        float | None, Option(help="Of training. Default: 2; for a solver, 5; for a classifier from scratch, 10.")
+    ] = None,
     learning_rate: Annotated[float | None, Option(help="Of training. Default: the task's own.")] = None,
     snr: Snr = None,
     steps: Annotated[int | None, Option(help="The most steps of a solver (20) or a few-shot learner (10).")] = None,

@@ -32,11 +32,14 @@ def _starts_as_idx(head: bytes) -> bool:
 def read_idx(path: str | Path) -> Array:
     """The array in an IDX file, gzipped or not."""
     with open_bytes(Path(path)) as file:
-        head = file.read(4)
-        if not _starts_as_idx(head):
-            raise HaltwiseError(f"Expected {path} to be an IDX file, but it starts with {head!r}. Check the path.")
-        shape = [int.from_bytes(file.read(4)) for _ in range(head[3])]
-        body = file.read()
+        return parse_idx(file.read(), path)
+
+
+def parse_idx(content: bytes, path: object) -> Array:
+    if not _starts_as_idx(head := content[:4]):
+        raise HaltwiseError(f"Expected {path} to be an IDX file, but it starts with {head!r}. Check the path.")
+    shape = [int.from_bytes(content[4 * axis : 4 * axis + 4]) for axis in range(1, head[3] + 1)]
+    body = memoryview(content)[4 * head[3] + 4 :]
     dtype = np.dtype(IDX_TYPES[head[2]])
     if len(body) != (size := math.prod(shape) * dtype.itemsize):
         raise HaltwiseError(

@@ -1,7 +1,7 @@
 """Finding image files, and opening any of them as 8-bit colour or grey."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -77,6 +77,11 @@ def _from_pixels(row: Any) -> Image.Image:
             "Pass pixels from 0 to 255 as uint8, or image files."
         )
     return Image.fromarray(np.ascontiguousarray(pixels))
+
+
+def is_grey(items: Iterable[Any]) -> bool:
+    channels = (open_image(item, "RGB").split() for item in items)
+    return all(red.tobytes() == green.tobytes() == blue.tobytes() for red, green, blue in channels)
 
 
 def check_images(paths: Sequence[Path]) -> None:

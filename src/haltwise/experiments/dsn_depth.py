@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from haltwise.backbone.attached import attach
-from haltwise.core.errors import HaltwiseError, require
+from haltwise.core.errors import require
 from haltwise.core.files import replacing
-from haltwise.data.arrays import read_idx
+from haltwise.data.recognition import read_fashion_mnist
 from haltwise.experiments.workspace import Table, Workspace
 from haltwise.training.logs import gradient_sizes
 from haltwise.training.losses import cross_entropy, per_exit
@@ -26,7 +26,6 @@ from haltwise.training.trainer import train
 Images = tuple[Tensor, Tensor]
 
 PUBLISHED: Table = {}
-DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 ROWS = ("plain", "dsn", "plain-he")
 
 
@@ -116,31 +115,13 @@ def _load(workspace: Workspace) -> tuple[Images, Images, Images]:
         images, labels = torch.randn(200, 1, 28, 28, generator=generator), torch.arange(200) % 10
         test = images[:20].neg(), labels[:20]
     else:
-        (images, labels), test = (_read(workspace.data or DEBIAN_FOLDER, part) for part in ("train", "t10k"))
+        (images, labels), test = (
+            next(part.batches(torch.clone, len(part))) for part in read_fashion_mnist(workspace.data)
+        )
     cut = len(images) * 11 // 12
     spread, mean = torch.std_mean(images[:cut])
     images = (images - mean) / spread
     return (images[:cut], labels[:cut]), (images[cut:], labels[cut:]), ((test[0] - mean) / spread, test[1])
-
-
-def _read(folder: Path, part: str) -> Images:
-    arrays = []
-    for name in (f"{part}-images-idx3-ubyte", f"{part}-labels-idx1-ubyte"):
-        path = next((path for path in (folder / name, folder / f"{name}.gz") if path.is_file()), None)
-        if path is None:
-            raise HaltwiseError(
-                f"Expected Fashion-MNIST's {name}.gz in {folder}, but it is not there. Install Debian's "
-                "dataset-fashion-mnist, or get the four files from github.com/zalandoresearch/fashion-mnist and "
-                "name their folder with --data."
-            )
-        arrays.append(torch.from_numpy(read_idx(path)))
-    images, labels = arrays
-    if images.shape != (*labels.shape, 28, 28):
-        raise HaltwiseError(
-            f"Expected 28x28 images and a label for each in {folder}, but the {part} files hold "
-            f"{tuple(images.shape)} and {tuple(labels.shape)}. Fetch Fashion-MNIST again."
-        )
-    return images[:, None].float(), labels.long()
 
 
 def _plot(gradients: dict[str, list[list[float]]], path: Path) -> None:

@@ -13,7 +13,19 @@ from haltwise.core.errors import HaltwiseError, suggest
 from haltwise.deploy.timing import hardware
 from haltwise.experiments.workspace import Workspace
 
-EXPERIMENTS = ("denoise", "dsn-depth", "fewshot", "optimal-stopping", "sparse")
+EXPERIMENTS = (
+    "denoise",
+    "dsn-cifar10",
+    "dsn-cifar100",
+    "dsn-depth",
+    "dsn-imagenet",
+    "dsn-mnist",
+    "dsn-svhn",
+    "fewshot",
+    "optimal-stopping",
+    "sparse",
+    "vgg-stop",
+)
 PRESETS = ("smoke", "cpu", "paper")
 
 

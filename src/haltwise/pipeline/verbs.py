@@ -55,8 +55,9 @@ def fit(
 
     Args:
         model: A module, which is copied and left as it is; a Hugging Face name or folder; `timm:NAME`;
-            `torchvision:NAME`; `module:factory`; the sparse solver "vamp" or "lista"; "denoiser" or "dncnn"; or the
-            few-shot learner "fewshot" or "maml".
+            `torchvision:NAME`; `module:factory`; "mnist-cnn", "nin", "alexnet8", "alexnet11" or "vgg16", to train from
+            scratch; the sparse solver "vamp" or "lista"; "denoiser" or "dncnn"; or the few-shot
+            learner "fewshot" or "maml".
         data: A path, a Dataset, a DataLoader, `(inputs, labels)`, or inputs alone. For a sparse solver, a file or
             a mapping with the matrix `A`, signals `x` and perhaps their measurements `b`. For a denoiser, clean images
             or `(noisy, clean)`. For a few-shot learner, a folder for each class or `(images, labels)`.

@@ -64,6 +64,24 @@ class Classes:
         return torch.tensor([lookup[label] for label in labels])
 
 
+def class_names(labels: Sequence[Label]) -> list[Label]:
+    """The distinct classes in order: as numbers if they all are, and otherwise as texts."""
+    counts = Counter(labels)
+    # The commonest spelling speaks for the labels that differ from it only by case or spaces.
+    spelling = {_key(label): label for label, _ in reversed(counts.most_common())}
+    if len(spelling) < len(counts):
+        warn(
+            f"Labels that differ only by case or spaces are one class: {sorted({*counts} - {*spelling.values()})[:8]}."
+        )
+    numeric = all(_number(label) is not None for label in spelling.values())
+    names = sorted(spelling.values(), key=(lambda label: _number(label) or 0) if numeric else str)
+    if len(names) < 2:
+        raise HaltwiseError(f"Expected at least two classes, but every label is {names[0]!r}. Add the other classes.")
+    if rare := [str(name) for name in names if counts[name] == 1]:
+        warn(f"Classes with a single example, too few to learn from ({len(rare)}): {rare[:8]}.")
+    return names
+
+
 def match_classes(
     labels: Sequence[Label], outputs: int | None, model_names: Sequence[str] | None, answers: Callable[[], Tensor]
 ) -> Classes:
@@ -72,21 +90,10 @@ def match_classes(
     `outputs` is how many scores the model gives, or None if it has no head. `answers()` is its class for the first
     few samples, and settles the cases that the labels' spelling leaves open.
     """
-    counts = Counter(labels)
-    # The commonest spelling speaks for the labels that differ from it only by case or spaces.
-    spelling = {_key(label): label for label, _ in reversed(counts.most_common())}
-    if len(spelling) < len(counts):
-        warn(
-            f"Labels that differ only by case or spaces are one class: {sorted({*counts} - {*spelling.values()})[:8]}."
-        )
-    numbers = {label: number for label in spelling.values() if (number := _number(label)) is not None}
-    numeric = len(numbers) == len(spelling)
-    names = sorted(spelling.values(), key=numbers.__getitem__ if numeric else str)
-    if len(names) < 2:
-        raise HaltwiseError(f"Expected at least two classes, but every label is {names[0]!r}. Add the other classes.")
-    if rare := [str(name) for name in names if counts[name] == 1]:
-        warn(f"Classes with a single example, too few to learn from ({len(rare)}): {rare[:8]}.")
-
+    names = class_names(labels)
+    spelling = {_key(name): name for name in names}
+    numbers = {name: number for name in names if (number := _number(name)) is not None}
+    numeric = len(numbers) == len(names)
     if outputs is not None:
         aliases = list(model_names or ())
         by_name = {_key(alias): index for index, alias in enumerate(aliases)}

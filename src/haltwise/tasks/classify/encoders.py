@@ -106,10 +106,10 @@ class Pixels(Encoder):
     def batches(self, items: Sequence[Any], size: int, sort: bool = False) -> Iterator[Batch]:
         mean, std = torch.tensor(self.mean)[:, None, None], torch.tensor(self.std)[:, None, None]
         for rows in _chunks(range(len(items)), size):
-            pixels = torch.from_numpy(np.stack([np.atleast_3d(np.asarray(self._fitted(items[row]))) for row in rows]))
+            pixels = torch.from_numpy(np.stack([np.atleast_3d(np.asarray(self.fitted(items[row]))) for row in rows]))
             yield rows, (pixels.permute(0, 3, 1, 2).contiguous() / 255 - mean) / std
 
-    def _fitted(self, item: Any) -> Image.Image:
+    def fitted(self, item: Any) -> Image.Image:
         image, size = open_image(item, self.mode), (self.width, self.height)
         if image.size == size and self.crop == 1:
             return image

@@ -27,8 +27,8 @@ class Options(SharedOptions):
     group: str | None = None
     tokenizer: Any = None
     image_size: int | None = None
-    epochs: float = 2
-    learning_rate: float = 1e-4
+    epochs: float | None = None
+    learning_rate: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

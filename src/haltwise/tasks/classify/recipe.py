@@ -28,7 +28,8 @@ from haltwise.tasks.classify.options import Options
 from haltwise.tasks.classify.preparing import Prepared, prepare
 from haltwise.tasks.classify.probes import Lessons, Probed, fit_heads, folds
 from haltwise.tasks.classify.racing import set_up_race
-from haltwise.tasks.classify.sources import Source
+from haltwise.tasks.classify.scratch import train_from_scratch
+from haltwise.tasks.classify.sources import Source, open_model
 from haltwise.tasks.classify.splitting import digests, set_aside
 from haltwise.tasks.classify.tracing import collect, compute_features, trace_against
 from haltwise.tasks.classify.tuning import fine_tune, imitation_rules
@@ -44,10 +45,17 @@ TIMING_SECONDS = 4.0
 
 
 def fit_classifier(
-    source: Source, data: Samples, unseen: Samples | None, test: Samples | None, options: Options, team: Team
+    model: Source | str, data: Samples, unseen: Samples | None, test: Samples | None, options: Options, team: Team
 ) -> Classifier:
+    """`model` may be the name of a network to train from scratch, which then never sees the calibration data."""
     budget = options.budget(labelled=data.labels is not None)
     training, calibration = set_aside(data, unseen, budget, options.seed, options.group)
+    if isinstance(source := model, str):
+        network = train_from_scratch(source, training, options, team.device)
+        source, options = (
+            open_model(network),
+            replace(options, image_size=network.shape[-1], epochs=None, learning_rate=None),
+        )
     prepared = prepare(source, training, options, team.device)
     original, feed, classes = prepared.attached, prepared.feed, prepared.classes
     for other in filter(None, (calibration, test)):  # Refused now, if at all.
@@ -55,7 +63,7 @@ def fit_classifier(
             answer(original.eager(), feed.example(other), prepared.probe)
         if other.labels is not None and data.labels is not None:
             classes.indices(other.labels)
-    caveats = (MAY_HAVE_SEEN,) if classes.own and unseen is None else ()
+    caveats = (MAY_HAVE_SEEN,) if classes.own and unseen is None and source is model else ()
     for caveat in caveats:
         warn(caveat)
     log.info("%d exits; %d samples to train on, %d to calibrate.", original.exits, len(training), len(calibration))

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from haltwise.core.errors import HaltwiseError, first_line, require, suggest
-from haltwise.tasks.classify.networks import BUILT_IN
+from haltwise.tasks.classify.networks import BUILT_IN, Recogniser
 
 FACTORY = re.compile(r"(?P<module>.+):(?P<name>[A-Za-z_]\w*)")
 ZOOS = ("timm:", "torchvision:")
@@ -52,6 +52,8 @@ class Source:
 
     @property
     def class_names(self) -> list[str] | None:
+        if isinstance(self.model, Recogniser):
+            return self.model.class_names
         if not self.is_hugging_face or self.headless:
             return None
         config: Any = self.model.config

@@ -17,7 +17,7 @@ from haltwise.tasks.classify.classes import Classes
 from haltwise.tasks.classify.classifier import Classifier
 from haltwise.tasks.classify.encoders import load_encoder
 from haltwise.tasks.classify.feed import Feed
-from haltwise.tasks.classify.networks import BUILT_IN
+from haltwise.tasks.classify.networks import BUILT_IN, Recogniser
 from haltwise.tasks.classify.preparing import attach_classifier
 from haltwise.tasks.classify.sources import Source, open_model, reopen_model
 from haltwise.tasks.classify.tuning import trainable_copy
@@ -38,6 +38,7 @@ def save(classifier: Classifier, folder: Path) -> None:
             "revision": source.revision,
             "class": type(source.model).__name__,
             "fingerprint": fingerprint,
+            "arguments": source.model.arguments if isinstance(source.model, Recogniser) else {},
         },
         "preprocessing": {"kind": encoder.kind, **encoder.settings()},
         "classes": asdict(classifier.classes),
@@ -116,7 +117,7 @@ def restore(
 def _base_model(saved: folders.Saved, model: nn.Module | str | Path | None) -> Source:
     base, how = saved.settings["base"], "--model module:factory, or model=... in Python"
     if model is None and base["name"] in BUILT_IN:
-        model = BUILT_IN[base["name"]]()
+        model = BUILT_IN[base["name"]](**base.get("arguments", {}))
         model.load_state_dict(saved.part("base."))
     if model is None and not base["name"]:
         raise HaltwiseError(

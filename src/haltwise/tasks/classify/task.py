@@ -12,6 +12,7 @@ from haltwise.deploy.runtimes import check_runtime
 from haltwise.deploy.task import Task
 from haltwise.tasks.classify.classifier import Classifier
 from haltwise.tasks.classify.evaluation import evaluate_classifier
+from haltwise.tasks.classify.networks import RECOGNISERS
 from haltwise.tasks.classify.options import ACCURACY_DROP, Options
 from haltwise.tasks.classify.predicting import predict_file
 from haltwise.tasks.classify.recipe import fit_classifier
@@ -28,7 +29,8 @@ def fit(model: Any, data: Any, calibration: Any, test: Any, options: Options, te
     samples = read(data, "ignored" if options.no_labels else "required" if isinstance(data, str | Path) else "optional")
     unseen = None if calibration is None else read(calibration, "ignored" if samples.labels is None else "required")
     held_back = None if test is None else read(test, "optional")
-    fitted = fit_classifier(open_model(model), samples, unseen, held_back, options, team)
+    source = model if isinstance(model, str) and model in RECOGNISERS else open_model(model)
+    fitted = fit_classifier(source, samples, unseen, held_back, options, team)
     if held_back is not None and options.no_labels and not fitted.classes.recognise(held_back.labels or ()):
         held_back = replace(held_back, labels=None)
     return fitted, held_back

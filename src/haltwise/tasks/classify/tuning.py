@@ -25,7 +25,7 @@ from haltwise.training import losses, methods, objectives
 from haltwise.training.recipe import Recipe
 from haltwise.training.trainer import train
 
-BATCH, SHUFFLED = 32, 512
+EPOCHS, RATE, BATCH, SHUFFLED = 2, 1e-4, 32, 512
 #: The oracle's temperature, and what it charges, in nats, for running the whole model.
 BETA, PRICE = 0.3, 1.0
 THRESHOLDS = [step / 40 for step in range(1, 40)] + [0.985, 0.99, 0.995, 0.999]
@@ -75,13 +75,12 @@ def fine_tune(
             return oracle(losses.per_exit(outputs, batch[1], losses.cross_entropy))
         return supervision(losses.self_distilled(outputs, batch[1], losses.cross_entropy, weight=0.3))
 
+    rate = options.learning_rate or RATE
     recipe = Recipe(
-        steps=max(20, round(options.epochs * len(samples) / BATCH)),
-        lr=options.learning_rate,
+        steps=max(20, round((options.epochs or EPOCHS) * len(samples) / BATCH)),
+        lr=rate,
         optimizer=torch.optim.AdamW,
-        schedule=lambda optimizer, steps: OneCycleLR(
-            optimizer, options.learning_rate, steps, pct_start=0.1, cycle_momentum=False
-        ),
+        schedule=lambda optimizer, steps: OneCycleLR(optimizer, rate, steps, pct_start=0.1, cycle_momentum=False),
         clip=1.0,
         seed=options.seed,
         device=feed.device,

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map
 
 from haltwise.core.errors import HaltwiseError
 from haltwise.core.progress import track
-from haltwise.data.images import open_image
+from haltwise.data.images import is_grey
 from haltwise.tasks.classify.encoders import Encoder, Pixels
 from haltwise.tasks.classify.sources import Source
 from haltwise.tasks.fewshot.classes import Classes
@@ -89,7 +89,6 @@ class Embedder:
 
 def pixels_for(classes: Classes, side: int | None) -> Pixels:
     """Grey if the images are, and inverted, so that padding looks like paper."""
-    sample = (open_image(images[0], "RGB").split() for images in list(classes.values())[:50])
-    is_grey = all(red.tobytes() == green.tobytes() == blue.tobytes() for red, green, blue in sample)
-    side = side or (GREY_SIDE if is_grey else COLOUR_SIDE)
-    return Pixels(side, side, "L" if is_grey else "RGB", mean=(1.0,), std=(-1.0,))
+    grey = is_grey(images[0] for images in list(classes.values())[:50])
+    side = side or (GREY_SIDE if grey else COLOUR_SIDE)
+    return Pixels(side, side, "L" if grey else "RGB", mean=(1.0,), std=(-1.0,))

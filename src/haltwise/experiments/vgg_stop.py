@@ -1,0 +1,214 @@
+"""VGG-16 with internal classifiers: three ways to train it, and seven ways to choose its exit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import MultiStepLR
+from torch.utils.flop_counter import FlopCounterMode
+
+from haltwise.backbone.attached import Attached
+from haltwise.core.running import Policy
+from haltwise.core.trace import Trace
+from haltwise.data.imagesets import ImageSet
+from haltwise.data.recognition import TINY, read_tiny_imagenet
+from haltwise.data.transforms import colour_jitter, pad_crop_flip
+from haltwise.experiments import dsn_cifar10, recognition
+from haltwise.experiments.recognition import Data, Method, spread
+from haltwise.experiments.vgg_policies import Watched, scorers
+from haltwise.experiments.workspace import Table, Workspace
+from haltwise.stopping.cost_aware import CostAware
+from haltwise.stopping.learned import LearnedPolicy
+from haltwise.stopping.rules import Confidence, Fixed
+from haltwise.tasks.classify.networks import Vgg16
+from haltwise.training.losses import cross_entropy, per_exit
+from haltwise.training.methods import imitate, train_exits
+from haltwise.training.muon import brisk
+from haltwise.training.objectives import ForwardKL, Oracle, RampedWeights, cost_prior
+from haltwise.training.recipe import Recipe
+from haltwise.training.seeding import reseed
+from haltwise.training.trainer import train
+
+PUBLISHED: Table = {
+    "final-only-last": {"accuracy": 58.60},
+    "sdn-hindsight": {"accuracy": 77.78},
+    "stage1-hindsight": {"accuracy": 83.26},
+}
+TRAININGS, IMITATIONS = ("final-only", "sdn", "stage1"), ("statistics", "scores", "maps")
+#: A threshold may lose this many points on validation images against the final-only net.
+ALLOWED = 0.5
+#: The oracle's temperature, and what it charges in nats for the whole network.
+BETA, PRICE = 0.3, 1.0
+LEVELS = torch.linspace(7, -3, 60).sigmoid().tolist()
+
+
+@dataclass(frozen=True)
+class Preset:
+    width: float
+    network: Recipe
+    #: For the internal classifiers of the final-only net, which stays frozen; and for each imitation policy.
+    heads: Recipe
+    policy: Recipe
+    seeds: int = 1
+
+
+PRESETS = {
+    "smoke": Preset(0.03, brisk(2, 0.01, 8), Recipe(steps=1, batch_size=8), Recipe(steps=2)),
+    "cpu": Preset(0.25, brisk(3500, 0.01, 64), brisk(700, 0.01, 64), Recipe(steps=400, batch_size=128, lr=3e-3), 2),
+    "paper": Preset(
+        1.0,
+        Recipe(
+            epochs=100,
+            batch_size=128,
+            lr=0.1,
+            optimizer=recognition.sgd,
+            schedule=lambda optimizer, steps: MultiStepLR(optimizer, [steps * k // 100 for k in (35, 60, 85)]),
+            every=781,
+        ),
+        Recipe(epochs=25, batch_size=128, schedule=lambda optimizer, steps: MultiStepLR(optimizer, [steps * 3 // 5])),
+        Recipe(epochs=100, batch_size=128),
+    ),
+}
+
+
+def run(workspace: Workspace) -> Table:
+    """`cost` is a row's multiply-adds, with those of its classifiers and its policy, over the final-only net's."""
+    lab, runs = _Lab(workspace), list[Table]()
+    for seed in range(lab.preset.seeds):
+        found: Table = {}
+        for name in TRAININGS:
+            floor = found["final-only-last"]["validation"] - ALLOWED if found else None
+            found |= workspace.once(f"{name}-{seed}", partial(lab.rows, name, seed, floor))
+        runs.append(found)
+    return {
+        row: {
+            name: value
+            for column in columns
+            for name, value in spread(column, [each[row][column] for each in runs]).items()
+        }
+        for row, columns in runs[0].items()
+    }
+
+
+class _Lab:
+    def __init__(self, workspace: Workspace) -> None:
+        self.preset, self.device = PRESETS[workspace.preset], workspace.team.device
+        if workspace.preset == "paper":
+            training, held = read_tiny_imagenet(TINY.find(workspace.data))
+            test, validation = held.hold_out(25)
+        else:
+            smoke = workspace.preset == "smoke"
+            everything, test = recognition.made_up(4, 12, 3, 32) if smoke else dsn_cifar10.read(workspace)[0]
+            training, validation = everything.hold_out(600)
+        #: One half teaches the policies, and the other sets their thresholds.
+        self.lessons, self.chooser = (validation.take(half) for half in torch.arange(len(validation)).chunk(2))
+
+        def prepare(images: Tensor) -> Tensor:
+            return (images - 0.45) / 0.23
+
+        def augment(images: Tensor) -> Tensor:
+            jittered = colour_jitter(images) if workspace.preset == "paper" else images
+            return prepare(pad_crop_flip(jittered, images.shape[-1] // 8))
+
+        self.data = Data(training, test, prepare, augment)
+
+    def rows(self, name: str, seed: int, floor: float | None, folder: Path) -> Table:
+        model = self._trained(name, seed, folder).eval()
+        lessons, chooser, test = (
+            self._trace(model, images) for images in (self.lessons, self.chooser, self.data.scored)
+        )
+        classes, last = test.features[-1].shape[1], model.exits - 1
+        floor = _accuracy(chooser.losses[:, last]) - ALLOWED if floor is None else floor
+        heads = [
+            _work(head, torch.zeros(2, *tap.shape, device=self.device))
+            for head, tap in zip(model.heads, model.taps, strict=False)
+        ]
+
+        def costs(extra: Sequence[float]) -> Tensor:
+            passed = torch.tensor([0.0, *extra]).cumsum(0)
+            return (
+                torch.tensor([float(tap.work) for tap in model.taps]) + torch.cat([passed[1:], passed[-1:]])
+            ) / model.taps[-1].work
+
+        def scores_of(trace: Trace) -> Trace:
+            return replace(trace, features=[seen[:, :classes] for seen in trace.features])
+
+        def row(policies: Sequence[Policy], cost: Tensor, view: Any = scores_of) -> dict[str, float]:
+            """The cheapest of `policies` that reaches the floor on validation images, or else the most accurate."""
+            seen, tried = view(chooser), {}
+            for policy in policies:
+                exits = seen.replay(policy)
+                tried[policy] = _accuracy(seen.loss_at(exits)), float(cost[exits].mean())
+            best = min(tried, key=lambda policy: (-min(tried[policy][0], floor), tried[policy][1]))
+            exits = view(test).replay(best)
+            return {
+                "accuracy": _accuracy(test.loss_at(exits)),
+                "cost": float(cost[exits].mean()),
+                "validation": tried[best][0],
+            }
+
+        right, first = test.losses == 0, test.losses.argmin(1)
+        aware = CostAware.fit(scores_of(lessons))
+        rows = {
+            "last": row([Fixed()], torch.ones(model.exits)),
+            "fixed": row(
+                [Fixed(t) for t in range(model.exits)],
+                (torch.tensor(model.costs) + torch.tensor([*heads, 0]) / model.taps[-1].work),
+            ),
+            "hindsight": {
+                "accuracy": _accuracy(test.loss_at(first)),
+                "cost": float(costs(heads)[first].mean()),
+                "overthought": 100 * float((right.any(1) & ~right[:, last]).double().mean()),
+            },
+            "confidence": row(list(map(Confidence, LEVELS)), costs(heads)),
+            "cost-aware": row(list(map(aware.at_price, torch.logspace(-3, 1, 60).tolist())), costs(heads)),
+        }
+        taught = replace(lessons, losses=per_exit(scores_of(lessons).features, self.lessons.labels, cross_entropy))
+        for kind in IMITATIONS:
+            reseed("policy", seed)
+            networks = scorers(kind, model, 3, self.preset.width)
+            policy, objective = LearnedPolicy(networks), ForwardKL(BETA, cost_prior(taught.costs, PRICE, BETA))
+            imitate(policy, objective, taught, replace(self.preset.policy, seed=seed))
+            extra = [
+                head + _work(network, seen[:2])
+                for head, network, seen in zip(heads, networks, test.features, strict=False)
+            ]
+            rows[kind] = row([policy.using("cumulative", level) for level in LEVELS], costs(extra), replace)
+        return {f"{name}-{rule}": figures for rule, figures in rows.items()}
+
+    def _trained(self, name: str, seed: int, folder: Path) -> Attached:
+        network = recognition.build(Vgg16, self.data, self.preset.width, seed)
+        model, recipe = network.supervised(), replace(self.preset.network, seed=seed)
+        loader = self.data.training.shuffled(self.data.augment or self.data.prepare, recipe.batch_size)
+        if name != "final-only":
+            objective = RampedWeights(model.costs) if name == "sdn" else Oracle(1.0, entropy=False)
+            train_exits(model, objective, cross_entropy, loader, recipe, folder=folder)
+            return model
+        recognition.train_row(network, Method(), self.data, recipe, folder)
+        network.eval().requires_grad_(False)
+
+        def loss(batch: tuple[Tensor, Tensor], progress: float) -> Tensor:
+            return per_exit(model(batch[0])[:-1], batch[1], cross_entropy).sum(1).mean()
+
+        train(model.heads, loss, loader, replace(self.preset.heads, seed=seed), folder=folder / "heads")
+        return model
+
+    def _trace(self, model: Attached, images: ImageSet) -> Trace:
+        batches = self.data.batches(images, self.device)
+        return Trace.record(Watched(model), batches, lambda scores, labels: (scores.argmax(1) != labels).float())
+
+
+def _accuracy(mistakes: Tensor) -> float:
+    return 100 - 100 * float(mistakes.double().mean())
+
+
+@torch.no_grad()
+def _work(module: nn.Module, rows: Tensor) -> float:
+    """Multiply-adds for one row."""
+    with FlopCounterMode(display=False) as counter:
+        module(rows)
+    return float(counter.get_total_flops()) / 2 / len(rows)

@@ -1,0 +1,58 @@
+"""Training one of the papers' networks on a user's images, with deep supervision, before it gets its exits."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from haltwise.core.errors import HaltwiseError
+from haltwise.core.progress import log, track
+from haltwise.data.images import is_grey
+from haltwise.data.imagesets import ImageSet
+from haltwise.data.samples import Samples
+from haltwise.data.transforms import pad_crop_flip
+from haltwise.deploy.folder import work_folder
+from haltwise.tasks.classify.classes import Classes, class_names
+from haltwise.tasks.classify.encoders import Pixels
+from haltwise.tasks.classify.networks import RECOGNISERS, Recogniser
+from haltwise.tasks.classify.options import Options
+from haltwise.tasks.classify.preprocessing import holds_pixels
+from haltwise.training.losses import cross_entropy
+from haltwise.training.methods import train_exits
+from haltwise.training.muon import brisk
+from haltwise.training.objectives import DeepSupervision
+
+EPOCHS, RATE, BATCH = 10, 0.005, 64
+
+
+def train_from_scratch(name: str, training: Samples, options: Options, device: torch.device) -> Recogniser:
+    kind = RECOGNISERS[name]
+    side = options.image_size or kind.usual_side
+    if training.labels is None or not holds_pixels(training):
+        raise HaltwiseError(f"Expected labelled images to train {name} on, such as a folder for each class.")
+    if side < kind.least_side:
+        raise HaltwiseError(f"Expected an --image-size of at least {kind.least_side} for {name}, but got {side}.")
+    classes = Classes(class_names(training.labels), own=False)
+    encoder = Pixels(side, side, "L" if is_grey(training.items[:50]) else "RGB")
+    pixels = (np.asarray(encoder.fitted(item)) for item in track(training.items, "Reading images"))
+    images = ImageSet.spooled(zip(pixels, classes.indices(training.labels).tolist(), strict=True), "the data")
+
+    network = kind(list(map(str, classes.names)), len(encoder.mode), side)
+    network.normalise.fit(next(images.batches(torch.clone))[0])
+    steps = max(round((options.epochs or EPOCHS) * len(images) / BATCH), 1)
+    recipe = replace(brisk(steps, options.learning_rate or RATE), seed=options.seed, device=device)
+    folder = work_folder(
+        options.out, *training.keys(), images.labels.numpy().tobytes(), f"{name} {side} {steps} {recipe.lr}"
+    )
+    # Grey images are often of writing, whose mirror image is another thing.
+    data = images.shuffled(lambda batch: pad_crop_flip(batch, side // 12, flip=encoder.mode == "RGB"), BATCH)
+    log.info("Training %s from scratch, for %d batches.", name, steps)
+    train_exits(
+        network.supervised(),
+        DeepSupervision(0.3),
+        cross_entropy,
+        data,
+        recipe,
+        folder=folder,
+    )
+    return network

@@ -1,0 +1,80 @@
+"""Looking into any model: where it is right, where its gradient fades, and what its first layer sees."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from haltwise.core.errors import HaltwiseError
+from haltwise.core.staged import Staged
+from haltwise.training.logs import Report
+from haltwise.training.trainer import in_mode
+
+__all__ = ["Exits", "exits", "feature_maps", "gradients"]
+
+
+@dataclass(frozen=True)
+class Exits:
+    """Shares of the samples. `overthought` ones are right at an early exit and wrong at the last."""
+
+    #: For each exit: the accuracy, and the share that is right there but wrong at the last.
+    accuracy: list[float]
+    lost: list[float]
+    overthought: float
+    #: Right at some exit. Labels choose it, so this is a ceiling that no policy reaches.
+    hindsight: float
+
+
+@torch.no_grad()
+def exits(model: Staged, batches: Iterable[tuple[Any, Tensor]]) -> Exits:
+    """Accuracy per exit, and overthinking, on (inputs, labels) batches."""
+    with in_mode(model, training=False):
+        found = [
+            torch.stack([scores.argmax(1).cpu() == labels.cpu() for scores in model(inputs)], 1)
+            for inputs, labels in batches
+        ]
+    if not found:
+        raise HaltwiseError("Expected at least one batch of (inputs, labels), but there was none.")
+    right = torch.cat(found)
+    lost = right & ~right[:, -1:]
+    shares = (each.double().mean(0).tolist() for each in (right, lost, lost.any(1), right.any(1)))
+    return Exits(*shares)  # type: ignore[arg-type]
+
+
+def gradients(history: Sequence[Report]) -> dict[str, dict[int, float]]:
+    """For each layer, the root mean square of its gradient at each step that the trainer's `history` reports."""
+    found: dict[str, dict[int, float]] = {}
+    for report in history:
+        for name, size in report.items():
+            if name.startswith("gradient/"):
+                found.setdefault(name.removeprefix("gradient/"), {})[int(report["step"])] = size
+    return found
+
+
+@torch.no_grad()
+def feature_maps(model: nn.Module, images: Tensor, share: float = 0.3) -> Tensor:
+    """The first convolution's output (rows, channels, height, width), zero but for each map's top `share`."""
+    convolutions, seen = [module for module in model.modules() if isinstance(module, nn.Conv2d)], list[Tensor]()
+    if not convolutions or not 0 < share <= 1:
+        raise HaltwiseError(
+            f"Expected a model with a Conv2d and a share in (0, 1], but got {len(convolutions)} of them and {share}."
+        )
+    # The first to run need not be the first that was made.
+    hooks = [
+        each.register_forward_hook(lambda _, __, output: seen.append(output.detach().clone()) if not seen else None)
+        for each in convolutions
+    ]
+    try:
+        with (
+            in_mode(model, training=False),
+            torch.enable_grad(),
+        ):  # With gradients, an attached model runs its own code.
+            model(images)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    maps = seen[0].flatten(2)
+    top = maps.topk(max(round(share * maps.shape[2]), 1))
+    return torch.zeros_like(maps).scatter(2, top.indices, top.values).view(seen[0].shape)
