@@ -19,6 +19,7 @@ from sklearn.linear_model import LogisticRegression
 
 import haltwise as hw
 from haltwise.data.images import open_image
+from haltwise.data.recognition import read_tiny_imagenet
 from haltwise.tasks.fewshot.adapter import nearest_prototype
 from haltwise.tasks.fewshot.classes import read_classes
 from haltwise.tasks.fewshot.episodes import Shape, interval, mistakes
@@ -55,8 +56,8 @@ def accuracies(method, pool, tasks, role):
 
 
 def flowers(data):
-    sample = read_classes(data / "tiny-imagenet-200-sample.zip")
-    source = dict([item for item in sample.items() if item[0].startswith("train")][:SOURCE_CLASSES])
+    tiny, _ = read_tiny_imagenet(data / "tiny-imagenet-200-sample.zip")
+    source = {k: list(map(tiny.fetch, tiny.places[tiny.labels == k].tolist())) for k in range(SOURCE_CLASSES)}
     learner = hw.fit("fewshot", source, backbone=DINOV2, image_size=112, shots=(1, 8))
     classes = read_classes(data / "flower_photos_2000.tar.gz")
     tuning, test = (

@@ -33,7 +33,7 @@ def test_pairs_teach_a_noise_that_the_shipped_weights_leave(tmp_path):
     write(tmp_path / "pairs" / "clean", clean)
     write(tmp_path / "pairs" / "noisy", [striped(image, seed) for seed, image in enumerate(clean)])
     done = haltwise("fit", "denoiser", tmp_path / "pairs", "--out", tmp_path / "run", "--epochs", 0.1, "--json")
-    assert json.loads(done.stdout)["certificate"]["caveats"] == []
+    assert "simulated" not in str(json.loads(done.stdout)["certificate"]["caveats"])
     new = portrait()[200:240, 150:190]
     before, after = (
         psnr(hw.load(name).predict(striped(new, 99)).output, new) for name in ("denoiser", tmp_path / "run")
@@ -67,7 +67,9 @@ def test_dncnn_takes_colour_channel_by_channel(tmp_path):
 def test_mistakes_are_named(tmp_path):
     write(tmp_path / "clean", crops(4))
     write(tmp_path / "noisy", crops(3))
+    write(tmp_path / "other" / "Noisy", crops(3))
     for data, options, message in (
+        (tmp_path / "other", {}, "subfolders noisy and clean, but it has Noisy"),
         (tmp_path, {}, "no partner, such as .*3.png"),
         ((crops(4, 20), crops(4)), {}, "same shape"),
         ((crops(4), crops(4)), {"sigma": 5}, "but got both"),

@@ -89,6 +89,13 @@ def test_other_modes_look_the_same(tmp_path, face, mode, suffix):
     assert np.abs(difference).mean() < (0.01 if mode == "F" else 4)
 
 
+def test_sixteen_bits_that_pillow_reads_as_integers(shipped, tmp_path, face):
+    clean = face[..., 0].astype(np.uint16) * 257
+    (path := tmp_path / "deep.pgm").write_bytes(b"P5 81 90 65535\n" + clean.astype(">u2").tobytes())
+    with Image.open(path) as image:
+        assert min(psnr(shipped.predict(each).output, clean) for each in (path, image)) > 40
+
+
 def test_python_gets_back_what_it_gave(shipped, face):
     noisy = with_noise(face, 20)
     expected = shipped.predict(noisy).output
@@ -113,10 +120,13 @@ def test_a_corrupt_image_is_named_and_the_others_are_done(tmp_path, face):
         Image.fromarray(face).save(photos / name)
     (photos / "cut.png").write_bytes((photos / "cut.png").read_bytes()[:5000])
     (photos / "text.jpg").write_text("no image")
+    whole = (photos / "z[1].jpg").read_bytes()
+    (photos / "holed.jpg").write_bytes(whole[: len(whole) // 2] + whole[-2:])
+    Image.fromarray(face).save(photos / "moving.png", save_all=True, append_images=[Image.fromarray(~face)])
+    (photos / "deep.ppm").write_bytes(b"P6 2 2 65535\n" + bytes(24))
     done = haltwise("predict", "denoiser", photos.parent, "--out", tmp_path / "out", "--depth-map", tmp_path / "depth")
     assert done.exit_code == 2
-    assert "cut.png" in done.stderr
-    assert "text.jpg" in done.stderr
+    assert all(name in done.stderr for name in ("cut.png", "text.jpg", "holed.jpg", "moving.png", "deep.ppm"))
     assert sorted(path.name for path in (tmp_path / "out" / "día 1").iterdir()) == ["a.PNG", "z[1].jpg"]
     assert len(list((tmp_path / "depth").rglob("*.*"))) == 2
 

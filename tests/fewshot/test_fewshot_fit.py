@@ -48,9 +48,11 @@ def learner():
 
 def test_from_folders_to_a_table(tmp_path):
     data, run = write(tmp_path / "data", drawings(range(9), 4)), tmp_path / "run"
-    fitted = haltwise("fit", "fewshot", data, "--out", run, "--epochs", 0.02, "--test", data)
+    new = write(tmp_path / "new", drawings(range(10, 13), 4))
+    fitted = haltwise("fit", "fewshot", data, "--out", run, "--epochs", 0.02, "--test", new)
     assert "600 tasks of 3 ways" in " ".join(fitted.stdout.split())
     support = write(tmp_path / "support", drawings(range(20, 27), 1))
+    write(support / "sign 20", {"more": drawings([20], 1, 2)["sign 20"], ".old": drawings([21], 1)["sign 21"]})
     queries = write(tmp_path / "queries", drawings(range(20, 27), 2, seed=1))
     done = haltwise("predict", run, queries, "--support", support, "--out", tmp_path / "answers.csv")
     assert "steps on average" in done.stderr
@@ -108,12 +110,17 @@ def test_no_class_has_two_roles():
 def test_mistakes_name_the_class_and_the_counts(tmp_path, learner):
     classes = drawings(range(8), 4)
     (write(tmp_path / "gap", classes) / "unicorn").mkdir()
+    for part in ("train", "test"):
+        write(tmp_path / "split" / part, drawings([1, 2], 1))
     for data, options, message in (
         (tmp_path / "gap", {}, "unicorn has 0"),
         (write(tmp_path / "one", drawings([1], 3)), {}, "at least 2 classes .* got 1: sign 1, with 3 images"),
         (classes, {"ways": 5}, "at least 15 classes.* but got 8"),
         (classes | drawings([3], 2), {"shots": 3}, "at least 4 images .* sign 3 has 2"),
-        (classes, {"calibration": drawings([7, 8], 4)}, "both hold sign 7"),
+        (classes, {"calibration": drawings([7, 8], 4)}, "new classes in --calibration.*sign 7"),
+        (classes, {"test": drawings([7, 8], 4)}, "new classes in --test.*sign 7"),
+        (shutil.make_archive(tmp_path / "gap", "gztar", tmp_path, "gap"), {}, "unicorn has 0"),
+        (tmp_path / "split", {}, "test, train are splits"),
         (classes, {"vary": "day"}, "by class or by task"),
         (classes, {"first_order": True}, "--first-order does not apply to fewshot"),
     ):

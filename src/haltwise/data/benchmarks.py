@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 
 from haltwise.core.errors import HaltwiseError, first_line
 
@@ -32,25 +32,35 @@ class Published:
         )
 
 
-def members(source: Path, wanted: Callable[[PurePosixPath], bool]) -> Iterator[tuple[PurePosixPath, bytes]]:
+def is_hidden(name: PurePath) -> bool:
+    return any(part.startswith((".", "__MACOSX", "@eaDir")) for part in name.parts)
+
+
+def members(
+    source: Path, wanted: Callable[[PurePosixPath], bool], note_folder: Callable[[PurePosixPath], None] | None = None
+) -> Iterator[tuple[PurePosixPath, bytes]]:
     """The name and content of each `wanted` file in a folder or an archive. A tar file is read once, in its order."""
 
-    def chosen(name: str) -> bool:
+    def chosen(name: str, is_folder: bool) -> bool:
         path = PurePosixPath(name)
-        return not path.name.startswith(".") and "__MACOSX" not in path.parts and wanted(path)
+        if is_folder and note_folder:
+            note_folder(path)
+        return not is_folder and not is_hidden(path) and wanted(path)
 
     try:
         if source.is_dir():
-            names = sorted(path.relative_to(source).as_posix() for path in source.rglob("*") if path.is_file())
-            yield from ((PurePosixPath(name), (source / name).read_bytes()) for name in filter(chosen, names))
+            for path in sorted(source.rglob("*")):
+                if chosen(name := path.relative_to(source).as_posix(), path.is_dir()):
+                    yield PurePosixPath(name), path.read_bytes()
         elif source.suffix == ".zip":
             with zipfile.ZipFile(source) as archive:
-                names = sorted(name for name in archive.namelist() if not name.endswith("/"))
-                yield from ((PurePosixPath(name), archive.read(name)) for name in filter(chosen, names))
+                for name in sorted(archive.namelist()):
+                    if chosen(name, name.endswith("/")):
+                        yield PurePosixPath(name), archive.read(name)
         else:
             with tarfile.open(source, "r|*") as stream:
                 for member in stream:
-                    if member.isfile() and chosen(member.name) and (file := stream.extractfile(member)):
+                    if chosen(member.name, member.isdir()) and member.isfile() and (file := stream.extractfile(member)):
                         yield PurePosixPath(member.name), file.read()
     except (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
         raise HaltwiseError(f"Could not read {source} ({first_line(error)}). Fetch it again.") from error

@@ -13,6 +13,7 @@ import numpy as np
 import pyvips
 import torch
 from PIL import Image
+from PIL.PpmImagePlugin import PpmImageFile
 from torch import Tensor
 
 from haltwise.core.errors import HaltwiseError, first_line
@@ -29,6 +30,7 @@ WRITERS: dict[str, dict[str, Any]] = {
     ".jpg": _JPEG,
     ".jpeg": _JPEG,
 }
+LOADERS = {b"\x89PNG": "png", b"\xff\xd8": "jpeg", b"II": "tiff", b"MM": "tiff", b"RIFF": "webp", b"GIF8": "gif"}
 WHITE = {torch.uint8: 255, torch.uint16: 65535}
 #: They describe how the old file was packed, and would make a writer reduce the new pixels to match.
 _STALE = ("palette", "palette-bit-depth", "bits-per-sample", "gif-palette")
@@ -45,13 +47,6 @@ class Photo:
     def read(cls, path: Path) -> "Photo":
         try:
             image = _decoded(path)
-            pages = image.get("n-pages") if image.get_typeof("n-pages") else 1
-            if pages > 1 or image.format not in ("uchar", "ushort", "float"):
-                raise HaltwiseError(
-                    f"Expected one still image of 8 bits, 16 bits or floats in {path}, but it holds {pages} of type "
-                    f"{image.format}. Save each as a PNG or TIFF of its own."
-                )
-            image = image.copy_memory()
         except (OSError, pyvips.Error) as error:
             reason = " ".join(str(error).split())[:200]
             raise HaltwiseError(f"Could not read the image {path} ({reason}). Replace or remove it.") from error
@@ -118,17 +113,32 @@ def from_unit(values: Tensor, dtype: torch.dtype) -> Tensor:
 def _decoded(path: Path) -> Any:
     """Loaders are named, since libvips would also render drawings and documents that merely have an image's name."""
     packed = path.read_bytes()
-    starts = {b"\x89PNG": "png", b"\xff\xd8": "jpeg", b"II": "tiff", b"MM": "tiff", b"RIFF": "webp", b"GIF8": "gif"}
-    if (kind := next((kind for start, kind in starts.items() if packed.startswith(start)), None)) is None:
-        with opened(path) as image, io.BytesIO() as buffer:
-            image.save(buffer, "png", compress_level=0, exif=image.getexif())
-            kind, packed = "png", buffer.getvalue()
-    image = getattr(pyvips.Image, f"{kind}load_buffer")(packed, fail_on="error")
+    kind = next((kind for start, kind in LOADERS.items() if packed.startswith(start)), None)
+    if kind is None:
+        kind, packed = "png", _as_png(path)
+    load = getattr(pyvips.Image, f"{kind}load_buffer")
+    # libjpeg only warns when a part of the picture is missing.
+    image = load(packed, fail_on="warning" if kind == "jpeg" else "error")
     if image.width * image.height > (limit := 2 * (Image.MAX_IMAGE_PIXELS or 2**62)):
         raise HaltwiseError(
             f"Expected at most {limit:,} pixels, but {path} has {image.width} x {image.height}. Cut it into parts."
         )
-    return image
+    is_animated = kind == "png" and b"acTL" in packed[: packed.find(b"IDAT")]
+    if is_animated or (image.get_typeof("n-pages") and image.get("n-pages") > 1):
+        raise HaltwiseError(f"Expected one image in {path}, but it holds several. Save each as a file of its own.")
+    if image.format not in ("uchar", "ushort", "float"):
+        raise HaltwiseError(f"Expected 8 bits, 16 bits or floats in {path}, but got {image.format}. Convert it.")
+    return image.copy_memory()
+
+
+def _as_png(path: Path) -> bytes:
+    """A format that only Pillow reads."""
+    with opened(path) as image, io.BytesIO() as buffer:
+        if isinstance(image, PpmImageFile) and image.mode == "RGB" and image.tile[0][0] != "raw":
+            raise HaltwiseError(f"{path} is a PPM file whose depth would be lost. Save it as TIFF or PNG.")
+        still = image.convert("I;16") if image.mode == "I" else image
+        still.save(buffer, "png", compress_level=0, exif=image.getexif(), save_all=getattr(image, "n_frames", 1) > 1)
+        return buffer.getvalue()
 
 
 pyvips.cache_set_max(0)  # Or the last hundred photos would stay in memory.

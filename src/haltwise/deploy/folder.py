@@ -62,13 +62,15 @@ def claim(folder: Path) -> None:
     (folder / LOCK).touch()
 
 
-def work_folder(out: Path | None, *identity: bytes | str) -> Path | None:
+def work_folder(out: Path | None, *identity: bytes | memoryview | str) -> Path | None:
     """Where training keeps its checkpoint. It is named after the `identity` of the run, which resumes only itself."""
     if out is None:
         return None
     claim(out)
-    parts = (part.encode() if isinstance(part, str) else part for part in identity)
-    return out / WORK / hashlib.sha256(b"".join(parts)).hexdigest()[:12]
+    digest = hashlib.sha256()
+    for part in identity:
+        digest.update(part.encode() if isinstance(part, str) else part)
+    return out / WORK / digest.hexdigest()[:12]
 
 
 def write(

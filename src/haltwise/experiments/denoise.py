@@ -155,7 +155,8 @@ class _Lab:
             train(network, MeanOverExits(), preset.heads, "heads", 1)
         train(plain, FinalOnly(), preset.stages[0], "plain-on", 2)
         train(network, Oracle(BETA, entropy=not self.as_published), preset.stages[0], "one", 2)
-        best = int(self._trace(network).losses.log().mean(0).argmin())
+        whole = [(Noisy.of(noisy), clean) for noisy, clean in self.validation]
+        best = int(self._trace(network, whole).losses.log().mean(0).argmin())
         rows = {"dncnn": self._whole(plain, Fixed()), "dncnn-stop-fixed": self._whole(Subset(network, [best]), Fixed())}
         return rows | self._stopping(network, folder)
 
@@ -166,7 +167,7 @@ class _Lab:
         held = Patches(Examples(self.training[cut:]), NOISE, self.preset.crop)
         reseed("pruning")
         draws = tree_map(lambda part: part.to(self.device), list(map(_draws(held, second), range(cut // 16 + 1))))
-        pruned, _ = prune(network, Trace.record(network.eval(), draws, error), 1e-6)
+        pruned, _ = prune(network.eval(), self._trace(network, draws), 1e-6)
         policy = LearnedPolicy(convolutional_scorer(self.preset.shape[0])).to(self.device)
         train_policy(pruned, policy, BestExit(BETA), error, _draws(crops, second), second, folder=folder / "two")
         rows = {"dncnn-stop": self._whole(pruned, policy)}
@@ -174,10 +175,10 @@ class _Lab:
         train_jointly(pruned, policy, _third_stage, error, _draws(crops, third), replace(third, seed=1), **settings)
         return rows | {"dncnn-stop-tuned": self._whole(pruned, policy)}
 
-    def _trace(self, network: DnCNN) -> Trace:
+    def _trace(self, network: DnCNN, batches: list[tuple[Noisy, Tensor]]) -> Trace:
         plain = DnCNN(*self.preset.shape).to(self.device)  # Its features are small enough to keep.
         plain.load_state_dict(network.state_dict())
-        return Trace.record(plain.eval(), [(Noisy.of(noisy), clean) for noisy, clean in self.validation], error)
+        return Trace.record(plain.eval(), batches, error)
 
     def _whole(self, model: Subset, policy: Policy) -> dict[str, float]:
         return self._row(lambda noisy: run_staged(model.eval(), policy.eval(), Noisy.of(noisy)))

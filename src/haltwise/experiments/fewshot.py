@@ -7,7 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from scipy.stats import linregress
 from torch import Tensor
 
 from haltwise.core.errors import require
@@ -73,9 +75,12 @@ def run(workspace: Workspace) -> Table:
     for name in ("maml-stop", "fewshot-stop"):
         steps = torch.tensor(rows[name]["steps"]).float()
         table[name] |= _paired("gain", rows[name], rows[f"{name}-equal-cost"])
-        table[name]["steps_per_shot"] = round(
-            float((torch.cov(torch.stack([shots, steps]))[0, 1] / shots.var()).nan_to_num()), 3
-        )
+        if shots.var() > 0:
+            slope = linregress(shots, steps)
+            table[name] |= {
+                "steps_per_shot": round(slope.slope, 3),
+                "slope_interval": round(1.96 * np.nan_to_num(slope.stderr), 3),
+            }
         if table[name]["gain"] <= table[name]["gain_interval"]:
             log.info("%s does not beat the fixed number of steps of equal mean cost.", name)
     table["maml-stop"] |= _paired("over_maml", rows["maml-stop"], rows["maml"])

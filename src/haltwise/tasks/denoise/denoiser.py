@@ -14,7 +14,7 @@ from torch import Tensor
 from haltwise.core.errors import HaltwiseError
 from haltwise.data.photos import from_unit, to_unit
 from haltwise.deploy.fitted import Fitted
-from haltwise.tasks.denoise.examples import as_pixels, listed
+from haltwise.tasks.denoise.examples import as_pixels, is_one_channel, listed, without_alpha
 from haltwise.tasks.denoise.network import Network
 from haltwise.tasks.denoise.tiles import Denoised, Tiled
 
@@ -62,8 +62,7 @@ class Denoiser(Fitted):
 
     def denoise(self, pixels: Tensor, full: bool = False) -> Denoised:
         """The result for one image (channels, height, width), whose output has the same type."""
-        # Grey saved as colour has one noise in all three channels, which is not the noise of a colour photo.
-        distinct = pixels[:1] if all(torch.equal(channel, pixels[0]) for channel in pixels[1:]) else pixels
+        distinct = pixels[:1] if is_one_channel(pixels) else pixels
         result = Denoised(*(part[0] for part in vars(self(to_unit(distinct)[None], full=full)).values()))
         return replace(result, output=from_unit(result.output, pixels.dtype).expand(pixels.shape))
 
@@ -73,13 +72,10 @@ class Denoiser(Fitted):
         save(self, Path(folder))
 
     def _restored(self, item: Any, full: bool) -> Denoised:
-        pixels = as_pixels(item)
+        result = self.denoise(colours := without_alpha(item), full)
         if isinstance(item, Path):
-            result = self.denoise(pixels, full)
             return replace(result, output=_like(None, result.output))
-        colours = 3 if len(pixels) > 2 else 1  # A further channel is alpha.
-        result = self.denoise(pixels[:colours], full)
-        return replace(result, output=_like(item, torch.cat([result.output, pixels[colours:]])))
+        return replace(result, output=_like(item, torch.cat([result.output, as_pixels(item)[len(colours) :]])))
 
 
 def _like(item: Any, pixels: Tensor) -> Any:
@@ -91,5 +87,6 @@ def _like(item: Any, pixels: Tensor) -> Any:
     image = Image.fromarray(array)
     if item.has_transparency_data:
         image.putalpha(item.convert("RGBA").getchannel("A"))
-    image.info = {key: value for key, value in item.info.items() if key != "transparency"}
+    stale = ("transparency", "icc_profile") if item.mode == "CMYK" else ("transparency",)
+    image.info = {key: value for key, value in item.info.items() if key not in stale}
     return image

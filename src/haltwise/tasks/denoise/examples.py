@@ -13,7 +13,7 @@ from torch import Tensor
 
 from haltwise.core.errors import HaltwiseError
 from haltwise.core.progress import track
-from haltwise.data.images import list_images
+from haltwise.data.images import list_images, visible
 from haltwise.data.photos import WHITE, Photo, to_unit
 from haltwise.data.samples import Samples
 from haltwise.tasks.denoise.noise import Noise, Noisy, noise_level
@@ -23,6 +23,8 @@ Batch = tuple[Noisy, tuple[Tensor, Tensor]]
 
 #: Training keeps at most this many pixels in memory, in pieces of this side if the photos have more.
 KEPT_PIXELS, PIECE = 2**27, 256
+#: A subfolder of such a name shows that not all images are clean.
+PAIR_NAMES = {"noisy", "noise", "clean", "gt", "ground_truth", "target", "targets"}
 LUMA = (0.299, 0.587, 0.114)
 
 
@@ -34,7 +36,7 @@ def as_pixels(item: Any, name: str = "an image") -> Tensor:
         pixels = item[None] if item.ndim == 2 else item
     else:
         if isinstance(item, Image.Image) and not item.mode.startswith(("I;16", "F")):
-            item = item.convert("L" if item.mode in ("1", "L", "LA") else "RGB")
+            item = item.convert({"1": "L", "L": "L", "LA": "L", "I": "I;16"}.get(item.mode, "RGB"))
         array = np.asarray(item)
         if array.dtype.kind not in "uif" or array.ndim not in (2, 3):
             raise HaltwiseError(f"Expected an image, but got {array.dtype} of shape {array.shape}. Pass its pixels.")
@@ -50,6 +52,17 @@ def as_pixels(item: Any, name: str = "an image") -> Tensor:
             f"Expected {name} as uint8, uint16 or finite floats from 0 to 1, but got {pixels.dtype}{found}. Rescale it."
         )
     return pixels
+
+
+def without_alpha(item: Any) -> Tensor:
+    """`as_pixels`, less the second or fourth channel of an array or a tensor. A file has none, but may be CMYK."""
+    pixels = as_pixels(item)
+    return pixels if isinstance(item, Path) else pixels[: 3 if len(pixels) > 2 else 1]
+
+
+def is_one_channel(pixels: Tensor) -> bool:
+    """Grey saved as colour has one noise in all its channels, which is not the noise of a colour photo."""
+    return all(torch.equal(channel, pixels[0]) for channel in pixels[1:])
 
 
 @dataclass(frozen=True)
@@ -69,29 +82,43 @@ class Examples:
         """Equal for copies of one clean image, however its noise differs."""
         return Samples("image", [item if isinstance(item, Path) else as_pixels(item) for item in self.clean]).keys()
 
+    def identity(self) -> list[bytes]:
+        return [*self.keys(), *(Examples(self.noisy).keys() if self.noisy else ())]
+
     def pixels(self, index: int) -> list[Tensor]:
         """The clean image, and the noisy one if there is one."""
-        sides = [as_pixels(side[index]) for side in (self.clean, self.noisy) if side]
+        sides = [without_alpha(side[index]) for side in (self.clean, self.noisy) if side]
         if sides[0].shape != sides[-1].shape:
             name = self.clean[index] if isinstance(self.clean[index], Path) else f"image {index}"
             raise HaltwiseError(
                 f"Expected a noisy image of the same shape as {name}, {tuple(sides[0].shape)}, but got "
                 f"{tuple(sides[1].shape)}. Pairs must match pixel for pixel."
             )
-        return sides
+        return [side[:1] for side in sides] if all(map(is_one_channel, sides)) else sides
 
     def pair(self, index: int, noise: Noise, side: int | None = None) -> tuple[Tensor, Tensor]:
-        """The noisy and the clean image (1, channels, height, width), cut at random to at most `side`."""
-        clean, *noisy = (to_unit(part)[None] for part in _cropped(self.pixels(index), side))
-        return noisy[0] if noisy else noise(clean), clean
+        return noised(self.pixels(index), noise, side)
+
+
+def noised(pixels: list[Tensor], noise: Noise, side: int | None) -> tuple[Tensor, Tensor]:
+    """The noisy and the clean image (1, channels, height, width), cut at random to at most `side`."""
+    clean, *noisy = (to_unit(part)[None] for part in _cropped(pixels, side))
+    return noisy[0] if noisy else noise(clean), clean
 
 
 def read_examples(data: Any) -> Examples:
     """A folder of clean images, or with the subfolders noisy/ and clean/; images; or (noisy images, clean images)."""
     if isinstance(data, Examples):
         return data
-    if isinstance(data, str | os.PathLike) and (Path(data, "noisy").is_dir() and Path(data, "clean").is_dir()):
-        return _paired(Path(data))
+    if isinstance(data, str | os.PathLike) and Path(data).is_dir():
+        inner = {path.name.lower(): path for path in visible(Path(data)) if path.is_dir()}
+        if inner.keys() >= {"noisy", "clean"}:
+            return _paired(inner["noisy"], inner["clean"])
+        if inner.keys() & PAIR_NAMES:
+            raise HaltwiseError(
+                f"Expected clean images in {data}, or pairs in its subfolders noisy and clean, but it has "
+                f"{', '.join(path.name for path in inner.values())}. Rename them, or pass the folder of clean images."
+            )
     if isinstance(data, Mapping) and set(data) == {"noisy", "clean"}:
         data = data["noisy"], data["clean"]
     if isinstance(data, tuple) and len(data) == 2:
@@ -115,14 +142,18 @@ def listed(images: Any) -> list[Any]:
     return [Path(item) if isinstance(item, str) else item for item in images]
 
 
-def _paired(folder: Path) -> Examples:
-    noisy, clean = (
-        {path.relative_to(folder / side).with_suffix(""): path for path in listed(folder / side)}
-        for side in ("noisy", "clean")
-    )
+def _paired(noisy_folder: Path, clean_folder: Path) -> Examples:
+    def by_name(folder: Path) -> dict[Path, Path]:
+        found: dict[Path, Path] = {}
+        for path in listed(folder):
+            if (twin := found.setdefault(path.relative_to(folder).with_suffix(""), path)) != path:
+                raise HaltwiseError(f"Expected one image of each name, but got {twin} and {path}. Rename one.")
+        return found
+
+    noisy, clean = by_name(noisy_folder), by_name(clean_folder)
     if lonely := sorted(noisy.keys() ^ clean.keys()):
         raise HaltwiseError(
-            f"Expected the same names in {folder / 'noisy'} and {folder / 'clean'}, but {len(lonely)} images have no "
+            f"Expected the same names in {noisy_folder} and {clean_folder}, but {len(lonely)} images have no "
             f"partner, such as {(noisy | clean)[lonely[0]]}. Rename or remove them."
         )
     return Examples(list(clean.values()), [noisy[name] for name in clean])
@@ -157,11 +188,12 @@ class Patches:
 
     def _patch(self, piece: list[Tensor], colour: bool) -> tuple[Tensor, Tensor, Tensor]:
         noise = self.noise.at_one_level()
+        channel = int(torch.randint(len(piece[0]), ())) if len(piece) > 1 else 0
 
         def window(side: int) -> tuple[Tensor, Tensor]:
             clean, *noisy = (to_unit(part)[None] for part in _cropped(piece, side))
             if not colour:  # Mixing the channels would change a pair's noise.
-                clean, *noisy = (clean[:, :1], noisy[0][:, :1]) if noisy else (grey(clean),)
+                clean, *noisy = (clean[:, [channel]], noisy[0][:, [channel]]) if noisy else (grey(clean),)
             return noisy[0] if noisy else noise(clean), clean
 
         turns, flipped = divmod(int(torch.randint(8, ())), 2)

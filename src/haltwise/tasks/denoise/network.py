@@ -49,12 +49,13 @@ class TwoScales(Network):
 
     def start(self, inputs: Noisy) -> State:
         (images, level), channels = inputs, inputs.images.shape[1]
-        padded = F.pad(images, (2, 2 + -images.shape[3] % 4, 2, 2 + -images.shape[2] % 4), mode="replicate")
+        # Repeating the last line would turn its noise into stripes, which look like part of the picture.
+        mode = "reflect" if min(images.shape[2:]) > 3 else "replicate"
+        inner = F.pad(images, (0, -images.shape[3] % 4, 0, -images.shape[2] % 4), mode=mode)
         # Kernels that sum to zero see contrast alone, so faint noise is not lost beside the brightness.
         kernels = self.stem - self.stem.mean((2, 3), keepdim=True)
-        fine = F.conv2d(padded, self._mixed(kernels, channels, 1), stride=2)
+        fine = F.conv2d(F.pad(inner, (2, 2, 2, 2), mode="replicate"), self._mixed(kernels, channels, 1), stride=2)
         # Noise that was clipped no longer averages to zero, so the pixels at black and at white are pointed out.
-        inner = padded[:, :, 2:-2, 2:-2]
         ends = (inner == 1).to(inner.dtype) - (inner == 0).to(inner.dtype)
         hints = F.conv2d(ends, self._mixed(self.clipped, channels, 1), stride=2) + self.level[channels // 3]
         return State((inputs, fine.addcmul(hints, level).contiguous(memory_format=torch.channels_last)))

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import cycle, islice
 
 import torch
 from torch import Tensor
@@ -22,7 +21,7 @@ from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.ranking import Rule, best_truncation, rank
 from haltwise.stopping.rules import Fixed
 from haltwise.tasks.denoise.denoiser import Denoiser
-from haltwise.tasks.denoise.examples import Examples, Patches, grey
+from haltwise.tasks.denoise.examples import Examples, Patches, grey, noised
 from haltwise.tasks.denoise.network import Network
 from haltwise.tasks.denoise.noise import ANY_SIGMA, Noise, decibels, error
 from haltwise.tasks.denoise.options import Options, sigmas
@@ -55,15 +54,18 @@ def fit_denoiser(
     runtime = Tiled(team.device, tile=options.tile)
     network, exiting = _trained(start.to(team.device), rate, training, noise, options, team)
 
-    def pairs(examples: Examples, role: str, count: int | None = None, side: int = CROP) -> Iterator[Pair]:
-        """The same crops and noise at every call. A quarter of the photos are made grey, if their noise is ours."""
-        for number, index in enumerate(islice(cycle(range(len(examples))), count or len(examples))):
-            with generators_restored(torch.device("cpu")):
-                reseed(options.seed, role, number)
-                noisy, clean = examples.pair(index, noise, side)
-                if not examples.noisy and torch.rand(()) < 0.25:
-                    noisy = noise(clean := grey(clean))
-            yield noisy.to(team.device), clean.to(team.device)
+    def pairs(examples: Examples, role: str, count: int = 0, side: int = CROP) -> Iterator[Pair]:
+        """`count` pairs, or one of each photo, with the same crops and noise at every call."""
+        each = -(-max(count, 1) // len(examples))
+        for index in range(min(len(examples), count or len(examples))):
+            pixels = examples.pixels(index)
+            for repeat in range(each):
+                with generators_restored(torch.device("cpu")):
+                    reseed(options.seed, role, index, repeat)
+                    noisy, clean = noised(pixels, noise, side)
+                    if not examples.noisy and torch.rand(()) < 0.25:
+                        noisy = noise(clean := grey(clean))
+                yield noisy.to(team.device), clean.to(team.device)
 
     tuned_on = partial(pairs, tuning, "tuning", max(len(tuning), min(options.batches, 40)))
     if _mean_error(start, runtime, tuned_on()) < _mean_error(network, runtime, tuned_on()):
@@ -82,9 +84,14 @@ def fit_denoiser(
     prices = team.agree(runtime.prices(network, [batch], len(batch.images), [blank]))
     ladder = rank(trace, prices, budget, len(held), prices.fixed(last), families)
     simulated = f"The noise was simulated: white, at sigma {min(noise.sigmas):g} to {max(noise.sigmas):g}."
+    simulated += " A quarter of the photos were made grey."
+    cropped = f"A photo of more than {CROP} pixels a side counts by one random part of that size."
     plan = Plan(
         None,
-        replace(budget.certificate(None, len(held), options.seed), caveats=() if held.noisy else (simulated,)),
+        replace(
+            budget.certificate(None, len(held), options.seed),
+            caveats=(cropped,) if held.noisy else (simulated, cropped),
+        ),
         last,
         best_truncation(replace(plain, losses=plain.losses - plain.losses[:, last, None]), budget.tolerance),
         [min(prices.fixed(t) / prices.fixed(last), 1.0) for t in range(network.exits)],
@@ -121,7 +128,7 @@ def _trained(
     patches, network = Patches(training, noise, PATCH), copy.deepcopy(start)
     recipe = brisk(options.batches, options.learning_rate or rate)
     recipe = replace(recipe, seed=options.seed, device=team.device, precision="no")
-    folder = work_folder(options.out, *training.keys(), fingerprint(start), f"{noise}{recipe.steps}{recipe.lr}")
+    folder = work_folder(options.out, *training.identity(), fingerprint(start), f"{noise}{recipe.steps}{recipe.lr}")
     train_network(network, patches, recipe, folder)
     if options.train != "oracle":
         return network, network

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError
+from haltwise.core.errors import HaltwiseError, warn
 from haltwise.core.progress import log, track
 from haltwise.deploy import folder as folders
 from haltwise.deploy.evaluation import report, truncated_runner
@@ -34,6 +34,8 @@ def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, tea
     for each in filter(None, (examples, unseen, held_back)):  # A bad file is refused now, not after the training.
         for index in track(range(len(each)), "Checking photos"):
             each.pixels(index)
+    if held_back and (shared := len({*held_back.keys()} & {*examples.keys(), *(unseen.keys() if unseen else ())})):
+        warn(f"{shared} of the {len(held_back)} test photos are also fitted on, so the test flatters the denoiser.")
     if name == "dncnn":
         return fit_denoiser(DnCNN(), FROM_SCRATCH, examples, unseen, options, team), held_back
     shipped = restore(folders.read(SHIPPED), team.device).original

@@ -2,13 +2,15 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
+from PIL import Image
+
 from haltwise.core.errors import HaltwiseError
-from haltwise.data.benchmarks import PACKED, members
-from haltwise.data.images import EXTENSIONS, Packed, check_images, list_images, visible
+from haltwise.data.benchmarks import PACKED, is_hidden, members
+from haltwise.data.images import EXTENSIONS, SPLITS, Packed, check_images, list_images
 from haltwise.data.pickles import read_plain_pickle
 from haltwise.data.reading import read_samples
 
@@ -19,8 +21,9 @@ Classes = dict[Any, list[Any]]
 def read_classes(source: Any) -> Classes:
     """At least two classes, none of them empty. In a folder or an archive, a class is a folder that holds images."""
     where = source if isinstance(source, str | os.PathLike) else "the data"
-    if isinstance(source, Mapping) and all(isinstance(images, list | tuple) for images in source.values()):
-        classes = {name: list(images) for name, images in source.items()}
+    if isinstance(source, Mapping):
+        one = (str, os.PathLike, Image.Image)
+        classes = {name: [images] if isinstance(images, one) else list(images) for name, images in source.items()}
     elif where is source and Path(source).is_dir():
         classes = _from_folder(Path(source))
     elif where is source and Path(source).is_file() and str(source).endswith((*PACKED, ".pkl")):
@@ -43,35 +46,41 @@ def read_classes(source: Any) -> Classes:
 
 
 def _from_folder(folder: Path) -> Classes:
-    def leaves(path: Path) -> list[Path]:
-        inner = [each for each in visible(path) if each.is_dir() and not each.is_symlink()]
-        return [leaf for each in inner for leaf in leaves(each)] or [path]
-
     paths, _ = list_images(folder, by_class=False)
-    if loose := [path for path in paths if path.parent == folder]:
-        raise HaltwiseError(
-            f"Expected a subfolder for each class in {folder}, but {len(loose)} images lie outside any, such as "
-            f"{loose[0].name}. Move them into their classes' folders."
-        )
     check_images(paths)
-    found = defaultdict(list)
-    for path in paths:
-        found[path.parent].append(path)
-    filled = {above for path in found for above in (path, *path.parents)}
-    empty: dict[Path, list[Path]] = {
-        leaf: [] for leaf in leaves(folder) if leaf not in filled and leaf.parent not in found
-    }
-    return {path.relative_to(folder).as_posix(): images for path, images in (found | empty).items()}
+    folders = (path.relative_to(folder) for path in folder.rglob("*") if path.is_dir())
+    return _by_folder({path.relative_to(folder): path for path in paths}, folders, folder)
 
 
 def _from_file(path: Path) -> Classes:
     if path.suffix == ".pkl":
         return mini_imagenet(path.read_bytes(), path)
-    classes: Classes = defaultdict(list)
-    for name, content in sorted(members(path, lambda name: name.suffix.lower() in EXTENSIONS)):
-        classes[str(name.parent)].append(Packed(str(path / name), content))
-    root = os.path.commonpath(list(classes)) if len(classes) > 1 else ""
-    return {name.removeprefix(f"{root}/"): images for name, images in classes.items()}
+    folders = list[PurePosixPath]()
+    found = dict(members(path, lambda name: name.suffix.lower() in EXTENSIONS, folders.append))
+    root = os.path.commonpath([name.parent for name in found] or [PurePosixPath()])
+    root = os.path.dirname(root) if {name.parent for name in found} == {PurePosixPath(root)} else root  # noqa: PTH120
+    images = {name.relative_to(root): Packed(str(path / name), found[name]) for name in sorted(found)}
+    return _by_folder(images, (name.relative_to(root) for name in folders if name.is_relative_to(root)), path)
+
+
+def _by_folder(images: Mapping[Any, Any], folders: Iterable[PurePath], source: Path) -> Classes:
+    """A class is the outermost folder that holds images, with all below it. Names count from the `source`."""
+    holders = {name.parent for name in images}
+    if loose := [name for name in images if len(name.parts) == 1]:
+        raise HaltwiseError(
+            f"Expected a subfolder for each class in {source}, but {len(loose)} images lie outside any, such as "
+            f"{loose[0]}. Move them into their classes' folders."
+        )
+    if len(splits := sorted({name.parts[0] for name in holders if len(name.parts) > 1} & SPLITS)) > 1:
+        raise HaltwiseError(f"Expected classes in {source}, but {', '.join(splits)} are splits. Pass one of them.")
+    found: Classes = defaultdict(list)
+    for name, image in images.items():
+        found[next(above for above in reversed(name.parents) if above in holders).as_posix()].append(image)
+    filled = {above for name in images for above in name.parents}
+    empty = (
+        name for name in folders if name not in filled and not is_hidden(name) and holders.isdisjoint(name.parents)
+    )
+    return found | {name.as_posix(): [] for name in empty}
 
 
 def mini_imagenet(content: bytes, name: object) -> Classes:

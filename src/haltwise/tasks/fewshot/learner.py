@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from haltwise.core.errors import HaltwiseError
+from haltwise.core.progress import log
 from haltwise.core.running import Result
 from haltwise.data.reading import stream_samples
 from haltwise.data.samples import Samples
@@ -83,6 +84,9 @@ class Learner(Fitted):
         classes = read_classes(support)
         names, examples = list(classes), self.embedder([image for images in classes.values() for image in images])
         labels = torch.arange(len(names)).repeat_interleave(torch.tensor([len(images) for images in classes.values()]))
+        shots, (low, high) = labels.bincount(), self.shape.shots
+        if self.plan.rule and not full and (len(names) != self.shape.ways or shots.min() < low or shots.max() > high):
+            log.info("The stop is certified for tasks of %s, unlike this one. --full switches it off.", self.shape)
         for window in windows:
             if window.kind == "text":
                 raise HaltwiseError("Expected images as queries, but got texts. Pass image files, or their folder.")

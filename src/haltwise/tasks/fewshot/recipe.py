@@ -36,8 +36,8 @@ from haltwise.training.seeding import generators_restored, reseed
 from haltwise.training.team import Team
 
 TRAINING, TUNING, CALIBRATION = "to train on", "to tune on", "to calibrate on"
-#: At most this many images of one part are kept, or a tenth as many for a pretrained backbone.
-KEPT_IMAGES = 30_000
+#: At most this many images of one part are kept, or a tenth as many for a pretrained backbone; and this many bytes.
+KEPT_IMAGES, KEPT_BYTES = 30_000, 2**29
 #: What taking every step costs, in units of the tolerance. A policy is learned at each.
 PRICES = (0.5, 2.0)
 #: The temperature of Stage I, and the rate of MAML's steps on grey and on colour images, as published.
@@ -52,7 +52,9 @@ def fit_learner(name: str, data: Classes, unseen: Classes | None, options: Optio
     budget, parts = options.budget(), _set_aside(data, unseen, options)
     shape = shape_for(parts, options.ways, options.shots, options.vary, USUAL)
     log.info("Classes: %s. Tasks have %s.", ", ".join(f"{len(part)} {role}" for role, part in parts.items()), shape)
-    parts = {role: thinned(part, shape, options.backbone is not None) for role, part in parts.items()}
+    parts = {
+        role: thinned(part, shape, options.backbone is not None, options.image_size) for role, part in parts.items()
+    }
     train = _train_maml if name == "maml" else _train_fewshot
     embedder, network, exiting, tuning = train(parts, shape, options, team)
     held, runtime = embedder.pool(parts[CALIBRATION]), Torch(team.device, differentiates=True)
@@ -78,7 +80,8 @@ def fit_learner(name: str, data: Classes, unseen: Classes | None, options: Optio
     blank = LearnedPolicy.for_trace(plain).using("cumulative")
     prices = team.agree(runtime.prices(network, batches, options.batch_size, [blank]))
     ladder = rank(gaps(tuning, "tuning", tasks), prices, budget, samples, prices.fixed(last), families)
-    caveats = [f"The tasks had {shape}, and were all drawn from one pool of {len(held.sizes)} classes."]
+    pool = f"{len(held.sizes)} classes and {sum(held.sizes):,} images"
+    caveats = [f"The tasks had {shape}, and were all drawn from one pool of {pool}."]
     caveats += ["Times are of the adaptation alone, not of embedding the images."] if name == "fewshot" else []
     plan = Plan(
         None,
@@ -120,9 +123,10 @@ def set_up_race(learner: Learner, pool: Pool, shape: Shape, batch_size: int) -> 
     return learner.runner(full=True), [episodes for episodes, _ in batches]
 
 
-def thinned(classes: Classes, shape: Shape, is_costly: bool) -> Classes:
+def thinned(classes: Classes, shape: Shape, is_costly: bool, side: int | None) -> Classes:
     """A random part of each class, where all of it would take too much memory or time."""
-    each = max(KEPT_IMAGES // (10 if is_costly else 1) // len(classes), shape.shots[1] + shape.queries)
+    kept = KEPT_IMAGES // 10 if is_costly else min(KEPT_IMAGES, KEPT_BYTES // (3 * (side or 1) ** 2))
+    each = max(kept // len(classes), shape.shots[1] + shape.queries)
     return {name: [images[i] for i in torch.randperm(len(images))[:each]] for name, images in classes.items()}
 
 
@@ -132,7 +136,7 @@ def _train_fewshot(parts: dict[str, Classes], shape: Shape, options: Options, te
         backbone = Pretrained(source).to(team.device)
         embedder = Embedder(processed(source, options.image_size), backbone, team.device)
     else:
-        pixels, pool, recipe, folder = _from_pixels(parts[TRAINING], options, team)
+        pixels, pool, recipe, folder = _from_pixels("fewshot", parts[TRAINING], options, team)
         network = ConvNet(pool.items.shape[1])
         train_backbone(network, pool, recipe, folder)
         embedder = replace(pixels, backbone=network)
@@ -142,7 +146,7 @@ def _train_fewshot(parts: dict[str, Classes], shape: Shape, options: Options, te
 
 
 def _train_maml(parts: dict[str, Classes], shape: Shape, options: Options, team: Team) -> Trained:
-    pixels, pool, recipe, folder = _from_pixels(parts[TRAINING], options, team)
+    pixels, pool, recipe, folder = _from_pixels(f"maml {shape.ways} {options.steps}", parts[TRAINING], options, team)
     channels, side = pool.items.shape[1:3]
     rate = RATES["L" if channels == 1 else "RGB"]
     maml = Maml(shape.ways, channels, side, options.steps, rate, first_order=options.first_order).to(team.device)
@@ -159,22 +163,19 @@ def _train_maml(parts: dict[str, Classes], shape: Shape, options: Options, team:
     return pixels, maml, exiting, pixels.pool(parts[TUNING])
 
 
-def _from_pixels(classes: Classes, options: Options, team: Team) -> tuple[Embedder, Pool, Recipe, Path | None]:
+def _from_pixels(
+    name: str, classes: Classes, options: Options, team: Team
+) -> tuple[Embedder, Pool, Recipe, Path | None]:
     pixels = Embedder(encoder := pixels_for(classes, options.image_size), None, team.device)
     # A turned photo or character is another class. A mirrored character is too, but a mirrored photo is not.
     pool = pixels.pool(classes, views=8 if encoder.mode == "L" else 4)
     recipe = replace(brisk(options.batches(), options.learning_rate, 64), seed=options.seed, device=team.device)
-    identity = pool.items.numpy().tobytes(), f"{recipe.steps} {recipe.lr} {options.ways} {options.steps}"
-    return pixels, pool, replace(recipe, precision="no"), work_folder(options.out, *identity)
+    folder = work_folder(options.out, pool.items.numpy().data, f"{name} {recipe.steps} {recipe.lr}")
+    return pixels, pool, replace(recipe, precision="no"), folder
 
 
 def _set_aside(data: Classes, unseen: Classes | None, options: Options) -> dict[str, Classes]:
     """Classes by role. No class has two, and a pretrained backbone needs none to train on."""
-    if shared := [str(name) for name in unseen or () if name in data]:
-        raise HaltwiseError(
-            f"Expected other classes to calibrate on than to train on, but both hold {', '.join(shared[:5])}. "
-            "Remove them from one."
-        )
     roles: Sequence[str] = [CALIBRATION] * (unseen is None) + [TUNING] + [TRAINING] * (options.backbone is None)
     names = [list(data)[index] for index in torch.randperm(len(data))]
     ways = options.ways if isinstance(options.ways, int) else 2

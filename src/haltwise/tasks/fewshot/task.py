@@ -34,6 +34,12 @@ def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, tea
         raise HaltwiseError(f"{option} does not apply to {name}. Leave it out, or fit the other few-shot learner.")
     classes = read_classes(data)
     unseen, held_back = (None if each is None else read_classes(each) for each in (calibration, test))
+    for option, other, known in (("calibration", unseen, classes), ("test", held_back, classes | (unseen or {}))):
+        if shared := [str(name) for name in other or () if name in known]:
+            raise HaltwiseError(
+                f"Expected new classes in --{option}, but {len(shared)} are fitted on too: {', '.join(shared[:5])}. "
+                "Remove them from one or, if only their names are alike, rename them."
+            )
     if held_back:
         shape_for({"to test on": held_back}, options.ways, options.shots, options.vary, USUAL)
     return fit_learner(name, classes, unseen, options, team), held_back
@@ -84,7 +90,9 @@ def evaluate(
     shape = shape_for({"to test on": classes}, ways, shots, vary, learner.shape)
     with generators_restored(torch.device("cpu")):
         reseed("evaluation")
-        pool = learner.embedder.pool(thinned(classes, shape, isinstance(learner.embedder.backbone, Pretrained)))
+        embedder = learner.embedder
+        side = getattr(embedder.encoder, "height", None)
+        pool = embedder.pool(thinned(classes, shape, isinstance(embedder.backbone, Pretrained), side))
     cut, figures, exits = truncated_runner(learner), [], []
     for episodes, targets in draws(pool, shape, EVALUATED_TASKS, learner.device, "evaluation"):
         adaptive, full = learner.runner()(episodes), learner.runner(full=True)(episodes).output
