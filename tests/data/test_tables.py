@@ -146,7 +146,8 @@ def test_a_guess_is_logged(save, caplog):
         ("a.jsonl", '{"text": "a", "label": [0, 1]}\n', {}, "at most one label"),
         ("a.parquet", "PAR1", {}, "Parquet"),
         ("a.xlsx", "PK", {}, "Excel"),
-        ("a.tar.gz", "", {}, "Unpack"),
+        ("a.tar.gz", "", {}, "Could not read .*a.tar.gz"),
+        ("a.7z", "", {}, "Unpack"),
     ],
 )
 def test_refusals_name_the_cause(save, name, content, options, message):

@@ -1,16 +1,11 @@
 """Finding a published data set, packed or unpacked, and reading its files without unpacking anything to disk."""
 
-import lzma
-import tarfile
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePath, PurePosixPath
+from pathlib import Path, PurePosixPath
 
-from haltwise.core.errors import HaltwiseError, first_line
-
-PACKED = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
+from haltwise.core.errors import HaltwiseError
+from haltwise.data.archives import PACKED, entries, is_hidden
 
 
 @dataclass(frozen=True)
@@ -32,35 +27,13 @@ class Published:
         )
 
 
-def is_hidden(name: PurePath) -> bool:
-    return any(part.startswith((".", "__MACOSX", "@eaDir")) for part in name.parts)
-
-
-def members(
-    source: Path, wanted: Callable[[PurePosixPath], bool], note_folder: Callable[[PurePosixPath], None] | None = None
-) -> Iterator[tuple[PurePosixPath, bytes]]:
+def members(source: Path, wanted: Callable[[PurePosixPath], bool]) -> Iterator[tuple[PurePosixPath, bytes]]:
     """The name and content of each `wanted` file in a folder or an archive. A tar file is read once, in its order."""
-
-    def chosen(name: str, is_folder: bool) -> bool:
-        path = PurePosixPath(name)
-        if is_folder and note_folder:
-            note_folder(path)
-        return not is_folder and not is_hidden(path) and wanted(path)
-
-    try:
-        if source.is_dir():
-            for path in sorted(source.rglob("*")):
-                if chosen(name := path.relative_to(source).as_posix(), path.is_dir()):
-                    yield PurePosixPath(name), path.read_bytes()
-        elif source.suffix == ".zip":
-            with zipfile.ZipFile(source) as archive:
-                for name in sorted(archive.namelist()):
-                    if chosen(name, name.endswith("/")):
-                        yield PurePosixPath(name), archive.read(name)
-        else:
-            with tarfile.open(source, "r|*") as stream:
-                for member in stream:
-                    if chosen(member.name, member.isdir()) and member.isfile() and (file := stream.extractfile(member)):
-                        yield PurePosixPath(member.name), file.read()
-    except (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
-        raise HaltwiseError(f"Could not read {source} ({first_line(error)}). Fetch it again.") from error
+    if source.is_dir():
+        names = (PurePosixPath(path.relative_to(source)) for path in sorted(source.rglob("*")) if path.is_file())
+        yield from ((name, (source / name).read_bytes()) for name in names if wanted(name) and not is_hidden(name))
+        return
+    with entries(source) as found:
+        for name, _, opener in found:
+            if opener and wanted(name) and (file := opener()):
+                yield name, file.read()

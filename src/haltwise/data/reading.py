@@ -6,17 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from haltwise.core.errors import HaltwiseError, suggest
+from haltwise.core.errors import HaltwiseError
 from haltwise.data import arrays, images, tables
 from haltwise.data.objects import ObjectReader
 from haltwise.data.opening import extension
 from haltwise.data.samples import Need, Samples
+from haltwise.data.splits import Shards, joined, locate, tables_in
 from haltwise.data.texts import text_windows
 
 NOT_READ = {
-    **dict.fromkeys((".parquet", ".arrow", ".feather"), "Parquet and Arrow files are not read. Export it as CSV."),
-    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "Excel files are not read. Save the sheet as CSV."),
-    **dict.fromkeys((".zip", ".tar", ".tgz", ".xz", ".bz2", ".7z"), "Archives are not read. Unpack it first."),
+    **dict.fromkeys((".xz", ".bz2", ".7z", ".rar", ".zst"), "Of archives, zip and tar are read. Unpack it first."),
     **dict.fromkeys((".pt", ".pth", ".pkl", ".pickle"), "Pickles are never loaded. Save it with numpy.savez."),
 }
 
@@ -28,9 +27,9 @@ def read_samples(source: Any, *, labels: Need, text: Sequence[str] = (), label: 
     the labels are None if the source has none, and with `"ignored"` always.
     """
     text = [text] if isinstance(text, str) else text
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, str | os.PathLike | Shards):
         where = str(source)
-        samples = _read_path(_existing(source), labels, text, label)
+        samples = _read_path(source if isinstance(source, Shards) else locate(source), labels, text, label)
     else:
         where = "the data"
         samples = ObjectReader(labels, text, label).read(source)
@@ -50,33 +49,27 @@ def stream_samples(source: Any, rows: int, *, text: Sequence[str] = ()) -> Itera
     if rows < 1:
         raise HaltwiseError(f"Expected at least 1 row per window, but got {rows}. Pass a positive number.")
     text = [text] if isinstance(text, str) else text
-    if isinstance(source, str | os.PathLike) and _is_table(path := _existing(source)):
-        return text_windows(tables.open_table(path, text), rows, "ignored", text, None)
+    if isinstance(source, str | os.PathLike) and (table := _as_table(locate(source), text)):
+        return text_windows(table, rows, "ignored", text, None)
     samples = read_samples(source, labels="ignored", text=text)
     return (samples.take(range(len(samples))[start : start + rows]) for start in range(0, len(samples), rows))
 
 
-def _existing(source: str | os.PathLike[str]) -> Path:
-    path = Path(source).expanduser()
-    try:
-        if os.fspath(source) and (path.is_file() or path.is_dir()):
-            return path
-        if os.fspath(source) and path.exists():
-            raise HaltwiseError(f"Expected a file or folder, but {path} is a pipe or device. Save it to a file first.")
-        nearest = suggest(path.name, (entry.name for entry in path.parent.iterdir()))
-    except (OSError, ValueError):
-        nearest = ""
-    fix = nearest or " Check the path. Data sets are not fetched by name, and texts go in a list."
-    raise HaltwiseError(f"Expected a file or folder, but {os.fspath(source)!r:.300} does not exist.{fix}")
+def _as_table(source: Path | Shards, wanted: Sequence[str]) -> tables.Table | None:
+    if (
+        isinstance(source, Path)
+        and source.is_dir()
+        and (files := tables_in(source))
+        and not arrays.idx_images_in(source)
+    ):
+        source = joined(files)
+    if isinstance(source, Shards):
+        return tables.arrow_table(source.paths)
+    return tables.open_table(source, wanted) if source.is_file() and extension(source) in tables.EXTENSIONS else None
 
 
-def _is_table(path: Path) -> bool:
-    return path.is_file() and extension(path) in tables.EXTENSIONS
-
-
-def _read_path(path: Path, need: Need, text: Sequence[str], label: str | None) -> Samples:
-    if _is_table(path):
-        table = tables.open_table(path, [*text, label] if label else text)
+def _read_path(path: Any, need: Need, text: Sequence[str], label: str | None) -> Samples:
+    if table := _as_table(path, [*text, label] if label else text):
         return next(text_windows(table, None, need, text, label))
     if path.is_dir():
         try:
@@ -91,7 +84,7 @@ def _read_path(path: Path, need: Need, text: Sequence[str], label: str | None) -
     if extension(path) not in NOT_READ and arrays.is_idx(path):
         return _read_idx_pair(path, need)
     raise HaltwiseError(
-        "Expected a .csv, .tsv, .jsonl, .json, .txt, .npz, .npy or IDX file, an image or a folder of images, "
+        "Expected a table (.csv, .tsv, .jsonl, .json, .txt, .parquet, .xlsx), arrays (.npz, .npy, IDX) or images, "
         f"but got {path}. {NOT_READ.get(extension(path), 'Convert it, or give it the extension of its format.')}"
     )
 
@@ -99,8 +92,6 @@ def _read_path(path: Path, need: Need, text: Sequence[str], label: str | None) -
 def _read_folder(folder: Path, need: Need) -> Samples:
     if idx := arrays.idx_images_in(folder):
         return _read_idx_pair(idx, need)
-    if any((folder / name).exists() for name in ("dataset_dict.json", "state.json")) and any(folder.rglob("*.arrow")):
-        raise HaltwiseError(f"{folder} was saved by `datasets`, whose folders are not read. Export it with to_csv.")
     paths, classes = images.list_images(folder, by_class=need != "ignored")
     images.check_images(paths)
     return Samples("image", paths, classes, {"file": [path.relative_to(folder).as_posix() for path in paths]})

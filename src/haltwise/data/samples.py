@@ -9,6 +9,8 @@ from typing import Any, Literal, SupportsIndex
 import torch
 from PIL import Image
 
+from haltwise.data.images import Packed
+
 Kind = Literal["text", "image", "tensor"]
 Labels = Sequence[str] | Sequence[int]
 Need = Literal["required", "optional", "ignored"]
@@ -68,8 +70,8 @@ class Samples:
 def _digest(item: Any) -> bytes:
     if isinstance(item, str):
         content = item.encode(errors="surrogatepass")
-    elif isinstance(item, Path):
-        content = item.read_bytes()
+    elif isinstance(item, Path | Packed):
+        content = item.content if isinstance(item, Packed) else item.read_bytes()
     elif isinstance(item, Image.Image):
         content = f"{item.mode}{item.size}{item.getpalette()}".encode() + item.tobytes()
     elif isinstance(item, torch.Tensor):

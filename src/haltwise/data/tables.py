@@ -1,4 +1,4 @@
-"""Tables on disk: CSV, TSV, JSON Lines, JSON and plain text in; CSV, TSV and JSON Lines out."""
+"""Tables on disk: any usual kind in; CSV, TSV and JSON Lines out."""
 
 import csv
 import json
@@ -14,20 +14,21 @@ from typing import Any, TextIO
 
 from haltwise.core.errors import HaltwiseError
 from haltwise.core.files import replacing
+from haltwise.data import arrow, spreadsheets
 from haltwise.data.columns import header_evidence
-from haltwise.data.delimited import sniff
+from haltwise.data.delimited import Record, sniff
 from haltwise.data.opening import extension, find_encoding, read_lines
 
 Row = tuple[int, Mapping[str, Any]]
 Write = Callable[[Mapping[str, Sequence[Any]]], None]
 
 JSON_LINES = (".jsonl", ".ndjson")
-EXTENSIONS = (".csv", ".tsv", ".tab", ".txt", ".json", *JSON_LINES)
+EXTENSIONS = (".csv", ".tsv", ".tab", ".txt", ".json", *JSON_LINES, *arrow.EXTENSIONS, *spreadsheets.EXTENSIONS)
 
 
 @dataclass(frozen=True)
 class Table:
-    """A file whose every row has been parsed once, so that a malformed one is refused before any work."""
+    """A file of text has had every row parsed once, so that a malformed one is refused before any work."""
 
     path: Path
     names: Sequence[str]
@@ -39,6 +40,11 @@ def open_table(path: Path, wanted: Sequence[str] = ()) -> Table:
     """`wanted` are column names that the user gave, which help to find the header."""
     if extension(path) in (".json", *JSON_LINES):
         return _json_table(path)
+    if extension(path) in arrow.EXTENSIONS:
+        return arrow_table([path])
+    if extension(path) in spreadsheets.EXTENSIONS:
+        (_, header), *rows = spreadsheets.read_sheet(path, wanted)
+        return _with_header(path, header, lambda: iter(rows), "row")
     if extension(path) == ".txt":
         encoding = find_encoding(path)
         # Spreadsheets save their tables as .txt too.
@@ -46,10 +52,18 @@ def open_table(path: Path, wanted: Sequence[str] = ()) -> Table:
         if not any(len(cells) > 1 and header_evidence(cells, wanted) > 1 for cells in top):
             return Table(path, ["text"], lambda: ((at, {"text": line}) for at, line in _filled(path, encoding)))
     way = sniff(path, wanted)
-    names = [name.strip() or f"column {at}" for at, name in enumerate(way.header, 1)]
+    return _with_header(path, way.header, way.rows, "line")
+
+
+def arrow_table(paths: Sequence[Path]) -> Table:
+    return Table(paths[0], arrow.read_columns(paths[0]), lambda: enumerate(arrow.read_rows(paths), 1), "row")
+
+
+def _with_header(path: Path, header: Sequence[str], rows: Callable[[], Iterator[Record]], unit: str) -> Table:
+    names = [name.strip() or f"column {at}" for at, name in enumerate(header, 1)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise HaltwiseError(f"Expected distinct column names in {path}, but {repeated[0]!r} repeats. Rename one.")
-    return Table(path, names, lambda: ((at, dict(zip(names, cells, strict=True))) for at, cells in way.rows()))
+    return Table(path, names, lambda: ((at, dict(zip(names, cells, strict=True))) for at, cells in rows()), unit)
 
 
 def _filled(path: Path, encoding: str) -> Iterator[tuple[int, str]]:

@@ -1,4 +1,4 @@
-"""From a table's rows to samples of text."""
+"""From a table's rows to samples: of text, or of the images that it holds."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,8 @@ from unicodedata import normalize
 
 from haltwise.core.errors import HaltwiseError
 from haltwise.data.columns import choose_columns
-from haltwise.data.samples import Need, Samples
+from haltwise.data.images import Packed
+from haltwise.data.samples import Kind, Need, Samples
 from haltwise.data.tables import Row, Table
 
 ROWS_TO_GUESS_FROM = 200
@@ -20,7 +21,8 @@ def text_windows(
     """The table in windows of `size` rows, or whole for None. There is always a first window, if only an empty one."""
     top = [row for _, row in islice(table.rows(), ROWS_TO_GUESS_FROM)]
     head = {name: [row.get(name) for row in top] for name in table.names}
-    texts, target = choose_columns(head, table.path.name, need, text, label)
+    pictures = [name for name, values in head.items() if values and _is_picture(values[0])]
+    texts, target = choose_columns(head, table.path.name, need, text or pictures[:1], label)
     rows = table.rows()
     yield _samples(table, list(islice(rows, size)), texts, target, need)
     while window := list(islice(rows, size)):
@@ -30,26 +32,42 @@ def text_windows(
 def _samples(table: Table, rows: list[Row], texts: list[str], target: str | None, need: Need) -> Samples:
     for at, row in rows:
         for name in (*texts, target) if target and target in row else texts:
-            if name not in row or isinstance(row[name], list | dict):
-                found = json.dumps(row[name])[:60] if name in row else "no such key"
+            if name not in row or (isinstance(row[name], list | dict | bytes) and not _is_picture(row[name])):
+                found = _as_text(row[name])[:60] if name in row else "no such key"
                 raise HaltwiseError(
                     f"Expected one value for {name!r} at {table.unit} {at} of {table.path}, but found {found}. "
                     "Give each sample a text and at most one label."
                 )
     columns = {name: [_as_text(row.get(name)) for _, row in rows] for name in table.names}
-    items = columns[texts[0]] if len(texts) == 1 else list(zip(*(columns[name] for name in texts), strict=True))
+    items: Sequence[Any] = (
+        columns[texts[0]] if len(texts) == 1 else list(zip(*(columns[name] for name in texts), strict=True))
+    )
+    kind: Kind = "image" if rows and _is_picture(rows[0][1][texts[0]]) else "text"
+    if kind == "image":
+        pictures = ((at, row[texts[0]]) for at, row in rows)
+        items = [
+            Packed(f"in {table.unit} {at} of {table.path}", (cell or {}).get("bytes") or b"") for at, cell in pictures
+        ]
     labels = [normalize("NFC", value.strip()) for value in columns[target]] if target else []
     if target is None or (need == "optional" and not any(labels)):
-        return Samples("text", items, None, columns)
+        return Samples(kind, items, None, columns)
     if "" in labels:
         raise HaltwiseError(
             f"Expected a label in column {target!r} on every row of {table.path}, but found {labels.count('')} empty, "
             f"the first at {table.unit} {rows[labels.index('')][0]}. Fill them in or remove those rows."
         )
-    return Samples("text", items, labels, columns)
+    return Samples(kind, items, labels, columns)
 
 
 def _as_text(value: Any) -> str:
     if value is None or value != value:  # Python writes a missing value to JSON as NaN
         return ""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if _is_picture(value):
+        return str(value["path"] or "")
+    plain = isinstance(value, list | dict | int | float)
+    return json.dumps(value, ensure_ascii=False, default=str) if plain else str(value)
+
+
+def _is_picture(value: Any) -> bool:
+    """As Hugging Face `datasets` stores an image."""
+    return isinstance(value, dict) and value.keys() == {"bytes", "path"}

@@ -8,6 +8,7 @@ from typing import Any
 from haltwise.core.errors import HaltwiseError
 from haltwise.data.reading import read_samples
 from haltwise.data.samples import Need, Samples
+from haltwise.data.splits import choose_split, validation_split
 from haltwise.deploy.runtimes import check_runtime
 from haltwise.deploy.task import Task
 from haltwise.tasks.classify.classifier import Classifier
@@ -26,9 +27,11 @@ def fit(model: Any, data: Any, calibration: Any, test: Any, options: Options, te
         return read_samples(source, labels=labels, text=options.text, label=options.label)
 
     # A file without labels is more often a wrong column than a wish to do without.
-    samples = read(data, "ignored" if options.no_labels else "required" if isinstance(data, str | Path) else "optional")
+    need: Need = "ignored" if options.no_labels else "required" if isinstance(data, str | Path) else "optional"
+    samples = read(choose_split(data, "train"), need)
+    calibration = validation_split(data) if calibration is None else choose_split(calibration, "validation")
     unseen = None if calibration is None else read(calibration, "ignored" if samples.labels is None else "required")
-    held_back = None if test is None else read(test, "optional")
+    held_back = None if test is None else read(choose_split(test, "test"), "optional")
     source = model if isinstance(model, str) and model in RECOGNISERS else open_model(model)
     fitted = fit_classifier(source, samples, unseen, held_back, options, team)
     if held_back is not None and options.no_labels and not fitted.classes.recognise(held_back.labels or ()):
@@ -46,7 +49,12 @@ def evaluate(
     label: str | None = None,
 ) -> dict[str, Any]:
     if not isinstance(data, Samples):
-        data = read_samples(data, labels="ignored" if no_labels else "optional", text=text, label=label)
+        data = read_samples(
+            choose_split(data, "test", "validation"),
+            labels="ignored" if no_labels else "optional",
+            text=text,
+            label=label,
+        )
     return evaluate_classifier(model, data, batch_sizes)
 
 
@@ -70,7 +78,9 @@ def export(
     from haltwise.tasks.classify.exporting import export_classifier
 
     need: Need = "required" if model.certificate.loss == ACCURACY_DROP else "ignored"
-    samples = read_samples(calibration, labels=need, text=text, label=label) if int8 else None
+    samples = (
+        read_samples(choose_split(calibration, "validation"), labels=need, text=text, label=label) if int8 else None
+    )
     return export_classifier(model, path, samples)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from haltwise.core.errors import HaltwiseError
 from haltwise.data.photos import from_unit, to_unit
+from haltwise.data.splits import locate
 from haltwise.deploy.fitted import Fitted
 from haltwise.tasks.denoise.examples import as_pixels, is_one_channel, listed, without_alpha
 from haltwise.tasks.denoise.network import Network
@@ -56,7 +57,7 @@ class Denoiser(Fitted):
         Each `output` has the type and layout of its input; for a file it is an array. Images run one at a time.
         """
         results = [self._restored(item, full) for item in listed(inputs)]
-        is_folder = isinstance(inputs, str | os.PathLike) and Path(inputs).is_dir()
+        is_folder = isinstance(inputs, str | os.PathLike) and locate(inputs).is_dir()
         several = is_folder or isinstance(inputs, list | tuple) or getattr(inputs, "ndim", 0) == 4
         return results if several else results[0]
 

@@ -16,6 +16,7 @@ from haltwise.core.progress import track
 from haltwise.data.images import list_images, visible
 from haltwise.data.photos import WHITE, Photo, to_unit
 from haltwise.data.samples import Samples
+from haltwise.data.splits import locate
 from haltwise.tasks.denoise.noise import Noise, Noisy, noise_level
 
 #: Noisy images with their noise level; then the clean ones, and the true size of each row's noise.
@@ -110,8 +111,8 @@ def read_examples(data: Any) -> Examples:
     """A folder of clean images, or with the subfolders noisy/ and clean/; images; or (noisy images, clean images)."""
     if isinstance(data, Examples):
         return data
-    if isinstance(data, str | os.PathLike) and Path(data).is_dir():
-        inner = {path.name.lower(): path for path in visible(Path(data)) if path.is_dir()}
+    if isinstance(data, str | os.PathLike) and (folder := locate(data)).is_dir():
+        inner = {path.name.lower(): path for path in visible(folder) if path.is_dir()}
         if inner.keys() >= {"noisy", "clean"}:
             return _paired(inner["noisy"], inner["clean"])
         if inner.keys() & PAIR_NAMES:
@@ -132,8 +133,7 @@ def read_examples(data: Any) -> Examples:
 def listed(images: Any) -> list[Any]:
     """The images in a folder, a list or a batch, or one image as a list."""
     if isinstance(images, str | os.PathLike):
-        if not (path := Path(images)).exists():
-            raise HaltwiseError(f"Expected an image or a folder of images, but {path} does not exist.")
+        path = locate(images)
         return list(list_images(path, by_class=False)[0]) if path.is_dir() else [path]
     if not isinstance(images, list | tuple) and getattr(images, "ndim", 0) != 4:
         return [images]

@@ -10,6 +10,7 @@ from torch import Tensor
 from haltwise.core.errors import HaltwiseError
 from haltwise.core.progress import log, track
 from haltwise.data.photos import WRITERS, Photo, check_format, from_unit, to_unit
+from haltwise.data.splits import locate
 from haltwise.tasks.denoise.denoiser import Denoiser
 from haltwise.tasks.denoise.examples import as_pixels, listed
 from haltwise.tasks.denoise.tiles import Denoised
@@ -31,8 +32,9 @@ def predict_file(
     """`out` and `depth_map` are files for a file, and folders for a folder. An image that fails there is named in
     `failed`, and the others are done. Under `accelerate launch`, the processes share the images.
     """
+    given, source = source, locate(source)
     inputs, team = listed(source), Team.join(denoiser.device)
-    out = out or _beside(source)
+    out = out or _beside(given, source.is_dir())
     jobs = [
         (path, _target(source, path, out), depth_map and _target(source, path, depth_map, ".png")) for path in inputs
     ]
@@ -82,8 +84,8 @@ def _denoise_file(denoiser: Denoiser, path: Path, target: Path, picture: Path | 
     return {"file": str(path), "out": str(target), **figures, "exits": result.tile_exits.flatten().tolist()}
 
 
-def _beside(source: Path) -> Path:
-    if source.is_dir():
+def _beside(source: Path, is_folder: bool) -> Path:
+    if is_folder:
         return source.resolve().with_name(f"{source.resolve().name}-denoised")
     return source.with_name(f"{source.stem}-denoised{source.suffix if source.suffix.lower() in WRITERS else '.png'}")
 

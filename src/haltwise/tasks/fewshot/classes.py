@@ -3,16 +3,17 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from pathlib import Path, PurePath, PurePosixPath
+from pathlib import Path, PurePath
 from typing import Any
 
 from PIL import Image
 
 from haltwise.core.errors import HaltwiseError
-from haltwise.data.benchmarks import PACKED, is_hidden, members
-from haltwise.data.images import EXTENSIONS, SPLITS, Packed, check_images, list_images
+from haltwise.data.archives import is_hidden
+from haltwise.data.images import SPLITS, check_images, list_images
 from haltwise.data.pickles import read_plain_pickle
 from haltwise.data.reading import read_samples
+from haltwise.data.splits import locate
 
 #: Each class's name and its images, as anything that `open_image` takes.
 Classes = dict[Any, list[Any]]
@@ -24,10 +25,10 @@ def read_classes(source: Any) -> Classes:
     if isinstance(source, Mapping):
         one = (str, os.PathLike, Image.Image)
         classes = {name: [images] if isinstance(images, one) else list(images) for name, images in source.items()}
-    elif where is source and Path(source).is_dir():
+    elif isinstance(source, str | os.PathLike) and (source := locate(source)).is_dir():
         classes = _from_folder(Path(source))
-    elif where is source and Path(source).is_file() and str(source).endswith((*PACKED, ".pkl")):
-        classes = _from_file(Path(source))
+    elif isinstance(source, Path) and source.suffix == ".pkl":
+        classes = mini_imagenet(source.read_bytes(), source)
     else:
         samples, classes = read_samples(source, labels="required"), defaultdict(list)
         if samples.kind == "text":
@@ -50,17 +51,6 @@ def _from_folder(folder: Path) -> Classes:
     check_images(paths)
     folders = (path.relative_to(folder) for path in folder.rglob("*") if path.is_dir())
     return _by_folder({path.relative_to(folder): path for path in paths}, folders, folder)
-
-
-def _from_file(path: Path) -> Classes:
-    if path.suffix == ".pkl":
-        return mini_imagenet(path.read_bytes(), path)
-    folders = list[PurePosixPath]()
-    found = dict(members(path, lambda name: name.suffix.lower() in EXTENSIONS, folders.append))
-    root = os.path.commonpath([name.parent for name in found] or [PurePosixPath()])
-    root = os.path.dirname(root) if {name.parent for name in found} == {PurePosixPath(root)} else root  # noqa: PTH120
-    images = {name.relative_to(root): Packed(str(path / name), found[name]) for name in sorted(found)}
-    return _by_folder(images, (name.relative_to(root) for name in folders if name.is_relative_to(root)), path)
 
 
 def _by_folder(images: Mapping[Any, Any], folders: Iterable[PurePath], source: Path) -> Classes:
