@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves, tree_map
 from toys import Small, Tiled, noisy_image, ragged, tiled
 
 import haltwise as hw
@@ -85,6 +86,46 @@ def test_any_pattern_of_stops_keeps_order_pooled_or_not(stops, batch_size):
         result = hw.run(model, OnCue(), torch.tensor(stops))
         assert result.exit.tolist() == stops
         assert result.output.tolist() == [list(pair) for pair in enumerate(stops)]
+
+
+class Nested(hw.Staged):
+    """Every leaf of its state is the inputs, and so is every answer, as long as all leaves keep the same rows."""
+
+    def __init__(self, nest):
+        super().__init__(5)
+        self.nest = nest
+
+    def start(self, inputs):
+        return hw.State(tree_map(lambda width: inputs[:, None].expand(-1, width), [1, self.nest]), shared=inputs)
+
+    def step(self, t, state):
+        return state
+
+    def read(self, t, state):
+        return torch.cat(tree_leaves(state.rows), 1)
+
+
+class WhenNamed(hw.Policy):
+    def forward(self, t, features, memory):
+        memory = {"first": [features[:, 0]]} if memory is None else memory
+        return memory["first"][0] % 5 == t, memory
+
+
+NESTS = st.recursive(
+    st.integers(1, 3),
+    lambda inner: st.lists(inner, max_size=3) | st.tuples(inner, inner) | st.dictionaries(st.sampled_from("ab"), inner),
+    max_leaves=6,
+)
+
+
+@settings(deadline=None, derandomize=True)
+@given(NESTS, st.lists(st.integers(0, 99), max_size=12), st.integers(1, 5))
+def test_any_nesting_of_state_keeps_its_rows_together(nest, values, batch_size):
+    inputs = torch.tensor(values, dtype=torch.long)
+    for model in (Nested(nest), Pooled(Subset(Nested(nest), range(5)), batch_size)):
+        result = hw.run(model, WhenNamed(), inputs)
+        assert torch.equal(result.exit, inputs % 5)
+        assert (result.output == inputs[:, None]).all()
 
 
 def test_a_pool_gives_deep_stages_full_batches():

@@ -16,7 +16,7 @@ TEXTS = fitting.texts(40, seed=1)[0]
 def edit(path, change):
     settings = json.loads((path / "haltwise.json").read_text())
     change(settings)
-    (path / "haltwise.json").write_text(json.dumps(settings))
+    (path / "haltwise.json").write_text(json.dumps(folder.sealed(settings)))
 
 
 def files(path):
@@ -105,6 +105,7 @@ def test_somebody_else_s_folder_is_refused(text_model, tmp_path):
         (lambda path: edit(path, lambda s: s["base"].update(name="os:abort")), "never imported"),
         (lambda path: edit(path, lambda s: s["base"].update(fingerprint="0")), "not those"),
         (lambda path: (path / "haltwise.json").write_text("{"), "damaged"),
+        (lambda path: (file := path / "haltwise.json").write_text(file.read_text().replace("0.05", "0.01")), "changed"),
         (lambda path: (path / "haltwise.json").unlink(), "does not exist"),
         (lambda path: next(path.rglob("*.safetensors")).write_bytes(b"cut"), "weights.safetensors is missing or has"),
         (lambda path: next(path.rglob("tokenizer.json")).unlink(), "tokenizer.json is missing"),

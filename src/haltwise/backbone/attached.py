@@ -1,5 +1,6 @@
 """An unmodified model, seen as a staged one."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from typing import Any, Self
@@ -19,6 +20,8 @@ from haltwise.core.staged import Staged, State, take_rows
 
 #: Each new set of input names, types, devices or fixed sizes is exported afresh, up to this many times.
 MAX_CUTS = 4
+#: torch.export keeps its state in globals.
+_EXPORTING = threading.RLock()
 
 
 def attach(
@@ -145,6 +148,10 @@ class Attached(Staged):
                 return cut
         if self.obstacle is not None:
             return None
+        with _EXPORTING:  # Another thread may have made them while this one waited.
+            return next((cut for cut in self.cuts if cut.accepts(inputs)), None) or self._cut(inputs)
+
+    def _cut(self, inputs: Inputs) -> Cut | None:
         try:
             if len(self.cuts) == MAX_CUTS:
                 raise CannotCut(f"its inputs came in more than {MAX_CUTS} shapes, each of which needs its own stages")

@@ -9,6 +9,12 @@ from pathlib import Path
 from haltwise.core.errors import HaltwiseError
 
 
+def flush(path: Path) -> None:
+    """Have `path` on the disk itself, before anything comes to depend on it."""
+    with path.open("rb+") as written:
+        os.fsync(written.fileno())
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path to write; it takes the place of `path`, in one step, only if the block succeeds."""
@@ -18,8 +24,7 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
+        flush(scratch)
         scratch.replace(path)
     except OSError as error:
         raise HaltwiseError(f"Could not write {path}: {error.strerror or error}. Choose another place.") from error

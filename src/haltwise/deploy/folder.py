@@ -6,19 +6,20 @@ import re
 import secrets
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from haltwise.core.errors import HaltwiseError
-from haltwise.core.files import replacing
+from haltwise.core.files import flush, replacing
 
 FORMAT = 1
 MANIFEST, WEIGHTS, LOCK, WORK = "haltwise.json", "weights.safetensors", ".haltwise.lock", ".haltwise-training"
@@ -62,6 +63,24 @@ def claim(folder: Path) -> None:
     (folder / LOCK).touch()
 
 
+@contextmanager
+def reserved(folder: Path) -> Iterator[None]:
+    """Keep other runs out of `folder`. If nothing comes of this one, a folder that it made goes again."""
+    is_new = not folder.exists()
+    claim(folder)
+    lock = FileLock(folder / LOCK, is_singleton=True)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise HaltwiseError(f"Another run is writing to {folder}. Wait for it, or choose another folder.") from None
+    try:
+        yield
+    finally:
+        if is_new and [path.name for path in folder.iterdir()] == [LOCK]:
+            shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
+
+
 def work_folder(out: Path | None, *identity: bytes | memoryview | str) -> Path | None:
     """Where training keeps its checkpoint. It is named after the `identity` of the run, which resumes only itself."""
     if out is None:
@@ -81,7 +100,7 @@ def write(
 ) -> None:
     """Save a model. Until the last step, a model already in `folder` is untouched."""
     claim(folder)
-    with FileLock(folder / LOCK):
+    with FileLock(folder / LOCK, is_singleton=True):
         payload = folder / f"haltwise-{secrets.token_hex(8)}"
         try:
             payload.mkdir()
@@ -92,18 +111,22 @@ def write(
             shutil.copymode(folder / LOCK, payload / WEIGHTS)
             if write_more:
                 write_more(payload)
+            for path in filter(Path.is_file, payload.rglob("*")):
+                flush(path)
             files = {
                 path.relative_to(payload).as_posix(): _digest(path) for path in payload.rglob("*") if path.is_file()
             }
             manifest = {"format": FORMAT, **settings, "folder": payload.name, "files": files}
             with replacing(folder / MANIFEST) as scratch:
-                scratch.write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+                scratch.write_text(json.dumps(sealed(manifest), indent=2) + "\n", encoding="utf-8")
         except (OSError, SafetensorError, HaltwiseError) as error:
             shutil.rmtree(payload, ignore_errors=True)
             raise HaltwiseError(f"Could not save into {folder}, which is as it was: {error}") from error
         for stale in folder.iterdir():
             if PAYLOAD.fullmatch(stale.name) and stale != payload:
                 shutil.rmtree(stale, ignore_errors=True)
+            elif stale.match(f".partial-*-{MANIFEST}"):
+                stale.unlink()
 
 
 def read(folder: Path) -> Saved:
@@ -116,6 +139,8 @@ def read(folder: Path) -> Saved:
             raise HaltwiseError(
                 f"{folder} is in format {settings['format']}, and this haltwise reads up to {FORMAT}. Upgrade haltwise."
             )
+        if sealed(settings)["digest"] != settings["digest"]:
+            raise ValueError("it has been changed since it was saved")
         payload, files = folder / Path(settings["folder"]).name, {WEIGHTS: None, **settings["files"]}
     except (ValueError, KeyError, TypeError) as error:
         raise HaltwiseError(f"{path} is damaged ({error!r}). Restore it from a copy, or fit again.") from error
@@ -123,6 +148,12 @@ def read(folder: Path) -> Saved:
         if not (payload / name).is_file() or _digest(payload / name) != digest:
             raise HaltwiseError(f"{payload / name} is missing or has changed. Restore it from a copy, or fit again.")
     return Saved(settings, load_file(payload / WEIGHTS), payload)
+
+
+def sealed(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """`manifest` with the digest of its own content. Spacing and line endings, which tools change, do not count."""
+    content = {key: value for key, value in manifest.items() if key != "digest"}
+    return content | {"digest": hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()}
 
 
 def fingerprint(model: nn.Module) -> str:

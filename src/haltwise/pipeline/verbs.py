@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -93,12 +94,13 @@ def fit(
     options = task.options(**accepted(task, task.options, given | {"out": None if out is None else Path(out)}))
     if options.out:
         folders.check_writable(options.out)
-    with generators_restored(team.device), torch.inference_mode(False):
-        reseed(seed, device=team.device)
-        fitted, held_back = task.fit(model, data, calibration, test, options, team)
-    if options.out and team.leads:
-        fitted.save(options.out)
-        shutil.rmtree(options.out / folders.WORK, ignore_errors=True)
+    with folders.reserved(options.out) if options.out and team.leads else nullcontext():
+        with generators_restored(team.device), torch.inference_mode(False):
+            reseed(seed, device=team.device)
+            fitted, held_back = task.fit(model, data, calibration, test, options, team)
+        if options.out and team.leads:
+            fitted.save(options.out)
+            shutil.rmtree(options.out / folders.WORK, ignore_errors=True)
     if held_back is not None and team.leads:
         fitted.evaluation = task.evaluate(fitted, held_back, [options.batch_size])
     return fitted

@@ -7,13 +7,16 @@ from itertools import islice
 
 import torch
 from scipy.optimize import linear_sum_assignment
+from scipy.stats import binom
 from torch import Tensor
 
 from haltwise.core.errors import HaltwiseError, suggest, warn
 from haltwise.core.progress import log
 
 Label = str | int
-UNKNOWN = -1
+UNKNOWN, MAX_CLASSES = -1, 50_000
+#: A class is named if it loses this many times the tolerance, beyond what chance explains.
+FAR_MORE = 3
 #: The agreement at which a model knows the classes, and the gain from renumbering that shows some to be mixed up.
 KNOWS, MIXED_UP = 0.3, 0.03
 
@@ -64,6 +67,18 @@ class Classes:
         return torch.tensor([lookup[label] for label in labels])
 
 
+def warn_of_harm(classes: Classes, truth: Tensor, losses: Tensor, tolerance: float) -> None:
+    """The certificate bounds a mean, which can hide what happens to one class. `losses` (samples,) are -1, 0 or 1."""
+    known, size = truth != UNKNOWN, len(classes.names)
+    counts, lost = truth[known].bincount(minlength=size), truth[known].bincount(losses[known].double(), size)
+    chances = torch.as_tensor(binom.sf(lost.numpy() - 1, counts.numpy(), min(FAR_MORE * tolerance, 0.5)))
+    harmed = [
+        f"{classes.names[k]} ({lost[k]:.0f} of {counts[k]})" for k in chances.argsort() if chances[k] < 0.05 / size
+    ]
+    if harmed:
+        warn(f"These classes lose far more than the tolerance to early exits: {', '.join(harmed[:8])}.")
+
+
 def class_names(labels: Sequence[Label]) -> list[Label]:
     """The distinct classes in order: as numbers if they all are, and otherwise as texts."""
     counts = Counter(labels)
@@ -77,6 +92,10 @@ def class_names(labels: Sequence[Label]) -> list[Label]:
     names = sorted(spelling.values(), key=(lambda label: _number(label) or 0) if numeric else str)
     if len(names) < 2:
         raise HaltwiseError(f"Expected at least two classes, but every label is {names[0]!r}. Add the other classes.")
+    if len(names) > MAX_CLASSES:
+        raise HaltwiseError(
+            f"Expected at most {MAX_CLASSES:,} classes, but got {len(names):,}. Check the label column."
+        )
     if rare := [str(name) for name in names if counts[name] == 1]:
         warn(f"Classes with a single example, too few to learn from ({len(rare)}): {rare[:8]}.")
     return names

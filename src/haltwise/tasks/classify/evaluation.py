@@ -9,6 +9,7 @@ from torch import Tensor
 
 from haltwise.data.samples import Samples
 from haltwise.deploy.evaluation import report, truncated_runner
+from haltwise.tasks.classify.classes import warn_of_harm
 from haltwise.tasks.classify.classifier import Classifier
 from haltwise.tasks.classify.racing import set_up_race
 from haltwise.tasks.classify.tracing import collect
@@ -29,6 +30,9 @@ def evaluate_classifier(classifier: Classifier, samples: Samples, batch_sizes: S
     def agreement(logits: Tensor, truth: Tensor | None = labels) -> float:
         return float((logits.argmax(1) == (reference.output.argmax(1) if truth is None else truth)).double().mean())
 
+    truth = reference.output.argmax(1) if labels is None else labels
+    losses = (adaptive.output.argmax(1) != truth).float() - (reference.output.argmax(1) != truth).float()
+    warn_of_harm(classifier.classes, truth, losses, classifier.certificate.tolerance)
     quality = {
         "metric": "agreement" if labels is None else "accuracy",
         "adaptive": agreement(adaptive.output),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import cast
 
 import torch
@@ -22,6 +22,7 @@ from haltwise.deploy.plan import Plan
 from haltwise.deploy.runtimes import Torch, choose_runtime
 from haltwise.stopping.policies import Confidence, CostAware, Entropy, Patience
 from haltwise.stopping.ranking import Rule, best_truncation, shortlist
+from haltwise.tasks.classify.classes import warn_of_harm
 from haltwise.tasks.classify.classifier import Classifier
 from haltwise.tasks.classify.feed import answer
 from haltwise.tasks.classify.options import Options
@@ -76,7 +77,7 @@ def fit_classifier(
 
     labels = None if training.labels is None else classes.indices(training.labels)
     with Torch(team.device, options.precision).autocast():
-        probed = _train_heads(prepared, training, labels, options.seed)
+        probed = _train_heads(prepared, training, labels, options, team)
     tuning_labels = None if labels is None else probed.truth
     reference = original.exits - 1 if classes.own else _best_reference(original, probed)
     original.costs = costs = [min(prices.fixed(t) / prices.fixed(reference), 1.0) for t in range(original.exits)]
@@ -116,7 +117,12 @@ def fit_classifier(
         trained_on=digests(training),
     )
     race = partial(set_up_race, draft, calibration, TIMING_SECONDS, options.batch_size)
-    return certify_and_time(draft, budget, replaying(partial(_calibration_trace, draft, calibration)), race, team)
+    traced = cache(partial(_calibration_trace, draft, calibration))
+    fitted = certify_and_time(draft, budget, replaying(traced), race, team)
+    if rule := fitted.plan.rule:
+        truth = traced().features[-1].argmax(1) if calibration.labels is None else classes.indices(calibration.labels)
+        warn_of_harm(classes, truth, rule.replay(traced())[1], budget.tolerance)
+    return fitted
 
 
 def _calibration_trace(draft: Classifier, calibration: Samples) -> Trace:
@@ -129,14 +135,19 @@ def _calibration_trace(draft: Classifier, calibration: Samples) -> Trace:
     return trace_against(reference, logits, labels, draft.plan.costs)
 
 
-def _train_heads(prepared: Prepared, training: Samples, labels: Tensor | None, seed: int) -> Probed:
+def _train_heads(prepared: Prepared, training: Samples, labels: Tensor | None, options: Options, team: Team) -> Probed:
     attached, classes = prepared.attached, prepared.classes
     heads = cast(Sequence[Head], attached.heads)
-    features = compute_features(attached, heads, prepared.feed, training)
+    folder = None
+    if options.out and team.leads:  # The probe's features stand for the model's code and precision.
+        with torch.no_grad():
+            probed = [values.float().cpu().numpy().tobytes() for values, _ in attached.tapped(prepared.probe)]
+        folder = work_folder(options.out, *training.keys(), fingerprint(attached.model), *probed)
+    features = compute_features(attached, heads, prepared.feed, training, folder)
     try:
         with torch.autocast(prepared.feed.device.type, enabled=False):
             return fit_heads(
-                heads, Lessons(features, labels, classes.own, len(classes.names), prepared.feed.device, seed)
+                heads, Lessons(features, labels, classes.own, len(classes.names), prepared.feed.device, options.seed)
             )
     finally:
         features.close()

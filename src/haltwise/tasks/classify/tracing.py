@@ -1,6 +1,7 @@
 """Running a classifier over samples to collect features, logits and losses."""
 
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -32,7 +33,9 @@ def collect(
     return columns
 
 
-def compute_features(attached: Attached, heads: Sequence[Head], feed: Feed, samples: Samples) -> Features:
+def compute_features(
+    attached: Attached, heads: Sequence[Head], feed: Feed, samples: Samples, folder: Path | None = None
+) -> Features:
     """What each head reads and, if the model has its own last exit, that exit's logits."""
 
     def pooled(inputs: Inputs) -> Iterable[Tensor]:
@@ -46,10 +49,11 @@ def compute_features(attached: Attached, heads: Sequence[Head], feed: Feed, samp
             yield values
 
     own = [tap.shape[0] for tap in attached.taps[len(heads) :]]
-    features = Features(len(samples), [head.width for head in heads] + own)
+    features = Features(len(samples), [head.width for head in heads] + own, folder)
     for index, shard in enumerate(features.shards):
         part = f" ({index + 1} of {len(features.shards)})" if len(features.shards) > 1 else ""
-        features.put(index, collect(pooled, feed, samples.take(shard), f"Computing features{part}"))
+        if not features.has(index):
+            features.put(index, collect(pooled, feed, samples.take(shard), f"Computing features{part}"))
     return features
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -29,17 +30,17 @@ Draw = Callable[[int], Pairs]
 PRICE, TRAINING_BETA, POLICY_BETA = 10.0, 0.5, 0.05
 
 
-def train_solver(name: str, sensing: Sensing, draw: Draw, options: Options) -> Network:
+def train_solver(name: str, sensing: Sensing, draw: Draw, options: Options, folder: Path | None = None) -> Network:
     """With deep supervision, so that every step gives an answer."""
     network = Vamp.for_examples(sensing, *draw(500), options.steps) if name == "vamp" else Lista(sensing, options.steps)
-    return _trained(network, DeepSupervision(alpha=4 / options.steps), draw, options)
+    return _trained(network, DeepSupervision(alpha=4 / options.steps), draw, options, folder)
 
 
-def tune_by_oracle(network: Network, draw: Draw, options: Options) -> Network:
+def tune_by_oracle(network: Network, draw: Draw, options: Options, folder: Path | None = None) -> Network:
     """Stage I on a copy, under a prior that charges for each step."""
     prior = cost_prior(network.costs, PRICE * options.tolerance, TRAINING_BETA)
     tuned = copy.deepcopy(network, {id(network.sensing): network.sensing}).requires_grad_()
-    return _trained(tuned, Oracle(TRAINING_BETA, prior), draw, options)
+    return _trained(tuned, Oracle(TRAINING_BETA, prior), draw, options, folder and folder / "oracle")
 
 
 def stop_rules(trace: Trace, options: Options) -> list[Rule]:
@@ -57,8 +58,12 @@ def gaps(model: Staged, reference: Staged, last: int, pairs: Pairs) -> Trace:
     return Trace(trace.losses - baseline, trace.features, trace.costs / trace.costs[-1])
 
 
-def _trained(network: Network, objective: Objective, draw: Draw, options: Options) -> Network:
-    train_exits(network, objective, decibels, lambda _: draw(64), _recipe(options, network.sensing.matrix.device))
+def _trained(
+    network: Network, objective: Objective, draw: Draw, options: Options, folder: Path | None = None
+) -> Network:
+    train_exits(
+        network, objective, decibels, lambda _: draw(64), _recipe(options, network.sensing.matrix.device), folder=folder
+    )
     return network.eval().requires_grad_(False)
 
 

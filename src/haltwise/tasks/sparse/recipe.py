@@ -11,6 +11,7 @@ from haltwise.core.errors import HaltwiseError, warn
 from haltwise.core.progress import log
 from haltwise.core.running import run
 from haltwise.deploy.choosing import Race, certify_and_time, replaying
+from haltwise.deploy.folder import work_folder
 from haltwise.deploy.plan import Plan
 from haltwise.deploy.runtimes import Torch
 from haltwise.stopping.certificate import Budget
@@ -41,10 +42,12 @@ def fit_solver(name: str, data: Examples, unseen: Examples | None, options: Opti
     def draw(rows: int) -> Pairs:
         return _placed(training.take(torch.randint(len(training), (rows,))), snr, device)
 
-    network = train_solver(name, Sensing.of(data.matrix).to(device), draw, options)
+    arrays = (part.contiguous().numpy().data for part in (data.matrix, training.x, training.b) if part is not None)
+    folder = work_folder(options.out, *arrays, f"{name} {replace(options, out=None)}")
+    network = train_solver(name, Sensing.of(data.matrix).to(device), draw, options, folder)
     last = int(record(network, tuning).losses.mean(0).argmin())
     _check_copes(name, network.sensing, _answers(network, last, tuning[0]), tuning)
-    exiting = tune_by_oracle(network, draw, options) if options.train == "oracle" else network
+    exiting = tune_by_oracle(network, draw, options, folder) if options.train == "oracle" else network
     traced = partial(gaps, exiting, network, last)
     rules = stop_rules(traced(draw(POLICY_ROWS)), options)
 

@@ -1,0 +1,65 @@
+"""Save a tiny model of each task in the present format, with what it answers. Run it once for each new format.
+
+PYTHONPATH=tests python tests/saved/make.py
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+import haltwise as hw
+from haltwise.deploy.folder import FORMAT, LOCK
+from haltwise.stopping.ranking import Rule
+from haltwise.tasks.classify.networks import MnistCnn
+from haltwise.tasks.denoise.examples import Examples
+from haltwise.tasks.denoise.network import TwoScales
+from haltwise.tasks.denoise.options import Options
+from haltwise.tasks.denoise.recipe import fit_denoiser
+from haltwise.tasks.fewshot.backbones import ConvNet
+from haltwise.tasks.fewshot.maml import Maml
+from haltwise.training.team import Team
+
+
+def answer(fitted, inputs):
+    if fitted.task == "fewshot":
+        return fitted.predict(inputs, support=(inputs[:4], [0, 0, 1, 1]))
+    return fitted(inputs) if fitted.task == "denoise" else fitted.predict(inputs)
+
+
+def tiny_models():
+    """Each with inputs for it, and the number of features that its policy reads."""
+    pixels, labels = torch.randint(256, (90, 16, 16), dtype=torch.uint8), torch.arange(90) % 6
+    yield "classify", hw.fit(MnistCnn("012345", 1, 16, 0.05), (pixels, labels), tolerance=0.5), pixels[:8], 6
+    matrix, x = torch.randn(15, 20), torch.randn(300, 20) * (torch.rand(300, 20) < 0.1)
+    for name in ("vamp", "lista"):
+        solver = hw.fit(name, {"A": matrix, "x": x}, snr=40, epochs=0.5, steps=6)
+        yield name, solver, x[:8] @ matrix.T, solver.original.features
+    denoiser = fit_denoiser(TwoScales(4, 3), 0.01, Examples(pixels[:6]), None, Options(epochs=0.01), Team.join())
+    yield "denoiser", denoiser, torch.rand(4, 3, 10, 13), denoiser.original.features
+    learner = hw.fit("fewshot", (pixels, labels), epochs=0.01, steps=2, image_size=16)
+    embedder = replace(learner.embedder, backbone=ConvNet(1, 2).eval())
+    yield "fewshot", replace(learner, embedder=embedder), pixels[:8], learner.original.features
+    maml = Maml(2, 1, 16, 3, 0.1, width=4).requires_grad_(False)
+    yield (
+        "maml",
+        replace(learner, original=maml, exiting=maml, embedder=replace(embedder, backbone=None)),
+        pixels[:8],
+        maml.features,
+    )
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    for name, fitted, inputs, features in tiny_models():
+        last = fitted.exiting.exits - 1
+        trace = hw.Trace(torch.zeros(9, 2), [torch.randn(9, features)] * 2, torch.ones(2))
+        rule = Rule((0, last), hw.policies.LearnedPolicy.for_trace(trace).using("cumulative"))
+        plan = replace(fitted.plan, rule=rule, reference=last, ladder=[rule], exit_shares=[0.5, 0.5])
+        fitted, folder = replace(fitted, plan=plan), Path(__file__).with_name(f"format-{FORMAT}") / name
+        fitted.save(folder)
+        (folder / LOCK).unlink(missing_ok=True)
+        result = answer(fitted, inputs)
+        expected = {"inputs": inputs, "output": result.output, "exit": result.exit}
+        save_file({key: value.contiguous().clone() for key, value in expected.items()}, folder / "expected.safetensors")
