@@ -1,4 +1,4 @@
-"""Train and certify the shipped denoiser. This is `haltwise fit denoiser`, but from random weights.
+"""Train and certify the shipped denoiser: from random weights, and then as by `haltwise fit denoiser`.
 
 python tools/train_denoiser.py PHOTOS OUT, where gather_photos.py made PHOTOS.
 """
@@ -7,11 +7,13 @@ import logging
 import sys
 from pathlib import Path
 
-from haltwise.tasks.denoise.examples import read_examples
+from haltwise.tasks.denoise.examples import Patches, read_examples
 from haltwise.tasks.denoise.network import TwoScales
+from haltwise.tasks.denoise.noise import Noise
 from haltwise.tasks.denoise.options import Options
-from haltwise.tasks.denoise.recipe import fit_denoiser
-from haltwise.tasks.denoise.training import FROM_SCRATCH
+from haltwise.tasks.denoise.recipe import fit_denoiser, set_aside
+from haltwise.tasks.denoise.training import FINE_TUNING, FROM_SCRATCH, PATCH, train_network
+from haltwise.training.muon import brisk
 from haltwise.training.seeding import reseed
 from haltwise.training.team import Team
 
@@ -20,7 +22,10 @@ def main(photos, out):
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     reseed(0)
     data, unseen = (read_examples(photos / part) for part in ("train", "calibration"))
-    fitted = fit_denoiser(TwoScales(), FROM_SCRATCH, data, unseen, Options(epochs=24, out=out), Team.join())
+    network, options = TwoScales(), Options(epochs=5, out=out)
+    patches = Patches(set_aside(data, unseen, options.budget())[0], Noise(), PATCH)
+    train_network(network, patches, brisk(12_000, FROM_SCRATCH), photos / "pretraining")
+    fitted = fit_denoiser(network, FINE_TUNING, data, unseen, options, Team.join())
     fitted.save(out)
     print(fitted.verdict, fitted.plan.speedup, fitted.plan.exit_shares, fitted.certificate)
 

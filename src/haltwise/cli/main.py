@@ -92,7 +92,7 @@ def fit(
     steps: Annotated[int | None, Option(help="The most steps of a solver (20) or a few-shot learner (10).")] = None,
     sigma: Sigma = None,
     tile: Annotated[
-        int | None, Option(help="The greatest side of a denoiser's tiles, which stop singly (192).")
+        int | None, Option(help="The greatest side of a denoiser's tiles, which stop singly (256).")
     ] = None,
     ways: Ways = None,
     shots: Shots = None,

@@ -83,7 +83,7 @@ def fit(
         snr: For a sparse solver without measurements: the signal-to-noise ratios to simulate, in dB.
         steps: The most steps that a sparse solver (20) or a few-shot learner (10) may take.
         sigma: For a denoiser without noisy images: the noise to simulate, in units of 1/255 (0 to 75).
-        tile: The greatest side of a denoiser's tiles, each of which stops by itself (192).
+        tile: The greatest side of a denoiser's tiles, each of which stops by itself (256).
         ways, shots, vary: A few-shot task has `ways` classes (5) with `shots` examples each: a number or a range
             (1, 5), within which they `vary` by "class" (the default) or by "task".
         backbone: For "fewshot", a pretrained Hugging Face image model. By default one is trained.

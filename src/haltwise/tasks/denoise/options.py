@@ -32,8 +32,8 @@ class Options(SharedOptions):
         self.budget()
         self.check_positive(Integral, "tile")
         self.check_positive(Real, "epochs", "learning_rate")
-        if self.tile < 6 * HALO:
-            raise HaltwiseError(f"Expected --tile of {6 * HALO} or more, as tiles overlap, but got {self.tile}.")
+        if self.tile < 8 * HALO:
+            raise HaltwiseError(f"Expected --tile of {8 * HALO} or more, as tiles overlap, but got {self.tile}.")
         sigmas(self.sigma)
 
     @property

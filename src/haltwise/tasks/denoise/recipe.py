@@ -1,7 +1,7 @@
 """Fitting a denoiser: set photos aside, train, trace, learn to stop, rank stop rules, certify, time."""
 
 import copy
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import replace
 from functools import partial
@@ -30,7 +30,7 @@ from haltwise.tasks.denoise.tracing import Pair, Unrolled, outcomes, tile_gaps
 from haltwise.tasks.denoise.training import PATCH, train_network
 from haltwise.training.ladders import learn_to_stop
 from haltwise.training.muon import brisk
-from haltwise.training.objectives import Oracle, cost_prior
+from haltwise.training.objectives import DeepSupervision, Oracle, cost_prior
 from haltwise.training.seeding import generators_restored, reseed
 from haltwise.training.team import Team
 
@@ -38,7 +38,7 @@ MIN_PHOTOS, MAX_TUNING, MAX_CALIBRATION = 3, 200, 400
 #: A photo tunes and calibrates by a random square of at most this side.
 CROP = 640
 #: The policy learns from one tile for each batch of training, up to this many. About this many pixels are timed.
-POLICY_TILES, TIMED_PIXELS = 3000, 3_000_000
+POLICY_TILES, TIMED_PIXELS = 2000, 3_000_000
 #: What running every block costs, in units of the tolerance. A policy is learned at each.
 PRICES = (2.0, 4.0, 8.0)
 TRAINING_BETA = 0.1
@@ -49,17 +49,16 @@ def fit_denoiser(
 ) -> Denoiser:
     """Train a copy of `start`, by default at the learning rate `rate`."""
     budget, noise = options.budget(), Noise(sigmas(options.sigma) or ANY_SIGMA)
-    training, tuning, held = _set_aside(data, unseen, budget)
+    training, tuning, held = set_aside(data, unseen, budget)
     log.info("%d photos to train on, %d to tune and %d to calibrate.", len(training), len(tuning), len(held))
     runtime = Tiled(team.device, tile=options.tile)
     network, exiting = _trained(start.to(team.device), rate, training, noise, options, team)
 
     def pairs(examples: Examples, role: str, count: int = 0, side: int = CROP) -> Iterator[Pair]:
         """`count` pairs, or one of each photo, with the same crops and noise at every call."""
-        each = -(-max(count, 1) // len(examples))
-        for index in range(min(len(examples), count or len(examples))):
+        for index, repeats in Counter(k % len(examples) for k in range(count or len(examples))).items():
             pixels = examples.pixels(index)
-            for repeat in range(each):
+            for repeat in range(repeats):
                 with generators_restored(torch.device("cpu")):
                     reseed(options.seed, role, index, repeat)
                     noisy, clean = noised(pixels, noise, side)
@@ -129,7 +128,8 @@ def _trained(
     recipe = brisk(options.batches, options.learning_rate or rate)
     recipe = replace(recipe, seed=options.seed, device=team.device, precision="no")
     folder = work_folder(options.out, *training.identity(), fingerprint(start), f"{noise}{recipe.steps}{recipe.lr}")
-    train_network(network, patches, recipe, folder)
+    # Deeper exits count more: they are the ones at which a tile can stop within the tolerance.
+    train_network(network, patches, recipe, folder, DeepSupervision([1.5 * cost for cost in network.costs[:-1]]))
     if options.train != "oracle":
         return network, network
     tuned, prior = copy.deepcopy(network), cost_prior(network.costs, PRICES[1] * options.tolerance, TRAINING_BETA)
@@ -143,7 +143,7 @@ def _mean_error(network: Network, runtime: Tiled, pairs: Iterator[Pair]) -> Tens
     return torch.cat([decibels(error(runner(noisy).output, clean)) for noisy, clean in pairs]).mean()
 
 
-def _set_aside(data: Examples, unseen: Examples | None, budget: Budget) -> tuple[Examples, Examples, Examples]:
+def set_aside(data: Examples, unseen: Examples | None, budget: Budget) -> tuple[Examples, Examples, Examples]:
     """Training, tuning and calibration photos. The unit is a photo, so all of its noisy copies go together."""
 
     def groups(examples: Examples, taken: Container[bytes] = ()) -> dict[bytes, list[int]]:

@@ -16,7 +16,7 @@ from haltwise.deploy.runtimes import Runner, Torch
 from haltwise.tasks.denoise.noise import Noisy, noise_level
 
 #: Neighbours share at least twice this many pixels, across which one fades into the other.
-HALO = 8
+HALO = 6
 #: With one exit there is nothing to decide, so tiles are large and spend less on their halos.
 UNDECIDED = 512
 #: Tiles run together up to this many pixels, at which a block's maps still fit a processor's cache.
@@ -91,7 +91,7 @@ def _spans(size: int, side: int, like: Tensor) -> list[tuple[slice, Tensor]]:
 class Tiled(Torch):
     """Its runners take images (rows, channels, height, width), and give `Denoised`."""
 
-    tile: int = 192
+    tile: int = 256
 
     def side(self, exits: int) -> int:
         return self.tile if exits > 1 else max(self.tile, UNDECIDED)
