@@ -13,7 +13,13 @@ from haltwise.core.errors import HaltwiseError
 
 def take_rows(tree: Any, index: Tensor) -> Any:
     """The rows `index` of every tensor in a nest of tuples, lists and dicts."""
-    return tree_map_only(Tensor, lambda tensor: tensor.index_select(0, index), tree)
+
+    def take(tensor: Tensor) -> Tensor:
+        if tensor.ndim == 4 and tensor.stride(1) == 1:  # Convolutions would have to restore channels-last order.
+            return tensor.movedim(1, 3).index_select(0, index).movedim(3, 1)
+        return tensor.index_select(0, index)
+
+    return tree_map_only(Tensor, take, tree)
 
 
 class State(NamedTuple):

@@ -14,17 +14,16 @@ from haltwise.training.recipe import Recipe
 
 #: From the safest to the boldest.
 THRESHOLDS = torch.linspace(6, -5, 34).sigmoid().tolist()
-#: An exit at which the oracle stops less often than this is not worth asking the policy at.
-RARE = 0.01
 
 
-def learn_to_stop(trace: Trace, price: float, beta: float, steps: int, seed: int) -> list[Rule]:
+def learn_to_stop(trace: Trace, price: float, beta: float, steps: int, seed: int, rare: float = 0.01) -> list[Rule]:
     """Stage II under a prior that charges `price` for the whole model: one policy at each of the `THRESHOLDS`, or none.
 
+    Exits at which the oracle stops no more than the share `rare` are not worth asking the policy at, and are dropped.
     It is reverse KL, since that minimises the expected loss itself and so minds a costly mistake more than a cheap one.
     """
     stops = log_oracle(trace.losses, beta, cost_prior(trace.costs, price, beta)).exp().mean(0)
-    kept = (*(t for t in range(trace.exits - 1) if stops[t] > RARE), trace.exits - 1)
+    kept = (*(t for t in range(trace.exits - 1) if stops[t] > rare), trace.exits - 1)
     if len(kept) == 1:
         return []
     trace = replace(trace, features=[seen.nan_to_num(0, 0, 0) for seen in trace.features]).subset(kept)

@@ -53,12 +53,16 @@ class TwoScales(Network):
         mode = "reflect" if min(images.shape[2:]) > 3 else "replicate"
         inner = F.pad(images, (0, -images.shape[3] % 4, 0, -images.shape[2] % 4), mode=mode)
         # Kernels that sum to zero see contrast alone, so faint noise is not lost beside the brightness.
-        kernels = self.stem - self.stem.mean((2, 3), keepdim=True)
-        fine = F.conv2d(F.pad(inner, (2, 2, 2, 2), mode="replicate"), self._mixed(kernels, channels, 1), stride=2)
+        kernels = self._mixed(self.stem - self.stem.mean((2, 3), keepdim=True), channels, 1)
         # Noise that was clipped no longer averages to zero, so the pixels at black and at white are pointed out.
-        ends = (inner == 1).to(inner.dtype) - (inner == 0).to(inner.dtype)
-        hints = F.conv2d(ends, self._mixed(self.clipped, channels, 1), stride=2) + self.level[channels // 3]
-        return State((inputs, fine.addcmul(hints, level).contiguous(memory_format=torch.channels_last)))
+        ends = ((inner == 1).to(inner.dtype) - (inner == 0).to(inner.dtype)) * level
+        hints = F.pad(self._mixed(self.clipped, channels, 1), (2, 2, 2, 2))
+        # One convolution of stride 2, done on 2 x 2 cells, which is several times faster with so few channels.
+        cells = F.pixel_unshuffle(F.pad(torch.cat([inner, ends], 1), (2, 2, 2, 2), mode="replicate"), 2)
+        fine = F.conv2d(
+            cells.contiguous(memory_format=torch.channels_last), F.pixel_unshuffle(torch.cat([kernels, hints], 1), 2)
+        )
+        return State((inputs, fine.add_(self.level[channels // 3] * level)))
 
     def step(self, t: int, state: State) -> State:
         noisy, *maps = state.rows

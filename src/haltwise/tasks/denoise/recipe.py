@@ -39,9 +39,10 @@ MIN_PHOTOS, MAX_TUNING, MAX_CALIBRATION = 3, 200, 400
 CROP = 640
 #: The policy learns from one tile for each batch of training, up to this many. About this many pixels are timed.
 POLICY_TILES, TIMED_PIXELS = 2000, 3_000_000
-#: What running every block costs, in units of the tolerance. A policy is learned at each.
-PRICES = (2.0, 4.0, 8.0)
-TRAINING_BETA = 0.1
+#: What running every block costs, in units of the tolerance; and the share of the tiles that an exit must take to be
+#: kept, since asking there costs a tenth of a block. A policy is learned for each pair.
+FAMILIES = ((3.0, 0.1), (5.0, 0.02), (5.0, 0.1), (5.0, 0.2))
+TRAINING_PRICE, TRAINING_BETA = 4.0, 0.1
 
 
 def fit_denoiser(
@@ -104,8 +105,11 @@ def fit_denoiser(
 
 
 def stop_rules(trace: Trace, tolerance: float, steps: int, seed: int) -> list[list[Rule]]:
-    """For each of the `PRICES`, a policy at rising boldness."""
-    return [learn_to_stop(trace, price * tolerance, price * tolerance / 20, steps, seed) for price in PRICES]
+    """For each of the `FAMILIES`, a policy at rising boldness."""
+    trace = replace(trace, losses=trace.losses.clamp(max=2))  # Or a few flat drawings would outweigh all photos.
+    return [
+        learn_to_stop(trace, price * tolerance, price * tolerance / 10, steps, seed, rare) for price, rare in FAMILIES
+    ]
 
 
 def set_up_race(denoiser: Denoiser, images: Iterator[Tensor], batch_size: int) -> Race:
@@ -132,7 +136,7 @@ def _trained(
     train_network(network, patches, recipe, folder, DeepSupervision([1.5 * cost for cost in network.costs[:-1]]))
     if options.train != "oracle":
         return network, network
-    tuned, prior = copy.deepcopy(network), cost_prior(network.costs, PRICES[1] * options.tolerance, TRAINING_BETA)
+    tuned, prior = copy.deepcopy(network), cost_prior(network.costs, TRAINING_PRICE * options.tolerance, TRAINING_BETA)
     gentle = replace(recipe, lr=recipe.lr / 4, seed=options.seed + 1)
     train_network(tuned, patches, gentle, folder and folder / "oracle", Oracle(TRAINING_BETA, prior))
     return network, tuned
