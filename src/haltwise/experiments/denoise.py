@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import StepLR
+from torch.optim.swa_utils import update_bn
 from torch.utils._pytree import tree_map
 
 from haltwise.core.running import Policy
@@ -78,11 +79,11 @@ PRESETS = {
     "cpu": Preset(
         brisk(10_000, FROM_SCRATCH),
         (16, 20),
-        40,
+        32,
         64,
-        brisk(2000, 0.02, 6),
-        brisk(300, 0.01, 6),
-        (brisk(400, 0.005, 6), brisk(150, 0.01, 6), brisk(60, 0.001, 6)),
+        brisk(2000, 0.02, 10),
+        brisk(300, 0.01, 10),
+        (brisk(400, 0.005, 10), brisk(150, 0.01, 6), brisk(60, 0.001, 6)),
     ),
     # Fifty epochs of 403,200 patches, and a hundred of 320 images.
     "paper": Preset(
@@ -155,6 +156,8 @@ class _Lab:
             train(network, MeanOverExits(), preset.heads, "heads", 1)
         train(plain, FinalOnly(), preset.stages[0], "plain-on", 2)
         train(network, Oracle(BETA, entropy=not self.as_published), preset.stages[0], "one", 2)
+        for model in (plain, network):
+            self._settle(model, patches)
         whole = [(Noisy.of(noisy), clean) for noisy, clean in self.validation]
         best = int(self._trace(network, whole).losses.log().mean(0).argmin())
         rows = {"dncnn": self._whole(plain, Fixed()), "dncnn-stop-fixed": self._whole(Subset(network, [best]), Fixed())}
@@ -170,10 +173,17 @@ class _Lab:
         pruned, _ = prune(network.eval(), self._trace(network, draws), 1e-6)
         policy = LearnedPolicy(convolutional_scorer(self.preset.shape[0])).to(self.device)
         train_policy(pruned, policy, BestExit(BETA), error, _draws(crops, second), second, folder=folder / "two")
-        rows = {"dncnn-stop": self._whole(pruned, policy)}
+        rows = {"dncnn-stop": self._whole(pruned, policy) | {"exits": pruned.exits}}
         settings: dict[str, Any] = {"detach_features": True, "folder": folder / "three"}
         train_jointly(pruned, policy, _third_stage, error, _draws(crops, third), replace(third, seed=1), **settings)
+        self._settle(pruned, crops)
         return rows | {"dncnn-stop-tuned": self._whole(pruned, policy)}
+
+    def _settle(self, model: DnCNN | Subset, patches: Patches) -> None:
+        """Running batch statistics remember only the last few batches, whose mix of sigmas is a matter of chance."""
+        reseed("statistics")
+        batches = (patches.draw(self.preset.plain.batch_size)[0] for _ in range(len(self.training) // 4))
+        update_bn(([Noisy(*(part.to(self.device) for part in noisy))] for noisy in batches), model)
 
     def _trace(self, network: DnCNN, batches: list[tuple[Noisy, Tensor]]) -> Trace:
         plain = DnCNN(*self.preset.shape).to(self.device)  # Its features are small enough to keep.
