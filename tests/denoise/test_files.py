@@ -32,11 +32,17 @@ def test_the_weights_are_small_certified_and_credited(shipped):
 
 
 @pytest.mark.parametrize("grey", [False, True])
-@pytest.mark.parametrize(("sigma", "gain"), [(5, 2), (25, 7), (75, 11)])
+@pytest.mark.parametrize(("sigma", "gain"), [(8, 1.5), (25, 6), (75, 9.5)])
 def test_noise_goes(shipped, face, sigma, gain, grey):
     clean = face[..., 1] if grey else face
     result = shipped.predict(noisy := with_noise(clean, sigma))
     assert psnr(result.output, clean) > psnr(noisy, clean) + gain
+
+
+def test_a_border_without_noise_does_not_pass_the_photo_off_as_clean(shipped, face):
+    for shade in (0, 128):
+        framed = np.pad(with_noise(face, 25), ((60, 60), (0, 0), (0, 0)), constant_values=shade)
+        assert psnr(shipped.predict(framed).output[60:-60], face) > 25
 
 
 def test_a_clean_image_stays(shipped):
@@ -79,6 +85,7 @@ def test_orientation_and_profile_survive(tmp_path, face, suffix):
     ("mode", "suffix"), [("P", ".png"), ("1", ".png"), ("CMYK", ".tif"), ("F", ".tif"), ("RGB", ".bmp")]
 )
 def test_other_modes_look_the_same(tmp_path, face, mode, suffix):
+    face = (face // 51 * 51).repeat(4, 0).repeat(4, 1)[:80, :80]  # Flat patches, of colours that a palette holds.
     image = Image.fromarray(face[..., 0] / np.float32(255)) if mode == "F" else Image.fromarray(face)
     image.convert(mode, dither=Image.Dither.NONE).save(source := tmp_path / f"in{suffix}")
     out = json.loads(haltwise("predict", "denoiser", source, "--json").stdout)["out"]

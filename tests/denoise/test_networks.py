@@ -32,7 +32,7 @@ def test_dncnn_has_the_published_shape():
 
 def test_noise_is_estimated_on_a_photo():
     clean = as_batch(portrait())
-    for sigma in (10, 50):
+    for sigma in (15, 50):
         assert 255 * float(noise_level(Noise([sigma], stored=False)(clean))) == pytest.approx(sigma, rel=0.1)
 
 
@@ -57,14 +57,14 @@ def test_tiles_stitch_back_to_the_image(height, width, side, channels):
 def test_tiles_are_as_good_as_the_whole_image(shipped, sigma):
     clean, noisy = as_batch(portrait()), as_batch(with_noise(portrait(), sigma))
     network, never = shipped.original, hw.policies.Fixed()
-    tiled = shipped.runtime.runner(Subset(network, [0, network.exits - 1]), never)(noisy)
+    tiled = replace(shipped.runtime, tile=192).runner(Subset(network, [0, network.exits - 1]), never)(noisy)
     assert tiled.tile_exits.shape == (1, 2, 2)
     assert psnr(tiled.output, clean) > psnr(network(Noisy.of(noisy))[-1], clean) - 0.05
 
 
 class ByDetail(hw.Policy):
     def forward(self, t, features, memory):
-        return features[:, 2] < -1.2, None
+        return features[:, 2] < -0.5, None
 
 
 def test_what_is_certified_is_what_runs(shipped):

@@ -20,6 +20,8 @@ class Network(Staged):
     def __init__(self, exits: int, width: int, colour: bool) -> None:
         super().__init__(exits)
         self.width, self.colour, self.features = width, colour, width + 5
+        #: Whether its runtime leaves images that look clean alone. That judgement holds for white noise only.
+        self.spares_clean = False
 
     def observe(self, t: int, state: State, output: Tensor) -> Tensor:
         """The noise level and, over it, the sizes of what was removed, of the detail left and of each feature."""

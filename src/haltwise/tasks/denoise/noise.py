@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 #: Dense where small steps matter, with clean images among them.
@@ -14,6 +15,8 @@ ANY_SIGMA = (0, 0, 2, 3, 4, 5, 6, 8, 10, 12, 15, 18, 21, 25, 28, 32, 36, 40, 45,
 INVISIBLE = 1e-5
 #: The level of a large photo is estimated on bands of this many lines, and at most this many pixels in all.
 BAND, ENOUGH = 64, 2**21
+#: A photo whose calm blocks of this side have no more than `GRAIN` is clean, and changes by `UNSEEN`, or 46 dB.
+BLOCK, GRAIN, UNSEEN = 15, 2.8 / 255, 1.25 / 255
 
 
 class Noisy(NamedTuple):
@@ -47,9 +50,30 @@ def noise_level(images: Tensor) -> Tensor:
     """About the standard deviation (rows, 1, 1, 1) of white noise, from third differences, which photos hardly have."""
     if min(images.shape[2:]) < 4:
         return images.new_zeros(len(images), 1, 1, 1)
-    bands = [band for band in images.split(BAND, 2) if band.shape[2] >= 4][:: -(-images[0].numel() // ENOUGH)]
-    sizes = torch.cat([band.diff(3, 2).diff(3, 3).abs() for band in bands], 2)
-    return sizes.mean((1, 2, 3), keepdim=True) * math.sqrt(math.pi / 2) / 20
+    return torch.cat([_roughness(band) for band in _bands(images)], 2).mean((1, 2, 3), keepdim=True)
+
+
+def greatest_change(images: Tensor) -> Tensor:
+    """The root mean square (rows, 1, 1, 1) by which images may change: next to nothing, if they look clean.
+
+    Noise is everywhere and texture is not, so this goes by the calmest quarter of an image's blocks. Flat and clipped
+    ones say nothing of the noise, and do not count.
+    """
+    blocks = [images.new_full((len(images), 1), torch.nan)]
+    for band in (band for band in _bands(images) if min(band.shape[2:]) >= BLOCK + 3):
+        rough = F.avg_pool2d(_roughness(band).mean(1, keepdim=True), BLOCK)
+        clipped = F.avg_pool2d(((band == 0) | (band == 1))[:, :, 3:, 3:].to(band.dtype).mean(1, keepdim=True), BLOCK)
+        blocks.append(rough.masked_fill((rough < 0.1 / 255) | (clipped > 0.1), torch.nan).flatten(1))
+    calm = torch.cat(blocks, 1).nanquantile(0.25, dim=1).nan_to_num(torch.inf)
+    return (UNSEEN + 4 * (calm - GRAIN).relu()).view(-1, 1, 1, 1)
+
+
+def _bands(images: Tensor) -> list[Tensor]:
+    return [band for band in images.split(BAND, 2) if band.shape[2] >= 4][:: -(-images[0].numel() // ENOUGH)]
+
+
+def _roughness(images: Tensor) -> Tensor:
+    return images.diff(3, 2).diff(3, 3).abs_().mul_(math.sqrt(math.pi / 2) / 20)
 
 
 def error(output: Tensor, clean: Tensor) -> Tensor:

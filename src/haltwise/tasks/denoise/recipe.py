@@ -52,21 +52,10 @@ def fit_denoiser(
     budget, noise = options.budget(), Noise(sigmas(options.sigma) or ANY_SIGMA)
     training, tuning, held = set_aside(data, unseen, budget)
     log.info("%d photos to train on, %d to tune and %d to calibrate.", len(training), len(tuning), len(held))
-    runtime = Tiled(team.device, tile=options.tile)
+    runtime, start.spares_clean = Tiled(team.device, tile=options.tile), not training.noisy
     network, exiting = _trained(start.to(team.device), rate, training, noise, options, team)
 
-    def pairs(examples: Examples, role: str, count: int = 0, side: int = CROP) -> Iterator[Pair]:
-        """`count` pairs, or one of each photo, with the same crops and noise at every call."""
-        for index, repeats in Counter(k % len(examples) for k in range(count or len(examples))).items():
-            pixels = examples.pixels(index)
-            for repeat in range(repeats):
-                with generators_restored(torch.device("cpu")):
-                    reseed(options.seed, role, index, repeat)
-                    noisy, clean = noised(pixels, noise, side)
-                    if not examples.noisy and torch.rand(()) < 0.25:
-                        noisy = noise(clean := grey(clean))
-                yield noisy.to(team.device), clean.to(team.device)
-
+    pairs = partial(draw_pairs, noise, options.seed, team.device)
     tuned_on = partial(pairs, tuning, "tuning", max(len(tuning), min(options.batches, 40)))
     if _mean_error(start, runtime, tuned_on()) < _mean_error(network, runtime, tuned_on()):
         warn("Training did not improve on the weights that it started from, so those are kept. Try more --epochs.")
@@ -102,6 +91,21 @@ def fit_denoiser(
     trial = partial(outcomes, exiting, network, last, pairs(held, "calibration"), runtime)
     race = partial(set_up_race, draft, (noisy for noisy, _ in pairs(held, "calibration")), options.batch_size)
     return certify_and_time(draft, budget, trial, race, team)
+
+
+def draw_pairs(
+    noise: Noise, seed: int, device: torch.device, examples: Examples, role: str, count: int = 0, side: int = CROP
+) -> Iterator[Pair]:
+    """`count` pairs, or one of each photo, with the same crops and noise at every call."""
+    for index, repeats in Counter(k % len(examples) for k in range(count or len(examples))).items():
+        pixels = examples.pixels(index)
+        for repeat in range(repeats):
+            with generators_restored(torch.device("cpu")):
+                reseed(seed, role, index, repeat)
+                noisy, clean = noised(pixels, noise, side)
+                if not examples.noisy and torch.rand(()) < 0.25:
+                    noisy = noise(clean := grey(clean))
+            yield noisy.to(device), clean.to(device)
 
 
 def stop_rules(trace: Trace, tolerance: float, steps: int, seed: int) -> list[list[Rule]]:

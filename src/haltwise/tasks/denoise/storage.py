@@ -23,6 +23,7 @@ def save(denoiser: Denoiser, folder: Path) -> None:
         "network": "dncnn" if isinstance(network, DnCNN) else "denoiser",
         "width": network.width,
         "depth": network.exits + isinstance(network, DnCNN),
+        "spares_clean": network.spares_clean,
         "tile": denoiser.runtime.tile,
         "sigmas": denoiser.sigmas,
         "runtime": denoiser.runtime.name,
@@ -42,6 +43,7 @@ def restore(saved: folders.Saved, device: torch.device) -> Denoiser:
     def network(part: str) -> Network:
         made: Network = NETWORKS[settings["network"]](settings["width"], settings["depth"])
         made.load_state_dict(saved.part(part))
+        made.spares_clean = settings["spares_clean"]
         return made.eval().requires_grad_(False).to(device)
 
     try:

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from haltwise.core.progress import track
 from haltwise.core.running import Policy, Result
 from haltwise.core.staged import Subset
 from haltwise.deploy.runtimes import Runner, Torch
-from haltwise.tasks.denoise.noise import Noisy, noise_level
+from haltwise.tasks.denoise.network import Network
+from haltwise.tasks.denoise.noise import Noisy, greatest_change, noise_level
 
 #: Neighbours share at least twice this many pixels, across which one fades into the other.
 HALO = 6
@@ -40,10 +42,11 @@ class Tiles:
     Unless the network takes `colour` and there are three channels, each channel is a grey image of its own.
     """
 
-    def __init__(self, images: Tensor, side: int, colour: bool) -> None:
+    def __init__(self, images: Tensor, side: int, colour: bool, spares_clean: bool = False) -> None:
         self.shape, self.as_colour = images.shape, colour and images.shape[1] == 3
         self.planes = self._planes(images)
         self.level = noise_level(self.planes)
+        self.limit = greatest_change(self.planes) if spares_clean else None
         self.down, self.across = (_spans(size, side, images) for size in images.shape[2:])
         self.places = list(product(range(len(self.planes)), self.down, self.across))
 
@@ -61,6 +64,10 @@ class Tiles:
         planes = torch.zeros_like(self.planes)
         for output, (row, (down, vertical), (across, horizontal)) in zip(outputs, self.places, strict=True):
             planes[row, :, down, across].addcmul_(output, vertical[:, None] * horizontal)
+        if self.limit is not None:
+            change = planes.sub_(self.planes)
+            size = vector_norm(change, dim=(1, 2, 3), keepdim=True) / change[0].numel() ** 0.5
+            change.mul_((self.limit / size).clamp(max=1)).add_(self.planes)
         return planes.reshape(self.shape)
 
     def errors(self, outputs: Tensor, clean: Tensor) -> Tensor:
@@ -76,7 +83,7 @@ class Tiles:
 
 def _spans(size: int, side: int, like: Tensor) -> list[tuple[slice, Tensor]]:
     """Along one axis, each tile's place and its weights. At every pixel the weights sum to 1."""
-    count = max(-(-(size - 2 * HALO) // (side - 2 * HALO)), 1)
+    count = 1 if size <= side else -(-(size - 2 * HALO) // (side - side % 4 - 2 * HALO))
     length = min(-(-(size + 2 * HALO * (count - 1)) // (4 * count)) * 4, size)
     places = [slice(start := k * (size - length) // max(count - 1, 1), start + length) for k in range(count)]
     rising = torch.arange(0.5, length, dtype=like.dtype, device=like.device)
@@ -98,12 +105,12 @@ class Tiled(Torch):
 
     def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> Runner:
         network: Any = model.model
-        return partial(_denoise, super().runner(model, policy), self.side(model.exits), network.colour)
+        return partial(_denoise, super().runner(model, policy), self.side(model.exits), network)
 
 
 @torch.no_grad()
-def _denoise(run: Runner, side: int, colour: bool, images: Tensor) -> Denoised:
-    tiles, exits, costs = Tiles(images, side, colour), [], []
+def _denoise(run: Runner, side: int, network: Network, images: Tensor) -> Denoised:
+    tiles, exits, costs = Tiles(images, side, network.colour, network.spares_clean), [], []
 
     def outputs() -> Iterator[Tensor]:
         for result in map(run, tiles.batches()):

@@ -25,7 +25,7 @@ class Unrolled:
 
     @torch.no_grad()
     def __init__(self, network: Network, pair: Pair, side: int) -> None:
-        self.tiles, self.clean = Tiles(pair[0], side, network.colour), pair[1]
+        self.tiles, self.clean = Tiles(pair[0], side, network.colour, network.spares_clean), pair[1]
         readings = list(zip(*(unroll(network, batch) for batch in self.tiles.batches()), strict=True))
         self.outputs = torch.stack([torch.cat([output for output, _ in parts]) for parts in readings])
         errors = torch.stack([self.tiles.errors(outputs, self.clean) for outputs in self.outputs], 1)
