@@ -52,9 +52,8 @@ def dead_leaves(colours):
 
 def main(debian, flower_photos, out):
     random.seed(0)
-    flowers = random.sample(every := sorted(flower_photos.glob("*/*.jpg")), FLOWERS + CALIBRATION)
-    parts = {"train": flowers[:FLOWERS], "calibration": flowers[FLOWERS:], "certification": {*every} - {*flowers}}
-    for part, photos in parts.items():
+    flowers = random.sample(sorted(flower_photos.glob("*/*.jpg")), FLOWERS + CALIBRATION)
+    for part, photos in (("train", flowers[:FLOWERS]), ("calibration", flowers[FLOWERS:])):
         (out / part).mkdir(parents=True)
         for photo in photos:
             shutil.copy(photo, out / part)

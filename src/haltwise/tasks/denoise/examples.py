@@ -17,7 +17,7 @@ from haltwise.data.images import list_images, visible
 from haltwise.data.photos import WHITE, Photo, to_unit
 from haltwise.data.samples import Samples
 from haltwise.data.splits import locate
-from haltwise.tasks.denoise.noise import Noise, Noisy, noise_level
+from haltwise.tasks.denoise.noise import Noise, Noisy, contrast, noise_level
 
 #: Noisy images with their noise level; then the clean ones, and the true size of each row's noise.
 Batch = tuple[Noisy, tuple[Tensor, Tensor]]
@@ -184,7 +184,7 @@ class Patches:
     def draw(self, rows: int, colour: bool = False) -> Batch:
         chosen = (self.coloured if colour else self.areas).multinomial(rows, replacement=True).tolist()
         noisy, clean, level = map(torch.cat, zip(*(self._patch(self.pieces[i], colour) for i in chosen), strict=True))
-        return Noisy(noisy, level), (clean, (noisy - clean).square().mean((1, 2, 3)).sqrt())
+        return Noisy(noisy, level, contrast(noisy)), (clean, (noisy - clean).square().mean((1, 2, 3)).sqrt())
 
     def _patch(self, piece: list[Tensor], colour: bool) -> tuple[Tensor, Tensor, Tensor]:
         noise = self.noise.at_one_level()

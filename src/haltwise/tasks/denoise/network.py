@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from haltwise.core.staged import Staged, State
-from haltwise.tasks.denoise.noise import Noisy
+from haltwise.tasks.denoise.noise import LEAST, Noisy, contrast
 
 #: An orthonormal basis of brightness and two colour differences, in which white noise stays white.
 OPPONENT = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
-LEAST, LEAK = 1e-4, 0.05
+LEAK = 0.05
 
 
 class Network(Staged):
@@ -19,17 +19,22 @@ class Network(Staged):
 
     def __init__(self, exits: int, width: int, colour: bool) -> None:
         super().__init__(exits)
-        self.width, self.colour, self.features = width, colour, width + 5
+        self.width, self.colour, self.features = width, colour, width + 6
         #: Whether its runtime leaves images that look clean alone. That judgement holds for white noise only.
         self.spares_clean = False
 
     def observe(self, t: int, state: State, output: Tensor) -> Tensor:
-        """The noise level and, over it, the sizes of what was removed, of the detail left and of each feature."""
-        (images, level), hidden, *_ = state.rows
+        """The noise level and, over it, the sizes of what was removed, of the detail left and of each feature.
+
+        Then the tile's contrast over its photo's, which tells a sky beside foliage from a photo that is all sky.
+        """
+        (images, level, whole), hidden, *_ = state.rows
         level, slopes = level.flatten(1) + LEAST, output[:, :, ::2].diff(dim=3)
         sizes = [part.abs().mean((1, 2, 3)).nan_to_num(0) for part in (images - output, slopes, slopes.diff(dim=3))]
         relative = (torch.cat([torch.stack(sizes, 1), hidden.abs().mean((2, 3))], 1) + LEAST) / level
-        return torch.cat([level, relative, torch.full_like(level, images.shape[1])], 1).log()
+        return torch.cat(
+            [level, relative, (contrast(images) / whole).flatten(1), torch.full_like(level, images.shape[1])], 1
+        ).log()
 
 
 class TwoScales(Network):
@@ -50,7 +55,7 @@ class TwoScales(Network):
         self.heads = nn.ParameterList(torch.randn(12, width, 3, 3) / 100 for _ in range(depth))
 
     def start(self, inputs: Noisy) -> State:
-        (images, level), channels = inputs, inputs.images.shape[1]
+        (images, level, _), channels = inputs, inputs.images.shape[1]
         # Repeating the last line would turn its noise into stripes, which look like part of the picture.
         mode = "reflect" if min(images.shape[2:]) > 3 else "replicate"
         inner = F.pad(images, (0, -images.shape[3] % 4, 0, -images.shape[2] % 4), mode=mode)
@@ -71,7 +76,7 @@ class TwoScales(Network):
         return State((noisy, *self.blocks[t](*maps)))
 
     def read(self, t: int, state: State) -> Tensor:
-        (images, _), fine, _ = state.rows
+        (images, *_), fine, _ = state.rows
         _, channels, height, width = images.shape
         kernels = self._mixed(self.heads[t].unflatten(0, (3, 4)), channels, 0).flatten(0, 1)
         clean: Tensor = images - F.pixel_shuffle(F.conv2d(fine, kernels, padding=1), 2)[:, :, :height, :width]

@@ -13,6 +13,8 @@ from torch import Tensor
 ANY_SIGMA = (0, 0, 2, 3, 4, 5, 6, 8, 10, 12, 15, 18, 21, 25, 28, 32, 36, 40, 45, 50, 55, 60, 65, 70, 75)
 #: The squared error at 50 dB. Errors below it are invisible, and count as equal.
 INVISIBLE = 1e-5
+#: Added to a size whose logarithm is taken.
+LEAST = 1e-4
 #: The level of a large photo is estimated on bands of this many lines, and at most this many pixels in all.
 BAND, ENOUGH = 64, 2**21
 #: A photo whose calm blocks of this side have no more than `GRAIN` is clean, and changes by `UNSEEN`, or 46 dB.
@@ -20,14 +22,18 @@ BLOCK, GRAIN, UNSEEN = 15, 2.8 / 255, 1.25 / 255
 
 
 class Noisy(NamedTuple):
-    """What a network takes: `images`, and the `level` (rows, 1, 1, 1) of the noise in the photos they are from."""
+    """What a network takes: `images`, with the noise `level` and the `contrast` of the photos that they are from.
+
+    Both are (rows, 1, 1, 1). Only a policy reads the contrast.
+    """
 
     images: Tensor
     level: Tensor
+    contrast: Tensor
 
     @classmethod
     def of(cls, images: Tensor) -> "Noisy":
-        return cls(images, noise_level(images))
+        return cls(images, noise_level(images), contrast(images))
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,12 @@ def noise_level(images: Tensor) -> Tensor:
     if min(images.shape[2:]) < 4:
         return images.new_zeros(len(images), 1, 1, 1)
     return torch.cat([_roughness(band) for band in _bands(images)], 2).mean((1, 2, 3), keepdim=True)
+
+
+def contrast(images: Tensor) -> Tensor:
+    """The mean step (rows, 1, 1, 1) between neighbouring cells of 4 x 4 pixels, in which noise has mostly cancelled."""
+    cells = F.avg_pool2d(images, 4) if min(images.shape[2:]) >= 4 else images
+    return cells.diff(dim=3).abs().mean((1, 2, 3), keepdim=True).nan_to_num(0) + LEAST
 
 
 def greatest_change(images: Tensor) -> Tensor:

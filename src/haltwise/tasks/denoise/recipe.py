@@ -11,7 +11,6 @@ from torch import Tensor
 
 from haltwise.core.errors import HaltwiseError, warn
 from haltwise.core.progress import log
-from haltwise.core.staged import Subset
 from haltwise.core.trace import Trace
 from haltwise.deploy.choosing import Race, certify_and_time
 from haltwise.deploy.folder import fingerprint, work_folder
@@ -19,11 +18,10 @@ from haltwise.deploy.plan import Plan
 from haltwise.stopping.certificate import Budget
 from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.ranking import Rule, best_truncation, rank
-from haltwise.stopping.rules import Fixed
 from haltwise.tasks.denoise.denoiser import Denoiser
 from haltwise.tasks.denoise.examples import Examples, Patches, grey, noised
 from haltwise.tasks.denoise.network import Network
-from haltwise.tasks.denoise.noise import ANY_SIGMA, Noise, decibels, error
+from haltwise.tasks.denoise.noise import ANY_SIGMA, Noise, decibels
 from haltwise.tasks.denoise.options import Options, sigmas
 from haltwise.tasks.denoise.tiles import Tiled, Tiles
 from haltwise.tasks.denoise.tracing import Pair, Unrolled, outcomes, tile_gaps
@@ -37,8 +35,10 @@ from haltwise.training.team import Team
 MIN_PHOTOS, MAX_TUNING, MAX_CALIBRATION = 3, 200, 400
 #: A photo tunes and calibrates by a random square of at most this side.
 CROP = 640
-#: The policy learns from one tile for each batch of training, up to this many. About this many pixels are timed.
-POLICY_TILES, TIMED_PIXELS = 2000, 3_000_000
+#: The policy learns from one photo for each batch of training, up to this many. Its tiles are small, so that even a
+#: small photo has several, and it learns what a tile is worth beside the others.
+POLICY_PHOTOS, POLICY_TILE = 1200, 88
+TIMED_PIXELS = 3_000_000
 #: What running every block costs, in units of the tolerance; and the share of the tiles that an exit must take to be
 #: kept, since asking there costs a tenth of a block. A policy is learned for each pair.
 FAMILIES = ((3.0, 0.1), (5.0, 0.02), (5.0, 0.1), (5.0, 0.2))
@@ -63,8 +63,8 @@ def fit_denoiser(
     plain = tile_gaps(network, network, network.exits - 1, tuned_on(), options.tile)
     last = int(plain.losses.mean(0).argmin())
     trace = tile_gaps(exiting, network, last, tuned_on(), options.tile)
-    drawn = pairs(training, "policy", min(options.batches, POLICY_TILES), options.tile)
-    lessons = tile_gaps(exiting, network, last, drawn, options.tile)
+    drawn = pairs(training, "policy", min(options.batches, POLICY_PHOTOS), 3 * POLICY_TILE)
+    lessons = tile_gaps(exiting, network, last, drawn, POLICY_TILE)
     families = stop_rules(lessons, options.tolerance, min(options.batches, 400), options.seed)
 
     first = next(tuned_on())
@@ -147,8 +147,9 @@ def _trained(
 
 
 def _mean_error(network: Network, runtime: Tiled, pairs: Iterator[Pair]) -> Tensor:
-    runner = runtime.runner(Subset(network.eval(), [network.exits - 1]), Fixed())
-    return torch.cat([decibels(error(runner(noisy).output, clean)) for noisy, clean in pairs]).mean()
+    """In dB, over the photos and over the exits, of which the deeper count more, as in training."""
+    errors = torch.stack([Unrolled(network.eval(), pair, runtime.tile).trace.losses.mean(0) for pair in pairs])
+    return decibels(errors).mean(0) @ torch.tensor(network.costs)
 
 
 def set_aside(data: Examples, unseen: Examples | None, budget: Budget) -> tuple[Examples, Examples, Examples]:

@@ -15,7 +15,7 @@ from haltwise.core.running import Policy, Result
 from haltwise.core.staged import Subset
 from haltwise.deploy.runtimes import Runner, Torch
 from haltwise.tasks.denoise.network import Network
-from haltwise.tasks.denoise.noise import Noisy, greatest_change, noise_level
+from haltwise.tasks.denoise.noise import Noisy, greatest_change
 
 #: Neighbours share at least twice this many pixels, across which one fades into the other.
 HALO = 6
@@ -45,7 +45,7 @@ class Tiles:
     def __init__(self, images: Tensor, side: int, colour: bool, spares_clean: bool = False) -> None:
         self.shape, self.as_colour = images.shape, colour and images.shape[1] == 3
         self.planes = self._planes(images)
-        self.level = noise_level(self.planes)
+        _, self.level, self.contrast = Noisy.of(self.planes)
         self.limit = greatest_change(self.planes) if spares_clean else None
         self.down, self.across = (_spans(size, side, images) for size in images.shape[2:])
         self.places = list(product(range(len(self.planes)), self.down, self.across))
@@ -57,7 +57,8 @@ class Tiles:
         for start in track(starts, "Denoising") if len(starts) > 30 else starts:
             places = self.places[start : start + size]
             tiles = torch.stack([self.planes[row, :, down, across] for row, (down, _), (across, _) in places])
-            yield Noisy(tiles, self.level[[row for row, _, _ in places]])
+            rows = [row for row, _, _ in places]
+            yield Noisy(tiles, self.level[rows], self.contrast[rows])
 
     def stitch(self, outputs: Iterable[Tensor]) -> Tensor:
         """The images, from an output (channels, height, width) for each tile."""
