@@ -5,6 +5,7 @@ python tools/train_denoiser.py PHOTOS OUT, where gather_photos.py made PHOTOS.
 
 import logging
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from haltwise.tasks.denoise.examples import Patches, read_examples
@@ -18,6 +19,12 @@ from haltwise.training.seeding import reseed
 from haltwise.training.team import Team
 
 
+def with_caveat(fitted):
+    caveat = "These calibration photos also served in working out the recipe, which lowers the confidence."
+    certificate = replace(fitted.certificate, caveats=(*fitted.certificate.caveats, caveat))
+    return replace(fitted, plan=replace(fitted.plan, certificate=certificate))
+
+
 def main(photos, out):
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     reseed(0)
@@ -26,7 +33,7 @@ def main(photos, out):
     patches = Patches(set_aside(data, unseen, options.budget())[0], Noise(), PATCH)
     train_network(network, patches, brisk(12_000, FROM_SCRATCH), photos / "pretraining")
     fitted = fit_denoiser(network, FINE_TUNING, data, unseen, options, Team.join())
-    fitted.save(out)
+    with_caveat(fitted).save(out)
     print(fitted.verdict, fitted.plan.speedup, fitted.plan.exit_shares, fitted.certificate)
 
 
