@@ -100,7 +100,10 @@ def joined(paths: list[Path]) -> Path | Shards:
     if len({(path.parent, re.sub(r"\d+(-of-\d+.*)?", "", path.name)) for path in paths}) > 1 or (
         paths[0].suffix not in arrow.EXTENSIONS
     ):
-        raise HaltwiseError(f"Expected one table, but found {', '.join(map(str, paths[:6]))}. Pass one of them.")
+        found = ", ".join(f"{path.parent.name}/{path.name}" for path in paths[:6])
+        raise HaltwiseError(
+            f"Expected one table, but found {found}. Pass one of them, unpacked if it is in an archive."
+        )
     return Shards(tuple(paths))
 
 

@@ -48,6 +48,10 @@ class Noise:
         noisy = clean + sigmas / 255 * torch.randn_like(clean)
         return noisy.mul_(255).round_().clamp_(0, 255).div_(255) if self.stored else noisy
 
+    @property
+    def span(self) -> str:
+        return " to ".join(f"{sigma:g}" for sigma in sorted({min(self.sigmas), max(self.sigmas)}))
+
     def at_one_level(self) -> "Noise":
         return Noise([self.sigmas[int(torch.randint(len(self.sigmas), ()))]], self.stored)
 

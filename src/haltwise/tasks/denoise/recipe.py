@@ -72,8 +72,7 @@ def fit_denoiser(
     blank = LearnedPolicy.for_trace(Unrolled(network, first, options.tile).trace).using("cumulative")
     prices = team.agree(runtime.prices(network, [batch], len(batch.images), [blank]))
     ladder = rank(trace, prices, budget, len(held), prices.fixed(last), families)
-    simulated = f"The noise was simulated: white, at sigma {min(noise.sigmas):g} to {max(noise.sigmas):g}."
-    simulated += " A quarter of the photos were made grey."
+    simulated = f"The noise was simulated: white, at sigma {noise.span}. A quarter of the photos were made grey."
     cropped = f"A photo of more than {CROP} pixels a side counts by one random part of that size."
     plan = Plan(
         None,

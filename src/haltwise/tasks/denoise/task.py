@@ -48,7 +48,7 @@ def evaluate(
     examples, noise = read_examples(data), Noise(sigmas(sigma) or denoiser.sigmas)
     _refuse_idle_sigma(sigma, examples)
     if not examples.noisy:
-        log.info("Simulating noise, at sigma %g to %g.", min(noise.sigmas), max(noise.sigmas))
+        log.info("Simulating noise, at sigma %s.", noise.span)
 
     def pairs(side: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         for index in range(len(examples)):
