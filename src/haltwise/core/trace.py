@@ -57,6 +57,11 @@ class Trace:
         """The trace of the same model with only the exits `kept`."""
         return Trace(self.losses[:, list(kept)], [self.features[t] for t in kept], self.costs[list(kept)])
 
+    def against(self, reference: "Trace", last: int) -> "Trace":
+        """This trace up to exit `last`, with losses counted from those of `reference` there, and costs over its own."""
+        trace = self.subset(range(last + 1))
+        return Trace(trace.losses - reference.losses[:, last, None], trace.features, trace.costs / trace.costs[-1])
+
     @torch.no_grad()
     def replay(self, policy: Policy) -> Tensor:
         """The exit (samples,) at which `run` would stop each sample."""

@@ -150,6 +150,15 @@ def read(folder: Path) -> Saved:
     return Saved(settings, load_file(payload / WEIGHTS), payload)
 
 
+@contextmanager
+def loading_into(noun: str) -> Iterator[None]:
+    """Turn torch's complaint about missing or misshapen weights into one for the user."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise HaltwiseError(f"The saved weights do not fit the {noun}: {' '.join(str(error).split())[:400]}") from error
+
+
 def sealed(manifest: Mapping[str, Any]) -> dict[str, Any]:
     """`manifest` with the digest of its own content. Spacing and line endings, which tools change, do not count."""
     content = {key: value for key, value in manifest.items() if key != "digest"}

@@ -5,6 +5,8 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
+
 from haltwise.core.errors import HaltwiseError, suggest
 
 
@@ -46,3 +48,12 @@ class SharedOptions:
         if not (isinstance(value, kind) and abs(getattr(self, name)) < 2**32):
             number = "a whole number below 2^32" if kind is Integral else "a number"
             raise HaltwiseError(f"Expected {number} for {name}, but got {value!r}.")
+
+
+def as_numbers(value: Any) -> list[float]:
+    """One number or several, as a list. It is empty for anything else."""
+    try:
+        numbers: list[float] = torch.as_tensor(value, dtype=torch.float64).flatten().tolist()
+    except (TypeError, ValueError, RuntimeError):
+        return []
+    return numbers

@@ -61,6 +61,10 @@ class Prices:
     def fixed(self, exit: int) -> float:
         return float(self.stages[: exit + 1, -1].sum() + self.heads[exit, -1])
 
+    def shares(self, reference: int) -> list[float]:
+        """The time to reach each exit, as a share of the `reference` exit's, and at most all of it."""
+        return [min(self.fixed(exit) / self.fixed(reference), 1.0) for exit in range(len(self.stages))]
+
     def seconds(self, kept: Sequence[int], policy: type[Policy], reaching: Floats) -> Floats:
         """The mean time of a batch, when the shares `reaching` (..., len(kept)) of its rows get to the kept exits."""
         batch, total = self.rows[-1], np.zeros(reaching.shape[:-1])

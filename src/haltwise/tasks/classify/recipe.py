@@ -80,7 +80,7 @@ def fit_classifier(
         probed = _train_heads(prepared, training, labels, options, team)
     tuning_labels = None if labels is None else probed.truth
     reference = original.exits - 1 if classes.own else _best_reference(original, probed)
-    original.costs = costs = [min(prices.fixed(t) / prices.fixed(reference), 1.0) for t in range(original.exits)]
+    original.costs = costs = prices.shares(reference)
     tuning = trace_against(probed.logits[reference], probed.logits[: reference + 1], tuning_labels, costs)
     plan = Plan(
         None,

@@ -83,14 +83,12 @@ def restore(
     )
     probe = feed.place({name: saved.tensors[f"probe.{name}"] for name in settings["inputs"]})
     attached = original = attach_classifier(source.model, probe, classes, settings["blocks"], settings["hidden"])
-    try:
+    with folders.loading_into("model"):
         original.heads.load_state_dict(saved.part("heads."))
         if tuned := saved.part("tuned."):
             attached = trainable_copy(original).to(feed.dtype)
             attached.load_state_dict(tuned)
         plan = Plan.restore(settings, saved.part("policy."), len(classes.names))
-    except RuntimeError as error:
-        raise HaltwiseError(f"The saved weights do not fit the model: {' '.join(str(error).split())[:400]}") from error
     for each in {original, attached}:
         each.eval().requires_grad_(False)
 

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
-import torch
-
 from haltwise.core.errors import HaltwiseError
-from haltwise.deploy.options import SharedOptions
+from haltwise.deploy.options import SharedOptions, as_numbers
 from haltwise.stopping.certificate import DECIBEL_GAP, Budget
 from haltwise.tasks.denoise.tiles import HALO, Tiled
 
@@ -48,10 +46,7 @@ class Options(SharedOptions):
 def sigmas(sigma: float | Sequence[float] | None) -> list[float] | None:
     if sigma is None:
         return None
-    try:
-        levels: list[float] = torch.as_tensor(sigma, dtype=torch.float64).flatten().tolist()
-    except (TypeError, ValueError, RuntimeError):
-        levels = []
+    levels = as_numbers(sigma)
     if not (levels and all(0 <= level <= 255 for level in levels)) or 0 < max(levels) < 0.5:
         raise HaltwiseError(f"Expected --sigma in 8-bit steps, from 0 to 255, such as 25, but got {sigma!r}.")
     return levels

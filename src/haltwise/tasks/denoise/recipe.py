@@ -62,7 +62,8 @@ def fit_denoiser(
         network = exiting = start
     plain = tile_gaps(network, network, network.exits - 1, tuned_on(), options.tile)
     last = int(plain.losses.mean(0).argmin())
-    trace = tile_gaps(exiting, network, last, tuned_on(), options.tile)
+    is_same = exiting is network and last == network.exits - 1
+    trace = plain if is_same else tile_gaps(exiting, network, last, tuned_on(), options.tile)
     drawn = pairs(training, "policy", min(options.batches, POLICY_PHOTOS), 3 * POLICY_TILE)
     lessons = tile_gaps(exiting, network, last, drawn, POLICY_TILE)
     families = stop_rules(lessons, options.tolerance, min(options.batches, 400), options.seed)
@@ -82,7 +83,7 @@ def fit_denoiser(
         ),
         last,
         best_truncation(replace(plain, losses=plain.losses - plain.losses[:, last, None]), budget.tolerance),
-        [min(prices.fixed(t) / prices.fixed(last), 1.0) for t in range(network.exits)],
+        prices.shares(last),
         options.batch_size,
         ladder=[candidate.rule for candidate in ladder],
     )

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import torch
 
-from haltwise.core.errors import HaltwiseError
 from haltwise.deploy import folder as folders
 from haltwise.deploy.plan import Plan
 from haltwise.tasks.denoise.denoiser import Denoiser
@@ -46,13 +45,9 @@ def restore(saved: folders.Saved, device: torch.device) -> Denoiser:
         made.spares_clean = settings["spares_clean"]
         return made.eval().requires_grad_(False).to(device)
 
-    try:
+    with folders.loading_into("network"):
         original = network("network.")
         exiting = network("tuned.") if saved.part("tuned.") else original
         plan = Plan.restore(settings, saved.part("policy."), original.features)
-    except RuntimeError as error:
-        raise HaltwiseError(
-            f"The saved weights do not fit the network: {' '.join(str(error).split())[:400]}"
-        ) from error
     runtime = Tiled(device, tile=settings["tile"])
     return Denoiser(original=original, exiting=exiting, plan=plan, runtime=runtime, sigmas=settings["sigmas"])

@@ -43,7 +43,7 @@ class Adapter(Staged):
         self.log_sharpness = nn.Parameter(torch.full((steps + 1,), math.log(15.0)))
 
     def start(self, inputs: Episodes) -> State:
-        members = inputs.labels[:, None] == torch.arange(int(inputs.labels.max()) + 1).to(inputs.labels)[:, None]
+        members = _members(inputs.labels)
         shots = members.sum(2, keepdim=True).clamp(min=1)
         support, queries, shares = (
             F.normalize(inputs.support, dim=2),
@@ -85,6 +85,10 @@ class Adapter(Staged):
 
 def nearest_prototype(episodes: Episodes) -> Tensor:
     """Scores (rows, ways, queries) with no adaptation: the cosine between a query and each class's mean."""
-    members = episodes.labels[:, None] == torch.arange(int(episodes.labels.max()) + 1).to(episodes.labels)[:, None]
-    prototypes = members.to(episodes.support) @ F.normalize(episodes.support, dim=2)
+    prototypes = _members(episodes.labels).to(episodes.support) @ F.normalize(episodes.support, dim=2)
     return F.normalize(prototypes, dim=2) @ F.normalize(episodes.queries, dim=2).mT
+
+
+def _members(labels: Tensor) -> Tensor:
+    """Whether each example is of each class: (rows, ways, examples)."""
+    return labels[:, None] == torch.arange(int(labels.max()) + 1).to(labels)[:, None]

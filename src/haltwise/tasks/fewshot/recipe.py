@@ -71,7 +71,7 @@ def fit_learner(name: str, data: Classes, unseen: Classes | None, options: Optio
     def gaps(pool: Pool, role: str, count: int) -> Trace:
         reference = plain if role == "tuning" else traced(network, pool, role, count)
         trace = reference if exiting is network else traced(exiting, pool, role, count)
-        return relative(trace, reference, last)
+        return trace.against(reference, last)
 
     families = stop_rules(gaps(tuning, "policy", tasks), options.tolerance, min(tasks, 300), options.seed)
     batches = [
@@ -87,8 +87,8 @@ def fit_learner(name: str, data: Classes, unseen: Classes | None, options: Optio
         None,
         replace(budget.certificate(None, samples, options.seed), caveats=tuple(caveats)),
         last,
-        best_truncation(relative(plain, plain, last), budget.tolerance),
-        [min(prices.fixed(t) / prices.fixed(last), 1.0) for t in range(network.exits)],
+        best_truncation(plain.against(plain, last), budget.tolerance),
+        prices.shares(last),
         options.batch_size,
         ladder=[candidate.rule for candidate in ladder],
     )
@@ -106,12 +106,6 @@ def draws(
             reseed(*place, start)
             batch = pool.draw(min(size, tasks - start), shape)
         yield tree_map(lambda part: part.to(device), batch)
-
-
-def relative(trace: Trace, reference: Trace, last: int) -> Trace:
-    """`trace` up to exit `last`, with losses and costs counted against those of `reference` there."""
-    trace = trace.subset(range(last + 1))
-    return Trace(trace.losses - reference.losses[:, last, None], trace.features, trace.costs / trace.costs[-1])
 
 
 def stop_rules(trace: Trace, tolerance: float, steps: int, seed: int) -> list[list[Rule]]:

@@ -53,15 +53,11 @@ def restore(saved: folders.Saved, device: torch.device) -> Learner:
         module.load_state_dict(saved.part(part))
         return module.eval().requires_grad_(False).to(device)
 
-    try:
+    with folders.loading_into("learner"):
         original = loaded(kind(**arguments), "learner.")
         exiting = loaded(kind(**arguments), "tuned.") if saved.part("tuned.") else original
         backbone = settings["backbone"] and loaded(ConvNet(**settings["backbone"]), "backbone.")
         plan = Plan.restore(settings, saved.part("policy."), original.features)
-    except RuntimeError as error:
-        raise HaltwiseError(
-            f"The saved weights do not fit the learner: {' '.join(str(error).split())[:400]}"
-        ) from error
     if base := settings["base"]:
         source = reopen_model(base["name"], base["revision"])
         if folders.fingerprint(source.model) != base["fingerprint"]:

@@ -53,14 +53,11 @@ def record(model: Staged, pairs: Pairs, loss: Callable[[Tensor, Tensor], Tensor]
 
 def gaps(model: Staged, reference: Staged, last: int, pairs: Pairs) -> Trace:
     """The trace of `model` up to exit `last`, with losses counted from those of `reference` at that exit."""
-    trace = record(model, pairs).subset(range(last + 1))
-    baseline = (trace if model is reference else record(reference, pairs)).losses[:, last, None]
-    return Trace(trace.losses - baseline, trace.features, trace.costs / trace.costs[-1])
+    trace = record(model, pairs)
+    return trace.against(trace if model is reference else record(reference, pairs), last)
 
 
-def _trained(
-    network: Network, objective: Objective, draw: Draw, options: Options, folder: Path | None = None
-) -> Network:
+def _trained(network: Network, objective: Objective, draw: Draw, options: Options, folder: Path | None) -> Network:
     train_exits(
         network, objective, decibels, lambda _: draw(64), _recipe(options, network.sensing.matrix.device), folder=folder
     )

@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
-import torch
-
 from haltwise.core.errors import HaltwiseError
-from haltwise.deploy.options import SharedOptions
+from haltwise.deploy.options import SharedOptions, as_numbers
 from haltwise.stopping.certificate import DECIBEL_GAP, Budget
 
 #: Noise this many dB below the signal is lost in single precision.
@@ -48,10 +46,7 @@ class Options(SharedOptions):
 def noise_levels(snr: float | Sequence[float] | None) -> list[float] | None:
     if snr is None:
         return None
-    try:
-        levels: list[float] = torch.as_tensor(snr, dtype=torch.float64).flatten().clamp(max=SILENT).tolist()
-    except (TypeError, ValueError, RuntimeError):
-        levels = []
+    levels = [min(level, SILENT) for level in as_numbers(snr)]
     if not levels or not all(level > -30 for level in levels):
         raise HaltwiseError(f"Expected --snr in dB, above -30, such as 30 or inf for no noise, but got {snr!r}.")
     return levels

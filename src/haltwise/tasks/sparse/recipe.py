@@ -60,7 +60,7 @@ def fit_solver(name: str, data: Examples, unseen: Examples | None, options: Opti
         replace(budget.certificate(None, len(held), options.seed), caveats=caveats),
         last,
         best_truncation(gaps(network, network, last, tuning), budget.tolerance),
-        [min(prices.fixed(t) / prices.fixed(last), 1.0) for t in range(options.steps)],
+        prices.shares(last),
         options.batch_size,
         ladder=[candidate.rule for candidate in ladder],
     )

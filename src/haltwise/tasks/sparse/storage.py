@@ -5,7 +5,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError
 from haltwise.deploy import folder as folders
 from haltwise.deploy.plan import Plan
 from haltwise.deploy.runtimes import Torch
@@ -48,12 +47,10 @@ def restore(saved: folders.Saved, device: torch.device) -> Solver:
         made.load_state_dict(saved.part(f"{part}.") | sensing.state_dict(prefix="sensing."))
         return made.eval().requires_grad_(False)
 
-    try:
+    with folders.loading_into("solver"):
         original = network("solver")
         exiting = network("tuned") if saved.part("tuned.") else original
         plan = Plan.restore(settings, saved.part("policy."), original.features)
-    except RuntimeError as error:
-        raise HaltwiseError(f"The saved weights do not fit the solver: {' '.join(str(error).split())[:400]}") from error
     return Solver(
         original=original.to(device),
         exiting=exiting.to(device),
