@@ -39,7 +39,8 @@ from haltwise.training.seeding import reseed
 Rows = dict[str, dict[str, Any]]
 
 #: A policy may lose this share of the queries on validation tasks, against its network's best fixed number of steps.
-ALLOWED = 0.001
+#: MAML has a tenth of the tasks to choose on, and could not tell a smaller loss from noise.
+ALLOWED = {"fewshot-stop": 0.001, "maml-stop": 0.002}
 #: What all of MAML's steps cost its policy, as a share of the queries.
 PRICE = 0.01
 
@@ -58,7 +59,7 @@ class Preset:
 
 PRESETS = {
     "smoke": Preset(3, 2, 1, 4, 2, (2, 2, 4)),
-    "cpu": Preset(3000, 2500, 60, 32, 6, (300, 200, 600)),
+    "cpu": Preset(3000, 2500, 60, 32, 10, (300, 200, 600)),
     "paper": Preset(30_000, 0, 60_000, 64, 14, (20_000, 1000, 600)),
 }
 
@@ -112,7 +113,7 @@ class _Lab:
         validation, test = (pool.embedded(lambda images: backbone(images.to(self.device))) for pool in self.pools[1:])
         train_adapter(adapter, validation, self.setting.shape, -(-self.preset.backbone // 10), 0, self.device)
         lessons, chooser = (self._trace(adapter, validation, role, 10) for role in ("policy", "validation"))
-        rules = [rule for each in stop_rules(lessons, 5 * ALLOWED, min(len(lessons), 300), 0) for rule in each]
+        rules = [rule for each in stop_rules(lessons, 0.005, min(len(lessons), 300), 0) for rule in each]
         plain = torch.cat([mistakes(nearest_prototype(tasks), truth) for tasks, truth in self.tasks(test, "test")])
         rows = _stopping("fewshot-stop", rules, chooser, self._trace(adapter, test, "test"), adapter.first_step)
         return {"prototypes": {"mistakes": plain.tolist(), "steps": [0] * len(plain)}, **rows}
@@ -164,7 +165,7 @@ class _Lab:
 
 def _stopping(name: str, rules: Sequence[Rule], chooser: Trace, test: Trace, first_step: int) -> Rows:
     """The policy that is cheapest within `ALLOWED` on `chooser`, or else the best; and two fixed controls."""
-    best, judged = int(chooser.losses.mean(0).argmin()), {}
+    best, allowed, judged = int(chooser.losses.mean(0).argmin()), ALLOWED[name], {}
 
     def outcome(rule: Rule, trace: Trace) -> tuple[Tensor, Tensor]:
         exits, losses = rule.replay(trace)
@@ -172,7 +173,7 @@ def _stopping(name: str, rules: Sequence[Rule], chooser: Trace, test: Trace, fir
 
     for rule in rules or [Rule((best,), Fixed())]:
         losses, exits = outcome(rule, chooser)
-        judged[rule] = max(float((losses - chooser.losses[:, best]).mean()), ALLOWED), float(exits.float().mean())
+        judged[rule] = max(float((losses - chooser.losses[:, best]).mean()), allowed), float(exits.float().mean())
     losses, exits = outcome(min(judged, key=judged.__getitem__), test)
 
     def fixed(exit: int) -> dict[str, Any]:

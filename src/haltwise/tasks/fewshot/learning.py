@@ -27,6 +27,8 @@ Metric = Callable[[Tensor, Tensor], Tensor]
 #: Normalisation hides a kernel's size from the answer, but a larger one is turned less by a step. Kernels that were
 #: trained without such steps need that.
 STIFFENING = 3.0
+#: A warm start that unrolls every step teaches features that need every step.
+WARM_STEPS = 4
 
 
 def train_backbone(backbone: ConvNet, pool: Pool, recipe: Recipe, folder: Path | None = None) -> None:
@@ -45,7 +47,7 @@ def warm_start(maml: Maml, pool: Pool, recipe: Recipe, folder: Path | None = Non
 
     def stepped(queries: Tensor, examples: Tensor) -> Tensor:
         head, truth = torch.zeros_like(examples), torch.eye(len(examples)).to(examples)
-        for _ in range(maml.exits):
+        for _ in range(min(maml.exits, WARM_STEPS)):
             head = head + maml.rate / len(maml.bias) * (truth - (head @ examples.T).softmax(0)) @ examples
         return queries @ head.T
 
