@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from torch.optim import AdamW
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from haltwise.core.errors import require
@@ -15,6 +16,7 @@ from haltwise.experiments.recognition import Data, Method, Run, best_rate, sprea
 from haltwise.experiments.workspace import Table, Workspace
 from haltwise.tasks.classify.networks import MnistCnn
 from haltwise.training.losses import cross_entropy, hinge
+from haltwise.training.muon import triangle
 from haltwise.training.objectives import DeepSupervision, linear_decay
 from haltwise.training.recipe import Recipe
 
@@ -30,7 +32,6 @@ METHODS = {
     "layerwise": Method(cross_entropy, layerwise=True),
 }
 GATED = Method(hinge, DeepSupervision(ALPHA, gamma=GAMMA))
-BATCH = 64
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,20 @@ class Preset:
     seeds: int
     full_seeds: int
     rates: tuple[float, ...]
+    recipe: Recipe
     width: float = 1.0
 
 
+# Clipping keeps the squared hinge, whose first gradients are large, from diverging.
+PUBLISHED_RECIPE = Recipe(steps=1, batch_size=128, optimizer=recognition.sgd, schedule=CosineAnnealingLR, clip=2.0)
+#: In few steps, this gets further on validation images.
+QUICK_RECIPE = Recipe(steps=1, optimizer=partial(AdamW, weight_decay=0.1, fused=True), schedule=triangle, clip=1.0)
 PRESETS = {
-    "smoke": Preset({10: 2, 20: 2, 60: 2}, 2, 1, (0.01, 0.03), 0.1),
-    "cpu": Preset({500: 400, 1000: 500, 5000: 900, 60_000: 18_000}, 5, 1, (0.01, 0.03, 0.1, 0.3)),
-    "paper": Preset({500: 4000, 1000: 5000, 5000: 10_000, 60_000: 100_000}, 5, 5, (0.003, 0.01, 0.03, 0.1, 0.3)),
+    "smoke": Preset({10: 2, 20: 2, 60: 2}, 2, 1, (0.001, 0.003), QUICK_RECIPE, 0.1),
+    "cpu": Preset({500: 400, 1000: 500, 5000: 900, 60_000: 18_000}, 5, 1, (0.0005, 0.0015, 0.005, 0.015), QUICK_RECIPE),
+    "paper": Preset(
+        {500: 4000, 1000: 5000, 5000: 10_000, 60_000: 100_000}, 5, 5, (0.003, 0.01, 0.03, 0.1, 0.3), PUBLISHED_RECIPE
+    ),
 }
 
 
@@ -60,13 +68,12 @@ def run(workspace: Workspace) -> Table:
         training = everything if size == full else pool.hold_out(size // 10, seed)[1]
         data = Data(training, validation if is_trial else test, lambda images: (images - 0.13) / 0.31)
         network, steps = recognition.build(MnistCnn, data, preset.width, seed), preset.steps[size]
-        # Clipping keeps the squared hinge, whose first gradients are large, from diverging.
-        recipe = Recipe(steps=steps, batch_size=BATCH, lr=rate, optimizer=recognition.sgd, schedule=CosineAnnealingLR)
-        recipe = replace(recipe, clip=2.0, seed=seed, every=-(-steps // (15 if size == full else 2)))
+        every = -(-steps // (10 if size == full else 1))
+        recipe = replace(preset.recipe, steps=steps, lr=rate, seed=seed, every=every)
 
         def curves() -> dict[str, float]:
             """The score is NaN, so that no checkpoint is chosen by these."""
-            sets = {"train": training.take(torch.arange(min(len(training), 10_000))), "test": test}
+            sets = {"train": training.take(torch.arange(min(len(training), 5000))), "test": test}
             return {"score": math.nan} | {name: recognition.error(network, data, each) for name, each in sets.items()}
 
         return recognition.train_row(network, method, data, recipe, folder, curves if size == full else None)

@@ -65,7 +65,9 @@ def build(kind: type[Recogniser], data: Data, width: float, seed: int) -> Recogn
     """The same seed gives every method the same first weights."""
     reseed("network", seed)
     _, channels, side, _ = next(data.training.batches(data.prepare, 1))[0].shape
-    return kind(list(map(str, range(data.training.classes))), channels, side, width)
+    network = kind(list(map(str, range(data.training.classes))), channels, side, width)
+    network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return network
 
 
 def train_row(
