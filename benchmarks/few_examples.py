@@ -23,7 +23,7 @@ from haltwise.data.recognition import read_tiny_imagenet
 from haltwise.tasks.fewshot.adapter import nearest_prototype
 from haltwise.tasks.fewshot.classes import read_classes
 from haltwise.tasks.fewshot.episodes import Shape, interval, mistakes
-from haltwise.tasks.fewshot.recipe import draws
+from haltwise.tasks.fewshot.trial import draws
 
 SHAPE, TASKS, TUNING_TASKS = Shape(5, (1, 10), "class", queries=15), 600, 60
 PHOTOS, SOURCE_CLASSES = 100, 60

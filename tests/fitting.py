@@ -11,8 +11,8 @@ from PIL import Image
 from torch import nn
 
 import haltwise as hw
-from haltwise.stopping.ranking import Rule
 from haltwise.stopping.rules import top_probability
+from haltwise.stopping.shortlist import Rule
 
 TOPICS = {"cards": ["card", "pin", "lost"], "loans": ["loan", "rate", "debt"], "NA": ["hello", "thanks", "bye"]}
 FILLER = ["my", "the", "is", "a", "please"]
@@ -48,6 +48,12 @@ def parity_data(samples, seed=0):
     inputs = signs + 0.05 * torch.randn(samples, 2, generator=chance)
     inputs[:, 0] *= plain
     return inputs, (inputs[:, 0] + 0.5 * inputs[:, 1] > 0).long()
+
+
+def write_arrays(path, samples, change=lambda x, y: (x, y)):
+    inputs, labels = change(*(tensor.numpy() for tensor in parity_data(samples)))
+    np.savez(path, x=inputs, y=labels)
+    return path
 
 
 def texts(samples, seed=0):
@@ -87,7 +93,8 @@ def write_images(folder, per_class=30):
 def with_rule(fitted, policy, kept=None):
     """`fitted` with a rule of the test's choosing, since tiny models rarely gain from exits by the clock."""
     rule = Rule(tuple(kept or range(fitted.exiting.exits)), policy)
-    return replace(fitted, plan=replace(fitted.plan, rule=rule, reference=fitted.exiting.exits - 1))
+    shares = [1 / len(rule.kept)] * len(rule.kept)
+    return replace(fitted, plan=replace(fitted.plan, rule=rule, reference=fitted.exiting.exits - 1, exit_shares=shares))
 
 
 def with_exits(fitted, data):

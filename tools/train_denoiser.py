@@ -5,24 +5,20 @@ python tools/train_denoiser.py PHOTOS OUT, where gather_photos.py made PHOTOS.
 
 import logging
 import sys
-from dataclasses import replace
 from pathlib import Path
 
+from haltwise.deploy.choosing import certify, gather
 from haltwise.tasks.denoise.examples import Patches, read_examples
 from haltwise.tasks.denoise.network import TwoScales
 from haltwise.tasks.denoise.noise import Noise
 from haltwise.tasks.denoise.options import Options
-from haltwise.tasks.denoise.recipe import fit_denoiser, set_aside
+from haltwise.tasks.denoise.recipe import draft_denoiser, set_aside
 from haltwise.tasks.denoise.training import FINE_TUNING, FROM_SCRATCH, PATCH, train_network
 from haltwise.training.muon import brisk
 from haltwise.training.seeding import reseed
 from haltwise.training.team import Team
 
-
-def with_caveat(fitted):
-    caveat = "These calibration photos also served in working out the recipe, which lowers the confidence."
-    certificate = replace(fitted.certificate, caveats=(*fitted.certificate.caveats, caveat))
-    return replace(fitted, plan=replace(fitted.plan, certificate=certificate))
+SEEN = "These calibration photos also served in working out the recipe, which lowers the confidence."
 
 
 def main(photos, out):
@@ -32,8 +28,10 @@ def main(photos, out):
     network, options = TwoScales(), Options(epochs=5, out=out)
     patches = Patches(set_aside(data, unseen, options.budget())[0], Noise(), PATCH)
     train_network(network, patches, brisk(12_000, FROM_SCRATCH), photos / "pretraining")
-    fitted = fit_denoiser(network, FINE_TUNING, data, unseen, options, Team.join())
-    with_caveat(fitted).save(out)
+    trial = draft_denoiser(network, FINE_TUNING, data, unseen, options, Team.join())
+    trial.caveats += (SEEN,)
+    fitted = certify(gather(trial)[0], options.budget(), trial)
+    fitted.save(out)
     print(fitted.verdict, fitted.plan.speedup, fitted.plan.exit_shares, fitted.certificate)
 
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from haltwise.core.staged import State as State
     from haltwise.core.staged import unroll as unroll
     from haltwise.core.trace import Trace as Trace
+    from haltwise.pipeline.calibrating import calibrate as calibrate
     from haltwise.pipeline.verbs import evaluate as evaluate
     from haltwise.pipeline.verbs import export as export
     from haltwise.pipeline.verbs import fit as fit
@@ -40,6 +41,7 @@ _HOMES = {
     "State": "core.staged",
     "Trace": "core.trace",
     "attach": "backbone.attached",
+    "calibrate": "pipeline.calibrating",
     "export": "pipeline.verbs",
     "fit": "pipeline.verbs",
     "load": "pipeline.verbs",

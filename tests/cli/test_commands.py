@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import fitting
@@ -28,12 +29,6 @@ def read(path):
         return list(csv.DictReader(file))
 
 
-def write_arrays(path, samples, change=lambda x, y: (x, y)):
-    inputs, labels = change(*(tensor.numpy() for tensor in fitting.parity_data(samples)))
-    np.savez(path, x=inputs, y=labels)
-    return path
-
-
 def test_fit_predict_and_evaluate(bert, tmp_path):
     train, test = fitting.write_texts(tmp_path / "train.csv", 300), fitting.write_texts(tmp_path / "test.csv", 50, 1)
     run, answers = tmp_path / "run", tmp_path / "answers.csv"
@@ -53,7 +48,7 @@ def test_fit_predict_and_evaluate(bert, tmp_path):
 
 
 def test_a_model_from_the_user_s_own_code(tmp_path):
-    data, run = write_arrays(tmp_path / "data.npz", 900), tmp_path / "run"
+    data, run = fitting.write_arrays(tmp_path / "data.npz", 900), tmp_path / "run"
     options = ["--out", run, "--tolerance", 0.03, "--blocks", "first", "--json"]
     assert json.loads(haltwise("fit", "fitting:parity", data, *options).stdout)["certificate"]["certified"]
     assert "--model" in haltwise("predict", run, data).stderr
@@ -107,7 +102,9 @@ def test_two_processes_write_what_one_does(text_model, tmp_path):
 
 def test_two_processes_fine_tune_one_model(tmp_path):
     options = ["--blocks", "first", "--tolerance", 0.05, "--train", "joint", "--epochs", 1, "--out", tmp_path / "run"]
-    report = in_two_processes("fit", "fitting:parity", write_arrays(tmp_path / "data.npz", 900), *options, "--json")
+    report = in_two_processes(
+        "fit", "fitting:parity", fitting.write_arrays(tmp_path / "data.npz", 900), *options, "--json"
+    )
     assert report["certificate"]["certified"]
     assert hw.load(tmp_path / "run", model=fitting.parity()).certificate.risk == report["certificate"]["risk"]
 
@@ -139,7 +136,7 @@ def with_nan(x, y):
     ],
 )
 def test_bad_input_ends_with_status_2_and_its_cause(model, samples, change, options, message, tmp_path):
-    data = write_arrays(tmp_path / "data.npz", samples, change or (lambda x, y: (x, y)))
+    data = fitting.write_arrays(tmp_path / "data.npz", samples, change or (lambda x, y: (x, y)))
     result = haltwise("fit", model, data, "--out", tmp_path / "run", *options)
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr.split("Error: ", 1)[1]
@@ -163,6 +160,10 @@ def test_an_unknown_model_gets_a_suggestion(tmp_path):
     assert "Traceback" not in result.stderr
 
 
+def test_the_version_is_the_package_s():
+    assert haltwise("--version").stdout == f"haltwise {version('haltwise')}\n"
+
+
 def test_help_does_not_import_torch():
     code = "import sys, haltwise.cli.main; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
@@ -173,6 +174,7 @@ def test_the_demo_saves_a_model_that_loads_by_itself(tmp_path, capsys):
     fitted = run_demo(tmp_path, samples=300, epochs=1)
     summary.print_fit(summary.of_fit(fitted, tmp_path))
     assert "Verdict" in capsys.readouterr().out
+    assert "300 test samples" in (tmp_path / "report.html").read_text()
     images = np.random.default_rng(0).integers(0, 256, (5, 28, 28), dtype=np.uint8)
     np.testing.assert_allclose(hw.load(tmp_path).predict(images).output, fitted.predict(images).output, atol=1e-5)
 

@@ -8,6 +8,7 @@ from PIL import Image
 
 import haltwise as hw
 from haltwise.experiments.reproduce import reproduce
+from haltwise.stopping.certificate import Budget
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 
@@ -47,7 +48,7 @@ def test_clean_photos_are_certified_saved_and_evaluated(tmp_path):
         "denoiser", photos, sigma=[15, 30], tolerance=0.5, epochs=0.01, train="oracle", out=tmp_path / "run"
     )
     assert fitted.certificate.samples == 20
-    assert fitted.plan.ladder
+    assert fitted.plan.shortlist.ladder(Budget(0.5), 20)
     noisy = as_batch(with_noise(portrait()[:50, :60], 20))
     assert torch.equal(hw.load(tmp_path / "run")(noisy).output, fitted(noisy).output)
     test = write(tmp_path / "test", crops(5, 40))
@@ -91,3 +92,12 @@ def test_the_experiment_has_its_rows(tmp_path):
     (tmp_path / "Train400.zip").write_bytes(b"PK\x03\x04 cut short")
     with pytest.raises(hw.HaltwiseError, match=r"Could not read .*Train400\.zip"):
         reproduce("denoise", "cpu", tmp_path, tmp_path)
+
+
+def test_new_photos_certify_again_and_are_shown_in_the_report(tmp_path):
+    photos = write(tmp_path / "photos", crops(8, 40))
+    fitted = hw.calibrate(hw.load("denoiser"), photos, budget=0.6, sigma=25, out=tmp_path / "run")
+    assert (fitted.certificate.samples, fitted.certificate.attempts) == (8, 1)
+    assert fitted.certificate.risk < fitted.certificate.tolerance
+    page = (tmp_path / "run" / "report.html").read_text()
+    assert all(words in page for words in ("at sigma 25", 'alt="denoised"', "estimated noise"))

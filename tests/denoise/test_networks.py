@@ -9,7 +9,7 @@ from torch import nn
 
 import haltwise as hw
 from haltwise.core.staged import Subset
-from haltwise.stopping.ranking import Rule
+from haltwise.stopping.shortlist import Rule
 from haltwise.tasks.denoise.dncnn import DnCNN
 from haltwise.tasks.denoise.noise import Noise, Noisy, decibels, error, noise_level, psnr
 from haltwise.tasks.denoise.tiles import Tiles
@@ -75,8 +75,8 @@ def test_what_is_certified_is_what_runs(shipped):
     results = [runtime.runner(Subset(network, rule.kept), rule.policy)(noisy) for rule in rules]
     assert set(results[0].tile_exits.flatten().tolist()) == {0, 1}
     reference = decibels(error(shipped(noisy, full=True).output, clean))
-    for result, (exits, gap) in zip(
-        results, outcomes(network, network, last, [(noisy, clean)], runtime, rules), strict=True
+    for result, (exits, gap, *_) in zip(
+        results, outcomes(network, network, last, (noisy, clean), runtime, rules)[1], strict=True
     ):
         assert exits.tolist() == result.tile_exits.flatten().tolist()
         torch.testing.assert_close(gap, decibels(error(result.output, clean)) - reference, atol=1e-3, rtol=0)

@@ -18,6 +18,7 @@ from haltwise.experiments.fewshot_data import SETTINGS, read_pools
 from haltwise.experiments.reproduce import reproduce
 from haltwise.tasks.fewshot.options import Options
 from haltwise.tasks.fewshot.recipe import _set_aside
+from haltwise.tasks.fewshot.trial import Tasks
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 QUICK = {"epochs": 0.02, "steps": 2, "image_size": 16}
@@ -175,3 +176,25 @@ def test_the_experiment_has_its_rows_and_settings(tmp_path, monkeypatch):
     result = reproduce("fewshot", "paper", tmp_path, tmp_path, "omniglot-5way-1shot")
     assert result["table"]["maml-stop (published)"] == {"accuracy": 99.62}
     assert (tmp_path / "fewshot-omniglot-5way-1shot.png").exists()
+
+
+def test_only_new_classes_certify_again(learner):
+    fitted = hw.calibrate(learner, drawings(range(12), 6) | drawings(range(30, 34), 6), tolerance=0.1)
+    held = 12 // 3
+    assert f"pool of {held + 4} classes" in fitted.certificate.caveats[0]
+    assert fitted.certificate.attempts == 2
+
+
+def test_the_report_shows_the_images_of_the_very_task(learner):
+    classes = drawings(range(30, 36), 6)
+    trial = Tasks(model=learner, classes=classes, shape=learner.shape, count=40, seed=(0,))
+    shown = [picture for _, picture in trial.example(21, learner.plan.shortlist.rules[0]).pictures]
+    episodes, _ = list(trial.batches())[1]
+    firsts = [episodes.support[5][episodes.labels[5] == label][0] for label in range(learner.shape.ways)]
+    torch.testing.assert_close(learner.embedder(shown), torch.stack(firsts), atol=1e-4, rtol=1e-4)
+
+
+def test_a_folder_of_splits_gives_its_training_classes_and_its_new_ones(tmp_path):
+    write(tmp_path / "train", drawings(range(6), 3))
+    write(tmp_path / "val", drawings(range(10, 15), 3))
+    assert "pool of 5 classes" in hw.fit("fewshot", tmp_path, **QUICK).certificate.caveats[0]

@@ -13,7 +13,7 @@ import torch
 import haltwise as hw
 from haltwise.deploy import folder
 from haltwise.tasks.classify import features
-from haltwise.tasks.classify.classes import Classes, warn_of_harm
+from haltwise.tasks.classify.classes import Classes, harm
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 
@@ -97,9 +97,8 @@ def test_a_second_run_is_kept_out_and_a_refused_one_leaves_no_folder(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_class_that_bears_the_loss_is_named_and_chance_is_not(recwarn):
+def test_a_class_that_bears_the_loss_is_named_and_chance_is_not():
     classes, truth = Classes([f"c{k}" for k in range(50)], own=True), torch.arange(2000) % 50
-    warn_of_harm(classes, truth, (torch.rand(2000, generator=torch.Generator().manual_seed(0)) < 0.01).float(), 0.01)
-    assert not recwarn
-    with pytest.warns(hw.HaltwiseWarning, match=r"early exits: c7 \(10 of 40\)\.$"):
-        warn_of_harm(classes, truth, ((truth == 7) & (torch.arange(2000) < 500)).float(), 0.01)
+    assert not harm(classes, truth, (torch.rand(2000, generator=torch.Generator().manual_seed(0)) < 0.01).float(), 0.01)
+    [concern] = harm(classes, truth, ((truth == 7) & (torch.arange(2000) < 500)).float(), 0.01)
+    assert concern.endswith("early exits: c7 (10 of 40).")

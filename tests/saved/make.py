@@ -10,13 +10,14 @@ import torch
 from safetensors.torch import save_file
 
 import haltwise as hw
+from haltwise.deploy.choosing import certify, gather
 from haltwise.deploy.folder import FORMAT, LOCK
-from haltwise.stopping.ranking import Rule
+from haltwise.stopping.shortlist import Rule
 from haltwise.tasks.classify.networks import MnistCnn
 from haltwise.tasks.denoise.examples import Examples
 from haltwise.tasks.denoise.network import TwoScales
 from haltwise.tasks.denoise.options import Options
-from haltwise.tasks.denoise.recipe import fit_denoiser
+from haltwise.tasks.denoise.recipe import draft_denoiser
 from haltwise.tasks.fewshot.backbones import ConvNet
 from haltwise.tasks.fewshot.maml import Maml
 from haltwise.training.team import Team
@@ -36,7 +37,8 @@ def tiny_models():
     for name in ("vamp", "lista"):
         solver = hw.fit(name, {"A": matrix, "x": x}, snr=40, epochs=0.5, steps=6)
         yield name, solver, x[:8] @ matrix.T, solver.original.features
-    denoiser = fit_denoiser(TwoScales(4, 3), 0.01, Examples(pixels[:6]), None, Options(epochs=0.01), Team.join())
+    trial = draft_denoiser(TwoScales(4, 3), 0.01, Examples(pixels[:6]), None, Options(epochs=0.01), Team.join())
+    denoiser = certify(gather(trial)[0], Options().budget(), trial)
     yield "denoiser", denoiser, torch.rand(4, 3, 10, 13), denoiser.original.features
     learner = hw.fit("fewshot", (pixels, labels), epochs=0.01, steps=2, image_size=16)
     embedder = replace(learner.embedder, backbone=ConvNet(1, 2).eval())
@@ -56,7 +58,7 @@ if __name__ == "__main__":
         last = fitted.exiting.exits - 1
         trace = hw.Trace(torch.zeros(9, 2), [torch.randn(9, features)] * 2, torch.ones(2))
         rule = Rule((0, last), hw.policies.LearnedPolicy.for_trace(trace).using("cumulative"))
-        plan = replace(fitted.plan, rule=rule, reference=last, ladder=[rule], exit_shares=[0.5, 0.5])
+        plan = replace(fitted.plan, rule=rule, reference=last, exit_shares=[0.5, 0.5])
         fitted, folder = replace(fitted, plan=plan), Path(__file__).with_name(f"format-{FORMAT}") / name
         fitted.save(folder)
         (folder / LOCK).unlink(missing_ok=True)

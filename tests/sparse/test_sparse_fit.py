@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import haltwise as hw
 from haltwise.cli.main import app
-from haltwise.stopping.ranking import Rule
+from haltwise.stopping.shortlist import Candidate, Rule
 from haltwise.tasks.sparse.learning import gaps, record, stop_rules, tune_by_oracle
 from haltwise.tasks.sparse.options import Options
 from haltwise.tasks.sparse.problems import decibels, measure, nmse, paper_signals
@@ -48,7 +48,10 @@ def solver(fitted):
     objective = hw.objectives.ForwardKL(0.1, hw.objectives.cost_prior(trace.costs, 3, 0.1))
     hw.methods.imitate(policy, objective, trace, hw.Recipe(steps=100, lr=3e-3))
     ladder = [Rule(kept, policy.using("cumulative", threshold)) for threshold in (0.9, 0.5)]
-    return replace(fitted, plan=replace(fitted.plan, rule=ladder[1], ladder=ladder))
+    family = [Candidate(rule, 0.5, 0.01, 0.01) for rule in ladder]
+    return replace(
+        fitted, plan=replace(fitted.plan, rule=ladder[1], shortlist=replace(fitted.plan.shortlist, families=[family]))
+    )
 
 
 @pytest.fixture
@@ -120,8 +123,8 @@ def test_saving_keeps_the_stops_and_each_policy_once(solver, run):
     assert set(expected.steps.tolist()) <= {5, 8, 20}
     assert torch.equal(loaded.predict(b).steps, expected.steps)
     assert torch.equal(loaded.predict(b).output, expected.output)
-    assert [rule.policy.threshold for rule in loaded.plan.ladder] == [0.9, 0.5]
-    assert len(loaded.plan.weights()) == len(solver.plan.policy.state_dict())
+    assert [rule.policy.threshold for rule in loaded.plan.shortlist.rules[-2:]] == [0.9, 0.5]
+    assert sum(name.startswith("policy.") for name in loaded.plan.tensors()) == len(solver.plan.policy.state_dict())
 
 
 def test_zero_and_empty_measurements(solver):
@@ -234,3 +237,10 @@ def test_bad_predictions_are_named(solver, run, tmp_path):
         solver.predict(arrays["b"].T)
     with pytest.raises(hw.HaltwiseError, match="this A differs"):
         solver.predict(arrays | {"A": arrays["A"][::-1]})
+
+
+def test_new_signals_certify_again_and_are_drawn_in_the_report(solver, tmp_path):
+    fitted = hw.calibrate(solver, problem(200, seed=8), tolerance=0.5, out=tmp_path / "run")
+    assert (fitted.certificate.samples, fitted.certificate.attempts) == (200, 1)
+    hw.evaluate(solver, problem(50, seed=9), report=tmp_path / "report.html")
+    assert (tmp_path / "report.html").read_text().count("<title>recovered</title>") >= 7

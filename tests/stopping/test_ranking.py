@@ -7,7 +7,7 @@ import torch
 import haltwise as hw
 from haltwise.stopping.certificate import Budget
 from haltwise.stopping.policies import Confidence, CostAware, Entropy, Fixed, Patience, fit_temperature
-from haltwise.stopping.ranking import Prices, best_truncation, shortlist
+from haltwise.stopping.ranking import Prices, best_truncation, search
 
 
 def trace_of(*logits):
@@ -28,7 +28,8 @@ def prices(stages, heads):
 
 
 def rank(trace, costs, tolerance=0.02):
-    return shortlist(trace, costs, Budget(tolerance, binary=True), 2000, costs.fixed(trace.exits - 1))
+    budget = Budget(tolerance, binary=True)
+    return search(trace, costs, budget, 2000).ladder(budget, 2000)
 
 
 def test_the_rules_by_hand():
@@ -68,14 +69,21 @@ def test_a_batch_pays_for_a_stage_that_any_row_reaches():
 def test_candidates_run_from_safest_to_fastest():
     trace = noisy_trace([2, 1, 0.5])
     candidates = rank(trace, prices([1, 1, 1, 7], [0.01] * 4))
-    margins, seconds = [c.margin for c in candidates], [c.effective_seconds for c in candidates]
+    margins, seconds = [c.margin(Budget(0.02), 2000) for c in candidates], [c.effective_cost for c in candidates]
     assert len(candidates) > 5
     assert margins == sorted(margins, reverse=True)
     assert seconds == sorted(seconds, reverse=True)
     for candidate in candidates:  # The quick sweep must describe the policy that it hands over.
         exits, _ = candidate.rule.replay(trace)
         stages = torch.tensor([1, 2, 3, 10.0])[list(candidate.rule.kept)]
-        assert float((stages[exits] + 0.01 * (exits + 1)).mean()) == pytest.approx(candidate.seconds, rel=0.01)
+        assert float((stages[exits] + 0.01 * (exits + 1)).mean()) == pytest.approx(10 * candidate.cost, rel=0.01)
+
+
+def test_a_shortlist_for_a_hopeless_tolerance_still_serves_a_wider_one():
+    shortlist = search(noisy_trace([3, 2]), prices([1, 1, 8], [0] * 3), Budget(0.002, binary=True), 300)
+    ladder = shortlist.ladder(wider := Budget(0.03, binary=True), 300)
+    assert len(ladder[0].rule.kept) > 1
+    assert ladder[0].margin(wider, 300) > 2
 
 
 def test_an_exit_that_costs_more_than_it_saves_is_dropped():

@@ -31,7 +31,24 @@ Sigma = Annotated[
 Ways = Annotated[int | None, Option(help="For a few-shot learner: the classes in a task (5).")]
 Shots = Annotated[list[int] | None, Option(help="Examples of each class in a task; twice for a range (1 to 5).")]
 Vary = Annotated[str | None, Option(help="Whether the shots vary by class (the default) or by task.")]
+Group = Annotated[str | None, Option(help="A column whose rows belong together, such as a customer.")]
 NoLabels = Annotated[bool, Option("--no-labels", help="Go by the model's own answers, not by labels.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"haltwise {version('haltwise')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None: ...
 
 
 @app.command()
@@ -78,7 +95,7 @@ def fit(
     ] = None,
     text: Text = None,
     label: Label = None,
-    group: Annotated[str | None, Option(help="A column whose rows belong together, such as a customer.")] = None,
+    group: Group = None,
     tokenizer: Annotated[str | None, Option(help="A Hugging Face tokenizer, if the model has none.")] = None,
     image_size: Annotated[int | None, Option(help="The side of the images, in pixels. Default: the model's.")] = None,
     train: Annotated[
@@ -129,17 +146,19 @@ def predict(
     text: Text = None,
     depth_map: Annotated[Path | None, Option(help="For a denoiser: save a picture of where the work went.")] = None,
     support: Annotated[Path | None, Option(help="For a few-shot learner: a folder of examples for each class.")] = None,
+    audit: Annotated[
+        float | None, Option(help="For a classifier: run this share of early leavers to the end, and warn of drift.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Answer each input, in input order: with its class, its recovered signal or its denoised image."""
+    options = _set(locals(), "folder", "input", "out", "model", "device", "runtime", "json")
     with reporting(json):
         from haltwise.cli import summary
         from haltwise.pipeline import verbs
 
         loaded = verbs.load(folder, model, device=device, runtime=runtime)
-        report = verbs.predict_file(
-            loaded, input, out, json, full=full, batch_size=batch_size, text=text, depth_map=depth_map, support=support
-        )
+        report = verbs.predict_file(loaded, input, out, json, **options)
         show(report, summary.print_prediction, json)
         if report.get("failed"):
             raise typer.Exit(USER_MISTAKE)
@@ -150,6 +169,7 @@ def evaluate(
     folder: Folder,
     data: Data,
     batch_size: Annotated[list[int] | None, Option(help="A batch size to time; repeat it for several.")] = None,
+    report: Annotated[Path | None, Option(help="The HTML file to write. Default: report.html in DIR.")] = None,
     no_labels: NoLabels = False,
     model: OwnModel = None,
     device: Device = "auto",
@@ -164,14 +184,47 @@ def evaluate(
     json: Json = False,
 ) -> None:
     """Measure quality and time against the reference and the best truncation."""
-    options = _set(locals(), "folder", "data", "model", "device", "runtime", "json")
+    options = _set(locals(), "folder", "data", "report", "model", "device", "runtime", "json")
     with reporting(json):
         from haltwise.cli import summary
         from haltwise.pipeline import verbs
 
         loaded = verbs.load(folder, model, device=device, runtime=runtime)
-        report = verbs.evaluate(loaded, data, **options)
-        show(report, summary.print_fit, json)
+        figures = verbs.evaluate(loaded, data, report=report or verbs.usual_report(folder), **options)
+        show(figures, summary.print_fit, json)
+
+
+@app.command()
+def calibrate(
+    folder: Folder,
+    data: Annotated[Path | None, Argument(help="New calibration data. Default: what DIR keeps of its last.")] = None,
+    tolerance: Annotated[float | None, Option(help="The quality that may be lost, as in fit.")] = None,
+    budget: Annotated[
+        float | None, Option(help="In place of a tolerance: the share of the reference's time to spend, such as 0.5.")
+    ] = None,
+    confidence: Annotated[float | None, Option(help="Default: that of the present certificate.")] = None,
+    out: Annotated[Path | None, Option(help="The folder to save into. Default: DIR.")] = None,
+    no_labels: NoLabels = False,
+    model: OwnModel = None,
+    device: Device = "auto",
+    text: Text = None,
+    label: Label = None,
+    group: Group = None,
+    snr: Snr = None,
+    sigma: Sigma = None,
+    ways: Ways = None,
+    shots: Shots = None,
+    vary: Vary = None,
+    json: Json = False,
+) -> None:
+    """Certify again without training: for another tolerance, for a budget of time, or on new data."""
+    options = _set(locals(), "folder", "data", "out", "model", "device", "json")
+    with reporting(json):
+        from haltwise.cli import summary
+        from haltwise.pipeline.calibrating import calibrate_folder
+
+        fitted = calibrate_folder(folder, data, out, model, device, **options)
+        show(summary.of_fit(fitted, out or folder), summary.print_fit, json)
 
 
 @app.command()

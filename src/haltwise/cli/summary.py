@@ -9,16 +9,11 @@ from rich.table import Table
 
 from haltwise.core.progress import log
 from haltwise.deploy.fitted import Fitted
+from haltwise.deploy.folder import REPORT
 from haltwise.deploy.timing import hardware
-from haltwise.stopping.certificate import DECIBEL_GAP
+from haltwise.deploy.wording import VERDICTS, caveats, figure, guarantee, metric_name
 
 Report = dict[str, Any]
-
-VERDICTS = {
-    "exits": "exits pay",
-    "truncate": "truncate: cutting the model short is as good as any policy",
-    "keep": "keep the reference: nothing certified is a tenth faster",
-}
 
 
 def of_fit(fitted: Fitted, out: Path | None) -> Report:
@@ -31,7 +26,8 @@ def of_fit(fitted: Fitted, out: Path | None) -> Report:
         "exit_shares": list(fitted.plan.exit_shares),
         "policy": settings["policy"],
         "certificate": settings["certificate"],
-        "calibration_timing": {"batch_size": fitted.plan.batch_size, "speedup": fitted.plan.speedup},
+        "calibration_timing": {"batch_size": fitted.plan.batch_size, **fitted.plan.timing},
+        "report": out and str(out / REPORT),
         "hardware": hardware(fitted.device),
         **(fitted.evaluation or {}),
     }
@@ -42,11 +38,12 @@ def print_fit(report: Report) -> None:
     lines.add_column(style="bold")
     lines.add_row("Verdict", VERDICTS[report["verdict"]])
     if timing := report.get("timing") or ([report["calibration_timing"]] if report["verdict"] != "keep" else []):
-        lines.add_row("Speed", ", ".join(f"{row['speedup']:.2f}x at batch {row['batch_size']}" for row in timing))
+        speeds = ", ".join(f"{row['speedup']:.2f}x at batch {row['batch_size']}" for row in timing)
+        lines.add_row("Speed", speeds if "p50_ms" in timing[0] else f"{speeds}, estimated: evaluate measures it")
     if quality := report.get("quality"):
         lines.add_row("Quality", _quality(quality, report["samples"]))
     lines.add_row("Certificate", guarantee(report["certificate"]))
-    for caveat in report["certificate"]["caveats"]:
+    for caveat in caveats(report["certificate"]):
         lines.add_row("Caveat", caveat)
     shares = [f"{share:6.1%}  {name}" for name, share in zip(report["exits"], report["exit_shares"], strict=True)]
     lines.add_row("Leave after", "\n".join(shares))
@@ -57,31 +54,22 @@ def print_fit(report: Report) -> None:
     lines.add_row("Hardware", report["hardware"])
     if report.get("out"):
         lines.add_row("Saved in", report["out"])
+    if report.get("report"):
+        lines.add_row("Report", report["report"])
     console = Console(markup=False, highlight=False)
     console.print("", lines)
     if "timing" in report:
         console.print(_timing_table(report["timing"]))
 
 
-def guarantee(certificate: Report) -> str:
-    if not certificate["certified"]:
-        return f"none. {certificate['advice']}"
-    in_decibels = certificate["loss"] == DECIBEL_GAP
-    tolerance, risk = (format(certificate[key], ".3f" if in_decibels else ".2%") for key in ("tolerance", "risk"))
-    uncapped = f"; {certificate['uncapped_risk']:.3f} uncapped" if in_decibels else ""
-    return (
-        f"{certificate['loss']} at most {tolerance}, with {certificate['confidence']:.0%} "
-        f"confidence ({risk} on {certificate['samples']:,} calibration samples{uncapped})"
-    )
-
-
 def _figure(quality: Report, key: str) -> str:
-    metric = quality["metric"]
-    return f"{quality[key]:.2f} dB {metric.upper()}" if metric in ("nmse", "psnr") else f"{quality[key]:.2%} {metric}"
+    return f"{figure(quality['metric'], quality[key])} {metric_name(quality['metric'])}"
 
 
 def _quality(quality: Report, samples: int) -> str:
-    against = f"{_figure(quality, 'adaptive')}, against the reference's {_figure(quality, 'reference').split()[0]}"
+    against = (
+        f"{_figure(quality, 'adaptive')}, against the reference's {figure(quality['metric'], quality['reference'])}"
+    )
     if quality["metric"] == "nmse":
         return f"{against}; {quality['steps']:.1f} steps on average over {samples:,} signals"
     if "tasks" in quality:
@@ -111,6 +99,11 @@ def print_prediction(report: Report) -> None:
     count = report["samples"]
     done = f"Denoised {count:,} image{'s' * (count != 1)}" if "images" in report else f"Predicted {count:,} rows"
     log.info("%s%s, at %.0f%% of the reference's cost%s.", done, where, 100 * report["cost"], steps)
+    if audit := report.get("audit"):
+        outcome = f"{len(audit['alarms'])} alarms" if audit["alarms"] else "no alarm"
+        log.info(
+            "Audit: %d of %d early answers that were checked changed; %s.", audit["changed"], audit["audited"], outcome
+        )
     if failed := report.get("failed"):
         log.warning("Error: %d could not be done: %s.", len(failed), ", ".join(row["file"] for row in failed))
 

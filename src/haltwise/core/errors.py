@@ -37,5 +37,5 @@ def require(module: str, purpose: str, extra: str | None = None) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        command = f"pip install '.[{extra}]' in the haltwise checkout" if extra else f"pip install {module}"
+        command = f"pip install 'haltwise[{extra}]'" if extra else f"pip install {module}"
         raise HaltwiseError(f"{purpose} needs {module} ({first_line(error)}). Run {command}.") from error

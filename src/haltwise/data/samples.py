@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, SupportsIndex
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -74,6 +75,8 @@ def _digest(item: Any) -> bytes:
         content = item.content if isinstance(item, Packed) else item.read_bytes()
     elif isinstance(item, Image.Image):
         content = f"{item.mode}{item.size}{item.getpalette()}".encode() + item.tobytes()
+    elif isinstance(item, np.ndarray):
+        content = f"{item.dtype}{item.shape}".encode() + item.tobytes()
     elif isinstance(item, torch.Tensor):
         # Bytes, as NumPy has no bfloat16; a fresh tensor, as viewing bytes needs a stride of 1.
         raw = torch.empty(item.numel(), dtype=item.dtype).copy_(item.detach().flatten()).view(torch.uint8)

@@ -1,83 +1,138 @@
-"""The last steps of any fit: test the stop rules on the calibration data, and time the fastest that passed."""
+"""Certifying, for `fit` and `calibrate` alike: test the stop rules on the evidence, and time the best that passed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
-from torch import Tensor
+import torch
 
-from haltwise.core.errors import warn
+from haltwise.core.errors import HaltwiseError, warn
 from haltwise.core.progress import log
-from haltwise.core.trace import Trace
+from haltwise.deploy.evidence import Evidence
 from haltwise.deploy.fitted import Fitted
-from haltwise.deploy.plan import exit_shares
-from haltwise.deploy.runtimes import Runner
-from haltwise.deploy.timing import race
+from haltwise.deploy.plan import Plan, shares_of
+from haltwise.deploy.timing import hardware, latencies, race
+from haltwise.deploy.trial import Findings, Trial
 from haltwise.stopping.certificate import Budget
-from haltwise.stopping.ranking import WORTHWHILE, Rule
+from haltwise.stopping.shortlist import WORTHWHILE, Candidate
 from haltwise.training.team import Team
 
-F = TypeVar("F", bound=Fitted)
-#: The reference at its fastest, and the batches on which to race it.
-Race = tuple[Runner, Sequence[Any]]
-#: What a rule does on the calibration data: each row's exit, and each unit's loss, counted from the reference's.
-Outcome = tuple[Tensor, Tensor]
-Trial = Callable[[Sequence[Rule]], Sequence[Outcome]]
+
+def gather(trial: Trial) -> tuple[Fitted, Findings]:
+    """The trial's model, with what the trial says of its shortlist as its evidence."""
+    plan = trial.model.plan
+    findings = trial.run(plan.shortlist.rules)
+    outcomes = [findings.outcomes[rule] for rule in plan.shortlist.rules]
+    evidence = Evidence(
+        torch.stack([outcome.losses for outcome in outcomes]).float(),
+        torch.stack([outcome.exits.bincount(minlength=len(plan.costs)) for outcome in outcomes]),
+        torch.tensor([0 if outcome.changed is None else int(outcome.changed.sum()) for outcome in outcomes]),
+        findings.metric,
+        findings.reference,
+        plan.ledger.place_of(trial.keys()),
+    )
+    certificate = replace(plan.certificate, loss=trial.loss, samples=evidence.losses.shape[1], caveats=trial.caveats)
+    return replace(trial.model, plan=replace(plan, certificate=certificate, evidence=evidence)), findings
 
 
-def replaying(record: Callable[[], Trace]) -> Trial:
-    """The trial in which every row of the trace that `record` gives is a unit."""
-
-    def trial(rules: Sequence[Rule]) -> list[Outcome]:
-        trace = record()
-        return [rule.replay(trace) for rule in rules]
-
-    return trial
-
-
-def certify_and_time(draft: F, budget: Budget, trial: Trial, set_up_race: Callable[[], Race], team: Team) -> F:
-    """`draft`, which has no rule yet, with the best rule of its ladder that passes."""
-    plan, rules, samples = draft.plan, draft.plan.ladder, draft.certificate.samples
-    too_slow = f"No exit that keeps the tolerance saves a tenth of the time at batch size {plan.batch_size}."
-    if not rules:
+def certify(model: Fitted, budget: Budget, trial: Trial | None = None) -> Fitted:
+    """`model` with its fastest rule that passes. Without a `trial` to race on, times are those already known."""
+    plan = _attempt(model.plan, budget, f"a tolerance of {budget.tolerance:g}")
+    samples, too_slow = plan.certificate.samples, "No exit that keeps the tolerance saves a tenth of the time"
+    too_slow += f" at batch size {plan.batch_size}."
+    if not (ladder := plan.shortlist.ladder(budget, samples)):
         scarce = samples < budget.fewest_samples
-        return _kept(draft, f"{too_slow} Besides, {budget.too_few(samples)}" if scarce else too_slow)
-    outcomes = trial(rules)
-    capped = (losses.clamp(max=budget.bound) for _, losses in outcomes)
+        return _kept(model, plan, f"{too_slow} Besides, {budget.too_few(samples)}" if scarce else too_slow)
+    capped = (plan.evidence.losses[plan.place(each.rule)].clamp(max=budget.bound) for each in ladder)
     passed, advice = budget.test(capped, samples, plan.certificate.seed)
     if not passed:
-        return _kept(draft, advice)
+        return _kept(model, plan, advice)
 
     # By the clock, a fixed exit must beat the reference, and a policy the fastest fixed exit that passed.
-    fixed = [k for k in range(len(passed)) if len(rules[k].kept) == 1]
-    finalists = sorted({*fixed[-1:], len(passed) - 1})
-    log.info("Certified. Timing at batch size %d.", plan.batch_size)
-    speedups = team.agree(_speedups(draft, [rules[k] for k in finalists], *set_up_race()))
+    fixed = [each for each in ladder[: len(passed)] if len(each.rule.kept) == 1]
+    finalists = list(dict.fromkeys([*fixed[-1:], ladder[len(passed) - 1]]))
+    plan = _timed(model, plan, finalists, trial)
     best, speedup = None, 1.0
-    for k, measured in zip(finalists, speedups, strict=True):
-        if measured >= WORTHWHILE * speedup:
-            best, speedup = k, measured
-    if best is None:
-        return _kept(draft, too_slow)
+    for candidate in finalists:
+        if (measured := _timing(plan, candidate)["speedup"]) >= WORTHWHILE * speedup:
+            best, speedup = candidate, measured
+    return _kept(model, plan, too_slow) if best is None else _following(model, plan, best)
 
-    rule, (exits, losses) = rules[best], outcomes[best]
-    risk, uncapped = float(passed[best].mean()), float(losses.double().mean())
-    certificate = replace(plan.certificate, certified=True, risk=risk, uncapped_risk=uncapped)
-    shares = exit_shares(exits, len(rule.kept))
-    fitted = replace(draft, plan=replace(plan, rule=rule, certificate=certificate, speedup=speedup, exit_shares=shares))
+
+def within(model: Fitted, share: float, budget: Budget, trial: Trial | None = None) -> Fitted:
+    """`model` with its safest rule that takes at most `share` of the reference's time, and a bound on what it loses.
+
+    Tuning data alone choose the rule, so the calibration data are left to bound its loss.
+    """
+    plan, candidates = model.plan, model.plan.shortlist.candidates
+    if not (affordable := [each for each in candidates if each.cost <= share]):
+        raise HaltwiseError(
+            f"Expected a budget of at least {min(each.cost for each in candidates) + 0.005:.2f}, the share of the "
+            f"reference's time that the fastest rule takes, but got {share:g}. Raise it, or try a smaller model."
+        )
+    best = min(affordable, key=lambda each: (each.risk, each.cost))
+    losses = plan.evidence.losses[plan.place(best.rule)].clamp(max=budget.bound)
+    if (bound := budget.least_tolerance(losses, plan.certificate.seed)) is None:
+        raise HaltwiseError(
+            f"At a budget of {share:g} the mean {budget.loss} is {losses.mean():.2g} on {len(losses):,} samples, which "
+            "bounds nothing. Raise the budget, or pass more data."
+        )
+    plan = _attempt(plan, replace(budget, tolerance=bound), f"a budget of {share:g}")
+    fitted = _following(model, _timed(model, plan, [best], trial), best)
+    if 1 / fitted.plan.speedup > WORTHWHILE * share:
+        warn(f"By the clock this rule takes {1 / fitted.plan.speedup:.2f} of the reference's time. Lower the budget.")
+    return fitted
+
+
+def warn_of_concerns(fitted: Fitted, trial: Trial, findings: Findings) -> None:
+    if rule := fitted.plan.rule:
+        for concern in trial.concerns(findings.outcomes[rule], fitted.certificate.tolerance):
+            warn(concern)
+
+
+def _attempt(plan: Plan, budget: Budget, aim: str) -> Plan:
+    """`plan` with no rule, and with this attempt counted."""
+    old = plan.certificate
+    blank = replace(budget.certificate(None, old.samples, old.seed), caveats=old.caveats)
+    certificate = plan.ledger.counted(blank, plan.evidence.data, aim)
+    return replace(plan, rule=None, certificate=certificate, timing={"speedup": 1.0}, exit_shares=(1.0,), changed=0.0)
+
+
+def _kept(model: Fitted, plan: Plan, advice: str) -> Fitted:
+    warn(f"No input leaves early: the reference model is kept. {advice}")
+    return replace(model, plan=replace(plan, certificate=replace(plan.certificate, advice=advice)))
+
+
+def _following(model: Fitted, plan: Plan, candidate: Candidate) -> Fitted:
+    rule, evidence, place = candidate.rule, plan.evidence, plan.place(candidate.rule)
+    losses = evidence.losses[place].double()
+    risks = {"risk": float(losses.clamp(max=1).mean()), "uncapped_risk": float(losses.mean())}
+    plan = replace(
+        plan,
+        rule=rule,
+        certificate=replace(plan.certificate, certified=True, **risks),  # type: ignore[arg-type]
+        timing=_timing(plan, candidate),
+        exit_shares=shares_of(evidence.exits[place, : len(rule.kept)]),
+        changed=int(evidence.changed[place]) / len(losses),
+    )
+    fitted = replace(model, plan=plan)
     if fitted.verdict == "truncate":
         warn(f"Every input leaves after {fitted.exit_names[0]}: no policy beats cutting the model there.")
     return fitted
 
 
-def _kept(draft: F, advice: str) -> F:
-    warn(f"No input leaves early: the reference model is kept. {advice}")
-    ladder = draft.plan.ladder if draft.exiting is draft.original else ()  # A tuned copy goes, and its rules with it.
-    plan = replace(draft.plan, certificate=replace(draft.certificate, advice=advice), ladder=ladder)
-    return replace(draft, exiting=draft.original, plan=plan)
+def _timing(plan: Plan, candidate: Candidate) -> Mapping[str, Any]:
+    return plan.evidence.timings.get(str(plan.place(candidate.rule)), {"speedup": 1 / candidate.cost})
 
 
-def _speedups(draft: Fitted, rules: Sequence[Rule], reference: Runner, batches: Sequence[Any]) -> list[float]:
-    runners = [reference, *(replace(draft, plan=replace(draft.plan, rule=rule)).runner() for rule in rules)]
-    full, *others = map(sum, race(dict(enumerate(runners)), batches, draft.device).values())
-    return [full / seconds for seconds in others]
+def _timed(model: Fitted, plan: Plan, candidates: Sequence[Candidate], trial: Trial | None) -> Plan:
+    if trial is None:
+        return plan
+    log.info("Certified. Timing at batch size %d.", plan.batch_size)
+    reference, batches = trial.race(plan.batch_size)
+    runners = {str(plan.place(each.rule)): model.following(each.rule).runner() for each in candidates}
+    times = race({"reference": reference, **runners}, batches, model.device)
+    timings = {
+        name: latencies(times[name], times["reference"]) | {"hardware": hardware(model.device)} for name in runners
+    }
+    return replace(plan, evidence=replace(plan.evidence, timings=Team.join(model.device).agree(timings)))

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -14,6 +14,7 @@ from haltwise.deploy.plan import Plan, Verdict
 from haltwise.deploy.runtimes import Runner, Runtime
 from haltwise.stopping.certificate import Certificate
 from haltwise.stopping.rules import Fixed
+from haltwise.stopping.shortlist import Rule
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -62,6 +63,17 @@ class Fitted(ABC):
     def exit_names(self) -> list[str]:
         return [self.exit_name(exit) for exit in self.plan.kept]
 
+    @property
+    def early_exits(self) -> int:
+        """How many kept exits are not the reference: all, unless it is the last of them."""
+        return len(self.plan.kept) - (
+            self.adaptive()[0].model is self.original and self.plan.kept[-1] == self.plan.reference
+        )
+
+    def following(self, rule: Rule) -> Self:
+        """This model under another rule, which its certificate does not cover."""
+        return replace(self, plan=replace(self.plan, rule=rule))
+
     def adaptive(self) -> tuple[Subset, Policy]:
         return self._subset(self.exiting if self.plan.rule else self.original, self.plan.kept), self.plan.policy
 
@@ -75,9 +87,7 @@ class Fitted(ABC):
         return self._runners[full, pooled]
 
     def _full(self) -> Runner:
-        reference, kept = self.runtime.runner(*self.cut_at(self.plan.reference)), self.plan.kept
-        # The reference is the last kept exit, or else it comes after them all.
-        number = len(kept) - (self.adaptive()[0].model is self.original and kept[-1] == self.plan.reference)
+        reference, number = self.runtime.runner(*self.cut_at(self.plan.reference)), self.early_exits
 
         def numbered(inputs: Any) -> Result:
             result = reference(inputs)

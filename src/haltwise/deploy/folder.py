@@ -7,7 +7,7 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from haltwise.core.files import flush, replacing
 
 FORMAT = 1
 MANIFEST, WEIGHTS, LOCK, WORK = "haltwise.json", "weights.safetensors", ".haltwise.lock", ".haltwise-training"
+REPORT, REPORT_MARK = "report.html", "<!-- haltwise report -->"
 #: Each save fills a new subfolder. Replacing the manifest then switches to it in one step.
 PAYLOAD = re.compile(r"haltwise-[0-9a-f]{16}")
 
@@ -98,10 +99,13 @@ def write(
     tensors: Mapping[str, Tensor],
     write_more: Callable[[Path], None] | None = None,
 ) -> None:
-    """Save a model. Until the last step, a model already in `folder` is untouched."""
+    """Save a model. Until the last step, a model already in `folder` is untouched. An outdated report then goes too."""
     claim(folder)
     with FileLock(folder / LOCK, is_singleton=True):
-        payload = folder / f"haltwise-{secrets.token_hex(8)}"
+        payload, outdated = (
+            folder / f"haltwise-{secrets.token_hex(8)}",
+            _certificate_in(folder) != json.dumps(settings.get("certificate")),
+        )
         try:
             payload.mkdir()
             # Copies, since safetensors refuses tied weights.
@@ -122,11 +126,21 @@ def write(
         except (OSError, SafetensorError, HaltwiseError) as error:
             shutil.rmtree(payload, ignore_errors=True)
             raise HaltwiseError(f"Could not save into {folder}, which is as it was: {error}") from error
+        if outdated and not is_foreign_report(folder / REPORT):
+            (folder / REPORT).unlink(missing_ok=True)
         for stale in folder.iterdir():
             if PAYLOAD.fullmatch(stale.name) and stale != payload:
                 shutil.rmtree(stale, ignore_errors=True)
             elif stale.match(f".partial-*-{MANIFEST}"):
                 stale.unlink()
+
+
+def is_foreign_report(path: Path) -> bool:
+    """Whether `path` exists and was written by somebody else."""
+    if not path.is_file():
+        return path.exists()
+    with path.open("rb") as file:
+        return REPORT_MARK.encode() not in file.read(200)
 
 
 def read(folder: Path) -> Saved:
@@ -172,6 +186,12 @@ def fingerprint(model: nn.Module) -> str:
         if isinstance(tensor, Tensor) and tensor.is_floating_point():
             digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def _certificate_in(folder: Path) -> str | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return json.dumps(json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["certificate"])
+    return None
 
 
 def _digest(path: Path) -> str:

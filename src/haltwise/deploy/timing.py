@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from haltwise.core.progress import track
@@ -34,6 +35,16 @@ def clock(device: torch.device) -> float:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter()
+
+
+def latencies(seconds: Sequence[float], reference: Sequence[float]) -> dict[str, Any]:
+    """The figures of a contender in a `race`, given its and the reference's seconds on each batch."""
+    own, full = 1000 * np.array(seconds), 1000 * np.array(reference)
+    figures = {"speedup": float(full.sum() / own.sum())}
+    for prefix, times in (("", own), ("reference_", full)):
+        p50, p95 = np.percentile(times, [50, 95]).tolist()
+        figures |= {f"{prefix}mean_ms": float(times.mean()), f"{prefix}p50_ms": p50, f"{prefix}p95_ms": p95}
+    return figures
 
 
 def race(

@@ -18,11 +18,12 @@ from haltwise.core.running import run as run_staged
 from haltwise.core.staged import Subset
 from haltwise.core.trace import Trace
 from haltwise.deploy.runtimes import Runner
+from haltwise.deploy.trial import Outcome
 from haltwise.experiments.denoise_data import SETS, blobs, noised, read_set, rescaled
 from haltwise.experiments.workspace import Table, Workspace
 from haltwise.stopping.learned import LearnedPolicy
-from haltwise.stopping.ranking import Rule
 from haltwise.stopping.rules import Fixed
+from haltwise.stopping.shortlist import Rule
 from haltwise.tasks.denoise.dncnn import DnCNN, PublishedDnCNN, convolutional_scorer
 from haltwise.tasks.denoise.examples import Examples, Patches
 from haltwise.tasks.denoise.network import TwoScales
@@ -124,10 +125,11 @@ class _Lab:
         last, lessons = network.exits - 1, noised(self.training, NOISE.sigmas, "policy", self.device)
         families = stop_rules(tile_gaps(network, network, last, lessons, runtime.tile), 0.1, len(self.training), 0)
         fixed, learned = [Rule((t,), Fixed()) for t in range(last + 1)], [rule for each in families for rule in each]
-        found = outcomes(network, network, last, self.validation, runtime, [*fixed, *learned])
+        tried = [outcomes(network, network, last, pair, runtime, [*fixed, *learned])[1] for pair in self.validation]
+        found = map(Outcome.joined, zip(*tried, strict=True))
         costs = {
             rule: float(torch.tensor(network.costs)[list(rule.kept)][exits].mean())
-            for rule, (exits, gaps) in zip([*fixed, *learned], found, strict=True)
+            for rule, (exits, gaps, *_) in zip([*fixed, *learned], found, strict=True)
             if gaps.view(-1, len(NOISE.sigmas)).mean(0).max() <= ALLOWED
         }
         rules = {

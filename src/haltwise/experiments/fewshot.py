@@ -20,14 +20,15 @@ from haltwise.core.trace import Trace
 from haltwise.experiments.fewshot_data import SETTINGS, made_up_pools, read_pools
 from haltwise.experiments.workspace import Table, Workspace
 from haltwise.stopping.learned import LearnedPolicy
-from haltwise.stopping.ranking import Rule
 from haltwise.stopping.rules import Fixed
+from haltwise.stopping.shortlist import Rule
 from haltwise.tasks.fewshot.adapter import Adapter, nearest_prototype
 from haltwise.tasks.fewshot.backbones import ConvNet
 from haltwise.tasks.fewshot.episodes import Pool, interval, mistakes
 from haltwise.tasks.fewshot.learning import meta_recipe, train_adapter, train_backbone, train_maml, warm_start
 from haltwise.tasks.fewshot.maml import PublishedMaml, Scorer
-from haltwise.tasks.fewshot.recipe import draws, stop_rules
+from haltwise.tasks.fewshot.recipe import stop_rules
+from haltwise.tasks.fewshot.trial import draws
 from haltwise.training.ladders import THRESHOLDS
 from haltwise.training.losses import cross_entropy
 from haltwise.training.methods import imitate

@@ -9,7 +9,8 @@ from torch.optim.lr_scheduler import OneCycleLR
 from haltwise.backbone.attached import attach
 from haltwise.core.progress import log
 from haltwise.deploy.fitted import Fitted
-from haltwise.deploy.folder import check_writable
+from haltwise.deploy.folder import REPORT, check_writable
+from haltwise.deploy.report.page import check_report
 from haltwise.pipeline.verbs import evaluate, fit
 from haltwise.tasks.classify.networks import DemoCNN
 from haltwise.training.losses import cross_entropy
@@ -22,9 +23,12 @@ LEARNING_RATE = 4e-3
 
 
 def run_demo(out: Path | None, samples: int | None = None, epochs: float = 5) -> Fitted:
-    """`samples` limits each of the training, calibration and test sets."""
+    """`samples` limits each of the training, calibration and test sets. Without `out`, the report goes into the
+    current folder.
+    """
     if out:
         check_writable(out)
+    check_report(report := (out or Path()) / REPORT)
     training, calibration, test = (_read(name, samples) for name in ("train", "calibration", "test"))
     images, labels = torch.from_numpy(training[0])[:, None] / 255, torch.from_numpy(training[1]).long()
 
@@ -39,8 +43,10 @@ def run_demo(out: Path | None, samples: int | None = None, epochs: float = 5) ->
     )
     train_exits(supervised, DeepSupervision(alpha=0.3), cross_entropy, (images, labels), recipe)
 
-    fitted = fit(supervised.strip(), training, calibration=calibration, out=out)
-    fitted.evaluation = evaluate(fitted, test, batch_size=[1, 32])
+    fitted = fit(supervised.strip(), training, calibration=calibration)
+    if out:
+        fitted.save(out)
+    fitted.evaluation = evaluate(fitted, test, batch_size=[1, 32], report=report)
     return fitted
 
 

@@ -1,5 +1,6 @@
 """The verbs, which hand each model to its task."""
 
+import os
 import shutil
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -7,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from haltwise.core.errors import HaltwiseError
+from haltwise.deploy import choosing
 from haltwise.deploy import folder as folders
 from haltwise.deploy.fitted import Fitted
-from haltwise.pipeline.tasks import SHIPPED, accepted, task_named, task_of, task_to_fit
-from haltwise.training.seeding import generators_restored, reseed
+from haltwise.deploy.report.page import check_report, write_report
+from haltwise.pipeline.tasks import DATA_OPTIONS, accepted, shipped_as, task_named, task_of, task_to_fit
+from haltwise.stopping.certificate import Budget
+from haltwise.training.seeding import generators_restored, seeded
 from haltwise.training.team import Team
 
 
@@ -62,7 +65,7 @@ def fit(
         data: A path, a Dataset, a DataLoader, `(inputs, labels)`, or inputs alone. For a sparse solver, a file or
             a mapping with the matrix `A`, signals `x` and perhaps their measurements `b`. For a denoiser, clean images
             or `(noisy, clean)`. For a few-shot learner, a folder for each class or `(images, labels)`.
-        out: A folder to save into.
+        out: A folder to save into, with a report.html.
         calibration: Data that the model has never seen, to certify on. By default, part of `data` is set aside.
         test: Data to `evaluate` on at the end, which choose nothing. The result is the model's `evaluation`.
         tolerance: The net drop in accuracy or, without labels, the share of answers that may change (0.01). For a
@@ -94,15 +97,20 @@ def fit(
     options = task.options(**accepted(task, task.options, given | {"out": None if out is None else Path(out)}))
     if options.out:
         folders.check_writable(options.out)
+        check_report(options.out / folders.REPORT)
     with folders.reserved(options.out) if options.out and team.leads else nullcontext():
-        with generators_restored(team.device), torch.inference_mode(False):
-            reseed(seed, device=team.device)
-            fitted, held_back = task.fit(model, data, calibration, test, options, team)
+        with seeded(seed, team.device):
+            trial, held_back = task.fit(model, data, calibration, test, options, team)
+            draft, findings = choosing.gather(trial)
+            fitted = choosing.certify(draft, Budget.of(trial.loss, options.tolerance, confidence), trial)
+        choosing.warn_of_concerns(fitted, trial, findings)
         if options.out and team.leads:
             fitted.save(options.out)
             shutil.rmtree(options.out / folders.WORK, ignore_errors=True)
+            if held_back is None:
+                write_report(options.out / folders.REPORT, fitted, trial, findings)
     if held_back is not None and team.leads:
-        fitted.evaluation = task.evaluate(fitted, held_back, [options.batch_size])
+        fitted.evaluation = evaluate(fitted, held_back, report=options.out and options.out / folders.REPORT)
     return fitted
 
 
@@ -113,8 +121,7 @@ def load(
 
     One from your own code needs that `model` again. `runtime` defaults to the one fitted for.
     """
-    is_shipped = str(folder) in SHIPPED and not Path(folder, folders.MANIFEST).exists()
-    saved = folders.read(SHIPPED[str(folder)] if is_shipped else Path(folder))
+    saved = folders.read(shipped_as(folder) or Path(folder))
     try:
         task = task_named(saved.settings["task"])
         team = Team.join(_device(device, runtime or saved.settings["runtime"]))
@@ -137,6 +144,7 @@ def evaluate(
     data: Any,
     *,
     batch_size: int | Sequence[int] = (),
+    report: str | Path | None = None,
     no_labels: bool = False,
     text: Sequence[str] = (),
     label: str | None = None,
@@ -150,14 +158,23 @@ def evaluate(
 
     `batch_size` is one size or several, by default the one fitted for. Without labels, a classifier's quality is
     agreement with the reference. Signals without measurements get noise at `snr`, clean photos at `sigma`, and few-shot
-    tasks have `ways`, `shots` and `vary`: by default, as fitted for.
+    tasks have `ways`, `shots` and `vary`: by default, as fitted for. `report` is an HTML file to write.
     """
+    options = {name: value for name, value in locals().items() if name in DATA_OPTIONS}
     task, sizes = task_of(model), np.ravel(batch_size).tolist() or [model.plan.batch_size]
     if not all(isinstance(size, int) and size > 0 for size in sizes):
         raise HaltwiseError(f"Expected positive whole batch sizes, but got {sizes}.")
-    options = {"no_labels": no_labels, "text": text, "label": label, "snr": snr, "sigma": sigma}
-    options |= {"ways": ways, "shots": shots, "vary": vary}
-    return task.evaluate(model, data, sizes, **accepted(task, task.evaluate, options))
+    if report:
+        check_report(Path(report))
+    figures, trial = task.evaluate(model, data, sizes, **accepted(task, task.evaluate, options))
+    if report and Team.join(model.device).leads:
+        write_report(Path(report), model, trial, evaluation=figures)
+    return figures | ({"report": str(report)} if report else {})
+
+
+def usual_report(folder: Path) -> Path:
+    """In a saved model's folder or, if that is not the user's to write to, in the current one."""
+    return (Path() if shipped_as(folder) or not os.access(folder, os.W_OK) else folder) / folders.REPORT
 
 
 def export(

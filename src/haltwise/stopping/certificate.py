@@ -22,7 +22,7 @@ Losses = NDArray[np.float64]
 
 #: The share of its wealth that a bet may lose, and the most samples that advice ever asks for.
 MAX_STAKE, MAX_SAMPLES = 0.9, 1_000_000
-DECIBEL_GAP = "gap in dB (capped at 1 per sample)"
+ACCURACY_DROP, CHANGED, DECIBEL_GAP = "accuracy drop", "share of changed answers", "gap in dB (capped at 1 per sample)"
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,9 @@ class Certificate:
     caveats: tuple[str, ...] = ()
     #: `risk`, had no sample's loss been capped. Nothing is promised about it.
     uncapped_risk: float = 0.0
+    #: How often these calibration data have been tried, and the confidence left to one who picks among the attempts.
+    attempts: int = 1
+    overall_confidence: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,11 @@ class Budget:
             )
         if not 0 < self.confidence < 1:
             raise HaltwiseError(f"Expected a confidence above 0 and below 1, such as 0.9, but got {self.confidence:g}.")
+
+    @classmethod
+    def of(cls, loss: str, tolerance: float, confidence: float) -> "Budget":
+        """For one of the losses that the tasks certify."""
+        return cls(tolerance, confidence, loss, binary=loss == CHANGED)
 
     def passes(self, losses: Losses) -> bool:
         delta = 1 - self.confidence
@@ -98,11 +106,18 @@ class Budget:
             passed.append(losses)
         return passed, ""
 
+    def least_tolerance(self, losses: ArrayLike, seed: int = 0) -> float | None:
+        """An upper confidence bound on the mean, of three digits. A test passes the more easily the wider it is."""
+        shuffled = np.random.default_rng(seed).permutation(np.asarray(losses, dtype=np.float64))
+        levels = [self.bound * digits / 10**power for power in range(6, 2, -1) for digits in range(100, 1000)]
+        first = bisect_left(levels, True, key=lambda level: replace(self, tolerance=level).passes(shuffled))
+        return levels[first] if first < len(levels) else None
+
     def certificate(self, losses: Losses | None, samples: int, seed: int, advice: str = "") -> Certificate:
         """For the chosen candidate's `losses`, or for none having been chosen."""
         risk = 0.0 if losses is None else float(losses.mean())
         promise = (self.loss, self.tolerance, self.confidence)
-        return Certificate(losses is not None, *promise, samples, risk, seed, advice, uncapped_risk=risk)
+        return Certificate(losses is not None, *promise, samples, risk, seed, advice, (), risk, 1, self.confidence)
 
     def _advice(self, safest: Losses) -> str:
         chance = np.random.default_rng(0)

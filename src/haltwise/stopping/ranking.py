@@ -1,4 +1,4 @@
-"""Searching tuning data for stop rules worth testing, and putting them in the order in which to test them."""
+"""Searching tuning data for stop rules worth testing."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,7 +8,6 @@ from functools import cached_property
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.special import ndtr
 from torch import Tensor
 
 from haltwise.core.running import Policy
@@ -16,34 +15,16 @@ from haltwise.core.trace import Trace
 from haltwise.stopping.certificate import Budget
 from haltwise.stopping.cost_aware import CostAware
 from haltwise.stopping.rules import Confidence, Entropy, Fixed, Patience, relative_entropy, top_probability
+from haltwise.stopping.shortlist import Candidate, Rule, Shortlist
 
-#: A policy must beat a fixed exit by this factor in time, and either must beat the reference by it.
-WORTHWHILE = 1.1
 #: Thresholds are tried at which these shares of the samples leave early.
 SHARES = torch.cat([torch.linspace(0.05, 0.7, 27), torch.linspace(0.71, 0.995, 39)])
 #: Exits are chosen once for each: the share of the reference's time that spending the whole tolerance must save.
 THRIFT = (0.1, 0.3, 0.6, 1.2)
-#: Every test is a chance to end the sequence, so candidates are kept this many standard errors apart, or more.
-SPACING, HOPELESS = 0.1, -4.0
-
 #: In a search, one more exit must win this factor in time on tuning data. Smaller gains are noise.
 PER_EXIT = 1.03
 
 Floats = NDArray[np.float64]
-
-
-@dataclass(frozen=True)
-class Rule:
-    """Which of a model's exits to keep, and the policy that chooses among those."""
-
-    kept: tuple[int, ...]
-    policy: Policy
-
-    def replay(self, trace: Trace) -> tuple[Tensor, Tensor]:
-        """Each sample's exit, counting the kept ones, and its loss there."""
-        subset = trace.subset(self.kept)
-        exits = subset.replay(self.policy)
-        return exits, subset.loss_at(exits)
 
 
 @dataclass(frozen=True)
@@ -78,90 +59,36 @@ class Prices:
         return total
 
 
-@dataclass(frozen=True)
-class Candidate:
-    rule: Rule
-    seconds: float
-    #: By how many standard errors it is expected to pass its test.
-    margin: float
-
-    @property
-    def effective_seconds(self) -> float:
-        return self.seconds * (WORTHWHILE if len(self.rule.kept) > 1 else 1)
-
-
 def best_truncation(trace: Trace, tolerance: float) -> int:
     """The first exit whose mean loss is within `tolerance`, or else the last."""
     within = (trace.losses.mean(0) <= tolerance).nonzero()
     return int(within[0]) if len(within) else trace.exits - 1
 
 
-def shortlist(
-    trace: Trace, prices: Prices, budget: Budget, samples: int, reference_seconds: float, more: Sequence[Rule] = ()
-) -> list[Candidate]:
-    """Rules that beat the reference, from the likeliest to pass on `samples` calibration units to the fastest.
+def search(trace: Trace, prices: Prices, budget: Budget, samples: int, more: Sequence[Rule] = ()) -> Shortlist:
+    """A classifier's rules that are worth testing on `samples` calibration units.
 
-    `trace` holds tuning data, with logits as features and losses counted from the reference's. `more` rules, made
-    elsewhere, compete with those that the search finds.
+    `trace` holds tuning data up to the reference's exit, with logits as features and losses counted from the
+    reference's. `more` rules, made elsewhere, compete with those that the search finds.
     """
-    search = _Search(trace, prices, budget, samples)
-    families = [search.given(more)]
-    for kept in sorted({search.best_exits(thrift * reference_seconds / budget.tolerance) for thrift in THRIFT}):
+    found = _Search(trace, prices, budget, samples)
+    families = [found.given(more)]
+    for kept in sorted({found.best_exits(thrift / budget.tolerance) for thrift in THRIFT}):
         if len(kept) > 1:
-            families += search.families(kept)
-    return _best_ladder(search, families, reference_seconds, PER_EXIT)
+            families += found.families(kept)
+    return Shortlist(found.fixed(), families, PER_EXIT).thinned(budget, samples)
 
 
-def rank(
-    trace: Trace,
-    prices: Prices,
-    budget: Budget,
-    samples: int,
-    reference_seconds: float,
-    families: Sequence[Sequence[Rule]],
-) -> list[Candidate]:
-    """Like `shortlist`, for features of any kind: the fixed exits and the most promising of the given `families`."""
-    search = _Search(trace, prices, budget, samples)
-    return _best_ladder(search, [[], *map(search.given, families)], reference_seconds, 1.0)
-
-
-def _best_ladder(
-    search: "_Search", families: Sequence[list[Candidate]], reference_seconds: float, per_exit: float
-) -> list[Candidate]:
-    fixed = [search.fixed(exit) for exit in range(search.trace.exits)]
-    # One policy at ever bolder thresholds errs on nested sets of samples, so bad luck rarely ends its list early.
-    ladders = [_ladder([*fixed, *family], reference_seconds) for family in families]
-    return min(ladders, key=lambda ladder: _expected_seconds(ladder, reference_seconds, per_exit))
-
-
-def _ladder(candidates: Sequence[Candidate], reference_seconds: float) -> list[Candidate]:
-    """The candidates that no other beats on both safety and time, from the safest."""
-    rungs: list[Candidate] = []
-    for candidate in sorted(candidates, key=lambda c: (-c.margin, c.effective_seconds)):
-        if candidate.seconds * WORTHWHILE > reference_seconds:
-            continue
-        if rungs:
-            apart = rungs[-1].margin - candidate.margin >= SPACING * max(candidate.margin / 2, 1)
-            faster = candidate.effective_seconds < rungs[-1].effective_seconds
-            if not (faster and candidate.margin > HOPELESS and (apart or len(candidate.rule.kept) == 1)):
-                continue
-        rungs.append(candidate)
-    return rungs
-
-
-def _expected_seconds(ladder: Sequence[Candidate], reference_seconds: float, per_exit: float) -> float:
-    """The time of the rule that the test will end on, if each passes with the chance that its margin suggests."""
-    seconds = np.array([reference_seconds, *(candidate.effective_seconds for candidate in ladder)])
-    # Out-of-fold heads are weaker than the final ones, which about makes up for the margin that the test demands.
-    passing = ndtr(np.array([candidate.margin for candidate in ladder]))
-    exits = max((len(candidate.rule.kept) for candidate in ladder), default=0)
-    return float(reference_seconds + passing @ np.diff(seconds)) * per_exit**exits
+def rank(trace: Trace, prices: Prices, budget: Budget, samples: int, families: Sequence[Sequence[Rule]]) -> Shortlist:
+    """Like `search`, for features of any kind: the fixed exits and the most promising of the given `families`."""
+    found = _Search(trace, prices, budget, samples)
+    return Shortlist(found.fixed(), list(map(found.given, families))).thinned(budget, samples)
 
 
 class _Search:
     def __init__(self, trace: Trace, prices: Prices, budget: Budget, samples: int) -> None:
         self.trace = replace(trace, losses=trace.losses.clamp(max=budget.bound))
-        self.prices, self.budget, self.samples = prices, budget, samples
+        self.prices, self.budget, self.samples, self.whole = prices, budget, samples, prices.fixed(trace.exits - 1)
 
     @cached_property
     def confidence(self) -> Tensor:
@@ -171,18 +98,20 @@ class _Search:
         exits = (rule.replay(self.trace)[0][None] for rule in rules)
         return [c for rule, at in zip(rules, exits, strict=True) for c in self.candidates(rule.kept, [rule.policy], at)]
 
-    def fixed(self, exit: int) -> Candidate:
-        margin = self._margins(self.trace.losses[None, :, exit])[0]
-        return Candidate(Rule((exit,), Fixed()), self.prices.fixed(exit), float(margin))
+    def fixed(self) -> list[Candidate]:
+        return [
+            Candidate(Rule((exit,), Fixed()), self.prices.fixed(exit) / self.whole, float(risk), float(variance))
+            for exit, (risk, variance) in enumerate(zip(*self._estimates(self.trace.losses.T), strict=True))
+        ]
 
-    def best_exits(self, seconds_per_loss: float) -> tuple[int, ...]:
+    def best_exits(self, cost_per_loss: float) -> tuple[int, ...]:
         """Add or drop one exit at a time while that pays, judging by the confidence rule at its best threshold."""
 
         def cost(kept: tuple[int, ...]) -> float:
             _, exits = _sweep(self.confidence[:, kept[:-1]])
-            losses, seconds = self._outcomes(kept, Confidence, exits)
-            mean, error = self._estimates(losses)
-            return float((seconds + seconds_per_loss * (mean + error)).min())
+            losses, costs = self._outcomes(kept, Confidence, exits)
+            mean, variance = self._estimates(losses)
+            return float((costs + cost_per_loss * (mean + np.sqrt(variance / self.samples))).min())
 
         last = self.trace.exits - 1
         kept, least = (last,), math.inf
@@ -210,27 +139,22 @@ class _Search:
             yield list(self.candidates(kept, patient, torch.stack([subset.replay(policy) for policy in patient])))
 
     def candidates(self, kept: tuple[int, ...], policies: Sequence[Policy], exits: Tensor) -> Iterator[Candidate]:
-        losses, seconds = self._outcomes(kept, type(policies[0]), exits)
-        for policy, time, margin in zip(policies, seconds, self._margins(losses), strict=True):
-            yield Candidate(Rule(kept, policy), float(time), float(margin))
+        losses, costs = self._outcomes(kept, type(policies[0]), exits)
+        for policy, *figures in zip(policies, costs, *self._estimates(losses), strict=True):
+            yield Candidate(Rule(kept, policy), *map(float, figures))
 
     def _outcomes(self, kept: tuple[int, ...], policy: type[Policy], exits: Tensor) -> tuple[Tensor, Floats]:
-        """Losses (settings, samples) and seconds (settings,) for `exits` (settings, samples)."""
+        """Losses (settings, samples) and costs (settings,) for `exits` (settings, samples)."""
         reaching = torch.stack([(exits >= k).sum(1) for k in range(len(kept))], 1).double() / exits.shape[1]
-        return self.trace.losses[:, kept].T.gather(0, exits), self.prices.seconds(kept, policy, reaching.numpy())
+        costs = self.prices.seconds(kept, policy, reaching.numpy()) / self.whole
+        return self.trace.losses[:, kept].T.gather(0, exits), costs
 
     def _estimates(self, losses: Tensor) -> tuple[Floats, Floats]:
-        """A cautious mean for each row of `losses`, and the standard error it will have on the calibration data."""
-        variance = losses.var(1).double().numpy() + self.budget.bound**2 / len(self.trace)
+        """A cautious mean and variance for each row of `losses`."""
+        variance = losses.var(1).nan_to_num(0).double().numpy() + self.budget.bound**2 / len(self.trace)
         # The best of many rules looks better on tuning data than it is, and most so when its losses vary.
         mean = losses.mean(1).double().clamp(min=0).numpy() + np.sqrt(variance / len(self.trace))
-        return mean, np.sqrt(variance / self.samples)
-
-    def _margins(self, losses: Tensor) -> Floats:
-        mean, error = self._estimates(losses)
-        # A noisy rule must not seem the safer for being noisy when neither is expected to pass.
-        typical = math.sqrt(2 * self.budget.tolerance * self.budget.bound / self.samples)
-        return (self.budget.tolerance - mean) / np.where(mean < self.budget.tolerance, error, error.clip(max=typical))
+        return mean, variance
 
 
 def _sweep(scores: Tensor) -> tuple[Tensor, Tensor]:

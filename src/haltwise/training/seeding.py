@@ -31,3 +31,11 @@ def generators_restored(device: torch.device) -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)  # noqa: NPY002
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Random numbers from `seed` and gradients on, whatever the caller has set."""
+    with generators_restored(device), torch.inference_mode(False):
+        reseed(seed, device=device)
+        yield

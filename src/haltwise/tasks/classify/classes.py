@@ -67,7 +67,7 @@ class Classes:
         return torch.tensor([lookup[label] for label in labels])
 
 
-def warn_of_harm(classes: Classes, truth: Tensor, losses: Tensor, tolerance: float) -> None:
+def harm(classes: Classes, truth: Tensor, losses: Tensor, tolerance: float) -> list[str]:
     """The certificate bounds a mean, which can hide what happens to one class. `losses` (samples,) are -1, 0 or 1."""
     known, size = truth != UNKNOWN, len(classes.names)
     counts, lost = truth[known].bincount(minlength=size), truth[known].bincount(losses[known].double(), size)
@@ -75,8 +75,7 @@ def warn_of_harm(classes: Classes, truth: Tensor, losses: Tensor, tolerance: flo
     harmed = [
         f"{classes.names[k]} ({lost[k]:.0f} of {counts[k]})" for k in chances.argsort() if chances[k] < 0.05 / size
     ]
-    if harmed:
-        warn(f"These classes lose far more than the tolerance to early exits: {', '.join(harmed[:8])}.")
+    return [f"These classes lose far more than the tolerance to early exits: {', '.join(harmed[:8])}."] * bool(harmed)
 
 
 def class_names(labels: Sequence[Label]) -> list[Label]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from haltwise.core.running import Result
 from haltwise.data.images import open_image
 from haltwise.data.reading import read_samples
 from haltwise.data.samples import Samples
+from haltwise.deploy.audit import Audit, check_share
 from haltwise.deploy.bulk import WINDOW, pool_size, read_ahead
 from haltwise.deploy.fitted import Fitted
 from haltwise.stopping.rules import top_probability
@@ -48,8 +50,6 @@ class Classifier(Fitted):
     precision: str
     #: A synthetic batch, from which the stages are exported and with which `load` checks them.
     probe: Inputs
-    #: A digest of each input that the heads learned from, so that no later certificate rests on one.
-    trained_on: Tensor
 
     @property
     def device(self) -> torch.device:
@@ -69,16 +69,49 @@ class Classifier(Fitted):
         return result if result.output.device == home else Result(*(part.to(home) for part in vars(result).values()))
 
     def predict(
-        self, inputs: Any, *, full: bool = False, batch_size: int | None = None, text: Sequence[str] = ()
+        self,
+        inputs: Any,
+        *,
+        full: bool = False,
+        batch_size: int | None = None,
+        text: Sequence[str] = (),
+        audit: float | None = None,
     ) -> Prediction:
-        """Classify texts, images, arrays or a file of them, in input order. `full` switches the exits off."""
+        """Classify texts, images, arrays or a file of them, in input order. `full` switches the exits off.
+
+        With `audit`, that share of the early leavers is also run to the end, and drift is warned of: see `self.audit`.
+        """
+        check_share(audit, full)
         if isinstance(inputs, Image.Image) or self._is_one_photo(inputs):
             inputs = [open_image(inputs, "RGB")]
         empty = isinstance(inputs, list | tuple | Tensor) and len(inputs) == 0
         samples = Samples("text", []) if empty else read_samples(inputs, labels="ignored", text=text)
         starts = range(0, len(samples), WINDOW)
         windows = [samples.take(range(len(samples))[start : start + WINDOW]) for start in starts] or [samples]
-        return self._prediction([result for _, result in self.stream(windows, full=full, batch_size=batch_size)])
+        results = []
+        for window, result in self.stream(windows, full=full, batch_size=batch_size):
+            results.append(result)
+            if audit:
+                self.auditor.update(result.exit, self.recheck(window, result, audit))
+        return self._prediction(results)
+
+    @property
+    def audit(self) -> dict[str, Any]:
+        """What all calls with `audit` have seen since the model was made or loaded, and the `alarms` they raised."""
+        return self.auditor.summary()
+
+    @cached_property
+    def auditor(self) -> Audit:
+        plan, samples = self.plan, self.certificate.samples
+        counts, changed = [round(share * samples) for share in plan.exit_shares], round(plan.changed * samples)
+        return Audit(self.exit_names, counts, changed, self.early_exits, len(plan.shortlist.candidates))
+
+    def recheck(self, samples: Samples, prediction: Prediction, share: float) -> list[bool]:
+        """For a random `share` of the early leavers, whether the reference answers otherwise."""
+        if not len(chosen := self.auditor.choose(prediction.exit, share)):
+            return []
+        [(_, full)] = self.stream([samples.take(chosen)], full=True)
+        return (full.output.argmax(1) != prediction.output[chosen].argmax(1)).tolist()
 
     def stream(
         self, windows: Iterable[Samples], *, full: bool = False, batch_size: int | None = None

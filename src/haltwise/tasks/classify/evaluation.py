@@ -1,24 +1,28 @@
 """Measuring a fitted classifier against its reference and the best truncation. Nothing is chosen here."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from haltwise.core.errors import warn
 from haltwise.data.samples import Samples
-from haltwise.deploy.evaluation import report, truncated_runner
-from haltwise.tasks.classify.classes import warn_of_harm
+from haltwise.deploy.evaluation import evaluation, truncated_runner
+from haltwise.tasks.classify.classes import harm
 from haltwise.tasks.classify.classifier import Classifier
-from haltwise.tasks.classify.racing import set_up_race
 from haltwise.tasks.classify.tracing import collect
+from haltwise.tasks.classify.trial import HeldOut
 
-#: Past this much of the reference's time at one batch size, a random part of the samples is timed.
 TIMING_SECONDS = 20.0
+#: The report's breakdown keeps every exit's scores, so past this many samples it is of a random part.
+REPORTED = 10_000
 
 
-def evaluate_classifier(classifier: Classifier, samples: Samples, batch_sizes: Sequence[int]) -> dict[str, Any]:
+def evaluate_classifier(
+    classifier: Classifier, samples: Samples, batch_sizes: Sequence[int]
+) -> tuple[dict[str, Any], HeldOut]:
     plan = classifier.plan
     labels = None if samples.labels is None else classifier.classes.indices(samples.labels)
     adaptive = classifier.predict(replace(samples, labels=None))
@@ -32,7 +36,8 @@ def evaluate_classifier(classifier: Classifier, samples: Samples, batch_sizes: S
 
     truth = reference.output.argmax(1) if labels is None else labels
     losses = (adaptive.output.argmax(1) != truth).float() - (reference.output.argmax(1) != truth).float()
-    warn_of_harm(classifier.classes, truth, losses, classifier.certificate.tolerance)
+    for concern in harm(classifier.classes, truth, losses, classifier.certificate.tolerance):
+        warn(concern)
     quality = {
         "metric": "agreement" if labels is None else "accuracy",
         "adaptive": agreement(adaptive.output),
@@ -40,5 +45,6 @@ def evaluate_classifier(classifier: Classifier, samples: Samples, batch_sizes: S
         "truncated": agreement(truncated),
         "changed": 1 - agreement(adaptive.output, None),
     }
-    race = partial(set_up_race, classifier, samples, TIMING_SECONDS)
-    return report(classifier, quality, adaptive.exit, cut, batch_sizes, race)
+    part = samples.take(random.Random(0).sample(range(len(samples)), min(len(samples), REPORTED)))
+    trial = HeldOut(model=classifier, samples=part, seconds=TIMING_SECONDS)
+    return evaluation(trial, quality, adaptive.exit, cut, batch_sizes), trial

@@ -20,13 +20,13 @@ from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
 from haltwise.deploy.onnx.runtime import Onnx
 from haltwise.deploy.onnx.session import Session
-from haltwise.deploy.plan import exit_shares
-from haltwise.stopping.ranking import Rule
+from haltwise.deploy.plan import shares_of
+from haltwise.stopping.certificate import Budget
 from haltwise.stopping.rules import Fixed
+from haltwise.stopping.shortlist import Rule
 from haltwise.tasks.classify.classifier import Classifier
-from haltwise.tasks.classify.options import classifier_budget
 from haltwise.tasks.classify.preparing import synthetic
-from haltwise.tasks.classify.splitting import MIN_CALIBRATION, digests, independent
+from haltwise.tasks.classify.splitting import MIN_CALIBRATION, independent
 from haltwise.tasks.classify.tracing import collect, trace_against
 
 SAMPLES_FOR_SCALES = 64
@@ -65,7 +65,7 @@ def _quantised(classifier: Classifier, data: Samples) -> tuple[Onnx, Classifier]
     reference. That list was fixed before any calibration data were seen, so they may be the same data as then.
     """
     data = independent(data, classifier.certificate.seed)
-    trained_on = torch.isin(digests(data), classifier.trained_on)
+    trained_on = classifier.plan.ledger.knows(data.keys())
     # Scales are learned too, so they come from rows that take no part in the test: old ones if there are any.
     order = (~trained_on).argsort(stable=True)
     scales, unseen = (
@@ -85,7 +85,7 @@ def _quantised(classifier: Classifier, data: Samples) -> tuple[Onnx, Classifier]
     labels = None if unseen.labels is None else classifier.classes.indices(unseen.labels)
 
     def following(rule: Rule) -> Classifier:
-        return replace(classifier, plan=replace(plan, rule=rule), runtime=runtime)
+        return replace(classifier.following(rule), runtime=runtime)
 
     @cache
     def trace(kept: tuple[int, ...]) -> Trace:
@@ -96,19 +96,19 @@ def _quantised(classifier: Classifier, data: Samples) -> tuple[Onnx, Classifier]
         return (trace(rule.kept).loss_at(trace(rule.kept).replay(rule.policy)) for rule in rules)
 
     # Quantising costs something even with no exit taken, so the whole model is a candidate too.
-    safest = plan.ladder[0].kept if plan.ladder and plan.ladder[0].kept[-1] == plan.reference else (plan.reference,)
-    rules, budget = (
-        [Rule(safest, Fixed()), *plan.ladder],
-        classifier_budget(old.tolerance, old.confidence, labels is not None),
-    )
+    budget = Budget.of(old.loss, old.tolerance, old.confidence)
+    ladder = [candidate.rule for candidate in plan.shortlist.ladder(budget, len(unseen))]
+    safest = ladder[0].kept if ladder and ladder[0].kept[-1] == plan.reference else (plan.reference,)
+    rules = [Rule(safest, Fixed()), *ladder]
     passed, advice = budget.test(losses(rules), len(unseen), old.seed)
     if not passed:
         raise HaltwiseError(
             f"No int8 model could be certified, so none was written. {advice} Or export without --int8."
         )
     rule = rules[len(passed) - 1]
-    exit_shares(trace(rule.kept).replay(rule.policy), len(rule.kept))
+    shares_of(trace(rule.kept).replay(rule.policy).bincount(minlength=len(rule.kept)))
     certificate = replace(budget.certificate(passed[-1], len(unseen), old.seed), caveats=old.caveats)
+    certificate = plan.ledger.counted(certificate, plan.ledger.place_of(unseen.keys()), f"int8 at {old.tolerance:g}")
     return runtime, replace(following(rule), plan=replace(plan, rule=rule, certificate=certificate))
 
 

@@ -7,9 +7,7 @@ from typing import Any
 
 from haltwise.deploy.options import SharedOptions
 from haltwise.deploy.runtimes import check_runtime
-from haltwise.stopping.certificate import Budget
-
-ACCURACY_DROP, CHANGED = "accuracy drop", "share of changed answers"
+from haltwise.stopping.certificate import ACCURACY_DROP, CHANGED, Budget
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +36,4 @@ class Options(SharedOptions):
         check_runtime(self.runtime, self.precision)
 
     def budget(self, labelled: bool) -> Budget:
-        return classifier_budget(self.tolerance, self.confidence, labelled)
-
-
-def classifier_budget(tolerance: float, confidence: float, labelled: bool) -> Budget:
-    return Budget(tolerance, confidence, ACCURACY_DROP if labelled else CHANGED, binary=not labelled)
+        return Budget.of(ACCURACY_DROP if labelled else CHANGED, self.tolerance, self.confidence)

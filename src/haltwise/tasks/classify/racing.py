@@ -3,9 +3,9 @@
 from haltwise.backbone.calling import Inputs
 from haltwise.core.staged import Subset
 from haltwise.data.samples import Samples
-from haltwise.deploy.choosing import Race
 from haltwise.deploy.runtimes import Runner
 from haltwise.deploy.timing import race
+from haltwise.deploy.trial import Race
 from haltwise.stopping.rules import Fixed
 from haltwise.tasks.classify.classifier import Classifier
 

@@ -1,8 +1,7 @@
-"""Fitting a classifier: set data aside, attach, train, trace, rank stop rules, certify, time."""
+"""Drafting a classifier: set data aside, attach, train, trace, rank stop rules."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
 from typing import cast
 
 import torch
@@ -14,25 +13,23 @@ from haltwise.backbone.heads import Head
 from haltwise.core.errors import warn
 from haltwise.core.progress import log
 from haltwise.core.staged import Subset
-from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
-from haltwise.deploy.choosing import certify_and_time, replaying
 from haltwise.deploy.folder import fingerprint, work_folder
 from haltwise.deploy.plan import Plan
 from haltwise.deploy.runtimes import Torch, choose_runtime
 from haltwise.stopping.policies import Confidence, CostAware, Entropy, Patience
-from haltwise.stopping.ranking import Rule, best_truncation, shortlist
-from haltwise.tasks.classify.classes import warn_of_harm
+from haltwise.stopping.ranking import best_truncation, search
+from haltwise.stopping.shortlist import Rule
 from haltwise.tasks.classify.classifier import Classifier
 from haltwise.tasks.classify.feed import answer
 from haltwise.tasks.classify.options import Options
 from haltwise.tasks.classify.preparing import Prepared, prepare
 from haltwise.tasks.classify.probes import Lessons, Probed, fit_heads, folds
-from haltwise.tasks.classify.racing import set_up_race
 from haltwise.tasks.classify.scratch import train_from_scratch
 from haltwise.tasks.classify.sources import Source, open_model
-from haltwise.tasks.classify.splitting import digests, set_aside
+from haltwise.tasks.classify.splitting import set_aside
 from haltwise.tasks.classify.tracing import collect, compute_features, trace_against
+from haltwise.tasks.classify.trial import HeldOut
 from haltwise.tasks.classify.tuning import fine_tune, imitation_rules
 from haltwise.training.team import Team
 
@@ -42,12 +39,11 @@ MAY_HAVE_SEEN = (
 )
 #: An earlier exit replaces a new final head as the reference only if it is better by this many standard errors.
 CLEARLY = 2.5
-TIMING_SECONDS = 4.0
 
 
-def fit_classifier(
+def draft_classifier(
     model: Source | str, data: Samples, unseen: Samples | None, test: Samples | None, options: Options, team: Team
-) -> Classifier:
+) -> HeldOut:
     """`model` may be the name of a network to train from scratch, which then never sees the calibration data."""
     budget = options.budget(labelled=data.labels is not None)
     training, calibration = set_aside(data, unseen, budget, options.seed, options.group)
@@ -82,14 +78,7 @@ def fit_classifier(
     reference = original.exits - 1 if classes.own else _best_reference(original, probed)
     original.costs = costs = prices.shares(reference)
     tuning = trace_against(probed.logits[reference], probed.logits[: reference + 1], tuning_labels, costs)
-    plan = Plan(
-        None,
-        replace(budget.certificate(None, len(calibration), options.seed), caveats=caveats),
-        reference,
-        best_truncation(tuning, budget.tolerance),
-        costs,
-        options.batch_size,
-    )
+    truncation = best_truncation(tuning, budget.tolerance)
 
     attached, more = original, list[Rule]()
     if options.train != "heads":
@@ -102,37 +91,19 @@ def fit_classifier(
         ranked = None if tuning_labels is None else tuning_labels[rank]
         tuning = trace_against(probed.logits[reference][rank], [x[rank] for x in logits], ranked, costs)
 
-    candidates = shortlist(tuning, prices, budget, len(calibration), prices.fixed(reference), more)
-    plan = replace(plan, ladder=[candidate.rule for candidate in candidates])
+    shortlist = search(tuning, prices, budget, len(calibration), more)
     draft = Classifier(
         source=source,
         original=original,
         exiting=attached,
         classes=classes,
         feed=feed,
-        plan=plan,
+        plan=Plan.draft(options, budget, shortlist, truncation, costs, training.keys()),
         runtime=runtime,
         precision=options.precision,
         probe=prepared.probe,
-        trained_on=digests(training),
     )
-    race = partial(set_up_race, draft, calibration, TIMING_SECONDS, options.batch_size)
-    traced = cache(partial(_calibration_trace, draft, calibration))
-    fitted = certify_and_time(draft, budget, replaying(traced), race, team)
-    if rule := fitted.plan.rule:
-        truth = traced().features[-1].argmax(1) if calibration.labels is None else classes.indices(calibration.labels)
-        warn_of_harm(classes, truth, rule.replay(traced())[1], budget.tolerance)
-    return fitted
-
-
-def _calibration_trace(draft: Classifier, calibration: Samples) -> Trace:
-    last = draft.plan.reference
-    with Torch(draft.device, draft.precision).autocast():
-        logits = collect(Subset(draft.exiting, range(last + 1)), draft.feed, calibration, "Calibrating")
-        same = draft.exiting is draft.original
-        [reference] = logits[-1:] if same else collect(draft.cut_at(last)[0], draft.feed, calibration, "Calibrating")
-    labels = None if calibration.labels is None else draft.classes.indices(calibration.labels)
-    return trace_against(reference, logits, labels, draft.plan.costs)
+    return HeldOut(model=draft, caveats=caveats, samples=calibration)
 
 
 def _train_heads(prepared: Prepared, training: Samples, labels: Tensor | None, options: Options, team: Team) -> Probed:

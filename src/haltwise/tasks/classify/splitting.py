@@ -4,9 +4,6 @@ import random
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
-import torch
-from torch import Tensor
-
 from haltwise.core.errors import HaltwiseError, suggest, warn
 from haltwise.core.progress import log
 from haltwise.data.samples import Samples
@@ -52,12 +49,6 @@ def independent(samples: Samples, seed: int, group: str | None = None) -> Sample
     if len(chosen) < len(samples):
         log.info("%d calibration rows are related to others, and do not count.", len(samples) - len(chosen))
     return chosen
-
-
-def digests(samples: Samples) -> Tensor:
-    """A number (samples,) for each input's content."""
-    keys = samples.keys()
-    return torch.tensor([int.from_bytes(key[:8], signed=True) for key in keys])
 
 
 def _related(keys: Iterable[Hashable], seed: int) -> list[list[int]]:

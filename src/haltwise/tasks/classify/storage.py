@@ -53,12 +53,15 @@ def save(classifier: Classifier, folder: Path) -> None:
         "base": source.model.state_dict() if source.name in BUILT_IN else {},
         "heads": original.heads.state_dict(),
         "tuned": {} if classifier.exiting is original else classifier.exiting.state_dict(),
-        "policy": classifier.plan.weights(),
         "probe": classifier.probe,
-        "training": {"digests": classifier.trained_on},
         "expected": {"outputs": _outputs(classifier.exiting, classifier.probe)},
     }
-    folders.write(folder, settings, folders.flatten(parts), lambda payload: encoder.write(payload / PREPROCESSOR))
+    folders.write(
+        folder,
+        settings,
+        folders.flatten(parts) | classifier.plan.tensors(),
+        lambda payload: encoder.write(payload / PREPROCESSOR),
+    )
 
 
 def _can_be_fetched(source: Source, fingerprint: str) -> bool:
@@ -88,7 +91,7 @@ def restore(
         if tuned := saved.part("tuned."):
             attached = trainable_copy(original).to(feed.dtype)
             attached.load_state_dict(tuned)
-        plan = Plan.restore(settings, saved.part("policy."), len(classes.names))
+        plan = Plan.restore(saved, len(classes.names))
     for each in {original, attached}:
         each.eval().requires_grad_(False)
 
@@ -108,7 +111,6 @@ def restore(
         runtime=choose_runtime(runtime or settings["runtime"], probe, device, settings["precision"]),
         precision=settings["precision"],
         probe=probe,
-        trained_on=saved.tensors["training.digests"],
     )
 
 

@@ -11,18 +11,21 @@ from haltwise.data.samples import Need, Samples
 from haltwise.data.splits import choose_split, validation_split
 from haltwise.deploy.runtimes import check_runtime
 from haltwise.deploy.task import Task
+from haltwise.stopping.certificate import ACCURACY_DROP
 from haltwise.tasks.classify.classifier import Classifier
 from haltwise.tasks.classify.evaluation import evaluate_classifier
 from haltwise.tasks.classify.networks import RECOGNISERS
-from haltwise.tasks.classify.options import ACCURACY_DROP, Options
+from haltwise.tasks.classify.options import Options
 from haltwise.tasks.classify.predicting import predict_file
-from haltwise.tasks.classify.recipe import fit_classifier
+from haltwise.tasks.classify.recipe import draft_classifier
 from haltwise.tasks.classify.sources import open_model
+from haltwise.tasks.classify.splitting import MIN_CALIBRATION, independent
 from haltwise.tasks.classify.storage import restore
+from haltwise.tasks.classify.trial import HeldOut
 from haltwise.training.team import Team
 
 
-def fit(model: Any, data: Any, calibration: Any, test: Any, options: Options, team: Team) -> tuple[Classifier, Any]:
+def fit(model: Any, data: Any, calibration: Any, test: Any, options: Options, team: Team) -> tuple[HeldOut, Any]:
     def read(source: Any, labels: Need) -> Samples:
         return read_samples(source, labels=labels, text=options.text, label=options.label)
 
@@ -33,10 +36,26 @@ def fit(model: Any, data: Any, calibration: Any, test: Any, options: Options, te
     unseen = None if calibration is None else read(calibration, "ignored" if samples.labels is None else "required")
     held_back = None if test is None else read(choose_split(test, "test"), "optional")
     source = model if isinstance(model, str) and model in RECOGNISERS else open_model(model)
-    fitted = fit_classifier(source, samples, unseen, held_back, options, team)
-    if held_back is not None and options.no_labels and not fitted.classes.recognise(held_back.labels or ()):
+    trial = draft_classifier(source, samples, unseen, held_back, options, team)
+    if held_back is not None and options.no_labels and not trial.model.classes.recognise(held_back.labels or ()):
         held_back = replace(held_back, labels=None)
-    return fitted, held_back
+    return trial, held_back
+
+
+def calibration(
+    model: Classifier,
+    data: Any,
+    *,
+    no_labels: bool = False,
+    text: Sequence[str] = (),
+    label: str | None = None,
+    group: str | None = None,
+) -> HeldOut:
+    samples = independent(_held_out(model, data, no_labels, text, label), model.certificate.seed, group)
+    unseen = samples.take(model.plan.ledger.unlearned(samples.keys(), "samples", MIN_CALIBRATION))
+    # The data that fit set aside may be known to the user's own model, whenever they come again.
+    again = model.plan.ledger.has_tried(unseen.keys())
+    return HeldOut(model=model, samples=unseen, caveats=model.certificate.caveats if again else ())
 
 
 def evaluate(
@@ -47,7 +66,7 @@ def evaluate(
     no_labels: bool = False,
     text: Sequence[str] = (),
     label: str | None = None,
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], HeldOut]:
     if not isinstance(data, Samples):
         data = read_samples(
             choose_split(data, "test", "validation"),
@@ -77,11 +96,13 @@ def export(
         raise HaltwiseError(f"Export runs on the CPU, but the model is on {model.device}. Load it with device='cpu'.")
     from haltwise.tasks.classify.exporting import export_classifier
 
-    need: Need = "required" if model.certificate.loss == ACCURACY_DROP else "ignored"
-    samples = (
-        read_samples(choose_split(calibration, "validation"), labels=need, text=text, label=label) if int8 else None
-    )
-    return export_classifier(model, path, samples)
+    return export_classifier(model, path, _held_out(model, calibration, False, text, label) if int8 else None)
 
 
-TASK = Task("a classifier", Options, fit, restore, predict_file, evaluate, export)
+def _held_out(model: Classifier, data: Any, no_labels: bool, text: Sequence[str], label: str | None) -> Samples:
+    """With labels if the certificate is of accuracy."""
+    need: Need = "required" if model.certificate.loss == ACCURACY_DROP and not no_labels else "ignored"
+    return read_samples(choose_split(data, "validation"), labels=need, text=text, label=label)
+
+
+TASK = Task("a classifier", Options, fit, calibration, restore, predict_file, evaluate, export)

@@ -17,7 +17,7 @@ from haltwise.core.staged import Subset
 from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
 from haltwise.stopping.learned import LearnedPolicy
-from haltwise.stopping.ranking import Rule
+from haltwise.stopping.shortlist import Rule
 from haltwise.stopping.stoptime import cost_prior
 from haltwise.tasks.classify.feed import Feed
 from haltwise.tasks.classify.options import Options

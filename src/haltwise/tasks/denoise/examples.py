@@ -97,8 +97,8 @@ class Examples:
             )
         return [side[:1] for side in sides] if all(map(is_one_channel, sides)) else sides
 
-    def pair(self, index: int, noise: Noise, side: int | None = None) -> tuple[Tensor, Tensor]:
-        return noised(self.pixels(index), noise, side)
+    def pair(self, index: int, noise: Noise) -> tuple[Tensor, Tensor]:
+        return noised(self.pixels(index), noise, None)
 
 
 def noised(pixels: list[Tensor], noise: Noise, side: int | None) -> tuple[Tensor, Tensor]:

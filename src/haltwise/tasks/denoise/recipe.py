@@ -1,10 +1,9 @@
-"""Fitting a denoiser: set photos aside, train, trace, learn to stop, rank stop rules, certify, time."""
+"""Drafting a denoiser: set photos aside, train, trace, learn to stop, rank stop rules."""
 
 import copy
-from collections import Counter, defaultdict
-from collections.abc import Container, Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterable
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,42 +11,39 @@ from torch import Tensor
 from haltwise.core.errors import HaltwiseError, warn
 from haltwise.core.progress import log
 from haltwise.core.trace import Trace
-from haltwise.deploy.choosing import Race, certify_and_time
 from haltwise.deploy.folder import fingerprint, work_folder
 from haltwise.deploy.plan import Plan
 from haltwise.stopping.certificate import Budget
 from haltwise.stopping.learned import LearnedPolicy
-from haltwise.stopping.ranking import Rule, best_truncation, rank
+from haltwise.stopping.ranking import best_truncation, rank
+from haltwise.stopping.shortlist import Rule
 from haltwise.tasks.denoise.denoiser import Denoiser
-from haltwise.tasks.denoise.examples import Examples, Patches, grey, noised
+from haltwise.tasks.denoise.examples import Examples, Patches
 from haltwise.tasks.denoise.network import Network
 from haltwise.tasks.denoise.noise import ANY_SIGMA, Noise, decibels
 from haltwise.tasks.denoise.options import Options, sigmas
 from haltwise.tasks.denoise.tiles import Tiled, Tiles
-from haltwise.tasks.denoise.tracing import Pair, Unrolled, outcomes, tile_gaps
+from haltwise.tasks.denoise.tracing import Pair, Unrolled, tile_gaps
 from haltwise.tasks.denoise.training import PATCH, train_network
+from haltwise.tasks.denoise.trial import Draws, Photos
 from haltwise.training.ladders import learn_to_stop
 from haltwise.training.muon import brisk
 from haltwise.training.objectives import DeepSupervision, Oracle, cost_prior
-from haltwise.training.seeding import generators_restored, reseed
 from haltwise.training.team import Team
 
 MIN_PHOTOS, MAX_TUNING, MAX_CALIBRATION = 3, 200, 400
-#: A photo tunes and calibrates by a random square of at most this side.
-CROP = 640
 #: The policy learns from one photo for each batch of training, up to this many. Its tiles are small, so that even a
 #: small photo has several, and it learns what a tile is worth beside the others.
 POLICY_PHOTOS, POLICY_TILE = 1200, 88
-TIMED_PIXELS = 3_000_000
 #: What running every block costs, in units of the tolerance; and the share of the tiles that an exit must take to be
 #: kept, since asking there costs a tenth of a block. A policy is learned for each pair.
 FAMILIES = ((3.0, 0.1), (5.0, 0.02), (5.0, 0.1), (5.0, 0.2))
 TRAINING_PRICE, TRAINING_BETA = 4.0, 0.1
 
 
-def fit_denoiser(
+def draft_denoiser(
     start: Network, rate: float, data: Examples, unseen: Examples | None, options: Options, team: Team
-) -> Denoiser:
+) -> Photos:
     """Train a copy of `start`, by default at the learning rate `rate`."""
     budget, noise = options.budget(), Noise(sigmas(options.sigma) or ANY_SIGMA)
     training, tuning, held = set_aside(data, unseen, budget)
@@ -55,57 +51,28 @@ def fit_denoiser(
     runtime, start.spares_clean = Tiled(team.device, tile=options.tile), not training.noisy
     network, exiting = _trained(start.to(team.device), rate, training, noise, options, team)
 
-    pairs = partial(draw_pairs, noise, options.seed, team.device)
-    tuned_on = partial(pairs, tuning, "tuning", max(len(tuning), min(options.batches, 40)))
-    if _mean_error(start, runtime, tuned_on()) < _mean_error(network, runtime, tuned_on()):
+    tuned_on = Draws(tuning, noise, team.device, (options.seed, "tuning"), max(len(tuning), min(options.batches, 40)))
+    if _mean_error(start, runtime, tuned_on) < _mean_error(network, runtime, tuned_on):
         warn("Training did not improve on the weights that it started from, so those are kept. Try more --epochs.")
         network = exiting = start
-    plain = tile_gaps(network, network, network.exits - 1, tuned_on(), options.tile)
+    plain = tile_gaps(network, network, network.exits - 1, tuned_on, options.tile)
     last = int(plain.losses.mean(0).argmin())
     is_same = exiting is network and last == network.exits - 1
-    trace = plain if is_same else tile_gaps(exiting, network, last, tuned_on(), options.tile)
-    drawn = pairs(training, "policy", min(options.batches, POLICY_PHOTOS), 3 * POLICY_TILE)
+    trace = plain if is_same else tile_gaps(exiting, network, last, tuned_on, options.tile)
+    count = min(options.batches, POLICY_PHOTOS)
+    drawn = Draws(training, noise, team.device, (options.seed, "policy"), count, 3 * POLICY_TILE)
     lessons = tile_gaps(exiting, network, last, drawn, POLICY_TILE)
     families = stop_rules(lessons, options.tolerance, min(options.batches, 400), options.seed)
 
-    first = next(tuned_on())
+    first = next(iter(tuned_on))
     batch = next(Tiles(first[0], options.tile, network.colour).batches())
     blank = LearnedPolicy.for_trace(Unrolled(network, first, options.tile).trace).using("cumulative")
     prices = team.agree(runtime.prices(network, [batch], len(batch.images), [blank]))
-    ladder = rank(trace, prices, budget, len(held), prices.fixed(last), families)
-    simulated = f"The noise was simulated: white, at sigma {noise.span}. A quarter of the photos were made grey."
-    cropped = f"A photo of more than {CROP} pixels a side counts by one random part of that size."
-    plan = Plan(
-        None,
-        replace(
-            budget.certificate(None, len(held), options.seed),
-            caveats=(cropped,) if held.noisy else (simulated, cropped),
-        ),
-        last,
-        best_truncation(replace(plain, losses=plain.losses - plain.losses[:, last, None]), budget.tolerance),
-        prices.shares(last),
-        options.batch_size,
-        ladder=[candidate.rule for candidate in ladder],
-    )
+    shortlist = rank(trace, prices, budget, len(held), families)
+    truncation = best_truncation(plain.against(plain, last), budget.tolerance)
+    plan = Plan.draft(options, budget, shortlist, truncation, prices.shares(last), [*training.keys(), *tuning.keys()])
     draft = Denoiser(original=network, exiting=exiting, plan=plan, runtime=runtime, sigmas=list(noise.sigmas))
-    trial = partial(outcomes, exiting, network, last, pairs(held, "calibration"), runtime)
-    race = partial(set_up_race, draft, (noisy for noisy, _ in pairs(held, "calibration")), options.batch_size)
-    return certify_and_time(draft, budget, trial, race, team)
-
-
-def draw_pairs(
-    noise: Noise, seed: int, device: torch.device, examples: Examples, role: str, count: int = 0, side: int = CROP
-) -> Iterator[Pair]:
-    """`count` pairs, or one of each photo, with the same crops and noise at every call."""
-    for index, repeats in Counter(k % len(examples) for k in range(count or len(examples))).items():
-        pixels = examples.pixels(index)
-        for repeat in range(repeats):
-            with generators_restored(torch.device("cpu")):
-                reseed(seed, role, index, repeat)
-                noisy, clean = noised(pixels, noise, side)
-                if not examples.noisy and torch.rand(()) < 0.25:
-                    noisy = noise(clean := grey(clean))
-            yield noisy.to(device), clean.to(device)
+    return Photos.to_calibrate(draft, held, noise)
 
 
 def stop_rules(trace: Trace, tolerance: float, steps: int, seed: int) -> list[list[Rule]]:
@@ -113,18 +80,6 @@ def stop_rules(trace: Trace, tolerance: float, steps: int, seed: int) -> list[li
     trace = replace(trace, losses=trace.losses.clamp(max=2))  # Or a few flat drawings would outweigh all photos.
     return [
         learn_to_stop(trace, price * tolerance, price * tolerance / 10, steps, seed, rare) for price, rare in FAMILIES
-    ]
-
-
-def set_up_race(denoiser: Denoiser, images: Iterator[Tensor], batch_size: int) -> Race:
-    """Only images of one shape share a batch."""
-    by_shape, pixels = defaultdict[torch.Size, list[Tensor]](list), 0
-    for image in images:
-        by_shape[image.shape].append(image.to(denoiser.device))
-        if (pixels := pixels + image[0, 0].numel()) > TIMED_PIXELS:
-            break
-    return denoiser.runner(full=True), [
-        part for alike in by_shape.values() for part in torch.cat(alike).split(batch_size)
     ]
 
 
@@ -146,7 +101,7 @@ def _trained(
     return network, tuned
 
 
-def _mean_error(network: Network, runtime: Tiled, pairs: Iterator[Pair]) -> Tensor:
+def _mean_error(network: Network, runtime: Tiled, pairs: Iterable[Pair]) -> Tensor:
     """In dB, over the photos and over the exits, of which the deeper count more, as in training."""
     errors = torch.stack([Unrolled(network.eval(), pair, runtime.tile).trace.losses.mean(0) for pair in pairs])
     return decibels(errors).mean(0) @ torch.tensor(network.costs)

@@ -31,9 +31,8 @@ def save(denoiser: Denoiser, folder: Path) -> None:
     parts = {
         "network": network.state_dict(),
         "tuned": {} if denoiser.exiting is network else denoiser.exiting.state_dict(),
-        "policy": denoiser.plan.weights(),
     }
-    folders.write(folder, settings, folders.flatten(parts))
+    folders.write(folder, settings, folders.flatten(parts) | denoiser.plan.tensors())
 
 
 def restore(saved: folders.Saved, device: torch.device) -> Denoiser:
@@ -48,6 +47,6 @@ def restore(saved: folders.Saved, device: torch.device) -> Denoiser:
     with folders.loading_into("network"):
         original = network("network.")
         exiting = network("tuned.") if saved.part("tuned.") else original
-        plan = Plan.restore(settings, saved.part("policy."), original.features)
+        plan = Plan.restore(saved, original.features)
     runtime = Tiled(device, tile=settings["tile"])
     return Denoiser(original=original, exiting=exiting, plan=plan, runtime=runtime, sigmas=settings["sigmas"])

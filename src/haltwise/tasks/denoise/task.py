@@ -1,15 +1,15 @@
 """The verbs, for denoisers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from haltwise.core.errors import HaltwiseError, warn
 from haltwise.core.progress import log, track
 from haltwise.deploy import folder as folders
-from haltwise.deploy.evaluation import report, truncated_runner
+from haltwise.deploy.evaluation import evaluation, truncated_runner
 from haltwise.deploy.task import Task
 from haltwise.tasks.denoise.denoiser import Denoiser
 from haltwise.tasks.denoise.dncnn import DnCNN
@@ -17,17 +17,17 @@ from haltwise.tasks.denoise.examples import Examples, read_examples
 from haltwise.tasks.denoise.files import predict_file
 from haltwise.tasks.denoise.noise import Noise, decibels, error
 from haltwise.tasks.denoise.options import Options, sigmas
-from haltwise.tasks.denoise.recipe import fit_denoiser, set_up_race
+from haltwise.tasks.denoise.recipe import draft_denoiser
 from haltwise.tasks.denoise.storage import SHIPPED, restore
 from haltwise.tasks.denoise.training import FINE_TUNING, FROM_SCRATCH
-from haltwise.training.seeding import generators_restored, reseed
+from haltwise.tasks.denoise.trial import Draws, Photos
 from haltwise.training.team import Team
 
-#: Larger photos are timed by a part of this side.
-TIMED_SIDE = 1024
+#: Larger photos are timed, and broken down in the report, by a part of this side.
+TRIED_SIDE = 1024
 
 
-def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, team: Team) -> tuple[Denoiser, Any]:
+def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, team: Team) -> tuple[Photos, Any]:
     examples = read_examples(data)
     unseen, held_back = (None if other is None else read_examples(other) for other in (calibration, test))
     _refuse_idle_sigma(options.sigma, examples, unseen, held_back)
@@ -37,28 +37,32 @@ def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, tea
     if held_back and (shared := len({*held_back.keys()} & {*examples.keys(), *(unseen.keys() if unseen else ())})):
         warn(f"{shared} of the {len(held_back)} test photos are also fitted on, so the test flatters the denoiser.")
     if name == "dncnn":
-        return fit_denoiser(DnCNN(), FROM_SCRATCH, examples, unseen, options, team), held_back
+        return draft_denoiser(DnCNN(), FROM_SCRATCH, examples, unseen, options, team), held_back
     shipped = restore(folders.read(SHIPPED), team.device).original
-    return fit_denoiser(shipped, FINE_TUNING, examples, unseen, options, team), held_back
+    return draft_denoiser(shipped, FINE_TUNING, examples, unseen, options, team), held_back
+
+
+def calibration(denoiser: Denoiser, data: Any, *, sigma: float | Sequence[float] | None = None) -> Photos:
+    examples = read_examples(data)
+    _refuse_idle_sigma(sigma, examples)
+    keys = examples.keys()
+    places = {keys[place]: place for place in torch.randperm(len(keys)).tolist()}  # One noisy copy of each photo.
+    new = denoiser.plan.ledger.unlearned(list(places), "photos", 1)
+    unseen = examples.take(torch.tensor(list(places.values()))[new].tolist())
+    return Photos.to_calibrate(denoiser, unseen, Noise(sigmas(sigma) or denoiser.sigmas))
 
 
 def evaluate(
     denoiser: Denoiser, data: Any, batch_sizes: Sequence[int], *, sigma: float | Sequence[float] | None = None
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], Photos]:
     examples, noise = read_examples(data), Noise(sigmas(sigma) or denoiser.sigmas)
     _refuse_idle_sigma(sigma, examples)
     if not examples.noisy:
         log.info("Simulating noise, at sigma %s.", noise.span)
 
-    def pairs(side: int | None = None) -> Iterator[tuple[Tensor, Tensor]]:
-        for index in range(len(examples)):
-            with generators_restored(torch.device("cpu")):
-                reseed("evaluation", index)
-                noisy, clean = examples.pair(index, noise, side)
-            yield noisy.to(denoiser.device), clean.to(denoiser.device)
-
+    draws = Draws(examples, noise, denoiser.device, ("evaluation",), side=None, greyed=0)
     cut, errors, exits = truncated_runner(denoiser), [], []
-    for noisy, clean in track(pairs(), "Evaluating", len(examples)):
+    for noisy, clean in track(draws, "Evaluating", len(examples)):
         adaptive, full = denoiser(noisy), denoiser(noisy, full=True).output
         outputs = adaptive.output, full, cut(noisy).output if cut else full, noisy
         errors.append(torch.cat([error(output, clean) for output in outputs]).cpu())
@@ -73,12 +77,11 @@ def evaluate(
         "uncapped_gap": float(gaps.mean()),
         "simulated_sigma": None if examples.noisy else list(noise.sigmas),
     }
-
-    def race(size: int) -> Any:
-        return set_up_race(denoiser, (noisy for noisy, _ in pairs(TIMED_SIDE)), size)
-
-    sizes = [min(size, len(examples)) for size in batch_sizes]
-    return report(denoiser, quality, torch.cat(exits), cut, sizes, race) | {"samples": len(examples)}
+    trial, sizes = (
+        Photos(model=denoiser, draws=replace(draws, side=TRIED_SIDE)),
+        [min(n, len(examples)) for n in batch_sizes],
+    )
+    return evaluation(trial, quality, torch.cat(exits), cut, sizes) | {"samples": len(examples)}, trial
 
 
 def _refuse_idle_sigma(sigma: Any, *given: Examples | None) -> None:
@@ -86,4 +89,4 @@ def _refuse_idle_sigma(sigma: Any, *given: Examples | None) -> None:
         raise HaltwiseError("Expected either noisy images or --sigma to simulate them, but got both. Leave one out.")
 
 
-TASK = Task("a denoiser", Options, fit, restore, predict_file, evaluate)
+TASK = Task("a denoiser", Options, fit, calibration, restore, predict_file, evaluate)

@@ -9,9 +9,9 @@ from torch import Tensor
 from haltwise.core.progress import track
 from haltwise.core.staged import Subset, unroll
 from haltwise.core.trace import Trace
-from haltwise.deploy.choosing import Outcome
-from haltwise.stopping.ranking import Rule
+from haltwise.deploy.trial import Outcome
 from haltwise.stopping.rules import Fixed
+from haltwise.stopping.shortlist import Rule
 from haltwise.tasks.denoise.network import Network
 from haltwise.tasks.denoise.noise import decibels, error
 from haltwise.tasks.denoise.tiles import Tiled, Tiles
@@ -54,20 +54,20 @@ def tile_gaps(network: Network, reference: Network, last: int, pairs: Iterable[P
 
 
 def outcomes(
-    network: Network, reference: Network, last: int, pairs: Iterable[Pair], runtime: Tiled, rules: Sequence[Rule]
-) -> list[Outcome]:
-    """For each rule, every tile's exit and every image's gap in dB, exactly as `runtime` would give them."""
-    found: list[list[Outcome]] = [[] for _ in rules]
-    for pair in track(pairs, "Calibrating"):
-        longest, unrolled = max(pair[0].shape[2:]), cache(lambda side, pair=pair: Unrolled(network, pair, side))
-        if network is reference:
-            whole = unrolled(min(runtime.side(1), max(longest, runtime.tile)))
-            baseline = whole.error([last] * len(whole.trace))
-        else:
-            baseline = error(runtime.runner(Subset(reference, [last]), Fixed())(pair[0]).output, pair[1]).cpu()
-        scored = cache(lambda image, exits: decibels(image.error(exits)))
-        for rule, own in zip(rules, found, strict=True):
-            image = unrolled(min(runtime.side(len(rule.kept)), max(longest, runtime.tile)))
-            exits = rule.replay(image.trace)[0]
-            own.append((exits, scored(image, tuple(rule.kept[k] for k in exits.tolist())) - decibels(baseline)))
-    return [(torch.cat([exits for exits, _ in own]), torch.cat([gap for _, gap in own])) for own in found]
+    network: Network, reference: Network, last: int, pair: Pair, runtime: Tiled, rules: Sequence[Rule]
+) -> tuple[Tensor, list[Outcome]]:
+    """The reference's error (1,) in dB on one image, and what each rule does there, exactly as `runtime` would."""
+    longest, unrolled = max(pair[0].shape[2:]), cache(lambda side: Unrolled(network, pair, side))
+    if network is reference:
+        whole = unrolled(min(runtime.side(1), max(longest, runtime.tile)))
+        baseline = whole.error([last] * len(whole.trace))
+    else:
+        baseline = error(runtime.runner(Subset(reference, [last]), Fixed())(pair[0]).output, pair[1]).cpu()
+    gap, found = cache(lambda image, exits: decibels(image.error(exits)) - decibels(baseline)), []
+    for rule in rules:
+        image = unrolled(min(runtime.side(len(rule.kept)), max(longest, runtime.tile)))
+        exits = rule.replay(image.trace)[0]
+        found.append(
+            Outcome(exits, gap(image, tuple(rule.kept[k] for k in exits.tolist())), exits.float().mean()[None])
+        )
+    return decibels(baseline), found

@@ -13,6 +13,7 @@ from haltwise.data.archives import is_hidden
 from haltwise.data.images import SPLITS, check_images, list_images
 from haltwise.data.pickles import read_plain_pickle
 from haltwise.data.reading import read_samples
+from haltwise.data.samples import Samples
 from haltwise.data.splits import locate
 
 #: Each class's name and its images, as anything that `open_image` takes.
@@ -44,6 +45,11 @@ def read_classes(source: Any) -> Classes:
         found = "".join(f": {name}, with {len(images)} images" for name, images in classes.items())
         raise HaltwiseError(f"Expected at least 2 classes in {where}, but got {len(classes)}{found}. Add a class.")
     return dict(classes)
+
+
+def keys_of(classes: Classes) -> list[bytes]:
+    images = [Path(image) if isinstance(image, str) else image for members in classes.values() for image in members]
+    return Samples("image", images).keys()
 
 
 def _from_folder(folder: Path) -> Classes:

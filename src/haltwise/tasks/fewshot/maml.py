@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from haltwise.core.errors import HaltwiseError
 from haltwise.core.staged import Staged, State
@@ -117,7 +118,9 @@ class Maml(Staged):
             if self.transductive:
                 yield self.embed(queries, weights), weights[BLOCKS:]
             else:
-                yield self.embed(torch.cat([support, queries]), weights, len(support))[len(support) :], weights[BLOCKS:]
+                # Recomputed for the backward pass, or the graphs of all exits would be held at once.
+                both = checkpoint(self.embed, torch.cat([support, queries]), weights, len(support), use_reentrant=False)
+                yield both[len(support) :], weights[BLOCKS:]
 
     def _tasks(self, now: Adapted) -> Iterator[tuple[Tensor, Tensor, Tensor, Weights]]:
         for support, labels, queries, *weights in zip(*now.episodes, *now.weights, strict=True):

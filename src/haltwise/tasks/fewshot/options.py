@@ -10,7 +10,7 @@ import numpy as np
 
 from haltwise.core.errors import HaltwiseError
 from haltwise.deploy.options import SharedOptions
-from haltwise.stopping.certificate import Budget
+from haltwise.stopping.certificate import ACCURACY_DROP, Budget
 from haltwise.tasks.fewshot.classes import Classes
 from haltwise.tasks.fewshot.episodes import Shape
 
@@ -50,7 +50,7 @@ class Options(SharedOptions):
         return math.ceil(BATCHES_PER_EPOCH * self.epochs * share)
 
     def budget(self) -> Budget:
-        return Budget(self.tolerance, self.confidence, "accuracy drop")
+        return Budget.of(ACCURACY_DROP, self.tolerance, self.confidence)
 
 
 def shape_for(

@@ -1,38 +1,36 @@
-"""Fitting a few-shot learner: set classes aside, train, trace, learn to stop, rank stop rules, certify, time."""
+"""Drafting a few-shot learner: set classes aside, train, trace, learn to stop, rank stop rules."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
-from torch.utils._pytree import tree_map
 
 from haltwise.core.errors import HaltwiseError
-from haltwise.core.progress import log, track
+from haltwise.core.progress import log
 from haltwise.core.trace import Trace
-from haltwise.deploy.choosing import Race, certify_and_time, replaying
 from haltwise.deploy.folder import work_folder
 from haltwise.deploy.plan import Plan
 from haltwise.deploy.runtimes import Torch
 from haltwise.stopping.learned import LearnedPolicy
-from haltwise.stopping.ranking import Rule, best_truncation, rank
+from haltwise.stopping.ranking import best_truncation, rank
+from haltwise.stopping.shortlist import Rule
 from haltwise.tasks.classify.preprocessing import processed
 from haltwise.tasks.classify.sources import open_model
 from haltwise.tasks.fewshot.adapter import Adapter
 from haltwise.tasks.fewshot.backbones import ConvNet, Embedder, Pretrained, pixels_for
-from haltwise.tasks.fewshot.classes import Classes
-from haltwise.tasks.fewshot.episodes import Batch, Pool, Shape, mistakes
+from haltwise.tasks.fewshot.classes import Classes, keys_of
+from haltwise.tasks.fewshot.episodes import Pool, Shape, mistakes
 from haltwise.tasks.fewshot.learner import Learner, Network
 from haltwise.tasks.fewshot.learning import meta_recipe, train_adapter, train_backbone, train_maml, warm_start
 from haltwise.tasks.fewshot.maml import Maml
 from haltwise.tasks.fewshot.options import USUAL, Options, shape_for
+from haltwise.tasks.fewshot.trial import Tasks, draws
 from haltwise.training.ladders import learn_to_stop
 from haltwise.training.muon import brisk
 from haltwise.training.objectives import MeanOverExits, Oracle, SampledOracle
 from haltwise.training.recipe import Recipe
-from haltwise.training.seeding import generators_restored, reseed
 from haltwise.training.team import Team
 
 TRAINING, TUNING, CALIBRATION = "to train on", "to tune on", "to calibrate on"
@@ -42,13 +40,12 @@ KEPT_IMAGES, KEPT_BYTES = 30_000, 2**29
 PRICES = (0.5, 2.0)
 #: The temperature of Stage I, and the rate of MAML's steps on grey and on colour images, as published.
 BETA, RATES = 0.01, {"L": 0.1, "RGB": 0.01}
-TIMED_BATCHES = 12
 
 #: The embedder, the reference, the network with the exits, and the pool to tune on.
 Trained = tuple[Embedder, Network, Network, Pool]
 
 
-def fit_learner(name: str, data: Classes, unseen: Classes | None, options: Options, team: Team) -> Learner:
+def draft_learner(name: str, data: Classes, unseen: Classes | None, options: Options, team: Team) -> Tasks:
     budget, parts = options.budget(), _set_aside(data, unseen, options)
     shape = shape_for(parts, options.ways, options.shots, options.vary, USUAL)
     log.info("Classes: %s. Tasks have %s.", ", ".join(f"{len(part)} {role}" for role, part in parts.items()), shape)
@@ -57,64 +54,37 @@ def fit_learner(name: str, data: Classes, unseen: Classes | None, options: Optio
     }
     train = _train_maml if name == "maml" else _train_fewshot
     embedder, network, exiting, tuning = train(parts, shape, options, team)
-    held, runtime = embedder.pool(parts[CALIBRATION]), Torch(team.device, differentiates=True)
+    runtime = Torch(team.device, differentiates=True)
     # A task costs MAML a hundred times as much.
     tasks = max(options.batches(0.15 if name == "maml" else 1), 8)
     samples = max(2 * tasks, round(1.2 * budget.fewest_samples))
 
-    def traced(model: Network, pool: Pool, role: str, count: int) -> Trace:
-        return Trace.record(model, draws(pool, shape, count, team.device, options.seed, role), mistakes)
+    def traced(model: Network, role: str) -> Trace:
+        return Trace.record(model, draws(tuning, shape, tasks, team.device, options.seed, role), mistakes)
 
-    plain = traced(network, tuning, "tuning", tasks)
+    plain = traced(network, "tuning")
     last = int(plain.losses.mean(0).argmin())
 
-    def gaps(pool: Pool, role: str, count: int) -> Trace:
-        reference = plain if role == "tuning" else traced(network, pool, role, count)
-        trace = reference if exiting is network else traced(exiting, pool, role, count)
-        return trace.against(reference, last)
+    def gaps(role: str) -> Trace:
+        reference = plain if role == "tuning" else traced(network, role)
+        return (reference if exiting is network else traced(exiting, role)).against(reference, last)
 
-    families = stop_rules(gaps(tuning, "policy", tasks), options.tolerance, min(tasks, 300), options.seed)
+    families = stop_rules(gaps("policy"), options.tolerance, min(tasks, 300), options.seed)
     batches = [
         episodes for episodes, _ in draws(tuning, shape, 2 * options.batch_size, team.device, size=options.batch_size)
     ]
     blank = LearnedPolicy.for_trace(plain).using("cumulative")
     prices = team.agree(runtime.prices(network, batches, options.batch_size, [blank]))
-    ladder = rank(gaps(tuning, "tuning", tasks), prices, budget, samples, prices.fixed(last), families)
-    pool = f"{len(held.sizes)} classes and {sum(held.sizes):,} images"
-    caveats = [f"The tasks had {shape}, and were all drawn from one pool of {pool}."]
-    caveats += ["Times are of the adaptation alone, not of embedding the images."] if name == "fewshot" else []
-    plan = Plan(
-        None,
-        replace(budget.certificate(None, samples, options.seed), caveats=tuple(caveats)),
-        last,
-        best_truncation(plain.against(plain, last), budget.tolerance),
-        prices.shares(last),
-        options.batch_size,
-        ladder=[candidate.rule for candidate in ladder],
-    )
+    shortlist = rank(gaps("tuning"), prices, budget, samples, families)
+    truncation = best_truncation(plain.against(plain, last), budget.tolerance)
+    learned = [key for role, part in parts.items() if role != CALIBRATION for key in keys_of(part)]
+    plan = Plan.draft(options, budget, shortlist, truncation, prices.shares(last), learned)
     draft = Learner(original=network, exiting=exiting, plan=plan, runtime=runtime, embedder=embedder, shape=shape)
-    trial = replaying(partial(gaps, held, "calibration", samples))
-    return certify_and_time(draft, budget, trial, partial(set_up_race, draft, held, shape, options.batch_size), team)
-
-
-def draws(
-    pool: Pool, shape: Shape, tasks: int, device: torch.device, *place: object, size: int = 16
-) -> Iterator[Batch]:
-    """That many tasks in batches of `size`: the same ones for the same `place`."""
-    for start in track(range(0, tasks, size), "Adapting"):
-        with generators_restored(torch.device("cpu")):
-            reseed(*place, start)
-            batch = pool.draw(min(size, tasks - start), shape)
-        yield tree_map(lambda part: part.to(device), batch)
+    return Tasks.to_calibrate(draft, parts[CALIBRATION], shape, samples)
 
 
 def stop_rules(trace: Trace, tolerance: float, steps: int, seed: int) -> list[list[Rule]]:
     return [learn_to_stop(trace, price * tolerance, price * tolerance / 10, steps, seed) for price in PRICES]
-
-
-def set_up_race(learner: Learner, pool: Pool, shape: Shape, batch_size: int) -> Race:
-    batches = draws(pool, shape, TIMED_BATCHES * batch_size, learner.device, "race", size=batch_size)
-    return learner.runner(full=True), [episodes for episodes, _ in batches]
 
 
 def thinned(classes: Classes, shape: Shape, is_costly: bool, side: int | None) -> Classes:

@@ -40,9 +40,13 @@ def save(learner: Learner, folder: Path) -> None:
         "learner": network.state_dict(),
         "tuned": {} if learner.exiting is network else learner.exiting.state_dict(),
         "backbone": backbone.state_dict() if isinstance(backbone, ConvNet) else {},
-        "policy": learner.plan.weights(),
     }
-    folders.write(folder, settings, folders.flatten(parts), lambda payload: encoder.write(payload / PREPROCESSOR))
+    folders.write(
+        folder,
+        settings,
+        folders.flatten(parts) | learner.plan.tensors(),
+        lambda payload: encoder.write(payload / PREPROCESSOR),
+    )
 
 
 def restore(saved: folders.Saved, device: torch.device) -> Learner:
@@ -57,7 +61,7 @@ def restore(saved: folders.Saved, device: torch.device) -> Learner:
         original = loaded(kind(**arguments), "learner.")
         exiting = loaded(kind(**arguments), "tuned.") if saved.part("tuned.") else original
         backbone = settings["backbone"] and loaded(ConvNet(**settings["backbone"]), "backbone.")
-        plan = Plan.restore(settings, saved.part("policy."), original.features)
+        plan = Plan.restore(saved, original.features)
     if base := settings["base"]:
         source = reopen_model(base["name"], base["revision"])
         if folders.fingerprint(source.model) != base["fingerprint"]:

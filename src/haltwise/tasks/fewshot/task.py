@@ -1,39 +1,45 @@
 """The verbs, for few-shot learners."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from haltwise.core.errors import HaltwiseError
+from haltwise.core.progress import log
 from haltwise.data.reading import stream_samples
-from haltwise.data.tables import write_table
-from haltwise.deploy.evaluation import report, truncated_runner
+from haltwise.data.splits import choose_split, validation_split
+from haltwise.deploy.answers import Columns, answer_columns, write_answers
+from haltwise.deploy.evaluation import evaluation, truncated_runner
 from haltwise.deploy.task import Task
 from haltwise.tasks.fewshot.backbones import Pretrained
-from haltwise.tasks.fewshot.classes import read_classes
-from haltwise.tasks.fewshot.episodes import interval, mistakes
+from haltwise.tasks.fewshot.classes import Classes, keys_of, read_classes
+from haltwise.tasks.fewshot.episodes import Shape, interval, mistakes
 from haltwise.tasks.fewshot.learner import WINDOW, Learner
 from haltwise.tasks.fewshot.options import USUAL, Options, shape_for
-from haltwise.tasks.fewshot.recipe import draws, fit_learner, set_up_race, thinned
+from haltwise.tasks.fewshot.recipe import CALIBRATION, draft_learner, thinned
 from haltwise.tasks.fewshot.storage import restore
+from haltwise.tasks.fewshot.trial import Tasks
 from haltwise.training.seeding import generators_restored, reseed
 from haltwise.training.team import Team
 
 EVALUATED_TASKS = 600
 
 
-def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, team: Team) -> tuple[Learner, Any]:
+def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, team: Team) -> tuple[Tasks, Any]:
     foreign: dict[str, Any] = {"--backbone": options.backbone}
     if name == "fewshot":
         foreign = {"--first-order": options.first_order, f"--train {options.train}": options.train != "joint"}
     for option in filter(foreign.get, foreign):
         raise HaltwiseError(f"{option} does not apply to {name}. Leave it out, or fit the other few-shot learner.")
-    classes = read_classes(data)
-    unseen, held_back = (None if each is None else read_classes(each) for each in (calibration, test))
+    classes = read_classes(choose_split(data, "train"))
+    split = validation_split(data) if calibration is None else choose_split(calibration, "validation")
+    unseen = None if split is None else read_classes(split)
+    if calibration is None and unseen and unseen.keys() & classes.keys():
+        log.info("The validation split is not used, since it has the classes of the training split.")
+        unseen = None
+    held_back = None if test is None else read_classes(choose_split(test, "test"))
     for option, other, known in (("calibration", unseen, classes), ("test", held_back, classes | (unseen or {}))):
         if shared := [str(name) for name in other or () if name in known]:
             raise HaltwiseError(
@@ -42,38 +48,43 @@ def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, tea
             )
     if held_back:
         shape_for({"to test on": held_back}, options.ways, options.shots, options.vary, USUAL)
-    return fit_learner(name, classes, unseen, options, team), held_back
+    return draft_learner(name, classes, unseen, options, team), held_back
+
+
+def calibration(
+    learner: Learner,
+    data: Any,
+    *,
+    ways: int | None = None,
+    shots: int | Sequence[int] | None = None,
+    vary: str | None = None,
+) -> Tasks:
+    classes, ledger = read_classes(choose_split(data, "validation")), learner.plan.ledger
+    new = {name: images for name, images in classes.items() if not ledger.knows(keys_of({name: images})).any()}
+    if len(new) < 2:
+        raise HaltwiseError(
+            f"Expected at least 2 classes to certify on, but fit learned from {len(classes) - len(new)} of these "
+            f"{len(classes)}. Pass new classes."
+        )
+    if len(new) < len(classes):
+        log.info("Left out %d classes that fit learned from.", len(classes) - len(new))
+    shape = shape_for({CALIBRATION: new}, ways, shots, vary, learner.shape)
+    return Tasks.to_calibrate(learner, _thinned(learner, new, shape), shape, learner.certificate.samples)
 
 
 def predict_file(
     learner: Learner, source: Path, out: Path | None, inline: bool, *, full: bool = False, support: Path | None = None
 ) -> dict[str, Any]:
-    exits, costs, steps, rows = list[int](), list[float](), list[int](), list[dict[str, Any]]()
-    writes = Team.join(learner.device).leads and (out or not inline)
-    with write_table(out) if writes else nullcontext() as write:
+    facts: dict[str, Any] = {}
+
+    def parts() -> Iterator[tuple[Columns, Columns, float]]:
+        steps, rows = 0, 0
         for window, answers in learner.stream(stream_samples(source, WINDOW), support, full):
-            columns = {
-                **window.columns,
-                "prediction": answers.label,
-                "confidence": [round(value, 6) for value in answers.confidence.tolist()],
-                "exit": answers.exit.tolist(),
-                "steps": answers.steps.tolist(),
-            }
-            exits += answers.exit.tolist()
-            costs += answers.cost.tolist()
-            steps += answers.steps.tolist()
-            if write:
-                write(columns)
-            else:
-                rows += [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    return {
-        "samples": len(exits),
-        "out": out and str(out),
-        "classes": answers.classes,
-        "exit_shares": (torch.tensor(exits).bincount(minlength=len(learner.plan.kept)) / len(exits)).tolist(),
-        "cost": sum(costs) / len(exits),
-        "mean_steps": sum(steps) / len(exits),
-    } | ({"rows": rows} if inline and not out else {})
+            steps, rows = steps + int(answers.steps.sum()), rows + len(window)
+            facts.update(classes=answers.classes, mean_steps=steps / rows)
+            yield window.columns, answer_columns(answers) | {"steps": answers.steps.tolist()}, float(answers.cost.sum())
+
+    return write_answers(learner, parts(), out, inline) | facts
 
 
 def evaluate(
@@ -84,17 +95,16 @@ def evaluate(
     ways: int | None = None,
     shots: int | Sequence[int] | None = None,
     vary: str | None = None,
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], Tasks]:
     """A sample is a task, drawn from the classes of `data`."""
-    classes = read_classes(data)
+    classes = read_classes(choose_split(data, "test", "validation"))
     shape = shape_for({"to test on": classes}, ways, shots, vary, learner.shape)
     with generators_restored(torch.device("cpu")):
         reseed("evaluation")
-        embedder = learner.embedder
-        side = getattr(embedder.encoder, "height", None)
-        pool = embedder.pool(thinned(classes, shape, isinstance(embedder.backbone, Pretrained), side))
+        classes = _thinned(learner, classes, shape)
+    trial = Tasks(model=learner, classes=classes, shape=shape, count=EVALUATED_TASKS, seed=("evaluation",))
     cut, figures, exits = truncated_runner(learner), [], []
-    for episodes, targets in draws(pool, shape, EVALUATED_TASKS, learner.device, "evaluation"):
+    for episodes, targets in trial.batches():
         adaptive, full = learner.runner()(episodes), learner.runner(full=True)(episodes).output
         outputs = adaptive.output, full, cut(episodes).output if cut else full
         changed = mistakes(adaptive.output, full.argmax(1))
@@ -108,7 +118,12 @@ def evaluate(
         "steps": float(learner.steps(torch.cat(exits)).double().mean()),
         "tasks": str(shape),
     }
-    return report(learner, quality, torch.cat(exits), cut, batch_sizes, partial(set_up_race, learner, pool, shape))
+    return evaluation(trial, quality, torch.cat(exits), cut, batch_sizes), trial
 
 
-TASK = Task("a few-shot learner", Options, fit, restore, predict_file, evaluate)
+def _thinned(learner: Learner, classes: Classes, shape: Shape) -> Classes:
+    embedder = learner.embedder
+    return thinned(classes, shape, isinstance(embedder.backbone, Pretrained), getattr(embedder.encoder, "height", None))
+
+
+TASK = Task("a few-shot learner", Options, fit, calibration, restore, predict_file, evaluate)

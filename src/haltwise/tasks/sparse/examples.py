@@ -1,6 +1,7 @@
 """A user's problem, read and checked: the matrix `A`, signals `x` and measurements `b`."""
 
-from collections.abc import Mapping, Sequence
+import hashlib
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,16 +34,26 @@ class Examples:
     def take(self, rows: Tensor) -> "Examples":
         return Examples(self.matrix, self.x[rows], None if self.b is None else self.b[rows])
 
-    def measured(self, snr: Sequence[float] | None) -> tuple[Tensor, Tensor]:
+    def measured(self, snr: Sequence[float] | None, device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
         """(b, x). Measurements that are not known are simulated, with fresh noise each time."""
         if self.b is not None:
-            return self.b, self.x
+            return self.b.to(device), self.x.to(device)
         if snr is None:
             raise HaltwiseError(
                 "Expected measurements b beside the signals x, but there are none. Add them, or say what noise to "
                 "simulate with --snr, such as --snr 30."
             )
-        return measure(self.matrix, self.x, snr), self.x
+        return measure(self.matrix, self.x, snr).to(device), self.x.to(device)
+
+    def distinct(self, without: Container[bytes] = ()) -> "Examples":
+        """In random order, and with a signal that occurs again counted once."""
+        places = {key: place for place, key in enumerate(keys_of(self.x))}
+        rows = torch.tensor([place for key, place in places.items() if key not in without], dtype=torch.long)
+        return self.take(rows[torch.randperm(len(rows))])
+
+
+def keys_of(signals: Tensor) -> list[bytes]:
+    return [hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in signals.cpu().numpy()]
 
 
 def read_examples(source: Any, matrix: Tensor | None = None) -> Examples:

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from haltwise.core.staged import Staged
 from haltwise.core.trace import Trace
-from haltwise.stopping.ranking import Rule
+from haltwise.stopping.shortlist import Rule
 from haltwise.tasks.sparse.lista import Lista
 from haltwise.tasks.sparse.options import Options
 from haltwise.tasks.sparse.problems import decibels, scored

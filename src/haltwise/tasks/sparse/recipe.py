@@ -1,6 +1,5 @@
-"""Fitting a sparse solver: set data aside, train, trace, learn to stop, rank stop rules, certify, time."""
+"""Drafting a sparse solver: set data aside, train, trace, learn to stop, rank stop rules."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,7 +9,6 @@ from torch import Tensor
 from haltwise.core.errors import HaltwiseError, warn
 from haltwise.core.progress import log
 from haltwise.core.running import run
-from haltwise.deploy.choosing import Race, certify_and_time, replaying
 from haltwise.deploy.folder import work_folder
 from haltwise.deploy.plan import Plan
 from haltwise.deploy.runtimes import Torch
@@ -18,29 +16,28 @@ from haltwise.stopping.certificate import Budget
 from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.ranking import best_truncation, rank
 from haltwise.stopping.rules import Fixed
-from haltwise.tasks.sparse.examples import Examples
+from haltwise.tasks.sparse.examples import Examples, keys_of
 from haltwise.tasks.sparse.learning import Pairs, gaps, record, stop_rules, train_solver, tune_by_oracle
 from haltwise.tasks.sparse.options import Options, noise_levels
 from haltwise.tasks.sparse.problems import nmse
 from haltwise.tasks.sparse.sensing import Sensing, with_doubles
 from haltwise.tasks.sparse.solver import Network, Solver, symptoms
+from haltwise.tasks.sparse.trial import Signals, batches_to_time
 from haltwise.training.team import Team
 
 MIN_TRAINING, MIN_CALIBRATION, MAX_HELD, POLICY_ROWS = 20, 10, 2000, 6000
-#: About this many rows are timed, in at least and at most this many batches.
-TIMED_ROWS, MIN_BATCHES, MAX_BATCHES = 4000, 6, 300
 #: A solver copes if it reaches this NMSE, or beats the best linear estimate by `GAIN` dB.
 GOOD, GAIN = -10.0, 1.5
 
 
-def fit_solver(name: str, data: Examples, unseen: Examples | None, options: Options, team: Team) -> Solver:
+def draft_solver(name: str, data: Examples, unseen: Examples | None, options: Options, team: Team) -> Signals:
     budget, snr, device = options.budget(), noise_levels(options.snr), with_doubles(team.device)
     training, tuned_on, held = _set_aside(data, unseen, budget)
     log.info("%d signals to train on, %d to tune and %d to calibrate.", len(training), len(tuned_on), len(held))
-    tuning, calibration = _placed(tuned_on, snr, device), _placed(held, snr, device)
+    tuning = tuned_on.measured(snr, device)
 
     def draw(rows: int) -> Pairs:
-        return _placed(training.take(torch.randint(len(training), (rows,))), snr, device)
+        return training.take(torch.randint(len(training), (rows,))).measured(snr, device)
 
     arrays = (part.contiguous().numpy().data for part in (data.matrix, training.x, training.b) if part is not None)
     folder = work_folder(options.out, *arrays, f"{name} {replace(options, out=None)}")
@@ -52,52 +49,22 @@ def fit_solver(name: str, data: Examples, unseen: Examples | None, options: Opti
     rules = stop_rules(traced(draw(POLICY_ROWS)), options)
 
     runtime, blank = Torch(device), LearnedPolicy.for_trace(record(network, draw(8))).using("cumulative")
-    prices = team.agree(runtime.prices(network, _batches(tuning[0], options.batch_size), options.batch_size, [blank]))
-    ladder = rank(traced(tuning), prices, budget, len(held), prices.fixed(last), [rules])
-    caveats = () if held.b is not None else (f"The measurements were simulated, with white noise at {snr} dB.",)
-    plan = Plan(
-        None,
-        replace(budget.certificate(None, len(held), options.seed), caveats=caveats),
-        last,
-        best_truncation(gaps(network, network, last, tuning), budget.tolerance),
-        prices.shares(last),
-        options.batch_size,
-        ladder=[candidate.rule for candidate in ladder],
-    )
+    batches = batches_to_time(tuning[0], options.batch_size)
+    prices = team.agree(runtime.prices(network, batches, options.batch_size, [blank]))
+    shortlist = rank(traced(tuning), prices, budget, len(held), [rules])
+    truncation = best_truncation(gaps(network, network, last, tuning), budget.tolerance)
+    learned = [*keys_of(training.x), *keys_of(tuned_on.x)]
+    plan = Plan.draft(options, budget, shortlist, truncation, prices.shares(last), learned)
     b = torch.cat([tuning[0], draw(MAX_HELD)[0]])
     worst = symptoms(network.sensing.matrix, b, _answers(network, last, b)).nanquantile(0.999, dim=0).cpu()
     draft = Solver(original=network, exiting=exiting, plan=plan, runtime=runtime, snr=snr, worst=worst)
-    race = partial(set_up_race, draft, calibration[0], options.batch_size)
-    return certify_and_time(draft, budget, replaying(partial(traced, calibration)), race, team)
-
-
-def set_up_race(solver: Solver, b: Tensor, batch_size: int) -> Race:
-    return solver.runner(full=True), _batches(b.to(solver.device), batch_size)
-
-
-def _batches(b: Tensor, size: int) -> Sequence[Tensor]:
-    """Full batches to time, going round `b` again if it is short."""
-    count = min(max(TIMED_ROWS // size, MIN_BATCHES), MAX_BATCHES)
-    return list(b[torch.arange(count * size) % len(b)].split(size))
-
-
-def _placed(examples: Examples, snr: Sequence[float] | None, device: torch.device) -> Pairs:
-    b, x = examples.measured(snr)
-    return b.to(device), x.to(device)
+    return Signals.of(draft, held, snr)
 
 
 def _set_aside(data: Examples, unseen: Examples | None, budget: Budget) -> tuple[Examples, Examples, Examples]:
-    """Training, tuning and calibration data. A signal that occurs again counts once."""
-
-    def distinct(examples: Examples, taken: set[int]) -> Examples:
-        first = {hash(row.tobytes()): index for index, row in enumerate(examples.x.numpy())}
-        rows = torch.tensor([index for key, index in first.items() if key not in taken], dtype=torch.long)
-        taken.update(first)
-        return examples.take(rows[torch.randperm(len(rows))])
-
-    taken = set[int]()
-    held = None if unseen is None else distinct(unseen, taken)
-    rest = distinct(data, taken)
+    """Training, tuning and calibration data."""
+    held = None if unseen is None else unseen.distinct()
+    rest = data.distinct(() if held is None else set(keys_of(held.x)))
     if held is None:
         size = min(len(rest) // 3, MAX_HELD)
         held, rest = rest.take(torch.arange(size)), rest.take(torch.arange(size, len(rest)))

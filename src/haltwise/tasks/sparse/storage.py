@@ -29,9 +29,8 @@ def save(solver: Solver, folder: Path) -> None:
         "sensing": solver.original.sensing.state_dict(),
         "solver": _learned(solver.original),
         "tuned": {} if solver.exiting is solver.original else _learned(solver.exiting),
-        "policy": solver.plan.weights(),
     }
-    folders.write(folder, settings, folders.flatten(parts))
+    folders.write(folder, settings, folders.flatten(parts) | solver.plan.tensors())
 
 
 def restore(saved: folders.Saved, device: torch.device) -> Solver:
@@ -50,7 +49,7 @@ def restore(saved: folders.Saved, device: torch.device) -> Solver:
     with folders.loading_into("solver"):
         original = network("solver")
         exiting = network("tuned") if saved.part("tuned.") else original
-        plan = Plan.restore(settings, saved.part("policy."), original.features)
+        plan = Plan.restore(saved, original.features)
     return Solver(
         original=original.to(device),
         exiting=exiting.to(device),

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +12,22 @@ from scipy.io import savemat
 from haltwise.core.errors import HaltwiseError
 from haltwise.core.files import replacing
 from haltwise.core.progress import log
-from haltwise.deploy.evaluation import report, truncated_runner
+from haltwise.deploy.evaluation import evaluation, truncated_runner
 from haltwise.deploy.task import Task
-from haltwise.tasks.sparse.examples import Examples, read_examples, read_measurements
+from haltwise.tasks.sparse.examples import Examples, keys_of, read_examples, read_measurements
 from haltwise.tasks.sparse.options import Options, noise_levels
 from haltwise.tasks.sparse.problems import nmse, scored
-from haltwise.tasks.sparse.recipe import fit_solver, set_up_race
+from haltwise.tasks.sparse.recipe import MIN_CALIBRATION, draft_solver
 from haltwise.tasks.sparse.solver import Solver
 from haltwise.tasks.sparse.storage import restore
+from haltwise.tasks.sparse.trial import Signals
 from haltwise.training.seeding import generators_restored, reseed
 from haltwise.training.team import Team
 
 OUTPUTS = (".npy", ".npz", ".mat")
 
 
-def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, team: Team) -> tuple[Solver, Any]:
+def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, team: Team) -> tuple[Signals, Any]:
     examples = read_examples(data)
     unseen, held_back = (
         None if other is None else read_examples(other, examples.matrix) for other in (calibration, test)
@@ -36,7 +36,14 @@ def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, tea
     _refuse_idle_snr(options.snr, *given)
     for each in given:  # Refused now, if at all.
         each.take(torch.arange(1)).measured(noise_levels(options.snr))
-    return fit_solver(name, examples, unseen, options, team), held_back
+    return draft_solver(name, examples, unseen, options, team), held_back
+
+
+def calibration(solver: Solver, data: Any, *, snr: float | Sequence[float] | None = None) -> Signals:
+    examples = read_examples(data, solver.matrix.cpu()).distinct()
+    _refuse_idle_snr(snr, examples)
+    unseen = examples.take(solver.plan.ledger.unlearned(keys_of(examples.x), "signals", MIN_CALIBRATION))
+    return Signals.of(solver, unseen, noise_levels(snr) or solver.snr)
 
 
 def predict_file(
@@ -84,7 +91,7 @@ def _write(path: Path, arrays: dict[str, Any]) -> None:
 
 def evaluate(
     solver: Solver, data: Any, batch_sizes: Sequence[int], *, snr: float | Sequence[float] | None = None
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], Signals]:
     examples = data if isinstance(data, Examples) else read_examples(data, solver.matrix.cpu())
     _refuse_idle_snr(snr, examples)
     simulated = None if examples.b is not None else noise_levels(snr) or solver.snr
@@ -112,7 +119,8 @@ def evaluate(
         "doubtful": int(adaptive.doubtful.sum()),
         "simulated_snr": simulated,
     }
-    return report(solver, quality, adaptive.exit, cut, batch_sizes, partial(set_up_race, solver, b))
+    trial = Signals(model=solver, pairs=(b.to(solver.device), x.to(solver.device)))
+    return evaluation(trial, quality, adaptive.exit, cut, batch_sizes), trial
 
 
 def _refuse_idle_snr(snr: Any, *given: Examples) -> None:
@@ -120,4 +128,4 @@ def _refuse_idle_snr(snr: Any, *given: Examples) -> None:
         raise HaltwiseError("Expected either measurements b or --snr to simulate them, but got both. Leave one out.")
 
 
-TASK = Task("a sparse solver", Options, fit, restore, predict_file, evaluate)
+TASK = Task("a sparse solver", Options, fit, calibration, restore, predict_file, evaluate)

@@ -1,0 +1,129 @@
+"""Putting the report together."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+from torch import Tensor
+
+from haltwise.core.errors import HaltwiseError
+from haltwise.core.files import replacing
+from haltwise.deploy import wording
+from haltwise.deploy.fitted import Fitted
+from haltwise.deploy.folder import REPORT_MARK, is_foreign_report
+from haltwise.deploy.report import drawing
+from haltwise.deploy.report.breakdown import Breakdown, break_down
+from haltwise.deploy.report.drawing import Chart, Point
+from haltwise.deploy.trial import Findings, Trial
+from haltwise.stopping.shortlist import WORTHWHILE
+
+HEADLINES = {"exits": "Ship it", "truncate": "Ship it, cut short", "keep": "Keep the original"}
+
+
+def check_report(path: Path) -> None:
+    if is_foreign_report(path):
+        raise HaltwiseError(f"{path} is not a report of haltwise's, so it is not replaced. Move it, or name another.")
+
+
+def write_report(
+    path: Path,
+    model: Fitted,
+    trial: Trial | None = None,
+    findings: Findings | None = None,
+    evaluation: Mapping[str, Any] | None = None,
+) -> None:
+    """On the test data of an `evaluation`, or else on the calibration data. A breakdown needs their `trial`."""
+    check_report(path)
+    plan, certificate = model.plan, asdict(model.certificate)
+    fixed = [candidate.rule for candidate in plan.shortlist.fixed]
+    if trial and not findings:
+        findings = trial.run([*fixed, plan.rule] if plan.rule else fixed)
+    breakdown = (
+        break_down(trial, findings, plan.rule, plan.certificate.tolerance) if trial and findings and plan.rule else None
+    )
+    _, unit, factor = wording.LOSSES[trial.loss if trial else plan.certificate.loss]
+
+    at_exits, lost = plan.evidence.losses[: len(fixed)], plan.certificate.uncapped_risk
+    if findings:
+        at_exits = torch.stack([findings.outcomes[rule].losses for rule in fixed])
+        lost = float(findings.outcomes[plan.rule].losses.double().mean()) if plan.rule else 0.0
+    # The batch size that it was fitted for leads.
+    timings = evaluation["timing"] if evaluation else [{**plan.timing, "batch_size": plan.batch_size}]
+    timing = min(timings, key=lambda row: abs(row["batch_size"] - plan.batch_size))
+    points = _points(model, at_exits, lost, timing["speedup"])
+    doubts = _doubts(model, trial, findings, timings, breakdown)
+
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    page = environment.from_string(files(__package__).joinpath("template.html").read_text(encoding="utf-8")).render(
+        mark=REPORT_MARK,
+        model=model,
+        headline="Look before you ship" if doubts else HEADLINES[model.verdict],
+        doubts=doubts,
+        certificate=certificate,
+        quality=evaluation["quality"] if evaluation else _quality(model),
+        samples=(evaluation or certificate)["samples"],
+        tried=at_exits.shape[1],
+        data="test" if evaluation else "calibration",
+        timing=timing,
+        timings=[row for row in timings if "p50_ms" in row],
+        hardware=(evaluation or plan.timing).get("hardware"),
+        shares=evaluation["exit_shares"] if evaluation else plan.exit_shares,
+        chart=Chart(points, plan.certificate.tolerance),
+        unit=unit,
+        factor=factor,
+        breakdown=breakdown,
+        wording=wording,
+        drawing=drawing,
+    )
+    with replacing(path) as scratch:
+        scratch.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _quality(model: Fitted) -> dict[str, Any]:
+    evidence, lost = model.plan.evidence, model.certificate.uncapped_risk
+    adaptive = evidence.reference + (lost if "nmse" in evidence.metric else -lost)
+    return {"metric": evidence.metric, "adaptive": adaptive, "reference": evidence.reference}
+
+
+def _points(model: Fitted, at_exits: Tensor, lost: float, speedup: float) -> list[Point]:
+    """The fixed exits, of losses `at_exits` (exits, units); the rule; and each unit at the first of its best exits."""
+    costs = torch.tensor([candidate.cost for candidate in model.plan.shortlist.fixed])
+    means, (least, best) = at_exits.double().mean(1).tolist(), at_exits.min(0)
+    return [
+        *(Point(model.exit_name(exit), float(costs[exit]), loss) for exit, loss in enumerate(means)),
+        *[Point("This model", 1 / speedup, lost, "chosen")] * (model.verdict != "keep"),
+        Point("Ceiling", float(costs[best].mean()), float(least.double().mean()), "ceiling"),
+    ]
+
+
+def _doubts(
+    model: Fitted,
+    trial: Trial | None,
+    findings: Findings | None,
+    timings: Sequence[Mapping[str, Any]],
+    breakdown: Breakdown | None,
+) -> list[str]:
+    """What these data say against the verdict."""
+    rule, certificate = model.plan.rule, model.certificate
+    if rule is None:
+        return []
+    doubts = [
+        f"At batch size {row['batch_size']} it is not a tenth faster: {row['speedup']:.2f}x."
+        for row in timings
+        if row["speedup"] < WORTHWHILE
+    ]
+    if trial and findings and trial.loss == certificate.loss:
+        capped, factor = findings.outcomes[rule].losses.double().clamp(max=1), wording.LOSSES[trial.loss][2]
+        if capped.mean() > certificate.tolerance:
+            error = float(capped.std(correction=0)) / len(capped) ** 0.5
+            doubts.append(
+                f"On these data it loses {factor * float(capped.mean()):.2f}, with a standard error of "
+                f"{factor * error:.2f}. That is over the tolerance of {factor * certificate.tolerance:.3g}."
+            )
+    return [*doubts, *(breakdown.concerns if breakdown else ())]

@@ -1,0 +1,23 @@
+"""Opening a page in headless Chromium."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+PHONE = {"width": 360, "height": 700}
+
+
+@contextmanager
+def on_a_phone(path):
+    """The page, and the addresses of everything else that it asked for."""
+    if CHROMIUM is None and "CI" not in os.environ:
+        pytest.skip("needs Chromium on the PATH")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM) as browser:
+        page, asked = browser.new_page(viewport=PHONE, offline=True), []
+        page.on("request", lambda request: request.url == path.as_uri() or asked.append(request.url))
+        page.goto(path.as_uri())
+        yield page, asked
