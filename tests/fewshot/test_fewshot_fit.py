@@ -121,12 +121,13 @@ def test_mistakes_name_the_class_and_the_counts(tmp_path, learner):
         (classes, {"calibration": drawings([7, 8], 4)}, "new classes in --calibration.*sign 7"),
         (classes, {"test": drawings([7, 8], 4)}, "new classes in --test.*sign 7"),
         (shutil.make_archive(tmp_path / "gap", "gztar", tmp_path, "gap"), {}, "unicorn has 0"),
-        (tmp_path / "split", {}, "test, train are splits"),
         (classes, {"vary": "day"}, "by class or by task"),
         (classes, {"first_order": True}, "--first-order does not apply to fewshot"),
     ):
         with pytest.raises(hw.HaltwiseError, match=message):
             hw.fit("fewshot", data, **options)
+    with pytest.raises(hw.HaltwiseError, match="test, train are splits"):
+        learner.predict(classes["sign 1"], support=tmp_path / "split")
     with pytest.raises(hw.HaltwiseError, match=r"at least 9 classes to test on.* but got 8"):
         hw.evaluate(learner, classes, ways=9)
     with pytest.raises(hw.HaltwiseError, match="unicorn has 0"):

@@ -48,7 +48,9 @@ def test_the_folder_holds_json_and_only_the_added_weights(saved):
         "policy",
         "probe",
         "expected",
-        "training",
+        "shortlist",
+        "evidence",
+        "ledger",
     }
     assert folder.read(saved).settings["format"] == 1
 

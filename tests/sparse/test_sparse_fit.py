@@ -43,7 +43,7 @@ def fitted():
 def solver(fitted):
     """With a policy whatever the clock said of this small problem."""
     pairs = tuple(torch.from_numpy(problem(500, seed=5)[name]) for name in "bx")
-    trace = record(fitted.original, pairs).subset(kept := (4, 7, 19))
+    trace = record(fitted.original, pairs).subset(kept := (4, 7, fitted.plan.reference))
     policy = hw.policies.LearnedPolicy.for_trace(trace)
     objective = hw.objectives.ForwardKL(0.1, hw.objectives.cost_prior(trace.costs, 3, 0.1))
     hw.methods.imitate(policy, objective, trace, hw.Recipe(steps=100, lr=3e-3))
@@ -120,7 +120,7 @@ def test_saving_keeps_the_stops_and_each_policy_once(solver, run):
     b = problem(200, seed=1)["b"]
     loaded, expected = hw.load(run), solver.predict(b)
     assert len(expected.steps.unique()) > 1
-    assert set(expected.steps.tolist()) <= {5, 8, 20}
+    assert set(expected.steps.tolist()) <= {5, 8, solver.plan.reference + 1}
     assert torch.equal(loaded.predict(b).steps, expected.steps)
     assert torch.equal(loaded.predict(b).output, expected.output)
     assert [rule.policy.threshold for rule in loaded.plan.shortlist.rules[-2:]] == [0.9, 0.5]

@@ -29,7 +29,6 @@ from haltwise.tasks.fewshot.learning import meta_recipe, train_adapter, train_ba
 from haltwise.tasks.fewshot.maml import PublishedMaml, Scorer
 from haltwise.tasks.fewshot.recipe import stop_rules
 from haltwise.tasks.fewshot.trial import draws
-from haltwise.training.ladders import THRESHOLDS
 from haltwise.training.losses import cross_entropy
 from haltwise.training.methods import imitate
 from haltwise.training.muon import brisk
@@ -40,10 +39,10 @@ from haltwise.training.seeding import reseed
 Rows = dict[str, dict[str, Any]]
 
 #: A policy may lose this share of the queries on validation tasks, against its network's best fixed number of steps.
-#: MAML has a tenth of the tasks to choose on, and could not tell a smaller loss from noise.
-ALLOWED = {"fewshot-stop": 0.001, "maml-stop": 0.002}
-#: What all of MAML's steps cost its policy, as a share of the queries.
-PRICE = 0.01
+ALLOWED = 0.001
+#: What all of MAML's steps cost its policy, as a share of the queries; and the oracle's temperature, which keeps the
+#: policy from settling on one step for all tasks.
+PRICE, POLICY_BETA = 0.02, 0.01
 
 
 @dataclass(frozen=True)
@@ -114,7 +113,7 @@ class _Lab:
         validation, test = (pool.embedded(lambda images: backbone(images.to(self.device))) for pool in self.pools[1:])
         train_adapter(adapter, validation, self.setting.shape, -(-self.preset.backbone // 10), 0, self.device)
         lessons, chooser = (self._trace(adapter, validation, role, 10) for role in ("policy", "validation"))
-        rules = [rule for each in stop_rules(lessons, 0.005, min(len(lessons), 300), 0) for rule in each]
+        rules = [rule for each in stop_rules(lessons, 5 * ALLOWED, min(len(lessons), 300), 0) for rule in each]
         plain = torch.cat([mistakes(nearest_prototype(tasks), truth) for tasks, truth in self.tasks(test, "test")])
         rows = _stopping("fewshot-stop", rules, chooser, self._trace(adapter, test, "test"), adapter.first_step)
         return {"prototypes": {"mistakes": plain.tolist(), "steps": [0] * len(plain)}, **rows}
@@ -131,11 +130,11 @@ class _Lab:
         # The paper imitates the step of least cross-entropy. That is nearly always the last, unless steps have a price.
         loss = cross_entropy if self.as_published else mistakes
         lessons = Trace.record(maml, self.tasks(self.pools[1], "policy"), loss)
-        priced = ReverseKL(PRICE / 10, cost_prior(lessons.costs, PRICE, PRICE / 10))
+        priced = ReverseKL(POLICY_BETA, cost_prior(lessons.costs, PRICE, POLICY_BETA))
         reseed("policy")
         policy, every = LearnedPolicy(Scorer(self.setting.shape.ways, maml.width)), tuple(range(maml.exits))
         imitate(policy, BestExit(beta) if self.as_published else priced, lessons, Recipe(epochs=30, batch_size=32))
-        variants = [policy] if self.as_published else [policy.using("cumulative", level) for level in THRESHOLDS]
+        variants = [policy] if self.as_published else _every_boldness(policy, lessons)
         chooser, test = self._trace(maml, self.pools[1], "validation"), self._trace(maml, self.pools[2], "test")
         return _stopping("maml-stop", [Rule(every, each) for each in variants], chooser, test, maml.first_step)
 
@@ -164,9 +163,17 @@ class _Lab:
         return Trace.record(model, self.tasks(pool, role, times), mistakes)
 
 
+@torch.no_grad()
+def _every_boldness(policy: LearnedPolicy, trace: Trace) -> list[LearnedPolicy]:
+    """At thresholds that spread the mean number of steps on `trace` evenly, however sure the policy is."""
+    stopped = policy.log_stop_time(trace.features).double().exp().cumsum(1)[:, :-1].clamp(1e-30, 1 - 1e-6)
+    levels = stopped.quantile(torch.linspace(0, 1, 5 * trace.exits, dtype=torch.float64))
+    return [policy.using("cumulative", level) for level in levels.tolist()]
+
+
 def _stopping(name: str, rules: Sequence[Rule], chooser: Trace, test: Trace, first_step: int) -> Rows:
     """The policy that is cheapest within `ALLOWED` on `chooser`, or else the best; and two fixed controls."""
-    best, allowed, judged = int(chooser.losses.mean(0).argmin()), ALLOWED[name], {}
+    best, judged = int(chooser.losses.mean(0).argmin()), {}
 
     def outcome(rule: Rule, trace: Trace) -> tuple[Tensor, Tensor]:
         exits, losses = rule.replay(trace)
@@ -174,7 +181,7 @@ def _stopping(name: str, rules: Sequence[Rule], chooser: Trace, test: Trace, fir
 
     for rule in rules or [Rule((best,), Fixed())]:
         losses, exits = outcome(rule, chooser)
-        judged[rule] = max(float((losses - chooser.losses[:, best]).mean()), allowed), float(exits.float().mean())
+        judged[rule] = max(float((losses - chooser.losses[:, best]).mean()), ALLOWED), float(exits.float().mean())
     losses, exits = outcome(min(judged, key=judged.__getitem__), test)
 
     def fixed(exit: int) -> dict[str, Any]:

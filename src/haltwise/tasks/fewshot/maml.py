@@ -63,7 +63,8 @@ class Maml(Staged):
         """Features (n, d). The first `support` images, or else all, give the batch statistics."""
         hidden = images
         for kernel, scale, shift in zip((weights or list(self.blocks))[:BLOCKS], self.scales, self.shifts, strict=True):
-            hidden = F.conv2d(hidden, kernel, padding=1)
+            # Channels last, since pooling is then several times as fast. `torch.func` allows no `memory_format`.
+            hidden = F.conv2d(hidden, kernel, padding=1).movedim(1, 3).contiguous().movedim(3, 1)
             if support is None:
                 hidden = F.batch_norm(hidden, None, None, scale, shift, training=True)
             else:

@@ -145,7 +145,7 @@ def _set_aside(data: Classes, unseen: Classes | None, options: Options) -> dict[
     ways = options.ways if isinstance(options.ways, int) else 2
     if len(names) < ways * len(roles):
         raise HaltwiseError(
-            f"Expected at least {ways * len(roles)} classes, {ways} each {' and '.join(reversed(roles))}, but got "
+            f"Expected at least {ways * len(roles)} classes, {ways} each {', '.join(reversed(roles))}, but got "
             f"{len(names)}: {', '.join(map(str, names[:8]))}{', ...' * (len(names) > 8)}. Add classes, lower --ways"
             f"{'' if options.backbone else ', or fit fewshot with a pretrained --backbone'}."
         )
