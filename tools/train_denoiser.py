@@ -32,7 +32,7 @@ def main(photos, out):
     trial.caveats += (SEEN,)
     fitted = certify(gather(trial)[0], options.budget(), trial)
     fitted.save(out)
-    print(fitted.verdict, fitted.plan.speedup, fitted.plan.exit_shares, fitted.certificate)
+    print(fitted.verdict, fitted.speedup, fitted.plan.exit_shares, fitted.certificate)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from haltwise.core.staged import State as State
     from haltwise.core.staged import unroll as unroll
     from haltwise.core.trace import Trace as Trace
+    from haltwise.deploy.fitted import Fitted as Fitted
     from haltwise.pipeline.calibrating import calibrate as calibrate
     from haltwise.pipeline.verbs import evaluate as evaluate
     from haltwise.pipeline.verbs import export as export
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from haltwise.training.trainer import train as train
 
 _HOMES = {
+    "Fitted": "deploy.fitted",
     "HaltwiseError": "core.errors",
     "HaltwiseWarning": "core.errors",
     "Policy": "core.running",

@@ -61,9 +61,23 @@ def test_a_rule_that_loses_too_much_is_not_recommended(parity_model, tmp_path):
     figures = hw.evaluate(hasty, fitting.parity_data(300, seed=3), report=tmp_path / "report.html")
     page, quality = (tmp_path / "report.html").read_text(), figures["quality"]
     assert "Look before you ship" in page
-    assert f"loses {100 * (quality['reference'] - quality['adaptive']):.2f}" in page
+    assert f"lose {100 * (quality['reference'] - quality['adaptive']):.2f}" in page
     changed = page.partition("Answers that changed")[2]
     assert len(re.findall(r"Answer: (\d)\. The reference&#39;s: (?!\1)\d", changed)) == 6
+
+
+def test_changed_answers_count_against_a_certificate_without_labels_whatever_the_accuracy(tmp_path):
+    inputs, labels = fitting.parity_data(600)
+    fitted = hw.fit(fitting.parity(), inputs, tolerance=0.03, blocks=["first"])
+    hasty, (inputs, labels) = fitting.with_rule(fitted, hw.policies.Fixed(0)), fitting.parity_data(300, seed=3)
+    hw.evaluate(hasty, (inputs, 1 - labels), report=tmp_path / "report.html")
+    assert "(% of answers changed), over the tolerance of 3" in (tmp_path / "report.html").read_text()
+
+
+def test_data_that_were_trained_on_are_no_test(parity_model, tmp_path):
+    with pytest.warns(hw.HaltwiseWarning, match="100% of these data were trained or calibrated on"):
+        hw.evaluate(parity_model, fitting.parity_data(600), report=tmp_path / "report.html")
+    assert "Look before you ship" in (tmp_path / "report.html").read_text()
 
 
 def test_fit_and_evaluate_write_it_and_an_outdated_one_goes(tmp_path):

@@ -4,9 +4,11 @@ import fitting
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 from photos import haltwise
 
 import haltwise as hw
+from haltwise.deploy.folder import LOCK
 from haltwise.stopping.certificate import Budget
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
@@ -47,6 +49,7 @@ def test_attempts_on_the_same_data_are_counted(strict):
     assert counted(tolerance=0.02, confidence=0.99) == (3, 0.79)
     assert counted(fitting.parity_data(400, seed=2), tolerance=0.02) == (1, 0.9)
     assert counted(tuple(part[:350] for part in fitting.parity_data(400, seed=1)), tolerance=0.02) == (4, 0.69)
+    assert counted(tuple(part.flip(0) for part in fitting.parity_data(400, seed=2)), tolerance=0.02) == (2, 0.8)
 
 
 def test_new_data_lose_what_was_trained_on_and_are_raced(strict):
@@ -57,13 +60,32 @@ def test_new_data_lose_what_was_trained_on_and_are_raced(strict):
     assert hw.calibrate(strict, both, tolerance=0.03, no_labels=True).certificate.loss == "share of changed answers"
     with pytest.raises(hw.HaltwiseError, match="0 of the 600 distinct ones are new"):
         hw.calibrate(strict, fitting.parity_data(600))
+    with pytest.raises(hw.HaltwiseError, match="new samples, without which no rule can pass"):
+        hw.calibrate(strict, both)
+
+
+def test_the_groups_of_fit_stay_together_and_out(bert, tmp_path):
+    def write(name, customers, seed):
+        rows = zip(*fitting.texts(4 * len(customers), seed), [*customers] * 4, strict=True)
+        (tmp_path / name).write_text("\n".join(["text,label,customer", *(f"{a},{b},c{c}" for a, b, c in rows)]))
+        return tmp_path / name
+
+    hw.fit(bert, write("old.csv", range(90), 0), group="customer", tolerance=0.2, out=tmp_path / "run")
+    again = hw.calibrate(hw.load(tmp_path / "run"), write("new.csv", range(110), 1))
+    assert again.certificate.samples == pytest.approx(30 + 20, abs=1)
+
+
+def test_a_folder_that_another_run_is_writing_to_is_left_alone(saved, tmp_path):
+    with FileLock(saved / LOCK):
+        assert "Another run" in haltwise("calibrate", saved, "--tolerance", 0.1, "--out", tmp_path, *OWN).stderr
 
 
 def test_a_budget_gets_a_bound(strict):
     fastest = min(candidate.cost for candidate in strict.plan.shortlist.candidates)
     tight, ample = (hw.calibrate(strict, budget=budget) for budget in (1.01 * fastest, 0.9))
-    assert 1 / tight.plan.speedup <= 1.01 * fastest
+    assert 1 / tight.speedup <= 1.01 * fastest
     assert ample.certificate.tolerance < 0.02 < tight.certificate.risk < tight.certificate.tolerance < 0.2
+    assert hw.calibrate(ample, fitting.parity_data(300, seed=7)).certificate.budget == 0.9
     with pytest.raises(hw.HaltwiseError, match="Expected a budget of at least"):
         hw.calibrate(strict, budget=fastest / 2)
 
@@ -109,5 +131,5 @@ def test_the_shipped_denoiser_is_calibrated_into_a_folder_of_the_user_s(tmp_path
     assert "--out" in haltwise("calibrate", "denoiser", "--tolerance", 0.5).stderr
     haltwise("calibrate", "denoiser", "--tolerance", 0.5, "--out", tmp_path / "quick")
     quick, shipped = hw.load(tmp_path / "quick"), hw.load("denoiser")
-    assert quick.plan.speedup > shipped.plan.speedup
+    assert quick.speedup > shipped.speedup
     assert shipped.certificate.risk < quick.certificate.risk < 0.5

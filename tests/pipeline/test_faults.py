@@ -7,8 +7,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import fitting
+import numpy as np
 import pytest
 import torch
+import transformers
 
 import haltwise as hw
 from haltwise.deploy import folder
@@ -20,7 +22,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 #: Each fit is a fork, which kills itself just before one of its dealings with the folder.
 KILLED_FITS = """
 import os, random, signal, sys, warnings
+import numpy as np
 import torch
+import transformers
 import haltwise as hw
 
 warnings.simplefilter("ignore")
@@ -102,3 +106,46 @@ def test_a_class_that_bears_the_loss_is_named_and_chance_is_not():
     assert not harm(classes, truth, (torch.rand(2000, generator=torch.Generator().manual_seed(0)) < 0.01).float(), 0.01)
     [concern] = harm(classes, truth, ((truth == 7) & (torch.arange(2000) < 500)).float(), 0.01)
     assert concern.endswith("early exits: c7 (10 of 40).")
+
+
+class Ending(torch.nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.finish, self.layers = finish, torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3)))
+
+    def forward(self, x):
+        return self.finish(self.layers(x))
+
+
+@pytest.mark.parametrize(
+    ("finish", "message"),
+    [
+        (lambda x: (x + 5).sigmoid(), "multi-label"),
+        (lambda x: x[:, :1], "single logit"),
+        (lambda x: x[:, 0], "single logit"),
+    ],
+)
+def test_heads_that_are_not_one_score_a_class_are_refused_by_name(finish, message):
+    with pytest.raises(hw.HaltwiseError, match=message):
+        hw.fit(Ending(finish), fitting.parity_data(200)[0])
+
+
+def test_a_half_precision_checkpoint_that_pads_on_the_left_answers_alike_in_any_batch(tmp_path):
+    folder = fitting.save_bert(tmp_path / "bert")
+    transformers.AutoModel.from_pretrained(folder).half().save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(folder, padding_side="left").save_pretrained(folder)
+    fitted, (texts, labels) = hw.fit(folder, fitting.texts(300), tolerance=0.1), fitting.texts(20, seed=1)
+    together = fitted.predict(texts)
+    torch.testing.assert_close(together.output, fitted.predict(texts, batch_size=1).output, atol=1e-3, rtol=1e-3)
+    assert np.mean(np.array(together.label) == labels) >= 0.8
+
+
+def test_an_empty_array_gives_no_rows_and_a_score_that_overflows_is_named(parity_model):
+    assert parity_model.predict(np.zeros((0, 2))).label == []
+    with pytest.warns(hw.HaltwiseWarning, match="scores of 1 inputs are not finite"):
+        assert parity_model.predict(torch.tensor([[1, 1], [3e38, 3e38]]), full=True).confidence[1].isnan()
+
+
+def test_evaluate_names_a_class_that_bears_the_loss(parity_model):
+    with pytest.warns(hw.HaltwiseWarning, match="lose far more than the tolerance"):
+        hw.evaluate(fitting.with_rule(parity_model, hw.policies.Fixed(0)), fitting.parity_data(400, seed=3))

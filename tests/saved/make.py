@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 import haltwise as hw
 from haltwise.deploy.choosing import certify, gather
 from haltwise.deploy.folder import FORMAT, LOCK
-from haltwise.stopping.shortlist import Rule
+from haltwise.stopping.shortlist import Candidate, Rule
 from haltwise.tasks.classify.networks import MnistCnn
 from haltwise.tasks.denoise.examples import Examples
 from haltwise.tasks.denoise.network import TwoScales
@@ -27,6 +27,22 @@ def answer(fitted, inputs):
     if fitted.task == "fewshot":
         return fitted.predict(inputs, support=(inputs[:4], [0, 0, 1, 1]))
     return fitted(inputs) if fitted.task == "denoise" else fitted.predict(inputs)
+
+
+def exits_by_rule(fitted, inputs):
+    return torch.stack([answer(fitted.following(rule), inputs).exit for rule in fitted.plan.shortlist.rules[-4:]])
+
+
+def with_every_policy(classifier):
+    """With one of each kind on its shortlist, certified on new data."""
+    policies = [hw.policies.Confidence(0.2), hw.policies.Entropy(0.99), hw.policies.Patience(2)]
+    kept = tuple(range(classifier.exiting.exits))
+    policies.append(hw.policies.CostAware(0.5, [1.0] * kept[-1]))
+    family = [Candidate(Rule(kept, policy), 0.5, 0.1, 0.1) for policy in policies]
+    plan = replace(classifier.plan, shortlist=replace(classifier.plan.shortlist, families=[family]))
+    data = torch.randint(256, (30, 16, 16), dtype=torch.uint8), torch.arange(30) % 6
+    evidence = hw.calibrate(replace(classifier, plan=plan), data).plan.evidence
+    return replace(classifier, plan=replace(plan, evidence=evidence))
 
 
 def tiny_models():
@@ -60,8 +76,10 @@ if __name__ == "__main__":
         rule = Rule((0, last), hw.policies.LearnedPolicy.for_trace(trace).using("cumulative"))
         plan = replace(fitted.plan, rule=rule, reference=last, exit_shares=[0.5, 0.5])
         fitted, folder = replace(fitted, plan=plan), Path(__file__).with_name(f"format-{FORMAT}") / name
+        fitted = with_every_policy(fitted) if name == "classify" else fitted
         fitted.save(folder)
         (folder / LOCK).unlink(missing_ok=True)
         result = answer(fitted, inputs)
         expected = {"inputs": inputs, "output": result.output, "exit": result.exit}
+        expected["exits_by_rule"] = exits_by_rule(fitted, inputs)
         save_file({key: value.contiguous().clone() for key, value in expected.items()}, folder / "expected.safetensors")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from saved.make import answer
+from saved.make import answer, exits_by_rule
 
 import haltwise as hw
 from haltwise.deploy.folder import FORMAT, read
@@ -28,3 +28,10 @@ def test_it_answers_as_it_did_also_to_several_threads_at_once(folder):
     for result in results:
         assert torch.equal(result.exit, expected["exit"])
         torch.testing.assert_close(result.output, expected["output"], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
+def test_its_other_rules_stop_as_they_did_and_can_be_certified(folder):
+    fitted, expected = hw.load(folder), load_file(folder / "expected.safetensors")
+    assert torch.equal(exits_by_rule(fitted, expected["inputs"]), expected["exits_by_rule"])
+    assert hw.calibrate(fitted, tolerance=0.7).certificate.attempts == 2

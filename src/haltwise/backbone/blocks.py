@@ -83,7 +83,7 @@ def find_taps(model: nn.Module, inputs: Inputs, blocks: Sequence[str] | None, re
     if (output := tap(root)) is None:
         raise HaltwiseError(
             f"Expected the model to return a floating-point tensor with one row per sample and at least two axes, but "
-            f"two samples gave the shape {root.shape}. Wrap it in a module that returns one."
+            f"a sample gave the shape {root.shape}. Wrap it to return one; for a single logit, (0, logit)."
         )
     if blocks is None:
         every = [each for each in map(tap, _merge(_blocks(root, root.matrices), root)) if each]

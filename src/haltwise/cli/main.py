@@ -209,7 +209,6 @@ def calibrate(
     device: Device = "auto",
     text: Text = None,
     label: Label = None,
-    group: Group = None,
     snr: Snr = None,
     sigma: Sigma = None,
     ways: Ways = None,

@@ -29,7 +29,7 @@ def gather(trial: Trial) -> tuple[Fitted, Findings]:
         torch.tensor([0 if outcome.changed is None else int(outcome.changed.sum()) for outcome in outcomes]),
         findings.metric,
         findings.reference,
-        plan.ledger.place_of(trial.keys()),
+        plan.ledger.place_of(trial.keys(), trial.caveats),
     )
     certificate = replace(plan.certificate, loss=trial.loss, samples=evidence.losses.shape[1], caveats=trial.caveats)
     return replace(trial.model, plan=replace(plan, certificate=certificate, evidence=evidence)), findings
@@ -37,7 +37,7 @@ def gather(trial: Trial) -> tuple[Fitted, Findings]:
 
 def certify(model: Fitted, budget: Budget, trial: Trial | None = None) -> Fitted:
     """`model` with its fastest rule that passes. Without a `trial` to race on, times are those already known."""
-    plan = _attempt(model.plan, budget, f"a tolerance of {budget.tolerance:g}")
+    plan = _attempt(model.plan, budget)
     samples, too_slow = plan.certificate.samples, "No exit that keeps the tolerance saves a tenth of the time"
     too_slow += f" at batch size {plan.batch_size}."
     if not (ladder := plan.shortlist.ladder(budget, samples)):
@@ -77,10 +77,10 @@ def within(model: Fitted, share: float, budget: Budget, trial: Trial | None = No
             f"At a budget of {share:g} the mean {budget.loss} is {losses.mean():.2g} on {len(losses):,} samples, which "
             "bounds nothing. Raise the budget, or pass more data."
         )
-    plan = _attempt(plan, replace(budget, tolerance=bound), f"a budget of {share:g}")
+    plan = _attempt(plan, replace(budget, tolerance=bound), share)
     fitted = _following(model, _timed(model, plan, [best], trial), best)
-    if 1 / fitted.plan.speedup > WORTHWHILE * share:
-        warn(f"By the clock this rule takes {1 / fitted.plan.speedup:.2f} of the reference's time. Lower the budget.")
+    if 1 / fitted.speedup > WORTHWHILE * share:
+        warn(f"By the clock this rule takes {1 / fitted.speedup:.2f} of the reference's time. Lower the budget.")
     return fitted
 
 
@@ -90,17 +90,17 @@ def warn_of_concerns(fitted: Fitted, trial: Trial, findings: Findings) -> None:
             warn(concern)
 
 
-def _attempt(plan: Plan, budget: Budget, aim: str) -> Plan:
+def _attempt(plan: Plan, budget: Budget, share: float | None = None) -> Plan:
     """`plan` with no rule, and with this attempt counted."""
     old = plan.certificate
-    blank = replace(budget.certificate(None, old.samples, old.seed), caveats=old.caveats)
-    certificate = plan.ledger.counted(blank, plan.evidence.data, aim)
+    blank = replace(budget.certificate(None, old.samples, old.seed), caveats=old.caveats, budget=share)
+    certificate = plan.ledger.counted(blank, plan.evidence.data, plan.evidence.losses)
     return replace(plan, rule=None, certificate=certificate, timing={"speedup": 1.0}, exit_shares=(1.0,), changed=0.0)
 
 
 def _kept(model: Fitted, plan: Plan, advice: str) -> Fitted:
     warn(f"No input leaves early: the reference model is kept. {advice}")
-    return replace(model, plan=replace(plan, certificate=replace(plan.certificate, advice=advice)))
+    return replace(model, evaluation=None, plan=replace(plan, certificate=replace(plan.certificate, advice=advice)))
 
 
 def _following(model: Fitted, plan: Plan, candidate: Candidate) -> Fitted:
@@ -115,7 +115,7 @@ def _following(model: Fitted, plan: Plan, candidate: Candidate) -> Fitted:
         exit_shares=shares_of(evidence.exits[place, : len(rule.kept)]),
         changed=int(evidence.changed[place]) / len(losses),
     )
-    fitted = replace(model, plan=plan)
+    fitted = replace(model, evaluation=None, plan=plan)
     if fitted.verdict == "truncate":
         warn(f"Every input leaves after {fitted.exit_names[0]}: no policy beats cutting the model there.")
     return fitted

@@ -36,8 +36,8 @@ class Fitted(ABC):
         """Answer one batch of tensors."""
 
     @abstractmethod
-    def predict(self, inputs: Any, *, full: bool = False, batch_size: int | None = None) -> Any:
-        """Answer any amount of raw data, in input order. `full` switches the exits off."""
+    def predict(self, inputs: Any, *args: Any, **options: Any) -> Any:
+        """Answer any amount of raw data, in input order. Every task takes `batch_size`, and `full` for no exits."""
 
     @abstractmethod
     def save(self, folder: str | Path) -> None:
@@ -58,6 +58,11 @@ class Fitted(ABC):
     @property
     def verdict(self) -> Verdict:
         return self.plan.verdict
+
+    @property
+    def speedup(self) -> float:
+        """Over the reference, on the calibration data and at the batch size that it was fitted for."""
+        return float(self.plan.timing["speedup"])
 
     @property
     def exit_names(self) -> list[str]:

@@ -79,10 +79,6 @@ class Plan:
     def policy(self) -> Policy:
         return self.rule.policy if self.rule else Fixed()
 
-    @property
-    def speedup(self) -> float:
-        return float(self.timing["speedup"])
-
     def place(self, rule: Rule) -> int:
         """Its row in the evidence."""
         return self.shortlist.rules.index(rule)
@@ -96,7 +92,7 @@ class Plan:
             "verdict": self.verdict,
             **chosen,
             "certificate": asdict(self.certificate),
-            "attempts": self.ledger.attempts,
+            "ledger": self.ledger.settings(),
             "plan": {name: getattr(self, name) for name in plain},
             "evidence": self.evidence.settings(),
             "shortlist": {
@@ -143,7 +139,7 @@ class Plan:
             shortlist=Shortlist.of(
                 [Candidate(restored(each), *figures) for each, figures in tuning], listed["sizes"], listed["per_exit"]
             ),
-            ledger=Ledger.restore(settings["attempts"], saved.part("ledger.")),
+            ledger=Ledger.restore(settings["ledger"], saved.part("ledger.")),
             evidence=Evidence.restore(settings["evidence"], saved.part("evidence.")),
             **settings["plan"],
         )

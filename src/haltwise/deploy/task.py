@@ -17,7 +17,7 @@ class Task:
     #: (model, data, calibration, test, options, team) gives the calibration data, whose `model` has no rule yet, and
     #: the test data, read and checked.
     fit: Callable[..., tuple[Trial, Any]]
-    #: (fitted, data, **options) gives the independent units of the data that the model has not learned from.
+    #: (fitted, data, budget, **options) gives the independent units of the data that the model has not learned from.
     calibration: Callable[..., Trial]
     #: (saved, device, **options)
     restore: Callable[..., Fitted]

@@ -38,6 +38,11 @@ def caveats(certificate: Mapping[str, Any]) -> list[str]:
     return [*certificate["caveats"], *[retried] * (certificate["attempts"] > 1)]
 
 
+def familiar(share: float) -> list[str]:
+    """Of test data, that `share` of which was trained or calibrated on. A few repeats occur in any real set."""
+    return [f"{share:.0%} of these data were trained or calibrated on, so they flatter the model."] * (share > 0.05)
+
+
 def figure(metric: str, value: float) -> str:
     return f"{value:.2%}" if metric in ("accuracy", "agreement") else f"{value:.2f} dB"
 

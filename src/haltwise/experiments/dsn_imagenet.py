@@ -88,7 +88,9 @@ def run(workspace: Workspace) -> Table:
         epochs = next(epoch for epoch, score in enumerate(scores, 1) if score <= min(scores) + CONVERGED)
         return {"error": found["error"], "top5_error": recognition.error(network, data, test, 5), "epochs": epochs}
 
-    return {name: workspace.once(name, partial(row, name)) for name in ROWS}
+    table = {name: workspace.once(name, partial(row, name)) for name in ROWS}
+    table["cnn-11"]["epochs_before"] = table["cnn-8"]["epochs"]
+    return table
 
 
 def _deepen(deep: Recogniser, shallow: Recogniser) -> None:

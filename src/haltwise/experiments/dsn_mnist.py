@@ -20,7 +20,11 @@ from haltwise.training.muon import triangle
 from haltwise.training.objectives import DeepSupervision, linear_decay
 from haltwise.training.recipe import Recipe
 
-PUBLISHED: Table = {"cnn": {"60000": 0.53}, "dsn": {"60000": 0.39}, "layerwise": {"60000": 0.43}}
+PUBLISHED: Table = {
+    "cnn-softmax": {"60000": 0.53},
+    "dsn-l2svm": {"60000": 0.39, "gain_at_fewest": 26},
+    "layerwise": {"60000": 0.43},
+}
 #: The paper gives neither. `linear_decay` starts at a tenth, so under it alpha starts from ALPHA too.
 ALPHA, GAMMA = 0.3, 0.1
 DECAYING = DeepSupervision(10 * ALPHA, schedule=linear_decay)
@@ -94,7 +98,9 @@ def run(workspace: Workspace) -> Table:
             table[name] |= spread(str(size), [each["error"] for each in found])
         table[name]["lr"] = rate
         for panel, part in zip(panels.values(), ("train", "test"), strict=True) if name in METHODS else ():
-            panel[name] = {report["step"]: report[f"validation/{part}"] for report in found[0]["reports"]}
+            reports = found[0]["reports"]
+            greedy = preset.steps[full] - reports[-1]["step"]
+            panel[name] = {greedy + report["step"]: report[f"validation/{part}"] for report in reports}
 
     # The trials are the sweep: the validation error at each rate, with and without companions.
     for name in list(METHODS)[:4]:

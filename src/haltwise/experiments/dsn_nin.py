@@ -27,7 +27,7 @@ class Preset:
     recipe: Recipe
     companions: DeepSupervision
     seeds: int = 1
-    #: The rates to try, each for an eighth of the steps.
+    #: The rates to try, each for a sixteenth of the steps.
     rates: tuple[float, ...] = ()
 
 
@@ -37,7 +37,7 @@ def _phases(optimizer: Optimizer, steps: int) -> LambdaLR:
 
 PRESETS = {
     "smoke": Preset(0.03, brisk(2, 0.01, 8), DeepSupervision(), 2, (0.01, 0.02)),
-    "cpu": Preset(0.25, brisk(5000, 0.01, 64), DeepSupervision(3.0, schedule=linear_decay), 2, (0.005, 0.015)),
+    "cpu": Preset(0.25, brisk(6500, 0.01, 64), DeepSupervision(3.0, schedule=linear_decay), 1, (0.006, 0.012)),
     # The authors' code removes the companions after a quarter of the steps.
     "paper": Preset(
         1.0,
@@ -66,7 +66,7 @@ def rows(workspace: Workspace, chosen: Mapping[str, Method], data: Data, validat
         return pad_crop_flip(data.prepare(images))
 
     def fit(name: str, seed: int, is_trial: bool, rate: float, folder: Path) -> Run:
-        steps = -(-(preset.recipe.steps or 1) // (8 if is_trial else 1))
+        steps = -(-(preset.recipe.steps or 1) // (16 if is_trial else 1))
         recipe = replace(preset.recipe, steps=steps, lr=rate, seed=seed, every=-(-steps // 50))
         own = replace(
             data,

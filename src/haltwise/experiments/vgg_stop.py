@@ -33,10 +33,11 @@ from haltwise.training.recipe import Recipe
 from haltwise.training.seeding import reseed
 from haltwise.training.trainer import train
 
+#: On another data set, which only the `paper` preset uses.
 PUBLISHED: Table = {
-    "final-only-last": {"accuracy": 58.60},
-    "sdn-hindsight": {"accuracy": 77.78},
-    "stage1-hindsight": {"accuracy": 83.26},
+    "final-only-last": {"tiny_imagenet": 58.60},
+    "sdn-hindsight": {"tiny_imagenet": 77.78},
+    "stage1-hindsight": {"tiny_imagenet": 83.26},
 }
 TRAININGS, IMITATIONS = ("final-only", "sdn", "stage1"), ("statistics", "scores", "maps")
 #: A threshold may lose this many points on validation images against the final-only net.
@@ -58,7 +59,7 @@ class Preset:
 
 PRESETS = {
     "smoke": Preset(0.03, brisk(2, 0.01, 8), Recipe(steps=1, batch_size=8), Recipe(steps=2)),
-    "cpu": Preset(0.25, brisk(3500, 0.01, 64), brisk(700, 0.01, 64), Recipe(steps=400, batch_size=128, lr=3e-3), 2),
+    "cpu": Preset(0.25, brisk(2000, 0.015, 64), brisk(500, 0.015, 64), Recipe(steps=300, batch_size=128, lr=3e-3), 2),
     "paper": Preset(
         1.0,
         Recipe(
@@ -76,20 +77,28 @@ PRESETS = {
 
 
 def run(workspace: Workspace) -> Table:
-    """`cost` is a row's multiply-adds, with those of its classifiers and its policy, over the final-only net's."""
+    """`cost` is a row's multiply-adds, with those of its classifiers and its policy, over the final-only net's.
+
+    `chosen` is the policy, of any training, that validation images favour.
+    """
     lab, runs = _Lab(workspace), list[Table]()
     for seed in range(lab.preset.seeds):
         found: Table = {}
         for name in TRAININGS:
             floor = found["final-only-last"]["validation"] - ALLOWED if found else None
             found |= workspace.once(f"{name}-{seed}", partial(lab.rows, name, seed, floor))
-        runs.append(found)
+        floor = found["final-only-last"]["validation"] - ALLOWED
+        policies = [row for name, row in found.items() if not name.endswith(("-last", "-fixed", "-hindsight"))]
+        runs.append(
+            found | {"chosen": min(policies, key=lambda row: _merit(row["validation"], row["validation_cost"], floor))}
+        )
     return {
         row: {
             name: value
             for column in columns
             for name, value in spread(column, [each[row][column] for each in runs]).items()
         }
+        | {"jpeg_copy": float(lab.is_copy)}
         for row, columns in runs[0].items()
     }
 
@@ -98,11 +107,13 @@ class _Lab:
     def __init__(self, workspace: Workspace) -> None:
         self.preset, self.device = PRESETS[workspace.preset], workspace.team.device
         if workspace.preset == "paper":
-            training, held = read_tiny_imagenet(TINY.find(workspace.data))
+            (training, held), self.is_copy = read_tiny_imagenet(TINY.find(workspace.data)), False
             test, validation = held.hold_out(25)
         else:
             smoke = workspace.preset == "smoke"
-            everything, test = recognition.made_up(4, 12, 3, 32) if smoke else dsn_cifar10.read(workspace)[0]
+            (everything, test), self.is_copy = (
+                (recognition.made_up(4, 12, 3, 32), False) if smoke else dsn_cifar10.read(workspace)
+            )
             training, validation = everything.hold_out(600)
         #: One half teaches the policies, and the other sets their thresholds.
         self.lessons, self.chooser = (validation.take(half) for half in torch.arange(len(validation)).chunk(2))
@@ -143,12 +154,13 @@ class _Lab:
             for policy in policies:
                 exits = seen.replay(policy)
                 tried[policy] = _accuracy(seen.loss_at(exits)), float(cost[exits].mean())
-            best = min(tried, key=lambda policy: (-min(tried[policy][0], floor), tried[policy][1]))
+            best = min(tried, key=lambda policy: _merit(*tried[policy], floor))
             exits = view(test).replay(best)
             return {
                 "accuracy": _accuracy(test.loss_at(exits)),
                 "cost": float(cost[exits].mean()),
                 "validation": tried[best][0],
+                "validation_cost": tried[best][1],
             }
 
         right, first = test.losses == 0, test.losses.argmin(1)
@@ -200,6 +212,11 @@ class _Lab:
     def _trace(self, model: Attached, images: ImageSet) -> Trace:
         batches = self.data.batches(images, self.device)
         return Trace.record(Watched(model), batches, lambda scores, labels: (scores.argmax(1) != labels).float())
+
+
+def _merit(accuracy: float, cost: float, floor: float) -> tuple[float, float]:
+    """Least for the cheapest that reaches the `floor`, or else for the most accurate."""
+    return -min(accuracy, floor), cost
 
 
 def _accuracy(mistakes: Tensor) -> float:

@@ -1,12 +1,13 @@
 """Certifying a fitted model again."""
 
+import os
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from haltwise.core.errors import HaltwiseError, warn
+from haltwise.core.errors import HaltwiseError
 from haltwise.deploy import choosing
 from haltwise.deploy import folder as folders
 from haltwise.deploy.fitted import Fitted
@@ -29,7 +30,6 @@ def calibrate(
     no_labels: bool = False,
     text: Sequence[str] = (),
     label: str | None = None,
-    group: str | None = None,
     snr: float | Sequence[float] | None = None,
     sigma: float | Sequence[float] | None = None,
     ways: int | None = None,
@@ -41,7 +41,7 @@ def calibrate(
     Args:
         data: New calibration data, of which those that `fit` learned from are left out. By default, the outcomes that
             the model keeps of its last ones. The other options say how to read them, as in `fit`.
-        tolerance, confidence: By default, those of the present certificate.
+        tolerance, confidence: By default, what the present certificate was asked for.
         budget: In place of a tolerance, the share of the reference's time that may be spent. The certificate's
             `tolerance` is then an upper confidence bound on the quality lost.
         out: A folder to save into, with a report.
@@ -49,6 +49,7 @@ def calibrate(
     options = {name: value for name, value in locals().items() if name in DATA_OPTIONS}
     task, team, old = task_of(model), Team.join(model.device), model.certificate
     _check_aim(tolerance, budget, confidence, data, given := accepted(task, task.calibration, options))
+    budget = old.budget if budget is None and tolerance is None else budget
     aim = Budget.of(
         old.loss,
         old.tolerance if tolerance is None else tolerance,
@@ -58,9 +59,14 @@ def calibrate(
         folders.check_writable(folder)
         check_report(folder / folders.REPORT)
     with seeded(old.seed, team.device):
-        trial = None if data is None else task.calibration(model, data, **given)
+        trial = None if data is None else task.calibration(model, data, aim, **given)
         draft, findings = choosing.gather(trial) if trial else (model, None)
         aim = Budget.of(draft.certificate.loss, aim.tolerance, aim.confidence)
+        if trial and budget is None and (samples := draft.certificate.samples) < aim.fewest_samples:
+            raise HaltwiseError(
+                f"Expected at least {aim.fewest_samples:,} new samples, without which no rule can pass a tolerance of "
+                f"{aim.tolerance:g}, but got {samples:,}. Pass more, or widen it."
+            )
         fitted = choosing.certify(draft, aim, trial) if budget is None else choosing.within(draft, budget, aim, trial)
     if trial and findings:
         choosing.warn_of_concerns(fitted, trial, findings)
@@ -74,19 +80,19 @@ def calibrate_folder(
     folder: Path, data: Any, out: Path | None, model: str | None, device: str, **options: Any
 ) -> Fitted:
     """`calibrate` a saved model, in its place unless there is an `out`. Either way, `folder` learns of the attempt."""
-    if (shipped := shipped_as(folder)) and out is None:
-        raise HaltwiseError(
-            f"The {folder} that comes with haltwise stays as it is. Name a folder for yours with --out."
-        )
-    loaded = load(folder, model, device=device)
-    leads = Team.join(loaded.device).leads
-    with folders.reserved(out or folder) if leads else nullcontext():
+    is_writable = not shipped_as(folder) and os.access(folder / folders.MANIFEST, os.W_OK)
+    if shipped_as(folder) and out is None:
+        raise HaltwiseError(f"The {folder} that comes with haltwise stays as it is. Name a folder with --out.")
+    out = None if out and out.resolve() == folder.resolve() else out
+    leads = Team.join(device).leads
+    with ExitStack() as locks:
+        # Before loading, or what another run saves meanwhile would be overwritten.
+        for each in filter(None, (folder if is_writable else None, out) if leads else ()):
+            locks.enter_context(folders.reserved(each))
+        loaded = load(folder, model, device=device)
         fitted = calibrate(loaded, data, out=out or folder, **options)
-    if out and leads and not shipped and not out.samefile(folder):
-        try:
+        if out and leads and is_writable:
             loaded.save(folder)
-        except HaltwiseError as error:
-            warn(f"{folder} does not count this attempt. {error}")
     return fitted
 
 

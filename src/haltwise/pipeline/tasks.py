@@ -16,7 +16,7 @@ TASKS = {"classify": (), "sparse": ("lista", "vamp"), "denoise": ("denoiser", "d
 #: Saved models that come with the package, by the name under which they load.
 SHIPPED = {"denoiser": Path(__file__).parents[1] / "tasks" / "denoise" / "shipped"}
 #: The options that say how to read held-out data.
-DATA_OPTIONS = ("no_labels", "text", "label", "group", "snr", "sigma", "ways", "shots", "vary")
+DATA_OPTIONS = ("no_labels", "text", "label", "snr", "sigma", "ways", "shots", "vary")
 #: What every task does, whether or not it offers a choice.
 EVERYWHERE = (("runtime", "torch"), ("precision", "no"))
 

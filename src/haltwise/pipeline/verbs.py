@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.deploy import choosing
+from haltwise.core.errors import HaltwiseError, warn
+from haltwise.deploy import choosing, wording
 from haltwise.deploy import folder as folders
 from haltwise.deploy.fitted import Fitted
 from haltwise.deploy.report.page import check_report, write_report
@@ -167,6 +167,10 @@ def evaluate(
     if report:
         check_report(Path(report))
     figures, trial = task.evaluate(model, data, sizes, **accepted(task, task.evaluate, options))
+    keys, ledger = trial.keys(), model.plan.ledger
+    figures["seen_before"] = float((ledger.knows(keys) | ledger.has_tried(keys)).double().mean())
+    for doubt in wording.familiar(figures["seen_before"]):
+        warn(doubt)
     if report and Team.join(model.device).leads:
         write_report(Path(report), model, trial, evaluation=figures)
     return figures | ({"report": str(report)} if report else {})

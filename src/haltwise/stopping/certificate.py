@@ -25,7 +25,7 @@ MAX_STAKE, MAX_SAMPLES = 0.9, 1_000_000
 ACCURACY_DROP, CHANGED, DECIBEL_GAP = "accuracy drop", "share of changed answers", "gap in dB (capped at 1 per sample)"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Certificate:
     """If `certified`: with probability `confidence`, the mean `loss` on data like the calibration data is at most
     `tolerance`. `risk` is that mean on the `samples` calibration units. Otherwise `advice` says what would do.
@@ -46,7 +46,9 @@ class Certificate:
     uncapped_risk: float = 0.0
     #: How often these calibration data have been tried, and the confidence left to one who picks among the attempts.
     attempts: int = 1
-    overall_confidence: float = 0.0
+    overall_confidence: float
+    #: The share of the reference's time that was allowed, if that chose the rule. `tolerance` is then the bound found.
+    budget: float | None = None
 
 
 @dataclass(frozen=True)
@@ -116,8 +118,18 @@ class Budget:
     def certificate(self, losses: Losses | None, samples: int, seed: int, advice: str = "") -> Certificate:
         """For the chosen candidate's `losses`, or for none having been chosen."""
         risk = 0.0 if losses is None else float(losses.mean())
-        promise = (self.loss, self.tolerance, self.confidence)
-        return Certificate(losses is not None, *promise, samples, risk, seed, advice, (), risk, 1, self.confidence)
+        return Certificate(
+            certified=losses is not None,
+            loss=self.loss,
+            tolerance=self.tolerance,
+            confidence=self.confidence,
+            samples=samples,
+            risk=risk,
+            seed=seed,
+            advice=advice,
+            uncapped_risk=risk,
+            overall_confidence=self.confidence,
+        )
 
     def _advice(self, safest: Losses) -> str:
         chance = np.random.default_rng(0)

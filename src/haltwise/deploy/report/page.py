@@ -16,9 +16,10 @@ from haltwise.deploy import wording
 from haltwise.deploy.fitted import Fitted
 from haltwise.deploy.folder import REPORT_MARK, is_foreign_report
 from haltwise.deploy.report import drawing
-from haltwise.deploy.report.breakdown import Breakdown, break_down
+from haltwise.deploy.report.breakdown import break_down
 from haltwise.deploy.report.drawing import Chart, Point
 from haltwise.deploy.trial import Findings, Trial
+from haltwise.stopping.certificate import ACCURACY_DROP
 from haltwise.stopping.shortlist import WORTHWHILE
 
 HEADLINES = {"exits": "Ship it", "truncate": "Ship it, cut short", "keep": "Keep the original"}
@@ -55,7 +56,7 @@ def write_report(
     timings = evaluation["timing"] if evaluation else [{**plan.timing, "batch_size": plan.batch_size}]
     timing = min(timings, key=lambda row: abs(row["batch_size"] - plan.batch_size))
     points = _points(model, at_exits, lost, timing["speedup"])
-    doubts = _doubts(model, trial, findings, timings, breakdown)
+    doubts = [*_doubts(model, evaluation, timings), *(breakdown.concerns if breakdown else ())] if plan.rule else []
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -75,6 +76,7 @@ def write_report(
         hardware=(evaluation or plan.timing).get("hardware"),
         shares=evaluation["exit_shares"] if evaluation else plan.exit_shares,
         chart=Chart(points, plan.certificate.tolerance),
+        shows_tolerance=trial is None or trial.loss == plan.certificate.loss,
         unit=unit,
         factor=factor,
         breakdown=breakdown,
@@ -102,28 +104,26 @@ def _points(model: Fitted, at_exits: Tensor, lost: float, speedup: float) -> lis
     ]
 
 
-def _doubts(
-    model: Fitted,
-    trial: Trial | None,
-    findings: Findings | None,
-    timings: Sequence[Mapping[str, Any]],
-    breakdown: Breakdown | None,
-) -> list[str]:
-    """What these data say against the verdict."""
-    rule, certificate = model.plan.rule, model.certificate
-    if rule is None:
-        return []
+def _doubts(model: Fitted, evaluation: Mapping[str, Any] | None, timings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """What speaks against the verdict."""
+    certificate = model.certificate
     doubts = [
         f"At batch size {row['batch_size']} it is not a tenth faster: {row['speedup']:.2f}x."
         for row in timings
         if row["speedup"] < WORTHWHILE
     ]
-    if trial and findings and trial.loss == certificate.loss:
-        capped, factor = findings.outcomes[rule].losses.double().clamp(max=1), wording.LOSSES[trial.loss][2]
-        if capped.mean() > certificate.tolerance:
-            error = float(capped.std(correction=0)) / len(capped) ** 0.5
-            doubts.append(
-                f"On these data it loses {factor * float(capped.mean()):.2f}, with a standard error of "
-                f"{factor * error:.2f}. That is over the tolerance of {factor * certificate.tolerance:.3g}."
-            )
-    return [*doubts, *(breakdown.concerns if breakdown else ())]
+    if certificate.overall_confidence < min(certificate.confidence, 0.5):
+        doubts.append("After so many attempts the certificate says little. Run calibrate on new data.")
+    if evaluation is None:
+        return doubts
+    quality, (_, unit, factor) = evaluation["quality"], wording.LOSSES[certificate.loss]
+    is_accuracy = certificate.loss == ACCURACY_DROP and quality["metric"] == "accuracy"
+    lost = quality["reference"] - quality["adaptive"] if is_accuracy else quality.get("gap", quality["changed"])
+    if lost > certificate.tolerance:
+        over = f"over the tolerance of {factor * certificate.tolerance:.3g}"
+        doubts.append(
+            f"{lost:.2%} of the answers changed. Without labels, a loss {over} cannot be ruled out."
+            if certificate.loss == ACCURACY_DROP and not is_accuracy
+            else f"These {evaluation['samples']:,} samples lose {factor * lost:.2f} ({unit}), {over}."
+        )
+    return doubts + wording.familiar(evaluation["seen_before"])

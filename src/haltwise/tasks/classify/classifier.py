@@ -6,13 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from haltwise.backbone.attached import Attached
 from haltwise.backbone.calling import Inputs, name_inputs, rows_in
-from haltwise.core.errors import HaltwiseError
+from haltwise.core.errors import HaltwiseError, warn
 from haltwise.core.progress import track
 from haltwise.core.running import Result
 from haltwise.data.images import open_image
@@ -50,6 +51,8 @@ class Classifier(Fitted):
     precision: str
     #: A synthetic batch, from which the stages are exported and with which `load` checks them.
     probe: Inputs
+    #: The column whose rows belong together, for whatever is certified later too.
+    group: str | None
 
     @property
     def device(self) -> torch.device:
@@ -84,7 +87,7 @@ class Classifier(Fitted):
         check_share(audit, full)
         if isinstance(inputs, Image.Image) or self._is_one_photo(inputs):
             inputs = [open_image(inputs, "RGB")]
-        empty = isinstance(inputs, list | tuple | Tensor) and len(inputs) == 0
+        empty = isinstance(inputs, list | tuple | Tensor | np.ndarray) and len(inputs) == 0
         samples = Samples("text", []) if empty else read_samples(inputs, labels="ignored", text=text)
         starts = range(0, len(samples), WINDOW)
         windows = [samples.take(range(len(samples))[start : start + WINDOW]) for start in starts] or [samples]
@@ -133,7 +136,12 @@ class Classifier(Fitted):
         places, results = list[int](), list[Result]()
         for item in track(read_ahead(work()), "Predicting"):
             if isinstance(item, Samples):
-                yield item, self._prediction(results, torch.tensor(places, dtype=torch.long).argsort())
+                prediction = self._prediction(results, torch.tensor(places, dtype=torch.long).argsort())
+                if broken := int(prediction.confidence.isnan().sum()):
+                    warn(
+                        f"The scores of {broken} inputs are not finite. Their confidence is NaN, and their class void."
+                    )
+                yield item, prediction
                 places, results = [], []
             else:
                 places += item[0]

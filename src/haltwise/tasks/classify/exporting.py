@@ -26,7 +26,7 @@ from haltwise.stopping.rules import Fixed
 from haltwise.stopping.shortlist import Rule
 from haltwise.tasks.classify.classifier import Classifier
 from haltwise.tasks.classify.preparing import synthetic
-from haltwise.tasks.classify.splitting import MIN_CALIBRATION, independent
+from haltwise.tasks.classify.splitting import MIN_CALIBRATION, held_out
 from haltwise.tasks.classify.tracing import collect, trace_against
 
 SAMPLES_FOR_SCALES = 64
@@ -64,8 +64,7 @@ def _quantised(classifier: Classifier, data: Samples) -> tuple[Onnx, Classifier]
     """Walk the stop rules that `fit` ranked, now on int8 scores, and keep the fastest that passes against the float
     reference. That list was fixed before any calibration data were seen, so they may be the same data as then.
     """
-    data = independent(data, classifier.certificate.seed)
-    trained_on = classifier.plan.ledger.knows(data.keys())
+    data, trained_on = held_out(data, classifier.plan.ledger, classifier.certificate.seed, classifier.group)
     # Scales are learned too, so they come from rows that take no part in the test: old ones if there are any.
     order = (~trained_on).argsort(stable=True)
     scales, unseen = (
@@ -107,8 +106,9 @@ def _quantised(classifier: Classifier, data: Samples) -> tuple[Onnx, Classifier]
         )
     rule = rules[len(passed) - 1]
     shares_of(trace(rule.kept).replay(rule.policy).bincount(minlength=len(rule.kept)))
-    certificate = replace(budget.certificate(passed[-1], len(unseen), old.seed), caveats=old.caveats)
-    certificate = plan.ledger.counted(certificate, plan.ledger.place_of(unseen.keys()), f"int8 at {old.tolerance:g}")
+    caveats = plan.ledger.caveats_of(keys := unseen.keys())
+    certificate = replace(budget.certificate(passed[-1], len(unseen), old.seed), caveats=caveats)
+    certificate = plan.ledger.counted(certificate, plan.ledger.place_of(keys, caveats), torch.from_numpy(passed[-1]))
     return runtime, replace(following(rule), plan=replace(plan, rule=rule, certificate=certificate))
 
 

@@ -91,6 +91,12 @@ def _classes(source: Source, outputs: int | None, feed: Feed, training: Samples)
             f"Without labels the model's own answers are used, but {type(source.model).__name__} has no head. "
             "Give labels, or a model with a classification head."
         )
+    scores = _scores(source.model, feed.example(training))
+    if scores.min() >= 0 and scores.max() <= 1 and (scores > 0.5).sum(1).max() > 1:
+        raise HaltwiseError(
+            "Expected one class for each input, but the model gives several a probability over a half, as a "
+            "multi-label head does. If only the likeliest counts, return its logits."
+        )
     return Classes(source.class_names or list(range(outputs)), own=True)
 
 

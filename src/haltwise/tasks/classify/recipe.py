@@ -13,6 +13,7 @@ from haltwise.backbone.heads import Head
 from haltwise.core.errors import warn
 from haltwise.core.progress import log
 from haltwise.core.staged import Subset
+from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
 from haltwise.deploy.folder import fingerprint, work_folder
 from haltwise.deploy.plan import Plan
@@ -27,7 +28,7 @@ from haltwise.tasks.classify.preparing import Prepared, prepare
 from haltwise.tasks.classify.probes import Lessons, Probed, fit_heads, folds
 from haltwise.tasks.classify.scratch import train_from_scratch
 from haltwise.tasks.classify.sources import Source, open_model
-from haltwise.tasks.classify.splitting import set_aside
+from haltwise.tasks.classify.splitting import learned_keys, set_aside
 from haltwise.tasks.classify.tracing import collect, compute_features, trace_against
 from haltwise.tasks.classify.trial import HeldOut
 from haltwise.tasks.classify.tuning import fine_tune, imitation_rules
@@ -47,8 +48,10 @@ def draft_classifier(
     """`model` may be the name of a network to train from scratch, which then never sees the calibration data."""
     budget = options.budget(labelled=data.labels is not None)
     training, calibration = set_aside(data, unseen, budget, options.seed, options.group)
+    # Half of the first fold is kept from any network that is trained here, which would be too sure of it to rank on.
+    held = len(folds(len(training))[0]) // 2
     if isinstance(source := model, str):
-        network = train_from_scratch(source, training, options, team.device)
+        network = train_from_scratch(source, training, held, options, team.device)
         source, options = (
             open_model(network),
             replace(options, image_size=network.shape[-1], epochs=None, learning_rate=None),
@@ -74,22 +77,24 @@ def draft_classifier(
     labels = None if training.labels is None else classes.indices(training.labels)
     with Torch(team.device, options.precision).autocast():
         probed = _train_heads(prepared, training, labels, options, team)
-    tuning_labels = None if labels is None else probed.truth
     reference = original.exits - 1 if classes.own else _best_reference(original, probed)
     original.costs = costs = prices.shares(reference)
-    tuning = trace_against(probed.logits[reference], probed.logits[: reference + 1], tuning_labels, costs)
+
+    def traced(logits: Sequence[Tensor], rows: slice) -> Trace:
+        truth = None if labels is None else probed.truth[rows]
+        return trace_against(probed.logits[reference][rows], [each[rows] for each in logits], truth, costs)
+
+    tuning = traced(probed.logits[: reference + 1], slice(None if source is model else held))
     truncation = best_truncation(tuning, budget.tolerance)
 
     attached, more = original, list[Rule]()
     if options.train != "heads":
-        # Half of the first fold stays unseen. With the oracle, Stage II learns from one half of that.
-        held = len(folds(len(training))[0]) // 2
+        # With the oracle, Stage II learns from one half of what was held.
         attached, logits = _fine_tune(prepared, probed, reference, training, held, options, team)
         rank = slice(held // 2 if options.train == "oracle" else 0, held)
         if rank.start:
             more = imitation_rules([x[: rank.start] for x in logits], probed.truth[: rank.start], costs, options.seed)
-        ranked = None if tuning_labels is None else tuning_labels[rank]
-        tuning = trace_against(probed.logits[reference][rank], [x[rank] for x in logits], ranked, costs)
+        tuning = traced(logits, rank)
 
     shortlist = search(tuning, prices, budget, len(calibration), more)
     draft = Classifier(
@@ -98,10 +103,11 @@ def draft_classifier(
         exiting=attached,
         classes=classes,
         feed=feed,
-        plan=Plan.draft(options, budget, shortlist, truncation, costs, training.keys()),
+        plan=Plan.draft(options, budget, shortlist, truncation, costs, learned_keys(training, options.group)),
         runtime=runtime,
         precision=options.precision,
         probe=prepared.probe,
+        group=options.group,
     )
     return HeldOut(model=draft, caveats=caveats, samples=calibration)
 

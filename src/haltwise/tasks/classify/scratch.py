@@ -25,7 +25,8 @@ from haltwise.training.objectives import DeepSupervision
 EPOCHS, RATE, BATCH = 10, 0.005, 64
 
 
-def train_from_scratch(name: str, training: Samples, options: Options, device: torch.device) -> Recogniser:
+def train_from_scratch(name: str, training: Samples, held: int, options: Options, device: torch.device) -> Recogniser:
+    """It does not see the first `held` samples, but has a class for every label."""
     kind = RECOGNISERS[name]
     side = options.image_size or kind.usual_side
     if training.labels is None or not holds_pixels(training):
@@ -36,6 +37,7 @@ def train_from_scratch(name: str, training: Samples, options: Options, device: t
     encoder = Pixels(side, side, "L" if is_grey(training.items[:50]) else "RGB")
     pixels = (np.asarray(encoder.fitted(item)) for item in track(training.items, "Reading images"))
     images = ImageSet.spooled(zip(pixels, classes.indices(training.labels).tolist(), strict=True), "the data")
+    images = images.take(torch.arange(held, len(images)))
 
     network = kind(list(map(str, classes.names)), len(encoder.mode), side)
     network.normalise.fit(next(images.batches(torch.clone))[0])

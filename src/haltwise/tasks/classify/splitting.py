@@ -4,9 +4,12 @@ import random
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
+from torch import Tensor
+
 from haltwise.core.errors import HaltwiseError, suggest, warn
 from haltwise.core.progress import log
 from haltwise.data.samples import Samples
+from haltwise.deploy.evidence import Ledger
 from haltwise.stopping.certificate import Budget
 
 MIN_TRAINING, MIN_CALIBRATION = 30, 15
@@ -49,6 +52,24 @@ def independent(samples: Samples, seed: int, group: str | None = None) -> Sample
     if len(chosen) < len(samples):
         log.info("%d calibration rows are related to others, and do not count.", len(samples) - len(chosen))
     return chosen
+
+
+def learned_keys(samples: Samples, group: str | None) -> list[bytes]:
+    """What marks later data as known: each input, and each group."""
+    return samples.keys() + (_group_keys(samples, group) if group else [])
+
+
+def held_out(samples: Samples, ledger: Ledger, seed: int, group: str | None) -> tuple[Samples, Tensor]:
+    """The `independent` samples of later calibration data, and which of them are known to the model."""
+    if group and group not in samples.columns:
+        warn(f"fit grouped rows by {group!r}, which these data lack. The certificate takes them to be unrelated.")
+        group = None
+    chosen = independent(samples, seed, group)
+    return chosen, ledger.knows(learned_keys(chosen, group)).view(-1, len(chosen)).any(0)
+
+
+def _group_keys(samples: Samples, group: str) -> list[bytes]:
+    return Samples("text", [(group, str(value)) for value in _column(samples, group)]).keys()
 
 
 def _related(keys: Iterable[Hashable], seed: int) -> list[list[int]]:

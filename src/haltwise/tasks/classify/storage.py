@@ -45,6 +45,7 @@ def save(classifier: Classifier, folder: Path) -> None:
         "blocks": original.blocks,
         "hidden": original.hidden,
         "inputs": list(classifier.probe),
+        "group": classifier.group,
         "runtime": classifier.runtime.name,
         "precision": classifier.precision,
         **classifier.plan.settings(),
@@ -111,6 +112,7 @@ def restore(
         runtime=choose_runtime(runtime or settings["runtime"], probe, device, settings["precision"]),
         precision=settings["precision"],
         probe=probe,
+        group=settings["group"],
     )
 
 

@@ -9,9 +9,10 @@ from haltwise.core.errors import HaltwiseError
 from haltwise.data.reading import read_samples
 from haltwise.data.samples import Need, Samples
 from haltwise.data.splits import choose_split, validation_split
+from haltwise.deploy.evidence import unlearned
 from haltwise.deploy.runtimes import check_runtime
 from haltwise.deploy.task import Task
-from haltwise.stopping.certificate import ACCURACY_DROP
+from haltwise.stopping.certificate import ACCURACY_DROP, Budget
 from haltwise.tasks.classify.classifier import Classifier
 from haltwise.tasks.classify.evaluation import evaluate_classifier
 from haltwise.tasks.classify.networks import RECOGNISERS
@@ -19,7 +20,7 @@ from haltwise.tasks.classify.options import Options
 from haltwise.tasks.classify.predicting import predict_file
 from haltwise.tasks.classify.recipe import draft_classifier
 from haltwise.tasks.classify.sources import open_model
-from haltwise.tasks.classify.splitting import MIN_CALIBRATION, independent
+from haltwise.tasks.classify.splitting import MIN_CALIBRATION, held_out
 from haltwise.tasks.classify.storage import restore
 from haltwise.tasks.classify.trial import HeldOut
 from haltwise.training.team import Team
@@ -45,17 +46,18 @@ def fit(model: Any, data: Any, calibration: Any, test: Any, options: Options, te
 def calibration(
     model: Classifier,
     data: Any,
+    budget: Budget,
     *,
     no_labels: bool = False,
     text: Sequence[str] = (),
     label: str | None = None,
-    group: str | None = None,
 ) -> HeldOut:
-    samples = independent(_held_out(model, data, no_labels, text, label), model.certificate.seed, group)
-    unseen = samples.take(model.plan.ledger.unlearned(samples.keys(), "samples", MIN_CALIBRATION))
-    # The data that fit set aside may be known to the user's own model, whenever they come again.
-    again = model.plan.ledger.has_tried(unseen.keys())
-    return HeldOut(model=model, samples=unseen, caveats=model.certificate.caveats if again else ())
+    ledger = model.plan.ledger
+    fitted_with_labels = ledger.attempts[0]["loss"] == ACCURACY_DROP
+    read = _read_held_out(data, fitted_with_labels and not no_labels, text, label)
+    samples, known = held_out(read, ledger, model.certificate.seed, model.group)
+    unseen = samples.take(unlearned(known, "samples", MIN_CALIBRATION))
+    return HeldOut(model=model, samples=unseen, caveats=ledger.caveats_of(unseen.keys()))
 
 
 def evaluate(
@@ -92,16 +94,21 @@ def export(
             "--int8 and --calibration go together: quantising changes the scores, so the file needs data to be "
             "certified on. Pass both, or neither."
         )
+    if int8 and model.certificate.budget:
+        raise HaltwiseError(
+            "Expected a tolerance to certify the int8 file at, but this model was calibrated for a budget. Run "
+            "calibrate with --tolerance first."
+        )
     if model.device.type != "cpu":
         raise HaltwiseError(f"Export runs on the CPU, but the model is on {model.device}. Load it with device='cpu'.")
     from haltwise.tasks.classify.exporting import export_classifier
 
-    return export_classifier(model, path, _held_out(model, calibration, False, text, label) if int8 else None)
+    labelled = model.certificate.loss == ACCURACY_DROP
+    return export_classifier(model, path, _read_held_out(calibration, labelled, text, label) if int8 else None)
 
 
-def _held_out(model: Classifier, data: Any, no_labels: bool, text: Sequence[str], label: str | None) -> Samples:
-    """With labels if the certificate is of accuracy."""
-    need: Need = "required" if model.certificate.loss == ACCURACY_DROP and not no_labels else "ignored"
+def _read_held_out(data: Any, labelled: bool, text: Sequence[str], label: str | None) -> Samples:
+    need: Need = "required" if labelled else "ignored"
     return read_samples(choose_split(data, "validation"), labels=need, text=text, label=label)
 
 

@@ -10,7 +10,9 @@ from haltwise.core.errors import HaltwiseError, warn
 from haltwise.core.progress import log, track
 from haltwise.deploy import folder as folders
 from haltwise.deploy.evaluation import evaluation, truncated_runner
+from haltwise.deploy.evidence import unlearned
 from haltwise.deploy.task import Task
+from haltwise.stopping.certificate import Budget
 from haltwise.tasks.denoise.denoiser import Denoiser
 from haltwise.tasks.denoise.dncnn import DnCNN
 from haltwise.tasks.denoise.examples import Examples, read_examples
@@ -42,12 +44,14 @@ def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, tea
     return draft_denoiser(shipped, FINE_TUNING, examples, unseen, options, team), held_back
 
 
-def calibration(denoiser: Denoiser, data: Any, *, sigma: float | Sequence[float] | None = None) -> Photos:
+def calibration(
+    denoiser: Denoiser, data: Any, budget: Budget, *, sigma: float | Sequence[float] | None = None
+) -> Photos:
     examples = read_examples(data)
     _refuse_idle_sigma(sigma, examples)
     keys = examples.keys()
     places = {keys[place]: place for place in torch.randperm(len(keys)).tolist()}  # One noisy copy of each photo.
-    new = denoiser.plan.ledger.unlearned(list(places), "photos", 1)
+    new = unlearned(denoiser.plan.ledger.knows(list(places)), "photos", 1)
     unseen = examples.take(torch.tensor(list(places.values()))[new].tolist())
     return Photos.to_calibrate(denoiser, unseen, Noise(sigmas(sigma) or denoiser.sigmas))
 

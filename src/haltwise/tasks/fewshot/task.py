@@ -13,6 +13,7 @@ from haltwise.data.splits import choose_split, validation_split
 from haltwise.deploy.answers import Columns, answer_columns, write_answers
 from haltwise.deploy.evaluation import evaluation, truncated_runner
 from haltwise.deploy.task import Task
+from haltwise.stopping.certificate import Budget
 from haltwise.tasks.fewshot.backbones import Pretrained
 from haltwise.tasks.fewshot.classes import Classes, keys_of, read_classes
 from haltwise.tasks.fewshot.episodes import Shape, interval, mistakes
@@ -54,6 +55,7 @@ def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, tea
 def calibration(
     learner: Learner,
     data: Any,
+    budget: Budget,
     *,
     ways: int | None = None,
     shots: int | Sequence[int] | None = None,
@@ -69,7 +71,8 @@ def calibration(
     if len(new) < len(classes):
         log.info("Left out %d classes that fit learned from.", len(classes) - len(new))
     shape = shape_for({CALIBRATION: new}, ways, shots, vary, learner.shape)
-    return Tasks.to_calibrate(learner, _thinned(learner, new, shape), shape, learner.certificate.samples)
+    tasks = max(learner.certificate.samples, 3 * budget.fewest_samples)
+    return Tasks.to_calibrate(learner, _thinned(learner, new, shape), shape, tasks)
 
 
 def predict_file(

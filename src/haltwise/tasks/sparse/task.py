@@ -13,7 +13,9 @@ from haltwise.core.errors import HaltwiseError
 from haltwise.core.files import replacing
 from haltwise.core.progress import log
 from haltwise.deploy.evaluation import evaluation, truncated_runner
+from haltwise.deploy.evidence import unlearned
 from haltwise.deploy.task import Task
+from haltwise.stopping.certificate import Budget
 from haltwise.tasks.sparse.examples import Examples, keys_of, read_examples, read_measurements
 from haltwise.tasks.sparse.options import Options, noise_levels
 from haltwise.tasks.sparse.problems import nmse, scored
@@ -39,10 +41,10 @@ def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, tea
     return draft_solver(name, examples, unseen, options, team), held_back
 
 
-def calibration(solver: Solver, data: Any, *, snr: float | Sequence[float] | None = None) -> Signals:
+def calibration(solver: Solver, data: Any, budget: Budget, *, snr: float | Sequence[float] | None = None) -> Signals:
     examples = read_examples(data, solver.matrix.cpu()).distinct()
     _refuse_idle_snr(snr, examples)
-    unseen = examples.take(solver.plan.ledger.unlearned(keys_of(examples.x), "signals", MIN_CALIBRATION))
+    unseen = examples.take(unlearned(solver.plan.ledger.knows(keys_of(examples.x)), "signals", MIN_CALIBRATION))
     return Signals.of(solver, unseen, noise_levels(snr) or solver.snr)
 
 
