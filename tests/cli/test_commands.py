@@ -160,6 +160,12 @@ def test_an_unknown_model_gets_a_suggestion(tmp_path):
     assert "Traceback" not in result.stderr
 
 
+def test_a_malformed_command_answers_in_json_too():
+    done = subprocess.run([sys.executable, "-m", "haltwise", "fit", "a", "b", "--json"], capture_output=True)
+    assert done.returncode == 2
+    assert "--out" in json.loads(done.stdout)["error"]
+
+
 def test_the_version_is_the_package_s():
     assert haltwise("--version").stdout == f"haltwise {version('haltwise')}\n"
 

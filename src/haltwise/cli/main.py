@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from haltwise.cli.output import USER_MISTAKE, reporting, show
+from haltwise.cli.output import USER_MISTAKE, reporting, show, usage_errors_as_json
 
 app = typer.Typer(
     help="Let a network stop as soon as it knows the answer.",
@@ -269,4 +269,5 @@ def _set(arguments: dict[str, Any], *others: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    app(prog_name="haltwise")
+    with usage_errors_as_json():
+        app(prog_name="haltwise")

@@ -50,6 +50,17 @@ def reporting(as_json: bool) -> Iterator[None]:
         log.removeHandler(notes)
 
 
+@contextmanager
+def usage_errors_as_json() -> Iterator[None]:
+    """Typer refuses a malformed command before `reporting` begins."""
+    try:
+        yield
+    except SystemExit as stop:
+        if "--json" in sys.argv and (message := getattr(stop.__context__, "format_message", None)):
+            print(json.dumps({"error": message()}))
+        raise
+
+
 def show(report: dict[str, Any], for_people: Callable[[dict[str, Any]], None], as_json: bool) -> None:
     if _leads():
         print(json.dumps(report), file=_results.get()) if as_json else for_people(report)

@@ -13,11 +13,11 @@ from PIL import Image, ImageOps
 
 from haltwise.core.errors import HaltwiseError, first_line, warn
 from haltwise.core.progress import track
+from haltwise.data.roles import ROLES
 
 EXTENSIONS = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
 # Listed though Pillow may lack a decoder: better a refusal by name than a photo silently left out.
 EXTENSIONS |= {".heic", ".heif", ".jp2", ".pbm"}
-SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def list_images(folder: Path, *, by_class: bool) -> tuple[list[Path], list[str] 
 
 
 def _refuse_splits(folder: Path, names: list[str], paths: list[Path]) -> None:
-    splits = [name for name in names if name.lower() in SPLITS]
+    splits = [name for name in names if name.lower() in ROLES]
     nested = {parts[0] for path in paths if len(parts := path.relative_to(folder).parts) > 2}
     # A lone "train" among "bus" and "car" is a vehicle.
     if len(splits) > 1 or nested.intersection(splits) or (len(names) == 1 and nested):

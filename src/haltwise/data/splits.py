@@ -5,21 +5,15 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from haltwise.core.errors import HaltwiseError, first_line, require, suggest
 from haltwise.core.progress import log
 from haltwise.data import arrow, images, tables
 from haltwise.data.archives import is_hidden, unpacked
 from haltwise.data.opening import extension
+from haltwise.data.roles import ROLES, Role
 
-Role = Literal["train", "validation", "test"]
-
-ROLES: dict[str, Role] = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 #: What `datasets` writes beside its tables.
 BOOKKEEPING = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w-]+")

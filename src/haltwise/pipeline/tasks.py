@@ -10,11 +10,12 @@ from haltwise.core.errors import HaltwiseError
 from haltwise.deploy.fitted import Fitted
 from haltwise.deploy.folder import MANIFEST
 from haltwise.deploy.task import Task
+from haltwise.tasks import denoise
 
 #: Each task's folder, and the built-in names that `fit` sends there. Any other model is a classifier.
 TASKS = {"classify": (), "sparse": ("lista", "vamp"), "denoise": ("denoiser", "dncnn"), "fewshot": ("fewshot", "maml")}
 #: Saved models that come with the package, by the name under which they load.
-SHIPPED = {"denoiser": Path(__file__).parents[1] / "tasks" / "denoise" / "shipped"}
+SHIPPED = {"denoiser": denoise.SHIPPED}
 #: The options that say how to read held-out data.
 DATA_OPTIONS = ("no_labels", "text", "label", "snr", "sigma", "ways", "shots", "vary")
 #: What every task does, whether or not it offers a choice.

@@ -11,7 +11,6 @@ from haltwise.tasks.denoise.dncnn import DnCNN
 from haltwise.tasks.denoise.network import Network, TwoScales
 from haltwise.tasks.denoise.tiles import Tiled
 
-SHIPPED = Path(__file__).parent / "shipped"
 NETWORKS = {"dncnn": DnCNN, "denoiser": TwoScales}
 
 

@@ -13,6 +13,7 @@ from haltwise.deploy.evaluation import evaluation, truncated_runner
 from haltwise.deploy.evidence import unlearned
 from haltwise.deploy.task import Task
 from haltwise.stopping.certificate import Budget
+from haltwise.tasks.denoise import SHIPPED
 from haltwise.tasks.denoise.denoiser import Denoiser
 from haltwise.tasks.denoise.dncnn import DnCNN
 from haltwise.tasks.denoise.examples import Examples, read_examples
@@ -20,7 +21,7 @@ from haltwise.tasks.denoise.files import predict_file
 from haltwise.tasks.denoise.noise import Noise, decibels, error
 from haltwise.tasks.denoise.options import Options, sigmas
 from haltwise.tasks.denoise.recipe import draft_denoiser
-from haltwise.tasks.denoise.storage import SHIPPED, restore
+from haltwise.tasks.denoise.storage import restore
 from haltwise.tasks.denoise.training import FINE_TUNING, FROM_SCRATCH
 from haltwise.tasks.denoise.trial import Draws, Photos
 from haltwise.training.team import Team

@@ -10,9 +10,10 @@ from PIL import Image
 
 from haltwise.core.errors import HaltwiseError
 from haltwise.data.archives import is_hidden
-from haltwise.data.images import SPLITS, check_images, list_images
+from haltwise.data.images import check_images, list_images
 from haltwise.data.pickles import read_plain_pickle
 from haltwise.data.reading import read_samples
+from haltwise.data.roles import ROLES
 from haltwise.data.samples import Samples
 from haltwise.data.splits import locate
 
@@ -67,7 +68,7 @@ def _by_folder(images: Mapping[Any, Any], folders: Iterable[PurePath], source: P
             f"Expected a subfolder for each class in {source}, but {len(loose)} images lie outside any, such as "
             f"{loose[0]}. Move them into their classes' folders."
         )
-    if len(splits := sorted({name.parts[0] for name in holders if len(name.parts) > 1} & SPLITS)) > 1:
+    if len(splits := sorted({name.parts[0] for name in holders if len(name.parts) > 1} & ROLES.keys())) > 1:
         raise HaltwiseError(f"Expected classes in {source}, but {', '.join(splits)} are splits. Pass one of them.")
     found: Classes = defaultdict(list)
     for name, image in images.items():
