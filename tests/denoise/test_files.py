@@ -10,7 +10,7 @@ from photos import haltwise, portrait, psnr, with_noise
 from PIL import Image, ImageCms
 
 import haltwise as hw
-from haltwise.tasks.denoise.storage import SHIPPED
+from haltwise.tasks.denoise import SHIPPED
 
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 
