@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-zoo
+.PHONY: demo test test-wheel test-git test-zoo
 
 demo: .venv/installed
 	$(BIN)/haltwise demo
@@ -12,6 +12,9 @@ test: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-wheel test-git: test-%:
+	PYTHON=$(PYTHON) tools/check_package.sh $*
 
 # torchvision needs a newer torch than the pinned one, so the model zoos get an environment of their own.
 test-zoo: .venv-zoo/installed

@@ -138,6 +138,7 @@ def plot_curves(path: Path, panels: Mapping[str, Mapping[str, Mapping[Any, float
             panel.plot(list(map(float, points)), list(points.values()), marker=".", label=name)
         panel.set_yscale("symlog", linthresh=0.1)
         panel.set(title=title, xlabel=along, ylabel="Error, percent")
+        panel.locator_params("x", nbins=5)
         panel.legend()
     with replacing(path) as scratch:
         figure.savefig(scratch, dpi=110)

@@ -1,0 +1,163 @@
+"""The docs' examples run, on tiny stand-ins for the files and the variables that they name."""
+
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import fitting
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from photos import haltwise
+from PIL import Image
+from torch import nn
+
+import haltwise as hw
+
+pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"```(python|bash)\n(.*?)```", re.DOTALL)
+#: Added to a `haltwise fit` of these models, to keep it short.
+QUICK = {
+    "vamp": "--epochs 0.5 --steps 6",
+    "denoiser": "--epochs 0.01",
+    "fewshot": "--epochs 0.01 --steps 2 --image-size 16",
+    "nin": "--epochs 1 --image-size 8",
+}
+
+
+def classes_of_images(folder, names, each):
+    chance = np.random.default_rng(len(folder))
+    for name in names:
+        Path(folder, str(name)).mkdir(parents=True)
+        pattern = chance.integers(0, 200, (4, 4, 3)).repeat(8, 0).repeat(8, 1)
+        for number in range(each):
+            pixels = (pattern + chance.integers(0, 55, pattern.shape)).astype(np.uint8)
+            Image.fromarray(pixels).save(Path(folder, str(name), f"{number}.png"))
+
+
+def for_classifiers(request):
+    shutil.copytree(request.getfixturevalue("bert"), "sentence-transformers/all-MiniLM-L12-v2")
+    fitting.write_texts(Path("train.csv"), 1200)
+    fitting.write_texts(Path("test.csv"), 400, seed=1)
+    Image.new("L", (20, 20)).save("noisy.png")
+    request.getfixturevalue("text_model").save("run")
+    net = nn.Sequential(*(nn.Sequential(nn.Linear(2, 2), nn.Tanh()) for _ in range(3)), nn.Linear(2, 2))
+    inputs, labels = fitting.parity_data(300)
+    return {
+        "model": net,
+        "inputs": inputs,
+        "labels": labels,
+        "x": inputs[:4],
+        "staged": hw.attach(net, inputs[:4]),
+        "calibration_batches": [(inputs, labels)],
+        "loss": hw.losses.cross_entropy,
+    }
+
+
+def for_training(request):
+    net = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 10))
+    x, y = data = torch.randn(32, 1, 8, 8), torch.arange(32) % 10
+    return {
+        "net": net,
+        "model": hw.attach(net, x),
+        "example": x,
+        "x": x,
+        "y": y,
+        "data": data,
+        "dataset": data,
+        "batches": [data],
+        "inputs": x,
+        "beta": 1.0,
+        "loss": hw.losses.cross_entropy,
+        "recipe": hw.Recipe(steps=2),
+        "F": F,
+        "CosineAnnealingLR": torch.optim.lr_scheduler.CosineAnnealingLR,
+        "validation_error": lambda: float(F.cross_entropy(net(x), y)),
+    }
+
+
+def for_signals(request):
+    chance = np.random.default_rng(0)
+    matrix, x = chance.normal(size=(20, 30)), chance.normal(size=(150, 30)) * (chance.random((150, 30)) < 0.1)
+    for name in ("problem", "test"):
+        np.savez(name, A=matrix, x=x, b=x @ matrix.T)
+    np.savez("signals", A=matrix, x=x)
+    np.save("b", x @ matrix.T)
+    return {"A": matrix, "x": x, "b": x @ matrix.T}
+
+
+def for_photos(request):
+    classes_of_images("photos", range(3), 2)
+    classes_of_images("test", range(2), 1)
+    shutil.copy("photos/0/0.png", "noisy.png")
+    return {"image": Image.open("noisy.png"), "batch": torch.rand(2, 3, 20, 20)}
+
+
+def for_classes(request):
+    from transformers import BitImageProcessorPil, Dinov2Config, Dinov2Model
+
+    config = Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=8, image_size=16)
+    for part in (Dinov2Model(config), BitImageProcessorPil()):
+        part.save_pretrained("facebook/dinov2-small")
+    for folder, names, each in [("characters", 6, 3), ("photos", 6, 10), ("other_classes", 20, 2)]:
+        classes_of_images(folder, range(names), each)
+    for folder in ("examples", "queries"):
+        classes_of_images(folder, ("cat", "dog"), 2)
+    cats, dogs = (list(Path("examples", name).iterdir()) for name in ("cat", "dog"))
+    return {"queries": cats, "cats": cats, "dogs": dogs}
+
+
+SETTINGS = {
+    **dict.fromkeys(["README", "audit", "certificate", "fit", "onnx", "report"], for_classifiers),
+    **dict.fromkeys(["architecture", "attach", "deep-supervision", "learning-to-stop", "trainer"], for_training),
+    **dict.fromkeys(["few-shot", "recognition"], for_classes),
+    "sparse": for_signals,
+    "denoising": for_photos,
+}
+
+
+def examples(page):
+    """Python blocks, and the arguments of each `haltwise` command."""
+    for language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
+        lines = [shlex.split(line, comments=True) for line in code.splitlines()] if language == "bash" else []
+        yield from [words[1:] for words in lines if words[:1] == ["haltwise"]] if lines else [code]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.stem)
+def test_the_examples_run(page, request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    names = {"hw": hw, "torch": torch, **SETTINGS[page.stem](request)}
+    for example in examples(page):
+        if isinstance(example, str):
+            exec(example, names)
+        else:
+            done = haltwise(*example, *QUICK.get(example[1] if example[0] == "fit" else "", "").split())
+            assert done.exit_code == 0, (example, done.stderr)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], path
+
+
+def test_the_api_page_names_everything_public():
+    assert set(re.findall(r"`hw\.(\w+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"))) == set(hw.__all__)
+
+
+def test_the_results_page_is_that_of_the_results():
+    tool = runpy.run_path(str(ROOT / "tools/results_page.py"))
+    page = tool["PAGE"].read_text(encoding="utf-8")
+    assert tool["filled"](page) == page
+    experiments = {path.stem for path in ROOT.glob("results/*.json") if '"haltwise reproduce' in path.read_text()}
+    assert {block[1] for block in tool["BLOCK"].findall(page)} == experiments
