@@ -45,9 +45,11 @@ def fit(seed, folder):
 def answers(solver):
     return solver.original(x[:5] @ matrix.T)[-1]
 
-old, new = fit(0, out), fit(1, None)
+old, new = fit(0, None), fit(1, None)
+old.save(out)
 sys.addaudithook(watch)
 fit(1, out)
+files = len(os.listdir(out))
 saving = next(k for k, path in enumerate(dealings) if os.path.basename(path).startswith("haltwise-"))
 chance, count = random.Random(0), len(dealings)
 for moment in chance.sample(range(saving), 3) + chance.sample(range(saving, count), 7):
@@ -58,7 +60,7 @@ for moment in chance.sample(range(saving), 3) + chance.sample(range(saving, coun
         os._exit(0)
     killed, found = os.WIFSIGNALED(os.wait()[1]), answers(hw.load(out))
     state = "old" if torch.equal(found, answers(old)) else "new" if torch.equal(found, answers(new)) else "lost"
-    print(killed, state, torch.equal(answers(fit(1, out)), answers(new)), len(os.listdir(out)) <= 3)
+    print(killed, state, torch.equal(answers(fit(1, out)), answers(new)), len(os.listdir(out)) == files)
 """
 
 

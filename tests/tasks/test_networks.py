@@ -114,6 +114,6 @@ def test_the_experiments_have_their_rows(tmp_path, name, rows, column):
     table = reproduce(name, "smoke", out=tmp_path)["table"]
     assert all(0 <= table[row][column] <= 100 for row in rows)
     for row in table if name == "vgg-stop" else ():
-        if not row.endswith("(published)"):
+        if row != "chosen" and not row.endswith("(published)"):
             ceiling = next(f"{kind}-hindsight" for kind in ("final-only", "sdn", "stage1") if row.startswith(kind))
             assert table[row]["accuracy"] <= table[ceiling]["accuracy"]

@@ -131,8 +131,8 @@ def write(
         for stale in folder.iterdir():
             if PAYLOAD.fullmatch(stale.name) and stale != payload:
                 shutil.rmtree(stale, ignore_errors=True)
-            elif stale.match(f".partial-*-{MANIFEST}"):
-                stale.unlink()
+            elif any(stale.match(f".partial-*-{name}") for name in (MANIFEST, REPORT)):
+                stale.unlink(missing_ok=True)
 
 
 def is_foreign_report(path: Path) -> bool:
