@@ -168,3 +168,19 @@ def test_past_the_limits_input_is_refused_in_little_memory(tmp_path):
     done = subprocess.run([sys.executable, "-c", PAST_THE_LIMITS, *paths], capture_output=True, text=True, check=True)
     expected = ("exceeds limit", "16,777,216 characters", "unpack to at most", "60000 x 60000", "50,000 classes")
     assert [words in line for words, line in zip(expected, done.stdout.splitlines(), strict=True)] == [True] * 5
+
+
+def test_a_data_frame_is_read_by_its_columns():
+    frame = pyarrow.table({"id": [1, 2, 3], "text": TEXTS, "intent": LABELS})
+    assert read(frame) == read(frame, text="text", label="intent") == (TEXTS, LABELS)
+    assert read((frame, [2, 0, 1])) == (TEXTS, [2, 0, 1])
+    rows, labels = read(pyarrow.table({"height": [1.0, 2.0], "target": ["a", "b"], "weight": [3, 4]}))
+    assert ([row.tolist() for row in rows], labels) == ([[1, 3], [2, 4]], ["a", "b"])
+
+
+def test_a_split_beside_another_table_does_not_serve_in_another_role(tmp_path):
+    (tmp_path / "test.csv").write_text(CSV)
+    assert choose_split(tmp_path, "train") == tmp_path / "test.csv"
+    (tmp_path / "reviews.csv").write_text(CSV)
+    with pytest.raises(hw.HaltwiseError, match=r"a train split .* has test, reviews\.csv"):
+        choose_split(tmp_path, "train")

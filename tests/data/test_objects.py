@@ -140,3 +140,14 @@ def test_keys_tell_rows_apart_by_content():
 def test_refusals_name_the_cause(source, message):
     with pytest.raises(HaltwiseError, match=message):
         read_samples(source, labels="required")
+
+
+def test_a_mask_is_not_taken_for_labels():
+    assert_close(list(read_samples((X, MASK), labels="ignored").items), POSITIONAL)
+    assert_close(list(read_samples((X, Y), labels="ignored").items), PLAIN)
+
+
+def test_records_name_their_labels_as_a_table_does():
+    records = [{"text": "hello", "intent": "a"}, {"text": "bye", "intent": "b"}]
+    assert read_samples(records, labels="optional").labels == ["a", "b"]
+    assert read_samples((records, ["c", "d"]), labels="optional").labels == ["c", "d"]

@@ -195,7 +195,8 @@ def test_written_windows_are_read_back(tmp_path, name):
         write({"text": ['a "b",\tc\nd'], "exit": torch.tensor([0])})
         write({"text": ["", "é"], "exit": [1, 2]})
     columns = read_samples(tmp_path / name, labels="ignored").columns
-    assert columns == {"text": ['a "b",\tc\nd', "", "é"], "exit": ["0", "1", "2"]}
+    assert columns["text"] == ['a "b",\tc\nd', "", "é"]
+    assert list(map(int, columns["exit"])) == [0, 1, 2]
 
 
 def test_formulas_stay_text_on_standard_output(capsys):
@@ -209,3 +210,13 @@ def test_a_failed_write_leaves_the_earlier_file(save):
     with pytest.raises(ValueError, match="shorter"), write_table(path) as write:
         write({"text": ["a", "b"], "exit": [0]})
     assert [file.read_text() for file in path.parent.iterdir()] == ["earlier"]
+
+
+def test_other_columns_keep_their_values(tmp_path):
+    record = {"id": 7, "text": "hello", "tags": ["a"], "note": None, "seen": True}
+    (tmp_path / "in.jsonl").write_text(json.dumps(record))
+    for name in ("out.jsonl", "out.csv"):
+        with write_table(tmp_path / name) as write:
+            write(read_samples(tmp_path / "in.jsonl", labels="ignored").columns)
+    assert json.loads((tmp_path / "out.jsonl").read_text()) == record
+    assert (tmp_path / "out.csv").read_text().splitlines()[1] == '7,hello,"[""a""]",,true'

@@ -58,7 +58,7 @@ def choose_columns(
     if need == "ignored":
         target = None
     elif target is None:
-        target = _guess_label({name: head[name] for name in head if name not in texts}, need, where)
+        target = guess_label({name: head[name] for name in head if name not in texts}, need, where)
     if target is None and need == "required":
         raise _unclear("label", head, where, "Name it with --label, or pass --no-labels")
     if not text or (target and not label):
@@ -98,7 +98,7 @@ def _guess_text(head: Mapping[str, Sequence[Any]]) -> list[str]:
     return found if len(found) == 1 else []
 
 
-def _guess_label(head: Mapping[str, Sequence[Any]], need: Need, where: str) -> str | None:
+def guess_label(head: Mapping[str, Sequence[Any]], need: Need, where: str) -> str | None:
     found = _usual(list(head), LABEL_NAMES)
     if len(found) > 1:
         raise _unclear("label", found, where, "Name it with --label")

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 
 from haltwise.core.errors import HaltwiseError, first_line, warn
 from haltwise.core.progress import track
+from haltwise.data.archives import is_hidden
 from haltwise.data.roles import ROLES
 
 EXTENSIONS = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
@@ -127,7 +128,7 @@ def _refuse_splits(folder: Path, names: list[str], paths: list[Path]) -> None:
 
 
 def visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "@eaDir")))
+    return sorted(path for path in folder.iterdir() if not is_hidden(Path(path.name)))
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import partial
+from math import prod
 from numbers import Number
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,12 @@ from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset
 
 from haltwise.core.errors import HaltwiseError, suggest
-from haltwise.core.progress import track
+from haltwise.core.progress import log, track
 from haltwise.data.batches import loader_rows, unbatch
-from haltwise.data.columns import choose_columns
+from haltwise.data.columns import choose_columns, guess_label
 from haltwise.data.images import check_images
 from haltwise.data.samples import Kind, Lazy, Need, Samples
+from haltwise.data.tables import Table
 from haltwise.data.tensors import (
     as_labels,
     as_row,
@@ -29,6 +31,7 @@ from haltwise.data.tensors import (
     is_numeric,
     rows_of,
 )
+from haltwise.data.texts import text_windows
 
 LABEL_KEYS = ("labels", "label")
 
@@ -43,8 +46,11 @@ class ObjectReader:
 
     def read(self, source: Any) -> Samples:
         if isinstance(source, tuple) and source and not all(isinstance(part, str) for part in source):
-            inputs, labels = _split(source)
-            return self._labelled(self._inputs(inputs), labels)
+            # Where labels are not asked for, a last part that could not be any is an input, such as a mask.
+            is_input = self.need == "ignored" and is_array(last := source[-1]) and prod(last.shape[1:]) > 1
+            inputs, labels = (source, None) if is_input and len(source) > 1 else _split(source)
+            reader = self if labels is None else replace(self, need="ignored")
+            return self._labelled(reader._inputs(inputs), labels)
         if is_array(source) and len(source.shape) == 1 and not holds_objects(source):
             source = as_tensor(source)[None] if len(source) else []  # a single vector is one sample
         return self._inputs(source)
@@ -62,6 +68,8 @@ class ObjectReader:
             if all(is_array(value) and not holds_objects(value) for value in inputs.values()):
                 return self._labelled(Samples("tensor", rows_of(inputs)), labels)
             return self._records(unbatch(source))
+        if is_array(source) and hasattr(source, "columns"):
+            return self._frame(source)
         if holds_objects(source):
             source = np.asarray(source).tolist()
         if is_array(source) or (isinstance(source, tuple) and all(map(is_array, source))):
@@ -78,6 +86,16 @@ class ObjectReader:
             "Expected a path, a Dataset with a length, a DataLoader, (inputs, labels) or inputs alone as data, "
             f"but got {type(source).__name__}. Pass one of those."
         )
+
+    def _frame(self, frame: Any) -> Samples:
+        """A data frame with text is read like a file's table. In one without, a row of numbers is a sample."""
+        columns = {str(name): np.asarray(frame[name]) for name in getattr(frame, "column_names", frame.columns)}
+        features, labels = self._split_mapping(columns, guess=True)
+        if features and not self.text and not any(map(holds_objects, features.values())):
+            return self._labelled(Samples("tensor", rows_of(np.stack(list(features.values()), 1))), labels)
+        rows = unbatch({name: values.tolist() for name, values in columns.items()})
+        table = Table(Path("the data"), list(columns), lambda: enumerate(rows), "row")
+        return next(text_windows(table, None, self.need, self.text, self.label))
 
     def _list(self, values: Sequence[Any], *, labelled: bool = False) -> Samples:
         """A list holds inputs, unless they are mappings or end in a class number."""
@@ -108,17 +126,24 @@ class ObjectReader:
         if _has_parts(record):
             record, label = _split(record)
         if isinstance(record, Mapping):
-            fields, own = self._split_mapping(record)
+            has_text = any(isinstance(value, str) for value in record.values())
+            fields, own = self._split_mapping(record, guess=has_text and label is None and self.need != "ignored")
             record, label = self._from_fields(fields), label if own is None else own
         return _item(record), label
 
-    def _split_mapping(self, fields: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
+    def _split_mapping(self, fields: Mapping[str, Any], guess: bool = False) -> tuple[dict[str, Any], Any]:
+        """With `guess`, the label may have any name that is usual in a table. Tensors of such names may be inputs."""
         if self.label is not None and self.label not in fields and self.need != "ignored":
             raise HaltwiseError(
                 f"Expected a key {self.label!r} in the data, but its keys are {', '.join(map(repr, fields))}."
                 + suggest(self.label, fields)
             )
         key = next((key for key in (self.label, *LABEL_KEYS) if key in fields), None)
+        if key is None and guess:
+            key = guess_label({name: () for name in map(str, fields) if name not in self.text}, "optional", "the data")
+            if key and self.need != "ignored":
+                log.info("Reading labels from %r.", key)
+                self.label = key
         return {name: fields[name] for name in fields if name != key}, None if key is None else fields[key]
 
     def _from_fields(self, fields: dict[str, Any]) -> Any:

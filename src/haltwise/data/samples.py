@@ -47,7 +47,7 @@ class Samples:
     kind: Kind
     items: Sequence[Any]
     labels: Labels | None = None
-    columns: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    columns: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.items)

@@ -54,11 +54,13 @@ def choose_split(source: Any, *roles: Role) -> Any:
         found = _splits(Path(source))
     else:
         return source
-    role = next((role for role in roles if role in found), next(iter(found)) if len(found) == 1 else None)
+    # A split serves in any role if it is all there is.
+    unnamed = {*tables_in(source)}.difference(*found.values()) if isinstance(source, Path) else set()
+    lone = next(iter(found)) if len(found) == 1 and not unnamed else None
+    role = next((role for role in roles if role in found), lone)
     if role is None and found:
-        raise HaltwiseError(
-            f"Expected a {roles[0]} split in {source}, but it has {', '.join(found)}. Pass one of them."
-        )
+        has = ", ".join([*found, *sorted(path.name for path in unnamed)[:5]])
+        raise HaltwiseError(f"Expected a {roles[0]} split in {source}, but it has {has}. Pass one of them.")
     if role is None:
         return source
     log.info("Reading the %s split.", role)

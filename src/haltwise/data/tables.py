@@ -153,10 +153,14 @@ def _delimited_writer(file: TextIO, separator: str) -> Write:
     return write
 
 
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+
+
 def _cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula; a leading apostrophe keeps it text."""
     if not isinstance(value, str):
-        return value
+        return as_text(value) if isinstance(value, list | dict | bool) else value
     value = re.sub("\r\n?", "\n", value)  # the csv module leaves a lone carriage return unquoted
     formula = re.match(r"\s*[=+@-].", value, re.DOTALL) and not re.fullmatch(r"\s*[+-][\d.,]+([eE][+-]?\d+)?", value)
     return f"'{value}" if formula else value

@@ -10,7 +10,7 @@ from haltwise.core.errors import HaltwiseError
 from haltwise.data.columns import choose_columns
 from haltwise.data.images import Packed
 from haltwise.data.samples import Kind, Need, Samples
-from haltwise.data.tables import Row, Table
+from haltwise.data.tables import Row, Table, as_text
 
 ROWS_TO_GUESS_FROM = 200
 
@@ -33,22 +33,21 @@ def _samples(table: Table, rows: list[Row], texts: list[str], target: str | None
     for at, row in rows:
         for name in (*texts, target) if target and target in row else texts:
             if name not in row or (isinstance(row[name], list | dict | bytes) and not _is_picture(row[name])):
-                found = _as_text(row[name])[:60] if name in row else "no such key"
+                found = as_text(_plain(row[name]))[:60] if name in row else "no such key"
                 raise HaltwiseError(
                     f"Expected one value for {name!r} at {table.unit} {at} of {table.path}, but found {found}. "
                     "Give each sample a text and at most one label."
                 )
-    columns = {name: [_as_text(row.get(name)) for _, row in rows] for name in table.names}
-    items: Sequence[Any] = (
-        columns[texts[0]] if len(texts) == 1 else list(zip(*(columns[name] for name in texts), strict=True))
-    )
+    columns = {name: [_plain(row.get(name)) for _, row in rows] for name in table.names}
+    read = [list(map(as_text, columns[name])) for name in texts]
+    items: Sequence[Any] = read[0] if len(read) == 1 else list(zip(*read, strict=True))
     kind: Kind = "image" if rows and _is_picture(rows[0][1][texts[0]]) else "text"
     if kind == "image":
         pictures = ((at, row[texts[0]]) for at, row in rows)
         items = [
             Packed(f"in {table.unit} {at} of {table.path}", (cell or {}).get("bytes") or b"") for at, cell in pictures
         ]
-    labels = [normalize("NFC", value.strip()) for value in columns[target]] if target else []
+    labels = [normalize("NFC", as_text(value).strip()) for value in columns[target]] if target else []
     if target is None or (need == "optional" and not any(labels)):
         return Samples(kind, items, None, columns)
     if "" in labels:
@@ -59,13 +58,13 @@ def _samples(table: Table, rows: list[Row], texts: list[str], target: str | None
     return Samples(kind, items, labels, columns)
 
 
-def _as_text(value: Any) -> str:
+def _plain(value: Any) -> Any:
+    """A cell as a value that JSON can hold."""
     if value is None or value != value:  # Python writes a missing value to JSON as NaN
-        return ""
+        return None
     if _is_picture(value):
         return str(value["path"] or "")
-    plain = isinstance(value, list | dict | int | float)
-    return json.dumps(value, ensure_ascii=False, default=str) if plain else str(value)
+    return value if isinstance(value, str | int | float) else json.loads(json.dumps(value, default=str))
 
 
 def _is_picture(value: Any) -> bool:

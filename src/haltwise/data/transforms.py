@@ -50,9 +50,9 @@ def pad_crop_flip(images: Tensor, pad: int = 4, flip: bool = True, side: int | N
     return torch.where(torch.rand(len(crops), 1, 1, 1) < 0.5, crops.flip(3), crops) if flip else crops
 
 
-def colour_jitter(images: Tensor, amount: float = 0.2) -> Tensor:
-    """Brightness, contrast and saturation, each scaled by a factor within `amount` of 1."""
-    brightness, contrast, saturation = 1 + amount * (2 * torch.rand(3, len(images), 1, 1, 1) - 1)
+def colour_jitter(images: Tensor) -> Tensor:
+    """Brightness, contrast and saturation, each scaled by a factor from 0.8 to 1.2."""
+    brightness, contrast, saturation = 0.8 + 0.4 * torch.rand(3, len(images), 1, 1, 1)
     images = brightness * images
     images = images.mean((1, 2, 3), keepdim=True).lerp(images, contrast)
     return images.mean(1, keepdim=True).lerp(images, saturation).clamp(0, 1)

@@ -9,6 +9,7 @@ from torch import Tensor
 from haltwise.core.errors import HaltwiseError, suggest, warn
 from haltwise.core.progress import log
 from haltwise.data.samples import Samples
+from haltwise.data.tables import as_text
 from haltwise.deploy.evidence import Ledger
 from haltwise.stopping.certificate import Budget
 
@@ -85,7 +86,7 @@ def _column(samples: Samples, name: str) -> Sequence[Hashable]:
         raise HaltwiseError(
             f"Expected a column {name!r} to group by, but got {list(samples.columns)}.{suggest(name, samples.columns)}"
         )
-    return samples.columns[name]
+    return list(map(as_text, samples.columns[name]))
 
 
 def _calibration_size(units: int, budget: Budget) -> int:
