@@ -181,3 +181,26 @@ def test_a_trace_needs_a_loss_per_sample():
     model, inputs, _ = tiled()
     with pytest.raises(hw.HaltwiseError, match="per sample"):
         hw.Trace.record(model, [(inputs, None)], lambda output, _: output.mean())
+
+
+def test_recording_leaves_a_model_in_training_as_it_was():
+    model, inputs, _ = tiled()
+    model.blur = torch.nn.Sequential(model.blur, torch.nn.Dropout(0.5))
+    assert torch.equal(record(model, inputs).losses, record(model, inputs).losses)
+    assert model.blur.training
+
+
+def test_a_policy_with_an_axis_too_many_is_refused():
+    class Column(hw.Policy):
+        def forward(self, t, features, memory):
+            return features < 0.1, None
+
+    model, inputs, _ = tiled()
+    with pytest.raises(hw.HaltwiseError, match=r"\(rows,\), but got \(8, 1\)"):
+        hw.run(model, Column(), inputs)
+
+
+def test_thresholds_in_a_tensor_are_one_for_each_exit():
+    logits, thresholds = torch.tensor([[2.0, 0.0]] * 2), torch.tensor([0.99, 0.5])
+    stops = [hw.policies.Confidence(thresholds)(t, logits, None)[0].tolist() for t in range(2)]
+    assert stops == [[False, False], [True, True]]

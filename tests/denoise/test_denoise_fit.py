@@ -101,3 +101,15 @@ def test_new_photos_certify_again_and_are_shown_in_the_report(tmp_path):
     assert fitted.certificate.risk < fitted.certificate.tolerance
     page = (tmp_path / "run" / "report.html").read_text()
     assert all(words in page for words in ("at sigma 25", 'alt="denoised"', "estimated noise"))
+
+
+def test_only_the_test_split_is_evaluated(tmp_path):
+    write(tmp_path / "train", crops(3))
+    write(tmp_path / "test", crops(2))
+    assert hw.evaluate(hw.load("denoiser"), tmp_path, sigma=25)["samples"] == 2
+
+
+def test_without_exits_every_tile_goes_to_the_end():
+    denoiser = hw.load("denoiser")
+    result = denoiser.predict(crops(1)[0], full=True)
+    assert result.exit == result.tile_exits.min() == len(denoiser.exit_names) - 1

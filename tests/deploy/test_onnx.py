@@ -21,7 +21,7 @@ from haltwise.deploy.onnx.replaying import replaying, survivors
 from haltwise.deploy.onnx.session import Session, stage_share
 from haltwise.stopping.cost_aware import CostAware
 from haltwise.stopping.learned import LearnedPolicy
-from haltwise.stopping.rules import Confidence, Entropy, Fixed, Patience, relative_entropy, top_probability
+from haltwise.stopping.rules import Confidence, Entropy, Fixed, Patience, normalised_entropy, top_probability
 
 
 def subset(model, inputs, kept=None, outputs=None):
@@ -151,7 +151,7 @@ def learned(seen):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda seen: Entropy([between(relative_entropy(logits), 30) for logits in seen.features]),
+        lambda seen: Entropy([between(normalised_entropy(logits), 30) for logits in seen.features]),
         lambda seen: Patience(2),
         cost_aware,
         learned,
@@ -211,7 +211,6 @@ def test_an_int8_row_is_the_same_alone_in_a_batch_and_replayed(name):
     (_, inputs), (graph, file) = prepared(name), converted(name, int8=True)
     session, scores = Session(file), Session(graph.unrolled())(inputs)
     output, exits = session(inputs)
-    assert graph.rows_independent
     assert exits.equal(Trace(torch.zeros(models.ROWS, 3), scores, torch.ones(3)).replay(splitting(name)))
     torch.testing.assert_close(output, torch.stack(scores)[exits, torch.arange(models.ROWS)])
     for row, length in enumerate(models.LENGTHS):

@@ -69,9 +69,9 @@ def test_from_folders_to_a_table(tmp_path):
 
 def test_an_answer_does_not_depend_on_the_other_queries(learner):
     support, queries = drawings(range(20, 24), 2), [images[0] for images in drawings(range(20, 24), 1, 1).values()]
-    together, singly = (learner.predict(queries, support=support, batch_size=size) for size in (4, 1))
-    assert together.label == singly.label == list(support)
-    torch.testing.assert_close(together.output, singly.output, atol=1e-4, rtol=1e-4)
+    together, singly = learner.predict(queries, support=support), [learner([query], support) for query in queries]
+    assert together.label == list(support)
+    torch.testing.assert_close(together.output, torch.cat([each.output for each in singly]), atol=1e-4, rtol=1e-4)
     pairs = [image for images in support.values() for image in images], [7, 7, 3, 3, 5, 5, 1, 1]
     assert learner(queries, pairs).label == [7, 3, 5, 1]
 
@@ -199,3 +199,13 @@ def test_a_folder_of_splits_gives_its_training_classes_and_its_new_ones(tmp_path
     write(tmp_path / "train", drawings(range(6), 3))
     write(tmp_path / "val", drawings(range(10, 15), 3))
     assert "pool of 5 classes" in hw.fit("fewshot", tmp_path, **QUICK).certificate.caveats[0]
+
+
+def test_calibrating_for_other_tasks_remembers_their_shape(learner):
+    again = hw.calibrate(learner, drawings(range(40, 44), 4), ways=4, shots=3, tolerance=0.5)
+    assert (again.shape.ways, again.shape.shots) == (4, (3, 3)) != (learner.shape.ways, learner.shape.shots)
+
+
+def test_queries_may_be_file_names(learner, tmp_path):
+    support = write(tmp_path / "examples", drawings(range(20, 22), 1))
+    assert learner.predict([str(support / "sign 21" / "0.png")], support=support).label == ["sign 21"]

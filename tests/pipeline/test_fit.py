@@ -277,3 +277,8 @@ def test_a_model_that_couples_rows_gets_no_certificate():
     model = nn.Sequential(nn.Linear(2, 8), nn.Softmax(dim=0), nn.Linear(8, 8), nn.Linear(8, 2))
     with pytest.raises(hw.HaltwiseError, match="differently alone and in a batch"):
         hw.fit(model, fitting.parity_data(100))
+
+
+def test_options_of_fine_tuning_are_refused_without_it():
+    with pytest.raises(hw.HaltwiseError, match="--train joint"):
+        hw.fit(fitting.parity(), fitting.parity_data(200), epochs=3)

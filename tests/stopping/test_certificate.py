@@ -90,3 +90,12 @@ def test_an_impossible_budget_is_refused(options):
 def test_losses_outside_the_test_s_range_are_refused(binary, loss):
     with pytest.raises(hw.HaltwiseError, match="Expected losses"):
         Budget(0.1, binary=binary).test([np.full(5, loss)], 5)
+
+
+def test_certify_counts_from_the_reference_and_up_to_the_bound():
+    trace, policies = sure_and_unsure(400), [hw.policies.Confidence(0.9)]
+    better = trace.losses[:, -1] - 3 * (torch.arange(400) % 4 == 0)
+    assert hw.certify(trace, policies, 0.2, reference=better)[0] is None
+    _, certificate = hw.certify(trace, policies, 0.9, 0.99, reference=better, bound=2, seed=3)
+    assert (certificate.certified, certificate.risk, certificate.uncapped_risk) == (True, 0.5, 0.75)
+    assert (certificate.confidence, certificate.seed) == (0.99, 3)

@@ -10,8 +10,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from haltwise.backbone.calling import Inputs, call, check_output, device_of, evaluating, main_tensor, rows_in
+from haltwise.backbone.calling import Inputs, call, check_output, device_of, main_tensor, rows_in
 from haltwise.core.errors import HaltwiseError, first_line, suggest
+from haltwise.core.modes import evaluating
 from haltwise.core.staged import take_rows
 
 MAX_BLOCKS = 24

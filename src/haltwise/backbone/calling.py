@@ -1,8 +1,7 @@
 """Calling a foreign model: its inputs by name, its output as one tensor, and its mode left as found."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,19 +69,6 @@ def check_output(output: Any) -> None:
         keys = [key for key, value in output.items() if isinstance(value, Tensor) and value.ndim > 1]
         if len(keys) > 1:
             raise HaltwiseError(f"The model returns {keys}, any of which could be its answer. Name that one 'logits'.")
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients, after which each submodule has its own mode back."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from haltwise.backbone.blocks import Tap
-from haltwise.backbone.calling import Inputs, Padding, device_of, evaluating
+from haltwise.backbone.calling import Inputs, Padding, device_of
 from haltwise.backbone.cutting import Stage, export, size_bounds, split
 from haltwise.backbone.hooks import Hooked
 from haltwise.core.errors import first_line
+from haltwise.core.modes import evaluating
 from haltwise.core.staged import State, take_rows
 
 

@@ -15,7 +15,8 @@ from torch import SymInt, Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
 from haltwise.backbone.blocks import Tap
-from haltwise.backbone.calling import Inputs, call, evaluating, main_tensor
+from haltwise.backbone.calling import Inputs, call, main_tensor
+from haltwise.core.modes import evaluating
 
 aten = torch.ops.aten
 CHECKS = (aten._assert_tensor_metadata.default, aten._assert_scalar.default, aten.sym_constrain_range_for_size.default)

@@ -82,7 +82,7 @@ def fit(
     confidence: Annotated[float, Option(help="The probability with which the tolerance holds.")] = 0.9,
     no_labels: NoLabels = False,
     batch_size: Annotated[
-        int | None, Option(help="The batch size at which the model will be served (32; a denoiser, 1).")
+        int | None, Option(help="The batch size at which the model will be served (32; to denoise or few-shot, 1).")
     ] = None,
     seed: int = 0,
     device: Device = "auto",

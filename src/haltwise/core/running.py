@@ -29,6 +29,8 @@ class Policy(nn.Module, ABC):
             with torch.autocast(device, enabled=False):
                 return self.goes_on(t, features.float() if features.is_floating_point() else features, memory)
         stop, memory = self.forward(t, features, memory)
+        if stop.ndim > 1:
+            raise HaltwiseError(f"Expected a policy to return (rows,), but got {tuple(stop.shape)}. Squeeze it.")
         total = (features if features.ndim == 2 else features.unsqueeze(-1).flatten(1)).sum(1, dtype=torch.float32)
         # Zero times the total is NaN unless it is finite. At batch 1 every operation counts, and isfinite takes four.
         return torch.add(stop, total, alpha=0) != 1, memory

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from haltwise.core.errors import HaltwiseError
+from haltwise.core.modes import evaluating
 from haltwise.core.running import Policy
 from haltwise.core.staged import Staged, unroll
 
@@ -30,17 +31,17 @@ class Trace:
             )
 
     @classmethod
-    @torch.no_grad()
     def record(
         cls, model: Staged, batches: Iterable[tuple[Any, Any]], loss: Callable[[Tensor, Any], Tensor]
     ) -> "Trace":
-        """Unroll `model` on (inputs, targets) batches. `loss(output, targets)` gives one number per row."""
+        """Unroll `model`, in eval mode, on (inputs, targets) batches. `loss(output, targets)` is per row."""
         losses, features = [], []
-        for inputs, targets in batches:
-            # Copied at once, since a later stage may work in place.
-            exits = [(loss(out, targets).cpu(), seen.to("cpu", copy=True)) for out, seen in unroll(model, inputs)]
-            losses.append(torch.stack([value for value, _ in exits], dim=-1))
-            features.append([seen for _, seen in exits])
+        with evaluating(model):
+            for inputs, targets in batches:
+                # Copied at once, since a later stage may work in place.
+                exits = [(loss(out, targets).cpu(), seen.to("cpu", copy=True)) for out, seen in unroll(model, inputs)]
+                losses.append(torch.stack([value for value, _ in exits], dim=-1))
+                features.append([seen for _, seen in exits])
         if not losses:
             raise HaltwiseError("A trace needs at least one batch, but there was none.")
         per_exit = [torch.cat(parts) for parts in zip(*features, strict=True)]

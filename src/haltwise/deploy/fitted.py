@@ -33,11 +33,11 @@ class Fitted(ABC):
 
     @abstractmethod
     def __call__(self, *args: Any, **kwargs: Any) -> Result:
-        """Answer one batch of tensors."""
+        """Answer one batch: of tensors or, for a few-shot learner, of queries with their support."""
 
     @abstractmethod
     def predict(self, inputs: Any, *args: Any, **options: Any) -> Any:
-        """Answer any amount of raw data, in input order. Every task takes `batch_size`, and `full` for no exits."""
+        """Answer any amount of raw data, in input order. With `full`, no exits are taken."""
 
     @abstractmethod
     def save(self, folder: str | Path) -> None:

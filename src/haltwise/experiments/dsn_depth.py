@@ -14,8 +14,8 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from haltwise.backbone.attached import attach
 from haltwise.core.errors import require
-from haltwise.core.files import replacing
 from haltwise.data.recognition import read_fashion_mnist
+from haltwise.experiments.plots import drawing
 from haltwise.experiments.workspace import Table, Workspace
 from haltwise.training.logs import gradient_sizes
 from haltwise.training.losses import cross_entropy, per_exit
@@ -125,15 +125,13 @@ def _load(workspace: Workspace) -> tuple[Images, Images, Images]:
 
 
 def _plot(gradients: dict[str, list[list[float]]], path: Path) -> None:
-    figure = require("matplotlib.figure", "The gradient plot", "plots").Figure(figsize=(9, 3.5), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    for moment, (panel, title) in enumerate(zip(panels, ("First step", "Last step"), strict=True)):
-        for row, moments in gradients.items():
-            sizes = moments[moment]
-            label = row if all(sizes) else f"{row} (exactly 0 where not drawn)"
-            panel.semilogy(range(1, len(sizes) + 1), [size or torch.nan for size in sizes], marker=".", label=label)
-        panel.set(title=title, xlabel="Layer", xticks=range(1, len(sizes) + 1, 2))
-        panel.legend()
-    panels[0].set_ylabel("Gradient, root mean square")
-    with replacing(path) as scratch:
-        figure.savefig(scratch, dpi=110)
+    with drawing(path, 9, 3.5) as figure:
+        panels = figure.subplots(1, 2, sharey=True)
+        for moment, (panel, title) in enumerate(zip(panels, ("First step", "Last step"), strict=True)):
+            for row, moments in gradients.items():
+                sizes = moments[moment]
+                label = row if all(sizes) else f"{row} (exactly 0 where not drawn)"
+                panel.semilogy(range(1, len(sizes) + 1), [size or torch.nan for size in sizes], marker=".", label=label)
+            panel.set(title=title, xlabel="Layer", xticks=range(1, len(sizes) + 1, 2))
+            panel.legend()
+        panels[0].set_ylabel("Gradient, root mean square")

@@ -13,11 +13,11 @@ from scipy.stats import linregress
 from torch import Tensor
 
 from haltwise.core.errors import require
-from haltwise.core.files import replacing
 from haltwise.core.progress import log
 from haltwise.core.staged import Staged, Subset
 from haltwise.core.trace import Trace
 from haltwise.experiments.fewshot_data import SETTINGS, made_up_pools, read_pools
+from haltwise.experiments.plots import drawing
 from haltwise.experiments.workspace import Table, Workspace
 from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.rules import Fixed
@@ -213,13 +213,11 @@ def _paired(name: str, row: dict[str, Any], other: dict[str, Any]) -> dict[str, 
 
 
 def _plot(shots: Tensor, steps: dict[str, list[int]], workspace: Workspace) -> None:
-    figure = require("matplotlib.figure", "The plot", "plots").Figure(figsize=(5.5, 3.3), layout="constrained")
-    panel, counts = figure.subplots(), shots.unique().tolist()
-    for name, taken in steps.items():
-        groups = [torch.tensor(taken).float()[shots == count] for count in counts]
-        errors = [interval(group) if len(group) > 1 else 0 for group in groups]
-        panel.errorbar(counts, [float(group.mean()) for group in groups], errors, marker="o", capsize=3, label=name)
-    panel.set(xlabel="Shots", ylabel="Steps taken, with 95% intervals", xticks=counts, ylim=(-0.2, None))
-    panel.legend()
-    with replacing(workspace.out / f"{workspace.name}.png") as scratch:
-        figure.savefig(scratch, dpi=110)
+    with drawing(workspace.out / f"{workspace.name}.png", 5.5, 3.3) as figure:
+        panel, counts = figure.subplots(), shots.unique().tolist()
+        for name, taken in steps.items():
+            groups = [torch.tensor(taken).float()[shots == count] for count in counts]
+            errors = [interval(group) if len(group) > 1 else 0 for group in groups]
+            panel.errorbar(counts, [float(group.mean()) for group in groups], errors, marker="o", capsize=3, label=name)
+        panel.set(xlabel="Shots", ylabel="Steps taken, with 95% intervals", xticks=counts, ylim=(-0.2, None))
+        panel.legend()

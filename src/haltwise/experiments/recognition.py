@@ -13,9 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
-from haltwise.core.errors import require
-from haltwise.core.files import replacing
 from haltwise.data.imagesets import ImageSet, Transform
+from haltwise.experiments.plots import drawing
 from haltwise.experiments.workspace import Workspace
 from haltwise.tasks.classify.networks import Recogniser
 from haltwise.training import diagnostics
@@ -130,15 +129,13 @@ def made_up(classes: int, each: int, channels: int, side: int) -> tuple[ImageSet
 
 def plot_curves(path: Path, panels: Mapping[str, Mapping[str, Mapping[Any, float]]], along: str) -> None:
     """A panel for each title, with a line for each name."""
-    figure = require("matplotlib.figure", "The plot", "plots").Figure(
-        figsize=(4.5 * len(panels), 3.5), layout="constrained"
-    )
-    for panel, (title, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        for name, points in lines.items():
-            panel.plot(list(map(float, points)), list(points.values()), marker=".", label=name)
-        panel.set_yscale("symlog", linthresh=0.1)
-        panel.set(title=title, xlabel=along, ylabel="Error, percent")
-        panel.locator_params("x", nbins=5)
-        panel.legend()
-    with replacing(path) as scratch:
-        figure.savefig(scratch, dpi=110)
+    with drawing(path, 4.5 * len(panels), 3.5) as figure:
+        for panel, (title, lines) in zip(
+            figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
+        ):
+            for name, points in lines.items():
+                panel.plot(list(map(float, points)), list(points.values()), marker=".", label=name)
+            panel.set_yscale("symlog", linthresh=0.1)
+            panel.set(title=title, xlabel=along, ylabel="Error, percent")
+            panel.locator_params("x", nbins=5)
+            panel.legend()

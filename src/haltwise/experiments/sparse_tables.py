@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from haltwise.core.files import replacing
+from haltwise.experiments.plots import drawing
 
 #: The problems take these in turn.
 SNRS = (20, 30, 40)
@@ -49,22 +49,20 @@ class Scores:
 
 
 def plot(rows: Mapping[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(12, 3.8), layout="constrained")
-    convergence, *panels = figure.subplots(1, 3, width_ratios=[3, 2, 2])
-    steps = torch.arange(1, len(rows["vamp"]["curve"]) + 1)
-    lines = {name: convergence.plot(steps, rows[name]["curve"][: len(steps)], label=name)[0] for name in CURVES}
-    for panel, (name, network) in zip(panels, POLICIES.items(), strict=True):
-        figures, below = rows[name]["figures"], torch.zeros(len(steps))
-        convergence.plot(figures["steps"], figures["mixed"], "*", ms=12, color=lines[network].get_color(), label=name)
-        for snr, shares in zip(SNRS, rows[name]["stops"], strict=True):
-            panel.bar(steps, shares, bottom=below, label=f"{snr} dB")
-            below = below + torch.tensor(shares)
-        panel.set(title=f"Where {name} stops", xlabel="Step", ylabel="Share of the problems", xticks=steps[1::2])
-        panel.legend()
-    convergence.set(title="Convergence", xlabel="Step", ylabel="NMSE in dB, mixed", xticks=steps[1::2])
-    convergence.set_ylim(top=2)
-    convergence.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
-    with replacing(path) as scratch:
-        figure.savefig(scratch, dpi=100)
+    with drawing(path, 12, 3.8) as figure:
+        convergence, *panels = figure.subplots(1, 3, width_ratios=[3, 2, 2])
+        steps = torch.arange(1, len(rows["vamp"]["curve"]) + 1)
+        lines = {name: convergence.plot(steps, rows[name]["curve"][: len(steps)], label=name)[0] for name in CURVES}
+        for panel, (name, network) in zip(panels, POLICIES.items(), strict=True):
+            figures, below = rows[name]["figures"], torch.zeros(len(steps))
+            convergence.plot(
+                figures["steps"], figures["mixed"], "*", ms=12, color=lines[network].get_color(), label=name
+            )
+            for snr, shares in zip(SNRS, rows[name]["stops"], strict=True):
+                panel.bar(steps, shares, bottom=below, label=f"{snr} dB")
+                below = below + torch.tensor(shares)
+            panel.set(title=f"Where {name} stops", xlabel="Step", ylabel="Share of the problems", xticks=steps[1::2])
+            panel.legend()
+        convergence.set(title="Convergence", xlabel="Step", ylabel="NMSE in dB, mixed", xticks=steps[1::2])
+        convergence.set_ylim(top=2)
+        convergence.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))

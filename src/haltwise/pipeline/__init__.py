@@ -1,1 +1,1 @@
-"""The verbs: fit, load and evaluate."""
+"""The verbs: fit, load, calibrate, evaluate, export and the demo."""

@@ -21,6 +21,7 @@ from haltwise.training.team import Team
 
 def calibrate(
     model: Fitted,
+    /,
     data: Any = None,
     *,
     tolerance: float | None = None,

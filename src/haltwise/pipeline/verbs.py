@@ -81,8 +81,8 @@ def fit(
         image_size: The side, in pixels, at which the model and its reference see images.
         train: "heads", the default, leaves the backbone frozen. "joint" fine-tunes a copy with deep supervision, and
             "oracle" by the stages of Learning to Stop, for `epochs` (2) at `learning_rate` (0.0001). The reference
-            stays the model that was given. Built-in models take "joint", their default, or "oracle", and "maml" also
-            "sampled"; each has its own epochs and rate.
+            stays the model that was given. For a network trained from scratch, `epochs` and `learning_rate` are those
+            of that training. The other tasks take "joint", their default, or "oracle", and "maml" also "sampled".
         snr: For a sparse solver without measurements: the signal-to-noise ratios to simulate, in dB.
         steps: The most steps that a sparse solver (20) or a few-shot learner (10) may take.
         sigma: For a denoiser without noisy images: the noise to simulate, in units of 1/255 (0 to 75).
@@ -141,6 +141,7 @@ def predict_file(model: Fitted, source: Path, out: Path | None, inline: bool, **
 
 def evaluate(
     model: Fitted,
+    /,
     data: Any,
     *,
     batch_size: int | Sequence[int] = (),
@@ -183,6 +184,7 @@ def usual_report(folder: Path) -> Path:
 
 def export(
     model: Fitted,
+    /,
     onnx: str | Path,
     *,
     int8: bool = False,

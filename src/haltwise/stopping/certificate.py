@@ -37,7 +37,7 @@ class Certificate:
     confidence: float
     samples: int
     risk: float
-    #: Of the shuffle. Trying several and keeping the best would void the guarantee.
+    #: Seeds the shuffle of the calibration losses. Trying several and keeping the best would void the guarantee.
     seed: int = 0
     advice: str = ""
     #: Reasons, known when it was issued, to doubt that the calibration data stand for future data.

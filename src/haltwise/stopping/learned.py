@@ -14,7 +14,7 @@ from haltwise.core.running import Policy
 from haltwise.core.trace import Trace
 from haltwise.stopping.stoptime import log_stop_time, widen
 
-Rule = Literal["threshold", "cumulative", "draw"]
+RuleName = Literal["threshold", "cumulative", "draw"]
 
 
 class LearnedPolicy(Policy):
@@ -32,15 +32,15 @@ class LearnedPolicy(Policy):
     def __init__(
         self,
         scorer: nn.Module | Sequence[nn.Module],
-        rule: Rule = "threshold",
+        rule: RuleName = "threshold",
         threshold: float = 0.5,
         *,
         seed: int = 0,
         position: bool = False,
     ) -> None:
         super().__init__()
-        if rule not in get_args(Rule):
-            raise HaltwiseError(f"Expected a rule among {list(get_args(Rule))}, but got {rule!r}.")
+        if rule not in get_args(RuleName):
+            raise HaltwiseError(f"Expected a rule among {list(get_args(RuleName))}, but got {rule!r}.")
         if not 0 < threshold < 1:
             raise HaltwiseError(f"Expected a threshold strictly between 0 and 1, but got {threshold}.")
         self.scorer = scorer if isinstance(scorer, nn.Module) else nn.ModuleList(scorer)
@@ -60,7 +60,7 @@ class LearnedPolicy(Policy):
             )
         return cls(_perceptron(torch.cat([_placed(t, seen) for t, seen in enumerate(early)]), width), position=True)
 
-    def using(self, rule: Rule, threshold: float = 0.5, *, seed: int = 0) -> "LearnedPolicy":
+    def using(self, rule: RuleName, threshold: float = 0.5, *, seed: int = 0) -> "LearnedPolicy":
         """A policy that shares this one's networks but stops by `rule`, with its draws started afresh."""
         other = LearnedPolicy(self.scorer, rule, threshold, seed=seed, position=self.position)
         other.training = self.training

@@ -14,7 +14,7 @@ from haltwise.core.running import Policy
 from haltwise.core.trace import Trace
 from haltwise.stopping.certificate import Budget
 from haltwise.stopping.cost_aware import CostAware
-from haltwise.stopping.rules import Confidence, Entropy, Fixed, Patience, relative_entropy, top_probability
+from haltwise.stopping.rules import Confidence, Entropy, Fixed, Patience, normalised_entropy, top_probability
 from haltwise.stopping.shortlist import Candidate, Rule, Shortlist
 
 #: Thresholds are tried at which these shares of the samples leave early.
@@ -126,7 +126,7 @@ class _Search:
         """Each kind of policy on the exits `kept`, over its range of thresholds."""
         subset = self.trace.subset(kept)
         learned = CostAware.fit(subset)
-        entropies = torch.stack([relative_entropy(logits) for logits in subset.features[:-1]], 1)
+        entropies = torch.stack([normalised_entropy(logits) for logits in subset.features[:-1]], 1)
         families: list[tuple[Tensor, Callable[[float], Policy]]] = [
             (self.confidence[:, kept[:-1]], Confidence),
             (-entropies, lambda level: Entropy(-level)),

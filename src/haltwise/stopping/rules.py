@@ -14,6 +14,12 @@ from haltwise.core.running import Policy
 PerExit = float | Sequence[float]
 
 
+def _plain(value: Any) -> PerExit:
+    """A tensor of one number per exit would be taken for one per row."""
+    plain: PerExit = value.tolist() if hasattr(value, "tolist") else value
+    return plain
+
+
 def _at(value: PerExit, t: int) -> float:
     return value[t] if isinstance(value, Sequence) else value
 
@@ -34,7 +40,7 @@ class Confidence(Policy):
 
     def __init__(self, threshold: PerExit, temperature: PerExit = 1.0) -> None:
         super().__init__()
-        self.threshold, self.temperature = threshold, temperature
+        self.threshold, self.temperature = _plain(threshold), _plain(temperature)
 
     def forward(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
         if (temperature := _at(self.temperature, t)) != 1:
@@ -47,10 +53,10 @@ class Entropy(Policy):
 
     def __init__(self, threshold: PerExit) -> None:
         super().__init__()
-        self.threshold = threshold
+        self.threshold = _plain(threshold)
 
     def forward(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
-        return relative_entropy(features) <= _at(self.threshold, t), None
+        return normalised_entropy(features) <= _at(self.threshold, t), None
 
 
 class Patience(Policy):
@@ -70,7 +76,7 @@ def top_probability(logits: Tensor) -> Tensor:
     return logits.softmax(1, dtype=torch.float32).amax(1)
 
 
-def relative_entropy(logits: Tensor) -> Tensor:
+def normalised_entropy(logits: Tensor) -> Tensor:
     log_probabilities = logits.log_softmax(1, dtype=torch.float32)
     return (log_probabilities.exp() * log_probabilities).sum(1) / -math.log(logits.shape[1])
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from haltwise.core.errors import HaltwiseError
+from haltwise.core.modes import in_mode
 from haltwise.core.staged import Staged
 from haltwise.training.logs import Report
-from haltwise.training.trainer import in_mode
 
 __all__ = ["Exits", "exits", "feature_maps", "gradients"]
 

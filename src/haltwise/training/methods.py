@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from haltwise.core.errors import HaltwiseError
+from haltwise.core.modes import in_mode
 from haltwise.core.staged import Staged, Subset, unroll
 from haltwise.core.trace import Trace
 from haltwise.stopping.learned import LearnedPolicy
@@ -23,7 +24,7 @@ from haltwise.training.losses import Loss, per_exit
 from haltwise.training.objectives import Objective, PolicyObjective
 from haltwise.training.recipe import Recipe
 from haltwise.training.team import Team
-from haltwise.training.trainer import Validate, in_mode, train
+from haltwise.training.trainer import Validate, train
 
 __all__ = ["imitate", "prune", "train_exits", "train_jointly", "train_layerwise", "train_policy"]
 

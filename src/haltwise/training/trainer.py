@@ -1,8 +1,8 @@
 """The training loop that every task uses."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from haltwise.core.errors import HaltwiseError
+from haltwise.core.modes import evaluating, in_mode
 from haltwise.core.progress import track
 from haltwise.training.batches import Batches, Data
 from haltwise.training.checkpoint import read_checkpoint, write_checkpoint
@@ -90,18 +91,6 @@ def train(
     return learner.history
 
 
-@contextmanager
-def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
-    """Put `model` in train or eval mode, and afterwards each of its modules back as it was."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.train(training)
-    try:
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
-
-
 def _count_steps(recipe: Recipe, per_epoch: int | None) -> int:
     if recipe.steps is not None:
         return recipe.steps
@@ -138,7 +127,7 @@ def _checked(loss: Any) -> Tensor:
 def _validated(learner: Learner, validate: Validate | None, team: Team) -> Report:
     if validate is None:
         return {}
-    with in_mode(learner.model, training=False), torch.no_grad():
+    with evaluating(learner.model):
         given = validate()
     try:
         named = given if isinstance(given, Mapping) else {"score": given}

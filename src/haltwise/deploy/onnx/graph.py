@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from haltwise.backbone.calling import Inputs, evaluating
+from haltwise.backbone.calling import Inputs
 from haltwise.core.errors import HaltwiseError
+from haltwise.core.modes import evaluating
 from haltwise.core.running import Policy
 from haltwise.core.staged import Subset
 from haltwise.deploy.onnx.converting import convert
@@ -21,11 +22,9 @@ from haltwise.deploy.onnx.writing import Writer, new_model
 class Graph:
     """`model`, a subset of an attached model's exits, converted once for inputs like `example`.
 
-    With `calibration` batches, linear layers and convolutions compute in int8.
+    With `calibration` batches, linear layers and convolutions compute in int8. Every scale is fixed or belongs to one
+    token, so no row depends on its batch.
     """
-
-    #: Every int8 scale is fixed or belongs to one token, and a model that mixes rows is refused.
-    rows_independent = True
 
     def __init__(self, model: Subset, example: Inputs, calibration: Sequence[Inputs] | None = None) -> None:
         self.names, parts = segments(model, example)

@@ -7,8 +7,8 @@ from onnx import ModelProto
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from haltwise.backbone.calling import evaluating
 from haltwise.core.errors import HaltwiseError
+from haltwise.core.modes import evaluating
 from haltwise.core.running import Policy
 from haltwise.deploy.onnx.converting import Part, convert
 from haltwise.stopping.learned import LearnedPolicy

@@ -10,9 +10,10 @@ from torch import Tensor, fx, nn
 
 from haltwise.backbone.attached import Attached
 from haltwise.backbone.blocks import Tap
-from haltwise.backbone.calling import Inputs, Padding, evaluating, name_inputs
+from haltwise.backbone.calling import Inputs, Padding, name_inputs
 from haltwise.backbone.cut import Cut
 from haltwise.core.errors import HaltwiseError
+from haltwise.core.modes import evaluating
 from haltwise.core.staged import Subset, take_rows
 from haltwise.deploy.onnx.attention import fuse_attention
 from haltwise.deploy.onnx.converting import Part, check_size

@@ -30,13 +30,16 @@ def fit(model: Any, data: Any, calibration: Any, test: Any, options: Options, te
     def read(source: Any, labels: Need) -> Samples:
         return read_samples(source, labels=labels, text=options.text, label=options.label)
 
+    is_built_in = isinstance(model, str) and model in RECOGNISERS
+    if options.train == "heads" and not is_built_in and (options.epochs or options.learning_rate):
+        raise HaltwiseError("--epochs and --learning-rate are for fine-tuning. Add --train joint, or leave them out.")
     # A file without labels is more often a wrong column than a wish to do without.
     need: Need = "ignored" if options.no_labels else "required" if isinstance(data, str | Path) else "optional"
     samples = read(choose_split(data, "train"), need)
     calibration = validation_split(data) if calibration is None else choose_split(calibration, "validation")
     unseen = None if calibration is None else read(calibration, "ignored" if samples.labels is None else "required")
     held_back = None if test is None else read(choose_split(test, "test"), "optional")
-    source = model if isinstance(model, str) and model in RECOGNISERS else open_model(model)
+    source = model if is_built_in else open_model(model)
     trial = draft_classifier(source, samples, unseen, held_back, options, team)
     if held_back is not None and options.no_labels and not trial.model.classes.recognise(held_back.labels or ()):
         held_back = replace(held_back, labels=None)

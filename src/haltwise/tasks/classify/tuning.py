@@ -16,19 +16,18 @@ from haltwise.backbone.calling import Inputs
 from haltwise.core.staged import Subset
 from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
-from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.shortlist import Rule
 from haltwise.stopping.stoptime import cost_prior
 from haltwise.tasks.classify.feed import Feed
 from haltwise.tasks.classify.options import Options
-from haltwise.training import losses, methods, objectives
+from haltwise.training import losses, objectives
+from haltwise.training.ladders import learn_to_stop
 from haltwise.training.recipe import Recipe
 from haltwise.training.trainer import train
 
 EPOCHS, RATE, BATCH, SHUFFLED = 2, 1e-4, 32, 512
 #: The oracle's temperature, and what it charges, in nats, for running the whole model.
 BETA, PRICE = 0.3, 1.0
-THRESHOLDS = [step / 40 for step in range(1, 40)] + [0.985, 0.99, 0.995, 0.999]
 
 
 def trainable_copy(attached: Attached) -> Attached:
@@ -93,15 +92,4 @@ def fine_tune(
 def imitation_rules(logits: Sequence[Tensor], targets: Tensor, costs: Sequence[float], seed: int) -> list[Rule]:
     """Stage II: a policy that imitates the oracle on these held-out samples, at a range of thresholds."""
     trace = Trace(losses.per_exit(logits, targets, losses.cross_entropy), logits, torch.tensor(costs[: len(logits)]))
-    prior = cost_prior(trace.costs, PRICE, BETA)
-    usage = objectives.log_oracle(trace.losses, BETA, prior).exp().mean(0)
-    # Exits that the oracle all but never takes are pruned. The last stays, for the inputs that the policy doubts.
-    kept = tuple(t for t in range(trace.exits) if usage[t] > 0.01 or t == trace.exits - 1)
-    if len(kept) == 1:
-        return []
-    trace = trace.subset(kept)
-    policy = LearnedPolicy.for_trace(trace)
-    recipe = Recipe(steps=300, batch_size=128, seed=seed, device="cpu", precision="no", local=True)
-    methods.imitate(policy, objectives.ForwardKL(BETA, cost_prior(trace.costs, PRICE, BETA)), trace, recipe)
-    policy.requires_grad_(False)
-    return [Rule(kept, policy.using("cumulative", threshold)) for threshold in THRESHOLDS]
+    return learn_to_stop(trace, PRICE, BETA, 300, seed, kind=objectives.ForwardKL)

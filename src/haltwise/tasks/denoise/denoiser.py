@@ -49,9 +49,11 @@ class Denoiser(Fitted):
                 f"Expected floats (rows, channels, height, width), at least one, but got {got}. Or use `predict`."
             )
         result: Any = self.runner(full)(images.to(self.device, torch.float32))
+        if full:
+            result = replace(result, tile_exits=result.tile_exits + self.early_exits)
         return Denoised(*(part.to(images.device) for part in vars(result).values()))
 
-    def predict(self, inputs: Any, *, full: bool = False, batch_size: int | None = None) -> Any:
+    def predict(self, inputs: Any, *, full: bool = False) -> Any:
         """A `Denoised` for one image, with no axis of rows; or a list of them, for a list, a batch or a folder.
 
         Each `output` has the type and layout of its input; for a file it is an array. Images run one at a time.

@@ -8,6 +8,7 @@ import torch
 
 from haltwise.core.errors import HaltwiseError, warn
 from haltwise.core.progress import log, track
+from haltwise.data.splits import choose_split, validation_split
 from haltwise.deploy import folder as folders
 from haltwise.deploy.evaluation import evaluation, truncated_runner
 from haltwise.deploy.evidence import unlearned
@@ -31,8 +32,10 @@ TRIED_SIDE = 1024
 
 
 def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, team: Team) -> tuple[Photos, Any]:
-    examples = read_examples(data)
-    unseen, held_back = (None if other is None else read_examples(other) for other in (calibration, test))
+    examples = read_examples(choose_split(data, "train"))
+    calibration = validation_split(data) if calibration is None else choose_split(calibration, "validation")
+    unseen = None if calibration is None else read_examples(calibration)
+    held_back = None if test is None else read_examples(choose_split(test, "test"))
     _refuse_idle_sigma(options.sigma, examples, unseen, held_back)
     for each in filter(None, (examples, unseen, held_back)):  # A bad file is refused now, not after the training.
         for index in track(range(len(each)), "Checking photos"):
@@ -48,7 +51,7 @@ def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, tea
 def calibration(
     denoiser: Denoiser, data: Any, budget: Budget, *, sigma: float | Sequence[float] | None = None
 ) -> Photos:
-    examples = read_examples(data)
+    examples = read_examples(choose_split(data, "validation"))
     _refuse_idle_sigma(sigma, examples)
     keys = examples.keys()
     places = {keys[place]: place for place in torch.randperm(len(keys)).tolist()}  # One noisy copy of each photo.
@@ -60,7 +63,7 @@ def calibration(
 def evaluate(
     denoiser: Denoiser, data: Any, batch_sizes: Sequence[int], *, sigma: float | Sequence[float] | None = None
 ) -> tuple[dict[str, Any], Photos]:
-    examples, noise = read_examples(data), Noise(sigmas(sigma) or denoiser.sigmas)
+    examples, noise = read_examples(choose_split(data, "test", "validation")), Noise(sigmas(sigma) or denoiser.sigmas)
     _refuse_idle_sigma(sigma, examples)
     if not examples.noisy:
         log.info("Simulating noise, at sigma %s.", noise.span)

@@ -20,6 +20,7 @@ FAINT = 5.0
 def relative_error(output: Tensor, targets: tuple[Tensor, Tensor]) -> Tensor:
     """The squared error over what is usual at that noise. So every level counts alike, and small changes are in dB."""
     clean, noise = targets
+    # The usual error grows about as the noise to the power 1.3, and 4.3 is the dB in a factor of e.
     return (output - clean).square().mean((1, 2, 3)) * 255**2 / (255 * noise + FAINT) ** 1.3 * 4.3
 
 

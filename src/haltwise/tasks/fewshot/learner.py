@@ -62,13 +62,13 @@ class Learner(Fitted):
     def __call__(self, queries: Any, support: Any) -> Answers:
         return self.predict(queries, support=support)
 
-    def predict(
-        self, inputs: Any, *, support: Any = None, full: bool = False, batch_size: int | None = None
-    ) -> Answers:
+    def predict(self, inputs: Any, *, support: Any = None, full: bool = False) -> Answers:
         """Classify the images `inputs`. `support` is a folder for each class, `(images, labels)`, or a mapping from a
         class to its images.
         """
-        parts = [answers for _, answers in self.stream(stream_samples(inputs, batch_size or WINDOW), support, full)]
+        if isinstance(inputs, list):
+            inputs = [Path(item) if isinstance(item, str) else item for item in inputs]
+        parts = [answers for _, answers in self.stream(stream_samples(inputs, WINDOW), support, full)]
         joined: dict[str, Any] = {
             name: torch.cat([getattr(part, name) for part in parts])
             for name in ("output", "exit", "cost", "confidence", "steps")

@@ -33,7 +33,7 @@ class Options(SharedOptions):
     first_order: bool = False
     image_size: int | None = None
     epochs: float = 2
-    learning_rate: float = 0.02
+    learning_rate: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

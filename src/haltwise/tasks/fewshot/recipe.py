@@ -38,6 +38,8 @@ TRAINING, TUNING, CALIBRATION = "to train on", "to tune on", "to calibrate on"
 KEPT_IMAGES, KEPT_BYTES = 30_000, 2**29
 #: What taking every step costs, in units of the tolerance. A policy is learned at each.
 PRICES = (0.5, 2.0)
+#: The learning rate of a backbone, and of MAML's warm start.
+RATE = 0.02
 #: The temperature of Stage I, and the rate of MAML's steps on grey and on colour images, as published.
 BETA, RATES = 0.01, {"L": 0.1, "RGB": 0.01}
 
@@ -133,7 +135,7 @@ def _from_pixels(
     pixels = Embedder(encoder := pixels_for(classes, options.image_size), None, team.device)
     # A turned photo or character is another class. A mirrored character is too, but a mirrored photo is not.
     pool = pixels.pool(classes, views=8 if encoder.mode == "L" else 4)
-    recipe = replace(brisk(options.batches(), options.learning_rate, 64), seed=options.seed, device=team.device)
+    recipe = replace(brisk(options.batches(), options.learning_rate or RATE, 64), seed=options.seed, device=team.device)
     folder = work_folder(options.out, pool.items.numpy().data, f"{name} {recipe.steps} {recipe.lr}")
     return pixels, pool, replace(recipe, precision="no"), folder
 

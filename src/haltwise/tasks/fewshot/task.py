@@ -1,6 +1,7 @@
 """The verbs, for few-shot learners."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, tea
     foreign: dict[str, Any] = {"--backbone": options.backbone}
     if name == "fewshot":
         foreign = {"--first-order": options.first_order, f"--train {options.train}": options.train != "joint"}
+        foreign["--learning-rate with --backbone"] = options.backbone and options.learning_rate
     for option in filter(foreign.get, foreign):
         raise HaltwiseError(f"{option} does not apply to {name}. Leave it out, or fit the other few-shot learner.")
     classes = read_classes(choose_split(data, "train"))
@@ -72,7 +74,7 @@ def calibration(
         log.info("Left out %d classes that fit learned from.", len(classes) - len(new))
     shape = shape_for({CALIBRATION: new}, ways, shots, vary, learner.shape)
     tasks = max(learner.certificate.samples, 3 * budget.fewest_samples)
-    return Tasks.to_calibrate(learner, _thinned(learner, new, shape), shape, tasks)
+    return Tasks.to_calibrate(replace(learner, shape=shape), _thinned(learner, new, shape), shape, tasks)
 
 
 def predict_file(

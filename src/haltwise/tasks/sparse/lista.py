@@ -19,8 +19,9 @@ class DenseLista(Staged):
 
     matrix: Tensor
 
-    def __init__(self, matrix: Tensor, steps: int, penalty: float = 0.1, curvature: float = 3.0) -> None:
+    def __init__(self, matrix: Tensor, steps: int) -> None:
         super().__init__(steps)
+        penalty, curvature = 0.1, 3.0
         self.register_buffer("matrix", matrix)
         kept = torch.eye(matrix.shape[1]).to(matrix) - matrix.T @ matrix / curvature
         self.w1 = nn.ParameterList((matrix.T / curvature).contiguous() for _ in range(steps))
@@ -46,9 +47,9 @@ class DenseLista(Staged):
 class Lista(Staged):
     """The same network, with W1 and W2 held to matrices that share the singular vectors of A.
 
-    Nothing in the problem prefers other directions, so little is lost, and a layer has 14 numbers to learn in place
-    of 375,000: W1 = D V diag(gain) U^T and W2 = keep - D V diag(feedback) V^T, with `gain` and `feedback` smooth in the
-    singular value. It starts as ISTA on the whitened problem, with a falling threshold.
+    Nothing in the problem prefers other directions, so little is lost, and a layer has 14 numbers to learn,
+    whatever the size of A: W1 = D V diag(gain) U^T and W2 = keep - D V diag(feedback) V^T, with `gain` and `feedback`
+    smooth in the singular value. It starts as ISTA on the whitened problem, with a falling threshold.
     Without `rescale`, rows keep their own size, as in the paper.
     """
 
