@@ -55,6 +55,9 @@ class Preset:
     heads: Recipe
     policy: Recipe
     seeds: int = 1
+    #: Whether Stage I is that of the authors' code, from random weights. In a short run each exit then answers a few
+    #: classes whatever the image, so otherwise it is the exact one, after half the steps as for SDN.
+    as_published: bool = False
 
 
 PRESETS = {
@@ -72,6 +75,7 @@ PRESETS = {
         ),
         Recipe(epochs=25, batch_size=128, schedule=lambda optimizer, steps: MultiStepLR(optimizer, [steps * 3 // 5])),
         Recipe(epochs=100, batch_size=128),
+        as_published=True,
     ),
 }
 
@@ -197,7 +201,12 @@ class _Lab:
         model, recipe = network.supervised(), replace(self.preset.network, seed=seed)
         loader = self.data.training.shuffled(self.data.augment or self.data.prepare, recipe.batch_size)
         if name != "final-only":
-            objective = RampedWeights(model.costs) if name == "sdn" else Oracle(1.0, entropy=False)
+            sdn, oracle = RampedWeights(model.costs), Oracle(1.0, entropy=not self.preset.as_published)
+            switch = 1.0 if name == "sdn" else 0.0 if self.preset.as_published else 0.5
+
+            def objective(losses: Tensor, progress: float = 0.0) -> Tensor:
+                return sdn(losses, progress / switch) if progress < switch else oracle(losses, progress)
+
             train_exits(model, objective, cross_entropy, loader, recipe, folder=folder)
             return model
         recognition.train_row(network, Method(), self.data, recipe, folder)
