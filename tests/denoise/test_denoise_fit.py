@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -113,3 +114,9 @@ def test_without_exits_every_tile_goes_to_the_end():
     denoiser = hw.load("denoiser")
     result = denoiser.predict(crops(1)[0], full=True)
     assert result.exit == result.tile_exits.min() == len(denoiser.exit_names) - 1
+
+
+def test_the_report_is_of_the_noise_that_was_evaluated(tmp_path):
+    figures = hw.evaluate(hw.load("denoiser"), crops(3), report=tmp_path / "report.html")
+    [lost] = re.findall(r"This model</td><td>\d+%</td><td>(.*?)<", (tmp_path / "report.html").read_text())
+    assert float(lost) == pytest.approx(figures["quality"]["uncapped_gap"], abs=0.002)

@@ -25,7 +25,8 @@ def hardware(device: torch.device | str = "cpu") -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
-    cores = f"{os.cpu_count()} cores, {torch.get_num_threads()} threads"
+    threads = torch.get_num_threads()
+    cores = f"{os.cpu_count()} cores, {threads} thread{'s' * (threads > 1)}"
     processor = name or platform.processor() or platform.machine()
     return f"{processor} ({torch.backends.cpu.get_cpu_capability()}), {cores}, torch {torch.__version__}"
 

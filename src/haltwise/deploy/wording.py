@@ -7,8 +7,8 @@ from haltwise.stopping.certificate import ACCURACY_DROP, CHANGED, DECIBEL_GAP
 
 VERDICTS = {
     "exits": "exits pay",
-    "truncate": "truncate: cutting the model short is as good as any policy",
-    "keep": "keep the reference: nothing certified is a tenth faster",
+    "truncate": "truncate, since cutting the model short is as good as any policy",
+    "keep": "keep the reference, since nothing certified is a tenth faster",
 }
 #: For each loss: what is promised of it, and its unit, with the factor that leads there.
 LOSSES = {
@@ -24,8 +24,9 @@ def guarantee(certificate: Mapping[str, Any]) -> str:
     promise, _, factor = LOSSES[certificate["loss"]]
     tolerance, risk, uncapped = (factor * certificate[key] for key in ("tolerance", "risk", "uncapped_risk"))
     measured = f"{risk:.2f}" if factor > 1 else f"{risk:.3f}, or {uncapped:.3f} uncapped"
+    promise = promise.format(f"{tolerance:.3g}").replace(" 1 points", " 1 point")
     return (
-        f"With {100 * certificate['confidence']:g}% confidence, {promise.format(f'{tolerance:.3g}')} on data like the "
+        f"With {100 * certificate['confidence']:g}% confidence, {promise} on data like the "
         f"{certificate['samples']:,} calibration samples. On those it was {measured}."
     )
 

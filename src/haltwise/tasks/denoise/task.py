@@ -68,7 +68,8 @@ def evaluate(
     if not examples.noisy:
         log.info("Simulating noise, at sigma %s.", noise.span)
 
-    draws = Draws(examples, noise, denoiser.device, ("evaluation",), side=None, greyed=0)
+    # A crop that takes the whole photo, so that the report's smaller crops draw the same noise.
+    draws = Draws(examples, noise, denoiser.device, ("evaluation",), side=2**31, greyed=0)
     cut, errors, exits = truncated_runner(denoiser), [], []
     for noisy, clean in track(draws, "Evaluating", len(examples)):
         adaptive, full = denoiser(noisy), denoiser(noisy, full=True).output

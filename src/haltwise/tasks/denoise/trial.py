@@ -33,7 +33,7 @@ class Draws:
     device: torch.device
     seed: tuple[object, ...]
     count: int = 0
-    side: int | None = CROP
+    side: int = CROP
     #: The share of the clean photos that are made grey.
     greyed: float = 0.25
 
@@ -102,7 +102,7 @@ class Photos(Trial):
             for name, image in (("noisy", noisy), ("denoised", result.output))
         }
         one = replace(result, output=result.output[0].cpu(), tile_exits=result.tile_exits[0].cpu())
-        pictures["depth, blue to red"] = depth_picture(one, len(rule.kept))
+        pictures["depth"] = depth_picture(one, len(rule.kept))
         return Example(
             f"PSNR {float(psnr(result.output, clean)):.2f} dB; the reference's {float(psnr(full, clean)):.2f} dB.",
             pictures=[(name, open_image(pixels.movedim(0, 2), "RGB")) for name, pixels in pictures.items()],

@@ -24,7 +24,8 @@ class Signals(Trial):
 
     @classmethod
     def of(cls, solver: Solver, examples: Examples, snr: Sequence[float] | None) -> "Signals":
-        caveats = (f"The measurements were simulated, with white noise at {snr} dB.",) * (examples.b is None)
+        levels = ", ".join(f"{level:g}" for level in snr or ())
+        caveats = (f"The measurements were simulated, with white noise at {levels} dB.",) * (examples.b is None)
         return cls(model=solver, caveats=caveats, pairs=examples.measured(snr, solver.device))
 
     def keys(self) -> list[bytes]:
