@@ -37,7 +37,7 @@ def _phases(optimizer: Optimizer, steps: int) -> LambdaLR:
 
 PRESETS = {
     "smoke": Preset(0.03, brisk(2, 0.01, 8), DeepSupervision(), 2, (0.01, 0.02)),
-    "cpu": Preset(0.25, brisk(6500, 0.01, 64), DeepSupervision(3.0, schedule=linear_decay), 1, (0.006, 0.012)),
+    "cpu": Preset(0.25, brisk(5000, 0.03, 64), DeepSupervision(3.0, schedule=linear_decay), 2, (0.015, 0.03)),
     # The authors' code removes the companions after a quarter of the steps.
     "paper": Preset(
         1.0,
