@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import fitting
 import pytest
@@ -134,3 +135,18 @@ def test_the_user_s_own_model_must_be_given_and_be_the_same(parity_model, tmp_pa
     rewritten.load_state_dict(fitting.parity().state_dict())
     with pytest.raises(hw.HaltwiseError, match="other outputs"):
         hw.load(tmp_path, model=rewritten)
+
+
+def test_a_hub_model_is_pinned_and_opens_offline(bert, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (cached := tmp_path / "models--tiny--bert" / "refs").mkdir(parents=True)
+
+    def publish(commit):
+        (cached / "main").write_text(commit)
+        return shutil.copytree(bert, cached.parent / "snapshots" / commit)
+
+    publish("a" * 40)
+    fitted = hw.fit("tiny/bert", fitting.texts(300), tolerance=0.05, out=tmp_path / "run")
+    transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(bert)).save_pretrained(publish("b" * 40))
+    torch.testing.assert_close(hw.load(tmp_path / "run").predict(TEXTS).output, fitted.predict(TEXTS).output)

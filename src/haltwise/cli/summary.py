@@ -97,8 +97,8 @@ def print_prediction(report: Report) -> None:
     where = f" into {report['out']}" if report["out"] else ""
     steps = f" ({report['mean_steps']:.1f} steps on average)" if "mean_steps" in report else ""
     count = report["samples"]
-    done = f"Denoised {count:,} image{'s' * (count != 1)}" if "images" in report else f"Predicted {count:,} rows"
-    log.info("%s%s, at %.0f%% of the reference's cost%s.", done, where, 100 * report["cost"], steps)
+    done = (f"Denoised {count:,} image" if "images" in report else f"Predicted {count:,} row") + "s" * (count != 1)
+    log.info("%s%s, at %.3g%% of the reference's cost%s.", done, where, 100 * report["cost"], steps)
     if audit := report.get("audit"):
         outcome = f"{len(audit['alarms'])} alarms" if audit["alarms"] else "no alarm"
         log.info(

@@ -4,7 +4,7 @@ import importlib
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,7 +77,7 @@ def open_model(model: nn.Module | str | Path, revision: str | None = None) -> So
             ) from error
         name = getattr(model, "name_or_path", None) or None
         built_in = next((known for known, kind in BUILT_IN.items() if type(model) is kind), None)
-        source = Source(copy, _absolute(name) if name else built_in, name and _revision(copy), copied=True)
+        source = Source(copy, _absolute(name) if name else built_in, name and _revision(name), copied=True)
     elif not isinstance(model, str | Path):
         raise HaltwiseError(f"Expected a torch.nn.Module or a model's name, but got {type(model).__name__}.")
     elif (name := str(model)).startswith(ZOOS):
@@ -86,7 +86,7 @@ def open_model(model: nn.Module | str | Path, revision: str | None = None) -> So
         source = Source(_from_factory(factory["module"], factory["name"]))
     else:
         loaded = _from_hugging_face(name, revision)
-        source = Source(loaded, _absolute(name), revision or _revision(loaded))
+        source = Source(loaded, _absolute(name), revision or _revision(name))
     source.model.eval().requires_grad_(False)
     return source
 
@@ -102,8 +102,14 @@ def _absolute(name: str) -> str:
     return str(Path(name).resolve()) if Path(name).is_dir() else name
 
 
-def _revision(model: Any) -> str | None:
-    return getattr(getattr(model, "config", None), "_commit_hash", None)
+def _revision(name: str) -> str | None:
+    """The commit of the hub model `name` that was last fetched, after which the cache names its folder."""
+    with suppress(ImportError, ValueError):  # Then it is no hub model.
+        from huggingface_hub import try_to_load_from_cache
+
+        if not Path(name).is_dir() and isinstance(config := try_to_load_from_cache(name, "config.json"), str):
+            return Path(config).parent.name
+    return None
 
 
 @contextmanager
