@@ -220,3 +220,9 @@ def test_other_columns_keep_their_values(tmp_path):
             write(read_samples(tmp_path / "in.jsonl", labels="ignored").columns)
     assert json.loads((tmp_path / "out.jsonl").read_text()) == record
     assert (tmp_path / "out.csv").read_text().splitlines()[1] == '7,hello,"[""a""]",,true'
+
+
+def test_an_empty_json_lines_file_is_called_empty(tmp_path):
+    (tmp_path / "a.jsonl").touch()
+    with pytest.raises(HaltwiseError, match="it is empty"):
+        read_samples(tmp_path / "a.jsonl", labels="required")

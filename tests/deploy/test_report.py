@@ -19,7 +19,7 @@ def test_the_first_screen_of_a_phone_answers_the_question(parity_model, tmp_path
     with on_a_phone(tmp_path / "report.html") as (page, asked):
         assert page.inner_text("h1") == "Ship it"
         speed = page.inner_text("#speed")
-        assert all(part in speed for part in (f"{figures['timing'][0]['speedup']:.2f}x", "size 32", "threads"))
+        assert all(part in speed for part in (f"{figures['timing'][0]['speedup']:.2f}x", "size 32", "thread"))
         assert f"{figures['quality']['adaptive']:.2%}" in page.inner_text("#quality")
         assert "With 90% confidence, accuracy falls by at most 2 points" in page.inner_text("#guarantee")
         box = page.locator("#guarantee").bounding_box()

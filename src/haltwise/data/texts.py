@@ -21,6 +21,7 @@ def text_windows(
     """The table in windows of `size` rows, or whole for None. There is always a first window, if only an empty one."""
     top = [row for _, row in islice(table.rows(), ROWS_TO_GUESS_FROM)]
     head = {name: [row.get(name) for row in top] for name in table.names}
+    need = need if top else "ignored"  # An empty file is refused for being so, not for its columns.
     pictures = [name for name, values in head.items() if values and _is_picture(values[0])]
     texts, target = choose_columns(head, table.path.name, need, text or pictures[:1], label)
     rows = table.rows()
