@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from haltwise.core.errors import HaltwiseError
-from haltwise.core.modes import in_mode
+from haltwise.core.modes import evaluating, in_mode
 from haltwise.core.staged import Staged
 from haltwise.training.logs import Report
 
@@ -27,10 +27,9 @@ class Exits:
     hindsight: float
 
 
-@torch.no_grad()
 def exits(model: Staged, batches: Iterable[tuple[Any, Tensor]]) -> Exits:
     """Accuracy per exit, and overthinking, on (inputs, labels) batches."""
-    with in_mode(model, training=False):
+    with evaluating(model):
         found = [
             torch.stack([scores.argmax(1).cpu() == labels.cpu() for scores in model(inputs)], 1)
             for inputs, labels in batches
