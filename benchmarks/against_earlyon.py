@@ -19,9 +19,9 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.utils.data import DataLoader, TensorDataset
 
 import haltwise as hw
-from haltwise.deploy.timing import race
+from haltwise.models.networks import DemoCNN
 from haltwise.pipeline import demo
-from haltwise.tasks.classify.networks import DemoCNN
+from haltwise.runtimes.timing import benchmark
 
 TOLERANCE, BATCH_SIZES = 0.01, (1, 64)
 
@@ -59,7 +59,7 @@ def main():
     field = {"reference": model, "earlyon": rival(model, training, calibration), "haltwise": lambda x: fast(x).output}
     with torch.no_grad():
         for size in BATCH_SIZES:
-            times = race(field, images.split(size), torch.device("cpu"))
+            times = benchmark(field, images.split(size), torch.device("cpu"))
             for name, run in field.items():
                 answers = torch.cat([run(x) for x in images.split(size)]).argmax(1)
                 table[name][f"accuracy_{size}"] = 100 * float((answers == labels).double().mean())

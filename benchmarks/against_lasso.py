@@ -16,7 +16,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Lasso
 
 import haltwise as hw
-from haltwise.deploy.timing import race
+from haltwise.runtimes.timing import benchmark
 from haltwise.tasks.sparse.problems import measure, nmse, paper_matrix, paper_signals
 
 SNRS, PROBLEMS, ROUNDS = (20, 30, 40), 3000, 3
@@ -65,7 +65,7 @@ def main():
         "vamp-full": lambda b: solver.predict(b, full=True).output,
         "lasso": lambda b: lasso(matrix, b, **settings),
     }
-    times = race(field, [b] * ROUNDS, torch.device("cpu"))
+    times = benchmark(field, [b] * ROUNDS, torch.device("cpu"))
     table = {name: {"nmse": nmse(run(b), test), "seconds": np.median(times[name])} for name, run in field.items()}
     table["lasso"] |= {name: str(value) for name, value in settings.items()}
     table["vamp"] |= {

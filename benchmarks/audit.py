@@ -15,9 +15,9 @@ import numpy as np
 from cases import haltwise, record
 
 import haltwise as hw
-from haltwise.data.reading import read_samples
-from haltwise.deploy.audit import Audit
-from haltwise.stopping.certificate import Budget
+from haltwise.data.sources import read_samples
+from haltwise.inference.audit import Audit
+from haltwise.selection.bounds import Budget
 from haltwise.tasks.classify.trial import HeldOut
 
 SHARE, BATCH, TRIALS, LOOKS, ROWS_A_LOOK = 0.02, 32, 1000, 200, 5000

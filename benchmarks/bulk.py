@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cases import haltwise, record
 
-from haltwise.data.reading import read_samples
+from haltwise.data.sources import read_samples
 
 
 def main():

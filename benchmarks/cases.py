@@ -10,8 +10,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from haltwise.deploy.timing import hardware
 from haltwise.experiments.reproduce import commit
+from haltwise.runtimes.timing import hardware
 
 DATA_HELP = "A folder that holds banking_data/, SST-2/ and flower_photos/: see docs/speed.md."
 

@@ -10,7 +10,7 @@ from cases import record
 from torch import nn
 
 import haltwise as hw
-from haltwise.deploy.timing import race
+from haltwise.runtimes.timing import benchmark
 
 #: Row name: image side, classes, batch size.
 CASES = {"imagenet-224px-batch-16": (224, 1000, 16), "cifar-32px-batch-32": (32, 10, 32)}
@@ -63,7 +63,7 @@ def measure(side, classes, batch_size, steps, device):
         return objective(hw.losses.per_exit(outputs, labels, hw.losses.cross_entropy))
 
     contenders = {"plain": stepper(plain, F.cross_entropy), "supervised": stepper(supervised, deep_loss)}
-    seconds = race(contenders, [batch] * steps, device)
+    seconds = benchmark(contenders, [batch] * steps, device)
     added = [100 * (ours / base - 1) for base, ours in zip(seconds["plain"], seconds["supervised"], strict=True)]
     low, middle, high = quantiles(added)
     row = {f"{name}_ms": 1000 * median(values) for name, values in seconds.items()}

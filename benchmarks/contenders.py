@@ -8,9 +8,9 @@ from plain_onnx import plain
 from torch import nn
 
 import haltwise as hw
-from haltwise.backbone.calling import main_tensor
-from haltwise.deploy.onnx.runtime import Onnx
-from haltwise.deploy.onnx.session import Session
+from haltwise.models.inputs import main_tensor
+from haltwise.runtimes.onnx.runtime import Onnx
+from haltwise.runtimes.onnx.session import Session
 
 
 @dataclass

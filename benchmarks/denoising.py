@@ -19,10 +19,10 @@ from PIL import Image
 import haltwise as hw
 from haltwise.core.staged import Subset
 from haltwise.data.photos import from_unit
-from haltwise.deploy.timing import race
 from haltwise.experiments.denoise_data import SETS, read_set
-from haltwise.tasks.denoise.examples import Examples
+from haltwise.runtimes.timing import benchmark
 from haltwise.tasks.denoise.noise import Noise, Noisy, psnr
+from haltwise.tasks.denoise.patches import Examples
 
 MIXED = (5, 15, 25, 35, 45, 55, 65, 75)
 #: BM3D takes seconds an image, so it meets this many images of each kind, at these sigmas.
@@ -48,7 +48,7 @@ def stopping(denoiser, images):
     def scored(name):
         return lambda pair: scores[name].append((id(pair), field[name](pair[0]).output, pair[1]))
 
-    seconds = {name: sum(times) for name, times in race({name: scored(name) for name in field}, data, CPU).items()}
+    seconds = {name: sum(times) for name, times in benchmark({name: scored(name) for name in field}, data, CPU).items()}
     quality = {
         name: np.mean(list({key: float(psnr(output, clean)) for key, output, clean in found}.values()))
         for name, found in scores.items()

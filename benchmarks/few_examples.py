@@ -19,11 +19,11 @@ from cases import DINOV2, haltwise, record
 from sklearn.linear_model import LogisticRegression
 
 import haltwise as hw
-from haltwise.data.images import open_image
-from haltwise.data.recognition import read_tiny_imagenet
+from haltwise.experiments.datasets import read_tiny_imagenet
+from haltwise.inference.images import open_image
 from haltwise.tasks.fewshot.adapter import nearest_prototype
-from haltwise.tasks.fewshot.classes import read_classes
 from haltwise.tasks.fewshot.episodes import Shape, interval, mistakes
+from haltwise.tasks.fewshot.folders import read_classes
 from haltwise.tasks.fewshot.trial import draws
 
 SHAPE, TASKS, TUNING_TASKS = Shape(5, (1, 10), "class", queries=15), 600, 60

@@ -16,10 +16,10 @@ import torch
 from cases import CASES, DATA_HELP, fit, once, rounded, splits
 
 import haltwise as hw
-from haltwise.data.reading import read_samples
-from haltwise.deploy.onnx.runtime import Onnx
-from haltwise.deploy.timing import hardware, race
+from haltwise.data.sources import read_samples
 from haltwise.experiments.reproduce import commit
+from haltwise.runtimes.onnx.runtime import Onnx
+from haltwise.runtimes.timing import benchmark, hardware
 from haltwise.tasks.classify.tracing import collect
 
 BATCH_SIZES = (1, 32)
@@ -61,7 +61,7 @@ def milliseconds(field, samples, batch_size):
     first = next(iter(batches.values()))
     order = random.Random(0).sample(range(len(first)), len(first))
     runs = {name: lambda k, c=contender: c.logits(batches[id(c.owner)][k]) for name, contender in field.items()}
-    times = race(runs, order, torch.device("cpu"))
+    times = benchmark(runs, order, torch.device("cpu"))
     return {name: 1000 * sum(seconds) / len(seconds) for name, seconds in times.items()}, first
 
 

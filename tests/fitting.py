@@ -11,8 +11,7 @@ from PIL import Image
 from torch import nn
 
 import haltwise as hw
-from haltwise.stopping.rules import top_probability
-from haltwise.stopping.shortlist import Rule
+from haltwise.stopping.rules import Rule, top_probability
 
 TOPICS = {"cards": ["card", "pin", "lost"], "loans": ["loan", "rate", "debt"], "NA": ["hello", "thanks", "bye"]}
 FILLER = ["my", "the", "is", "a", "please"]

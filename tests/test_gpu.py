@@ -1,9 +1,9 @@
 import warnings
 
 import fitting
-import models
 import pytest
 import torch
+import zoo
 from torch import nn
 
 import haltwise as hw
@@ -17,7 +17,7 @@ TEXTS = fitting.texts(60, seed=1)[0]
 
 
 def on_gpu(name):
-    model, inputs = models.build(name)
+    model, inputs = zoo.build(name)
     inputs = torch.utils._pytree.tree_map(torch.Tensor.cuda, inputs)
     staged = hw.attach(model.cuda(), inputs)
     trace = hw.Trace.record(staged, [(inputs, None)], lambda output, _: output.sum(1))

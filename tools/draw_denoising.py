@@ -7,9 +7,9 @@ from PIL import Image
 
 import haltwise as hw
 from haltwise.data.photos import from_unit
-from haltwise.tasks.denoise.examples import Examples
 from haltwise.tasks.denoise.files import depth_picture
 from haltwise.tasks.denoise.noise import Noise
+from haltwise.tasks.denoise.patches import Examples
 
 torch.manual_seed(0)
 denoiser, photo = hw.load("denoiser"), Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False))

@@ -7,16 +7,16 @@ import logging
 import sys
 from pathlib import Path
 
+from haltwise.core.processes import Processes
+from haltwise.core.seeding import reseed
 from haltwise.deploy.choosing import certify, gather
-from haltwise.tasks.denoise.examples import Patches, read_examples
-from haltwise.tasks.denoise.network import TwoScales
+from haltwise.tasks.denoise.networks import TwoScales
 from haltwise.tasks.denoise.noise import Noise
 from haltwise.tasks.denoise.options import Options
+from haltwise.tasks.denoise.patches import Patches, read_examples
 from haltwise.tasks.denoise.recipe import draft_denoiser, set_aside
 from haltwise.tasks.denoise.training import FINE_TUNING, FROM_SCRATCH, PATCH, train_network
-from haltwise.training.muon import brisk
-from haltwise.training.seeding import reseed
-from haltwise.training.team import Team
+from haltwise.training.muon import muon_recipe
 
 SEEN = "These calibration photos also served in working out the recipe, which lowers the confidence."
 
@@ -27,8 +27,8 @@ def main(photos, out):
     data, unseen = (read_examples(photos / part) for part in ("train", "calibration"))
     network, options = TwoScales(), Options(epochs=5, out=out)
     patches = Patches(set_aside(data, unseen, options.budget())[0], Noise(), PATCH)
-    train_network(network, patches, brisk(12_000, FROM_SCRATCH), photos / "pretraining")
-    trial = draft_denoiser(network, FINE_TUNING, data, unseen, options, Team.join())
+    train_network(network, patches, muon_recipe(12_000, FROM_SCRATCH), photos / "pretraining")
+    trial = draft_denoiser(network, FINE_TUNING, data, unseen, options, Processes.join())
     trial.caveats += (SEEN,)
     fitted = certify(gather(trial)[0], options.budget(), trial)
     fitted.save(out)

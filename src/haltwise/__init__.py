@@ -7,25 +7,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from haltwise.backbone.attached import attach as attach
-    from haltwise.core.errors import HaltwiseError as HaltwiseError
-    from haltwise.core.errors import HaltwiseWarning as HaltwiseWarning
-    from haltwise.core.running import Policy as Policy
-    from haltwise.core.running import Result as Result
-    from haltwise.core.running import run as run
+    from haltwise.core.loop import Policy as Policy
+    from haltwise.core.loop import run as run
     from haltwise.core.staged import Staged as Staged
     from haltwise.core.staged import State as State
     from haltwise.core.staged import unroll as unroll
     from haltwise.core.trace import Trace as Trace
     from haltwise.deploy.fitted import Fitted as Fitted
+    from haltwise.inference.decoding import Result as Result
+    from haltwise.inference.errors import HaltwiseError as HaltwiseError
+    from haltwise.inference.errors import HaltwiseWarning as HaltwiseWarning
+    from haltwise.models.attached import attach as attach
     from haltwise.pipeline.calibrating import calibrate as calibrate
     from haltwise.pipeline.verbs import evaluate as evaluate
     from haltwise.pipeline.verbs import export as export
     from haltwise.pipeline.verbs import fit as fit
     from haltwise.pipeline.verbs import load as load
+    from haltwise.selection.bounds import Certificate as Certificate
+    from haltwise.selection.bounds import certify as certify
     from haltwise.stopping import policies as policies
-    from haltwise.stopping.certificate import Certificate as Certificate
-    from haltwise.stopping.certificate import certify as certify
     from haltwise.training import diagnostics as diagnostics
     from haltwise.training import losses as losses
     from haltwise.training import methods as methods
@@ -35,22 +35,22 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Fitted": "deploy.fitted",
-    "HaltwiseError": "core.errors",
-    "HaltwiseWarning": "core.errors",
-    "Policy": "core.running",
-    "Result": "core.running",
+    "HaltwiseError": "inference.errors",
+    "HaltwiseWarning": "inference.errors",
+    "Policy": "core.loop",
+    "Result": "inference.decoding",
     "Staged": "core.staged",
     "State": "core.staged",
     "Trace": "core.trace",
-    "attach": "backbone.attached",
+    "attach": "models.attached",
     "calibrate": "pipeline.calibrating",
     "export": "pipeline.verbs",
     "fit": "pipeline.verbs",
     "load": "pipeline.verbs",
     "evaluate": "pipeline.verbs",
-    "certify": "stopping.certificate",
-    "Certificate": "stopping.certificate",
-    "run": "core.running",
+    "certify": "selection.bounds",
+    "Certificate": "selection.bounds",
+    "run": "core.loop",
     "unroll": "core.staged",
     "Recipe": "training.recipe",
     "train": "training.trainer",

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from haltwise.core.errors import HaltwiseError
 from haltwise.data.arrays import read_idx
-from haltwise.data.reading import read_samples
+from haltwise.data.sources import read_samples
+from haltwise.inference.errors import HaltwiseError
 
 PIXELS = np.arange(24, dtype=np.uint8).reshape(3, 2, 4)
 Y = np.array([2, 0, 1], dtype=np.uint8)

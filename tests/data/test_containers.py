@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import haltwise as hw
-from haltwise.data.images import open_image
-from haltwise.data.reading import read_samples, stream_samples
+from haltwise.data.sources import read_samples, stream_samples
 from haltwise.data.splits import choose_split, validation_split
+from haltwise.inference.images import open_image
 
 pyarrow, parquet, openpyxl = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet", "openpyxl"))
 TEXTS, LABELS = ["café, please", "=1+1", ""], ["007", "NA", "7"]
@@ -139,7 +139,7 @@ import resource, sys
 from pathlib import Path
 import haltwise as hw
 from haltwise.data.photos import Photo
-from haltwise.data.reading import read_samples
+from haltwise.data.sources import read_samples
 from haltwise.tasks.classify.classes import class_names
 
 used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()

@@ -3,9 +3,9 @@ import pytest
 import torch
 from PIL import Image
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.data.images import open_image
-from haltwise.data.reading import read_samples, stream_samples
+from haltwise.data.sources import read_samples, stream_samples
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.images import open_image
 
 
 def fill(folder, *names):

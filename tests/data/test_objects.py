@@ -7,8 +7,8 @@ from PIL import Image
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.data.reading import read_samples
+from haltwise.data.sources import read_samples
+from haltwise.inference.errors import HaltwiseError
 
 X = torch.arange(10.0).reshape(5, 2)
 MASK = X > 3

@@ -9,9 +9,9 @@ import torch
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from haltwise.core.errors import HaltwiseError, HaltwiseWarning
-from haltwise.data.reading import read_samples, stream_samples
+from haltwise.data.sources import read_samples, stream_samples
 from haltwise.data.tables import write_table
+from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
 
 TEXTS = ["café, s'il vous plaît", "a €5 fee; why?"]
 LABELS = ["007", "NA"]
@@ -106,8 +106,8 @@ def test_a_very_long_field(save):
         ("premise,hypothesis,label\na,b,x\n", {}, [("a", "b")], ["x"]),
         ("p,q,Gold Tag\na,b,x\n", {"text": ["Q", "p"], "label": "gold_tag"}, [("b", "a")], ["x"]),
         (",text,label,category\n0,a,x,y\n", {}, ["a"], ["x"]),
-        ("id,gripe,team\n1,card is lost,x\n2,cash is gone,x\n", {}, ["card is lost", "cash is gone"], ["x", "x"]),
-        ("gripe,team\nwhy is that,question\nand this one,question\n", {}, ["why is that", "and this one"], None),
+        ("id,gripe,processes\n1,card is lost,x\n2,cash is gone,x\n", {}, ["card is lost", "cash is gone"], ["x", "x"]),
+        ("gripe,processes\nwhy is that,question\nand this one,question\n", {}, ["why is that", "and this one"], None),
     ],
 )
 def test_columns(save, content, options, items, labels):
@@ -129,7 +129,7 @@ def test_a_guess_is_logged(save, caplog):
         ("a.csv", CLEAN, {"text": ["txet"]}, "Did you mean 'text'"),
         ("a.csv", CLEAN, {"text": ["text"], "label": "text"}, "different columns"),
         ("a.csv", "text,label\na,x\nb, c,y\n", {}, "2 fields on line 3"),
-        ("a.csv", "gripe,team\na,x\nb, c,y\n", {}, "2 fields on line 3"),
+        ("a.csv", "gripe,processes\na,x\nb, c,y\n", {}, "2 fields on line 3"),
         ("a.csv", "text,label\na, b,x\nc, d,y\n", {}, "2 fields on line 2"),
         ("a.tsv", "text\tlabel\na\tx\nb\n", {}, "2 fields on line 3"),
         ("a.csv", 'label,text\nx,"cut short\ny,b\n', {}, "line 2 .* quotes that close"),

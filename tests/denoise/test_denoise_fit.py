@@ -9,7 +9,7 @@ from PIL import Image
 
 import haltwise as hw
 from haltwise.experiments.reproduce import reproduce
-from haltwise.stopping.certificate import Budget
+from haltwise.selection.bounds import Budget
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 

@@ -9,8 +9,8 @@ from torch import nn
 
 import haltwise as hw
 from haltwise.core.staged import Subset
-from haltwise.stopping.shortlist import Rule
-from haltwise.tasks.denoise.dncnn import DnCNN
+from haltwise.stopping.rules import Rule
+from haltwise.tasks.denoise.networks import DnCNN
 from haltwise.tasks.denoise.noise import Noise, Noisy, decibels, error, noise_level, psnr
 from haltwise.tasks.denoise.tiles import Tiles
 from haltwise.tasks.denoise.tracing import outcomes, tile_gaps

@@ -9,7 +9,7 @@ import torch
 from photos import haltwise
 
 import haltwise as hw
-from haltwise.deploy.audit import FALSE_ALARMS, Audit, Watch
+from haltwise.inference.audit import FALSE_ALARMS, Audit, Watch
 
 SHARES, CHANGING = [0.6, 0.25, 0.15], 0.03
 

@@ -8,7 +8,7 @@ from browser import PHONE, on_a_phone
 from photos import haltwise
 
 import haltwise as hw
-from haltwise.deploy.report.drawing import Chart, Point
+from haltwise.report.drawing import Chart, Point
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 HOSTILE = '<img src="x.png" onerror="document.title=1"><script>document.title=1</script>{{ 7*7 }} & ' + "w" * 200

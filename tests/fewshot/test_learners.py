@@ -7,11 +7,11 @@ from torch import nn
 
 import haltwise as hw
 from haltwise.core.staged import Subset, take_rows
-from haltwise.deploy.runtimes import Torch
+from haltwise.runtimes.base import Torch
 from haltwise.tasks.fewshot.adapter import Adapter, nearest_prototype
 from haltwise.tasks.fewshot.episodes import Episodes, Pool, Shape, mistakes
-from haltwise.tasks.fewshot.learning import _task_loss, train_adapter, train_maml
 from haltwise.tasks.fewshot.maml import Maml
+from haltwise.tasks.fewshot.training import _task_loss, train_adapter, train_maml
 
 SHAPE = Shape(3, (1, 3), queries=2)
 

@@ -9,7 +9,7 @@ from photos import haltwise
 
 import haltwise as hw
 from haltwise.deploy.folder import LOCK
-from haltwise.stopping.certificate import Budget
+from haltwise.selection.bounds import Budget
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 OWN = "--model", "fitting:parity", "--json"

@@ -3,11 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 
 import fitting
-import models
 import numpy as np
 import pytest
 import torch
 import transformers
+import zoo
 from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -35,7 +35,7 @@ def test_easy_rows_leave_early_and_the_tolerance_holds(parity_model):
 def test_full_is_the_original_model(parity_model):
     inputs, _ = fitting.parity_data(50, seed=2)
     full = parity_model.predict(inputs, full=True)
-    torch.testing.assert_close(full.output, models.call(fitting.parity(), inputs))
+    torch.testing.assert_close(full.output, zoo.call(fitting.parity(), inputs))
     assert set(full.exit.tolist()) == {1}
 
 
@@ -86,18 +86,18 @@ def test_too_little_to_certify_keeps_the_reference_and_says_what_would_do():
         fitted = hw.fit(fitting.parity(), (inputs, labels), blocks=["first"])
     assert (fitted.verdict, fitted.certificate.certified) == ("keep", False)
     assert "calibration samples or a tolerance of" in fitted.certificate.advice
-    torch.testing.assert_close(fitted(inputs).output, models.call(fitting.parity(), inputs))
+    torch.testing.assert_close(fitted(inputs).output, zoo.call(fitting.parity(), inputs))
 
 
 def many_rows(name, rows=90):
-    model, inputs = models.build(name)
-    data = take_rows(inputs, torch.arange(rows) % models.ROWS)
+    model, inputs = zoo.build(name)
+    data = take_rows(inputs, torch.arange(rows) % zoo.ROWS)
     for value in data.values() if isinstance(data, dict) else data if isinstance(data, tuple) else [data]:
         if value.is_floating_point():
             value += torch.randn_like(value)
         elif value.max() > 1:
-            value.copy_(torch.randint_like(value, 1, models.VOCABULARY) * (value > 0))
-    return model, data, torch.arange(rows) % models.CLASSES
+            value.copy_(torch.randint_like(value, 1, zoo.VOCABULARY) * (value > 0))
+    return model, data, torch.arange(rows) % zoo.CLASSES
 
 
 def same(a, b):
@@ -106,7 +106,7 @@ def same(a, b):
     torch.testing.assert_close(a.cost, b.cost)
 
 
-@pytest.mark.parametrize("name", models.BUILDERS)
+@pytest.mark.parametrize("name", zoo.BUILDERS)
 def test_fitting_leaves_the_model_alone_and_reloading_changes_nothing(name, tmp_path):
     model, inputs, labels = many_rows(name)
     before = deepcopy(model.train().state_dict())
@@ -159,7 +159,7 @@ def test_several_threads_get_right_answers(text_model):
 
 
 def test_a_folder_of_images_with_a_hugging_face_model(tmp_path):
-    models.build("dinov2-headless")[0].save_pretrained(tmp_path / "model")
+    zoo.build("dinov2-headless")[0].save_pretrained(tmp_path / "model")
     processor = transformers.BitImageProcessorPil(size={"shortest_edge": 36}, crop_size={"height": 32, "width": 32})
     processor.save_pretrained(tmp_path / "model")
     photos = fitting.write_images(tmp_path / "photos")
@@ -171,7 +171,7 @@ def test_a_folder_of_images_with_a_hugging_face_model(tmp_path):
 
 def test_a_folder_of_images_with_the_user_s_own_model(tmp_path):
     photos = fitting.write_images(tmp_path)
-    fitted = hw.fit(models.build("cnn")[0], photos, tolerance=0.2, image_size=16)
+    fitted = hw.fit(zoo.build("cnn")[0], photos, tolerance=0.2, image_size=16)
     assert not fitted.classes.own  # Three outputs and three folders, but the model knows nothing of them.
     assert fitted.predict(photos / "green").label == ["green"] * 30
     with Image.open(photos / "red/0.png") as photo:
@@ -230,7 +230,7 @@ def test_fine_tuning_is_certified_against_the_model_that_was_given(method, tmp_p
     loaded = hw.load(tmp_path, model=model)
     same(loaded(inputs), fitted(inputs))
     assert (loaded(inputs).output.argmax(1) == labels).float().mean() >= 0.95
-    torch.testing.assert_close(loaded.predict(inputs, full=True).output, models.call(model, inputs))
+    torch.testing.assert_close(loaded.predict(inputs, full=True).output, zoo.call(model, inputs))
 
 
 def test_autocast_is_part_of_what_is_saved(tmp_path):
@@ -245,7 +245,7 @@ def test_a_model_that_ends_in_a_softmax_keeps_its_confidence(tmp_path):
     model, (inputs, labels) = nn.Sequential(fitting.parity(), nn.Softmax(1)), fitting.parity_data(100)
     hw.fit(model, (inputs, labels), blocks=["0.first"], out=tmp_path)
     full = hw.load(tmp_path, model).predict(inputs / 20, full=True)
-    torch.testing.assert_close(full.confidence, models.call(model, inputs / 20).amax(1))
+    torch.testing.assert_close(full.confidence, zoo.call(model, inputs / 20).amax(1))
 
 
 def test_an_ambiguous_output_is_refused():
@@ -260,7 +260,7 @@ def test_an_ambiguous_output_is_refused():
 def test_calibration_data_of_another_shape_are_refused():
     inputs, labels = fitting.parity_data(100)
     with pytest.raises(hw.HaltwiseError, match=r"failed on input \(8, 2\).*fitted on inputs like input \(3, 8\)"):
-        hw.fit(models.build("mlp")[0], many_rows("mlp")[1:], calibration=(inputs, labels))
+        hw.fit(zoo.build("mlp")[0], many_rows("mlp")[1:], calibration=(inputs, labels))
 
 
 def test_a_copy_of_a_fitted_model_stands_alone(parity_model):

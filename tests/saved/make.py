@@ -10,17 +10,18 @@ import torch
 from safetensors.torch import save_file
 
 import haltwise as hw
+from haltwise.core.processes import Processes
 from haltwise.deploy.choosing import certify, gather
 from haltwise.deploy.folder import FORMAT, LOCK
-from haltwise.stopping.shortlist import Candidate, Rule
-from haltwise.tasks.classify.networks import MnistCnn
-from haltwise.tasks.denoise.examples import Examples
-from haltwise.tasks.denoise.network import TwoScales
+from haltwise.models.networks import MnistCnn
+from haltwise.selection.shortlist import Candidate
+from haltwise.stopping.rules import Rule
+from haltwise.tasks.denoise.networks import TwoScales
 from haltwise.tasks.denoise.options import Options
+from haltwise.tasks.denoise.patches import Examples
 from haltwise.tasks.denoise.recipe import draft_denoiser
 from haltwise.tasks.fewshot.backbones import ConvNet
 from haltwise.tasks.fewshot.maml import Maml
-from haltwise.training.team import Team
 
 
 def answer(fitted, inputs):
@@ -53,7 +54,7 @@ def tiny_models():
     for name in ("vamp", "lista"):
         solver = hw.fit(name, {"A": matrix, "x": x}, snr=40, epochs=0.5, steps=6)
         yield name, solver, x[:8] @ matrix.T, solver.original.features
-    trial = draft_denoiser(TwoScales(4, 3), 0.01, Examples(pixels[:6]), None, Options(epochs=0.01), Team.join())
+    trial = draft_denoiser(TwoScales(4, 3), 0.01, Examples(pixels[:6]), None, Options(epochs=0.01), Processes.join())
     denoiser = certify(gather(trial)[0], Options().budget(), trial)
     yield "denoiser", denoiser, torch.rand(4, 3, 10, 13), denoiser.original.features
     learner = hw.fit("fewshot", (pixels, labels), epochs=0.01, steps=2, image_size=16)

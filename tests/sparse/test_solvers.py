@@ -8,13 +8,11 @@ from matrices import MATRICES
 from scipy import integrate, stats
 
 import haltwise as hw
-from haltwise.tasks.sparse.classical import Ista, on_support
+from haltwise.experiments.classical import Ista, on_support
 from haltwise.tasks.sparse.learning import record
 from haltwise.tasks.sparse.lista import DenseLista, Lista
-from haltwise.tasks.sparse.prior import Prior, learn_prior
-from haltwise.tasks.sparse.problems import decibels, measure, nmse, paper_matrix, paper_signals
-from haltwise.tasks.sparse.sensing import Sensing
-from haltwise.tasks.sparse.vamp import Vamp
+from haltwise.tasks.sparse.problems import Sensing, decibels, measure, nmse, paper_matrix, paper_signals
+from haltwise.tasks.sparse.vamp import Prior, Vamp, learn_prior
 
 
 @pytest.fixture(autouse=True)

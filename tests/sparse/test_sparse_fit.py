@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 
 import haltwise as hw
 from haltwise.cli.main import app
-from haltwise.stopping.shortlist import Candidate, Rule
+from haltwise.selection.shortlist import Candidate
+from haltwise.stopping.rules import Rule
 from haltwise.tasks.sparse.learning import gaps, record, stop_rules, tune_by_oracle
 from haltwise.tasks.sparse.options import Options
 from haltwise.tasks.sparse.problems import decibels, measure, nmse, paper_signals

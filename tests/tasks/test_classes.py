@@ -3,7 +3,7 @@ import torch
 
 import haltwise as hw
 from haltwise.data.samples import Samples
-from haltwise.stopping.certificate import Budget
+from haltwise.selection.bounds import Budget
 from haltwise.tasks.classify.classes import UNKNOWN, match_classes
 from haltwise.tasks.classify.splitting import set_aside
 

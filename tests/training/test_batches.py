@@ -5,12 +5,12 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from haltwise import HaltwiseError
+from haltwise.core.processes import Processes
 from haltwise.training.batches import Batches
-from haltwise.training.team import Team
 
 
 def first_batch(data, rank):
-    return next(Batches(data, 3, 0, Team(torch.device("cpu"), rank, size=2)).starting_at(0))
+    return next(Batches(data, 3, 0, Processes(torch.device("cpu"), rank, size=2)).starting_at(0))
 
 
 def test_processes_share_tensors_texts_and_mappings_by_row():
@@ -24,7 +24,7 @@ def test_a_process_loads_only_its_own_rows_of_a_dataset():
 
 
 def test_a_shuffled_epoch_never_ends_in_a_lone_row():
-    alone = Team(torch.device("cpu"))
+    alone = Processes(torch.device("cpu"))
     assert [Batches((torch.ones(rows),), 4, 0, alone).per_epoch for rows in (1, 8, 9, 10)] == [1, 2, 2, 3]
 
 

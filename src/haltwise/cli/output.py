@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 import typer
 
-from haltwise.core.errors import HaltwiseError, HaltwiseWarning
+from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
 
 USER_MISTAKE = 2
 _results: ContextVar[TextIO] = ContextVar("results")
@@ -34,7 +34,7 @@ def reporting(as_json: bool) -> Iterator[None]:
             print(f"{'Warning' if category is HaltwiseWarning else category.__name__}: {message}", file=sys.stderr)
 
     log.addHandler(notes)
-    log.setLevel(logging.INFO if _leads() else logging.WARNING)
+    log.setLevel(logging.INFO if _is_main() else logging.WARNING)
     _results.set(sys.stdout)
     try:
         # The user's own model may print, and must not spoil the JSON.
@@ -62,10 +62,10 @@ def usage_errors_as_json() -> Iterator[None]:
 
 
 def show(report: dict[str, Any], for_people: Callable[[dict[str, Any]], None], as_json: bool) -> None:
-    if _leads():
+    if _is_main():
         print(json.dumps(report), file=_results.get()) if as_json else for_people(report)
 
 
-def _leads() -> bool:
+def _is_main() -> bool:
     """Under `accelerate launch`, only the first process speaks."""
     return os.environ.get("RANK", "0") == "0"

@@ -7,11 +7,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from haltwise.core.progress import log
 from haltwise.deploy.fitted import Fitted
 from haltwise.deploy.folder import REPORT
-from haltwise.deploy.timing import hardware
 from haltwise.deploy.wording import VERDICTS, caveats, figure, guarantee, metric_name
+from haltwise.inference.progress import log
+from haltwise.runtimes.timing import hardware
 
 Report = dict[str, Any]
 

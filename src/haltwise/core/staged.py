@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from haltwise.core.errors import HaltwiseError
+from haltwise.inference.errors import HaltwiseError
 
 
 def take_rows(tree: Any, index: Tensor) -> Any:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.core.modes import evaluating
-from haltwise.core.running import Policy
+from haltwise.core.loop import Policy
+from haltwise.core.modules import evaluating
 from haltwise.core.staged import Staged, unroll
+from haltwise.inference.errors import HaltwiseError
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from functools import cache, partial
 from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, NamedTuple
 
-from haltwise.core.errors import HaltwiseError, first_line
+from haltwise.inference.errors import HaltwiseError, first_line
 
 PACKED = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 #: An archive may unpack to this many times its own size, or to `ALWAYS` bytes if that is more.

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from haltwise.core.errors import HaltwiseError, first_line, suggest
 from haltwise.data.opening import open_bytes
+from haltwise.inference.errors import HaltwiseError, first_line, suggest
 
 Array = NDArray[Any]
 

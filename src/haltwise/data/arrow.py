@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from haltwise.core.errors import HaltwiseError, first_line, require
+from haltwise.inference.errors import HaltwiseError, first_line, require
 
 EXTENSIONS = (".parquet", ".pq", ".arrow", ".feather")
 ROWS = 1024

@@ -10,9 +10,9 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.core.progress import track
 from haltwise.data.tensors import is_array, is_number
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.progress import track
 
 
 def loader_rows(loader: DataLoader[Any]) -> list[Any]:

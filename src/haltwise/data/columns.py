@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from haltwise.core.errors import HaltwiseError, suggest
-from haltwise.core.progress import log
 from haltwise.data.samples import Need
+from haltwise.inference.errors import HaltwiseError, suggest
+from haltwise.inference.progress import log
 
 # In each list an earlier group of names wins outright; two names of one group are a tie, which the user settles.
 TEXT_NAMES = (

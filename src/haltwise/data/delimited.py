@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from haltwise.core.errors import HaltwiseError, warn
-from haltwise.core.progress import log
 from haltwise.data.columns import header_evidence
 from haltwise.data.opening import extension, find_encoding, read_lines
+from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.progress import log
 
 Record = tuple[int, list[str]]  # the line on which it starts, and its cells
 

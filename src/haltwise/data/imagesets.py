@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from haltwise.core.errors import HaltwiseError
+from haltwise.inference.errors import HaltwiseError
 
 Pixels = NDArray[np.uint8]
 Transform = Callable[[Tensor], Tensor]

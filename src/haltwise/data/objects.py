@@ -12,8 +12,6 @@ import numpy as np
 from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset
 
-from haltwise.core.errors import HaltwiseError, suggest
-from haltwise.core.progress import log, track
 from haltwise.data.batches import loader_rows, unbatch
 from haltwise.data.columns import choose_columns, guess_label
 from haltwise.data.images import check_images
@@ -32,6 +30,8 @@ from haltwise.data.tensors import (
     rows_of,
 )
 from haltwise.data.texts import text_windows
+from haltwise.inference.errors import HaltwiseError, suggest
+from haltwise.inference.progress import log, track
 
 LABEL_KEYS = ("labels", "label")
 

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, cast
 
-from haltwise.core.errors import HaltwiseError, first_line
-from haltwise.core.progress import log
+from haltwise.inference.errors import HaltwiseError, first_line
+from haltwise.inference.progress import log
 
 CHUNK = 1 << 20
 MARKS = {  # UTF-32's mark starts with UTF-16's, so it comes first

@@ -16,9 +16,9 @@ from PIL import Image
 from PIL.PpmImagePlugin import PpmImageFile
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError, first_line
-from haltwise.core.files import replacing
-from haltwise.data.images import opened
+from haltwise.inference.errors import HaltwiseError, first_line
+from haltwise.inference.files import replacing
+from haltwise.inference.images import opened
 
 _JPEG, _TIFF = {"Q": 95, "subsample_mode": "off"}, {"compression": "deflate"}
 #: The settings with which each format is written.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from haltwise.core.errors import HaltwiseError, first_line
+from haltwise.inference.errors import HaltwiseError, first_line
 
 
 class _Record:

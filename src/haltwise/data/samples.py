@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from haltwise.data.images import Packed
+from haltwise.inference.images import Packed
 
 Kind = Literal["text", "image", "tensor"]
 Labels = Sequence[str] | Sequence[int]

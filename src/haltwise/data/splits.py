@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from haltwise.core.errors import HaltwiseError, first_line, require, suggest
-from haltwise.core.progress import log
 from haltwise.data import arrow, images, tables
 from haltwise.data.archives import is_hidden, unpacked
 from haltwise.data.opening import extension
 from haltwise.data.roles import ROLES, Role
+from haltwise.inference.errors import HaltwiseError, first_line, require, suggest
+from haltwise.inference.progress import log
 
 #: What `datasets` writes beside its tables.
 BOOKKEEPING = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")

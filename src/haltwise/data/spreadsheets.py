@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from haltwise.core.errors import HaltwiseError, first_line, require
-from haltwise.core.progress import log
 from haltwise.data.columns import header_evidence
 from haltwise.data.delimited import LONGEST_TITLE
+from haltwise.inference.errors import HaltwiseError, first_line, require
+from haltwise.inference.progress import log
 
 EXTENSIONS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 

@@ -12,12 +12,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.core.files import replacing
 from haltwise.data import arrow, spreadsheets
 from haltwise.data.columns import header_evidence
 from haltwise.data.delimited import Record, sniff
 from haltwise.data.opening import extension, find_encoding, read_lines
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.files import replacing
 
 Row = tuple[int, Mapping[str, Any]]
 Write = Callable[[Mapping[str, Sequence[Any]]], None]

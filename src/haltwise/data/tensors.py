@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError, first_line
 from haltwise.data.samples import Labels, Lazy
+from haltwise.inference.errors import HaltwiseError, first_line
 
 VALUES_PER_CHECK = 1 << 22
 

@@ -6,11 +6,11 @@ from itertools import islice
 from typing import Any
 from unicodedata import normalize
 
-from haltwise.core.errors import HaltwiseError
 from haltwise.data.columns import choose_columns
-from haltwise.data.images import Packed
 from haltwise.data.samples import Kind, Need, Samples
 from haltwise.data.tables import Row, Table, as_text
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.images import Packed
 
 ROWS_TO_GUESS_FROM = 200
 

@@ -6,10 +6,10 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from haltwise.core.progress import log
+from haltwise.core.processes import Processes
 from haltwise.data.tables import write_table
 from haltwise.deploy.fitted import Fitted
-from haltwise.training.team import Team
+from haltwise.inference.progress import log
 
 Columns = Mapping[str, Sequence[Any]]
 
@@ -26,7 +26,7 @@ def write_answers(
 
     Without `out` they go to standard output or, if `inline`, into the summary.
     """
-    exits, cost, rows, leads = Counter[int](), 0.0, list[dict[str, Any]](), Team.join(model.device).leads
+    exits, cost, rows, leads = Counter[int](), 0.0, list[dict[str, Any]](), Processes.join(model.device).is_main
     with write_table(out) if leads and (out or not inline) else nullcontext() as write:
         for inputs, answers, spent in parts:
             columns = {**_out_of_the_way(inputs, answers, announce=not exits), **answers}

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from haltwise.core.errors import HaltwiseError, warn
-from haltwise.core.progress import log
+from haltwise.core.processes import Processes
 from haltwise.deploy.evidence import Evidence
 from haltwise.deploy.fitted import Fitted
 from haltwise.deploy.plan import Plan, shares_of
-from haltwise.deploy.timing import hardware, latencies, race
 from haltwise.deploy.trial import Findings, Trial
-from haltwise.stopping.certificate import Budget
-from haltwise.stopping.shortlist import WORTHWHILE, Candidate
-from haltwise.training.team import Team
+from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.progress import log
+from haltwise.runtimes.timing import benchmark, hardware, latencies
+from haltwise.selection.bounds import Budget
+from haltwise.selection.shortlist import WORTHWHILE, Candidate
 
 
 def gather(trial: Trial) -> tuple[Fitted, Findings]:
@@ -129,10 +129,10 @@ def _timed(model: Fitted, plan: Plan, candidates: Sequence[Candidate], trial: Tr
     if trial is None:
         return plan
     log.info("Certified. Timing at batch size %d.", plan.batch_size)
-    reference, batches = trial.race(plan.batch_size)
+    reference, batches = trial.benchmark(plan.batch_size)
     runners = {str(plan.place(each.rule)): model.following(each.rule).runner() for each in candidates}
-    times = race({"reference": reference, **runners}, batches, model.device)
+    times = benchmark({"reference": reference, **runners}, batches, model.device)
     timings = {
         name: latencies(times[name], times["reference"]) | {"hardware": hardware(model.device)} for name in runners
     }
-    return replace(plan, evidence=replace(plan.evidence, timings=Team.join(model.device).agree(timings)))
+    return replace(plan, evidence=replace(plan.evidence, timings=Processes.join(model.device).agree(timings)))

@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_leaves
 
 from haltwise.deploy.fitted import Fitted
 from haltwise.deploy.plan import shares_of
-from haltwise.deploy.runtimes import Runner
-from haltwise.deploy.timing import hardware, latencies, race
 from haltwise.deploy.trial import Trial
+from haltwise.runtimes.base import Runner
+from haltwise.runtimes.timing import benchmark, hardware, latencies
 
 
 def truncated_runner(fitted: Fitted) -> Runner | None:
@@ -32,7 +32,7 @@ def evaluation(
         "exits": fitted.exit_names,
         "exit_shares": shares_of(exits.bincount(minlength=len(fitted.plan.kept))),
         "truncation": fitted.exit_name(fitted.plan.truncation),
-        "timing": [_timing(fitted, truncated, size, *trial.race(size)) for size in sizes],
+        "timing": [_timing(fitted, truncated, size, *trial.benchmark(size)) for size in sizes],
         "hardware": hardware(fitted.device),
         "certificate": asdict(fitted.certificate),
     }
@@ -42,7 +42,7 @@ def _timing(
     fitted: Fitted, truncated: Runner | None, batch_size: int, reference: Runner, batches: Sequence[Any]
 ) -> dict[str, Any]:
     contenders = {"reference": reference, "adaptive": fitted.runner()} | ({"cut": truncated} if truncated else {})
-    times = race(contenders, batches, fitted.device)
+    times = benchmark(contenders, batches, fitted.device)
     figures = latencies(times["adaptive"], times["reference"])
     return {
         "runtime": fitted.runtime.name,

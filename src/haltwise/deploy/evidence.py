@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.core.progress import log
-from haltwise.stopping.certificate import Certificate
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.progress import log
+from haltwise.selection.bounds import Certificate
 
 
 def digests(keys: Sequence[bytes]) -> Tensor:

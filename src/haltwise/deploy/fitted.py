@@ -8,13 +8,13 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from haltwise.core.running import Policy, Result
+from haltwise.core.loop import Policy
 from haltwise.core.staged import Staged, Subset
 from haltwise.deploy.plan import Plan, Verdict
-from haltwise.deploy.runtimes import Runner, Runtime
-from haltwise.stopping.certificate import Certificate
-from haltwise.stopping.rules import Fixed
-from haltwise.stopping.shortlist import Rule
+from haltwise.inference.decoding import Result
+from haltwise.runtimes.base import Runner, Runtime
+from haltwise.selection.bounds import Certificate
+from haltwise.stopping.rules import Fixed, Rule
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -18,8 +18,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.core.files import flush, replacing
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.files import flush, replacing
 
 FORMAT = 1
 MANIFEST, WEIGHTS, LOCK, WORK = "haltwise.json", "weights.safetensors", ".haltwise.lock", ".haltwise-training"

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from haltwise.core.errors import HaltwiseError, suggest
+from haltwise.inference.errors import HaltwiseError, suggest
 
 
 @dataclass(frozen=True, kw_only=True)

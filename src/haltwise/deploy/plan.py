@@ -8,15 +8,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from haltwise.core.errors import warn
-from haltwise.core.running import Policy
+from haltwise.core.loop import Policy
 from haltwise.core.trace import Trace
 from haltwise.deploy.evidence import Evidence, Ledger, digests
 from haltwise.deploy.folder import Saved, flatten
 from haltwise.deploy.options import SharedOptions
-from haltwise.stopping.certificate import Budget, Certificate
+from haltwise.inference.errors import warn
+from haltwise.selection.bounds import Budget, Certificate
+from haltwise.selection.shortlist import Candidate, Shortlist
 from haltwise.stopping.policies import Confidence, CostAware, Entropy, Fixed, LearnedPolicy, Patience
-from haltwise.stopping.shortlist import Candidate, Rule, Shortlist
+from haltwise.stopping.rules import Rule
 
 Verdict = Literal["exits", "truncate", "keep"]
 

@@ -14,7 +14,7 @@ class Task:
     #: What one of its models is called in messages, with the article.
     noun: str
     options: type[SharedOptions]
-    #: (model, data, calibration, test, options, team) gives the calibration data, whose `model` has no rule yet, and
+    #: (model, data, calibration, test, ...) gives the calibration data, whose `model` has no rule yet, and
     #: the test data, read and checked.
     fit: Callable[..., tuple[Trial, Any]]
     #: (fitted, data, budget, **options) gives the independent units of the data that the model has not learned from.

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from haltwise.core.trace import Trace
 from haltwise.deploy.fitted import Fitted
-from haltwise.deploy.runtimes import Runner
-from haltwise.stopping.shortlist import Rule
+from haltwise.runtimes.base import Runner
+from haltwise.stopping.rules import Rule
 
 #: The reference at its fastest, and the batches on which to race it.
 Race = tuple[Runner, Sequence[Any]]
@@ -80,7 +80,7 @@ class Trial(ABC):
     def run(self, rules: Sequence[Rule]) -> Findings: ...
 
     @abstractmethod
-    def race(self, batch_size: int) -> Race: ...
+    def benchmark(self, batch_size: int) -> Race: ...
 
     @abstractmethod
     def example(self, unit: int, rule: Rule) -> Example: ...

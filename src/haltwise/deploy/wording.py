@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from haltwise.stopping.certificate import ACCURACY_DROP, CHANGED, DECIBEL_GAP
+from haltwise.selection.bounds import ACCURACY_DROP, CHANGED, DECIBEL_GAP
 
 VERDICTS = {
     "exits": "exits pay",

@@ -13,31 +13,29 @@ from torch.optim.lr_scheduler import StepLR
 from torch.optim.swa_utils import update_bn
 from torch.utils._pytree import tree_map
 
-from haltwise.core.running import Policy
-from haltwise.core.running import run as run_staged
+from haltwise.core.loop import Policy
+from haltwise.core.loop import run as run_staged
+from haltwise.core.seeding import reseed
 from haltwise.core.staged import Subset
 from haltwise.core.trace import Trace
-from haltwise.deploy.runtimes import Runner
 from haltwise.deploy.trial import Outcome
 from haltwise.experiments.denoise_data import SETS, blobs, noised, read_set, rescaled
 from haltwise.experiments.workspace import Table, Workspace
+from haltwise.runtimes.base import Runner
 from haltwise.stopping.learned import LearnedPolicy
-from haltwise.stopping.rules import Fixed
-from haltwise.stopping.shortlist import Rule
-from haltwise.tasks.denoise.dncnn import DnCNN, PublishedDnCNN, convolutional_scorer
-from haltwise.tasks.denoise.examples import Examples, Patches
-from haltwise.tasks.denoise.network import TwoScales
+from haltwise.stopping.rules import Fixed, Rule
+from haltwise.tasks.denoise.networks import DnCNN, PublishedDnCNN, TwoScales, convolutional_scorer
 from haltwise.tasks.denoise.noise import Noise, Noisy, psnr
+from haltwise.tasks.denoise.patches import Examples, Patches
 from haltwise.tasks.denoise.recipe import stop_rules
 from haltwise.tasks.denoise.tiles import Tiled
 from haltwise.tasks.denoise.tracing import outcomes, tile_gaps
 from haltwise.tasks.denoise.training import FROM_SCRATCH, PATCH, train_network
 from haltwise.training.losses import squared_error
 from haltwise.training.methods import prune, train_exits, train_jointly, train_policy
-from haltwise.training.muon import brisk
+from haltwise.training.muon import muon_recipe
 from haltwise.training.objectives import BestExit, FinalOnly, Joint, MeanOverExits, Oracle
 from haltwise.training.recipe import Recipe
-from haltwise.training.seeding import reseed
 
 SIGMAS, NOISE = (35, 45, 55, 65, 75), Noise((35, 45, 55), stored=False)
 PUBLISHED: Table = {
@@ -76,19 +74,21 @@ def _published(steps: int, batch_size: int, lr: float, on_patches: bool) -> Reci
 
 
 PRESETS = {
-    "smoke": Preset(brisk(2, 0.01, 2), (4, 4), 16, 16, brisk(2, 0.01), brisk(1, 0.01), (brisk(2, 0.01),) * 3),
+    "smoke": Preset(
+        muon_recipe(2, 0.01, 2), (4, 4), 16, 16, muon_recipe(2, 0.01), muon_recipe(1, 0.01), (muon_recipe(2, 0.01),) * 3
+    ),
     "cpu": Preset(
-        brisk(10_000, FROM_SCRATCH),
+        muon_recipe(10_000, FROM_SCRATCH),
         (16, 20),
         32,
         64,
-        brisk(2000, 0.02, 10),
-        brisk(300, 0.01, 10),
-        (brisk(400, 0.005, 10), brisk(150, 0.01, 6), brisk(60, 0.001, 6)),
+        muon_recipe(2000, 0.02, 10),
+        muon_recipe(300, 0.01, 10),
+        (muon_recipe(400, 0.005, 10), muon_recipe(150, 0.01, 6), muon_recipe(60, 0.001, 6)),
     ),
     # Fifty epochs of 403,200 patches, and a hundred of 320 images.
     "paper": Preset(
-        brisk(200_000, FROM_SCRATCH / 2, 32),
+        muon_recipe(200_000, FROM_SCRATCH / 2, 32),
         (64, 20),
         50,
         180,
@@ -108,7 +108,7 @@ class _Lab:
     """Train400 trains, Set12 chooses, and BSD68 is only scored. `cost` is a row's mean share of its full depth."""
 
     def __init__(self, workspace: Workspace) -> None:
-        self.preset, self.device = PRESETS[workspace.preset], workspace.team.device
+        self.preset, self.device = PRESETS[workspace.preset], workspace.processes.device
         self.as_published = workspace.preset == "paper"
         reseed("denoise")
         self.training, validation, self.test = (

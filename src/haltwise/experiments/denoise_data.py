@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.data.benchmarks import Published, members
-from haltwise.data.images import Packed, open_image
+from haltwise.core.seeding import reseed
 from haltwise.data.photos import from_unit, to_unit
+from haltwise.experiments.published import Published, members
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.images import Packed, open_image
 from haltwise.tasks.denoise.noise import Noise
 from haltwise.tasks.denoise.tracing import Pair
-from haltwise.training.seeding import reseed
 
 HOME = "github.com/cszn/DnCNN"
 SETS = [Published(name, (name, *aliases), HOME) for name, *aliases in (("Train400",), ("Set12",), ("BSD68", "Set68"))]

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from functools import partial
 
-from haltwise.core.errors import warn
-from haltwise.data.recognition import CIFAR10, Sets, read_cifar
 from haltwise.experiments import dsn_nin
+from haltwise.experiments.datasets import CIFAR10, Sets, read_cifar
 from haltwise.experiments.recognition import Data, made_up
 from haltwise.experiments.workspace import Table, Workspace
+from haltwise.inference.errors import warn
 from haltwise.training.losses import cross_entropy, hinge
 
 PUBLISHED: Table = {

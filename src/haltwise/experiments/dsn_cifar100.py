@@ -1,7 +1,7 @@
 """Deeply-supervised nets on CIFAR-100, with the softmax loss, as in the authors' code."""
 
-from haltwise.data.recognition import CIFAR100, read_cifar
 from haltwise.experiments import dsn_nin
+from haltwise.experiments.datasets import CIFAR100, read_cifar
 from haltwise.experiments.recognition import Data, made_up
 from haltwise.experiments.workspace import Table, Workspace
 from haltwise.training.losses import cross_entropy

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
-from haltwise.backbone.attached import attach
-from haltwise.core.errors import require
-from haltwise.data.recognition import read_fashion_mnist
+from haltwise.experiments.datasets import read_fashion_mnist
 from haltwise.experiments.plots import drawing
 from haltwise.experiments.workspace import Table, Workspace
+from haltwise.inference.errors import require
+from haltwise.models.attached import attach
 from haltwise.training.logs import gradient_sizes
 from haltwise.training.losses import cross_entropy, per_exit
 from haltwise.training.objectives import DeepSupervision
@@ -82,7 +82,7 @@ def run(workspace: Workspace) -> Table:
         result = workspace.once(row, partial(fit, row, lr, sizes.steps, test))
         gradients[row] = result["gradients"]
         table[row] = {"error": result["error"], "lr": lr, "first_layer_gradient": float(f"{gradients[row][0][0]:.2g}")}
-    if workspace.team.leads:
+    if workspace.processes.is_main:
         _plot(gradients, workspace.out / f"{workspace.name}.png")
     return table
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from haltwise.data.imagenet import read_imagenet
 from haltwise.data.transforms import pad_crop_flip
 from haltwise.experiments import recognition
+from haltwise.experiments.imagenet import read_imagenet
 from haltwise.experiments.recognition import Data, Method
 from haltwise.experiments.workspace import Table, Workspace
-from haltwise.tasks.classify.networks import AlexNet8, AlexNet11, Recogniser
+from haltwise.models.networks import AlexNet8, AlexNet11, Recogniser
 from haltwise.training.objectives import DeepSupervision, linear_decay
 from haltwise.training.recipe import Recipe
 

@@ -9,12 +9,12 @@ import torch
 from torch.optim import AdamW
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
-from haltwise.core.errors import require
-from haltwise.data.recognition import read_mnist
 from haltwise.experiments import recognition
+from haltwise.experiments.datasets import read_mnist
 from haltwise.experiments.recognition import Data, Method, Run, best_rate, spread
 from haltwise.experiments.workspace import Table, Workspace
-from haltwise.tasks.classify.networks import MnistCnn
+from haltwise.inference.errors import require
+from haltwise.models.networks import MnistCnn
 from haltwise.training.losses import cross_entropy, hinge
 from haltwise.training.muon import triangle
 from haltwise.training.objectives import DeepSupervision, linear_decay
@@ -109,6 +109,6 @@ def run(workspace: Workspace) -> Table:
         table[f"{name}-sweep"] = {f"lr={rate}": value for rate, value in errors.items()}
     plain, supervised = (table[name][str(few[0])] for name in ("cnn-softmax", "dsn-l2svm"))
     table["dsn-l2svm"]["gain_at_fewest"] = round(100 * (1 - supervised / max(plain, 1e-9)), 1)
-    if workspace.team.leads:
+    if workspace.processes.is_main:
         recognition.plot_curves(workspace.out / f"{workspace.name}.png", panels, "Step")
     return table

@@ -14,9 +14,9 @@ from haltwise.data.transforms import Zca, global_contrast, pad_crop_flip
 from haltwise.experiments import recognition
 from haltwise.experiments.recognition import Data, Method, Run, best_rate, spread
 from haltwise.experiments.workspace import Table, Workspace
-from haltwise.tasks.classify.networks import NetworkInNetwork
+from haltwise.models.networks import NetworkInNetwork
 from haltwise.training.losses import Loss
-from haltwise.training.muon import brisk
+from haltwise.training.muon import muon_recipe
 from haltwise.training.objectives import DeepSupervision, linear_decay
 from haltwise.training.recipe import Recipe
 
@@ -36,8 +36,8 @@ def _phases(optimizer: Optimizer, steps: int) -> LambdaLR:
 
 
 PRESETS = {
-    "smoke": Preset(0.03, brisk(2, 0.01, 8), DeepSupervision(), 2, (0.01, 0.02)),
-    "cpu": Preset(0.25, brisk(5000, 0.03, 64), DeepSupervision(3.0, schedule=linear_decay), 2, (0.015, 0.03)),
+    "smoke": Preset(0.03, muon_recipe(2, 0.01, 8), DeepSupervision(), 2, (0.01, 0.02)),
+    "cpu": Preset(0.25, muon_recipe(5000, 0.03, 64), DeepSupervision(3.0, schedule=linear_decay), 2, (0.015, 0.03)),
     # The authors' code removes the companions after a quarter of the steps.
     "paper": Preset(
         1.0,

@@ -1,8 +1,8 @@
 """Deeply-supervised nets on SVHN, with the softmax loss, as in the authors' code."""
 
-from haltwise.data.recognition import read_svhn
 from haltwise.data.transforms import global_contrast, local_contrast
 from haltwise.experiments import dsn_nin
+from haltwise.experiments.datasets import read_svhn
 from haltwise.experiments.recognition import Data, made_up
 from haltwise.experiments.workspace import Table, Workspace
 from haltwise.training.losses import cross_entropy

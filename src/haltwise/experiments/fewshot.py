@@ -12,29 +12,28 @@ import torch
 from scipy.stats import linregress
 from torch import Tensor
 
-from haltwise.core.errors import require
-from haltwise.core.progress import log
+from haltwise.core.seeding import reseed
 from haltwise.core.staged import Staged, Subset
 from haltwise.core.trace import Trace
 from haltwise.experiments.fewshot_data import SETTINGS, made_up_pools, read_pools
 from haltwise.experiments.plots import drawing
 from haltwise.experiments.workspace import Table, Workspace
+from haltwise.inference.errors import require
+from haltwise.inference.progress import log
 from haltwise.stopping.learned import LearnedPolicy
-from haltwise.stopping.rules import Fixed
-from haltwise.stopping.shortlist import Rule
+from haltwise.stopping.rules import Fixed, Rule
 from haltwise.tasks.fewshot.adapter import Adapter, nearest_prototype
 from haltwise.tasks.fewshot.backbones import ConvNet
 from haltwise.tasks.fewshot.episodes import Pool, interval, mistakes
-from haltwise.tasks.fewshot.learning import meta_recipe, train_adapter, train_backbone, train_maml, warm_start
 from haltwise.tasks.fewshot.maml import PublishedMaml, Scorer
 from haltwise.tasks.fewshot.recipe import stop_rules
+from haltwise.tasks.fewshot.training import meta_recipe, train_adapter, train_backbone, train_maml, warm_start
 from haltwise.tasks.fewshot.trial import draws
 from haltwise.training.losses import cross_entropy
 from haltwise.training.methods import imitate
-from haltwise.training.muon import brisk
+from haltwise.training.muon import muon_recipe
 from haltwise.training.objectives import BestExit, FinalOnly, Objective, Oracle, ReverseKL, SampledOracle, cost_prior
 from haltwise.training.recipe import Recipe
-from haltwise.training.seeding import reseed
 
 Rows = dict[str, dict[str, Any]]
 
@@ -85,7 +84,7 @@ def run(workspace: Workspace) -> Table:
         if table[name]["gain"] <= table[name]["gain_interval"]:
             log.info("%s does not beat the fixed number of steps of equal mean cost.", name)
     table["maml-stop"] |= _paired("over_maml", rows["maml-stop"], rows["maml"])
-    if workspace.team.leads:
+    if workspace.processes.is_main:
         _plot(shots, {name: rows[name]["steps"] for name in ("maml-stop", "fewshot-stop")}, workspace)
     return table
 
@@ -94,7 +93,7 @@ class _Lab:
     """Each public method gives some rows: for every test task, the share of mistakes and the steps taken."""
 
     def __init__(self, workspace: Workspace) -> None:
-        self.preset, self.device, self.folder = PRESETS[workspace.preset], workspace.team.device, workspace.folder
+        self.preset, self.device, self.folder = PRESETS[workspace.preset], workspace.processes.device, workspace.folder
         self.setting, self.as_published = SETTINGS[str(workspace.setting)], workspace.preset == "paper"
         reseed("fewshot")
         smoke = workspace.preset == "smoke"
@@ -109,7 +108,7 @@ class _Lab:
     def fewshot(self, folder: Path) -> Rows:
         reseed("backbone")
         backbone, adapter = ConvNet(self.pools[0].items.shape[1], self.preset.width), Adapter(10)
-        train_backbone(backbone, self.mirrored, brisk(self.preset.backbone, 0.02, 64), folder)
+        train_backbone(backbone, self.mirrored, muon_recipe(self.preset.backbone, 0.02, 64), folder)
         validation, test = (pool.embedded(lambda images: backbone(images.to(self.device))) for pool in self.pools[1:])
         train_adapter(adapter, validation, self.setting.shape, -(-self.preset.backbone // 10), 0, self.device)
         lessons, chooser = (self._trace(adapter, validation, role, 10) for role in ("policy", "validation"))
@@ -147,7 +146,7 @@ class _Lab:
             setting.shape.ways, channels, side, steps, setting.rate, self.preset.width, first_order, True
         )
         if self.preset.warm:
-            warm_start(maml, self.mirrored, brisk(self.preset.warm, 0.02, 48), self.folder / "warm")
+            warm_start(maml, self.mirrored, muon_recipe(self.preset.warm, 0.02, 48), self.folder / "warm")
         else:
             torch.nn.init.kaiming_uniform_(maml.head, 5**0.5)
         return maml

@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.data.benchmarks import Published, members
+from haltwise.experiments.published import Published, members
 from haltwise.experiments.workspace import Table
+from haltwise.inference.errors import HaltwiseError
 from haltwise.tasks.fewshot.backbones import Embedder, pixels_for
-from haltwise.tasks.fewshot.classes import Classes, mini_imagenet, read_classes
 from haltwise.tasks.fewshot.episodes import Pool, Shape
+from haltwise.tasks.fewshot.folders import ImagesByClass, mini_imagenet, read_classes
 
 OMNIGLOT = [
     Published(f"Omniglot's {name}", (name, f"omniglot/{name}"), "github.com/brendenlake/omniglot")
@@ -76,7 +76,7 @@ def made_up_pools(setting: Setting) -> list[Pool]:
     return [Pool(part, [size] * 6, 4) for part in (200 * images + 55 * torch.rand_like(images)).byte().chunk(3)]
 
 
-def _omniglot(folder: Path | None) -> list[Classes]:
+def _omniglot(folder: Path | None) -> list[ImagesByClass]:
     """The paper's 1,100, 100 and 423 characters, but by a shuffle of our own."""
     classes = {name: images for part in OMNIGLOT for name, images in read_classes(part.find(folder)).items()}
     names = random.Random(0).sample(sorted(classes), len(classes))
@@ -84,7 +84,7 @@ def _omniglot(folder: Path | None) -> list[Classes]:
     return [{name: classes[name] for name in part} for part in (names[:first], names[first:second], names[second:])]
 
 
-def _mini(folder: Path | None) -> list[Classes]:
+def _mini(folder: Path | None) -> list[ImagesByClass]:
     source = MINI.find(folder)
     if (source / "train").is_dir():
         return [read_classes(source / split) for split in SPLITS]

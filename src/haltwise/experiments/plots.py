@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from haltwise.core.errors import require
-from haltwise.core.files import replacing
+from haltwise.inference.errors import require
+from haltwise.inference.files import replacing
 
 
 @contextmanager

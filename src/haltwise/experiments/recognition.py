@@ -13,16 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
+from haltwise.core.seeding import reseed
 from haltwise.data.imagesets import ImageSet, Transform
 from haltwise.experiments.plots import drawing
 from haltwise.experiments.workspace import Workspace
-from haltwise.tasks.classify.networks import Recogniser
+from haltwise.models.networks import Recogniser
 from haltwise.training import diagnostics
 from haltwise.training.losses import Loss, cross_entropy, per_exit
 from haltwise.training.methods import train_layerwise
 from haltwise.training.objectives import FinalOnly, Objective
 from haltwise.training.recipe import Recipe
-from haltwise.training.seeding import reseed
 from haltwise.training.trainer import Validate, train
 
 Run = dict[str, Any]

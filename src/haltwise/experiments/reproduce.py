@@ -9,9 +9,9 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 
-from haltwise.core.errors import HaltwiseError, suggest
-from haltwise.deploy.timing import hardware
 from haltwise.experiments.workspace import Workspace
+from haltwise.inference.errors import HaltwiseError, suggest
+from haltwise.runtimes.timing import hardware
 
 EXPERIMENTS = (
     "denoise",
@@ -71,7 +71,7 @@ def reproduce(
     result = {
         "command": f"haltwise reproduce {name} --preset {preset}{options}",
         "commit": "+".join(workspace.commits),
-        "hardware": hardware(workspace.team.device),
+        "hardware": hardware(workspace.processes.device),
         "seconds": round(workspace.seconds, 1),
         "table": table | {f"{row} (published)": columns for row, columns in published.items()},
     }

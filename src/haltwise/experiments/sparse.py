@@ -11,27 +11,26 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
-from haltwise.core.errors import require
-from haltwise.core.progress import log
-from haltwise.core.running import run as run_staged
+from haltwise.core.loop import run as run_staged
+from haltwise.core.seeding import reseed
 from haltwise.core.staged import Staged, Subset, unroll
 from haltwise.core.trace import Trace
+from haltwise.experiments.classical import Ista, on_support
 from haltwise.experiments.sparse_tables import SNRS, Scores, plot
 from haltwise.experiments.workspace import Table, Workspace
-from haltwise.stopping.certificate import certify
+from haltwise.inference.errors import require
+from haltwise.inference.progress import log
+from haltwise.selection.bounds import certify
 from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.rules import Fixed
-from haltwise.tasks.sparse.classical import Ista, on_support
 from haltwise.tasks.sparse.learning import Pairs, gaps, record, stop_rules, train_solver
 from haltwise.tasks.sparse.lista import DenseLista, Lista
 from haltwise.tasks.sparse.options import Options
-from haltwise.tasks.sparse.problems import measure, paper_matrix, paper_signals
-from haltwise.tasks.sparse.sensing import Sensing
+from haltwise.tasks.sparse.problems import Sensing, measure, paper_matrix, paper_signals
 from haltwise.training.losses import squared_error
 from haltwise.training.methods import prune, train_exits, train_jointly, train_policy
 from haltwise.training.objectives import BestExit, FinalOnly, Joint, MeanOverExits, Objective, Oracle, ReverseKL
 from haltwise.training.recipe import Recipe
-from haltwise.training.seeding import reseed
 
 PUBLISHED: Table = {
     row: dict(zip(("mixed", "20", "30", "40"), figures, strict=True))
@@ -109,7 +108,7 @@ def run(workspace: Workspace) -> Table:
     for name, row in rows.items():
         if row["figures"].get("gain", 1) <= 0:
             log.info("%s does not beat the fixed depth of equal mean cost.", name)
-    if workspace.team.leads:
+    if workspace.processes.is_main:
         plot(rows, workspace.out / "sparse.png")
     return {name: row["figures"] for name, row in rows.items()}
 
@@ -118,14 +117,18 @@ class _Lab:
     """One matrix with its validation and test problems. Each public method gives some rows of the table."""
 
     def __init__(self, workspace: Workspace) -> None:
-        self.preset, self.team, self.dense = PRESETS[workspace.preset], workspace.team, workspace.preset == "paper"
+        self.preset, self.processes, self.dense = (
+            PRESETS[workspace.preset],
+            workspace.processes,
+            workspace.preset == "paper",
+        )
         reseed("sparse")
         self.matrix = paper_matrix(*self.preset.shape)
         self.validation, self.test = (self._placed(self._draw(self.preset.samples)) for _ in range(2))
         self.scores = Scores(self.test[1].square().sum(1).cpu())
 
     def classical(self, _: Path) -> dict[str, Any]:
-        solvers = {name: Ista(self.matrix.to(self.team.device), *settings) for name, settings in CLASSICAL.items()}
+        solvers = {name: Ista(self.matrix.to(self.processes.device), *settings) for name, settings in CLASSICAL.items()}
         rows = {name: self.scores.fixed(self._errors(solver), -1) for name, solver in solvers.items()}
         b, x = (part.cpu() for part in self.test)
         return rows | {"support-oracle": {"figures": self.scores.figures(error(on_support(self.matrix, b, x), x))}}
@@ -165,11 +168,13 @@ class _Lab:
         def draw(rows: int) -> Pairs:
             return self._placed(self._draw(rows))
 
-        network = train_solver("vamp", Sensing.of(self.matrix).to(self.team.device), draw, options)
+        network = train_solver("vamp", Sensing.of(self.matrix).to(self.processes.device), draw, options)
         rules = stop_rules(gaps(network, network, last, draw(2 * self.preset.samples)), options)
         kept, calibration = rules[0].kept if rules else (last,), record(network, self.validation)
         policy = certify(calibration.subset(kept), [rule.policy for rule in rules], options.tolerance)[0]
-        exits = run_staged(Subset(network, kept), (policy or Fixed()).to(self.team.device), self.test[0]).exit.cpu()
+        exits = run_staged(
+            Subset(network, kept), (policy or Fixed()).to(self.processes.device), self.test[0]
+        ).exit.cpu()
         errors = self._errors(network)
         stopped = self.scores.beside_equal_cost("vamp-stop", errors, torch.tensor(kept)[exits])
         return {"vamp": self.scores.fixed(errors, -1), **stopped}
@@ -203,15 +208,15 @@ class _Lab:
     def _network(self) -> Staged:
         layers = self.preset.layers
         network = DenseLista(self.matrix, layers) if self.dense else Lista(Sensing.of(self.matrix), layers, False)
-        return network.to(self.team.device)
+        return network.to(self.processes.device)
 
     def _policy(self, trace: Trace) -> LearnedPolicy:
         reseed("policy")
         policy = published_policy(trace) if self.dense else LearnedPolicy.for_trace(trace, width=32)
-        return policy.to(self.team.device)
+        return policy.to(self.processes.device)
 
     def _trace(self, model: Staged) -> Trace:
-        trace, device = record(model, self.validation, error), self.team.device
+        trace, device = record(model, self.validation, error), self.processes.device
         return Trace(trace.losses.to(device), [seen.to(device) for seen in trace.features], trace.costs)
 
     @torch.no_grad()
@@ -228,7 +233,7 @@ class _Lab:
         return measure(self.matrix, signals, SNRS), signals
 
     def _placed(self, pairs: Pairs) -> Pairs:
-        return pairs[0].to(self.team.device), pairs[1].to(self.team.device)
+        return pairs[0].to(self.processes.device), pairs[1].to(self.processes.device)
 
 
 def published_policy(trace: Trace) -> LearnedPolicy:

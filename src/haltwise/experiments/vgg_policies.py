@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from haltwise.backbone.attached import Attached
 from haltwise.core.staged import Staged, State
+from haltwise.models.attached import Attached
 
 #: The sides to which a policy's view of the image and of a feature map are pooled, and the size of the position code.
 IMAGE, MAP, CODE = 8, 4, 20

@@ -11,26 +11,26 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import MultiStepLR
 from torch.utils.flop_counter import FlopCounterMode
 
-from haltwise.backbone.attached import Attached
-from haltwise.core.running import Policy
+from haltwise.core.loop import Policy
+from haltwise.core.seeding import reseed
 from haltwise.core.trace import Trace
 from haltwise.data.imagesets import ImageSet
-from haltwise.data.recognition import TINY, read_tiny_imagenet
 from haltwise.data.transforms import colour_jitter, pad_crop_flip
 from haltwise.experiments import dsn_cifar10, recognition
+from haltwise.experiments.datasets import TINY, read_tiny_imagenet
 from haltwise.experiments.recognition import Data, Method, spread
 from haltwise.experiments.vgg_policies import Watched, scorers
 from haltwise.experiments.workspace import Table, Workspace
+from haltwise.models.attached import Attached
+from haltwise.models.networks import Vgg16
 from haltwise.stopping.cost_aware import CostAware
 from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.rules import Confidence, Fixed
-from haltwise.tasks.classify.networks import Vgg16
 from haltwise.training.losses import cross_entropy, per_exit
 from haltwise.training.methods import imitate, train_exits
-from haltwise.training.muon import brisk
+from haltwise.training.muon import muon_recipe
 from haltwise.training.objectives import ForwardKL, Oracle, RampedWeights, cost_prior
 from haltwise.training.recipe import Recipe
-from haltwise.training.seeding import reseed
 from haltwise.training.trainer import train
 
 #: On another data set, which only the `paper` preset uses.
@@ -61,8 +61,10 @@ class Preset:
 
 
 PRESETS = {
-    "smoke": Preset(0.03, brisk(2, 0.01, 8), Recipe(steps=1, batch_size=8), Recipe(steps=2)),
-    "cpu": Preset(0.25, brisk(2000, 0.015, 64), brisk(500, 0.015, 64), Recipe(steps=300, batch_size=128, lr=3e-3), 2),
+    "smoke": Preset(0.03, muon_recipe(2, 0.01, 8), Recipe(steps=1, batch_size=8), Recipe(steps=2)),
+    "cpu": Preset(
+        0.25, muon_recipe(2000, 0.015, 64), muon_recipe(500, 0.015, 64), Recipe(steps=300, batch_size=128, lr=3e-3), 2
+    ),
     "paper": Preset(
         1.0,
         Recipe(
@@ -109,7 +111,7 @@ def run(workspace: Workspace) -> Table:
 
 class _Lab:
     def __init__(self, workspace: Workspace) -> None:
-        self.preset, self.device = PRESETS[workspace.preset], workspace.team.device
+        self.preset, self.device = PRESETS[workspace.preset], workspace.processes.device
         if workspace.preset == "paper":
             (training, held), self.is_copy = read_tiny_imagenet(TINY.find(workspace.data)), False
             test, validation = held.hold_out(25)

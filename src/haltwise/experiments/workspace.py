@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from haltwise.core.errors import HaltwiseError, first_line
-from haltwise.core.files import replacing
-from haltwise.core.progress import log
-from haltwise.training.team import Team
+from haltwise.core.processes import Processes
+from haltwise.inference.errors import HaltwiseError, first_line
+from haltwise.inference.files import replacing
+from haltwise.inference.progress import log
 
 T = TypeVar("T")
 
@@ -24,11 +24,11 @@ class Workspace:
         self, name: str, preset: str, data: Path | None, out: Path, commit: str, setting: str | None = None
     ) -> None:
         self.name, self.preset, self.data, self.out, self.setting = name, preset, data, out, setting
-        self.team = Team.join()
+        self.processes = Processes.join()
         self.folder = out / f".unfinished-{name}-{preset}"
         self._started = time.monotonic()
         source = None if data is None else str(data.resolve())
-        earlier = self.team.agree(self._read()) or {"data": source, "seconds": 0.0, "commits": [], "done": {}}
+        earlier = self.processes.agree(self._read()) or {"data": source, "seconds": 0.0, "commits": [], "done": {}}
         if earlier["data"] != source:
             raise HaltwiseError(
                 f"{self.folder} holds an unfinished run on {earlier['data'] or 'the default data'}, but this one is "
@@ -58,7 +58,7 @@ class Workspace:
         self.write(self.folder / "progress.json", self._earlier | {"seconds": self.seconds, "commits": self.commits})
 
     def write(self, path: Path, content: dict[str, Any]) -> None:
-        if self.team.leads:
+        if self.processes.is_main:
             with replacing(path) as scratch:
                 scratch.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
@@ -67,7 +67,7 @@ class Workspace:
         return not self._earlier["done"] and not any(self.folder.rglob("*.safetensors"))
 
     def clear(self) -> None:
-        if self.team.leads:
+        if self.processes.is_main:
             shutil.rmtree(self.folder)
 
     def _read(self) -> dict[str, Any] | None:

@@ -7,16 +7,16 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from haltwise.core.errors import HaltwiseError
+from haltwise.core.processes import Processes
+from haltwise.core.seeding import seeded
 from haltwise.deploy import choosing
 from haltwise.deploy import folder as folders
 from haltwise.deploy.fitted import Fitted
-from haltwise.deploy.report.page import check_report, write_report
+from haltwise.inference.errors import HaltwiseError
 from haltwise.pipeline.tasks import DATA_OPTIONS, accepted, shipped_as, task_of
 from haltwise.pipeline.verbs import load
-from haltwise.stopping.certificate import Budget
-from haltwise.training.seeding import seeded
-from haltwise.training.team import Team
+from haltwise.report.page import check_report, write_report
+from haltwise.selection.bounds import Budget
 
 
 def calibrate(
@@ -48,7 +48,7 @@ def calibrate(
         out: A folder to save into, with a report.
     """
     options = {name: value for name, value in locals().items() if name in DATA_OPTIONS}
-    task, team, old = task_of(model), Team.join(model.device), model.certificate
+    task, processes, old = task_of(model), Processes.join(model.device), model.certificate
     _check_aim(tolerance, budget, confidence, data, given := accepted(task, task.calibration, options))
     budget = old.budget if budget is None and tolerance is None else budget
     aim = Budget.of(
@@ -59,7 +59,7 @@ def calibrate(
     if folder := None if out is None else Path(out):
         folders.check_writable(folder)
         check_report(folder / folders.REPORT)
-    with seeded(old.seed, team.device):
+    with seeded(old.seed, processes.device):
         trial = None if data is None else task.calibration(model, data, aim, **given)
         draft, findings = choosing.gather(trial) if trial else (model, None)
         aim = Budget.of(draft.certificate.loss, aim.tolerance, aim.confidence)
@@ -71,7 +71,7 @@ def calibrate(
         fitted = choosing.certify(draft, aim, trial) if budget is None else choosing.within(draft, budget, aim, trial)
     if trial and findings:
         choosing.warn_of_concerns(fitted, trial, findings)
-    if folder and team.leads:
+    if folder and processes.is_main:
         fitted.save(folder)
         write_report(folder / folders.REPORT, fitted, trial, findings)
     return fitted
@@ -85,7 +85,7 @@ def calibrate_folder(
     if shipped_as(folder) and out is None:
         raise HaltwiseError(f"The {folder} that comes with haltwise stays as it is. Name a folder with --out.")
     out = None if out and out.resolve() == folder.resolve() else out
-    leads = Team.join(device).leads
+    leads = Processes.join(device).is_main
     with ExitStack() as locks:
         # Before loading, or what another run saves meanwhile would be overwritten.
         for each in filter(None, (folder if is_writable else None, out) if leads else ()):

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch.optim.lr_scheduler import OneCycleLR
 
-from haltwise.backbone.attached import attach
-from haltwise.core.progress import log
 from haltwise.deploy.fitted import Fitted
 from haltwise.deploy.folder import REPORT, check_writable
-from haltwise.deploy.report.page import check_report
+from haltwise.inference.progress import log
+from haltwise.models.attached import attach
+from haltwise.models.networks import DemoCNN
 from haltwise.pipeline.verbs import evaluate, fit
-from haltwise.tasks.classify.networks import DemoCNN
+from haltwise.report.page import check_report
 from haltwise.training.losses import cross_entropy
 from haltwise.training.methods import train_exits
 from haltwise.training.objectives import DeepSupervision

@@ -6,10 +6,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from haltwise.core.errors import HaltwiseError
 from haltwise.deploy.fitted import Fitted
 from haltwise.deploy.folder import MANIFEST
 from haltwise.deploy.task import Task
+from haltwise.inference.errors import HaltwiseError
 from haltwise.tasks import denoise
 
 #: Each task's folder, and the built-in names that `fit` sends there. Any other model is a classifier.

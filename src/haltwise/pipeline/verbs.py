@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from haltwise.core.errors import HaltwiseError, warn
+from haltwise.core.processes import Processes
+from haltwise.core.seeding import generators_restored, seeded
 from haltwise.deploy import choosing, wording
 from haltwise.deploy import folder as folders
 from haltwise.deploy.fitted import Fitted
-from haltwise.deploy.report.page import check_report, write_report
+from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.pipeline.tasks import DATA_OPTIONS, accepted, shipped_as, task_named, task_of, task_to_fit
-from haltwise.stopping.certificate import Budget
-from haltwise.training.seeding import generators_restored, seeded
-from haltwise.training.team import Team
+from haltwise.report.page import check_report, write_report
+from haltwise.selection.bounds import Budget
 
 
 def fit(
@@ -93,23 +93,23 @@ def fit(
         first_order: For "maml", leave out second derivatives.
     """
     given = {name: value for name, value in locals().items() if name not in ("model", "data", "calibration", "test")}
-    task, team = task_to_fit(model), Team.join(_device(given.pop("device"), runtime))
+    task, processes = task_to_fit(model), Processes.join(_device(given.pop("device"), runtime))
     options = task.options(**accepted(task, task.options, given | {"out": None if out is None else Path(out)}))
     if options.out:
         folders.check_writable(options.out)
         check_report(options.out / folders.REPORT)
-    with folders.reserved(options.out) if options.out and team.leads else nullcontext():
-        with seeded(seed, team.device):
-            trial, held_back = task.fit(model, data, calibration, test, options, team)
+    with folders.reserved(options.out) if options.out and processes.is_main else nullcontext():
+        with seeded(seed, processes.device):
+            trial, held_back = task.fit(model, data, calibration, test, options, processes)
             draft, findings = choosing.gather(trial)
             fitted = choosing.certify(draft, Budget.of(trial.loss, options.tolerance, confidence), trial)
         choosing.warn_of_concerns(fitted, trial, findings)
-        if options.out and team.leads:
+        if options.out and processes.is_main:
             fitted.save(options.out)
             shutil.rmtree(options.out / folders.WORK, ignore_errors=True)
             if held_back is None:
                 write_report(options.out / folders.REPORT, fitted, trial, findings)
-    if held_back is not None and team.leads:
+    if held_back is not None and processes.is_main:
         fitted.evaluation = evaluate(fitted, held_back, report=options.out and options.out / folders.REPORT)
     return fitted
 
@@ -124,10 +124,10 @@ def load(
     saved = folders.read(shipped_as(folder) or Path(folder))
     try:
         task = task_named(saved.settings["task"])
-        team = Team.join(_device(device, runtime or saved.settings["runtime"]))
-        with generators_restored(team.device):
+        processes = Processes.join(_device(device, runtime or saved.settings["runtime"]))
+        with generators_restored(processes.device):
             return task.restore(
-                saved, team.device, **accepted(task, task.restore, {"model": model, "runtime": runtime})
+                saved, processes.device, **accepted(task, task.restore, {"model": model, "runtime": runtime})
             )
     except (KeyError, TypeError) as error:
         raise HaltwiseError(f"{folder}/{folders.MANIFEST} is damaged ({error!r}). Restore it, or fit again.") from error
@@ -172,7 +172,7 @@ def evaluate(
     figures["seen_before"] = float((ledger.knows(keys) | ledger.has_tried(keys)).double().mean())
     for doubt in wording.familiar(figures["seen_before"]):
         warn(doubt)
-    if report and Team.join(model.device).leads:
+    if report and Processes.join(model.device).is_main:
         write_report(Path(report), model, trial, evaluation=figures)
     return figures | ({"report": str(report)} if report else {})
 

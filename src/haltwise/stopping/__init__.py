@@ -1,1 +1,1 @@
-"""Stop rules, and the certificate that bounds what they lose."""
+"""Stop rules, and the mathematics of learning them."""

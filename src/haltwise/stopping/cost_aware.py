@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from haltwise.core.lookup import child, own_weights
-from haltwise.core.running import Policy
+from haltwise.core.loop import Policy
+from haltwise.core.modules import child, own_weights
 from haltwise.core.trace import Trace
 
 FIRST_CUES, CUES, HIDDEN = 3, 5, 8

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from haltwise.core.errors import HaltwiseError
 from haltwise.core.trace import Trace
+from haltwise.inference.errors import HaltwiseError
 from haltwise.stopping.learned import LearnedPolicy, Standardise, flat
 
 ROWS_AT_ONCE = 16384

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.core.running import Policy
+from haltwise.core.loop import Policy
 from haltwise.core.trace import Trace
+from haltwise.inference.errors import HaltwiseError
 from haltwise.stopping.stoptime import log_stop_time, widen
 
 RuleName = Literal["threshold", "cumulative", "draw"]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,9 +10,24 @@ import torch.nn.functional as F
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
-from haltwise.core.running import Policy
+from haltwise.core.loop import Policy
+from haltwise.core.trace import Trace
 
 PerExit = float | Sequence[float]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Which of a model's exits to keep, and the policy that chooses among those."""
+
+    kept: tuple[int, ...]
+    policy: Policy
+
+    def replay(self, trace: Trace) -> tuple[Tensor, Tensor]:
+        """Each sample's exit, counting the kept ones, and its loss there."""
+        subset = trace.subset(self.kept)
+        exits = subset.replay(self.policy)
+        return exits, subset.loss_at(exits)
 
 
 def _plain(value: Any) -> PerExit:

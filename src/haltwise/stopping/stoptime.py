@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError
+from haltwise.inference.errors import HaltwiseError
 
 
 def widen(values: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, TensorDataset
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.training.seeding import reseed
-from haltwise.training.team import Team
+from haltwise.core.processes import Processes
+from haltwise.core.seeding import reseed
+from haltwise.inference.errors import HaltwiseError
 
 #: A Dataset, a tuple of tensors, a DataLoader or other iterable of batches, or a function from a step to its batch.
 Data = Dataset[Any] | Iterable[Any] | Callable[[int], Any]
@@ -21,8 +21,8 @@ Data = Dataset[Any] | Iterable[Any] | Callable[[int], Any]
 class Batches:
     """`data` as one process sees it. A batch depends only on the seed and the step."""
 
-    def __init__(self, data: Data, batch_size: int, seed: int, team: Team) -> None:
-        self.data, self.seed, self.team = _batched(data, batch_size), seed, team
+    def __init__(self, data: Data, batch_size: int, seed: int, processes: Processes) -> None:
+        self.data, self.seed, self.processes = _batched(data, batch_size), seed, processes
         #: Steps in one pass over the data; None if that is not known.
         self.per_epoch = _length(self.data)
 
@@ -37,7 +37,7 @@ class Batches:
 
     def _moved(self, leaf: Any) -> Any:
         # Duck-typed, so that a tokenizer's BatchEncoding moves too.
-        return leaf.to(self.team.device) if hasattr(leaf, "to") else leaf
+        return leaf.to(self.processes.device) if hasattr(leaf, "to") else leaf
 
     def _loaded(self, loader: DataLoader[Any], start: int) -> Iterator[tuple[Any, float]]:
         """Skipping and splitting are done on indices, so no row is loaded in vain."""
@@ -48,7 +48,7 @@ class Batches:
                 yield from list(loader.batch_sampler or ())
 
         yield from DataLoader(
-            _Fetcher(loader, self.seed, self.team),
+            _Fetcher(loader, self.seed, self.processes),
             sampler=islice(enumerate(orders()), start, None),
             batch_size=None,
             collate_fn=_unchanged,
@@ -64,18 +64,18 @@ class Batches:
             yield from islice(self._passes(self.data), start, None)  # An iterable can only be skipped by reading it.
         else:
             for step in count(start):
-                reseed(self.seed, "batch", step, device=self.team.device)
+                reseed(self.seed, "batch", step, device=self.processes.device)
                 yield self.data(step)
 
     def _passes(self, data: Iterable[Any]) -> Iterator[Any]:
         step = 0
         while True:
             first = step
-            reseed(self.seed, "batch", step, device=self.team.device)
+            reseed(self.seed, "batch", step, device=self.processes.device)
             for batch in data:
                 yield batch
                 step += 1
-                reseed(self.seed, "batch", step, device=self.team.device)
+                reseed(self.seed, "batch", step, device=self.processes.device)
             if step == first:
                 raise HaltwiseError(
                     f"The training data ran out after {step} batches. Pass data that can be read again, such as a "
@@ -83,7 +83,7 @@ class Batches:
                 )
 
     def _split(self, batch: Any) -> tuple[Any, float]:
-        if self.team.size == 1:
+        if self.processes.size == 1:
             return batch, 1.0
         # A tokenizer's BatchEncoding is a mapping that the tree functions would not look into.
         opened = tree_map(lambda leaf: dict(leaf) if isinstance(leaf, Mapping) else leaf, batch)
@@ -94,7 +94,7 @@ class Batches:
                 f"To share a batch among processes, its tensors must all have one row per sample, but their lengths "
                 f"are {sorted(lengths)}. Keep shared tensors out of the batch, or pass a Dataset."
             )
-        rows, share = self.team.rows(lengths.pop())
+        rows, share = self.processes.rows(lengths.pop())
         return tree_unflatten([leaf[rows] if _has_rows(leaf) else leaf for leaf in leaves], nest), share
 
 
@@ -104,15 +104,15 @@ class _Fetcher(Dataset[tuple[Any, float]]):
 
     loader: DataLoader[Any]
     seed: int
-    team: Team
+    processes: Processes
 
     def __getitem__(self, order: tuple[int, list[int]]) -> tuple[Any, float]:
         step, indices = order
-        rows, share = self.team.rows(len(indices))
+        rows, share = self.processes.rows(len(indices))
         dataset, own = self.loader.dataset, indices[rows]
         if type(dataset) is TensorDataset and self.loader.collate_fn is torch.utils.data.default_collate:
             return list(dataset[torch.as_tensor(own)]), share
-        reseed(self.seed, "batch", step, self.team.rank)
+        reseed(self.seed, "batch", step, self.processes.rank)
         samples = dataset.__getitems__(own) if hasattr(dataset, "__getitems__") else [dataset[i] for i in own]
         return self.loader.collate_fn(samples), share
 

@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, contiguous_format
 
-from haltwise.core.errors import HaltwiseError, first_line
-from haltwise.core.files import replacing
+from haltwise.inference.errors import HaltwiseError, first_line
+from haltwise.inference.files import replacing
 
 FORMAT = "haltwise-checkpoint-1"
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.core.modes import evaluating, in_mode
+from haltwise.core.modules import evaluating, in_mode
 from haltwise.core.staged import Staged
+from haltwise.inference.errors import HaltwiseError
 from haltwise.training.logs import Report
 
 __all__ = ["Exits", "exits", "feature_maps", "gradients"]

@@ -7,7 +7,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from haltwise.core.trace import Trace
 from haltwise.stopping.learned import LearnedPolicy
-from haltwise.stopping.shortlist import Rule
+from haltwise.stopping.rules import Rule
 from haltwise.training.methods import imitate
 from haltwise.training.objectives import ForwardKL, ReverseKL, cost_prior, log_oracle
 from haltwise.training.recipe import Recipe

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from haltwise.core.errors import HaltwiseError
+from haltwise.core.modules import PRECISIONS
+from haltwise.inference.errors import HaltwiseError
 from haltwise.training.logs import Report
 from haltwise.training.recipe import Recipe
-
-PRECISIONS = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Learner:

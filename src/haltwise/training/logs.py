@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from haltwise.core.errors import HaltwiseError, require
-from haltwise.core.files import replacing
+from haltwise.inference.errors import HaltwiseError, require
+from haltwise.inference.files import replacing
 
 Report = dict[str, float]
 

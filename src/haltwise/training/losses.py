@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError
+from haltwise.core.modules import UNLABELLED
+from haltwise.inference.errors import HaltwiseError
 from haltwise.stopping.stoptime import widen
 
 __all__ = [
@@ -26,8 +27,6 @@ __all__ = [
 ]
 
 Loss = Callable[[Tensor, Any], Tensor]
-
-UNLABELLED = -100
 
 
 def per_exit(outputs: Sequence[Tensor], targets: Any, loss: Loss) -> Tensor:

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.core.modes import in_mode
+from haltwise.core.modules import in_mode
+from haltwise.core.processes import Processes
 from haltwise.core.staged import Staged, Subset, unroll
 from haltwise.core.trace import Trace
+from haltwise.inference.errors import HaltwiseError
 from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.stoptime import log_oracle
 from haltwise.training import objectives
@@ -23,7 +24,6 @@ from haltwise.training.logs import Report
 from haltwise.training.losses import Loss, per_exit
 from haltwise.training.objectives import Objective, PolicyObjective
 from haltwise.training.recipe import Recipe
-from haltwise.training.team import Team
 from haltwise.training.trainer import Validate, train
 
 __all__ = ["imitate", "prune", "train_exits", "train_jointly", "train_layerwise", "train_policy"]
@@ -64,8 +64,8 @@ def train_layerwise(
 ) -> list[list[Report]]:
     """Greedy pre-training: one run of `recipe` for each exit in turn, with all that earlier runs trained held fixed."""
     free = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    team = Team.join(recipe.device, recipe.local)
-    team.align(model.to(team.device).parameters())  # Or the trainer's own aligning would look like training.
+    processes = Processes.join(recipe.device, recipe.local)
+    processes.align(model.to(processes.device).parameters())  # Or the trainer's own aligning would look like training.
     histories = []
     try:
         for t in range(model.exits):
@@ -147,7 +147,7 @@ def train_policy(
             losses, features = _unrolled(model, batch, loss)
         return objective(losses, policy.log_stop_time(features))
 
-    with in_mode(model.to(Team.join(recipe.device, recipe.local).device), training=False):
+    with in_mode(model.to(Processes.join(recipe.device, recipe.local).device), training=False):
         history = train(policy, batch_loss, data, recipe, validate=validate, folder=folder)
     policy.eval()
     return history

@@ -63,7 +63,7 @@ def triangle(optimizer: Optimizer, steps: int) -> LambdaLR:
     return LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1) * (1 - step / steps))
 
 
-def brisk(steps: int, lr: float, batch_size: int = 8) -> Recipe:
+def muon_recipe(steps: int, lr: float, batch_size: int = 8) -> Recipe:
     """The recipe with which small convolutional networks get furthest in little time."""
     every = min(-(-steps // 4), 500)
     return Recipe(

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError
+from haltwise.inference.errors import HaltwiseError
 from haltwise.stopping.stoptime import (
     check_beta,
     check_losses,

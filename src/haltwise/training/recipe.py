@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from haltwise.core.errors import HaltwiseError
+from haltwise.inference.errors import HaltwiseError
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.core.modes import evaluating, in_mode
-from haltwise.core.progress import track
+from haltwise.core.modules import evaluating, in_mode
+from haltwise.core.processes import Processes
+from haltwise.core.seeding import generators_restored, reseed
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.progress import track
 from haltwise.training.batches import Batches, Data
 from haltwise.training.checkpoint import read_checkpoint, write_checkpoint
 from haltwise.training.learner import Learner
 from haltwise.training.logs import Logbook, Report, gradient_sizes
 from haltwise.training.recipe import Recipe
-from haltwise.training.seeding import generators_restored, reseed
-from haltwise.training.team import Team
 
 Validate = Callable[[], float | Tensor | Mapping[str, float]]
 
@@ -48,25 +48,25 @@ def train(
     """
     if recipe.tensorboard and folder is None:
         raise HaltwiseError("Logging for TensorBoard needs a folder, but got none. Pass folder=... to the trainer.")
-    team = Team.join(recipe.device, recipe.local)
-    batches = Batches(data, recipe.batch_size, recipe.seed, team)
+    processes = Processes.join(recipe.device, recipe.local)
+    batches = Batches(data, recipe.batch_size, recipe.seed, processes)
     steps = _count_steps(recipe, batches.per_epoch)
     every = recipe.every or math.ceil(steps / 10)
-    learner = Learner(model, recipe, steps, team.device)
+    learner = Learner(model, recipe, steps, processes.device)
     checkpoint = None if folder is None else Path(folder) / "checkpoint.safetensors"
-    _resume(learner, checkpoint, team)
-    logbook = Logbook(checkpoint.parent if checkpoint and team.leads else None, recipe.tensorboard, learner.step)
+    _resume(learner, checkpoint, processes)
+    logbook = Logbook(checkpoint.parent if checkpoint and processes.is_main else None, recipe.tensorboard, learner.step)
 
-    with closing(logbook), generators_restored(team.device), in_mode(model, training=True), torch.enable_grad():
+    with closing(logbook), generators_restored(processes.device), in_mode(model, training=True), torch.enable_grad():
         model.zero_grad()
         remaining, stream, recent = range(learner.step + 1, steps + 1), batches.starting_at(learner.step), []
-        for step in track(remaining, "Training") if team.leads else remaining:
+        for step in track(remaining, "Training") if processes.is_main else remaining:
             batch, share = next(stream)
-            reseed(recipe.seed, "step", step, team.rank, device=team.device)
+            reseed(recipe.seed, "step", step, processes.rank, device=processes.device)
             with learner.autocast():
                 value = _checked(loss(batch, (step - 1) / steps))
             learner.scaler.scale(value).backward()
-            recent.append(team.combine(learner.parameters, value.detach(), share))
+            recent.append(processes.combine(learner.parameters, value.detach(), share))
             if not math.isfinite(recent[-1]):
                 raise _diverged(f"The loss is {recent[-1]} at step {step}", learner.step, checkpoint)
             learner.unscale()
@@ -79,10 +79,10 @@ def train(
             learner.update(recipe.clip)
             if not all(parameter.isfinite().all() for parameter in learner.parameters):
                 raise _diverged(f"The weights are not finite after step {step}", learner.step, checkpoint)
-            team.align(model.buffers())
-            learner.history.append(report | _validated(learner, validate, team) | gradients)
+            processes.align(model.buffers())
+            learner.history.append(report | _validated(learner, validate, processes) | gradients)
             logbook.write(learner.history)
-            if checkpoint and team.leads:
+            if checkpoint and processes.is_main:
                 write_checkpoint(checkpoint, learner.state_dict())
             recent.clear()
 
@@ -99,16 +99,16 @@ def _count_steps(recipe: Recipe, per_epoch: int | None) -> int:
     return math.ceil(recipe.epochs * per_epoch)
 
 
-def _resume(learner: Learner, checkpoint: Path | None, team: Team) -> None:
+def _resume(learner: Learner, checkpoint: Path | None, processes: Processes) -> None:
     """Start every process from the first one's weights and checkpoint, so that machines need not share a disk."""
-    team.align([*learner.model.parameters(), *learner.model.buffers()])
+    processes.align([*learner.model.parameters(), *learner.model.buffers()])
     found: dict[str, Any] | HaltwiseError | None = None
-    if team.leads and checkpoint is not None and checkpoint.exists():
+    if processes.is_main and checkpoint is not None and checkpoint.exists():
         try:
             found = read_checkpoint(checkpoint)
         except HaltwiseError as error:
             found = error  # Raised in all processes, or the others would wait for ever.
-    found = team.agree(found)
+    found = processes.agree(found)
     if isinstance(found, HaltwiseError):
         raise found
     if found is not None:
@@ -124,7 +124,7 @@ def _checked(loss: Any) -> Tensor:
     return loss
 
 
-def _validated(learner: Learner, validate: Validate | None, team: Team) -> Report:
+def _validated(learner: Learner, validate: Validate | None, processes: Processes) -> Report:
     if validate is None:
         return {}
     with evaluating(learner.model):
@@ -136,7 +136,7 @@ def _validated(learner: Learner, validate: Validate | None, team: Team) -> Repor
         figures = {}
     if not figures:
         raise HaltwiseError(f"Expected `validate` to return a number or a dict of numbers, but got {given!r:.200}.")
-    figures = team.agree(figures)
+    figures = processes.agree(figures)
     learner.judge(next(iter(figures.values())))
     return figures
 

@@ -10,8 +10,8 @@ from scipy.optimize import linear_sum_assignment
 from scipy.stats import binom
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError, suggest, warn
-from haltwise.core.progress import log
+from haltwise.inference.errors import HaltwiseError, suggest, warn
+from haltwise.inference.progress import log
 
 Label = str | int
 UNKNOWN, MAX_CLASSES = -1, 50_000

@@ -11,22 +11,22 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from haltwise.backbone.attached import Attached
-from haltwise.backbone.calling import Inputs, name_inputs, rows_in
-from haltwise.core.errors import HaltwiseError, warn
-from haltwise.core.progress import track
-from haltwise.core.running import Result
-from haltwise.data.images import open_image
-from haltwise.data.reading import read_samples
 from haltwise.data.samples import Samples
-from haltwise.deploy.audit import Audit, check_share
-from haltwise.deploy.bulk import WINDOW, pool_size, read_ahead
+from haltwise.data.sources import read_samples
 from haltwise.deploy.fitted import Fitted
+from haltwise.inference.audit import Audit, check_share
+from haltwise.inference.decoding import Result
+from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.images import open_image
+from haltwise.inference.preprocessing import WINDOW, Pixels, Processed
+from haltwise.inference.progress import track
+from haltwise.models.attached import Attached
+from haltwise.models.feed import Feed, answer
+from haltwise.models.inputs import Inputs, name_inputs, rows_in
+from haltwise.models.sources import Source
+from haltwise.runtimes.base import pool_size, read_ahead
 from haltwise.stopping.rules import top_probability
 from haltwise.tasks.classify.classes import Classes, Label
-from haltwise.tasks.classify.encoders import Pixels, Processed
-from haltwise.tasks.classify.feed import Feed, answer
-from haltwise.tasks.classify.sources import Source
 
 
 @dataclass(frozen=True)

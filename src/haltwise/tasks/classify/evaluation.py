@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from haltwise.core.errors import warn
 from haltwise.data.samples import Samples
 from haltwise.deploy.evaluation import evaluation, truncated_runner
+from haltwise.inference.errors import warn
 from haltwise.tasks.classify.classes import harm
 from haltwise.tasks.classify.classifier import Classifier
 from haltwise.tasks.classify.tracing import collect

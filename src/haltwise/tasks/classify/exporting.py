@@ -11,19 +11,18 @@ import torch
 from onnx import helper
 from torch import Tensor
 
-from haltwise.backbone.calling import Inputs
-from haltwise.core.errors import HaltwiseError
-from haltwise.core.files import replacing
-from haltwise.core.progress import log
 from haltwise.core.staged import take_rows
 from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
-from haltwise.deploy.onnx.runtime import Onnx
-from haltwise.deploy.onnx.session import Session
 from haltwise.deploy.plan import shares_of
-from haltwise.stopping.certificate import Budget
-from haltwise.stopping.rules import Fixed
-from haltwise.stopping.shortlist import Rule
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.files import replacing
+from haltwise.inference.progress import log
+from haltwise.models.inputs import Inputs
+from haltwise.runtimes.onnx.runtime import Onnx
+from haltwise.runtimes.onnx.session import Session
+from haltwise.selection.bounds import Budget
+from haltwise.stopping.rules import Fixed, Rule
 from haltwise.tasks.classify.classifier import Classifier
 from haltwise.tasks.classify.preparing import synthetic
 from haltwise.tasks.classify.splitting import MIN_CALIBRATION, held_out

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from haltwise.core.files import replacing
+from haltwise.inference.files import replacing
 
 #: Features are computed and stored this many bytes at a time, so memory does not grow with the data.
 SHARD_BYTES = 384 * 2**20

@@ -6,8 +6,8 @@ from numbers import Integral, Real
 from typing import Any
 
 from haltwise.deploy.options import SharedOptions
-from haltwise.deploy.runtimes import check_runtime
-from haltwise.stopping.certificate import ACCURACY_DROP, CHANGED, Budget
+from haltwise.runtimes.base import check_runtime
+from haltwise.selection.bounds import ACCURACY_DROP, CHANGED, Budget
 
 
 @dataclass(frozen=True, kw_only=True)

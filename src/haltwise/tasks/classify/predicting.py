@@ -5,13 +5,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from haltwise.data.reading import stream_samples
+from haltwise.core.processes import Processes
 from haltwise.data.samples import Samples
+from haltwise.data.sources import stream_samples
 from haltwise.deploy.answers import Columns, answer_columns, write_answers
-from haltwise.deploy.audit import check_share
-from haltwise.deploy.bulk import WINDOW
+from haltwise.inference.audit import check_share
+from haltwise.inference.preprocessing import WINDOW
 from haltwise.tasks.classify.classifier import Classifier
-from haltwise.training.team import Team
 
 
 def predict_file(
@@ -26,18 +26,25 @@ def predict_file(
     audit: float | None = None,
 ) -> dict[str, Any]:
     """Under `accelerate launch`, each process answers its part of every window, and the first writes them all."""
-    team = Team.join(model.feed.device)
+    processes = Processes.join(model.feed.device)
     check_share(audit, full)
 
     def own_parts() -> Iterator[Samples]:
-        for window in stream_samples(source, WINDOW * team.size, text=text):
-            yield window.take(range(len(window) * team.rank // team.size, len(window) * (team.rank + 1) // team.size))
+        for window in stream_samples(source, WINDOW * processes.size, text=text):
+            yield window.take(
+                range(
+                    len(window) * processes.rank // processes.size, len(window) * (processes.rank + 1) // processes.size
+                )
+            )
 
     def answers() -> Iterator[tuple[Columns, Columns, float]]:
         for part, result in model.stream(own_parts(), full=full, batch_size=batch_size):
             if audit:
-                exits, changed = team.gather(result.exit.tolist()), team.gather(model.recheck(part, result, audit))
+                exits, changed = (
+                    processes.gather(result.exit.tolist()),
+                    processes.gather(model.recheck(part, result, audit)),
+                )
                 model.auditor.update([*chain(*exits)], [*chain(*changed)])
-            yield from team.gather((part.columns, answer_columns(result), float(result.cost.sum())))
+            yield from processes.gather((part.columns, answer_columns(result), float(result.cost.sum())))
 
     return write_answers(model, answers(), out, inline) | ({"audit": model.audit} if audit else {})

@@ -7,19 +7,19 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from haltwise.backbone.attached import Attached, attach
-from haltwise.backbone.blocks import find_taps
-from haltwise.backbone.calling import Inputs, call, device_of, main_tensor
-from haltwise.backbone.heads import pooled_width
-from haltwise.core.errors import HaltwiseError
-from haltwise.core.progress import log
 from haltwise.core.staged import take_rows
 from haltwise.data.samples import Samples
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.progress import log
+from haltwise.models.attached import Attached, attach
+from haltwise.models.blocks import find_taps
+from haltwise.models.feed import Feed
+from haltwise.models.heads import pooled_width
+from haltwise.models.inputs import Inputs, call, device_of, main_tensor
+from haltwise.models.preprocessors import choose_encoder
+from haltwise.models.sources import Source
 from haltwise.tasks.classify.classes import Classes, match_classes
-from haltwise.tasks.classify.feed import Feed
 from haltwise.tasks.classify.options import Options
-from haltwise.tasks.classify.preprocessing import choose_encoder
-from haltwise.tasks.classify.sources import Source
 from haltwise.tasks.classify.tracing import collect
 
 #: A head's hidden layer is the widest that keeps it within a share of the model's work, and a size that trains fast.

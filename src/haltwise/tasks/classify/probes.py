@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.lr_scheduler import OneCycleLR
 
-from haltwise.backbone.heads import Head
-from haltwise.core.progress import track
+from haltwise.inference.progress import track
+from haltwise.models.heads import Head
 from haltwise.stopping.rules import fit_temperature
 from haltwise.tasks.classify.features import Features
 from haltwise.training.recipe import Recipe

@@ -1,11 +1,11 @@
 """Setting up a fair race: a reference at its fastest, and as many batches as the time allows."""
 
-from haltwise.backbone.calling import Inputs
 from haltwise.core.staged import Subset
 from haltwise.data.samples import Samples
-from haltwise.deploy.runtimes import Runner
-from haltwise.deploy.timing import race
 from haltwise.deploy.trial import Race
+from haltwise.models.inputs import Inputs
+from haltwise.runtimes.base import Runner
+from haltwise.runtimes.timing import benchmark
 from haltwise.stopping.rules import Fixed
 from haltwise.tasks.classify.classifier import Classifier
 
@@ -24,7 +24,7 @@ def _reference_runner(classifier: Classifier, samples: Samples, batch_size: int)
         return staged
     eager = classifier.runtime.runner(Subset(classifier.original.eager(), [classifier.plan.reference]), Fixed())
     batches = classifier.feed.some_batches(samples, batch_size, rows=12)
-    times = race({staged: staged, eager: eager}, batches, classifier.feed.device)
+    times = benchmark({staged: staged, eager: eager}, batches, classifier.feed.device)
     return min(times, key=lambda runner: sum(times[runner]))
 
 
@@ -33,6 +33,6 @@ def _batches_to_time(
 ) -> list[Inputs]:
     """All `samples`, or a random part of them that takes the reference about `seconds`."""
     trial = classifier.feed.some_batches(samples, batch_size, rows=4)
-    per_batch = min(race({"reference": reference}, trial, classifier.feed.device)["reference"])
+    per_batch = min(benchmark({"reference": reference}, trial, classifier.feed.device)["reference"])
     affordable = min(seconds / per_batch, MAX_BYTES / sum(value.nbytes for value in trial[0].values()))
     return classifier.feed.some_batches(samples, batch_size, rows=max(round(affordable), MIN_BATCHES) * batch_size)

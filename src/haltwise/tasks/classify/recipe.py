@@ -7,32 +7,32 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from haltwise.backbone.attached import Attached
-from haltwise.backbone.blocks import MIN_WORK_LEFT
-from haltwise.backbone.heads import Head
-from haltwise.core.errors import warn
-from haltwise.core.progress import log
+from haltwise.core.processes import Processes
 from haltwise.core.staged import Subset
 from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
 from haltwise.deploy.folder import fingerprint, work_folder
 from haltwise.deploy.plan import Plan
-from haltwise.deploy.runtimes import Torch, choose_runtime
+from haltwise.inference.errors import warn
+from haltwise.inference.progress import log
+from haltwise.models.attached import Attached
+from haltwise.models.blocks import MIN_WORK_LEFT
+from haltwise.models.feed import answer
+from haltwise.models.heads import Head
+from haltwise.models.sources import Source, open_model
+from haltwise.runtimes.base import Torch, choose_runtime
+from haltwise.selection.search import best_truncation, search
 from haltwise.stopping.policies import Confidence, CostAware, Entropy, Patience
-from haltwise.stopping.ranking import best_truncation, search
-from haltwise.stopping.shortlist import Rule
+from haltwise.stopping.rules import Rule
 from haltwise.tasks.classify.classifier import Classifier
-from haltwise.tasks.classify.feed import answer
 from haltwise.tasks.classify.options import Options
 from haltwise.tasks.classify.preparing import Prepared, prepare
 from haltwise.tasks.classify.probes import Lessons, Probed, fit_heads, folds
 from haltwise.tasks.classify.scratch import train_from_scratch
-from haltwise.tasks.classify.sources import Source, open_model
 from haltwise.tasks.classify.splitting import learned_keys, set_aside
 from haltwise.tasks.classify.tracing import collect, compute_features, trace_against
 from haltwise.tasks.classify.trial import HeldOut
 from haltwise.tasks.classify.tuning import fine_tune, imitation_rules
-from haltwise.training.team import Team
 
 MAY_HAVE_SEEN = (
     "The calibration data come from the data given to fit. If the model was trained on those, it is too sure of them "
@@ -43,7 +43,12 @@ CLEARLY = 2.5
 
 
 def draft_classifier(
-    model: Source | str, data: Samples, unseen: Samples | None, test: Samples | None, options: Options, team: Team
+    model: Source | str,
+    data: Samples,
+    unseen: Samples | None,
+    test: Samples | None,
+    options: Options,
+    processes: Processes,
 ) -> HeldOut:
     """`model` may be the name of a network to train from scratch, which then never sees the calibration data."""
     budget = options.budget(labelled=data.labels is not None)
@@ -51,12 +56,12 @@ def draft_classifier(
     # Half of the first fold is kept from any network that is trained here, which would be too sure of it to rank on.
     held = len(folds(len(training))[0]) // 2
     if isinstance(source := model, str):
-        network = train_from_scratch(source, training, held, options, team.device)
+        network = train_from_scratch(source, training, held, options, processes.device)
         source, options = (
             open_model(network),
             replace(options, image_size=network.shape[-1], epochs=None, learning_rate=None),
         )
-    prepared = prepare(source, training, options, team.device)
+    prepared = prepare(source, training, options, processes.device)
     original, feed, classes = prepared.attached, prepared.feed, prepared.classes
     for other in filter(None, (calibration, test)):  # Refused now, if at all.
         with torch.no_grad():
@@ -68,17 +73,17 @@ def draft_classifier(
         warn(caveat)
     log.info("%d exits; %d samples to train on, %d to calibrate.", original.exits, len(training), len(calibration))
 
-    runtime = choose_runtime(options.runtime, prepared.probe, team.device, options.precision)
+    runtime = choose_runtime(options.runtime, prepared.probe, processes.device, options.precision)
     policies = [Confidence(0.5), Entropy(0.5), Patience(2), CostAware(0.1, [1.0] * original.exits)]
     batches = feed.some_batches(training, options.batch_size, rows=max(64, 8 * options.batch_size))
-    prices = team.agree(runtime.prices(original, batches, options.batch_size, policies))
+    profile = processes.agree(runtime.profile(original, batches, options.batch_size, policies))
     del batches
 
     labels = None if training.labels is None else classes.indices(training.labels)
-    with Torch(team.device, options.precision).autocast():
-        probed = _train_heads(prepared, training, labels, options, team)
+    with Torch(processes.device, options.precision).autocast():
+        probed = _train_heads(prepared, training, labels, options, processes)
     reference = original.exits - 1 if classes.own else _best_reference(original, probed)
-    original.costs = costs = prices.shares(reference)
+    original.costs = costs = profile.shares(reference)
 
     def traced(logits: Sequence[Tensor], rows: slice) -> Trace:
         truth = None if labels is None else probed.truth[rows]
@@ -90,13 +95,13 @@ def draft_classifier(
     attached, more = original, list[Rule]()
     if options.train != "heads":
         # With the oracle, Stage II learns from one half of what was held.
-        attached, logits = _fine_tune(prepared, probed, reference, training, held, options, team)
+        attached, logits = _fine_tune(prepared, probed, reference, training, held, options, processes)
         rank = slice(held // 2 if options.train == "oracle" else 0, held)
         if rank.start:
             more = imitation_rules([x[: rank.start] for x in logits], probed.truth[: rank.start], costs, options.seed)
         tuning = traced(logits, rank)
 
-    shortlist = search(tuning, prices, budget, len(calibration), more)
+    shortlist = search(tuning, profile, budget, len(calibration), more)
     draft = Classifier(
         source=source,
         original=original,
@@ -112,11 +117,13 @@ def draft_classifier(
     return HeldOut(model=draft, caveats=caveats, samples=calibration)
 
 
-def _train_heads(prepared: Prepared, training: Samples, labels: Tensor | None, options: Options, team: Team) -> Probed:
+def _train_heads(
+    prepared: Prepared, training: Samples, labels: Tensor | None, options: Options, processes: Processes
+) -> Probed:
     attached, classes = prepared.attached, prepared.classes
     heads = cast(Sequence[Head], attached.heads)
     folder = None
-    if options.out and team.leads:  # The probe's features stand for the model's code and precision.
+    if options.out and processes.is_main:  # The probe's features stand for the model's code and precision.
         with torch.no_grad():
             probed = [values.float().cpu().numpy().tobytes() for values, _ in attached.tapped(prepared.probe)]
         folder = work_folder(options.out, *training.keys(), fingerprint(attached.model), *probed)
@@ -151,7 +158,7 @@ def _fine_tune(
     training: Samples,
     held: int,
     options: Options,
-    team: Team,
+    processes: Processes,
 ) -> tuple[Attached, list[Tensor]]:
     """The tuned model, and its logits on the first `held` samples, which it does not train on."""
     original, feed = prepared.attached, prepared.feed
@@ -162,5 +169,5 @@ def _fine_tune(
     )
     tuned = fine_tune(original, probed.first_fold, last, feed, rest, targets[held:], options, folder)
     tuned.cut_for(prepared.probe)  # The probe has padding, which a sorted batch may lack, to check trimming on.
-    with Torch(team.device, options.precision).autocast():
+    with Torch(processes.device, options.precision).autocast():
         return tuned, collect(Subset(tuned, range(last + 1)), feed, training.take(range(held)), "Tracing")

@@ -5,21 +5,21 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.core.progress import log, track
 from haltwise.data.images import is_grey
 from haltwise.data.imagesets import ImageSet
 from haltwise.data.samples import Samples
 from haltwise.data.transforms import pad_crop_flip
 from haltwise.deploy.folder import work_folder
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.preprocessing import Pixels
+from haltwise.inference.progress import log, track
+from haltwise.models.networks import RECOGNISERS, Recogniser
+from haltwise.models.preprocessors import holds_pixels
 from haltwise.tasks.classify.classes import Classes, class_names
-from haltwise.tasks.classify.encoders import Pixels
-from haltwise.tasks.classify.networks import RECOGNISERS, Recogniser
 from haltwise.tasks.classify.options import Options
-from haltwise.tasks.classify.preprocessing import holds_pixels
 from haltwise.training.losses import cross_entropy
 from haltwise.training.methods import train_exits
-from haltwise.training.muon import brisk
+from haltwise.training.muon import muon_recipe
 from haltwise.training.objectives import DeepSupervision
 
 EPOCHS, RATE, BATCH = 10, 0.005, 64
@@ -42,7 +42,7 @@ def train_from_scratch(name: str, training: Samples, held: int, options: Options
     network = kind(list(map(str, classes.names)), len(encoder.mode), side)
     network.normalise.fit(next(images.batches(torch.clone))[0])
     steps = max(round((options.epochs or EPOCHS) * len(images) / BATCH), 1)
-    recipe = replace(brisk(steps, options.learning_rate or RATE), seed=options.seed, device=device)
+    recipe = replace(muon_recipe(steps, options.learning_rate or RATE), seed=options.seed, device=device)
     folder = work_folder(
         options.out, *training.keys(), images.labels.numpy().tobytes(), f"{name} {side} {steps} {recipe.lr}"
     )

@@ -6,12 +6,12 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError, suggest, warn
-from haltwise.core.progress import log
 from haltwise.data.samples import Samples
 from haltwise.data.tables import as_text
 from haltwise.deploy.evidence import Ledger
-from haltwise.stopping.certificate import Budget
+from haltwise.inference.errors import HaltwiseError, suggest, warn
+from haltwise.inference.progress import log
+from haltwise.selection.bounds import Budget
 
 MIN_TRAINING, MIN_CALIBRATION = 30, 15
 

@@ -7,19 +7,19 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from haltwise.backbone.attached import Attached
-from haltwise.backbone.calling import Inputs
-from haltwise.core.errors import HaltwiseError, warn
 from haltwise.deploy import folder as folders
 from haltwise.deploy.plan import Plan
-from haltwise.deploy.runtimes import choose_runtime
+from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.preprocessing import load_encoder
+from haltwise.models.attached import Attached
+from haltwise.models.feed import Feed
+from haltwise.models.inputs import Inputs
+from haltwise.models.networks import BUILT_IN, Recogniser
+from haltwise.models.sources import Source, open_model, reopen_model
+from haltwise.runtimes.base import choose_runtime
 from haltwise.tasks.classify.classes import Classes
 from haltwise.tasks.classify.classifier import Classifier
-from haltwise.tasks.classify.encoders import load_encoder
-from haltwise.tasks.classify.feed import Feed
-from haltwise.tasks.classify.networks import BUILT_IN, Recogniser
 from haltwise.tasks.classify.preparing import attach_classifier
-from haltwise.tasks.classify.sources import Source, open_model, reopen_model
 from haltwise.tasks.classify.tuning import trainable_copy
 
 PREPROCESSOR = "preprocessor"

@@ -5,28 +5,30 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.data.reading import read_samples
+from haltwise.core.processes import Processes
 from haltwise.data.samples import Need, Samples
+from haltwise.data.sources import read_samples
 from haltwise.data.splits import choose_split, validation_split
 from haltwise.deploy.evidence import unlearned
-from haltwise.deploy.runtimes import check_runtime
 from haltwise.deploy.task import Task
-from haltwise.stopping.certificate import ACCURACY_DROP, Budget
+from haltwise.inference.errors import HaltwiseError
+from haltwise.models.networks import RECOGNISERS
+from haltwise.models.sources import open_model
+from haltwise.runtimes.base import check_runtime
+from haltwise.selection.bounds import ACCURACY_DROP, Budget
 from haltwise.tasks.classify.classifier import Classifier
 from haltwise.tasks.classify.evaluation import evaluate_classifier
-from haltwise.tasks.classify.networks import RECOGNISERS
 from haltwise.tasks.classify.options import Options
 from haltwise.tasks.classify.predicting import predict_file
 from haltwise.tasks.classify.recipe import draft_classifier
-from haltwise.tasks.classify.sources import open_model
 from haltwise.tasks.classify.splitting import MIN_CALIBRATION, held_out
 from haltwise.tasks.classify.storage import restore
 from haltwise.tasks.classify.trial import HeldOut
-from haltwise.training.team import Team
 
 
-def fit(model: Any, data: Any, calibration: Any, test: Any, options: Options, team: Team) -> tuple[HeldOut, Any]:
+def fit(
+    model: Any, data: Any, calibration: Any, test: Any, options: Options, processes: Processes
+) -> tuple[HeldOut, Any]:
     def read(source: Any, labels: Need) -> Samples:
         return read_samples(source, labels=labels, text=options.text, label=options.label)
 
@@ -40,7 +42,7 @@ def fit(model: Any, data: Any, calibration: Any, test: Any, options: Options, te
     unseen = None if calibration is None else read(calibration, "ignored" if samples.labels is None else "required")
     held_back = None if test is None else read(choose_split(test, "test"), "optional")
     source = model if is_built_in else open_model(model)
-    trial = draft_classifier(source, samples, unseen, held_back, options, team)
+    trial = draft_classifier(source, samples, unseen, held_back, options, processes)
     if held_back is not None and options.no_labels and not trial.model.classes.recognise(held_back.labels or ()):
         held_back = replace(held_back, labels=None)
     return trial, held_back

@@ -6,15 +6,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from haltwise.backbone.attached import Attached
-from haltwise.backbone.calling import Inputs
-from haltwise.backbone.heads import Head
-from haltwise.core.errors import HaltwiseError
-from haltwise.core.progress import track
 from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.progress import track
+from haltwise.models.attached import Attached
+from haltwise.models.feed import Feed
+from haltwise.models.heads import Head
+from haltwise.models.inputs import Inputs
 from haltwise.tasks.classify.features import Features
-from haltwise.tasks.classify.feed import Feed
 
 BATCH = 32
 

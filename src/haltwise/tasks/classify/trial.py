@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from haltwise.core.staged import Subset
-from haltwise.data.images import open_image
 from haltwise.data.samples import Samples
-from haltwise.deploy.runtimes import Torch
 from haltwise.deploy.trial import Example, Findings, Outcome, Race, Trial
-from haltwise.stopping.certificate import ACCURACY_DROP, CHANGED
-from haltwise.stopping.shortlist import Rule
+from haltwise.inference.images import open_image
+from haltwise.inference.preprocessing import Pixels, Processed
+from haltwise.runtimes.base import Torch
+from haltwise.selection.bounds import ACCURACY_DROP, CHANGED
+from haltwise.stopping.rules import Rule
 from haltwise.tasks.classify.classes import UNKNOWN, harm
 from haltwise.tasks.classify.classifier import Classifier
-from haltwise.tasks.classify.encoders import Pixels, Processed
 from haltwise.tasks.classify.racing import set_up_race
 from haltwise.tasks.classify.tracing import collect, trace_against
 
@@ -52,7 +52,7 @@ class HeldOut(Trial):
             list(map(self._name, self._truth.tolist())),
         )
 
-    def race(self, batch_size: int) -> Race:
+    def benchmark(self, batch_size: int) -> Race:
         return set_up_race(self.model, self.samples, self.seconds, batch_size)
 
     def concerns(self, outcome: Outcome, tolerance: float) -> list[str]:

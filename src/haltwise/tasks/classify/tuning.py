@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import OneCycleLR
 
-from haltwise.backbone.attached import Attached
-from haltwise.backbone.calling import Inputs
 from haltwise.core.staged import Subset
 from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
-from haltwise.stopping.shortlist import Rule
+from haltwise.models.attached import Attached
+from haltwise.models.feed import Feed
+from haltwise.models.inputs import Inputs
+from haltwise.stopping.rules import Rule
 from haltwise.stopping.stoptime import cost_prior
-from haltwise.tasks.classify.feed import Feed
 from haltwise.tasks.classify.options import Options
 from haltwise.training import losses, objectives
 from haltwise.training.ladders import learn_to_stop

@@ -11,12 +11,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError
 from haltwise.data.photos import from_unit, to_unit
 from haltwise.data.splits import locate
 from haltwise.deploy.fitted import Fitted
-from haltwise.tasks.denoise.examples import as_pixels, is_one_channel, listed, without_alpha
-from haltwise.tasks.denoise.network import Network
+from haltwise.inference.errors import HaltwiseError
+from haltwise.tasks.denoise.networks import Network
+from haltwise.tasks.denoise.patches import as_pixels, is_one_channel, listed, without_alpha
 from haltwise.tasks.denoise.tiles import Denoised, Tiled
 
 

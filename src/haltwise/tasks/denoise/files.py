@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.core.progress import log, track
+from haltwise.core.processes import Processes
 from haltwise.data.photos import WRITERS, Photo, check_format, from_unit, to_unit
 from haltwise.data.splits import locate
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.progress import log, track
 from haltwise.tasks.denoise.denoiser import Denoiser
-from haltwise.tasks.denoise.examples import as_pixels, listed
+from haltwise.tasks.denoise.patches import as_pixels, listed
 from haltwise.tasks.denoise.tiles import Denoised
-from haltwise.training.team import Team
 
 #: From the first exit to the last: blue, teal, yellow, red.
 RAMP = torch.tensor([[40.0, 70, 220], [0, 190, 170], [250, 220, 40], [240, 40, 30]])
@@ -33,14 +33,14 @@ def predict_file(
     `failed`, and the others are done. Under `accelerate launch`, the processes share the images.
     """
     given, source = source, locate(source)
-    inputs, team = listed(source), Team.join(denoiser.device)
+    inputs, processes = listed(source), Processes.join(denoiser.device)
     out = out or _beside(given, source.is_dir())
     jobs = [
         (path, _target(source, path, out), depth_map and _target(source, path, depth_map, ".png")) for path in inputs
     ]
     _refuse_overwriting(inputs, [path for _, *targets in jobs for path in targets if path])
     done, failed = list[dict[str, Any]](), list[dict[str, str]]()
-    own = team.agree(jobs)[team.rank :: team.size]
+    own = processes.agree(jobs)[processes.rank :: processes.size]
     for path, target, picture in track(own, "Images") if len(own) > 1 else own:
         try:
             done.append(_denoise_file(denoiser, path, target, picture, full))
@@ -49,7 +49,7 @@ def predict_file(
                 raise
             log.warning("Skipped: %s", error)
             failed.append({"file": str(path), "error": str(error)})
-    done, failed = ([row for part in team.gather(rows) for row in part] for rows in (done, failed))
+    done, failed = ([row for part in processes.gather(rows) for row in part] for rows in (done, failed))
     tiles = sum((Counter(row.pop("exits")) for row in done), Counter[int]())
     exits = max(len(denoiser.plan.kept) - 1, *tiles, 0) + 1
     return {

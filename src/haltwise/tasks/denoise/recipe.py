@@ -8,28 +8,28 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError, warn
-from haltwise.core.progress import log
+from haltwise.core.processes import Processes
 from haltwise.core.trace import Trace
 from haltwise.deploy.folder import fingerprint, work_folder
 from haltwise.deploy.plan import Plan
-from haltwise.stopping.certificate import Budget
+from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.progress import log
+from haltwise.selection.bounds import Budget
+from haltwise.selection.search import best_truncation, rank
 from haltwise.stopping.learned import LearnedPolicy
-from haltwise.stopping.ranking import best_truncation, rank
-from haltwise.stopping.shortlist import Rule
+from haltwise.stopping.rules import Rule
 from haltwise.tasks.denoise.denoiser import Denoiser
-from haltwise.tasks.denoise.examples import Examples, Patches
-from haltwise.tasks.denoise.network import Network
+from haltwise.tasks.denoise.networks import Network
 from haltwise.tasks.denoise.noise import ANY_SIGMA, Noise, decibels
 from haltwise.tasks.denoise.options import Options, sigmas
+from haltwise.tasks.denoise.patches import Examples, Patches
 from haltwise.tasks.denoise.tiles import Tiled, Tiles
 from haltwise.tasks.denoise.tracing import Pair, Unrolled, tile_gaps
 from haltwise.tasks.denoise.training import PATCH, train_network
 from haltwise.tasks.denoise.trial import Draws, Photos
 from haltwise.training.ladders import learn_to_stop
-from haltwise.training.muon import brisk
+from haltwise.training.muon import muon_recipe
 from haltwise.training.objectives import DeepSupervision, Oracle, cost_prior
-from haltwise.training.team import Team
 
 MIN_PHOTOS, MAX_TUNING, MAX_CALIBRATION = 3, 200, 400
 #: The policy learns from one photo for each batch of training, up to this many. Its tiles are small, so that even a
@@ -42,16 +42,18 @@ TRAINING_PRICE, TRAINING_BETA = 4.0, 0.1
 
 
 def draft_denoiser(
-    start: Network, rate: float, data: Examples, unseen: Examples | None, options: Options, team: Team
+    start: Network, rate: float, data: Examples, unseen: Examples | None, options: Options, processes: Processes
 ) -> Photos:
     """Train a copy of `start`, by default at the learning rate `rate`."""
     budget, noise = options.budget(), Noise(sigmas(options.sigma) or ANY_SIGMA)
     training, tuning, held = set_aside(data, unseen, budget)
     log.info("%d photos to train on, %d to tune and %d to calibrate.", len(training), len(tuning), len(held))
-    runtime, start.spares_clean = Tiled(team.device, tile=options.tile), not training.noisy
-    network, exiting = _trained(start.to(team.device), rate, training, noise, options, team)
+    runtime, start.spares_clean = Tiled(processes.device, tile=options.tile), not training.noisy
+    network, exiting = _trained(start.to(processes.device), rate, training, noise, options, processes)
 
-    tuned_on = Draws(tuning, noise, team.device, (options.seed, "tuning"), max(len(tuning), min(options.batches, 40)))
+    tuned_on = Draws(
+        tuning, noise, processes.device, (options.seed, "tuning"), max(len(tuning), min(options.batches, 40))
+    )
     if _mean_error(start, runtime, tuned_on) < _mean_error(network, runtime, tuned_on):
         warn("Training did not improve on the weights that it started from, so those are kept. Try more --epochs.")
         network = exiting = start
@@ -60,17 +62,17 @@ def draft_denoiser(
     is_same = exiting is network and last == network.exits - 1
     trace = plain if is_same else tile_gaps(exiting, network, last, tuned_on, options.tile)
     count = min(options.batches, POLICY_PHOTOS)
-    drawn = Draws(training, noise, team.device, (options.seed, "policy"), count, 3 * POLICY_TILE)
+    drawn = Draws(training, noise, processes.device, (options.seed, "policy"), count, 3 * POLICY_TILE)
     lessons = tile_gaps(exiting, network, last, drawn, POLICY_TILE)
     families = stop_rules(lessons, options.tolerance, min(options.batches, 400), options.seed)
 
     first = next(iter(tuned_on))
     batch = next(Tiles(first[0], options.tile, network.colour).batches())
     blank = LearnedPolicy.for_trace(Unrolled(network, first, options.tile).trace).using("cumulative")
-    prices = team.agree(runtime.prices(network, [batch], len(batch.images), [blank]))
-    shortlist = rank(trace, prices, budget, len(held), families)
+    profile = processes.agree(runtime.profile(network, [batch], len(batch.images), [blank]))
+    shortlist = rank(trace, profile, budget, len(held), families)
     truncation = best_truncation(plain.against(plain, last), budget.tolerance)
-    plan = Plan.draft(options, budget, shortlist, truncation, prices.shares(last), [*training.keys(), *tuning.keys()])
+    plan = Plan.draft(options, budget, shortlist, truncation, profile.shares(last), [*training.keys(), *tuning.keys()])
     draft = Denoiser(original=network, exiting=exiting, plan=plan, runtime=runtime, sigmas=list(noise.sigmas))
     return Photos.to_calibrate(draft, held, noise)
 
@@ -84,12 +86,12 @@ def stop_rules(trace: Trace, tolerance: float, steps: int, seed: int) -> list[li
 
 
 def _trained(
-    start: Network, rate: float, training: Examples, noise: Noise, options: Options, team: Team
+    start: Network, rate: float, training: Examples, noise: Noise, options: Options, processes: Processes
 ) -> tuple[Network, Network]:
     """The reference, trained with deep supervision, and the network with the exits: it, or a copy after Stage I."""
     patches, network = Patches(training, noise, PATCH), copy.deepcopy(start)
-    recipe = brisk(options.batches, options.learning_rate or rate)
-    recipe = replace(recipe, seed=options.seed, device=team.device, precision="no")
+    recipe = muon_recipe(options.batches, options.learning_rate or rate)
+    recipe = replace(recipe, seed=options.seed, device=processes.device, precision="no")
     folder = work_folder(options.out, *training.identity(), fingerprint(start), f"{noise}{recipe.steps}{recipe.lr}")
     # Deeper exits count more: they are the ones at which a tile can stop within the tolerance.
     train_network(network, patches, recipe, folder, DeepSupervision([1.5 * cost for cost in network.costs[:-1]]))

@@ -7,8 +7,7 @@ import torch
 from haltwise.deploy import folder as folders
 from haltwise.deploy.plan import Plan
 from haltwise.tasks.denoise.denoiser import Denoiser
-from haltwise.tasks.denoise.dncnn import DnCNN
-from haltwise.tasks.denoise.network import Network, TwoScales
+from haltwise.tasks.denoise.networks import DnCNN, Network, TwoScales
 from haltwise.tasks.denoise.tiles import Tiled
 
 NETWORKS = {"dncnn": DnCNN, "denoiser": TwoScales}

@@ -6,32 +6,34 @@ from typing import Any
 
 import torch
 
-from haltwise.core.errors import HaltwiseError, warn
-from haltwise.core.progress import log, track
+from haltwise.core.processes import Processes
 from haltwise.data.splits import choose_split, validation_split
 from haltwise.deploy import folder as folders
 from haltwise.deploy.evaluation import evaluation, truncated_runner
 from haltwise.deploy.evidence import unlearned
 from haltwise.deploy.task import Task
-from haltwise.stopping.certificate import Budget
+from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.progress import log, track
+from haltwise.selection.bounds import Budget
 from haltwise.tasks.denoise import SHIPPED
 from haltwise.tasks.denoise.denoiser import Denoiser
-from haltwise.tasks.denoise.dncnn import DnCNN
-from haltwise.tasks.denoise.examples import Examples, read_examples
 from haltwise.tasks.denoise.files import predict_file
+from haltwise.tasks.denoise.networks import DnCNN
 from haltwise.tasks.denoise.noise import Noise, decibels, error
 from haltwise.tasks.denoise.options import Options, sigmas
+from haltwise.tasks.denoise.patches import Examples, read_examples
 from haltwise.tasks.denoise.recipe import draft_denoiser
 from haltwise.tasks.denoise.storage import restore
 from haltwise.tasks.denoise.training import FINE_TUNING, FROM_SCRATCH
 from haltwise.tasks.denoise.trial import Draws, Photos
-from haltwise.training.team import Team
 
 #: Larger photos are timed, and broken down in the report, by a part of this side.
 TRIED_SIDE = 1024
 
 
-def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, team: Team) -> tuple[Photos, Any]:
+def fit(
+    name: str, data: Any, calibration: Any, test: Any, options: Options, processes: Processes
+) -> tuple[Photos, Any]:
     examples = read_examples(choose_split(data, "train"))
     calibration = validation_split(data) if calibration is None else choose_split(calibration, "validation")
     unseen = None if calibration is None else read_examples(calibration)
@@ -43,9 +45,9 @@ def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, tea
     if held_back and (shared := len({*held_back.keys()} & {*examples.keys(), *(unseen.keys() if unseen else ())})):
         warn(f"{shared} of the {len(held_back)} test photos are also fitted on, so the test flatters the denoiser.")
     if name == "dncnn":
-        return draft_denoiser(DnCNN(), FROM_SCRATCH, examples, unseen, options, team), held_back
-    shipped = restore(folders.read(SHIPPED), team.device).original
-    return draft_denoiser(shipped, FINE_TUNING, examples, unseen, options, team), held_back
+        return draft_denoiser(DnCNN(), FROM_SCRATCH, examples, unseen, options, processes), held_back
+    shipped = restore(folders.read(SHIPPED), processes.device).original
+    return draft_denoiser(shipped, FINE_TUNING, examples, unseen, options, processes), held_back
 
 
 def calibration(

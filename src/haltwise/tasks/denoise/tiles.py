@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from haltwise.core.progress import track
-from haltwise.core.running import Policy, Result
+from haltwise.core.loop import Policy
 from haltwise.core.staged import Subset
-from haltwise.deploy.runtimes import Runner, Torch
-from haltwise.tasks.denoise.network import Network
+from haltwise.inference.decoding import Result
+from haltwise.inference.progress import track
+from haltwise.runtimes.base import Runner, Torch
+from haltwise.tasks.denoise.networks import Network
 from haltwise.tasks.denoise.noise import Noisy, greatest_change
 
 #: Neighbours share at least twice this many pixels, across which one fades into the other.

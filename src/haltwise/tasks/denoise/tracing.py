@@ -6,13 +6,12 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from haltwise.core.progress import track
 from haltwise.core.staged import Subset, unroll
 from haltwise.core.trace import Trace
 from haltwise.deploy.trial import Outcome
-from haltwise.stopping.rules import Fixed
-from haltwise.stopping.shortlist import Rule
-from haltwise.tasks.denoise.network import Network
+from haltwise.inference.progress import track
+from haltwise.stopping.rules import Fixed, Rule
+from haltwise.tasks.denoise.networks import Network
 from haltwise.tasks.denoise.noise import decibels, error
 from haltwise.tasks.denoise.tiles import Tiled, Tiles
 

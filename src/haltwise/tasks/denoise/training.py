@@ -4,8 +4,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from haltwise.tasks.denoise.examples import Batch, Patches
-from haltwise.tasks.denoise.network import Network
+from haltwise.tasks.denoise.networks import Network
+from haltwise.tasks.denoise.patches import Batch, Patches
 from haltwise.training.methods import train_exits
 from haltwise.training.objectives import DeepSupervision, Objective
 from haltwise.training.recipe import Recipe

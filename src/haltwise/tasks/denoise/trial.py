@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from haltwise.core.progress import track
-from haltwise.data.images import open_image
+from haltwise.core.seeding import generators_restored, reseed
 from haltwise.data.photos import from_unit
 from haltwise.deploy.trial import Example, Findings, Outcome, Race, Trial, binned
-from haltwise.stopping.shortlist import Rule
+from haltwise.inference.images import open_image
+from haltwise.inference.progress import track
+from haltwise.stopping.rules import Rule
 from haltwise.tasks.denoise.denoiser import Denoiser
-from haltwise.tasks.denoise.examples import Examples, grey, noised
 from haltwise.tasks.denoise.files import depth_picture
 from haltwise.tasks.denoise.noise import Noise, Noisy, psnr
+from haltwise.tasks.denoise.patches import Examples, grey, noised
 from haltwise.tasks.denoise.tracing import Pair, outcomes
-from haltwise.training.seeding import generators_restored, reseed
 
 #: A photo tunes and calibrates by a random square of at most this side, and is shown by one of that.
 CROP, SHOWN = 640, 128
@@ -83,7 +83,7 @@ class Photos(Trial):
             binned(torch.cat(levels)),
         )
 
-    def race(self, batch_size: int) -> Race:
+    def benchmark(self, batch_size: int) -> Race:
         """Only images of one shape share a batch."""
         by_shape, pixels = defaultdict[torch.Size, list[Tensor]](list), 0
         for image, _ in self.draws:

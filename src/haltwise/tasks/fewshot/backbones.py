@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.core.progress import track
 from haltwise.data.images import is_grey
-from haltwise.tasks.classify.encoders import Encoder, Pixels
-from haltwise.tasks.classify.sources import Source
-from haltwise.tasks.fewshot.classes import Classes
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.preprocessing import Encoder, Pixels
+from haltwise.inference.progress import track
+from haltwise.models.sources import Source
 from haltwise.tasks.fewshot.episodes import Pool
+from haltwise.tasks.fewshot.folders import ImagesByClass
 
 GREY_SIDE, COLOUR_SIDE = 28, 48
 
@@ -78,7 +78,7 @@ class Embedder:
             rows.append((batch if self.backbone is None else self.backbone(batch)).cpu())
         return torch.cat(rows)
 
-    def pool(self, classes: Classes, views: int = 1) -> Pool:
+    def pool(self, classes: ImagesByClass, views: int = 1) -> Pool:
         """`views` are for pixels only."""
         sizes = [len(images) for images in classes.values()]
         if self.backbone is not None:
@@ -87,7 +87,7 @@ class Embedder:
         return Pool(torch.cat(pixels), sizes, views)
 
 
-def pixels_for(classes: Classes, side: int | None) -> Pixels:
+def pixels_for(classes: ImagesByClass, side: int | None) -> Pixels:
     """Grey if the images are, and inverted, so that padding looks like paper."""
     grey = is_grey(images[0] for images in list(classes.values())[:50])
     side = side or (GREY_SIDE if grey else COLOUR_SIDE)

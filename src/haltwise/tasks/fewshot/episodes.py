@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.training.losses import UNLABELLED
+from haltwise.core.modules import UNLABELLED
+from haltwise.inference.errors import HaltwiseError
 
 
 class Episodes(NamedTuple):

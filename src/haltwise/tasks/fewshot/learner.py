@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.core.progress import log
-from haltwise.core.running import Result
-from haltwise.data.reading import stream_samples
 from haltwise.data.samples import Samples
+from haltwise.data.sources import stream_samples
 from haltwise.deploy.fitted import Fitted
+from haltwise.inference.decoding import Result
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.progress import log
 from haltwise.tasks.fewshot.adapter import Adapter
 from haltwise.tasks.fewshot.backbones import Embedder
-from haltwise.tasks.fewshot.classes import read_classes
 from haltwise.tasks.fewshot.episodes import Episodes, Shape
+from haltwise.tasks.fewshot.folders import read_classes
 from haltwise.tasks.fewshot.maml import Maml
 
 Network = Adapter | Maml

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from haltwise.core.errors import HaltwiseError
 from haltwise.core.staged import Staged, State
+from haltwise.inference.errors import HaltwiseError
 from haltwise.tasks.fewshot.episodes import Episodes
 
 BLOCKS = 4

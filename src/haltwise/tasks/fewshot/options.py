@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from haltwise.core.errors import HaltwiseError
 from haltwise.deploy.options import SharedOptions
-from haltwise.stopping.certificate import ACCURACY_DROP, Budget
-from haltwise.tasks.fewshot.classes import Classes
+from haltwise.inference.errors import HaltwiseError
+from haltwise.selection.bounds import ACCURACY_DROP, Budget
 from haltwise.tasks.fewshot.episodes import Shape
+from haltwise.tasks.fewshot.folders import ImagesByClass
 
 BATCHES_PER_EPOCH = 500
 USUAL = Shape(5, (1, 5), "class", queries=5)
@@ -54,7 +54,7 @@ class Options(SharedOptions):
 
 
 def shape_for(
-    parts: dict[str, Classes], ways: int | None, shots: int | Sequence[int] | None, vary: str | None, usual: Shape
+    parts: dict[str, ImagesByClass], ways: int | None, shots: int | Sequence[int] | None, vary: str | None, usual: Shape
 ) -> Shape:
     """Tasks that each of the `parts`, named by their role, can give. What is not asked for is `usual`, or smaller."""
     counts = [] if shots is None else np.ravel(shots).tolist()

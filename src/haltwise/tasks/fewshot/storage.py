@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from haltwise.core.errors import HaltwiseError
 from haltwise.deploy import folder as folders
 from haltwise.deploy.plan import Plan
-from haltwise.deploy.runtimes import Torch
-from haltwise.tasks.classify.encoders import load_encoder
-from haltwise.tasks.classify.sources import reopen_model
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.preprocessing import load_encoder
+from haltwise.models.sources import reopen_model
+from haltwise.runtimes.base import Torch
 from haltwise.tasks.classify.storage import PREPROCESSOR
 from haltwise.tasks.fewshot.adapter import Adapter
 from haltwise.tasks.fewshot.backbones import ConvNet, Embedder, Pretrained

@@ -7,29 +7,29 @@ from typing import Any
 
 import torch
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.core.progress import log
-from haltwise.data.reading import stream_samples
+from haltwise.core.processes import Processes
+from haltwise.core.seeding import generators_restored, reseed
+from haltwise.data.sources import stream_samples
 from haltwise.data.splits import choose_split, validation_split
 from haltwise.deploy.answers import Columns, answer_columns, write_answers
 from haltwise.deploy.evaluation import evaluation, truncated_runner
 from haltwise.deploy.task import Task
-from haltwise.stopping.certificate import Budget
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.progress import log
+from haltwise.selection.bounds import Budget
 from haltwise.tasks.fewshot.backbones import Pretrained
-from haltwise.tasks.fewshot.classes import Classes, keys_of, read_classes
 from haltwise.tasks.fewshot.episodes import Shape, interval, mistakes
+from haltwise.tasks.fewshot.folders import ImagesByClass, keys_of, read_classes
 from haltwise.tasks.fewshot.learner import WINDOW, Learner
 from haltwise.tasks.fewshot.options import USUAL, Options, shape_for
 from haltwise.tasks.fewshot.recipe import CALIBRATION, draft_learner, thinned
 from haltwise.tasks.fewshot.storage import restore
 from haltwise.tasks.fewshot.trial import Tasks
-from haltwise.training.seeding import generators_restored, reseed
-from haltwise.training.team import Team
 
 EVALUATED_TASKS = 600
 
 
-def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, team: Team) -> tuple[Tasks, Any]:
+def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, processes: Processes) -> tuple[Tasks, Any]:
     foreign: dict[str, Any] = {"--backbone": options.backbone}
     if name == "fewshot":
         foreign = {"--first-order": options.first_order, f"--train {options.train}": options.train != "joint"}
@@ -51,7 +51,7 @@ def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, tea
             )
     if held_back:
         shape_for({"to test on": held_back}, options.ways, options.shots, options.vary, USUAL)
-    return draft_learner(name, classes, unseen, options, team), held_back
+    return draft_learner(name, classes, unseen, options, processes), held_back
 
 
 def calibration(
@@ -126,7 +126,7 @@ def evaluate(
     return evaluation(trial, quality, torch.cat(exits), cut, batch_sizes), trial
 
 
-def _thinned(learner: Learner, classes: Classes, shape: Shape) -> Classes:
+def _thinned(learner: Learner, classes: ImagesByClass, shape: Shape) -> ImagesByClass:
     embedder = learner.embedder
     return thinned(classes, shape, isinstance(embedder.backbone, Pretrained), getattr(embedder.encoder, "height", None))
 

@@ -8,17 +8,17 @@ from itertools import islice
 import torch
 from torch.utils._pytree import tree_map
 
-from haltwise.core.progress import track
+from haltwise.core.seeding import generators_restored, reseed
 from haltwise.core.staged import take_rows
 from haltwise.core.trace import Trace
-from haltwise.data.images import open_image
 from haltwise.deploy.trial import Example, Findings, Outcome, Race, Trial, binned
-from haltwise.stopping.shortlist import Rule
-from haltwise.tasks.fewshot.classes import Classes, keys_of
+from haltwise.inference.images import open_image
+from haltwise.inference.progress import track
+from haltwise.stopping.rules import Rule
 from haltwise.tasks.fewshot.episodes import Batch, Pool, Shape, mistakes
+from haltwise.tasks.fewshot.folders import ImagesByClass, keys_of
 from haltwise.tasks.fewshot.learner import Learner, Network
 from haltwise.tasks.fewshot.maml import Maml
-from haltwise.training.seeding import generators_restored, reseed
 
 BATCH, TIMED_BATCHES, SHOWN_CLASSES = 16, 12, 5
 
@@ -37,13 +37,13 @@ def draws(
 @dataclass(eq=False, kw_only=True)
 class Tasks(Trial):
     model: Learner
-    classes: Classes
+    classes: ImagesByClass
     shape: Shape
     count: int
     seed: tuple[object, ...]
 
     @classmethod
-    def to_calibrate(cls, learner: Learner, classes: Classes, shape: Shape, count: int) -> "Tasks":
+    def to_calibrate(cls, learner: Learner, classes: ImagesByClass, shape: Shape, count: int) -> "Tasks":
         pool = f"{len(classes)} classes and {sum(map(len, classes.values())):,} images"
         caveats = [f"The tasks had {shape}, and were all drawn from one pool of {pool}."]
         if not isinstance(learner.original, Maml):
@@ -77,7 +77,7 @@ class Tasks(Trial):
             binned(torch.cat([(episodes.labels >= 0).sum(1) for episodes, _ in self.batches(self._places)])),
         )
 
-    def race(self, batch_size: int) -> Race:
+    def benchmark(self, batch_size: int) -> Race:
         batches = draws(self.pool, self.shape, TIMED_BATCHES * batch_size, self.model.device, "race", size=batch_size)
         return self.model.runner(full=True), [episodes for episodes, _ in batches]
 

@@ -10,11 +10,10 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from haltwise.core.staged import Staged
 from haltwise.core.trace import Trace
-from haltwise.stopping.shortlist import Rule
+from haltwise.stopping.rules import Rule
 from haltwise.tasks.sparse.lista import Lista
 from haltwise.tasks.sparse.options import Options
-from haltwise.tasks.sparse.problems import decibels, scored
-from haltwise.tasks.sparse.sensing import Sensing
+from haltwise.tasks.sparse.problems import Sensing, decibels, scored
 from haltwise.tasks.sparse.solver import Network
 from haltwise.tasks.sparse.vamp import Vamp
 from haltwise.training.ladders import learn_to_stop

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from haltwise.core.staged import Staged, State
-from haltwise.tasks.sparse.sensing import Sensing, log_power
+from haltwise.tasks.sparse.problems import Sensing, log_power
 
 KNOTS = 6
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
-from haltwise.core.errors import HaltwiseError
 from haltwise.deploy.options import SharedOptions, as_numbers
-from haltwise.stopping.certificate import DECIBEL_GAP, Budget
+from haltwise.inference.errors import HaltwiseError
+from haltwise.selection.bounds import DECIBEL_GAP, Budget
 
 #: Noise this many dB below the signal is lost in single precision.
 SILENT = 200.0

@@ -1,11 +1,73 @@
-"""The problem of Chen et al. (2020), noisy measurements for any matrix, and the measures of error."""
+"""The problem b = A x + noise: the matrix in the solvers' units, simulated measurements, and measures of error."""
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.linalg import vector_norm
+
+#: The mean square of a signal's entries in the solvers' units. It is that of the paper's signals.
+POWER = 0.1
+
+
+class Sensing(nn.Module):
+    """`matrix` (m, n) is `left` diag(`values`) `right` diag(`norms`): unit columns, and their thin SVD.
+
+    A solver sees y = `left`^T b / scale, and estimates u = `norms` x / scale, so that y = `values` (`right` u) + noise.
+    Each row has its own scale, which makes the answer to 1000 b exactly 1000 times the answer to b.
+    """
+
+    matrix: Tensor
+    left: Tensor
+    values: Tensor
+    right: Tensor
+    norms: Tensor
+
+    def __init__(self, **parts: Tensor) -> None:
+        super().__init__()
+        for name in ("matrix", "left", "values", "right", "norms"):
+            self.register_buffer(name, parts[name].float().contiguous())
+
+    @classmethod
+    def of(cls, matrix: Tensor) -> Self:
+        norms = vector_norm(matrix, dim=0, dtype=torch.float64)
+        if norms.max() < 1.0001 * norms.min():
+            norms = norms.mean(0, keepdim=True)  # One number broadcasts, and spares the solvers work on every entry.
+        left, values, right = torch.linalg.svd(matrix / norms, full_matrices=False)
+        return cls(matrix=matrix, left=left, values=values, right=right, norms=norms)
+
+    def project(self, b: Tensor) -> tuple[Tensor, Tensor]:
+        """y (rows, rank) and the scale (rows, 1), which is zero for measurements that are."""
+        y = b @ self.left
+        # Weighed so that neither one dominant direction of the matrix nor the noise in its weak ones sets the scale.
+        weights = (self.values.square() + self.values.square().mean() / 2).rsqrt()
+        weights = weights / (vector_norm(weights * self.values) * POWER**0.5)
+        scale = vector_norm(y * weights, dim=1, keepdim=True, dtype=torch.float64).to(y.dtype)
+        return divide(y, scale), scale
+
+    def signals(self, u: Tensor, scale: Tensor) -> Tensor:
+        return u * (scale / self.norms)
+
+    def ridge(self, b: Tensor, penalty: float) -> Tensor:
+        """The linear estimate, which knows nothing of sparsity."""
+        return (b @ self.left * self.values / (self.values.square() + penalty)) @ self.right / self.norms
+
+
+def with_doubles(device: torch.device) -> torch.device:
+    """`device`, or the CPU in place of one that lacks the double precision in which norms are taken."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def divide(values: Tensor, scale: Tensor) -> Tensor:
+    return values / torch.where(scale > 0, scale, 1)
+
+
+def log_power(values: Tensor) -> Tensor:
+    """The logarithm (rows, 1) of each row's mean square, finite also at zero."""
+    return (values.square().mean(1, keepdim=True) + 1e-12).log()
+
 
 #: Errors below -80 dB are rounding, and count as equal.
 EXACT = 1e-8

@@ -6,32 +6,31 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from haltwise.core.errors import HaltwiseError, warn
-from haltwise.core.progress import log
-from haltwise.core.running import run
+from haltwise.core.loop import run
+from haltwise.core.processes import Processes
 from haltwise.deploy.folder import work_folder
 from haltwise.deploy.plan import Plan
-from haltwise.deploy.runtimes import Torch
-from haltwise.stopping.certificate import Budget
+from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.progress import log
+from haltwise.runtimes.base import Torch
+from haltwise.selection.bounds import Budget
+from haltwise.selection.search import best_truncation, rank
 from haltwise.stopping.learned import LearnedPolicy
-from haltwise.stopping.ranking import best_truncation, rank
 from haltwise.stopping.rules import Fixed
-from haltwise.tasks.sparse.examples import Examples, keys_of
 from haltwise.tasks.sparse.learning import Pairs, gaps, record, stop_rules, train_solver, tune_by_oracle
 from haltwise.tasks.sparse.options import Options, noise_levels
-from haltwise.tasks.sparse.problems import nmse
-from haltwise.tasks.sparse.sensing import Sensing, with_doubles
+from haltwise.tasks.sparse.problems import Sensing, nmse, with_doubles
+from haltwise.tasks.sparse.signals import Examples, keys_of
 from haltwise.tasks.sparse.solver import Network, Solver, symptoms
 from haltwise.tasks.sparse.trial import Signals, batches_to_time
-from haltwise.training.team import Team
 
 MIN_TRAINING, MIN_CALIBRATION, MAX_HELD, POLICY_ROWS = 20, 10, 2000, 6000
 #: A solver copes if it reaches this NMSE, or beats the best linear estimate by `GAIN` dB.
 GOOD, GAIN = -10.0, 1.5
 
 
-def draft_solver(name: str, data: Examples, unseen: Examples | None, options: Options, team: Team) -> Signals:
-    budget, snr, device = options.budget(), noise_levels(options.snr), with_doubles(team.device)
+def draft_solver(name: str, data: Examples, unseen: Examples | None, options: Options, processes: Processes) -> Signals:
+    budget, snr, device = options.budget(), noise_levels(options.snr), with_doubles(processes.device)
     training, tuned_on, held = _set_aside(data, unseen, budget)
     log.info("%d signals to train on, %d to tune and %d to calibrate.", len(training), len(tuned_on), len(held))
     tuning = tuned_on.measured(snr, device)
@@ -50,11 +49,11 @@ def draft_solver(name: str, data: Examples, unseen: Examples | None, options: Op
 
     runtime, blank = Torch(device), LearnedPolicy.for_trace(record(network, draw(8))).using("cumulative")
     batches = batches_to_time(tuning[0], options.batch_size)
-    prices = team.agree(runtime.prices(network, batches, options.batch_size, [blank]))
-    shortlist = rank(traced(tuning), prices, budget, len(held), [rules])
+    profile = processes.agree(runtime.profile(network, batches, options.batch_size, [blank]))
+    shortlist = rank(traced(tuning), profile, budget, len(held), [rules])
     truncation = best_truncation(gaps(network, network, last, tuning), budget.tolerance)
     learned = [*keys_of(training.x), *keys_of(tuned_on.x)]
-    plan = Plan.draft(options, budget, shortlist, truncation, prices.shares(last), learned)
+    plan = Plan.draft(options, budget, shortlist, truncation, profile.shares(last), learned)
     b = torch.cat([tuning[0], draw(MAX_HELD)[0]])
     worst = symptoms(network.sensing.matrix, b, _answers(network, last, b)).nanquantile(0.999, dim=0).cpu()
     draft = Solver(original=network, exiting=exiting, plan=plan, runtime=runtime, snr=snr, worst=worst)

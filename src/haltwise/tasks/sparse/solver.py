@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from haltwise.core.errors import HaltwiseError, warn
-from haltwise.core.progress import track
-from haltwise.core.running import Result
 from haltwise.deploy.fitted import Fitted
-from haltwise.tasks.sparse.examples import read_measurements
+from haltwise.inference.decoding import Result
+from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.progress import track
 from haltwise.tasks.sparse.lista import Lista
 from haltwise.tasks.sparse.problems import EXACT, energy
+from haltwise.tasks.sparse.signals import read_measurements
 from haltwise.tasks.sparse.vamp import Vamp
 
 Network = Lista | Vamp

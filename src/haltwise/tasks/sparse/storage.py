@@ -7,12 +7,11 @@ from torch import Tensor
 
 from haltwise.deploy import folder as folders
 from haltwise.deploy.plan import Plan
-from haltwise.deploy.runtimes import Torch
+from haltwise.runtimes.base import Torch
 from haltwise.tasks.sparse.lista import Lista
-from haltwise.tasks.sparse.prior import Prior
-from haltwise.tasks.sparse.sensing import Sensing, with_doubles
+from haltwise.tasks.sparse.problems import Sensing, with_doubles
 from haltwise.tasks.sparse.solver import Network, Solver
-from haltwise.tasks.sparse.vamp import Vamp
+from haltwise.tasks.sparse.vamp import Prior, Vamp
 
 
 def save(solver: Solver, folder: Path) -> None:

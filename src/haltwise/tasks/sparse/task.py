@@ -9,27 +9,29 @@ import numpy as np
 import torch
 from scipy.io import savemat
 
-from haltwise.core.errors import HaltwiseError
-from haltwise.core.files import replacing
-from haltwise.core.progress import log
+from haltwise.core.processes import Processes
+from haltwise.core.seeding import generators_restored, reseed
 from haltwise.deploy.evaluation import evaluation, truncated_runner
 from haltwise.deploy.evidence import unlearned
 from haltwise.deploy.task import Task
-from haltwise.stopping.certificate import Budget
-from haltwise.tasks.sparse.examples import Examples, keys_of, read_examples, read_measurements
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.files import replacing
+from haltwise.inference.progress import log
+from haltwise.selection.bounds import Budget
 from haltwise.tasks.sparse.options import Options, noise_levels
 from haltwise.tasks.sparse.problems import nmse, scored
 from haltwise.tasks.sparse.recipe import MIN_CALIBRATION, draft_solver
+from haltwise.tasks.sparse.signals import Examples, keys_of, read_examples, read_measurements
 from haltwise.tasks.sparse.solver import Solver
 from haltwise.tasks.sparse.storage import restore
 from haltwise.tasks.sparse.trial import Signals
-from haltwise.training.seeding import generators_restored, reseed
-from haltwise.training.team import Team
 
 OUTPUTS = (".npy", ".npz", ".mat")
 
 
-def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, team: Team) -> tuple[Signals, Any]:
+def fit(
+    name: str, data: Any, calibration: Any, test: Any, options: Options, processes: Processes
+) -> tuple[Signals, Any]:
     examples = read_examples(data)
     unseen, held_back = (
         None if other is None else read_examples(other, examples.matrix) for other in (calibration, test)
@@ -38,7 +40,7 @@ def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, tea
     _refuse_idle_snr(options.snr, *given)
     for each in given:  # Refused now, if at all.
         each.take(torch.arange(1)).measured(noise_levels(options.snr))
-    return draft_solver(name, examples, unseen, options, team), held_back
+    return draft_solver(name, examples, unseen, options, processes), held_back
 
 
 def calibration(solver: Solver, data: Any, budget: Budget, *, snr: float | Sequence[float] | None = None) -> Signals:
@@ -57,7 +59,7 @@ def predict_file(
     if out and out.exists() and source.exists() and out.samefile(source):
         raise HaltwiseError(f"Expected a new file for the signals, but {out} is the input. Choose another name.")
     b, single = read_measurements(source, solver.matrix)
-    result, leads = solver.predict(b, full=full, batch_size=batch_size), Team.join(solver.device).leads
+    result, leads = solver.predict(b, full=full, batch_size=batch_size), Processes.join(solver.device).is_main
     x = result.output.numpy()
     arrays: dict[str, Any] = {
         "x": x[0] if single else x,

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from haltwise.deploy.trial import Example, Findings, Outcome, Race, Trial, binned
-from haltwise.stopping.shortlist import Rule
-from haltwise.tasks.sparse.examples import Examples, keys_of
+from haltwise.stopping.rules import Rule
 from haltwise.tasks.sparse.learning import Pairs, record
 from haltwise.tasks.sparse.problems import scored
+from haltwise.tasks.sparse.signals import Examples, keys_of
 from haltwise.tasks.sparse.solver import Solver
 
 #: About this many rows are timed, in at least and at most this many batches.
@@ -44,7 +44,7 @@ class Signals(Trial):
             binned(self.pairs[1].count_nonzero(1)),
         )
 
-    def race(self, batch_size: int) -> Race:
+    def benchmark(self, batch_size: int) -> Race:
         return self.model.runner(full=True), batches_to_time(self.pairs[0], batch_size)
 
     def example(self, unit: int, rule: Rule) -> Example:

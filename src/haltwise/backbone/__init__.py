@@ -1,1 +1,0 @@
-"""Exits for a model that was not written to have them."""

@@ -1,0 +1,1 @@
+"""What answering needs once a model is fitted. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""The user's model: loading it, feeding it, and giving it exits."""

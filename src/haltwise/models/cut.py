@@ -1,0 +1,178 @@
+"""Running a model as exported stages, which rows really leave; and the proof that this changes no answer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from haltwise.core.modules import evaluating
+from haltwise.core.staged import State, take_rows
+from haltwise.inference.errors import first_line
+from haltwise.models.blocks import Tap
+from haltwise.models.hooks import Hooked
+from haltwise.models.inputs import Inputs, Padding, device_of
+from haltwise.models.stages import Stage, export, size_bounds, split
+
+
+class CannotCut(Exception):
+    """The message completes the sentence "The model cannot be cut into stages, because ..."."""
+
+
+class CouplesRows(CannotCut):
+    """A row's answer depends on the rest of its batch."""
+
+
+class CutState(State):
+    """`rows` is (values, mask), and `shared` begins with the cut and the stage that made the values."""
+
+    def take(self, index: Tensor) -> State:
+        (values, mask), (cut, stage, *_) = self.rows, self.shared
+        # On a GPU, reading the length back would cost a second wait for the device.
+        if cut.trims and mask is not None and mask.is_cpu:
+            length = max(int(mask[index].any(0).cumsum(0).argmax()) + 1, cut.shortest)
+            if length < mask.shape[1]:
+                mask = mask[:, :length]
+                values = [_shorten(value, axes, length) for value, axes in zip(values, stage.length_axes, strict=True)]
+        values = [value.index_select(0, index) for value in values]
+        return CutState((values, None if mask is None else mask.index_select(0, index)), self.shared)
+
+
+class Cut:
+    """The stages of `model` for inputs like `example`, which has three rows. They share the model's weights.
+
+    With `trims`, padding that no remaining row needs is dropped too, if the model is seen to ignore it.
+    """
+
+    def __init__(
+        self, model: nn.Module, taps: Sequence[Tap], example: Inputs, padding: Padding | None, trims: bool
+    ) -> None:
+        self.taps = [replace(tap, batch_axis=0) for tap in taps]
+        self.ragged = _ragged_inputs(example, padding)
+        self.trims, self.shortest = False, 1
+
+        def mask(inputs: Inputs) -> Tensor | None:
+            return padding.mask(inputs) if padding else None
+
+        def eager(inputs: Inputs) -> list[Tensor]:
+            hooked = Hooked(model, taps)
+            with evaluating(model):
+                state = hooked.start(inputs, mask(inputs))
+                return [_masked(tap, *hooked.read(t, hooked.step(t, state))) for t, tap in enumerate(taps)]
+
+        expected, alone = eager(example), take_rows(example, torch.tensor([1], device=device_of(example)))
+        if not all(_agree(a[1:2], b) for a, b in zip(expected, eager(alone), strict=True)):
+            raise CouplesRows("a row's answer changes with the other rows of its batch")
+        try:
+            program = export(model, taps, example, self.ragged)
+            self.stages: list[Stage] = split(program)
+            self.steps: list[Callable[..., Any]] = [stage.graph.forward for stage in self.stages]
+            bounds = size_bounds(program)
+            self.signature = {n: (x.dtype, x.device, b) for (n, x), b in zip(example.items(), bounds, strict=True)}
+            self._check(example, mask, expected)
+        except CannotCut:
+            raise
+        except Exception as error:
+            raise CannotCut(f"torch.export cannot follow it ({first_line(error)})") from error
+        self._check_other_lengths(example, mask, eager)
+        self.trims = trims and self._may_trim(example, mask(example), expected)
+
+    def accepts(self, inputs: Inputs) -> bool:
+        if inputs.keys() != self.signature.keys():
+            return False
+        for name, (dtype, device, bounds) in self.signature.items():
+            value = inputs[name]
+            if value.dtype != dtype or value.device != device or value.ndim != len(bounds):
+                return False
+            for size, (low, high) in zip(value.shape, bounds, strict=True):
+                if not low <= size <= high:
+                    return False
+        return True
+
+    def compile(self, **options: Any) -> None:
+        self.steps = [torch.compile(stage.graph, **{"dynamic": True, **options}) for stage in self.stages]
+
+    def start(self, inputs: Inputs, mask: Tensor | None) -> State:
+        return State(([inputs[name] for name in self.signature], mask), (self, None))
+
+    def step(self, t: int, state: State) -> State:
+        (values, mask), stage = state.rows, self.stages[t]
+        return CutState((self.steps[t](*values), mask), (self, stage, *state.shared[2:]))
+
+    def read(self, t: int, state: State) -> tuple[Tensor, Tensor | None]:
+        values, mask = state.rows
+        return self.taps[t].arrange(values[0]), mask
+
+    def _check(self, inputs: Inputs, mask: Callable[[Inputs], Tensor | None], expected: list[Tensor]) -> None:
+        """Compare with the eager model: on one row, and with rows dropped and reordered at every cut."""
+        for first, later in (([1], [[0]]), ([0, 1, 2], [[2, 0], [1, 0, 1]])):
+            batch = take_rows(inputs, torch.tensor(first, device=device_of(inputs)))
+            self._compare(self.start(batch, mask(batch)), first, later, expected)
+
+    @torch.no_grad()
+    def _compare(self, state: State, rows: list[int], takes: list[list[int]], expected: list[Tensor]) -> None:
+        for t, tap in enumerate(self.taps):
+            state = self.step(t, state)
+            features = _masked(tap, *self.read(t, state))
+            if not _agree(expected[t][rows], features):
+                raise CannotCut(f"its exported graph and the model itself disagree at {tap.path or 'the output'!r}")
+            index = takes[t % len(takes)]
+            state, rows = state.take(torch.tensor(index, device=features.device)), [rows[i] for i in index]
+
+    def _check_other_lengths(
+        self, example: Inputs, mask: Callable[[Inputs], Tensor | None], eager: Callable[[Inputs], list[Tensor]]
+    ) -> None:
+        shorter = {name: value[:, :-1] if name in self.ragged else value for name, value in example.items()}
+        if self.ragged and self.accepts(shorter):
+            try:
+                self._compare(self.start(shorter, mask(shorter)), [0, 1, 2], [[0, 1, 2]], eager(shorter))
+            except (CannotCut, RuntimeError):  # The graph holds for some lengths only: trust the one it was seen at.
+                for name in self.ragged:
+                    self.signature[name][2][1] = (example[name].shape[1],) * 2
+
+    def _may_trim(self, example: Inputs, mask: Tensor | None, expected: list[Tensor]) -> bool:
+        if mask is None or not self.ragged or bool(mask[:, -1].all()):
+            return False
+        self.shortest = max(self.signature[name][2][1][0] for name in self.ragged)
+        self.trims, shortest_row = True, int(mask.sum(1).argmin())
+        try:
+            order = [shortest_row, 0, 1]
+            batch = take_rows(example, torch.tensor(order, device=mask.device))
+            self._compare(self.start(batch, mask[order]), order, [[0]], expected)
+        except (CannotCut, RuntimeError, IndexError):
+            return False
+        return True
+
+
+def _ragged_inputs(example: Inputs, padding: Padding | None) -> list[str]:
+    """The inputs whose second axis is a length that varies from batch to batch."""
+    if padding and padding.name in example:
+        length = example[padding.name].shape[1]
+        return [name for name, value in example.items() if value.ndim > 1 and value.shape[1] == length]
+    return [name for name, value in example.items() if value.ndim == 2 and not value.is_floating_point()]
+
+
+def _shorten(value: Tensor, axes: Sequence[int], length: int) -> Tensor:
+    for axis in axes:
+        value = value.narrow(axis, 0, length)
+    return value
+
+
+def _masked(tap: Tap, features: Tensor, mask: Tensor | None) -> Tensor:
+    """A copy of the features in which padding, where a model may leave anything, is zero."""
+    if tap.kind == "tokens" and mask is not None and features.shape[1] == mask.shape[1]:
+        return features.masked_fill(~mask[..., None], 0)
+    return features.clone()
+
+
+def _agree(expected: Tensor, actual: Tensor) -> bool:
+    if expected.ndim == actual.ndim == 3:  # Either may have lost trailing padding.
+        length = min(expected.shape[1], actual.shape[1])
+        expected, actual = expected[:, :length], actual[:, :length]
+    # GPUs use reduced precision inside float32 convolutions, and pick their kernels by batch size.
+    rounding = 1e-4 if expected.is_cpu and expected.element_size() >= 4 else 3e-2
+    if expected.shape != actual.shape:
+        return False
+    expected, actual = expected.float().nan_to_num(0, 0, 0), actual.float().nan_to_num(0, 0, 0)
+    return bool((expected - actual).norm() <= rounding * expected.norm() + 1e-6)

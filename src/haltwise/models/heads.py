@@ -1,0 +1,82 @@
+"""Companion heads, sized by the features they read."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from haltwise.core.modules import child, own_weights
+from haltwise.models.blocks import Tap
+
+#: Early maps hold their information in where things are, so they are pooled to a grid rather than to a point.
+MAX_GRID = 7
+MAX_POOLED = 3200
+POOLS: dict[int, Callable[..., Tensor]] = {1: F.adaptive_avg_pool1d, 2: F.adaptive_avg_pool2d, 3: F.adaptive_avg_pool3d}
+
+
+class Head(nn.Module):
+    """Pools features of any kind to (rows, width), and maps them to (rows, outputs) through `layers`."""
+
+    def __init__(self, tap: Tap, outputs: int, hidden: int = 0) -> None:
+        super().__init__()
+        self.kind = tap.kind
+        self.grid = _grid(tap.shape) if tap.kind == "map" else ()
+        self.width = pooled_width(tap)
+        self.hidden = nn.Linear(self.width, hidden) if hidden else None
+        self.classifier = nn.Linear(hidden or self.width, outputs)
+
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.score(self.pool(features, mask))
+
+    def pool(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Vectors as they are; maps averaged over a grid; sequences as their first token and their mean."""
+        weight, _ = own_weights(child(self, "classifier"))
+        if features.dtype != weight.dtype:
+            features = features.to(weight.dtype)
+        if self.kind == "map":
+            return POOLS[len(self.grid)](features, self.grid).flatten(1)
+        if self.kind == "vector":
+            return features
+        if mask is None or mask.shape[1] != features.shape[1]:
+            return torch.cat([features.select(1, 0), features.mean(1)], dim=1)
+        # Both as one weighted sum. The first token is the first real one, wherever the padding is.
+        real = mask.to(features.dtype)
+        seen = real.cumsum(1)
+        weights = torch.stack([real * (seen == 1), real / seen[:, -1:].clamp(min=1)], dim=1)
+        return torch.bmm(weights, features).flatten(1)
+
+    def score(self, pooled: Tensor) -> Tensor:
+        if (hidden := child(self, "hidden")) is not None:
+            pooled = F.linear(pooled, *own_weights(hidden)).relu()
+        return F.linear(pooled, *own_weights(child(self, "classifier")))
+
+
+class DenseHead(nn.Module):
+    """One answer per position: (rows, outputs, *space) for a map, and (rows, length, outputs) for a sequence."""
+
+    def __init__(self, tap: Tap, outputs: int) -> None:
+        super().__init__()
+        self.classifier: nn.Module
+        if tap.kind == "map":
+            convolution = {2: nn.Conv1d, 3: nn.Conv2d, 4: nn.Conv3d}[len(tap.shape)]
+            self.classifier = convolution(tap.shape[0], outputs, 3, padding=1)
+        else:
+            self.classifier = nn.Linear(tap.shape[-1], outputs)
+
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
+        output: Tensor = self.classifier(features)
+        return output
+
+
+def pooled_width(tap: Tap) -> int:
+    if tap.kind == "map":
+        return tap.shape[0] * math.prod(_grid(tap.shape))
+    return tap.shape[-1] * (2 if tap.kind == "tokens" else 1)
+
+
+def _grid(shape: tuple[int, ...]) -> tuple[int, ...]:
+    channels, *space = shape
+    grids = [tuple(min(side, size) for size in space) for side in range(MAX_GRID, 0, -1)]
+    return next((grid for grid in grids if channels * math.prod(grid) <= MAX_POOLED), grids[-1])

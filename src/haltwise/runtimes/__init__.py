@@ -1,0 +1,1 @@
+"""What executes a model with exits, and how long that takes."""

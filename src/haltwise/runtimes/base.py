@@ -1,0 +1,159 @@
+"""The runtimes that can serve a model with exits. Whichever does, the exits are the same."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from haltwise.core.loop import Policy, run
+from haltwise.core.modules import PRECISIONS
+from haltwise.core.staged import Staged, State, Subset
+from haltwise.inference.decoding import Result
+from haltwise.inference.errors import HaltwiseError, require, suggest
+from haltwise.models.attached import Attached
+from haltwise.models.inputs import Inputs
+from haltwise.runtimes.profile import LatencyProfile, measure_profile
+from haltwise.runtimes.timing import clock
+
+T = TypeVar("T")
+
+#: A pool shares the survivors of this many batches, or of fewer if their inputs are large.
+POOL_BATCHES, POOL_BYTES = 8, 2**26
+
+
+def pool_size(batch_size: int, row_bytes: int) -> int:
+    return batch_size * min(max(POOL_BYTES // (batch_size * row_bytes), 1), POOL_BATCHES)
+
+
+class Pooled(Subset):
+    """Takes a pool of several batches at once, and gives each stage at most `batch_size` of the rows still there.
+
+    Deep stages so run on full batches of survivors, where batch by batch they would get a row or two each time.
+    """
+
+    def __init__(self, subset: Subset, batch_size: int) -> None:
+        super().__init__(subset.model, subset.kept)
+        self.costs, self.batch_size = subset.costs, batch_size
+
+    def step(self, t: int, state: State) -> State:
+        leaves, nest = tree_flatten(state.rows)
+        rows = len(next(leaf for leaf in leaves if isinstance(leaf, Tensor)))
+        if rows <= self.batch_size:
+            return super().step(t, state)
+        parts, stepped = -(-rows // self.batch_size), []
+        for piece in zip(*(_split(leaf, parts) for leaf in leaves), strict=True):
+            stepped.append(super().step(t, state._replace(rows=tree_unflatten(piece, nest))))
+        pieces, nests = zip(*(tree_flatten(each.rows) for each in stepped), strict=True)
+        joined = [torch.cat(part) if isinstance(part[0], Tensor) else part[0] for part in zip(*pieces, strict=True)]
+        return stepped[0]._replace(rows=tree_unflatten(joined, nests[0]))
+
+
+def _split(leaf: Any, parts: int) -> Iterable[Any]:
+    return leaf.tensor_split(parts) if isinstance(leaf, Tensor) else [leaf] * parts
+
+
+def read_ahead(items: Iterable[T]) -> Iterator[T]:
+    """Yield `items`, while a thread fetches the next one."""
+    iterator, end = iter(items), object()
+    with ThreadPoolExecutor(1) as reader:
+        coming: Any = reader.submit(next, iterator, end)
+        while (item := coming.result()) is not end:
+            coming = reader.submit(next, iterator, end)
+            yield item
+
+
+Runner = Callable[[Any], Result]
+
+
+class Runtime(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> Runner:
+        """A function from a batch to its result. With `pooled`, a batch may be many times that size."""
+
+    def stage_share(self, model: Subset, policy: Policy, batches: Sequence[Inputs]) -> float:
+        """The share of the runner's time that goes to the model's own stages."""
+
+    def profile(
+        self, model: Attached, batches: Sequence[Inputs], batch_size: int, policies: Sequence[Policy]
+    ) -> LatencyProfile:
+        """What each stage, head and kind of policy costs."""
+
+
+def choose_runtime(name: str, example: Inputs, device: torch.device, precision: str) -> Runtime:
+    check_runtime(name, precision)
+    if name == "torch":
+        return Torch(device, precision)
+    from haltwise.runtimes.onnx.runtime import Onnx
+
+    return Onnx(example)
+
+
+def check_runtime(name: str, precision: str) -> None:
+    if name not in (names := ("torch", "onnx")):
+        raise HaltwiseError(f"Expected the runtime torch or onnx, but got {name!r}.{suggest(name, names)}")
+    if precision not in PRECISIONS:
+        raise HaltwiseError(f"Expected a precision among {list(PRECISIONS)}, but got {precision!r}.")
+    if name == "onnx":
+        if precision != "no":
+            raise HaltwiseError(f"ONNX Runtime runs in float32, but this model is for {precision}. Use torch.")
+        for package in ("onnx", "onnxscript", "onnxruntime"):
+            require(package, "ONNX", "onnx")
+
+
+@dataclass(frozen=True)
+class Torch:
+    device: torch.device
+    precision: str = "no"
+    name: str = "torch"
+    #: Whether a step takes a gradient, which inference mode forbids.
+    differentiates: bool = False
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, PRECISIONS[self.precision], enabled=self.precision != "no")
+
+    def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> Runner:
+        staged = Pooled(model, pooled) if pooled else model
+        if self.device.type != "cpu":  # The plan's own policy stays where its traces are.
+            policy = deepcopy(policy).to(self.device)
+
+        def plain(inputs: Inputs) -> Result:
+            with torch.inference_mode(not self.differentiates):
+                return run(staged, policy, inputs)
+
+        return plain if self.precision == "no" else self.autocast()(plain)
+
+    def stage_share(self, model: Subset, policy: Policy, batches: Sequence[Inputs]) -> float:
+        metered = _Metered(model, self.device)
+        runner, start = self.runner(metered, policy), clock(self.device)
+        for batch in batches:
+            runner(batch)
+        return metered.seconds / (clock(self.device) - start)
+
+    def profile(
+        self, model: Staged, batches: Sequence[Any], batch_size: int, policies: Sequence[Policy]
+    ) -> LatencyProfile:
+        with self.autocast():
+            return measure_profile(model, batches, batch_size, [each.to(self.device) for each in policies], self.device)
+
+
+class _Metered(Subset):
+    def __init__(self, subset: Subset, device: torch.device) -> None:
+        super().__init__(subset.model, subset.kept)
+        self.device, self.spent = device, list[float]()
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.spent)
+
+    def step(self, t: int, state: State) -> Any:
+        start = clock(self.device)
+        state = super().step(t, state)
+        self.spent.append(clock(self.device) - start)
+        return state

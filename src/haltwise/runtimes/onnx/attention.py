@@ -1,0 +1,119 @@
+"""Replacing attention with ONNX Runtime's own kernel, before export breaks it into steps that no optimiser knows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.operator_schemas import normalize_function
+
+from haltwise.runtimes.onnx.converting import CONTRIB
+
+aten = torch.ops.aten
+
+#: These keep the order of the elements.
+RESHAPES = {"reshape", "contiguous", "unflatten", "flatten", "_unsafe_view"}
+#: These cannot compare one position with another, so a mask made of them that hides just the padding of a short
+#: example does the same at any length. A sliding window would pass the example, and fails here.
+POSITION_BLIND = RESHAPES | {"__and__", "add", "arange", "clone", "expand", "index", "masked_fill", "masked_fill_"}
+POSITION_BLIND |= {"eq", "ge", "ne", "new_ones", "slice", "to", "unsqueeze", "zeros_like"}
+
+
+def fuse_attention(node: fx.Node, values: Mapping[fx.Node, Any], mask: fx.Node | None, source: fx.Node | None) -> None:
+    """Rewrite one `scaled_dot_product_attention`, if it sees every token or every real one.
+
+    `values` are the nodes' values on an example with padding. `mask` marks real tokens, going by the input `source`.
+    """
+    call = normalize_function(node.target, node.args, node.kwargs, normalize_to_only_use_kwargs=True)  # type: ignore[arg-type]
+    assert call is not None
+    parts, hidden = [call.kwargs[name] for name in ("query", "key", "value")], call.kwargs["attn_mask"]
+    shape = values[node].shape
+    if call.kwargs["is_causal"] or len(shape) != 4 or any(values[part].shape != shape for part in parts):
+        return
+    if hidden is not None and not _is_position_blind(hidden, source):
+        return
+    if hidden is None or _shows(values[hidden], torch.tensor(True)):
+        mask = None
+    else:
+        real = None if mask is None else values[mask].bool()
+        if real is None or real.shape != (shape[0], shape[2]) or not _shows(values[hidden], real[:, None, None]):
+            return
+
+    graph, heads, scale = node.graph, shape[1], call.kwargs["scale"] or shape[3] ** -0.5
+    with graph.inserting_before(node):
+        joined = [_before_split(part, values) or graph.call_function(_join_heads, (part,)) for part in parts]
+        fused = graph.call_function(_attend, (*joined, mask, heads, scale))
+        if after := _after_join(node, values):
+            after.replace_all_uses_with(fused)
+        node.replace_all_uses_with(graph.call_function(_split_heads, (fused, heads)))
+    graph.erase_node(node)  # It might draw random numbers, so it would not count as dead code.
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, heads: int, scale: float) -> Tensor:
+    inputs = [query, key, value] if mask is None else [query, key, value, None, mask]
+    attributes: dict[str, Any] = {"num_heads": heads, "scale": scale, "mask_filter_value": -1e30}
+    return torch.onnx.ops.symbolic(
+        f"{CONTRIB}::MultiHeadAttention", inputs, attributes, dtype=query.dtype, shape=query.shape, version=1
+    )
+
+
+def _join_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)
+
+
+def _split_heads(x: Tensor, heads: int) -> Tensor:
+    return torch.unflatten(x, 2, (heads, -1)).transpose(1, 2)
+
+
+def _before_split(node: fx.Node, values: Mapping[fx.Node, Any]) -> fx.Node | None:
+    """The node (rows, length, width) that `node` merely splits into heads."""
+    if _swaps_heads(node) and _name(split := node.all_input_nodes[0]) in RESHAPES:
+        whole = split.all_input_nodes[0]
+        if whole in values and values[whole].shape == _join_heads(values[node]).shape:
+            return whole
+    return None
+
+
+def _after_join(node: fx.Node, values: Mapping[fx.Node, Any]) -> fx.Node | None:
+    """The node (rows, length, width) that merely joins the heads of `node`, if nothing else uses them."""
+    output, swapped = values[node], False
+    while len(node.users) == 1:
+        node = next(iter(node.users))
+        if not swapped and _swaps_heads(node) and values[node].shape == output.transpose(1, 2).shape:
+            swapped = True
+        elif _name(node) not in RESHAPES or (not swapped and values[node].shape != output.shape):
+            break
+        elif swapped and values[node].shape == _join_heads(output).shape:
+            return node
+    return None
+
+
+def _swaps_heads(node: fx.Node) -> bool:
+    if node.target is aten.permute.default:
+        return node.args[1] == [0, 2, 1, 3]
+    return node.target is aten.transpose.int and node.args[1:] in ((1, 2), (2, 1))
+
+
+def _is_position_blind(mask: fx.Node, source: fx.Node | None) -> bool:
+    ahead, seen = [mask], {source}
+    while ahead:
+        node = ahead.pop()
+        # Sizes, and arithmetic on them, say nothing about any one token.
+        if node in seen or _name(node) == "sym_size" or getattr(node.target, "__module__", None) == "_operator":
+            continue
+        if _name(node) not in POSITION_BLIND or (_name(node) in ("add", "eq", "ge", "ne") and node.args[1] != 0):
+            return False
+        seen.add(node)
+        ahead += node.all_input_nodes
+    return True
+
+
+def _shows(mask: Tensor, visible: Tensor) -> bool:
+    """Whether a boolean or additive attention mask leaves just the `visible` keys, and those unchanged."""
+    if mask.dtype == torch.bool:
+        return bool((mask == visible).all())
+    return bool(torch.where(visible, mask == 0, mask <= -1e4).all())
+
+
+def _name(node: fx.Node) -> str:
+    return node.target.overloadpacket.__name__ if isinstance(node.target, torch._ops.OpOverload) else ""

@@ -1,0 +1,149 @@
+"""Int8 in which no row depends on another: every scale is fixed, or belongs to one token."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
+from torch import Tensor
+
+from haltwise.runtimes.onnx.converting import CONTRIB
+from haltwise.runtimes.onnx.int8_convolutions import quantise_convolutions
+from haltwise.runtimes.onnx.session import Session
+from haltwise.runtimes.onnx.writing import Writer, new_model
+
+#: Weights take seven bits. With eight, processors without VNNI overflow, and would not give the certified answers.
+WEIGHT_STEPS, INPUT_STEPS = 64, 127
+CENTRE = np.array(128, np.uint8)
+#: Smoothing treats a channel as at least this share of a typical one, since other data may wake a silent channel.
+QUIETEST = 0.1
+#: These give every token about the same size, so a fixed scale, which is cheaper, does as well as one per token.
+EVEN = ("LayerNormalization", "MultiHeadAttention")
+
+Batches = Sequence[Sequence[Tensor]]
+Floats = NDArray[np.float32]
+
+
+def quantise(model: ModelProto, batches: Batches) -> ModelProto:
+    """`model` with int8 linear layers and convolutions. `batches` are typical values of its inputs."""
+    # Convolutions come first, since the runtime's quantiser cannot infer shapes past the other operators.
+    return _quantise_linears(quantise_convolutions(model, batches), batches)
+
+
+@dataclass(frozen=True)
+class _Linear:
+    source: str
+    #: (inputs, outputs) and (outputs,).
+    weight: Floats
+    bias: Floats | None
+    #: The outputs of the nodes that it consists of. The last is its own.
+    steps: Sequence[str]
+
+
+@dataclass(frozen=True)
+class _Rounded:
+    """A value divided by `smoothing`, as bytes. `INPUT_STEPS` stand for 1, or for each token's `peak` if it has one."""
+
+    name: str
+    smoothing: Floats
+    peak: str | None
+
+
+def _quantise_linears(model: ModelProto, batches: Batches) -> ModelProto:
+    graph = model.graph
+    linears = {linear.steps[-1]: linear for linear in _find_linears(graph)}
+    if not linears:
+        return model
+    readers = defaultdict(list)
+    for linear in linears.values():
+        readers[linear.source].append(linear.weight)
+    peaks = _peaks(model, list(readers), batches)
+    even = {node.output[0] for node in graph.node if node.op_type in EVEN}
+    replaced = {step for linear in linears.values() for step in linear.steps}
+
+    result = new_model()
+    result.graph.CopyFrom(GraphProto(input=graph.input, output=graph.output, value_info=graph.value_info))
+    writer, rounded = Writer(result.graph, "int8"), dict[str, _Rounded]()
+    for node in graph.node:
+        if node.output[0] not in replaced:
+            result.graph.node.append(node)
+        elif layer := linears.get(node.output[0]):
+            if (name := layer.source) not in rounded:
+                rounded[name] = _round(writer, name, peaks[name], readers[name], per_token=name not in even)
+            _multiply(writer, rounded[name], layer)
+            result.graph.node[-1].output[0] = node.output[0]
+    unused = {name for node in graph.node if node.output[0] in replaced for name in node.input}
+    unused -= {name for node in result.graph.node for name in node.input}
+    result.graph.initializer.extend(tensor for tensor in graph.initializer if tensor.name not in unused)
+    return result
+
+
+def _find_linears(graph: GraphProto) -> Iterator[_Linear]:
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    users, outputs = defaultdict(list), {value.name for value in graph.output}
+    for node in graph.node:
+        for name in node.input:
+            users[name].append(node)
+    for node in graph.node:
+        if node.op_type not in ("Gemm", "MatMul") or not constants.keys() >= set(node.input[1:]):
+            continue
+        options = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+        weight, *biases = (numpy_helper.to_array(constants[name]) for name in node.input[1:])
+        scaled = options.get("alpha", 1) != 1 or options.get("beta", 1) != 1
+        if weight.ndim != 2 or weight.dtype != np.float32 or options.get("transA") or scaled:
+            continue
+        weight, steps = weight.T if options.get("transB") else weight, [node.output[0]]
+        if any(bias.shape != weight.shape[1:] for bias in biases):
+            continue
+        match users[node.output[0]]:
+            case [add] if add.op_type == "Add" and not biases and node.output[0] not in outputs:
+                if add.input[1] in constants and tuple(constants[add.input[1]].dims) == weight.shape[1:]:
+                    biases, steps = [numpy_helper.to_array(constants[add.input[1]])], [*steps, add.output[0]]
+        yield _Linear(node.input[0], weight, biases[0] if biases else None, steps)
+
+
+def _peaks(model: ModelProto, names: Sequence[str], batches: Batches) -> dict[str, Floats]:
+    """The largest magnitude in each channel of the values `names`."""
+    probe = ModelProto()
+    probe.CopyFrom(model)
+    writer = Writer(probe.graph, "peaks")
+    del probe.graph.output[:]
+    magnitudes = [writer.op("Flatten", writer.op("Abs", name), axis=-1) for name in names]
+    peaks = [writer.op("ReduceMax", value, np.array([0]), keepdims=0) for value in magnitudes]
+    probe.graph.output.extend(ValueInfoProto(name=name) for name in peaks)
+    session = Session(probe)
+    seen = zip(*(session.positional(batch) for batch in batches), strict=True)
+    return {name: np.nan_to_num(np.stack(values), posinf=0).max(0) for name, values in zip(names, seen, strict=True)}
+
+
+def _smoothing(peaks: Floats, matrices: Sequence[Floats]) -> Floats:
+    """Divisors that move half of each channel's size into the weights, as in SmoothQuant (Xiao et al., 2023)."""
+    largest = np.max([np.abs(matrix).max(1) for matrix in matrices], axis=0)
+    inputs, weights = (np.maximum(sizes, QUIETEST * np.median(sizes) + 1e-6) for sizes in (peaks, largest))
+    divisors: Floats = np.sqrt(inputs / weights).astype(np.float32)
+    return divisors
+
+
+def _round(writer: Writer, value: str, peaks: Floats, matrices: Sequence[Floats], per_token: bool) -> _Rounded:
+    smoothing = _smoothing(peaks, matrices)
+    smoothing *= (peaks / smoothing).max() or 1
+    value, peak = writer.op("Mul", value, 1 / smoothing), None
+    if per_token:
+        peak = writer.op("ReduceMax", writer.op("Abs", value), np.array([-1]))
+        value = writer.op("Div", value, peak)
+    return _Rounded(writer.op("QuantizeLinear", value, np.array(1 / INPUT_STEPS, np.float32), CENTRE), smoothing, peak)
+
+
+def _multiply(writer: Writer, inputs: _Rounded, linear: _Linear) -> None:
+    weight = linear.weight * inputs.smoothing[:, None]
+    scale = np.maximum(np.abs(weight).max(0), 1e-20) / WEIGHT_STEPS
+    steps = np.round(weight / scale).astype(np.int8)
+    operands = [inputs.name, steps, inputs.peak or np.array(1, np.float32), scale / INPUT_STEPS, CENTRE]
+    if linear.bias is not None and inputs.peak is None:
+        writer.op("MatMulIntegerToFloat", *operands, "", linear.bias, domain=CONTRIB)
+        return
+    product = writer.op("MatMulIntegerToFloat", *operands, domain=CONTRIB)
+    if linear.bias is not None:  # The kernel would scale its own bias by each token's peak.
+        writer.op("Add", product, linear.bias)

@@ -1,0 +1,88 @@
+"""Timing each part of a run, so that stop rules can be ranked by the clock without running each of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from haltwise.core.loop import Policy
+from haltwise.core.staged import Staged
+from haltwise.runtimes.timing import clock
+from haltwise.stopping.cost_aware import CostAware
+
+MIN_PASSES, MAX_PASSES, SECONDS_PER_SIZE = 4, 60, 1.0
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class LatencyProfile:
+    """Measured seconds for each part of a run, at each of the rising numbers of `rows`. The last is the batch size."""
+
+    rows: Sequence[int]
+    #: (exits, len(rows)) each. `leaving` is the cost of dropping rows from the state.
+    stages: Floats
+    heads: Floats
+    leaving: Floats
+    #: (len(rows),) for each kind of policy. Any other kind is priced like `CostAware`.
+    policies: Mapping[type[Policy], Floats]
+
+    def fixed(self, exit: int) -> float:
+        return float(self.stages[: exit + 1, -1].sum() + self.heads[exit, -1])
+
+    def shares(self, reference: int) -> list[float]:
+        """The time to reach each exit, as a share of the `reference` exit's, and at most all of it."""
+        return [min(self.fixed(exit) / self.fixed(reference), 1.0) for exit in range(len(self.stages))]
+
+    def seconds(self, kept: Sequence[int], policy: type[Policy], reaching: Floats) -> Floats:
+        """The mean time of a batch, when the shares `reaching` (..., len(kept)) of its rows get to the kept exits."""
+        batch, total = self.rows[-1], np.zeros(reaching.shape[:-1])
+        for k, exit in enumerate(kept):
+            curve = self.stages[kept[k - 1] + 1 if k else 0 : exit + 1].sum(0) + self.heads[exit]
+            if exit != kept[-1]:
+                curve = curve + self.policies[policy if policy in self.policies else CostAware] + self.leaving[exit]
+            # A stage that one row reaches costs far more than that row's share, and one that none reaches nothing.
+            runs = 1 - (1 - reaching[..., k]) ** batch
+            total += runs * np.interp(batch * reaching[..., k] / np.maximum(runs, 1e-12), self.rows, curve)
+        return total
+
+
+@torch.no_grad()
+def measure_profile(
+    model: Staged, batches: Sequence[Any], batch_size: int, policies: Sequence[Policy], device: torch.device
+) -> LatencyProfile:
+    """LatencyProfile for batches like `batches`. `policies` holds one of each kind, able to decide at every exit."""
+    sizes = sorted({1, max(1, batch_size // 8), batch_size})
+    tables = []
+    for rows in sizes:
+        passes, start = list[Any](), clock(device)
+        while len(passes) < MIN_PASSES or (len(passes) < MAX_PASSES and clock(device) - start < SECONDS_PER_SIZE):
+            passes.append(_time_pass(model, batches[len(passes) % len(batches)], rows, policies, device))
+        tables.append(np.median(passes[1:], axis=0))
+    stages, heads, leaving, *deciding = np.stack(tables, axis=-1)
+    by_kind = {type(policy): np.median(table[:-1], axis=0) for policy, table in zip(policies, deciding, strict=True)}
+    return LatencyProfile(sizes, stages, heads, leaving * (batch_size > 1), by_kind)
+
+
+def _time_pass(model: Staged, inputs: Any, rows: int, policies: Sequence[Policy], device: torch.device) -> Any:
+    """Seconds (3 + policies, exits) for the stage, the head, dropping rows, and each policy, on `rows` survivors."""
+    marks, memories = [clock(device)], [None] * len(policies)
+    state = model.start(inputs)
+    for t in range(model.exits):
+        state = model.step(t, state)
+        marks.append(clock(device))
+        output = model.read(t, state)
+        marks.append(clock(device))
+        # Every row reaches the first exit. From there on, only `rows` of them.
+        survivors = state.take(torch.arange(min(rows, len(output)), device=device))
+        marks.append(clock(device))
+        for index, policy in enumerate(policies):
+            if t < model.exits - 1:
+                going, memories[index] = policy.goes_on(t, model.observe(t, state, output)[:rows], memories[index])
+                going.nonzero()
+            marks.append(clock(device))
+        state = survivors
+    return np.diff(marks).reshape(model.exits, -1).T

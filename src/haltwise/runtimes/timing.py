@@ -1,0 +1,72 @@
+"""Measuring by the clock, fairly."""
+
+import os
+import platform
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from haltwise.inference.progress import track
+
+Name = TypeVar("Name")
+
+#: Contenders take turns of about this many seconds: long enough for warm caches, short enough to share any drift.
+TURN_SECONDS = 0.4
+
+
+def hardware(device: torch.device | str = "cpu") -> str:
+    """The conditions to print beside a timing."""
+    if torch.device(device).type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
+    threads = torch.get_num_threads()
+    cores = f"{os.cpu_count()} cores, {threads} thread{'s' * (threads > 1)}"
+    processor = name or platform.processor() or platform.machine()
+    return f"{processor} ({torch.backends.cpu.get_cpu_capability()}), {cores}, torch {torch.__version__}"
+
+
+def clock(device: torch.device) -> float:
+    """Seconds, read once the device has finished its work."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def latencies(seconds: Sequence[float], reference: Sequence[float]) -> dict[str, Any]:
+    """The figures of a contender in a `race`, given its and the reference's seconds on each batch."""
+    own, full = 1000 * np.array(seconds), 1000 * np.array(reference)
+    figures = {"speedup": float(full.sum() / own.sum())}
+    for prefix, times in (("", own), ("reference_", full)):
+        p50, p95 = np.percentile(times, [50, 95]).tolist()
+        figures |= {f"{prefix}mean_ms": float(times.mean()), f"{prefix}p50_ms": p50, f"{prefix}p95_ms": p95}
+    return figures
+
+
+def benchmark(
+    contenders: Mapping[Name, Callable[[Any], object]], batches: Sequence[Any], device: torch.device
+) -> dict[Name, list[float]]:
+    """Each contender's seconds on each batch, warmed up and interleaved."""
+
+    def seconds(contender: Callable[[Any], object], batch: Any) -> float:
+        start = clock(device)
+        contender(batch)
+        return clock(device) - start
+
+    def warm_up(contender: Callable[[Any], object]) -> float:
+        first = seconds(contender, batches[0])
+        return first if first > TURN_SECONDS else min(first, seconds(contender, batches[-1]))
+
+    turn = max(1, int(TURN_SECONDS / max(map(warm_up, contenders.values()))))
+    times: dict[Name, list[float]] = {name: [] for name in contenders}
+    order = list(contenders)
+    for start in track(range(0, len(batches), turn), "Timing"):
+        for name in order:
+            times[name] += [seconds(contenders[name], batch) for batch in batches[start : start + turn]]
+        order.append(order.pop(0))  # Nobody always runs in the same rival's wake.
+    return times

@@ -1,0 +1,89 @@
+"""Images by class, from folders, archives or Python objects."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+from PIL import Image
+
+from haltwise.data.archives import is_hidden
+from haltwise.data.images import check_images, list_images
+from haltwise.data.pickles import read_plain_pickle
+from haltwise.data.roles import ROLES
+from haltwise.data.samples import Samples
+from haltwise.data.sources import read_samples
+from haltwise.data.splits import locate
+from haltwise.inference.errors import HaltwiseError
+
+#: Each class's name and its images, as anything that `open_image` takes.
+ImagesByClass = dict[Any, list[Any]]
+
+
+def read_classes(source: Any) -> ImagesByClass:
+    """At least two classes, none of them empty. In a folder or an archive, a class is a folder that holds images."""
+    where = source if isinstance(source, str | os.PathLike) else "the data"
+    if isinstance(source, Mapping):
+        one = (str, os.PathLike, Image.Image)
+        classes = {name: [images] if isinstance(images, one) else list(images) for name, images in source.items()}
+    elif isinstance(source, str | os.PathLike) and (source := locate(source)).is_dir():
+        classes = _from_folder(Path(source))
+    elif isinstance(source, Path) and source.suffix == ".pkl":
+        classes = mini_imagenet(source.read_bytes(), source)
+    else:
+        samples, classes = read_samples(source, labels="required"), defaultdict(list)
+        if samples.kind == "text":
+            raise HaltwiseError(f"Expected images in {where}, but got texts. Few-shot learners take images only.")
+        for image, label in zip(samples.items, samples.labels or (), strict=True):
+            classes[label].append(image)
+    if empty := [str(name) for name, images in classes.items() if not images]:
+        raise HaltwiseError(
+            f"Expected at least 1 image of every class in {where}, but {', '.join(empty[:10])} "
+            f"{'has' if len(empty) == 1 else 'have'} 0. Add an image, or remove the folder."
+        )
+    if len(classes) < 2:
+        found = "".join(f": {name}, with {len(images)} images" for name, images in classes.items())
+        raise HaltwiseError(f"Expected at least 2 classes in {where}, but got {len(classes)}{found}. Add a class.")
+    return dict(classes)
+
+
+def keys_of(classes: ImagesByClass) -> list[bytes]:
+    images = [Path(image) if isinstance(image, str) else image for members in classes.values() for image in members]
+    return Samples("image", images).keys()
+
+
+def _from_folder(folder: Path) -> ImagesByClass:
+    paths, _ = list_images(folder, by_class=False)
+    check_images(paths)
+    folders = (path.relative_to(folder) for path in folder.rglob("*") if path.is_dir())
+    return _by_folder({path.relative_to(folder): path for path in paths}, folders, folder)
+
+
+def _by_folder(images: Mapping[Any, Any], folders: Iterable[PurePath], source: Path) -> ImagesByClass:
+    """A class is the outermost folder that holds images, with all below it. Names count from the `source`."""
+    holders = {name.parent for name in images}
+    if loose := [name for name in images if len(name.parts) == 1]:
+        raise HaltwiseError(
+            f"Expected a subfolder for each class in {source}, but {len(loose)} images lie outside any, such as "
+            f"{loose[0]}. Move them into their classes' folders."
+        )
+    if len(splits := sorted({name.parts[0] for name in holders if len(name.parts) > 1} & ROLES.keys())) > 1:
+        raise HaltwiseError(f"Expected classes in {source}, but {', '.join(splits)} are splits. Pass one of them.")
+    found: ImagesByClass = defaultdict(list)
+    for name, image in images.items():
+        found[next(above for above in reversed(name.parents) if above in holders).as_posix()].append(image)
+    filled = {above for name in images for above in name.parents}
+    empty = (
+        name for name in folders if name not in filled and not is_hidden(name) and holders.isdisjoint(name.parents)
+    )
+    return found | {name.as_posix(): [] for name in empty}
+
+
+def mini_imagenet(content: bytes, name: object) -> ImagesByClass:
+    """One of the three files in the archive of Ren et al."""
+    cache = read_plain_pickle(content, name)
+    try:
+        return {label: [cache["image_data"][row] for row in rows] for label, rows in cache["class_dict"].items()}
+    except (KeyError, IndexError, TypeError, AttributeError) as error:
+        raise HaltwiseError(f"Expected mini-ImageNet's image_data and class_dict in {name}. Fetch it again.") from error

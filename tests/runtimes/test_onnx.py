@@ -1,0 +1,267 @@
+import json
+from functools import cache
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from torch import nn
+
+import haltwise as hw
+from haltwise.core.loop import run
+from haltwise.core.staged import Subset, take_rows
+from haltwise.core.trace import Trace
+from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
+from haltwise.models.inputs import name_inputs
+from haltwise.runtimes.onnx.graph import Graph
+from haltwise.runtimes.onnx.profile import onnx_profile
+from haltwise.runtimes.onnx.replaying import replaying, survivors
+from haltwise.runtimes.onnx.session import Session, stage_share
+from haltwise.stopping.cost_aware import CostAware
+from haltwise.stopping.learned import LearnedPolicy
+from haltwise.stopping.rules import Confidence, Entropy, Fixed, Patience, normalised_entropy, top_probability
+
+
+def subset(model, inputs, kept=None, outputs=None):
+    attached = hw.attach(model, inputs, outputs, hidden=8).eval()
+    return Subset(attached, kept or sorted({0, 1, attached.exits - 1})), name_inputs(inputs, attached.names)
+
+
+@cache
+def prepared(name):
+    return subset(*zoo.build(name), outputs=zoo.CLASSES if "headless" in name else None)
+
+
+@cache
+def converted(name, int8=False):
+    model, inputs = prepared(name)
+    graph = Graph(model, inputs, [inputs] if int8 else None)
+    return graph, graph.adaptive(splitting(name))
+
+
+def splitting(name):
+    """A policy that stops some of the example's rows at each exit."""
+    return Confidence([between(top_probability(logits), -3) for logits in trace(*prepared(name)).features])
+
+
+def between(scores, rank):
+    """A threshold that rounding cannot cross."""
+    return float(scores.sort().values[rank - 1 : rank + 1].mean())
+
+
+def trace(model, inputs):
+    return Trace.record(model, [(inputs, None)], lambda output, _: output[:, 0])
+
+
+def nodes(graph):
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from nodes(attribute.g)
+
+
+def count(file, kind):
+    return sum(node.op_type == kind for node in nodes(file.graph))
+
+
+def assert_same(file, model, policy, inputs):
+    (output, exits), expected = Session(file)(inputs), run(model, policy, inputs)
+    assert exits.tolist() == expected.exit.tolist()
+    torch.testing.assert_close(output, expected.output, atol=1e-4, rtol=1e-4)
+    return exits
+
+
+def profile(file, inputs, folder):
+    """The name, operator and first output's shape of each node that ran."""
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
+    session = onnxruntime.InferenceSession(file.SerializeToString(), options)
+    session.run(None, {name: value.numpy() for name, value in inputs.items()})
+    events = json.loads((folder / session.end_profiling()).read_text())
+    ran = [(event["name"], event["args"]) for event in events if event["cat"] == "Node"]
+    return [(name, args["op_name"], *args["output_type_shape"][0].values()) for name, args in ran]
+
+
+@pytest.mark.parametrize("name", ["bert", "dinov2-headless", "cnn", "skips", "folded"])
+def test_the_file_equals_torch_at_any_batch_size(name):
+    (model, inputs), (_, file) = prepared(name), converted(name)
+    assert len(assert_same(file, model, splitting(name), inputs).unique()) > 1
+    for rows in ([0], [3], [6, 1], [*range(7)] * 3):
+        assert_same(file, model, splitting(name), take_rows(inputs, torch.tensor(rows)))
+
+
+def test_a_stock_session_runs_the_saved_file(tmp_path):
+    (model, inputs), (_, file) = prepared("bert"), converted("bert")
+    onnx.checker.check_model(file, full_check=True)
+    onnx.save(file, tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert [(value.name, value.shape) for value in session.get_inputs()] == [(n, ["batch", "length"]) for n in inputs]
+    _, exits = session.run(["output", "exit"], {name: value.numpy() for name, value in inputs.items()})
+    assert exits.dtype == "int64"
+    assert exits.tolist() == run(model, splitting("bert"), inputs).exit.tolist()
+    assert b"site-packages" not in file.SerializeToString()
+
+
+@pytest.mark.parametrize("padding", [(0, -8), (0, -5), (0, 6), (4, 0)])
+def test_other_lengths_and_padding_on_either_side(padding):
+    (model, inputs), (_, file) = prepared("bert"), converted("bert")
+    assert_same(file, model, splitting("bert"), {name: F.pad(value, padding) for name, value in inputs.items()})
+
+
+@pytest.mark.parametrize("name", ["bert", "dinov2-headless"])
+def test_attention_is_fused_in_every_branch(name):
+    assert count(converted(name)[1], "MultiHeadAttention") == 3
+
+
+class Window(nn.Module):
+    """Attention to near tokens, which on a short example looks like attention to all."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.mix, self.out = nn.Embedding(zoo.VOCABULARY, 8), nn.Linear(8, 8), nn.Linear(8, 3)
+
+    def forward(self, input_ids, attention_mask):
+        x = self.mix(self.embed(input_ids)).unflatten(2, (2, 4)).transpose(1, 2)
+        places = torch.arange(input_ids.shape[1])
+        visible = attention_mask.bool()[:, None, None] & ((places[:, None] - places).abs() < 10)
+        return self.out(F.scaled_dot_product_attention(x, x, x, visible)[:, :, 0].flatten(1))
+
+
+def test_a_sliding_window_is_not_taken_for_padding():
+    attached = hw.attach(Window().eval(), zoo.tokens()).eval()
+    model = Subset(attached, [attached.exits - 1])
+    file = Graph(model, zoo.tokens()).adaptive(Fixed())
+    assert count(file, "If") == 0
+    assert_same(file, model, Fixed(), {name: value.repeat(1, 3) for name, value in zoo.tokens().items()})
+
+
+def cost_aware(seen):
+    chances = CostAware(1, [1, 1]).break_even(seen).detach()
+    return CostAware(1, [between(chance, 50) for chance in chances.T])
+
+
+def learned(seen):
+    torch.manual_seed(0)
+    policy = LearnedPolicy.for_trace(seen, width=8)
+    return policy.using("threshold", between(policy.logit(0, seen.features[0]).detach().sigmoid(), 50))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda seen: Entropy([between(normalised_entropy(logits), 30) for logits in seen.features]),
+        lambda seen: Patience(2),
+        cost_aware,
+        learned,
+    ],
+    ids=["entropy", "patience", "cost-aware", "learned"],
+)
+def test_each_policy_stops_as_in_torch(make):
+    model, _ = prepared("folded")
+    inputs = {"x": 5 * torch.randn(100, 8, generator=torch.Generator().manual_seed(0))}
+    policy = make(trace(model, inputs))
+    assert len(assert_same(converted("folded")[0].adaptive(policy), model, policy, inputs).unique()) > 1
+
+
+@pytest.mark.parametrize(("policy", "exit"), [(Fixed(0), 0), (Fixed(), 2)])
+def test_all_rows_or_none_may_leave(policy, exit, tmp_path):
+    model, inputs = prepared("bert")
+    file = converted("bert")[0].adaptive(policy)
+    assert assert_same(file, model, policy, inputs).tolist() == [exit] * zoo.ROWS
+    assert any(name.startswith("stage1/") for name, *_ in profile(file, inputs, tmp_path)) == (exit > 0)
+
+
+def test_later_stages_see_only_survivors_and_the_tokens_they_need(tmp_path):
+    (_, inputs), (_, file) = prepared("bert"), converted("bert")
+    inputs = {name: F.pad(value, (0, 5)) for name, value in inputs.items()}
+    exits, ran = Session(file)(inputs)[1], profile(file, inputs, tmp_path)
+    for t in (1, 2):
+        shapes = [shape for name, kind, shape in ran if kind == "MultiHeadAttention" and f"stage{t}/" in name]
+        lengths = zoo.LENGTHS[exits >= t]
+        assert 0 < len(lengths) < zoo.ROWS
+        assert shapes[0] == [len(lengths), lengths.max(), 16]
+
+
+def test_a_score_that_is_not_finite_never_exits_early():
+    _, inputs = prepared("folded")
+    x = inputs["x"].clone()
+    x[2] = torch.nan
+    scores = Session(converted("folded")[0].unrolled())({"x": x})
+    assert scores[0][2].isnan().all()
+    assert Session(converted("folded")[0].adaptive(Fixed(0)))({"x": x})[1].tolist() == [0, 0, 2, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("name", ["bert", "cnn"])
+def test_int8_reaches_every_stage_and_stays_close(name, tmp_path):
+    (model, inputs), (graph, _) = prepared(name), converted(name, int8=True)
+    kinds = {kind for _, kind, _ in profile(graph.unrolled(), inputs, tmp_path)}
+    assert not kinds & {"Conv", "FusedConv", "FusedGemm", "Gemm"}
+    assert ("QLinearConv" in kinds) == (name == "cnn")
+    for part in (*graph.stages, *graph.heads):
+        floats = {tensor.name for tensor in part.graph.initializer if tensor.data_type == tensor.FLOAT}
+        assert not [node for node in part.graph.node if node.op_type == "MatMul" and node.input[1] in floats]
+    for rounded, exact in zip(Session(graph.unrolled())(inputs), trace(model, inputs).features, strict=True):
+        assert 0 < (rounded - exact).norm() < 0.1 * exact.norm()
+
+
+@pytest.mark.parametrize("name", ["bert", "cnn"])
+def test_an_int8_row_is_the_same_alone_in_a_batch_and_replayed(name):
+    (_, inputs), (graph, file) = prepared(name), converted(name, int8=True)
+    session, scores = Session(file), Session(graph.unrolled())(inputs)
+    output, exits = session(inputs)
+    assert exits.equal(Trace(torch.zeros(zoo.ROWS, 3), scores, torch.ones(3)).replay(splitting(name)))
+    torch.testing.assert_close(output, torch.stack(scores)[exits, torch.arange(zoo.ROWS)])
+    for row, length in enumerate(zoo.LENGTHS):
+        alone = {key: value[[row], :length] if value.ndim == 2 else value[[row]] for key, value in inputs.items()}
+        torch.testing.assert_close(session(alone), [output[[row]], exits[[row]]])
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_the_share_of_stages_is_timed_on_the_very_stages_that_ran(int8, tmp_path):
+    (_, inputs), (_, file) = prepared("bert"), converted("bert", int8=True) if int8 else converted("bert")
+    told = inputs | survivors(Session(file)(inputs)[1], 2)
+
+    def stages(file, inputs):
+        ran = profile(file, inputs, tmp_path)
+        return sorted((kind, shape) for name, kind, shape in ran if name.startswith("stage") and len(shape) == 3)
+
+    assert stages(replaying(file, stages=True), told) == stages(file, inputs)
+    assert not stages(replaying(file, stages=False), told)
+    assert 0 < stage_share(file, [inputs]) <= 1
+
+
+def test_prices_cover_every_exit_and_policy():
+    model, inputs = prepared("folded")
+    profile = onnx_profile(model.model, [inputs], zoo.ROWS, [Patience(2)])
+    for table in (profile.stages, profile.heads, profile.leaving):
+        assert table.shape == (model.model.exits, len(profile.rows))
+        assert (table > 0).all()
+    assert profile.policies[Patience].shape == (len(profile.rows),)
+
+
+class Zeta(nn.Module):
+    def forward(self, x):
+        return torch.special.zeta(x.abs() + 2, 1.0)
+
+
+def test_an_operator_without_a_translation_is_named():
+    model = nn.Sequential(nn.Linear(8, 8), Zeta(), nn.Linear(8, 3)).eval()
+    with pytest.raises(HaltwiseError, match=r"operator \w+\.(special_)?zeta"):
+        Graph(*subset(model, torch.randn(4, 8), kept=[0, 1]))
+
+
+def test_a_model_that_cannot_be_cut_says_why():
+    with pytest.warns(HaltwiseWarning), pytest.raises(HaltwiseError, match=r"torch\.export cannot follow it"):
+        Graph(*prepared("branching"))
+
+
+def test_random_stopping_is_refused():
+    with pytest.raises(HaltwiseError, match="draws at random"):
+        converted("folded")[0].adaptive(LearnedPolicy(nn.Linear(zoo.CLASSES, 1), "draw"))
+
+
+def test_wrong_inputs_are_explained():
+    with pytest.raises(HaltwiseError, match=r"takes .*attention_mask.* failed on"):
+        Session(converted("bert")[1])({"input_ids": prepared("bert")[1]["input_ids"]})

@@ -1,0 +1,112 @@
+"""The rules, and their ranking under latency profiles that the tests set, so that nothing here depends on a clock."""
+
+import numpy as np
+import pytest
+import torch
+
+import haltwise as hw
+from haltwise.runtimes.profile import LatencyProfile
+from haltwise.selection.bounds import Budget
+from haltwise.selection.search import best_truncation, search
+from haltwise.stopping.policies import Confidence, CostAware, Entropy, Fixed, Patience, fit_temperature
+
+
+def trace_of(*logits):
+    answers = torch.stack([each.argmax(1) for each in logits], 1)
+    return hw.Trace((answers != answers[:, -1:]).float(), logits, torch.linspace(0, 1, len(logits) + 1)[1:])
+
+
+def noisy_trace(noises, samples=3000, seed=0):
+    """Each exit sees the last one's logits through noise."""
+    torch.manual_seed(seed)
+    final = 4 * torch.randn(samples, 4)
+    return trace_of(*(final + noise * torch.randn(samples, 4) for noise in noises), final)
+
+
+def profile(stages, heads):
+    columns = [np.array(values, dtype=float)[:, None] for values in (stages, heads, [0] * len(stages))]
+    return LatencyProfile([1], *columns, {CostAware: np.zeros(1)})
+
+
+def rank(trace, costs, tolerance=0.02):
+    budget = Budget(tolerance, binary=True)
+    return search(trace, costs, budget, 2000).ladder(budget, 2000)
+
+
+def test_the_rules_by_hand():
+    logits = torch.tensor([[0.9, 0.1], [0.6, 0.4], [0.3, 0.7]]).log()
+    trace = trace_of(logits, logits.flip(0), logits, logits)
+    assert trace.replay(Fixed(1)).tolist() == [1, 1, 1]
+    assert trace.replay(Confidence(0.8)).tolist() == [0, 3, 1]
+    assert trace.replay(Confidence([0.95, 0.65, 0.5])).tolist() == [1, 2, 1]
+    assert trace.replay(Confidence(0.8, temperature=0.5)).tolist() == [0, 3, 0]
+    assert trace.replay(Entropy(0.9)).tolist() == [0, 3, 0]  # 0.47, 0.97 and 0.88 bits
+    assert trace.replay(Patience(2)).tolist() == [3, 1, 3]
+
+
+def test_the_temperature_undoes_overconfidence():
+    torch.manual_seed(0)
+    logits = torch.randn(20000, 5)
+    assert fit_temperature(3 * logits, logits.softmax(1).multinomial(1)[:, 0]) == pytest.approx(3, rel=0.05)
+
+
+def test_the_learned_policy_predicts_changes_on_fresh_data():
+    policy, fresh = CostAware.fit(noisy_trace([2, 1])), noisy_trace([2, 1], seed=1)
+    chances = policy.break_even(fresh) * torch.tensor(policy.remaining)
+    torch.testing.assert_close(chances.mean(0), fresh.losses[:, :2].mean(0), atol=0.02, rtol=0)
+    careful, hasty = (fresh.replay(policy.at_price(price)) for price in (0.03, 0.5))
+    assert (hasty <= careful).all()
+    assert fresh.loss_at(careful).mean() < 0.02 < fresh.loss_at(hasty).mean()
+
+
+def test_a_batch_pays_for_a_stage_that_any_row_reaches():
+    stages, nothing = np.array([[1.0, 1.0], [10.0, 10.0]]), np.zeros((2, 2))
+    flat = LatencyProfile([1, 4], stages, nothing, nothing, {CostAware: np.zeros(2)})
+    assert flat.seconds([0, 1], CostAware, np.array([1, 0.5])) == pytest.approx(1 + 10 * (1 - 0.5**4))
+    per_row = LatencyProfile([1, 4], stages * [1, 4], nothing, nothing, {CostAware: np.zeros(2)})
+    assert per_row.seconds([0, 1], CostAware, np.array([1, 0.5])) == pytest.approx(4 + 20)
+
+
+def test_candidates_run_from_safest_to_fastest():
+    trace = noisy_trace([2, 1, 0.5])
+    candidates = rank(trace, profile([1, 1, 1, 7], [0.01] * 4))
+    margins, seconds = [c.margin(Budget(0.02), 2000) for c in candidates], [c.effective_cost for c in candidates]
+    assert len(candidates) > 5
+    assert margins == sorted(margins, reverse=True)
+    assert seconds == sorted(seconds, reverse=True)
+    for candidate in candidates:  # The quick sweep must describe the policy that it hands over.
+        exits, _ = candidate.rule.replay(trace)
+        stages = torch.tensor([1, 2, 3, 10.0])[list(candidate.rule.kept)]
+        assert float((stages[exits] + 0.01 * (exits + 1)).mean()) == pytest.approx(10 * candidate.cost, rel=0.01)
+
+
+def test_a_shortlist_for_a_hopeless_tolerance_still_serves_a_wider_one():
+    shortlist = search(noisy_trace([3, 2]), profile([1, 1, 8], [0] * 3), Budget(0.002, binary=True), 300)
+    ladder = shortlist.ladder(wider := Budget(0.03, binary=True), 300)
+    assert len(ladder[0].rule.kept) > 1
+    assert ladder[0].margin(wider, 300) > 2
+
+
+def test_an_exit_that_costs_more_than_it_saves_is_dropped():
+    trace = noisy_trace([2, 1, 0.5])
+    assert any(1 in c.rule.kept for c in rank(trace, profile([1, 1, 4, 4], [0, 0, 0, 0])))
+    assert not any(1 in c.rule.kept for c in rank(trace, profile([1, 1, 4, 4], [0, 6, 0, 0])))
+
+
+def test_a_fixed_exit_that_is_as_good_wins():
+    trace = noisy_trace([0, 0])
+    assert [candidate.rule.kept for candidate in rank(trace, profile([1, 1, 1], [0, 0, 0]))] == [(0,)]
+    assert best_truncation(trace, 0.01) == 0
+    assert best_truncation(noisy_trace([3, 3]), 0.01) == 2
+
+
+def test_nothing_is_proposed_when_no_exit_saves_time():
+    assert rank(noisy_trace([0.1]), profile([20, 1], [0, 0])) == []
+
+
+def test_autocast_does_not_reach_the_policy():
+    trace = noisy_trace([2, 1])
+    policy = CostAware.fit(trace, price=0.3)
+    with torch.autocast("cpu", torch.bfloat16):
+        exits = trace.replay(policy)
+    assert torch.equal(exits, trace.replay(policy))
