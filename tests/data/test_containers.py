@@ -102,7 +102,7 @@ def test_an_archive_is_its_folder(tmp_path, kind):
     packed, plain = (
         read_samples(choose_split(each, "train"), labels="required") for each in (archive, tmp_path / "photos")
     )
-    assert (packed.keys(), packed.labels, packed.columns) == (plain.keys(), plain.labels, plain.columns)
+    assert (packed.hashes(), packed.labels, packed.columns) == (plain.hashes(), plain.labels, plain.columns)
     assert len(packed) == 7
     assert read(choose_split(archive, "test", "validation"))[1] == ["blue", "green", "red"]
 

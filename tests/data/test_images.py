@@ -22,7 +22,7 @@ def test_a_folder_per_class(tmp_path):
     samples = read_samples(tmp_path, labels="required")
     assert (samples.kind, samples.labels) == ("image", ["007", "train", "train"])
     assert samples.columns == {"file": ["007/é b.JPG", "train/a.png", "train/b.png"]}
-    first, second, third = samples.keys()
+    first, second, third = samples.hashes()
     assert first != second == third
 
 

@@ -98,7 +98,7 @@ def test_text_sources(source, items, labels):
 
 def test_a_dataset_of_images():
     samples = read_samples(Counting([Image.new("L", (2, 2), shade) for shade in (0, 1, 0)]), labels="required")
-    assert (samples.kind, samples.labels, len(set(samples.keys()))) == ("image", [0, 1, 2], 2)
+    assert (samples.kind, samples.labels, len(set(samples.hashes()))) == ("image", [0, 1, 2], 2)
 
 
 def test_a_dataset_is_read_again_only_when_an_item_is_needed():
@@ -110,10 +110,10 @@ def test_a_dataset_is_read_again_only_when_an_item_is_needed():
 
 
 def test_keys_tell_rows_apart_by_content():
-    keys = read_samples({"x": X[[0, 1, 0]].bfloat16(), "n": torch.ones(3)}, labels="ignored").keys()
+    keys = read_samples({"x": X[[0, 1, 0]].bfloat16(), "n": torch.ones(3)}, labels="ignored").hashes()
     assert keys[0] == keys[2] != keys[1]
-    assert len(set(read_samples(X[:, :1].T.contiguous().T, labels="ignored").keys())) == 5
-    assert len(set(read_samples([("ab", "c"), ("a", "bc")], labels="ignored").keys())) == 2
+    assert len(set(read_samples(X[:, :1].T.contiguous().T, labels="ignored").hashes())) == 5
+    assert len(set(read_samples([("ab", "c"), ("a", "bc")], labels="ignored").hashes())) == 2
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_keys_tell_rows_apart_by_content():
     [
         ((X, Y[:4]), "5 labels"),
         ((X, Y - 1), "negative"),
-        ((X, Y / 2), "row 1 .* whole numbers"),
+        ((X, 1 / Y), "row 0 .* inf.* finite"),
         ((X, torch.eye(3)[Y]), "one-hot"),
         ((X, [0, 1, None, 1, 0]), "row 2 .* missing"),
         ((X, [0, 1, "a", 1, 0]), "all names or all numbers"),

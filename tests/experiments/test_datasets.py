@@ -14,7 +14,7 @@ from scipy import ndimage
 from scipy.io import savemat
 
 from haltwise import HaltwiseError
-from haltwise.data import transforms
+from haltwise.data import imagesets
 from haltwise.experiments import datasets as recognition
 from haltwise.experiments.imagenet import read_imagenet
 
@@ -139,11 +139,11 @@ def test_imagenet(tmp_path, packed):
 def test_contrast_normalisation_and_whitening():
     torch.manual_seed(0)
     images = torch.rand(4000, 2, 3, 3).cumsum(3) / 3
-    normal = transforms.global_contrast(images).flatten(1)
+    normal = imagesets.global_contrast(images).flatten(1)
     torch.testing.assert_close(normal.norm(dim=1), torch.full((4000,), 55.0))
     assert normal.mean(1).abs().max() < 1e-4
-    assert not transforms.global_contrast(torch.full((1, 3, 32, 32), 0.3)).any()
-    white = transforms.Zca(images.split(300), bias=1e-7)(images).flatten(1)
+    assert not imagesets.global_contrast(torch.full((1, 3, 32, 32), 0.3)).any()
+    white = imagesets.Zca(images.split(300), bias=1e-7)(images).flatten(1)
     torch.testing.assert_close(white.T.cov(), torch.eye(18), atol=0.02, rtol=0)
 
     def blurred(pixels):
@@ -151,11 +151,11 @@ def test_contrast_normalisation_and_whitening():
 
     size = np.sqrt(blurred((pixels := RANDOM.normal(size=(12, 12))) ** 2))
     expected = (pixels - blurred(pixels)) / np.maximum(size, size.mean())
-    assert np.allclose(transforms.local_contrast(torch.from_numpy(pixels)[None, None])[0, 0], expected, atol=1e-5)
+    assert np.allclose(imagesets.local_contrast(torch.from_numpy(pixels)[None, None])[0, 0], expected, atol=1e-5)
 
 
 def test_every_crop_and_flip_occurs():
     torch.manual_seed(0)
     dots = torch.zeros(400, 1, 7, 7).index_fill(2, torch.tensor(3), 1) * (torch.arange(7) == 1)
-    places = {tuple(place) for place in transforms.pad_crop_flip(dots, 1).nonzero()[:, 2:].tolist()}
+    places = {tuple(place) for place in imagesets.pad_crop_flip(dots, 1).nonzero()[:, 2:].tolist()}
     assert places == {(row, column) for row in (2, 3, 4) for column in (0, 1, 2, 4, 5, 6)}

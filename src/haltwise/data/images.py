@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from haltwise.data.archives import is_hidden
-from haltwise.data.roles import ROLES
+from haltwise.data.samples import ROLES
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.images import open_image, opened
 from haltwise.inference.progress import track

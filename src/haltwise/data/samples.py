@@ -13,8 +13,16 @@ from PIL import Image
 from haltwise.inference.images import Packed
 
 Kind = Literal["text", "image", "tensor"]
-Labels = Sequence[str] | Sequence[int]
+Labels = Sequence[str] | Sequence[int] | Sequence[float]
 Need = Literal["required", "optional", "ignored"]
+Role = Literal["train", "validation", "test"]
+
+#: The names that people give to the splits of a data set.
+ROLES: dict[str, Role] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
 
 class Lazy(Sequence[Any]):
@@ -63,7 +71,7 @@ class Samples:
         columns = {name: pick(values) for name, values in self.columns.items()}
         return Samples(self.kind, Lazy(self.items.__getitem__, chosen), labels, columns)
 
-    def keys(self) -> list[bytes]:
+    def hashes(self) -> list[bytes]:
         """A digest of each item's content, equal for duplicates."""
         return [_digest(item) for item in self.items]
 

@@ -20,7 +20,9 @@ NOT_READ = {
 }
 
 
-def read_samples(source: Any, *, labels: Need, text: Sequence[str] = (), label: str | None = None) -> Samples:
+def read_samples(
+    source: Any, *, labels: Need, text: Sequence[str] = (), label: str | None = None, encoding: str | None = None
+) -> Samples:
     """Read and check a path, a Dataset, a DataLoader, `(inputs, labels)` or inputs alone.
 
     `text` names one column or a pair, and `label` one; they are guessed where that is clear. With `labels="optional"`
@@ -44,7 +46,9 @@ def read_samples(source: Any, *, labels: Need, text: Sequence[str] = (), label: 
     return replace(samples, labels=None) if labels == "ignored" else samples
 
 
-def stream_samples(source: Any, rows: int, *, text: Sequence[str] = ()) -> Iterator[Samples]:
+def stream_samples(
+    source: Any, rows: int, *, text: Sequence[str] = (), encoding: str | None = None
+) -> Iterator[Samples]:
     """The inputs in order, in windows of at most `rows`. Tables with a row per line take constant memory."""
     if rows < 1:
         raise HaltwiseError(f"Expected at least 1 row per window, but got {rows}. Pass a positive number.")

@@ -10,7 +10,7 @@ from typing import Any
 from haltwise.data import arrow, images, tables
 from haltwise.data.archives import is_hidden, unpacked
 from haltwise.data.opening import extension
-from haltwise.data.roles import ROLES, Role
+from haltwise.data.samples import ROLES, Role
 from haltwise.inference.errors import HaltwiseError, first_line, require, suggest
 from haltwise.inference.progress import log
 

@@ -1,7 +1,8 @@
 """Checking numeric inputs and labels, and viewing tensors row by row."""
 
+import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from numbers import Number
 from typing import Any
@@ -106,32 +107,42 @@ def _check_finite(rows: Tensor, start: int) -> None:
         )
 
 
-def as_labels(values: Any, count: int) -> Labels:
-    """One class per sample: all names, or all whole numbers from 0."""
-    if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0:
+def as_labels(values: object, count: int) -> Labels:
+    """One label per sample: all names, all ints if every number is whole, or else all floats."""
+    listed = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(listed, str | Mapping) or not isinstance(listed, Collection):
         raise HaltwiseError(f"Expected a label for each sample, but got {values!r:.60}. Pass (inputs, labels).")
-    if len(values) != count:
-        raise HaltwiseError(f"Expected {count} labels, one for each input, but got {len(values)}. Check the pairing.")
-    labels = [_label(value, row) for row, value in enumerate(values.tolist() if hasattr(values, "tolist") else values)]
-    if len(set(map(type, labels))) > 1:
+    if len(listed) != count:
+        raise HaltwiseError(f"Expected {count} labels, one for each input, but got {len(listed)}. Check the pairing.")
+    labels = [_label(value, row) for row, value in enumerate(listed)]
+    names = [label for label in labels if isinstance(label, str)]
+    numbers = [label for label in labels if not isinstance(label, str)]
+    if names and numbers:
         raise HaltwiseError("Expected labels that are all names or all numbers, but got both. Use one kind.")
-    return labels
+    if names:
+        return names
+    if any(number % 1 for number in numbers):
+        return [float(number) for number in numbers]
+    if numbers and min(numbers) < 0:
+        raise HaltwiseError(
+            f"Expected classes numbered from 0, but row {numbers.index(min(numbers))} (counting from 0) has the "
+            f"negative label {min(numbers)}. Renumber the classes, and remove unlabelled rows."
+        )
+    return [int(number) for number in numbers]
 
 
-def _label(value: Any, row: int) -> Any:
+def _label(value: object, row: int) -> str | float:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple) and len(value) == 1:
         return _label(value[0], row)
     if isinstance(value, str) and value.strip():
         return value.strip()
+    if isinstance(value, int | float) and math.isfinite(value):
+        return value
     if isinstance(value, list | tuple):
-        fix = "For one-hot labels pass labels.argmax(-1); several labels per sample are not supported."
+        fix = "For one-hot labels pass labels.argmax(-1); multi-label data are not supported."
     elif value is None or isinstance(value, str) or value != value:
         fix = "Fill in the missing label or remove the row."
-    elif not isinstance(value, int | float) or value % 1 != 0:
-        fix = "Pass class names or whole numbers."
-    elif value < 0:
-        fix = "Number the classes from 0 rather than with negative numbers, and remove unlabelled rows."
     else:
-        return int(value)
-    raise HaltwiseError(f"Expected one class as the label of row {row} (counting from 0), but got {value!r:.60}. {fix}")
+        fix = "Pass class names or finite numbers."
+    raise HaltwiseError(f"Expected one label for row {row} (counting from 0), but got {value!r:.60}. {fix}")

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from haltwise.data.arrays import load_arrays, parse_idx
-from haltwise.data.imagesets import ImageSet, Pixels
-from haltwise.data.pickles import read_plain_pickle
+from haltwise.data.arrays import load_arrays, parse_idx, read_plain_pickle
+from haltwise.data.imagesets import ImageArray, ImageSet
 from haltwise.experiments.published import Published, members
 from haltwise.inference.errors import HaltwiseError, first_line
 from haltwise.inference.images import Packed, open_image
@@ -81,7 +80,7 @@ def read_svhn(folder: Path | None) -> tuple[ImageSet, ImageSet, ImageSet]:
     source = folder if folder and (folder / "train_32x32.mat").exists() else SVHN.find(folder)
     sizes = []
 
-    def images(*parts: str) -> Iterator[tuple[Pixels, int]]:
+    def images(*parts: str) -> Iterator[tuple[ImageArray, int]]:
         for path in (source / f"{part}_32x32.mat" for part in parts):
             arrays = load_arrays(path)
             pixels, labels = (_required(arrays, name, path) for name in "Xy")
@@ -107,7 +106,7 @@ def read_tiny_imagenet(source: Path) -> Sets:
     }
     named = dict(line.split("\t")[:2] for line in _required(notes, "val_annotations.txt", source) if "\t" in line)
 
-    def images(part: str) -> Iterator[tuple[Pixels, int]]:
+    def images(part: str) -> Iterator[tuple[ImageArray, int]]:
         for name, content in members(source, lambda name: name.suffix == ".JPEG" and part in name.parts):
             wnid = name.parts[-3] if part == "train" else _required(named, name.name, source)
             yield _decoded(source / name, content), _required(classes, wnid, source)
@@ -118,7 +117,7 @@ def read_tiny_imagenet(source: Path) -> Sets:
 def _from_folders(source: Path) -> Sets:
     names = list[PurePosixPath]()
 
-    def images() -> Iterator[tuple[Pixels, int]]:
+    def images() -> Iterator[tuple[ImageArray, int]]:
         for name, content in members(source, lambda name: name.suffix in (".jpg", ".png") and len(name.parts) > 2):
             names.append(name)
             yield _decoded(source / name, content), 0
@@ -132,7 +131,7 @@ def _from_folders(source: Path) -> Sets:
     return every.take(~is_test), every.take(is_test)
 
 
-def _decoded(path: Path, content: bytes) -> Pixels:
+def _decoded(path: Path, content: bytes) -> ImageArray:
     return np.asarray(open_image(Packed(str(path), content), "RGB"))
 
 

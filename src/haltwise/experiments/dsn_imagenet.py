@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from haltwise.data.transforms import pad_crop_flip
+from haltwise.data.imagesets import pad_crop_flip
 from haltwise.experiments import recognition
 from haltwise.experiments.imagenet import read_imagenet
 from haltwise.experiments.recognition import Data, Method

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from haltwise.data.imagesets import ImageSet, Transform
-from haltwise.data.transforms import Zca, global_contrast, pad_crop_flip
+from haltwise.data.imagesets import ImageSet, Transform, Zca, global_contrast, pad_crop_flip
 from haltwise.experiments import recognition
 from haltwise.experiments.recognition import Data, Method, Run, best_rate, spread
 from haltwise.experiments.workspace import Table, Workspace

@@ -1,6 +1,6 @@
 """Deeply-supervised nets on SVHN, with the softmax loss, as in the authors' code."""
 
-from haltwise.data.transforms import global_contrast, local_contrast
+from haltwise.data.imagesets import global_contrast, local_contrast
 from haltwise.experiments import dsn_nin
 from haltwise.experiments.datasets import read_svhn
 from haltwise.experiments.recognition import Data, made_up

@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageOps
 from scipy.io import loadmat
 
-from haltwise.data.imagesets import ImageSet, Pixels
+from haltwise.data.imagesets import ImageArray, ImageSet
 from haltwise.experiments.published import Published, members
 from haltwise.inference.errors import HaltwiseError, first_line
 from haltwise.inference.images import Packed, open_image
@@ -44,7 +44,7 @@ def read_imagenet(folder: Path | None, side: int = 256) -> tuple[ImageSet, Image
         raise HaltwiseError(f"Expected a training class for {stray.name} in {stray.file}, but found none.")
 
     def image_set(places: list[Place]) -> ImageSet:
-        def fetch(index: int) -> Pixels:
+        def fetch(index: int) -> ImageArray:
             place = places[index]
             with Path(place.file).open("rb") as file:
                 file.seek(place.start)

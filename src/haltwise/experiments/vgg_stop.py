@@ -14,8 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from haltwise.core.loop import Policy
 from haltwise.core.seeding import reseed
 from haltwise.core.trace import Trace
-from haltwise.data.imagesets import ImageSet
-from haltwise.data.transforms import colour_jitter, pad_crop_flip
+from haltwise.data.imagesets import ImageSet, colour_jitter, pad_crop_flip
 from haltwise.experiments import dsn_cifar10, recognition
 from haltwise.experiments.datasets import TINY, read_tiny_imagenet
 from haltwise.experiments.recognition import Data, Method, spread

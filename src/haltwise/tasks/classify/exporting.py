@@ -105,7 +105,7 @@ def _quantised(classifier: Classifier, data: Samples) -> tuple[Onnx, Classifier]
         )
     rule = rules[len(passed) - 1]
     shares_of(trace(rule.kept).replay(rule.policy).bincount(minlength=len(rule.kept)))
-    caveats = plan.ledger.caveats_of(keys := unseen.keys())
+    caveats = plan.ledger.caveats_of(keys := unseen.hashes())
     certificate = replace(budget.certificate(passed[-1], len(unseen), old.seed), caveats=caveats)
     certificate = plan.ledger.counted(certificate, plan.ledger.place_of(keys, caveats), torch.from_numpy(passed[-1]))
     return runtime, replace(following(rule), plan=replace(plan, rule=rule, certificate=certificate))

@@ -126,7 +126,7 @@ def _train_heads(
     if options.out and processes.is_main:  # The probe's features stand for the model's code and precision.
         with torch.no_grad():
             probed = [values.float().cpu().numpy().tobytes() for values, _ in attached.tapped(prepared.probe)]
-        folder = work_folder(options.out, *training.keys(), fingerprint(attached.model), *probed)
+        folder = work_folder(options.out, *training.hashes(), fingerprint(attached.model), *probed)
     features = compute_features(attached, heads, prepared.feed, training, folder)
     try:
         with torch.autocast(prepared.feed.device.type, enabled=False):
@@ -165,7 +165,7 @@ def _fine_tune(
     rest = training.take(range(held, len(training)))
     targets = probed.classes
     folder = work_folder(
-        options.out, *rest.keys(), targets.numpy().tobytes(), options.train, fingerprint(original.model)
+        options.out, *rest.hashes(), targets.numpy().tobytes(), options.train, fingerprint(original.model)
     )
     tuned = fine_tune(original, probed.first_fold, last, feed, rest, targets[held:], options, folder)
     tuned.cut_for(prepared.probe)  # The probe has padding, which a sorted batch may lack, to check trimming on.

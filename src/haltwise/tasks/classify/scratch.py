@@ -6,9 +6,8 @@ import numpy as np
 import torch
 
 from haltwise.data.images import is_grey
-from haltwise.data.imagesets import ImageSet
+from haltwise.data.imagesets import ImageSet, pad_crop_flip
 from haltwise.data.samples import Samples
-from haltwise.data.transforms import pad_crop_flip
 from haltwise.deploy.folder import work_folder
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.preprocessing import Pixels
@@ -44,7 +43,7 @@ def train_from_scratch(name: str, training: Samples, held: int, options: Options
     steps = max(round((options.epochs or EPOCHS) * len(images) / BATCH), 1)
     recipe = replace(muon_recipe(steps, options.learning_rate or RATE), seed=options.seed, device=device)
     folder = work_folder(
-        options.out, *training.keys(), images.labels.numpy().tobytes(), f"{name} {side} {steps} {recipe.lr}"
+        options.out, *training.hashes(), images.labels.numpy().tobytes(), f"{name} {side} {steps} {recipe.lr}"
     )
     # Grey images are often of writing, whose mirror image is another thing.
     data = images.shuffled(lambda batch: pad_crop_flip(batch, side // 12, flip=encoder.mode == "RGB"), BATCH)

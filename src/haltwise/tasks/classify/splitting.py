@@ -23,12 +23,12 @@ def set_aside(
 
     Rows are related if they are duplicates or, with `group`, have one value in that column.
     """
-    keys = data.keys()
+    keys = data.hashes()
     related = _related(_column(data, group) if group else keys, seed)
     if calibration is None:
         size = _calibration_size(len(related), budget)
         calibration, related = data.take(index for rows in related[:size] for index in rows), related[size:]
-    held = {*calibration.keys(), *(_column(calibration, group) if group else ())}
+    held = {*calibration.hashes(), *(_column(calibration, group) if group else ())}
     training = [row for rows in related for row in rows if keys[row] not in held]
     if group:
         training = [row for row in training if _column(data, group)[row] not in held]
@@ -49,7 +49,7 @@ def set_aside(
 def independent(samples: Samples, seed: int, group: str | None = None) -> Samples:
     """One random row of each group, and no input twice: copies would pass for evidence that they are not."""
     chosen = samples.take(rows[0] for rows in _related(_column(samples, group), seed)) if group else samples
-    chosen = chosen.take(rows[0] for rows in _related(chosen.keys(), seed))
+    chosen = chosen.take(rows[0] for rows in _related(chosen.hashes(), seed))
     if len(chosen) < len(samples):
         log.info("%d calibration rows are related to others, and do not count.", len(samples) - len(chosen))
     return chosen
@@ -57,7 +57,7 @@ def independent(samples: Samples, seed: int, group: str | None = None) -> Sample
 
 def learned_keys(samples: Samples, group: str | None) -> list[bytes]:
     """What marks later data as known: each input, and each group."""
-    return samples.keys() + (_group_keys(samples, group) if group else [])
+    return samples.hashes() + (_group_keys(samples, group) if group else [])
 
 
 def held_out(samples: Samples, ledger: Ledger, seed: int, group: str | None) -> tuple[Samples, Tensor]:
@@ -70,7 +70,7 @@ def held_out(samples: Samples, ledger: Ledger, seed: int, group: str | None) -> 
 
 
 def _group_keys(samples: Samples, group: str) -> list[bytes]:
-    return Samples("text", [(group, str(value)) for value in _column(samples, group)]).keys()
+    return Samples("text", [(group, str(value)) for value in _column(samples, group)]).hashes()
 
 
 def _related(keys: Iterable[Hashable], seed: int) -> list[list[int]]:

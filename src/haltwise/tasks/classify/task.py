@@ -62,7 +62,7 @@ def calibration(
     read = _read_held_out(data, fitted_with_labels and not no_labels, text, label)
     samples, known = held_out(read, ledger, model.certificate.seed, model.group)
     unseen = samples.take(unlearned(known, "samples", MIN_CALIBRATION))
-    return HeldOut(model=model, samples=unseen, caveats=ledger.caveats_of(unseen.keys()))
+    return HeldOut(model=model, samples=unseen, caveats=ledger.caveats_of(unseen.hashes()))
 
 
 def evaluate(

@@ -34,7 +34,7 @@ class HeldOut(Trial):
         return CHANGED if self.samples.labels is None else ACCURACY_DROP
 
     def keys(self) -> list[bytes]:
-        return self.samples.keys()
+        return self.samples.hashes()
 
     def run(self, rules: Sequence[Rule]) -> Findings:
         (reference, logits), costs, labelled = self._logits, self.model.plan.costs, self.samples.labels is not None

@@ -81,7 +81,7 @@ class Examples:
 
     def keys(self) -> list[bytes]:
         """Equal for copies of one clean image, however its noise differs."""
-        return Samples("image", [item if isinstance(item, Path) else as_pixels(item) for item in self.clean]).keys()
+        return Samples("image", [item if isinstance(item, Path) else as_pixels(item) for item in self.clean]).hashes()
 
     def identity(self) -> list[bytes]:
         return [*self.keys(), *(Examples(self.noisy).keys() if self.noisy else ())]

@@ -9,10 +9,9 @@ from typing import Any
 from PIL import Image
 
 from haltwise.data.archives import is_hidden
+from haltwise.data.arrays import read_plain_pickle
 from haltwise.data.images import check_images, list_images
-from haltwise.data.pickles import read_plain_pickle
-from haltwise.data.roles import ROLES
-from haltwise.data.samples import Samples
+from haltwise.data.samples import ROLES, Samples
 from haltwise.data.sources import read_samples
 from haltwise.data.splits import locate
 from haltwise.inference.errors import HaltwiseError
@@ -50,7 +49,7 @@ def read_classes(source: Any) -> ImagesByClass:
 
 def keys_of(classes: ImagesByClass) -> list[bytes]:
     images = [Path(image) if isinstance(image, str) else image for members in classes.values() for image in members]
-    return Samples("image", images).keys()
+    return Samples("image", images).hashes()
 
 
 def _from_folder(folder: Path) -> ImagesByClass:
