@@ -16,7 +16,7 @@ from scipy.io import savemat
 from haltwise import HaltwiseError
 from haltwise.data import imagesets
 from haltwise.experiments import datasets as recognition
-from haltwise.experiments.imagenet import read_imagenet
+from haltwise.experiments.datasets import read_imagenet
 
 RANDOM = np.random.default_rng(0)
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 import haltwise as hw
 from haltwise.experiments import fewshot
-from haltwise.experiments.fewshot_data import SETTINGS, read_pools
+from haltwise.experiments.fewshot import SETTINGS, read_pools
 from haltwise.experiments.reproduce import reproduce
 from haltwise.tasks.fewshot.options import Options
 from haltwise.tasks.fewshot.recipe import _set_aside

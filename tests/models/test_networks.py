@@ -9,7 +9,7 @@ from torch import nn
 import haltwise as hw
 from haltwise.experiments.dsn_imagenet import _deepen
 from haltwise.experiments.reproduce import reproduce
-from haltwise.experiments.vgg_policies import Watched, scorers
+from haltwise.experiments.vgg_stop import Watched, scorers
 from haltwise.models.networks import RECOGNISERS
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import haltwise as hw
-from haltwise.stopping.induction import backward_induction
+from haltwise.stopping.learned import backward_induction
 
 
 def dice(seed):

@@ -26,7 +26,7 @@ class Processes:
     device: torch.device
     rank: int = 0
     size: int = 1
-    link: torch.device | None = None
+    backend_device: torch.device | None = None
 
     @classmethod
     def join(cls, device: str | torch.device = "auto", local: bool = False) -> "Processes":
@@ -44,11 +44,11 @@ class Processes:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def agree(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """The first process's `value`, in every process."""
         box = [value]
         if self.size > 1:
-            distributed.broadcast_object_list(box, src=0, device=self.link)
+            distributed.broadcast_object_list(box, src=0, device=self.backend_device)
         return box[0]
 
     def gather(self, value: T) -> list[T]:
@@ -59,16 +59,16 @@ class Processes:
         return values
 
     @torch.no_grad()
-    def align(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite `tensors` with the first process's."""
         if self.size > 1:
             for tensor in tensors:
-                sent = tensor.to(self.link).contiguous()
+                sent = tensor.to(self.backend_device).contiguous()
                 distributed.broadcast(sent, src=0)
                 tensor.copy_(sent)
 
     @torch.no_grad()
-    def combine(self, parameters: Sequence[Tensor], loss: Tensor, share: float) -> float:
+    def all_reduce_gradients(self, parameters: Sequence[Tensor], loss: Tensor, share: float) -> float:
         """Give each process the whole batch's gradients and return its loss. This one had `share` of the rows.
 
         A parameter that no process used keeps no gradient, so the optimiser skips it as it would in one process.
@@ -77,7 +77,7 @@ class Processes:
             return float(loss)
         used = loss.new_tensor([parameter.grad is not None for parameter in parameters])
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
-        packed = torch.cat([part.flatten() for part in (loss, used, *gradients)]).mul_(share).to(self.link)
+        packed = torch.cat([part.flatten() for part in (loss, used, *gradients)]).mul_(share).to(self.backend_device)
         distributed.all_reduce(packed)
         head, *totals = packed.split([1 + len(parameters), *(parameter.numel() for parameter in parameters)])
         whole_loss, *users = head.tolist()

@@ -135,4 +135,4 @@ def _timed(model: Fitted, plan: Plan, candidates: Sequence[Candidate], trial: Tr
     timings = {
         name: latencies(times[name], times["reference"]) | {"hardware": hardware(model.device)} for name in runners
     }
-    return replace(plan, evidence=replace(plan.evidence, timings=Processes.join(model.device).agree(timings)))
+    return replace(plan, evidence=replace(plan.evidence, timings=Processes.join(model.device).broadcast(timings)))

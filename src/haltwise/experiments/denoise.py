@@ -1,13 +1,15 @@
 """Denoising on BSD68: DnCNN and DnCNN-stop as in Learning to Stop, and haltwise's own denoiser."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.lr_scheduler import StepLR
 from torch.optim.swa_utils import update_bn
@@ -18,9 +20,12 @@ from haltwise.core.loop import run as run_staged
 from haltwise.core.seeding import reseed
 from haltwise.core.staged import Subset
 from haltwise.core.trace import Trace
+from haltwise.data.photos import from_unit, to_unit
 from haltwise.deploy.trial import Outcome
-from haltwise.experiments.denoise_data import SETS, blobs, noised, read_set, rescaled
+from haltwise.experiments.datasets import Published, members
 from haltwise.experiments.workspace import Table, Workspace
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.images import Packed, open_image
 from haltwise.runtimes.base import Runner
 from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.rules import Fixed, Rule
@@ -29,13 +34,51 @@ from haltwise.tasks.denoise.noise import Noise, Noisy, psnr
 from haltwise.tasks.denoise.patches import Examples, Patches
 from haltwise.tasks.denoise.recipe import stop_rules
 from haltwise.tasks.denoise.tiles import Tiled
-from haltwise.tasks.denoise.tracing import outcomes, tile_gaps
+from haltwise.tasks.denoise.tracing import Pair, outcomes, tile_gaps
 from haltwise.tasks.denoise.training import FROM_SCRATCH, PATCH, train_network
 from haltwise.training.losses import squared_error
 from haltwise.training.methods import prune, train_exits, train_jointly, train_policy
 from haltwise.training.muon import muon_recipe
 from haltwise.training.objectives import BestExit, FinalOnly, Joint, MeanOverExits, Oracle
 from haltwise.training.recipe import Recipe
+
+HOME = "github.com/cszn/DnCNN"
+SETS = [Published(name, (name, *aliases), HOME) for name, *aliases in (("Train400",), ("Set12",), ("BSD68", "Set68"))]
+SCALES = (1, 0.9, 0.8, 0.7)
+
+
+def read_set(published: Published, folder: Path | None) -> list[Tensor]:
+    """Its 8-bit images (1, height, width)."""
+    source = published.find(folder)
+    files = dict(members(source, lambda name: name.suffix.lower() == ".png"))
+    if not files:
+        raise HaltwiseError(f"Expected the PNG files of {published.title} in {source}, but found none. Get it again.")
+    images = (open_image(Packed(str(source / name), files[name]), "L") for name in sorted(files))
+    return [torch.from_numpy(np.array(image))[None] for image in images]
+
+
+def blobs(count: int, side: int) -> list[Tensor]:
+    """Smooth random images, for a run without data."""
+    return list(from_unit(F.interpolate(torch.rand(count, 1, 4, 4), side, mode="bicubic"), torch.uint8))
+
+
+def rescaled(images: Sequence[Tensor]) -> list[Tensor]:
+    """Each image at all of the paper's `SCALES`."""
+    units = [to_unit(image)[None] for image in images]
+    resized = (F.interpolate(unit, scale_factor=scale, mode="bicubic") for scale in SCALES for unit in units)
+    return [from_unit(image[0], torch.uint8) for image in resized]
+
+
+def noised(images: Iterable[Tensor], sigmas: Sequence[float], role: str, device: torch.device) -> list[Pair]:
+    """Every image at every sigma, neither clipped nor rounded. All rows of the table see the same noise."""
+    pairs = []
+    for number, image in enumerate(images):
+        for sigma in sigmas:
+            reseed(role, number, sigma)
+            clean = to_unit(image)[None]
+            pairs.append((Noise([sigma], stored=False)(clean).to(device), clean.to(device)))
+    return pairs
+
 
 SIGMAS, NOISE = (35, 45, 55, 65, 75), Noise((35, 45, 55), stored=False)
 PUBLISHED: Table = {

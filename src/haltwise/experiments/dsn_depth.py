@@ -13,19 +13,16 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from haltwise.experiments.datasets import read_fashion_mnist
-from haltwise.experiments.plots import drawing
-from haltwise.experiments.workspace import Table, Workspace
+from haltwise.experiments.workspace import Table, Workspace, drawing
 from haltwise.inference.errors import require
 from haltwise.models.attached import attach
-from haltwise.training.logs import gradient_sizes
 from haltwise.training.losses import cross_entropy, per_exit
 from haltwise.training.objectives import DeepSupervision
 from haltwise.training.recipe import Recipe
-from haltwise.training.trainer import train
+from haltwise.training.trainer import gradient_sizes, train
 
 Images = tuple[Tensor, Tensor]
 
-PUBLISHED: Table = {}
 ROWS = ("plain", "dsn", "plain-he")
 
 

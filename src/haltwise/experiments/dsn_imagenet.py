@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from haltwise.data.imagesets import pad_crop_flip
 from haltwise.experiments import recognition
-from haltwise.experiments.imagenet import read_imagenet
+from haltwise.experiments.datasets import read_imagenet
 from haltwise.experiments.recognition import Data, Method
 from haltwise.experiments.workspace import Table, Workspace
 from haltwise.models.networks import AlexNet8, AlexNet11, Recogniser
@@ -54,7 +54,7 @@ def run(workspace: Workspace) -> Table:
     """Fifty training images of each class set the schedule, and the published validation set is the test."""
     preset, smoke = PRESETS[workspace.preset], workspace.preset == "smoke"
     everything, test = (
-        recognition.made_up(6, 6, 3, preset.side) if smoke else read_imagenet(workspace.data, preset.side)
+        recognition.synthetic(6, 6, 3, preset.side) if smoke else read_imagenet(workspace.data, preset.side)
     )
     (training, validation), edge = everything.hold_out(50), (preset.side - preset.crop) // 2
 

@@ -65,7 +65,9 @@ PRESETS = {
 def run(workspace: Workspace) -> Table:
     require("matplotlib", "The plot", "plots")
     preset = PRESETS[workspace.preset]
-    everything, test = recognition.made_up(10, 8, 1, 16) if workspace.preset == "smoke" else read_mnist(workspace.data)
+    everything, test = (
+        recognition.synthetic(10, 8, 1, 16) if workspace.preset == "smoke" else read_mnist(workspace.data)
+    )
     (pool, validation), (*few, full) = everything.hold_out(500), preset.steps
 
     def fit(method: Method, size: int, seed: int, is_trial: bool, rate: float, folder: Path) -> Run:

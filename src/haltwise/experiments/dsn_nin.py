@@ -1,23 +1,39 @@
-"""Deeply-supervised Network-in-Network, for the experiments on CIFAR-10, CIFAR-100 and SVHN."""
+"""Deeply-supervised Network-in-Network on CIFAR-10, CIFAR-100 and SVHN.
 
+As in the authors' code, the last two use the softmax loss.
+"""
+
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from haltwise.data.imagesets import ImageSet, Transform, Zca, global_contrast, pad_crop_flip
+from haltwise.data.imagesets import ImageSet, Transform, Zca, global_contrast, local_contrast, pad_crop_flip
 from haltwise.experiments import recognition
-from haltwise.experiments.recognition import Data, Method, Run, best_rate, spread
+from haltwise.experiments.datasets import CIFAR100, read_cifar, read_cifar10, read_svhn
+from haltwise.experiments.recognition import Data, Method, Run, best_rate, spread, synthetic
 from haltwise.experiments.workspace import Table, Workspace
 from haltwise.models.networks import NetworkInNetwork
-from haltwise.training.losses import Loss
+from haltwise.training.losses import Loss, cross_entropy, hinge
 from haltwise.training.muon import muon_recipe
 from haltwise.training.objectives import DeepSupervision, linear_decay
 from haltwise.training.recipe import Recipe
+
+PUBLISHED_CIFAR10: Table = {
+    "cnn": {"error": 10.41},
+    "dsn": {"error": 9.69, "variance_ratio": 4.55},
+    "layerwise": {"error": 9.92},
+    "cnn-augmented": {"error": 8.81},
+    "dsn-augmented": {"error": 7.97},
+}
+PUBLISHED_CIFAR100: Table = {"cnn": {"error": 35.68}, "dsn": {"error": 34.57}}
+PUBLISHED_SVHN: Table = {"cnn": {"error": 2.35}, "dsn": {"error": 1.92}}
 
 
 @dataclass(frozen=True)
@@ -25,7 +41,7 @@ class Preset:
     width: float
     recipe: Recipe
     companions: DeepSupervision
-    seeds: int = 1
+    seeds: int
     #: The rates to try, each for a sixteenth of the steps.
     rates: tuple[float, ...] = ()
 
@@ -47,38 +63,68 @@ PRESETS = {
 }
 
 
-def methods(workspace: Workspace, loss: Loss) -> dict[str, Method]:
+def cifar10(workspace: Workspace) -> Table:
+    (everything, test), is_jpeg = (
+        (synthetic(10, 6, 3, 8), False) if workspace.is_smoke else read_cifar10(workspace.data)
+    )
+    training, validation = (everything, everything) if workspace.is_paper else everything.hold_out(200)
+    if workspace.preset == "cpu":
+        methods = _methods(workspace, cross_entropy)
+    else:
+        methods = _methods(workspace, partial(hinge, one_vs_rest=True))
+        methods |= {f"{name}-augmented": method for name, method in methods.items()}
+        methods["layerwise"] = replace(methods["cnn"], layerwise=True)
+    table = _rows(workspace, methods, Data(training, test, _whitening(training)), validation)
+    return {name: row | {"jpeg_copy": float(is_jpeg)} for name, row in table.items()}
+
+
+def cifar100(workspace: Workspace) -> Table:
+    everything, test = synthetic(20, 4, 3, 8) if workspace.is_smoke else read_cifar(CIFAR100.find(workspace.data), 100)
+    training, validation = (everything, everything) if workspace.is_paper else everything.hold_out(20)
+    data = Data(training, test, _whitening(training))
+    return _rows(workspace, _methods(workspace, cross_entropy), data, validation)
+
+
+def svhn(workspace: Workspace) -> Table:
+    if workspace.is_smoke:
+        everything, test = synthetic(10, 6, 3, 8)
+        training, validation = everything.hold_out(1)
+    else:
+        training, validation, test = read_svhn(workspace.data)
+    data = Data(training, test, lambda images: local_contrast(global_contrast(images, 1)))
+    return _rows(workspace, _methods(workspace, cross_entropy), data, validation)
+
+
+def _methods(workspace: Workspace, loss: Loss) -> dict[str, Method]:
     return {"cnn": Method(loss), "dsn": Method(loss, PRESETS[workspace.preset].companions)}
 
 
-def whitening(training: ImageSet) -> Transform:
+def _whitening(training: ImageSet) -> Transform:
     """Global contrast normalisation, then ZCA."""
     zca = Zca(images for images, _ in training.batches(global_contrast, 1000))
     return lambda images: zca(global_contrast(images))
 
 
-def rows(workspace: Workspace, chosen: Mapping[str, Method], data: Data, validation: ImageSet) -> Table:
+def _rows(workspace: Workspace, methods: Mapping[str, Method], data: Data, validation: ImageSet) -> Table:
     """A row whose name ends in -augmented trains on padded crops and flips."""
-    preset, table = PRESETS[workspace.preset], {}
+    preset = PRESETS[workspace.preset]
 
     def augment(images: Tensor) -> Tensor:
         return pad_crop_flip(data.prepare(images))
 
-    def fit(name: str, seed: int, is_trial: bool, rate: float, folder: Path) -> Run:
-        steps = -(-(preset.recipe.steps or 1) // (16 if is_trial else 1))
-        recipe = replace(preset.recipe, steps=steps, lr=rate, seed=seed, every=-(-steps // 50))
-        own = replace(
-            data,
-            scored=validation if is_trial else data.scored,
-            augment=augment if name.endswith("-augmented") else None,
-        )
+    def fit(name: str, seed: int, is_sweep: bool, rate: float, folder: Path) -> Run:
+        steps = math.ceil((preset.recipe.steps or 1) / (16 if is_sweep else 1))
+        recipe = replace(preset.recipe, steps=steps, lr=rate, seed=seed, every=math.ceil(steps / 50))
+        scored = validation if is_sweep else data.scored
+        own = replace(data, scored=scored, augment=augment if name.endswith("-augmented") else None)
         network = recognition.build(NetworkInNetwork, own, preset.width, seed)
-        return recognition.train_row(network, chosen[name], own, recipe, folder)
+        return recognition.train_row(network, methods[name], own, recipe, folder)
 
-    for name in chosen:
+    table: Table = {}
+    for name in methods:
         rate = best_rate(workspace, name, preset.rates or [preset.recipe.lr], partial(fit, name, 0, True))
         runs = [workspace.once(f"{name}-{seed}", partial(fit, name, seed, False, rate)) for seed in range(preset.seeds)]
-        variance = float(f"{sum(run['variance'] for run in runs) / len(runs):.3g}")
+        variance = float(f"{fmean(run['variance'] for run in runs):.3g}")
         table[name] = spread("error", [run["error"] for run in runs]) | {"gradient_variance": variance, "lr": rate}
     table["dsn"]["variance_ratio"] = round(table["dsn"]["gradient_variance"] / table["cnn"]["gradient_variance"], 2)
     return table

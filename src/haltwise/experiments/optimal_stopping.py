@@ -15,8 +15,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from haltwise.core.trace import Trace
 from haltwise.experiments.workspace import Table, Workspace
-from haltwise.stopping.induction import backward_induction
-from haltwise.stopping.learned import LearnedPolicy
+from haltwise.stopping.learned import LearnedPolicy, backward_induction
 from haltwise.training.methods import imitate
 from haltwise.training.objectives import BestExit, ForwardKL, PolicyObjective, ReverseKL
 from haltwise.training.recipe import Recipe

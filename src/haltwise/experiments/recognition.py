@@ -15,8 +15,7 @@ from torch.optim import SGD, Optimizer
 
 from haltwise.core.seeding import reseed
 from haltwise.data.imagesets import ImageSet, Transform
-from haltwise.experiments.plots import drawing
-from haltwise.experiments.workspace import Workspace
+from haltwise.experiments.workspace import Workspace, drawing
 from haltwise.models.networks import Recogniser
 from haltwise.training import diagnostics
 from haltwise.training.losses import Loss, cross_entropy, per_exit
@@ -118,7 +117,7 @@ def spread(name: str, values: Sequence[float]) -> dict[str, float]:
     return {name: round(fmean(values), 3)} | ({f"{name}_std": round(stdev(values), 3)} if len(values) > 1 else {})
 
 
-def made_up(classes: int, each: int, channels: int, side: int) -> tuple[ImageSet, ImageSet]:
+def synthetic(classes: int, each: int, channels: int, side: int) -> tuple[ImageSet, ImageSet]:
     """Noisy copies of random patterns, for a run without data: a set to train on, and a fifth as many to test on."""
     reseed("made up")
     labels = torch.arange(classes * each) % classes

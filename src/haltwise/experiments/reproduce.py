@@ -1,31 +1,40 @@
-"""Running an experiment by name and recording where its figures came from.
-
-An experiment is a module with `run(workspace) -> Table`, and `PUBLISHED`, the table of figures measured by others.
-One that has several `SETTINGS`, of which the first is the default, has a `published` table in each instead.
-"""
+"""Running an experiment by name and recording where its figures came from."""
 
 import subprocess
-from importlib import import_module, metadata
+from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from haltwise.experiments.workspace import Workspace
+from haltwise.experiments import (
+    denoise,
+    dsn_depth,
+    dsn_imagenet,
+    dsn_mnist,
+    dsn_nin,
+    fewshot,
+    optimal_stopping,
+    sparse,
+    vgg_stop,
+)
+from haltwise.experiments.workspace import Table, Workspace
 from haltwise.inference.errors import HaltwiseError, suggest
 from haltwise.runtimes.timing import hardware
 
-EXPERIMENTS = (
-    "denoise",
-    "dsn-cifar10",
-    "dsn-cifar100",
-    "dsn-depth",
-    "dsn-imagenet",
-    "dsn-mnist",
-    "dsn-svhn",
-    "fewshot",
-    "optimal-stopping",
-    "sparse",
-    "vgg-stop",
-)
+#: What runs each experiment, and the figures that others measured. Those of `fewshot` depend on its setting.
+EXPERIMENTS: dict[str, tuple[Callable[[Workspace], Table], Table]] = {
+    "denoise": (denoise.run, denoise.PUBLISHED),
+    "dsn-cifar10": (dsn_nin.cifar10, dsn_nin.PUBLISHED_CIFAR10),
+    "dsn-cifar100": (dsn_nin.cifar100, dsn_nin.PUBLISHED_CIFAR100),
+    "dsn-depth": (dsn_depth.run, {}),
+    "dsn-imagenet": (dsn_imagenet.run, dsn_imagenet.PUBLISHED),
+    "dsn-mnist": (dsn_mnist.run, dsn_mnist.PUBLISHED),
+    "dsn-svhn": (dsn_nin.svhn, dsn_nin.PUBLISHED_SVHN),
+    "fewshot": (fewshot.run, {}),
+    "optimal-stopping": (optimal_stopping.run, optimal_stopping.PUBLISHED),
+    "sparse": (sparse.run, sparse.PUBLISHED),
+    "vgg-stop": (vgg_stop.run, vgg_stop.PUBLISHED),
+}
 PRESETS = ("smoke", "cpu", "paper")
 
 
@@ -49,18 +58,23 @@ def reproduce(
         raise HaltwiseError(f"Expected a preset among {list(PRESETS)}, but got {preset!r}.{suggest(preset, PRESETS)}")
     if data is not None and not Path(data).is_dir():
         raise HaltwiseError(f"Expected --data to be a folder, but {data} is not one.")
-    experiment = import_module(f"haltwise.experiments.{name.replace('-', '_')}")
-    settings = getattr(experiment, "SETTINGS", {})
+    run, published = EXPERIMENTS[name]
+    settings = fewshot.SETTINGS if name == "fewshot" else {}
     if setting is not None and setting not in settings:
         known = f"among {list(settings)}" if settings else f"only for an experiment that has several, unlike {name}"
         raise HaltwiseError(f"Expected a --setting {known}, but got {setting!r}.{suggest(setting, settings)}")
     default = next(iter(settings), None)
-    published = settings[setting or default].published if settings else experiment.PUBLISHED
-    options = ("" if data is None else " --data DIR") + ("" if setting in (None, default) else f" --setting {setting}")
-    label = name if setting in (None, default) else f"{name}-{setting}"
-    workspace = Workspace(label, preset, None if data is None else Path(data), Path(out), commit(), setting or default)
+    setting = setting or default
+    if setting is not None:
+        published = settings[setting].published
+    label = name
+    options = "" if data is None else " --data DIR"
+    if setting != default:
+        label += f"-{setting}"
+        options += f" --setting {setting}"
+    workspace = Workspace(label, preset, None if data is None else Path(data), Path(out), commit(), setting)
     try:
-        table = experiment.run(workspace)
+        table = run(workspace)
     except HaltwiseError:
         if workspace.is_empty():  # Or a mistaken --data would stand in the way of the right one.
             workspace.clear()

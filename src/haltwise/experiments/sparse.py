@@ -1,6 +1,6 @@
 """Sparse recovery as in Learning to Stop: ISTA, FISTA, LISTA, LISTA-stop with its ablations, and VAMP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from haltwise.core.loop import run as run_staged
 from haltwise.core.seeding import reseed
-from haltwise.core.staged import Staged, Subset, unroll
+from haltwise.core.staged import Staged, State, Subset, unroll
 from haltwise.core.trace import Trace
-from haltwise.experiments.classical import Ista, on_support
-from haltwise.experiments.sparse_tables import SNRS, Scores, plot
-from haltwise.experiments.workspace import Table, Workspace
+from haltwise.experiments.workspace import Table, Workspace, drawing
 from haltwise.inference.errors import require
 from haltwise.inference.progress import log
 from haltwise.selection.bounds import certify
@@ -243,3 +242,101 @@ def published_policy(trace: Trace) -> LearnedPolicy:
         nn.init.xavier_uniform_(layer.weight)
         nn.init.zeros_(layer.bias)
     return LearnedPolicy(nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))[:-1], position=True)
+
+
+class Ista(Staged):
+    """Proximal gradient steps of size 1 / `curvature` on |b - A x|^2 / 2 + `penalty` |x|_1. FISTA, with `momentum`."""
+
+    matrix: Tensor
+
+    def __init__(self, matrix: Tensor, steps: int, penalty: float, curvature: float, momentum: bool = False) -> None:
+        super().__init__(steps)
+        self.register_buffer("matrix", matrix)
+        self.penalty, self.curvature, self.pushes = penalty, curvature, list[float]()
+        pace = 1.0
+        for _ in range(steps):
+            following = (1 + (1 + 4 * pace**2) ** 0.5) / 2
+            self.pushes.append(momentum * (pace - 1) / following)
+            pace = following
+
+    def start(self, inputs: Tensor) -> State:
+        zeros = inputs.new_zeros(len(inputs), self.matrix.shape[1])
+        return State((zeros, zeros, inputs))
+
+    def step(self, t: int, state: State) -> State:
+        before, ahead, b = state.rows
+        x = F.softshrink(
+            ahead + (b - ahead @ self.matrix.T) @ self.matrix / self.curvature, self.penalty / self.curvature
+        )
+        return State((x, x + self.pushes[t] * (x - before), b))
+
+    def read(self, t: int, state: State) -> Tensor:
+        x: Tensor = state.rows[0]
+        return x
+
+
+def on_support(matrix: Tensor, measurements: Tensor, signals: Tensor) -> Tensor:
+    """Least squares on each signal's true support: a limit, which no solver is told."""
+    estimates = torch.zeros_like(signals)
+    for estimate, b, support in zip(estimates, measurements, signals != 0, strict=True):
+        if support.any():
+            estimate[support] = torch.linalg.lstsq(matrix[:, support], b).solution
+    return estimates
+
+
+#: The problems take these in turn.
+SNRS = (20, 30, 40)
+CURVES = ("ista-20", "fista-20", "lista", "lista-last", "lista-stop-fixed", "vamp")
+POLICIES = {"lista-stop": "lista-stop-fixed", "vamp-stop": "vamp"}
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Rows from squared `errors` (samples, exits), for signals of these `energies` (samples,)."""
+
+    energies: Tensor
+
+    def figures(self, errors: Tensor) -> dict[str, float]:
+        groups = {"mixed": slice(None)} | {str(snr): slice(k, None, len(SNRS)) for k, snr in enumerate(SNRS)}
+        ratios = {name: errors[rows].sum() / self.energies[rows].sum() for name, rows in groups.items()}
+        return {name: round(10 * float(ratio.log10()), 2) for name, ratio in ratios.items()}
+
+    def fixed(self, errors: Tensor, exit: int) -> dict[str, Any]:
+        figures = self.figures(errors[:, exit]) | {"steps": exit % errors.shape[1] + 1}
+        return {"figures": figures, "curve": [self.figures(column)["mixed"] for column in errors.T]}
+
+    def stopped(self, errors: Tensor, exits: Tensor) -> dict[str, Any]:
+        steps = round(float(exits.double().mean()) + 1, 2)
+        groups = (exits[k :: len(SNRS)] for k in range(len(SNRS)))
+        return {
+            "figures": self.figures(errors.gather(1, exits[:, None])[:, 0]) | {"steps": steps},
+            "stops": [(group.bincount(minlength=errors.shape[1]) / len(exits)).tolist() for group in groups],
+        }
+
+    def beside_equal_cost(self, name: str, errors: Tensor, exits: Tensor) -> dict[str, Any]:
+        """A policy's row, with its `gain` in dB over the better of the two fixed depths around its mean."""
+        row, mean = self.stopped(errors, exits), exits.double().mean()
+        rivals = (self.fixed(errors, int(exit)) for exit in (torch.floor(mean), torch.ceil(mean)))
+        rival = min(rivals, key=lambda each: each["figures"]["mixed"])
+        row["figures"]["gain"] = round(rival["figures"]["mixed"] - row["figures"]["mixed"], 2)
+        return {name: row, f"{name}-equal-cost": rival}
+
+
+def plot(rows: Mapping[str, Any], path: Path) -> None:
+    with drawing(path, 12, 3.8) as figure:
+        convergence, *panels = figure.subplots(1, 3, width_ratios=[3, 2, 2])
+        steps = torch.arange(1, len(rows["vamp"]["curve"]) + 1)
+        lines = {name: convergence.plot(steps, rows[name]["curve"][: len(steps)], label=name)[0] for name in CURVES}
+        for panel, (name, network) in zip(panels, POLICIES.items(), strict=True):
+            figures, below = rows[name]["figures"], torch.zeros(len(steps))
+            convergence.plot(
+                figures["steps"], figures["mixed"], "*", ms=12, color=lines[network].get_color(), label=name
+            )
+            for snr, shares in zip(SNRS, rows[name]["stops"], strict=True):
+                panel.bar(steps, shares, bottom=below, label=f"{snr} dB")
+                below = below + torch.tensor(shares)
+            panel.set(title=f"Where {name} stops", xlabel="Step", ylabel="Share of the problems", xticks=steps[1::2])
+            panel.legend()
+        convergence.set(title="Convergence", xlabel="Step", ylabel="NMSE in dB, mixed", xticks=steps[1::2])
+        convergence.set_ylim(top=2)
+        convergence.legend(fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))

@@ -3,12 +3,13 @@
 import json
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from haltwise.core.processes import Processes
-from haltwise.inference.errors import HaltwiseError, first_line
+from haltwise.inference.errors import HaltwiseError, first_line, require
 from haltwise.inference.files import replacing
 from haltwise.inference.progress import log
 
@@ -23,12 +24,18 @@ class Workspace:
     def __init__(
         self, name: str, preset: str, data: Path | None, out: Path, commit: str, setting: str | None = None
     ) -> None:
-        self.name, self.preset, self.data, self.out, self.setting = name, preset, data, out, setting
+        self.name = name
+        self.preset = preset
+        self.data = data
+        self.out = out
+        self.setting = setting
+        self.is_smoke = preset == "smoke"
+        self.is_paper = preset == "paper"
         self.processes = Processes.join()
         self.folder = out / f".unfinished-{name}-{preset}"
         self._started = time.monotonic()
         source = None if data is None else str(data.resolve())
-        earlier = self.processes.agree(self._read()) or {"data": source, "seconds": 0.0, "commits": [], "done": {}}
+        earlier = self.processes.broadcast(self._read()) or {"data": source, "seconds": 0.0, "commits": [], "done": {}}
         if earlier["data"] != source:
             raise HaltwiseError(
                 f"{self.folder} holds an unfinished run on {earlier['data'] or 'the default data'}, but this one is "
@@ -81,3 +88,12 @@ class Workspace:
             raise HaltwiseError(
                 f"Could not read {path} ({first_line(error)}). Delete its folder to start again."
             ) from error
+
+
+@contextmanager
+def drawing(path: Path, width: float, height: float) -> Iterator[Any]:
+    """A matplotlib figure of that many inches, which is then saved to `path`."""
+    figure = require("matplotlib.figure", "The plot", "plots").Figure(figsize=(width, height), layout="constrained")
+    yield figure
+    with replacing(path) as scratch:
+        figure.savefig(scratch, dpi=110)

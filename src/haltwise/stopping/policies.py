@@ -1,8 +1,7 @@
 """Every kind of policy: `haltwise.policies`."""
 
 from haltwise.stopping.cost_aware import CostAware
-from haltwise.stopping.induction import backward_induction
-from haltwise.stopping.learned import LearnedPolicy
+from haltwise.stopping.learned import LearnedPolicy, backward_induction
 from haltwise.stopping.rules import Confidence, Entropy, Fixed, Patience, fit_temperature
 
 __all__ = [

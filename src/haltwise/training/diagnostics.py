@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from haltwise.core.modules import evaluating, in_mode
 from haltwise.core.staged import Staged
 from haltwise.inference.errors import HaltwiseError
-from haltwise.training.logs import Report
+from haltwise.training.state import Report
 
 __all__ = ["Exits", "exits", "feature_maps", "gradients"]
 

@@ -20,10 +20,10 @@ from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.stoptime import log_oracle
 from haltwise.training import objectives
 from haltwise.training.batches import Data
-from haltwise.training.logs import Report
 from haltwise.training.losses import Loss, per_exit
 from haltwise.training.objectives import Objective, PolicyObjective
 from haltwise.training.recipe import Recipe
+from haltwise.training.state import Report
 from haltwise.training.trainer import Validate, train
 
 __all__ = ["imitate", "prune", "train_exits", "train_jointly", "train_layerwise", "train_policy"]
@@ -65,7 +65,9 @@ def train_layerwise(
     """Greedy pre-training: one run of `recipe` for each exit in turn, with all that earlier runs trained held fixed."""
     free = [parameter for parameter in model.parameters() if parameter.requires_grad]
     processes = Processes.join(recipe.device, recipe.local)
-    processes.align(model.to(processes.device).parameters())  # Or the trainer's own aligning would look like training.
+    processes.broadcast_tensors(
+        model.to(processes.device).parameters()
+    )  # Or the trainer's own aligning would look like training.
     histories = []
     try:
         for t in range(model.exits):

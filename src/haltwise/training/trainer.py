@@ -1,7 +1,9 @@
 """The training loop that every task uses."""
 
+import json
 import math
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean
@@ -13,13 +15,12 @@ from torch import Tensor, nn
 from haltwise.core.modules import evaluating, in_mode
 from haltwise.core.processes import Processes
 from haltwise.core.seeding import generators_restored, reseed
-from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.errors import HaltwiseError, require
+from haltwise.inference.files import replacing
 from haltwise.inference.progress import track
 from haltwise.training.batches import Batches, Data
-from haltwise.training.checkpoint import read_checkpoint, write_checkpoint
-from haltwise.training.learner import Learner
-from haltwise.training.logs import Logbook, Report, gradient_sizes
 from haltwise.training.recipe import Recipe
+from haltwise.training.state import Report, TrainingState, read_checkpoint, write_checkpoint
 
 Validate = Callable[[], float | Tensor | Mapping[str, float]]
 
@@ -52,43 +53,43 @@ def train(
     batches = Batches(data, recipe.batch_size, recipe.seed, processes)
     steps = _count_steps(recipe, batches.per_epoch)
     every = recipe.every or math.ceil(steps / 10)
-    learner = Learner(model, recipe, steps, processes.device)
+    state = TrainingState(model, recipe, steps, processes.device)
     checkpoint = None if folder is None else Path(folder) / "checkpoint.safetensors"
-    _resume(learner, checkpoint, processes)
-    logbook = Logbook(checkpoint.parent if checkpoint and processes.is_main else None, recipe.tensorboard, learner.step)
+    _resume(state, checkpoint, processes)
+    logbook = Logbook(checkpoint.parent if checkpoint and processes.is_main else None, recipe.tensorboard, state.step)
 
     with closing(logbook), generators_restored(processes.device), in_mode(model, training=True), torch.enable_grad():
         model.zero_grad()
-        remaining, stream, recent = range(learner.step + 1, steps + 1), batches.starting_at(learner.step), []
+        remaining, stream, recent = range(state.step + 1, steps + 1), batches.starting_at(state.step), []
         for step in track(remaining, "Training") if processes.is_main else remaining:
             batch, share = next(stream)
             reseed(recipe.seed, "step", step, processes.rank, device=processes.device)
-            with learner.autocast():
+            with state.autocast():
                 value = _checked(loss(batch, (step - 1) / steps))
-            learner.scaler.scale(value).backward()
-            recent.append(processes.combine(learner.parameters, value.detach(), share))
+            state.scaler.scale(value).backward()
+            recent.append(processes.all_reduce_gradients(state.parameters, value.detach(), share))
             if not math.isfinite(recent[-1]):
-                raise _diverged(f"The loss is {recent[-1]} at step {step}", learner.step, checkpoint)
-            learner.unscale()
+                raise _diverged(f"The loss is {recent[-1]} at step {step}", state.step, checkpoint)
+            state.unscale()
             if step % every and step < steps:
-                learner.update(recipe.clip)
+                state.update(recipe.clip)
                 continue
 
-            report = {"step": step, "loss": fmean(recent), "lr": float(learner.optimizers[0].param_groups[0]["lr"])}
+            report = {"step": step, "loss": fmean(recent), "lr": float(state.optimizers[0].param_groups[0]["lr"])}
             gradients = {f"gradient/{layer}": size for layer, size in gradient_sizes(model).items()}
-            learner.update(recipe.clip)
-            if not all(parameter.isfinite().all() for parameter in learner.parameters):
-                raise _diverged(f"The weights are not finite after step {step}", learner.step, checkpoint)
-            processes.align(model.buffers())
-            learner.history.append(report | _validated(learner, validate, processes) | gradients)
-            logbook.write(learner.history)
+            state.update(recipe.clip)
+            if not all(parameter.isfinite().all() for parameter in state.parameters):
+                raise _diverged(f"The weights are not finite after step {step}", state.step, checkpoint)
+            processes.broadcast_tensors(model.buffers())
+            state.history.append(report | _validated(state, validate, processes) | gradients)
+            logbook.write(state.history)
             if checkpoint and processes.is_main:
-                write_checkpoint(checkpoint, learner.state_dict())
+                write_checkpoint(checkpoint, state.state_dict())
             recent.clear()
 
-    if learner.best_weights:
-        model.load_state_dict(learner.best_weights, strict=False)
-    return learner.history
+    if state.best_weights:
+        model.load_state_dict(state.best_weights, strict=False)
+    return state.history
 
 
 def _count_steps(recipe: Recipe, per_epoch: int | None) -> int:
@@ -99,20 +100,20 @@ def _count_steps(recipe: Recipe, per_epoch: int | None) -> int:
     return math.ceil(recipe.epochs * per_epoch)
 
 
-def _resume(learner: Learner, checkpoint: Path | None, processes: Processes) -> None:
+def _resume(state: TrainingState, checkpoint: Path | None, processes: Processes) -> None:
     """Start every process from the first one's weights and checkpoint, so that machines need not share a disk."""
-    processes.align([*learner.model.parameters(), *learner.model.buffers()])
+    processes.broadcast_tensors([*state.model.parameters(), *state.model.buffers()])
     found: dict[str, Any] | HaltwiseError | None = None
     if processes.is_main and checkpoint is not None and checkpoint.exists():
         try:
             found = read_checkpoint(checkpoint)
         except HaltwiseError as error:
             found = error  # Raised in all processes, or the others would wait for ever.
-    found = processes.agree(found)
+    found = processes.broadcast(found)
     if isinstance(found, HaltwiseError):
         raise found
     if found is not None:
-        learner.load_state_dict(found, checkpoint)
+        state.load_state_dict(found, checkpoint)
 
 
 def _checked(loss: Any) -> Tensor:
@@ -124,10 +125,10 @@ def _checked(loss: Any) -> Tensor:
     return loss
 
 
-def _validated(learner: Learner, validate: Validate | None, processes: Processes) -> Report:
+def _validated(state: TrainingState, validate: Validate | None, processes: Processes) -> Report:
     if validate is None:
         return {}
-    with evaluating(learner.model):
+    with evaluating(state.model):
         given = validate()
     try:
         named = given if isinstance(given, Mapping) else {"score": given}
@@ -136,8 +137,8 @@ def _validated(learner: Learner, validate: Validate | None, processes: Processes
         figures = {}
     if not figures:
         raise HaltwiseError(f"Expected `validate` to return a number or a dict of numbers, but got {given!r:.200}.")
-    figures = processes.agree(figures)
-    learner.judge(next(iter(figures.values())))
+    figures = processes.broadcast(figures)
+    state.judge(next(iter(figures.values())))
     return figures
 
 
@@ -147,3 +148,43 @@ def _diverged(what: str, saved_step: int, checkpoint: Path | None) -> HaltwiseEr
         f"{what}, so training stopped.{kept} Look for NaN or infinity in the data, lower the learning rate, "
         "or clip the gradient."
     )
+
+
+def gradient_sizes(model: nn.Module) -> dict[str, float]:
+    """The root mean square of the gradient in each layer that has one, by module path."""
+    layers: dict[str, list[Tensor]] = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if parameter.grad is not None:
+            layers[name.rpartition(".")[0] or name].append(parameter.grad.to_dense().flatten())
+    # In double precision, since the square of a vanishing gradient underflows.
+    return {name: float(torch.cat(parts).cpu().double().square().mean().sqrt()) for name, parts in layers.items()}
+
+
+class Logbook:
+    """Keeps `log.jsonl`, and TensorBoard's events if asked, in `folder`. Without a folder it writes nothing."""
+
+    def __init__(self, folder: Path | None, tensorboard: bool, step: int) -> None:
+        self.folder, self.board = folder, None
+        if folder is not None and tensorboard:
+            writer = require("torch.utils.tensorboard", "Logging for TensorBoard", "plots").SummaryWriter
+            try:
+                self.board = writer(folder / "tensorboard", purge_step=step + 1)  # Hides what a killed run logged.
+            except OSError as error:
+                raise HaltwiseError(f"Could not write in {folder}: {error.strerror}. Choose another place.") from error
+
+    def write(self, history: Sequence[Report]) -> None:
+        """Add the last report. The file is written whole, so a resumed run neither repeats nor loses a line."""
+        if self.folder is None:
+            return
+        rows = ({name: value if math.isfinite(value) else None for name, value in row.items()} for row in history)
+        with replacing(self.folder / "log.jsonl") as scratch:
+            scratch.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+        if self.board is not None:
+            for name, value in history[-1].items():
+                if name != "step":
+                    self.board.add_scalar(name, value, history[-1]["step"])
+            self.board.flush()
+
+    def close(self) -> None:
+        if self.board is not None:
+            self.board.close()

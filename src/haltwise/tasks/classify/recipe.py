@@ -76,7 +76,7 @@ def draft_classifier(
     runtime = choose_runtime(options.runtime, prepared.probe, processes.device, options.precision)
     policies = [Confidence(0.5), Entropy(0.5), Patience(2), CostAware(0.1, [1.0] * original.exits)]
     batches = feed.some_batches(training, options.batch_size, rows=max(64, 8 * options.batch_size))
-    profile = processes.agree(runtime.profile(original, batches, options.batch_size, policies))
+    profile = processes.broadcast(runtime.profile(original, batches, options.batch_size, policies))
     del batches
 
     labels = None if training.labels is None else classes.indices(training.labels)

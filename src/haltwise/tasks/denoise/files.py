@@ -40,7 +40,7 @@ def predict_file(
     ]
     _refuse_overwriting(inputs, [path for _, *targets in jobs for path in targets if path])
     done, failed = list[dict[str, Any]](), list[dict[str, str]]()
-    own = processes.agree(jobs)[processes.rank :: processes.size]
+    own = processes.broadcast(jobs)[processes.rank :: processes.size]
     for path, target, picture in track(own, "Images") if len(own) > 1 else own:
         try:
             done.append(_denoise_file(denoiser, path, target, picture, full))

@@ -69,7 +69,7 @@ def draft_denoiser(
     first = next(iter(tuned_on))
     batch = next(Tiles(first[0], options.tile, network.colour).batches())
     blank = LearnedPolicy.for_trace(Unrolled(network, first, options.tile).trace).using("cumulative")
-    profile = processes.agree(runtime.profile(network, [batch], len(batch.images), [blank]))
+    profile = processes.broadcast(runtime.profile(network, [batch], len(batch.images), [blank]))
     shortlist = rank(trace, profile, budget, len(held), families)
     truncation = best_truncation(plain.against(plain, last), budget.tolerance)
     plan = Plan.draft(options, budget, shortlist, truncation, profile.shares(last), [*training.keys(), *tuning.keys()])

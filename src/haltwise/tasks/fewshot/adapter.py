@@ -11,7 +11,7 @@ from haltwise.core.staged import Staged, State
 from haltwise.tasks.fewshot.episodes import Episodes
 
 
-class Head(NamedTuple):
+class Adaptation(NamedTuple):
     """One row per task. Features are centred and of unit length."""
 
     support: Tensor
@@ -53,31 +53,31 @@ class Adapter(Staged):
         centre = self.centring * (shares @ support).mean(1, keepdim=True)
         support, queries = F.normalize(support - centre, dim=2), F.normalize(queries - centre, dim=2)
         prototypes = F.normalize(shares @ support, dim=2)
-        return State(Head(support, queries, shares, prototypes, prototypes, self.scarcity / (10 * shots)))
+        return State(Adaptation(support, queries, shares, prototypes, prototypes, self.scarcity / (10 * shots)))
 
     def step(self, t: int, state: State) -> State:
         if t == 0:
             return state
-        head: Head = state.rows
+        head: Adaptation = state.rows
         gradient = torch.func.grad(lambda weights: self._losses(head, weights).sum())(head.weights)
         pull = self.pulls[t - 1] * (head.weights - head.prototypes)
         return State(head._replace(weights=head.weights - self.log_rates[t - 1].exp() * gradient - pull))
 
     def read(self, t: int, state: State) -> Tensor:
         """Scores (rows, ways, queries)."""
-        head: Head = state.rows
+        head: Adaptation = state.rows
         return self.log_sharpness[t].exp() * torch.baddbmm(head.bias, head.weights, head.queries.mT)
 
     def observe(self, t: int, state: State, output: Tensor) -> Tensor:
         """The support loss, the least and mean shots, the ways, how near the classes lie, and the head's move."""
-        head: Head = state.rows
+        head: Adaptation = state.rows
         shots, ways = (head.shares > 0).sum(2).clamp(min=1).log(), head.shares.shape[1]
         nearest = (head.prototypes @ head.prototypes.mT).topk(2).values[..., 1].mean(1)
         moved = (head.weights - head.prototypes).square().sum(2).mean(1)
         loss = self._losses(head, head.weights).mean(1)
         return torch.stack([loss, shots.amin(1), shots.mean(1), loss * 0 + math.log(ways), nearest, moved], 1)
 
-    def _losses(self, head: Head, weights: Tensor) -> Tensor:
+    def _losses(self, head: Adaptation, weights: Tensor) -> Tensor:
         """Each class's mean cross-entropy (rows, ways) on the support set, over the sharpness of its softmax."""
         sharpness = self.log_inner.exp()
         return -(head.shares * (sharpness * weights @ head.support.mT).log_softmax(1)).sum(2) / sharpness

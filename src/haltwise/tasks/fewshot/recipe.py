@@ -79,7 +79,7 @@ def draft_learner(
         for episodes, _ in draws(tuning, shape, 2 * options.batch_size, processes.device, size=options.batch_size)
     ]
     blank = LearnedPolicy.for_trace(plain).using("cumulative")
-    profile = processes.agree(runtime.profile(network, batches, options.batch_size, [blank]))
+    profile = processes.broadcast(runtime.profile(network, batches, options.batch_size, [blank]))
     shortlist = rank(gaps("tuning"), profile, budget, samples, families)
     truncation = best_truncation(plain.against(plain, last), budget.tolerance)
     learned = [key for role, part in parts.items() if role != CALIBRATION for key in keys_of(part)]

@@ -49,7 +49,7 @@ def draft_solver(name: str, data: Examples, unseen: Examples | None, options: Op
 
     runtime, blank = Torch(device), LearnedPolicy.for_trace(record(network, draw(8))).using("cumulative")
     batches = batches_to_time(tuning[0], options.batch_size)
-    profile = processes.agree(runtime.profile(network, batches, options.batch_size, [blank]))
+    profile = processes.broadcast(runtime.profile(network, batches, options.batch_size, [blank]))
     shortlist = rank(traced(tuning), profile, budget, len(held), [rules])
     truncation = best_truncation(gaps(network, network, last, tuning), budget.tolerance)
     learned = [*keys_of(training.x), *keys_of(tuned_on.x)]

@@ -8,7 +8,7 @@ from matrices import MATRICES
 from scipy import integrate, stats
 
 import haltwise as hw
-from haltwise.experiments.classical import Ista, on_support
+from haltwise.experiments.sparse import Ista, on_support
 from haltwise.tasks.sparse.learning import record
 from haltwise.tasks.sparse.lista import DenseLista, Lista
 from haltwise.tasks.sparse.problems import Sensing, decibels, measure, nmse, paper_matrix, paper_signals
