@@ -1,0 +1,54 @@
+"""Running an ONNX model on NumPy arrays."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from haltwise.inference.errors import HaltwiseError, first_line, require
+
+Array = NDArray[np.generic]
+
+FATAL = 4
+
+
+class Session:
+    """A stock ONNX Runtime session on the CPU, for a file or its bytes. With 0 `threads`, it takes one per core."""
+
+    def __init__(self, model: bytes | Path, threads: int = 0) -> None:
+        onnxruntime = require("onnxruntime", "Running an ONNX model", "onnx")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        # Threads spin between operators, which is faster, but not between calls, which would slow everyone else.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.log_severity_level = FATAL  # Errors are raised as well.
+        try:
+            self.runtime = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        except Exception as error:
+            raise HaltwiseError(
+                f"ONNX Runtime cannot load the model ({first_line(error)}). Use the torch runtime."
+            ) from error
+        self.inputs: list[str] = [value.name for value in self.runtime.get_inputs()]
+        self.outputs: list[str] = [value.name for value in self.runtime.get_outputs()]
+        self._int64_inputs = {value.name for value in self.runtime.get_inputs() if value.type == "tensor(int64)"}
+
+    def __call__(self, inputs: Mapping[str, Array]) -> list[Array]:
+        feeds = dict(inputs)
+        for name, value in inputs.items():
+            # On Windows, NumPy 1 makes token ids int32.
+            if value.dtype == np.int32 and name in self._int64_inputs:
+                feeds[name] = value.astype(np.int64)
+        try:
+            outputs: list[Array] = self.runtime.run(self.outputs, feeds)
+        except Exception as error:
+            expected = {value.name: (value.shape, value.type) for value in self.runtime.get_inputs()}
+            found = {name: (list(value.shape), str(value.dtype)) for name, value in inputs.items()}
+            raise HaltwiseError(
+                f"The ONNX model takes {expected}, and failed on {found} with {first_line(error)}. Give it inputs "
+                "that the original model accepts."
+            ) from error
+        return outputs
+
+    def positional(self, inputs: Sequence[Array]) -> list[Array]:
+        return self(dict(zip(self.inputs, inputs, strict=True)))
