@@ -18,9 +18,9 @@ from cases import CASES, DATA_HELP, fit, once, rounded, splits
 import haltwise as hw
 from haltwise.data.sources import read_samples
 from haltwise.experiments.reproduce import commit
+from haltwise.models.feed import collect
 from haltwise.runtimes.onnx.runtime import Onnx
 from haltwise.runtimes.timing import benchmark, hardware
-from haltwise.tasks.classify.tracing import collect
 
 BATCH_SIZES = (1, 32)
 RUNTIMES = ("torch", "onnx", "int8")

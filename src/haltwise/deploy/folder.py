@@ -12,11 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.files import flush, replacing
@@ -177,15 +176,6 @@ def sealed(manifest: Mapping[str, Any]) -> dict[str, Any]:
     """`manifest` with the digest of its own content. Spacing and line endings, which tools change, do not count."""
     content = {key: value for key, value in manifest.items() if key != "digest"}
     return content | {"digest": hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()}
-
-
-def fingerprint(model: nn.Module) -> str:
-    """A digest of the weights, in order. Names are left out, since libraries rename them between versions."""
-    digest = hashlib.sha256()
-    for tensor in model.state_dict().values():
-        if isinstance(tensor, Tensor) and tensor.is_floating_point():
-            digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 def _certificate_in(folder: Path) -> str | None:

@@ -1,43 +1,52 @@
-"""From raw texts, images or rows to the batches of tensors that a model takes."""
+"""From raw texts or images to the batches of NumPy arrays that a model takes."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from types import ModuleType
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
-import torch
 from PIL import Image, ImageOps
-from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.data import default_collate
 
 from haltwise.inference.errors import require, warn
 from haltwise.inference.images import open_image
 
 #: Rows are sorted by length within a window.
 WINDOW = 4096
-#: The places of a batch's rows among the items, and the model's inputs for them.
-Batch = tuple[list[int], Any]
+#: An object of transformers, whose attributes differ with the architecture and the version.
+HuggingFace: TypeAlias = Any
+#: As read from JSON.
+Settings: TypeAlias = dict[str, Any]
+#: Texts, pairs of texts, images or rows of tensors.
+Items: TypeAlias = Sequence[Any]
+#: The positions of a batch's rows among the items, and the model's inputs for them: an array, or several.
+Batch: TypeAlias = tuple[list[int], Any]
 
 
-class Encoder(ABC):
+class Preprocessor(ABC):
+    #: Its name in a saved folder.
     kind: ClassVar[str]
+    takes: ClassVar[Literal["text", "image", "tensor"]]
 
     @abstractmethod
-    def batches(self, items: Sequence[Any], size: int, sort: bool = False) -> Iterator[Batch]:
+    def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
         """Every item once, in batches of at most `size`. With `sort`, items of like length go together."""
 
-    def settings(self) -> dict[str, Any]:
-        """What `load_encoder` needs beside the files."""
-        return {}
+    def settings(self) -> Settings:
+        """What `load_preprocessor` needs beside the files."""
+        return {"kind": self.kind}
 
-    def write(self, folder: Path) -> None:  # noqa: B027 - most encoders have no files.
+    def write(self, folder: Path) -> None:  # noqa: B027 - not all preprocessors have files.
         """Write any files into `folder`, making it if need be."""
+
+    @classmethod
+    def read(cls, folder: Path, options: Settings) -> Self:
+        """From the files in `folder`, and the settings other than the kind."""
+        return cls(**options)
 
 
 def _chunks(order: Sequence[int], size: int) -> Iterator[list[int]]:
@@ -45,55 +54,79 @@ def _chunks(order: Sequence[int], size: int) -> Iterator[list[int]]:
 
 
 @dataclass
-class Tokens(Encoder):
+class TextPreprocessor(Preprocessor):
     """A Hugging Face tokenizer. Texts over `max_length` tokens are cut, with a warning."""
 
-    tokenizer: Any
+    tokenizer: HuggingFace
     max_length: int
     kind = "tokens"
+    takes = "text"
 
-    def batches(self, items: Sequence[Any], size: int, sort: bool = False) -> Iterator[Batch]:
+    def __post_init__(self) -> None:
+        # Looked up once: the tokenizer takes microseconds over each.
+        self.fill = {"input_ids": self.tokenizer.pad_token_id, "token_type_ids": self.tokenizer.pad_token_type_id}
+
+    def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
         texts = list(items)
         if not texts:
             return
         sides = [texts] if isinstance(texts[0], str) else [list(side) for side in zip(*texts, strict=True)]
-        encoded = self.tokenizer(*sides, truncation=True, max_length=self.max_length, return_attention_mask=True)
-        lengths = np.array([len(ids) for ids in encoded["input_ids"]])
-        if cut := int((lengths == self.max_length).sum()):
+        encoded = self.tokenizer(*sides, truncation=True, max_length=self.max_length, return_attention_mask=True).data
+        lengths = [len(ids) for ids in encoded["input_ids"]]
+        if cut := lengths.count(self.max_length):
             warn(f"{cut} of {len(texts)} texts reach the model's limit of {self.max_length} tokens, and are cut there.")
-        fill = {"input_ids": self.tokenizer.pad_token_id, "token_type_ids": self.tokenizer.pad_token_type_id}
-        for rows in _chunks(lengths.argsort(kind="stable").tolist() if sort else range(len(texts)), size):
-            # Always on the right: left padding moves a text's positions, so its answer would depend on its batch.
-            real = np.arange(max(lengths[rows].max(), 1)) < lengths[rows, None]
-            inputs = {name: np.full(real.shape, fill.get(name, 0), dtype=np.int64) for name in encoded}
-            for name, padded in inputs.items():
-                padded[real] = list(chain.from_iterable(map(encoded[name].__getitem__, rows)))
-            yield rows, {name: torch.from_numpy(padded) for name, padded in inputs.items()}
+        order = sorted(range(len(texts)), key=lengths.__getitem__) if sort else range(len(texts))
+        for rows in _chunks(order, size):
+            yield rows, self._padded(encoded, rows, [lengths[row] for row in rows])
 
-    def settings(self) -> dict[str, Any]:
-        return {"max_length": self.max_length}
+    def _padded(
+        self, encoded: dict[str, list[list[int]]], rows: list[int], lengths: list[int]
+    ) -> dict[str, np.ndarray]:
+        if min(lengths) == max(lengths) > 0:
+            return {name: np.array([values[row] for row in rows], dtype=np.int64) for name, values in encoded.items()}
+        # Always on the right: left padding moves a text's positions, so its answer would depend on its batch.
+        real = np.arange(max(*lengths, 1)) < np.array(lengths)[:, None]
+        inputs = {}
+        for name, values in encoded.items():
+            inputs[name] = np.full(real.shape, self.fill.get(name, 0), dtype=np.int64)
+            inputs[name][real] = list(chain.from_iterable(values[row] for row in rows))
+        return inputs
+
+    def settings(self) -> Settings:
+        return {"kind": self.kind, "max_length": self.max_length}
 
     def write(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
 
+    @classmethod
+    def read(cls, folder: Path, options: Settings) -> Self:
+        with quiet_transformers("This saved model") as transformers:
+            return cls(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False), **options)
+
 
 @dataclass
-class Processed(Encoder):
+class ImageProcessor(Preprocessor):
     """A Hugging Face image processor."""
 
-    processor: Any
+    processor: HuggingFace
     kind = "processed"
+    takes = "image"
 
-    def batches(self, items: Sequence[Any], size: int, sort: bool = False) -> Iterator[Batch]:
+    def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
         for rows in _chunks(range(len(items)), size):
-            yield rows, dict(self.processor([open_image(items[row], "RGB") for row in rows], return_tensors="pt"))
+            yield rows, dict(self.processor([open_image(items[row], "RGB") for row in rows], return_tensors="np"))
 
     def write(self, folder: Path) -> None:
         self.processor.save_pretrained(folder)
 
+    @classmethod
+    def read(cls, folder: Path, options: Settings) -> Self:
+        with quiet_transformers("This saved model") as transformers:
+            return cls(transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False))
+
 
 @dataclass
-class Pixels(Encoder):
+class PixelPreprocessor(Preprocessor):
     """Resize so that the central `crop` share covers `height` by `width`, cut that out, scale to 0..1, normalise."""
 
     height: int
@@ -104,51 +137,34 @@ class Pixels(Encoder):
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
     kind = "pixels"
+    takes = "image"
 
-    def batches(self, items: Sequence[Any], size: int, sort: bool = False) -> Iterator[Batch]:
-        mean, std = torch.tensor(self.mean)[:, None, None], torch.tensor(self.std)[:, None, None]
+    def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
+        mean = np.array(self.mean, dtype=np.float32)[:, None, None]
+        std = np.array(self.std, dtype=np.float32)[:, None, None]
         for rows in _chunks(range(len(items)), size):
-            pixels = torch.from_numpy(np.stack([np.atleast_3d(np.asarray(self.fitted(items[row]))) for row in rows]))
-            yield rows, (pixels.permute(0, 3, 1, 2).contiguous() / 255 - mean) / std
+            pixels = np.stack([np.atleast_3d(np.asarray(self.fitted(items[row]))) for row in rows])
+            channels_first = pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C")
+            yield rows, (channels_first / 255 - mean) / std
 
-    def fitted(self, item: Any) -> Image.Image:
-        image, size = open_image(item, self.mode), (self.width, self.height)
+    def fitted(self, item: object) -> Image.Image:
+        image = open_image(item, self.mode)
+        size = (self.width, self.height)
         if image.size == size and self.crop == 1:
             return image
         return ImageOps.fit(image, size, Image.Resampling[self.interpolation.upper()], bleed=(1 - self.crop) / 2)
 
-    def settings(self) -> dict[str, Any]:
-        return asdict(self)
-
-
-class Rows(Encoder):
-    """Tensors that are the model's inputs already. Nothing is padded: only rows of one shape share a batch."""
-
-    kind = "rows"
-
-    def batches(self, items: Sequence[Any], size: int, sort: bool = False) -> Iterator[Batch]:
-        waiting: defaultdict[Any, dict[int, Any]] = defaultdict(dict)
-        for index, item in enumerate(items):
-            shapes = tuple(tensor.shape for tensor in tree_leaves(item))
-            waiting[shapes][index] = item
-            if len(waiting[shapes]) == size:
-                yield self._stacked(waiting.pop(shapes))
-        yield from map(self._stacked, waiting.values())
-
-    @staticmethod
-    def _stacked(rows: Mapping[int, Any]) -> Batch:
-        def scaled(tensor: Tensor) -> Tensor:
-            return tensor / 255 if tensor.dtype == torch.uint8 and tensor.ndim > 2 else tensor
-
-        return list(rows), tree_map(scaled, default_collate(list(rows.values())))
+    def settings(self) -> Settings:
+        return {"kind": self.kind, **asdict(self)}
 
 
 @contextmanager
-def quiet_transformers(purpose: str) -> Iterator[Any]:
+def quiet_transformers(purpose: str) -> Iterator[ModuleType]:
     """The transformers package, without its progress bars and load reports."""
     transformers = require("transformers", purpose, "hf")
     logging = transformers.utils.logging
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
@@ -157,13 +173,3 @@ def quiet_transformers(purpose: str) -> Iterator[Any]:
         logging.set_verbosity(level)
         if bars:
             logging.enable_progress_bar()
-
-
-def load_encoder(settings: Mapping[str, Any], folder: Path) -> Encoder:
-    kind, options = settings["kind"], {name: value for name, value in settings.items() if name != "kind"}
-    if kind in (Pixels.kind, Rows.kind):
-        return Pixels(**options) if kind == Pixels.kind else Rows()
-    with quiet_transformers("This saved model") as transformers:
-        auto = transformers.AutoTokenizer if kind == Tokens.kind else transformers.AutoImageProcessor
-        loaded = auto.from_pretrained(folder, trust_remote_code=False)
-    return Tokens(loaded, **options) if kind == Tokens.kind else Processed(loaded)

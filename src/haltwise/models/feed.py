@@ -1,36 +1,90 @@
 """Samples as batches that are ready for one model: encoded, named, and of its type on its device."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.data import default_collate
 
 from haltwise.data.samples import Samples
 from haltwise.inference.errors import HaltwiseError, first_line
-from haltwise.inference.preprocessing import WINDOW, Encoder, Rows, Tokens
+from haltwise.inference.preprocessing import (
+    WINDOW,
+    Batch,
+    ImageProcessor,
+    Items,
+    PixelPreprocessor,
+    Preprocessor,
+    Settings,
+    TextPreprocessor,
+)
+from haltwise.inference.progress import track
 from haltwise.models.inputs import Inputs, name_inputs, positional_names
-from haltwise.models.preprocessors import holds_pixels
 
 T = TypeVar("T")
+
+BATCH = 32
+
+
+class Rows(Preprocessor):
+    """Tensors that are the model's inputs already. Nothing is padded: only rows of one shape share a batch."""
+
+    kind = "rows"
+    takes = "tensor"
+
+    def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
+        waiting: defaultdict[tuple[torch.Size, ...], dict[int, object]] = defaultdict(dict)
+        for index, item in enumerate(items):
+            shapes = tuple(tensor.shape for tensor in tree_leaves(item))
+            waiting[shapes][index] = item
+            if len(waiting[shapes]) == size:
+                yield self._stacked(waiting.pop(shapes))
+        yield from map(self._stacked, waiting.values())
+
+    @staticmethod
+    def _stacked(rows: Mapping[int, object]) -> Batch:
+        def scaled(tensor: Tensor) -> Tensor:
+            return tensor / 255 if tensor.dtype == torch.uint8 and tensor.ndim > 2 else tensor
+
+        return list(rows), tree_map(scaled, default_collate(list(rows.values())))
+
+
+def load_preprocessor(settings: Settings, folder: Path) -> Preprocessor:
+    """The preprocessor that gave these `settings` and wrote `folder`."""
+    kinds: list[type[Preprocessor]] = [TextPreprocessor, ImageProcessor, PixelPreprocessor, Rows]
+    options = dict(settings)
+    name = options.pop("kind")
+    return next(kind for kind in kinds if kind.kind == name).read(folder, options)
+
+
+def holds_pixels(samples: Samples) -> bool:
+    first = samples.items[0]
+    return samples.kind == "image" or (
+        isinstance(first, Tensor) and first.dtype == torch.uint8 and first.ndim in (2, 3)
+    )
 
 
 @dataclass(frozen=True)
 class Feed:
-    encoder: Encoder
+    preprocessor: Preprocessor
     names: list[str]
     device: torch.device
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, model: nn.Module, encoder: Encoder, device: torch.device) -> "Feed":
+    def of(cls, model: nn.Module, preprocessor: Preprocessor, device: torch.device) -> "Feed":
         dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
-        return cls(encoder, positional_names(model), device, dtype)
+        return cls(preprocessor, positional_names(model), device, dtype)
 
-    def place(self, inputs: Any) -> Inputs:
+    def place(self, inputs: object) -> Inputs:
+        """A tensor or NumPy array, or a tuple or mapping of them, as the model's named inputs."""
         return {name: self._placed(value) for name, value in name_inputs(inputs, self.names).items()}
 
     def _placed(self, value: Tensor) -> Tensor:
@@ -40,7 +94,9 @@ class Feed:
     def batches(self, samples: Samples, size: int, sort: bool = True) -> Iterator[tuple[list[int], Inputs]]:
         """Each batch, with the places of its rows among `samples`. Texts of like length go together if `sort`."""
         for start in range(0, len(samples), WINDOW):
-            for rows, inputs in self.encoder_for(samples).batches(samples.items[start : start + WINDOW], size, sort):
+            for rows, inputs in self.preprocessor_for(samples).batches(
+                samples.items[start : start + WINDOW], size, sort
+            ):
                 yield [start + row for row in rows], self.place(inputs)
 
     def some_batches(self, samples: Samples, size: int, rows: int) -> list[Inputs]:
@@ -56,14 +112,28 @@ class Feed:
         [(_, inputs)] = islice(self.batches(samples.take(range(min(8, len(samples)))), 8, sort=False), 1)
         return inputs
 
-    def encoder_for(self, samples: Samples) -> Encoder:
-        fitted = "text" if isinstance(self.encoder, Tokens) else "tensor" if isinstance(self.encoder, Rows) else "image"
+    def preprocessor_for(self, samples: Samples) -> Preprocessor:
+        fitted = self.preprocessor.takes
         # For a model of images, a text is the name of a file.
         if samples.kind == fitted or (fitted == "image" and (samples.kind == "text" or holds_pixels(samples))):
-            return self.encoder
+            return self.preprocessor
         if samples.kind == "tensor":
             return Rows()
         raise HaltwiseError(f"This model was fitted on {fitted}s, but these data are {samples.kind}s. Pass {fitted}s.")
+
+
+@torch.no_grad()
+def collect(
+    compute: Callable[[Inputs], Iterable[Tensor]], feed: Feed, samples: Samples, description: str
+) -> list[Tensor]:
+    """Each of the (rows, width) tensors that `compute` gives for a batch, for all `samples`, in their order."""
+    columns: list[Tensor] = []
+    for rows, inputs in track(feed.batches(samples, BATCH), description, -(-len(samples) // BATCH)):
+        for t, values in enumerate(compute(inputs)):
+            if t == len(columns):
+                columns.append(torch.empty(len(samples), values.shape[1]))
+            columns[t][rows] = values.float().cpu()
+    return columns
 
 
 def answer(model: Callable[[Inputs], T], batch: Inputs, example: Inputs) -> T:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -23,12 +24,16 @@ def positional_names(model: nn.Module) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
 
 
-def name_inputs(inputs: Any, names: list[str]) -> Inputs:
+def name_inputs(inputs: object, names: list[str]) -> Inputs:
     """A tensor, a tuple of positional tensors or a mapping of keyword tensors, under the model's own `names`."""
     if not isinstance(inputs, Mapping):
         values = inputs if isinstance(inputs, tuple | list) else [inputs]
         inputs = {names[i] if i < len(names) else f"{UNNAMED}{i}": value for i, value in enumerate(values)}
-    named = {name: value for name, value in inputs.items() if value is not None}
+    named = {
+        name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+        for name, value in inputs.items()
+        if value is not None
+    }
     rows = {value.shape[0] if isinstance(value, Tensor) and value.ndim else None for value in named.values()}
     if len(rows) != 1 or None in rows:
         found = {name: tuple(v.shape) if isinstance(v, Tensor) else type(v).__name__ for name, v in named.items()}

@@ -4,25 +4,24 @@ from collections import Counter
 from copy import deepcopy
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from haltwise.data.samples import Samples
 from haltwise.inference.errors import HaltwiseError, first_line, require
 from haltwise.inference.images import open_image
-from haltwise.inference.preprocessing import Encoder, Pixels, Processed, Rows, Tokens, quiet_transformers
+from haltwise.inference.preprocessing import (
+    ImageProcessor,
+    PixelPreprocessor,
+    Preprocessor,
+    TextPreprocessor,
+    quiet_transformers,
+)
 from haltwise.inference.progress import log
+from haltwise.models.feed import Rows, holds_pixels
 from haltwise.models.sources import Source
 
 
-def holds_pixels(samples: Samples) -> bool:
-    first = samples.items[0]
-    return samples.kind == "image" or (
-        isinstance(first, Tensor) and first.dtype == torch.uint8 and first.ndim in (2, 3)
-    )
-
-
-def choose_encoder(source: Source, samples: Samples, tokenizer: Any, image_size: int | None) -> Encoder:
+def choose_preprocessor(source: Source, samples: Samples, tokenizer: Any, image_size: int | None) -> Preprocessor:
     """`tokenizer` is a Hugging Face tokenizer or its name, for a model that does not bring one."""
     convolution = next((module for module in source.model.modules() if isinstance(module, nn.Conv2d)), None)
     if samples.kind == "text":
@@ -42,7 +41,7 @@ def choose_encoder(source: Source, samples: Samples, tokenizer: Any, image_size:
     return pixels
 
 
-def _tokens(source: Source, tokenizer: Any) -> Tokens:
+def _tokens(source: Source, tokenizer: Any) -> TextPreprocessor:
     if tokenizer is None and not (source.is_hugging_face and source.name):
         raise HaltwiseError(
             f"The data are texts, but {type(source.model).__name__} comes with no tokenizer. "
@@ -62,10 +61,10 @@ def _tokens(source: Source, tokenizer: Any) -> Tokens:
     for name, module in source.model.named_modules():
         if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
             positions -= module.padding_idx + 1  # RoBERTa counts positions from after the padding's.
-    return Tokens(tokenizer, min(tokenizer.model_max_length, positions))
+    return TextPreprocessor(tokenizer, min(tokenizer.model_max_length, positions))
 
 
-def processed(source: Source, side: int | None) -> Processed:
+def processed(source: Source, side: int | None) -> ImageProcessor:
     processor = _pretrained("AutoImageProcessor", source.name, source.revision, "The data are images, but no processor")
     if side:
         cropped = getattr(processor, "do_center_crop", False)
@@ -75,7 +74,7 @@ def processed(source: Source, side: int | None) -> Processed:
             sizes = getattr(processor, name)
             for key, value in dict(sizes).items():
                 sizes[key] = value and round(value * scale)
-    return Processed(processor)
+    return ImageProcessor(processor)
 
 
 def _pretrained(auto: str, name: str | None, revision: str | None, complaint: str) -> Any:
@@ -92,22 +91,22 @@ def _pretrained(auto: str, name: str | None, revision: str | None, complaint: st
     return loaded
 
 
-def _zoo_pixels(source: Source) -> Pixels | None:
+def _zoo_pixels(source: Source) -> PixelPreprocessor | None:
     """The preprocessing that timm or torchvision publishes with the weights."""
     if config := getattr(source.model, "pretrained_cfg", None):
         channels, height, width = config["input_size"]
         mode: Any = "L" if channels == 1 else "RGB"
         crop, interpolation = min(config.get("crop_pct", 0.875), 1.0), config["interpolation"]
-        return Pixels(height, width, mode, crop, interpolation, config["mean"], config["std"])
+        return PixelPreprocessor(height, width, mode, crop, interpolation, config["mean"], config["std"])
     if (source.name or "").startswith("torchvision:"):
         models = require("torchvision.models", "This model")
         preset = models.get_model_weights((source.name or "").partition(":")[2]).DEFAULT.transforms()
         side, crop = preset.crop_size[0], min(preset.crop_size[0] / preset.resize_size[0], 1.0)
-        return Pixels(side, side, "RGB", crop, preset.interpolation.value, preset.mean, preset.std)
+        return PixelPreprocessor(side, side, "RGB", crop, preset.interpolation.value, preset.mean, preset.std)
     return None
 
 
-def _plain_pixels(samples: Samples, grey: bool) -> Pixels:
+def _plain_pixels(samples: Samples, grey: bool) -> PixelPreprocessor:
     sizes = Counter(open_image(item, "L").size for item in samples.items[:: max(1, len(samples) // 50)])
     (width, height), _ = sizes.most_common(1)[0]
-    return Pixels(height, width, "L" if grey else "RGB")
+    return PixelPreprocessor(height, width, "L" if grey else "RGB")

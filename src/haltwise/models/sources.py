@@ -1,8 +1,10 @@
 """Getting the user's model from whatever names it."""
 
+import hashlib
 import importlib
 import re
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -10,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from haltwise.inference.errors import HaltwiseError, first_line, require, suggest
-from haltwise.inference.preprocessing import quiet_transformers
+from haltwise.inference.errors import HaltwiseError, first_line, require, suggest, warn
+from haltwise.inference.preprocessing import Settings, quiet_transformers
 from haltwise.models.networks import BUILT_IN, Recogniser
 
 FACTORY = re.compile(r"(?P<module>.+):(?P<name>[A-Za-z_]\w*)")
@@ -57,12 +59,64 @@ class Source:
         if not self.is_hugging_face or self.headless:
             return None
         config: Any = self.model.config
-        if config.problem_type in ("multi_label_classification", "regression"):
-            raise HaltwiseError(
-                f"Expected a model that picks one class per input, but its problem type is {config.problem_type}. "
-                "Use haltwise.attach with a policy of your own."
-            )
         return [config.id2label[index] for index in range(len(config.id2label))]
+
+    @property
+    def problem_type(self) -> str | None:
+        """What a Hugging Face head says it was trained for: "regression", "multi_label_classification" and so on."""
+        return None if self.headless else getattr(getattr(self.model, "config", None), "problem_type", None)
+
+    def state(self) -> Settings:
+        """What `restore_source` finds and checks the model by. Without a "name", it has to be given the model."""
+        digest = fingerprint(self.model)
+        return {
+            "name": self.name if not self.copied or self._can_be_fetched(digest) else None,
+            "revision": self.revision,
+            "class": type(self.model).__name__,
+            "fingerprint": digest,
+            "arguments": self.model.arguments if isinstance(self.model, Recogniser) else {},
+        }
+
+    def _can_be_fetched(self, digest: str) -> bool:
+        """A model that was passed as an object may have been trained since it was loaded."""
+        if self.name is None or self.name in BUILT_IN:
+            return True
+        with suppress(HaltwiseError):
+            if fingerprint(reopen_model(self.name, self.revision).model) == digest:
+                return True
+        warn(
+            f"The model's weights are not those of {self.name}. Save them too: `load` will need the model passed to it."
+        )
+        return False
+
+
+def fingerprint(model: nn.Module) -> str:
+    """A digest of the weights, in order. Names are left out, since libraries rename them between versions."""
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        if isinstance(tensor, Tensor) and tensor.is_floating_point():
+            digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def restore_source(
+    state: Settings, model: nn.Module | str | Path | None = None, weights: Mapping[str, Tensor] | None = None
+) -> Source:
+    """The model whose `Source.state` this is: `model` if given, else fetched by name, or built in with `weights`."""
+    how = "--model module:factory, or model=... in Python"
+    certified = state.get("class", "model")
+    if model is None and state["name"] in BUILT_IN:
+        model = BUILT_IN[state["name"]](**state.get("arguments", {}))
+        model.load_state_dict(weights or {})
+    if model is None and not state["name"]:
+        raise HaltwiseError(f"This model was fitted on your own {certified}, which is not saved. Pass it with {how}.")
+    source = reopen_model(state["name"], state["revision"]) if model is None else open_model(model)
+    if fingerprint(source.model) != state["fingerprint"]:
+        raise HaltwiseError(
+            f"The weights of {source.name or type(source.model).__name__} are not those of the {certified} that "
+            f"was certified. Pass that model with {how}, or fit again."
+        )
+    return source
 
 
 def open_model(model: nn.Module | str | Path, revision: str | None = None) -> Source:

@@ -18,7 +18,7 @@ from haltwise.inference.audit import Audit, check_share
 from haltwise.inference.decoding import Result
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.images import open_image
-from haltwise.inference.preprocessing import WINDOW, Pixels, Processed
+from haltwise.inference.preprocessing import WINDOW
 from haltwise.inference.progress import track
 from haltwise.models.attached import Attached
 from haltwise.models.feed import Feed, answer
@@ -160,7 +160,11 @@ class Classifier(Fitted):
     def _is_one_photo(self, inputs: Any) -> bool:
         """An array (height, width, 3) could also be read as many grey images, each three pixels wide."""
         shape: Sequence[int] = getattr(inputs, "shape", ())
-        return isinstance(self.feed.encoder, Pixels | Processed) and len(shape) == 3 and shape[2] in (3, 4)
+        return (
+            self.feed.preprocessor.takes == "image"
+            and len(shape) == 3
+            and shape[2] in (3, 4)
+        )
 
     def _nothing(self) -> Result:
         return Result(torch.zeros(0, len(self.classes.names)), torch.zeros(0, dtype=torch.long), torch.zeros(0))

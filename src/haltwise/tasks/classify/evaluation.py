@@ -10,9 +10,9 @@ from torch import Tensor
 from haltwise.data.samples import Samples
 from haltwise.deploy.evaluation import evaluation, truncated_runner
 from haltwise.inference.errors import warn
+from haltwise.models.feed import collect
 from haltwise.tasks.classify.classes import harm
 from haltwise.tasks.classify.classifier import Classifier
-from haltwise.tasks.classify.tracing import collect
 from haltwise.tasks.classify.trial import HeldOut
 
 TIMING_SECONDS = 20.0

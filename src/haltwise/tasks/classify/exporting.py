@@ -18,15 +18,16 @@ from haltwise.deploy.plan import shares_of
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.files import replacing
 from haltwise.inference.progress import log
+from haltwise.models.backbone import synthetic
+from haltwise.models.feed import collect
 from haltwise.models.inputs import Inputs
 from haltwise.runtimes.onnx.runtime import Onnx
 from haltwise.runtimes.onnx.session import Session
 from haltwise.selection.bounds import Budget
 from haltwise.stopping.rules import Fixed, Rule
 from haltwise.tasks.classify.classifier import Classifier
-from haltwise.tasks.classify.preparing import synthetic
 from haltwise.tasks.classify.splitting import MIN_CALIBRATION, held_out
-from haltwise.tasks.classify.tracing import collect, trace_against
+from haltwise.tasks.classify.tracing import trace_against
 
 SAMPLES_FOR_SCALES = 64
 #: How far a float file's scores may be from PyTorch's, and the share of exits that may differ, as rounding explains.
@@ -40,7 +41,7 @@ def export_classifier(classifier: Classifier, path: Path, calibration: Samples |
         runtime = Onnx(classifier.probe)
         if calibration is not None:
             runtime, classifier = _quantised(classifier, calibration)
-        encoder, file = classifier.feed.encoder, runtime.file(*classifier.adaptive())
+        encoder, file = classifier.feed.preprocessor, runtime.file(*classifier.adaptive())
         facts = {
             "classes": list(classifier.classes.names),
             "exits": classifier.exit_names,

@@ -11,15 +11,15 @@ from haltwise.core.processes import Processes
 from haltwise.core.staged import Subset
 from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
-from haltwise.deploy.folder import fingerprint, work_folder
+from haltwise.deploy.folder import work_folder
 from haltwise.deploy.plan import Plan
 from haltwise.inference.errors import warn
 from haltwise.inference.progress import log
 from haltwise.models.attached import Attached
 from haltwise.models.blocks import MIN_WORK_LEFT
-from haltwise.models.feed import answer
+from haltwise.models.feed import answer, collect
 from haltwise.models.heads import Head
-from haltwise.models.sources import Source, open_model
+from haltwise.models.sources import Source, fingerprint, open_model
 from haltwise.runtimes.base import Torch, choose_runtime
 from haltwise.selection.search import best_truncation, search
 from haltwise.stopping.policies import Confidence, CostAware, Entropy, Patience
@@ -30,7 +30,7 @@ from haltwise.tasks.classify.preparing import Prepared, prepare
 from haltwise.tasks.classify.probes import Lessons, Probed, fit_heads, folds
 from haltwise.tasks.classify.scratch import train_from_scratch
 from haltwise.tasks.classify.splitting import learned_keys, set_aside
-from haltwise.tasks.classify.tracing import collect, compute_features, trace_against
+from haltwise.tasks.classify.tracing import compute_features, trace_against
 from haltwise.tasks.classify.trial import HeldOut
 from haltwise.tasks.classify.tuning import fine_tune, imitation_rules
 

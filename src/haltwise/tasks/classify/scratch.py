@@ -10,7 +10,7 @@ from haltwise.data.imagesets import ImageSet, pad_crop_flip
 from haltwise.data.samples import Samples
 from haltwise.deploy.folder import work_folder
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.preprocessing import Pixels
+from haltwise.inference.preprocessing import PixelPreprocessor
 from haltwise.inference.progress import log, track
 from haltwise.models.networks import RECOGNISERS, Recogniser
 from haltwise.models.preprocessors import holds_pixels
@@ -33,7 +33,7 @@ def train_from_scratch(name: str, training: Samples, held: int, options: Options
     if side < kind.least_side:
         raise HaltwiseError(f"Expected an --image-size of at least {kind.least_side} for {name}, but got {side}.")
     classes = Classes(class_names(training.labels), own=False)
-    encoder = Pixels(side, side, "L" if is_grey(training.items[:50]) else "RGB")
+    encoder = PixelPreprocessor(side, side, "L" if is_grey(training.items[:50]) else "RGB")
     pixels = (np.asarray(encoder.fitted(item)) for item in track(training.items, "Reading images"))
     images = ImageSet.spooled(zip(pixels, classes.indices(training.labels).tolist(), strict=True), "the data")
     images = images.take(torch.arange(held, len(images)))

@@ -1,6 +1,6 @@
 """Running a classifier over samples to collect features, logits and losses."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -9,28 +9,11 @@ from torch import Tensor
 from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.progress import track
 from haltwise.models.attached import Attached
-from haltwise.models.feed import Feed
+from haltwise.models.feed import Feed, collect
 from haltwise.models.heads import Head
 from haltwise.models.inputs import Inputs
 from haltwise.tasks.classify.features import Features
-
-BATCH = 32
-
-
-@torch.no_grad()
-def collect(
-    compute: Callable[[Inputs], Iterable[Tensor]], feed: Feed, samples: Samples, description: str
-) -> list[Tensor]:
-    """Each of the (rows, width) tensors that `compute` gives for a batch, for all `samples`, in their order."""
-    columns: list[Tensor] = []
-    for rows, inputs in track(feed.batches(samples, BATCH), description, -(-len(samples) // BATCH)):
-        for t, values in enumerate(compute(inputs)):
-            if t == len(columns):
-                columns.append(torch.empty(len(samples), values.shape[1]))
-            columns[t][rows] = values.float().cpu()
-    return columns
 
 
 def compute_features(

@@ -12,14 +12,15 @@ from haltwise.core.staged import Subset
 from haltwise.data.samples import Samples
 from haltwise.deploy.trial import Example, Findings, Outcome, Race, Trial
 from haltwise.inference.images import open_image
-from haltwise.inference.preprocessing import Pixels, Processed
+from haltwise.inference.preprocessing import ImageProcessor, PixelPreprocessor
+from haltwise.models.feed import collect
 from haltwise.runtimes.base import Torch
 from haltwise.selection.bounds import ACCURACY_DROP, CHANGED
 from haltwise.stopping.rules import Rule
 from haltwise.tasks.classify.classes import UNKNOWN, harm
 from haltwise.tasks.classify.classifier import Classifier
 from haltwise.tasks.classify.racing import set_up_race
-from haltwise.tasks.classify.tracing import collect, trace_against
+from haltwise.tasks.classify.tracing import trace_against
 
 
 @dataclass(eq=False, kw_only=True)
@@ -66,7 +67,7 @@ class HeldOut(Trial):
         if self.samples.labels is not None:
             caption += f" Label: {self.samples.labels[unit]}."
         item = self.samples.items[unit]
-        if isinstance(self.model.feed.encoder, Pixels | Processed) and not _is_float(item):
+        if isinstance(self.model.feed.preprocessor, PixelPreprocessor | ImageProcessor) and not _is_float(item):
             return Example(caption, pictures=[("", open_image(item, "RGB"))])
         if self.samples.kind == "text":
             return Example(caption, texts=[item] if isinstance(item, str) else item)

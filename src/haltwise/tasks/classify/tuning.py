@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from haltwise.core.staged import Subset
 from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
 from haltwise.models.attached import Attached
+from haltwise.models.backbone import trainable_copy
 from haltwise.models.feed import Feed
 from haltwise.models.inputs import Inputs
 from haltwise.stopping.rules import Rule
@@ -28,11 +28,6 @@ from haltwise.training.trainer import train
 EPOCHS, RATE, BATCH, SHUFFLED = 2, 1e-4, 32, 512
 #: The oracle's temperature, and what it charges, in nats, for running the whole model.
 BETA, PRICE = 0.3, 1.0
-
-
-def trainable_copy(attached: Attached) -> Attached:
-    """In float32, since small steps vanish in half precision."""
-    return deepcopy(attached).float().requires_grad_(True)
 
 
 @dataclass(frozen=True)

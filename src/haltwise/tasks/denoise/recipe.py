@@ -10,10 +10,11 @@ from torch import Tensor
 
 from haltwise.core.processes import Processes
 from haltwise.core.trace import Trace
-from haltwise.deploy.folder import fingerprint, work_folder
+from haltwise.deploy.folder import work_folder
 from haltwise.deploy.plan import Plan
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.progress import log
+from haltwise.models.sources import fingerprint
 from haltwise.selection.bounds import Budget
 from haltwise.selection.search import best_truncation, rank
 from haltwise.stopping.learned import LearnedPolicy

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map
 
 from haltwise.data.images import is_grey
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.preprocessing import Encoder, Pixels
+from haltwise.inference.preprocessing import PixelPreprocessor, Preprocessor
 from haltwise.inference.progress import track
 from haltwise.models.sources import Source
 from haltwise.tasks.fewshot.episodes import Pool
@@ -65,7 +65,7 @@ class Pretrained(nn.Module):
 class Embedder:
     """Without a `backbone` it gives pixels, for MAML."""
 
-    encoder: Encoder
+    encoder: Preprocessor
     backbone: ConvNet | Pretrained | None
     device: torch.device
 
@@ -74,7 +74,7 @@ class Embedder:
         """One row for each image, on the CPU."""
         batches, rows = self.encoder.batches(images, 32), []
         for _, batch in track(batches, "Reading images", -(-len(images) // 32)) if len(images) > 256 else batches:
-            batch = tree_map(lambda part: part.to(self.device), batch)
+            batch = tree_map(lambda part: torch.as_tensor(part, device=self.device), batch)
             rows.append((batch if self.backbone is None else self.backbone(batch)).cpu())
         return torch.cat(rows)
 
@@ -87,8 +87,8 @@ class Embedder:
         return Pool(torch.cat(pixels), sizes, views)
 
 
-def pixels_for(classes: ImagesByClass, side: int | None) -> Pixels:
+def pixels_for(classes: ImagesByClass, side: int | None) -> PixelPreprocessor:
     """Grey if the images are, and inverted, so that padding looks like paper."""
     grey = is_grey(images[0] for images in list(classes.values())[:50])
     side = side or (GREY_SIDE if grey else COLOUR_SIDE)
-    return Pixels(side, side, "L" if grey else "RGB", mean=(1.0,), std=(-1.0,))
+    return PixelPreprocessor(side, side, "L" if grey else "RGB", mean=(1.0,), std=(-1.0,))

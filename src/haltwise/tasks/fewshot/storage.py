@@ -9,8 +9,8 @@ import torch
 from haltwise.deploy import folder as folders
 from haltwise.deploy.plan import Plan
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.preprocessing import load_encoder
-from haltwise.models.sources import reopen_model
+from haltwise.models.feed import load_preprocessor
+from haltwise.models.sources import fingerprint, reopen_model
 from haltwise.runtimes.base import Torch
 from haltwise.tasks.classify.storage import PREPROCESSOR
 from haltwise.tasks.fewshot.adapter import Adapter
@@ -29,8 +29,7 @@ def save(learner: Learner, folder: Path) -> None:
         "task": learner.task,
         "learner": {"kind": "maml" if isinstance(network, Maml) else "fewshot", **network.settings},
         "backbone": backbone.settings if isinstance(backbone, ConvNet) else None,
-        "base": source
-        and {"name": source.name, "revision": source.revision, "fingerprint": folders.fingerprint(source.model)},
+        "base": source and {"name": source.name, "revision": source.revision, "fingerprint": fingerprint(source.model)},
         "preprocessing": {"kind": encoder.kind, **encoder.settings()},
         "tasks": asdict(learner.shape),
         "runtime": learner.runtime.name,
@@ -64,7 +63,7 @@ def restore(saved: folders.Saved, device: torch.device) -> Learner:
         plan = Plan.restore(saved, original.features)
     if base := settings["base"]:
         source = reopen_model(base["name"], base["revision"])
-        if folders.fingerprint(source.model) != base["fingerprint"]:
+        if fingerprint(source.model) != base["fingerprint"]:
             raise HaltwiseError(f"The weights of {base['name']} are not those that were certified. Fit again.")
         backbone = Pretrained(source).to(device)
     return Learner(
@@ -72,6 +71,6 @@ def restore(saved: folders.Saved, device: torch.device) -> Learner:
         exiting=exiting,
         plan=plan,
         runtime=Torch(device, differentiates=True),
-        embedder=Embedder(load_encoder(settings["preprocessing"], saved.folder / PREPROCESSOR), backbone, device),
+        embedder=Embedder(load_preprocessor(settings["preprocessing"], saved.folder / PREPROCESSOR), backbone, device),
         shape=Shape(**settings["tasks"] | {"shots": tuple(settings["tasks"]["shots"])}),
     )
