@@ -1,12 +1,11 @@
 """The run loop: step, read, ask the policy, and drop the rows that have finished."""
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from haltwise.core.staged import Staged, take_rows
+from haltwise.core.staged import Nest, Staged, take_rows
 from haltwise.inference.decoding import Result
 from haltwise.inference.errors import HaltwiseError
 
@@ -15,31 +14,38 @@ class Policy(nn.Module, ABC):
     """Decides, row by row, whether to stop at an exit. It sees neither labels nor later exits."""
 
     @abstractmethod
-    def forward(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
+    def forward(self, t: int, features: Tensor, memory: Nest) -> tuple[Tensor, Nest]:
         """Return which rows stop at exit `t`, as booleans (rows,), and the memory for the next exit.
 
         `features` is what `Staged.observe` gave. `memory` is None at the first exit, and otherwise a nest of tensors
         with one row per sample: history and random draws belong there. The last exit is never asked.
         """
 
-    def goes_on(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
+    def goes_on(self, t: int, features: Tensor, memory: Nest) -> tuple[Tensor, Nest]:
         """The opposite of `forward`, except that a row with a non-finite feature always goes on."""
-        if torch.is_autocast_enabled(device := features.device.type):
+        device = features.device.type
+        if torch.is_autocast_enabled(device):
             # A policy is certified in full precision, whatever the model runs in.
             with torch.autocast(device, enabled=False):
                 return self.goes_on(t, features.float() if features.is_floating_point() else features, memory)
         stop, memory = self.forward(t, features, memory)
         if stop.ndim > 1:
             raise HaltwiseError(f"Expected a policy to return (rows,), but got {tuple(stop.shape)}. Squeeze it.")
-        total = (features if features.ndim == 2 else features.unsqueeze(-1).flatten(1)).sum(1, dtype=torch.float32)
+        total = (features if features.ndim == 2 else flat(features)).sum(1, dtype=torch.float32)
         # Zero times the total is NaN unless it is finite. At batch 1 every operation counts, and isfinite takes four.
         return torch.add(stop, total, alpha=0) != 1, memory
 
 
+def flat(values: Tensor) -> Tensor:
+    """(rows, ...) as (rows, entries)."""
+    return values.unsqueeze(-1).flatten(1)
+
+
 @torch.no_grad()
-def run(model: Staged, policy: Policy, inputs: Any) -> Result:
+def run(model: Staged, policy: Policy, inputs: Nest) -> Result:
     """Answer each row at the first exit where `policy` stops it. Later stages get only the rows that go on."""
-    state, memory = model.start(inputs), None
+    state = model.start(inputs)
+    memory = None
     result: Result | None = None
     alive: Tensor | None = None  # Where the state's rows sit in the batch; None until a row has left.
     for t in range(model.exits):
@@ -49,13 +55,15 @@ def run(model: Staged, policy: Policy, inputs: Any) -> Result:
             break
         going, memory = policy.goes_on(t, model.observe(t, state, output), memory)
         survivors = going.nonzero()  # On a GPU, this exit's one wait for the device.
-        if (count := survivors.shape[0]) == 0:
+        count = survivors.shape[0]
+        if count == 0:
             break
         if count < output.shape[0]:
             # The first answers recorded are copied, since later exits write over them.
             result = _record(result, alive, output if result else output.clone(), t, model.costs[t])
             survivors = survivors[:, 0]
-            state, memory = state.take(survivors), take_rows(memory, survivors)
+            state = state.take(survivors)
+            memory = take_rows(memory, survivors)
             alive = survivors if alive is None else alive[survivors]
     return _record(result, alive, output, t, model.costs[t])
 
@@ -63,8 +71,8 @@ def run(model: Staged, policy: Policy, inputs: Any) -> Result:
 def _record(result: Result | None, alive: Tensor | None, output: Tensor, t: int, cost: float) -> Result:
     """Write exit `t` for every row still there. Later exits overwrite the survivors, so leavers need no search."""
     if result is None or alive is None:
-        rows, device = (output.shape[0],), output.device
-        return Result(output, torch.full(rows, t, device=device), torch.full(rows, float(cost), device=device))
+        exits = torch.full((output.shape[0],), t, device=output.device)
+        return Result(output, exits, torch.full(exits.shape, float(cost), device=output.device))
     if output.shape[1:] != result.output.shape[1:]:
         raise HaltwiseError(
             f"Every exit must answer in one shape, but exit {t} gave {tuple(output.shape[1:])} per row and an earlier "

@@ -32,13 +32,13 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def child(module: Any, *path: str) -> Any:
+def child(module: nn.Module, *path: str) -> Any:
     """The submodule at `path`, or None if its last name is not there.
 
     This avoids `Module.__getattr__`, which at batch 1 takes as long as a small layer.
     """
     for name in path:
-        module = module._modules.get(name)
+        module = module._modules.get(name)  # type: ignore[assignment]
     return module
 
 

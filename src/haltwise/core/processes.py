@@ -7,7 +7,7 @@ device and precision for the life of the process and rewrites the model's `forwa
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, distributed
@@ -16,12 +16,12 @@ from haltwise.inference.errors import HaltwiseError, first_line
 
 T = TypeVar("T")
 
-_SIZE_VARIABLES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+_WORLD_SIZE_VARIABLES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 
 
 @dataclass(frozen=True)
 class Processes:
-    """This process is number `rank` of `size`. It computes on `device`, and exchanges tensors on `link`."""
+    """This process has `rank` in a world of `size`. It computes on `device`, and communicates on `backend_device`."""
 
     device: torch.device
     rank: int = 0
@@ -31,21 +31,28 @@ class Processes:
     @classmethod
     def join(cls, device: str | torch.device = "auto", local: bool = False) -> "Processes":
         """All processes of an `accelerate launch` job. Outside one, or if `local`, this process alone."""
-        chosen = _choose(device)
-        if local or all(int(os.environ.get(name, 1)) == 1 for name in _SIZE_VARIABLES):
-            return cls(chosen)
+        if device == "auto":
+            device = _default_device()
+        if all(int(os.environ.get(name, 1)) == 1 for name in _WORLD_SIZE_VARIABLES):
+            return cls(_opened(device))
+        # Opening a GPU takes memory on it, so each process first selects its own.
+        if local:
+            if str(device) == _default_device() != "cpu" and "LOCAL_RANK" in os.environ:
+                torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+            return cls(_opened(device))
         from accelerate import PartialState  # Takes a second to import, which a lone process need not pay.
 
-        job = PartialState(cpu=_choose("auto").type == "cpu")
-        own = job.device if job.device.type == chosen.type != "cpu" else chosen
-        return cls(own, job.process_index, job.num_processes, job.device)
+        job = PartialState(cpu=_default_device() == "cpu")
+        if str(device).partition(":")[0] == job.device.type:
+            device = job.device
+        return cls(_opened(device), job.process_index, job.num_processes, job.device)
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     def broadcast(self, value: T) -> T:
-        """The first process's `value`, in every process."""
+        """The main process's `value`, in every process."""
         box = [value]
         if self.size > 1:
             distributed.broadcast_object_list(box, src=0, device=self.backend_device)
@@ -60,7 +67,7 @@ class Processes:
 
     @torch.no_grad()
     def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
-        """Overwrite `tensors` with the first process's."""
+        """Overwrite `tensors` with the main process's."""
         if self.size > 1:
             for tensor in tensors:
                 sent = tensor.to(self.backend_device).contiguous()
@@ -87,17 +94,22 @@ class Processes:
 
     def rows(self, total: int) -> tuple[slice, float]:
         """This process's rows of a batch, and their share. Short of rows, it repeats one, which counts for nothing."""
-        first, last = total * self.rank // self.size, total * (self.rank + 1) // self.size
+        first = total * self.rank // self.size
+        last = total * (self.rank + 1) // self.size
         return slice(first, max(last, first + 1)), (last - first) / total
 
 
-def _choose(name: Any) -> torch.device:
-    if name == "auto":
-        on_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
-        name = "cpu" if on_cpu else torch.accelerator.current_accelerator(check_available=True) or "cpu"
+def _default_device() -> str:
+    """The type of device that "auto" means. Asking opens none."""
+    if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes"):
+        return "cpu"
+    return str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+
+
+def _opened(name: str | torch.device) -> torch.device:
     try:
-        probe = torch.zeros(1, device=name)
-        probe.item()  # Proves that the device is there, and computes.
-        return probe.device
+        zero = torch.zeros(1, device=name)
+        zero.item()  # Proves that the device is there, and computes.
+        return zero.device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise HaltwiseError(f"Cannot use the device {name!r} ({first_line(error)}). Use 'auto' or 'cpu'.") from error

@@ -24,7 +24,8 @@ def reseed(*place: object, device: torch.device | None = None) -> None:
 @contextmanager
 def generators_restored(device: torch.device) -> Iterator[None]:
     """Leave the generators that `reseed` touches as they were found."""
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    python = random.getstate()
+    numpy = np.random.get_state()  # noqa: NPY002
     try:
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             yield

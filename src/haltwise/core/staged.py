@@ -3,15 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from haltwise.inference.errors import HaltwiseError
 
+#: A tensor, or tensors and plain values in tuples, lists and dicts. Each model chooses its own structure.
+Nest: TypeAlias = Any
 
-def take_rows(tree: Any, index: Tensor) -> Any:
+
+def take_rows(tree: Nest, index: Tensor) -> Nest:
     """The rows `index` of every tensor in a nest of tuples, lists and dicts."""
 
     def take(tensor: Tensor) -> Tensor:
@@ -29,8 +32,8 @@ class State(NamedTuple):
     `shared` is everything else. Only `rows` shrinks when samples leave: shapes are never used to guess.
     """
 
-    rows: Any
-    shared: Any = None
+    rows: Nest
+    shared: Nest = None
 
     def take(self, index: Tensor) -> "State":
         return State(take_rows(self.rows, index), self.shared)
@@ -52,7 +55,7 @@ class Staged(nn.Module, ABC):
         self.costs: Sequence[float] = [(t + 1) / exits for t in range(exits)]
 
     @abstractmethod
-    def start(self, inputs: Any) -> State:
+    def start(self, inputs: Nest) -> State:
         """The state before the first stage."""
 
     @abstractmethod
@@ -67,7 +70,7 @@ class Staged(nn.Module, ABC):
         """What a policy may see at exit `t`: (rows, ...). The answer itself, unless overridden."""
         return output
 
-    def forward(self, inputs: Any) -> list[Tensor]:
+    def forward(self, inputs: Nest) -> list[Tensor]:
         return [self.read(t, state) for t, state in enumerate(_states(self, inputs))]
 
 
@@ -78,17 +81,18 @@ class Reading(NamedTuple):
     features: Tensor
 
 
-def unroll(model: Staged, inputs: Any) -> Iterator[Reading]:
+def unroll(model: Staged, inputs: Nest) -> Iterator[Reading]:
     """Yield every exit in turn, for all rows. Gradients flow; stages that are never asked for never run."""
     for t, state in enumerate(_states(model, inputs)):
         output = model.read(t, state)
         yield Reading(output, model.observe(t, state, output))
 
 
-def _states(model: Staged, inputs: Any) -> Iterator[State]:
+def _states(model: Staged, inputs: Nest) -> Iterator[State]:
     state = model.start(inputs)
     for t in range(model.exits):
-        yield (state := model.step(t, state))
+        state = model.step(t, state)
+        yield state
 
 
 class Subset(Staged):
@@ -98,12 +102,13 @@ class Subset(Staged):
         super().__init__(len(kept))
         if any(a >= b for a, b in pairwise([-1, *kept, model.exits])):
             raise HaltwiseError(f"Expected rising exits between 0 and {model.exits - 1}, but got {list(kept)}.")
-        self.model, self.kept = model, tuple(kept)
+        self.model = model
+        self.kept = tuple(kept)
         self.stages = [range(before + 1, exit + 1) for before, exit in pairwise([-1, *kept])]
         self.costs = [model.costs[exit] for exit in kept]
         self.training = model.training
 
-    def start(self, inputs: Any) -> State:
+    def start(self, inputs: Nest) -> State:
         return self.model.start(inputs)
 
     def step(self, t: int, state: State) -> State:

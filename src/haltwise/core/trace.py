@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from haltwise.core.loop import Policy
 from haltwise.core.modules import evaluating
-from haltwise.core.staged import Staged, unroll
+from haltwise.core.staged import Nest, Staged, unroll
 from haltwise.inference.errors import HaltwiseError
+
+#: From an exit's output and the targets to one number per row.
+Loss = Callable[[Tensor, Nest], Tensor]
 
 
 @dataclass(frozen=True)
@@ -31,19 +33,13 @@ class Trace:
             )
 
     @classmethod
-    def record(
-        cls, model: Staged, batches: Iterable[tuple[Any, Any]], loss: Callable[[Tensor, Any], Tensor]
-    ) -> "Trace":
+    def record(cls, model: Staged, batches: Iterable[tuple[Nest, Nest]], loss: Loss) -> "Trace":
         """Unroll `model`, in eval mode, on (inputs, targets) batches. `loss(output, targets)` is per row."""
-        losses, features = [], []
         with evaluating(model):
-            for inputs, targets in batches:
-                # Copied at once, since a later stage may work in place.
-                exits = [(loss(out, targets).cpu(), seen.to("cpu", copy=True)) for out, seen in unroll(model, inputs)]
-                losses.append(torch.stack([value for value, _ in exits], dim=-1))
-                features.append([seen for _, seen in exits])
-        if not losses:
+            recorded = [losses_and_features(model, inputs, targets, loss, "cpu") for inputs, targets in batches]
+        if not recorded:
             raise HaltwiseError("A trace needs at least one batch, but there was none.")
+        losses, features = zip(*recorded, strict=True)
         per_exit = [torch.cat(parts) for parts in zip(*features, strict=True)]
         return cls(torch.cat(losses), per_exit, torch.tensor(model.costs))
 
@@ -68,7 +64,8 @@ class Trace:
         """The exit (samples,) at which `run` would stop each sample."""
         device = self.losses.device
         exits = torch.zeros(len(self), dtype=torch.long, device=device)
-        alive, memory = torch.ones(len(self), dtype=torch.bool, device=device), None
+        alive = torch.ones(len(self), dtype=torch.bool, device=device)
+        memory = None
         for t, features in enumerate(self.features[:-1]):
             going, memory = policy.goes_on(t, features, memory)
             alive &= going
@@ -78,3 +75,16 @@ class Trace:
     def loss_at(self, exits: Tensor) -> Tensor:
         """Each sample's loss (samples,) at its own exit."""
         return self.losses.gather(1, exits[:, None])[:, 0]
+
+
+def losses_and_features(
+    model: Staged, inputs: Nest, targets: Nest, loss: Loss, device: str | None = None
+) -> tuple[Tensor, list[Tensor]]:
+    """One batch's losses (rows, exits) and each exit's features, moved to `device` if one is given."""
+    losses = []
+    features = []
+    for output, seen in unroll(model, inputs):
+        # Used or copied at once, since a later stage may work in place.
+        losses.append(loss(output, targets).to(device))
+        features.append(seen.to(device, copy=True))
+    return torch.stack(losses, dim=-1), features

@@ -1,20 +1,22 @@
-"""A policy that asks a network, at each exit, for the chance of stopping there."""
+"""A policy that asks a network at each exit for the chance of stopping, and a way to fit one by backward induction."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from haltwise.core.loop import Policy
+from haltwise.core.loop import Policy, flat
+from haltwise.core.staged import Nest
 from haltwise.core.trace import Trace
 from haltwise.inference.errors import HaltwiseError
 from haltwise.stopping.stoptime import log_stop_time, widen
 
 RuleName = Literal["threshold", "cumulative", "draw"]
+ROWS_AT_ONCE = 16384
 
 
 class LearnedPolicy(Policy):
@@ -44,7 +46,9 @@ class LearnedPolicy(Policy):
         if not 0 < threshold < 1:
             raise HaltwiseError(f"Expected a threshold strictly between 0 and 1, but got {threshold}.")
         self.scorer = scorer if isinstance(scorer, nn.Module) else nn.ModuleList(scorer)
-        self.rule, self.threshold, self.position = rule, threshold, position
+        self.rule = rule
+        self.threshold = threshold
+        self.position = position
         self._draws = np.random.default_rng(seed)
 
     @classmethod
@@ -53,12 +57,13 @@ class LearnedPolicy(Policy):
         early = [flat(features) for features in trace.features[:-1]]
         if not shared or not early:
             return cls([_perceptron(features, width) for features in early])
-        if len({features.shape[1] for features in early}) > 1:
+        sizes = [features.shape[1] for features in early]
+        if len(set(sizes)) > 1:
             raise HaltwiseError(
-                f"A shared scorer needs features of one size, but the exits have "
-                f"{[features.shape[1] for features in early]}. Use shared=False."
+                f"A shared scorer needs features of one size, but the exits have {sizes}. Use shared=False."
             )
-        return cls(_perceptron(torch.cat([_placed(t, seen) for t, seen in enumerate(early)]), width), position=True)
+        sample = torch.cat([_with_position(t, features) for t, features in enumerate(early)])
+        return cls(_perceptron(sample, width), position=True)
 
     def using(self, rule: RuleName, threshold: float = 0.5, *, seed: int = 0) -> "LearnedPolicy":
         """A policy that shares this one's networks but stops by `rule`, with its draws started afresh."""
@@ -76,7 +81,7 @@ class LearnedPolicy(Policy):
                     "Use it with the model it was made for, pruned in the same way."
                 )
             scorer = scorer[t]
-        logit: Tensor = scorer(_placed(t, features) if self.position else features)
+        logit: Tensor = scorer(_with_position(t, features) if self.position else features)
         if logit.shape not in ((len(features),), (len(features), 1)):
             raise HaltwiseError(
                 f"Expected one logit for each of {len(features)} rows, but the scorer gave {tuple(logit.shape)}. "
@@ -89,7 +94,7 @@ class LearnedPolicy(Policy):
         logits = [self.logit(t, seen) for t, seen in enumerate(features[:-1])]
         return log_stop_time(torch.stack(logits, dim=1) if logits else features[0].new_zeros(len(features[0]), 0))
 
-    def forward(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
+    def forward(self, t: int, features: Tensor, memory: Nest) -> tuple[Tensor, Nest]:
         logit = self.logit(t, features)
         if self.rule == "threshold":
             return logit >= math.log(self.threshold / (1 - self.threshold)), None
@@ -121,11 +126,7 @@ class Standardise(nn.Module):
         return (flat(features).to(self.mean.dtype) - self.mean) / self.scale
 
 
-def flat(features: Tensor) -> Tensor:
-    return features.unsqueeze(-1).flatten(1)
-
-
-def _placed(t: int, features: Tensor) -> Tensor:
+def _with_position(t: int, features: Tensor) -> Tensor:
     features = widen(flat(features))
     return torch.cat([features, features.new_tensor([math.sin(t), math.cos(t)]).expand(len(features), 2)], dim=1)
 
@@ -135,14 +136,11 @@ def _perceptron(sample: Tensor, width: int) -> nn.Module:
     return nn.Sequential(Standardise(sample), *hidden, nn.Linear(width, 1)).to(sample.device)
 
 
-ROWS_AT_ONCE = 16384
-
-
 @torch.no_grad()
 def backward_induction(
     trace: Trace, price: float = 0.0, *, width: int = 64, ridge: float = 1.0, seed: int = 0
 ) -> LearnedPolicy:
-    """A policy that aims at the least mean of loss + `price` * cost.
+    """A policy that aims at the least mean of loss + `price` * cost, by the method of Longstaff and Schwartz.
 
     From the last early exit back to the first, it regresses on the features what a sample pays by going on under the
     later exits' rules, less what it pays by stopping. The policy stops where that estimate is not negative.
@@ -156,7 +154,8 @@ def backward_induction(
         raise HaltwiseError(f"Expected a width of 0 or more and a positive ridge, but got {width} and {ridge}.")
     generator = torch.Generator().manual_seed(seed)
     payments = trace.losses.float() + price * trace.costs.to(trace.losses.device)
-    ahead, scorers = payments[:, -1], []
+    ahead = payments[:, -1]
+    scorers = []
     for t in reversed(range(trace.exits - 1)):
         scorer = _Regression(trace.features[t], width, generator)
         scorer.fit(trace.features[t], ahead - payments[:, t], ridge)
@@ -174,7 +173,8 @@ class _Regression(nn.Module):
 
     def __init__(self, sample: Tensor, width: int, generator: torch.Generator) -> None:
         super().__init__()
-        self.standardise, size = Standardise(sample), flat(sample).shape[1]
+        size = flat(sample).shape[1]
+        self.standardise = Standardise(sample)
         self.register_buffer("directions", torch.randn(size, width, generator=generator) / size**0.5)
         self.register_buffer("offsets", torch.randn(width, generator=generator))
         self.register_buffer("weights", torch.zeros(1 + size + width))

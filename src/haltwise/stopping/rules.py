@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +10,7 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from haltwise.core.loop import Policy
+from haltwise.core.staged import Nest
 from haltwise.core.trace import Trace
 
 PerExit = float | Sequence[float]
@@ -30,10 +30,9 @@ class Rule:
         return exits, subset.loss_at(exits)
 
 
-def _plain(value: Any) -> PerExit:
+def _plain(value: PerExit) -> PerExit:
     """A tensor of one number per exit would be taken for one per row."""
-    plain: PerExit = value.tolist() if hasattr(value, "tolist") else value
-    return plain
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _at(value: PerExit, t: int) -> float:
@@ -47,7 +46,7 @@ class Fixed(Policy):
         super().__init__()
         self.exit = exit
 
-    def forward(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
+    def forward(self, t: int, features: Tensor, memory: Nest) -> tuple[Tensor, Nest]:
         return torch.full(features.shape[:1], t == self.exit, device=features.device), None
 
 
@@ -56,10 +55,12 @@ class Confidence(Policy):
 
     def __init__(self, threshold: PerExit, temperature: PerExit = 1.0) -> None:
         super().__init__()
-        self.threshold, self.temperature = _plain(threshold), _plain(temperature)
+        self.threshold = _plain(threshold)
+        self.temperature = _plain(temperature)
 
-    def forward(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
-        if (temperature := _at(self.temperature, t)) != 1:
+    def forward(self, t: int, features: Tensor, memory: Nest) -> tuple[Tensor, Nest]:
+        temperature = _at(self.temperature, t)
+        if temperature != 1:
             features = features / temperature
         return top_probability(features) >= _at(self.threshold, t), None
 
@@ -71,7 +72,7 @@ class Entropy(Policy):
         super().__init__()
         self.threshold = _plain(threshold)
 
-    def forward(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
+    def forward(self, t: int, features: Tensor, memory: Nest) -> tuple[Tensor, Nest]:
         return normalised_entropy(features) <= _at(self.threshold, t), None
 
 
@@ -82,9 +83,13 @@ class Patience(Policy):
         super().__init__()
         self.patience = patience
 
-    def forward(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
+    def forward(self, t: int, features: Tensor, memory: Nest) -> tuple[Tensor, Nest]:
         answer = features.argmax(1)
-        streak = torch.ones_like(answer) if memory is None else memory[1] * (answer == memory[0]) + 1
+        if memory is None:
+            streak = torch.ones_like(answer)
+        else:
+            previous, streak = memory
+            streak = streak * (answer == previous) + 1
         return streak >= self.patience, (answer, streak)
 
 

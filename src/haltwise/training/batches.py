@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import count, islice
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,21 +11,24 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 from haltwise.core.processes import Processes
 from haltwise.core.seeding import reseed
+from haltwise.core.staged import Nest
 from haltwise.inference.errors import HaltwiseError
 
 #: A Dataset, a tuple of tensors, a DataLoader or other iterable of batches, or a function from a step to its batch.
-Data = Dataset[Any] | Iterable[Any] | Callable[[int], Any]
+Data = Dataset[Nest] | Iterable[Nest] | Callable[[int], Nest]
 
 
 class Batches:
     """`data` as one process sees it. A batch depends only on the seed and the step."""
 
     def __init__(self, data: Data, batch_size: int, seed: int, processes: Processes) -> None:
-        self.data, self.seed, self.processes = _batched(data, batch_size), seed, processes
+        self.data = _batched(data, batch_size)
+        self.seed = seed
+        self.processes = processes
         #: Steps in one pass over the data; None if that is not known.
         self.per_epoch = _length(self.data)
 
-    def starting_at(self, step: int) -> Iterator[tuple[Any, float]]:
+    def starting_at(self, step: int) -> Iterator[tuple[Nest, float]]:
         """This process's part of each batch, on its device, and the share of the batch's rows in that part."""
         if isinstance(self.data, DataLoader) and _has_indices(self.data):
             parts = self._loaded(self.data, step)
@@ -35,11 +37,11 @@ class Batches:
         for batch, share in parts:
             yield tree_map(self._moved, batch), share
 
-    def _moved(self, leaf: Any) -> Any:
+    def _moved(self, leaf: Nest) -> Nest:
         # Duck-typed, so that a tokenizer's BatchEncoding moves too.
         return leaf.to(self.processes.device) if hasattr(leaf, "to") else leaf
 
-    def _loaded(self, loader: DataLoader[Any], start: int) -> Iterator[tuple[Any, float]]:
+    def _loaded(self, loader: DataLoader[Nest], start: int) -> Iterator[tuple[Nest, float]]:
         """Skipping and splitting are done on indices, so no row is loaded in vain."""
 
         def orders() -> Iterator[list[int]]:
@@ -59,7 +61,7 @@ class Batches:
             multiprocessing_context=loader.multiprocessing_context,
         )
 
-    def _whole(self, start: int) -> Iterator[Any]:
+    def _whole(self, start: int) -> Iterator[Nest]:
         if isinstance(self.data, Iterable):
             yield from islice(self._passes(self.data), start, None)  # An iterable can only be skipped by reading it.
         else:
@@ -67,7 +69,7 @@ class Batches:
                 reseed(self.seed, "batch", step, device=self.processes.device)
                 yield self.data(step)
 
-    def _passes(self, data: Iterable[Any]) -> Iterator[Any]:
+    def _passes(self, data: Iterable[Nest]) -> Iterator[Nest]:
         step = 0
         while True:
             first = step
@@ -82,7 +84,7 @@ class Batches:
                     "list or a DataLoader, or train for fewer steps."
                 )
 
-    def _split(self, batch: Any) -> tuple[Any, float]:
+    def _split(self, batch: Nest) -> tuple[Nest, float]:
         if self.processes.size == 1:
             return batch, 1.0
         # A tokenizer's BatchEncoding is a mapping that the tree functions would not look into.
@@ -99,17 +101,18 @@ class Batches:
 
 
 @dataclass
-class _Fetcher(Dataset[tuple[Any, float]]):
+class _Fetcher(Dataset[tuple[Nest, float]]):
     """Loads one step's rows under that step's seed, so augmentation is the same whichever worker does it."""
 
-    loader: DataLoader[Any]
+    loader: DataLoader[Nest]
     seed: int
     processes: Processes
 
-    def __getitem__(self, order: tuple[int, list[int]]) -> tuple[Any, float]:
+    def __getitem__(self, order: tuple[int, list[int]]) -> tuple[Nest, float]:
         step, indices = order
         rows, share = self.processes.rows(len(indices))
-        dataset, own = self.loader.dataset, indices[rows]
+        dataset = self.loader.dataset
+        own = indices[rows]
         if type(dataset) is TensorDataset and self.loader.collate_fn is torch.utils.data.default_collate:
             return list(dataset[torch.as_tensor(own)]), share
         reseed(self.seed, "batch", step, self.processes.rank)
@@ -117,7 +120,7 @@ class _Fetcher(Dataset[tuple[Any, float]]):
         return self.loader.collate_fn(samples), share
 
 
-def _batched(data: Any, batch_size: int) -> Iterable[Any] | Callable[[int], Any]:
+def _batched(data: Nest, batch_size: int) -> Iterable[Nest] | Callable[[int], Nest]:
     if isinstance(data, tuple) and data and all(isinstance(part, Tensor) for part in data):
         if len({len(part) for part in data}) > 1:
             raise HaltwiseError(f"Expected tensors with one row per sample, but got {[len(p) for p in data]} rows.")
@@ -129,7 +132,7 @@ def _batched(data: Any, batch_size: int) -> Iterable[Any] | Callable[[int], Any]
             return DataLoader(data, batch_size)
         # A last batch of one row would break batch normalisation.
         rows = len(data)
-        return DataLoader(data, batch_size, shuffle=True, drop_last=rows > batch_size > 1 == rows % batch_size)
+        return DataLoader(data, batch_size, shuffle=True, drop_last=rows > batch_size and rows % batch_size == 1)
     if isinstance(getattr(data, "sampler", None), DistributedSampler):
         raise HaltwiseError("The trainer shares each batch among the processes itself. Remove the DistributedSampler.")
     if isinstance(data, Tensor | str | dict) or not (isinstance(data, Iterable) or callable(data)):
@@ -137,27 +140,27 @@ def _batched(data: Any, batch_size: int) -> Iterable[Any] | Callable[[int], Any]
             f"Expected a Dataset, a tuple of tensors, an iterable of batches or a function from a step to a batch, "
             f"but got a {type(data).__name__}. For one tensor, pass (tensor,)."
         )
-    batches: Iterable[Any] | Callable[[int], Any] = data
+    batches: Iterable[Nest] | Callable[[int], Nest] = data
     return batches
 
 
-def _length(data: Any) -> int | None:
+def _length(data: Nest) -> int | None:
     try:
         return len(data)
     except TypeError:
         return None
 
 
-def _has_indices(loader: DataLoader[Any]) -> bool:
+def _has_indices(loader: DataLoader[Nest]) -> bool:
     """Whether `loader` can be rebuilt from its parts. A subclass may do more than its parts say."""
     indexed = loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
     return indexed and type(loader) is DataLoader and _length(loader) is not None
 
 
-def _has_rows(node: Any) -> bool:
+def _has_rows(node: Nest) -> bool:
     is_texts = isinstance(node, list | tuple) and len(node) > 0 and all(isinstance(item, str) for item in node)
     return is_texts or getattr(node, "ndim", 0) > 0
 
 
-def _unchanged(batch: Any) -> Any:
+def _unchanged(batch: Nest) -> Nest:
     return batch

@@ -1,14 +1,14 @@
 """Looking into any model: where it is right, where its gradient fades, and what its first layer sees."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from haltwise.core.modules import evaluating, in_mode
-from haltwise.core.staged import Staged
+from haltwise.core.staged import Nest, Staged
 from haltwise.inference.errors import HaltwiseError
 from haltwise.training.state import Report
 
@@ -27,13 +27,13 @@ class Exits:
     hindsight: float
 
 
-def exits(model: Staged, batches: Iterable[tuple[Any, Tensor]]) -> Exits:
+def exits(model: Staged, batches: Iterable[tuple[Nest, Tensor]]) -> Exits:
     """Accuracy per exit, and overthinking, on (inputs, labels) batches."""
+    found = []
     with evaluating(model):
-        found = [
-            torch.stack([scores.argmax(1).cpu() == labels.cpu() for scores in model(inputs)], 1)
-            for inputs, labels in batches
-        ]
+        for inputs, labels in batches:
+            answers = torch.stack([scores.argmax(1).cpu() for scores in model(inputs)], 1)
+            found.append(answers == labels.cpu()[:, None])
     if not found:
         raise HaltwiseError("Expected at least one batch of (inputs, labels), but there was none.")
     right = torch.cat(found)
@@ -55,25 +55,22 @@ def gradients(history: Sequence[Report]) -> dict[str, dict[int, float]]:
 @torch.no_grad()
 def feature_maps(model: nn.Module, images: Tensor, share: float = 0.3) -> Tensor:
     """The first convolution's output (rows, channels, height, width), zero but for each map's top `share`."""
-    convolutions, seen = [module for module in model.modules() if isinstance(module, nn.Conv2d)], list[Tensor]()
+    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
     if not convolutions or not 0 < share <= 1:
         raise HaltwiseError(
             f"Expected a model with a Conv2d and a share in (0, 1], but got {len(convolutions)} of them and {share}."
         )
-    # The first to run need not be the first that was made.
-    hooks = [
-        each.register_forward_hook(lambda _, __, output: seen.append(output.detach().clone()) if not seen else None)
-        for each in convolutions
-    ]
-    try:
-        with (
-            in_mode(model, training=False),
-            torch.enable_grad(),
-        ):  # With gradients, an attached model runs its own code.
-            model(images)
-    finally:
-        for hook in hooks:
-            hook.remove()
+    seen: list[Tensor] = []
+
+    def keep_first(module: nn.Module, inputs: object, output: Tensor) -> None:
+        if not seen:
+            seen.append(output.detach().clone())
+
+    # With gradients, an attached model runs its own code.
+    with ExitStack() as hooks, in_mode(model, training=False), torch.enable_grad():
+        for convolution in convolutions:  # The first to run need not be the first that was made.
+            hooks.enter_context(convolution.register_forward_hook(keep_first))
+        model(images)
     maps = seen[0].flatten(2)
     top = maps.topk(max(round(share * maps.shape[2]), 1))
     return torch.zeros_like(maps).scatter(2, top.indices, top.values).view(seen[0].shape)

@@ -4,14 +4,16 @@ Class scores are (rows, classes) with targets (rows,), or dense: (rows, classes,
 A dense loss is the mean over a row's labelled positions. The class -100 marks a position without a label.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from haltwise.core.loop import flat
 from haltwise.core.modules import UNLABELLED
+from haltwise.core.staged import Nest
+from haltwise.core.trace import Loss as Loss
 from haltwise.inference.errors import HaltwiseError
 from haltwise.stopping.stoptime import widen
 
@@ -26,10 +28,8 @@ __all__ = [
     "squared_error",
 ]
 
-Loss = Callable[[Tensor, Any], Tensor]
 
-
-def per_exit(outputs: Sequence[Tensor], targets: Any, loss: Loss) -> Tensor:
+def per_exit(outputs: Sequence[Tensor], targets: Nest, loss: Loss) -> Tensor:
     """The losses (rows, exits) that every objective takes, from the list of each exit's output."""
     if isinstance(outputs, Tensor):
         raise HaltwiseError(
@@ -59,7 +59,8 @@ def hinge(scores: Tensor, targets: Tensor, *, squared: bool = True, one_vs_rest:
     One-vs-rest, as in its authors' code: sum_k max(0, 1 - y_k s_k)^2, where y_k is 1 for the true class and else -1.
     """
     _check_classes(scores, targets)
-    scores, index = widen(scores), targets.long().masked_fill(targets.long() == UNLABELLED, 0).unsqueeze(1)
+    scores = widen(scores)
+    index = targets.long().masked_fill(targets.long() == UNLABELLED, 0).unsqueeze(1)
     true = scores.gather(1, index)
     gaps = (1 + scores).scatter(1, index, 1 - true) if one_vs_rest else (1 - true + scores).scatter(1, index, 0.0)
     return _labelled_mean((gaps.relu().square() if squared else gaps.relu()).sum(1), targets)
@@ -84,18 +85,20 @@ def distillation(scores: Tensor, teacher: Tensor, *, temperature: float = 1.0) -
             f"Expected a teacher of the scores' shape {tuple(scores.shape)} and a positive temperature, but got "
             f"{tuple(teacher.shape)} and {temperature}. For dense scores, wrap the loss in haltwise.losses.resized."
         )
-    log_student, log_teacher = ((widen(side) / temperature).log_softmax(1) for side in (scores, teacher.detach()))
+    log_student = (widen(scores) / temperature).log_softmax(1)
+    log_teacher = (widen(teacher.detach()) / temperature).log_softmax(1)
     divergence = F.kl_div(log_student, log_teacher, reduction="none", log_target=True).sum(1, keepdim=True)
     return temperature**2 * divergence.flatten(1).mean(1)
 
 
 def self_distilled(
-    outputs: Sequence[Tensor], targets: Any, loss: Loss, *, weight: float = 0.5, imitation: Loss = distillation
+    outputs: Sequence[Tensor], targets: Nest, loss: Loss, *, weight: float = 0.5, imitation: Loss = distillation
 ) -> Tensor:
     """`per_exit`, with each early exit's loss (1 - weight) loss(output, targets) + weight imitation(output, final)."""
     if not 0 <= weight <= 1:
         raise HaltwiseError(f"Expected a distillation weight between 0 and 1, but got {weight}.")
-    labelled, taught = per_exit(outputs, targets, loss), per_exit(outputs, outputs[-1].detach(), imitation)
+    labelled = per_exit(outputs, targets, loss)
+    taught = per_exit(outputs, outputs[-1].detach(), imitation)
     return torch.cat([(1 - weight) * labelled[:, :-1] + weight * taught[:, :-1], labelled[:, -1:]], dim=1)
 
 
@@ -106,8 +109,9 @@ def resized(loss: Loss) -> Loss:
     """
 
     def at_output_size(output: Tensor, targets: Tensor) -> Tensor:
-        size, real = output.shape[2:], targets.is_floating_point()
-        if not size or targets.ndim != output.ndim - (not real):
+        size = output.shape[2:]
+        real = targets.is_floating_point()
+        if not size or targets.ndim != (output.ndim if real else output.ndim - 1):
             raise HaltwiseError(
                 f"Expected an output (rows, channels, *size) with integer targets (rows, *size) or real ones "
                 f"(rows, channels, *size), but got {tuple(output.shape)} and {targets.dtype} {tuple(targets.shape)}."
@@ -154,4 +158,4 @@ def _differences(output: Tensor, targets: Tensor) -> Tensor:
             f"Expected targets of the output's shape {tuple(output.shape)}, but got {tuple(targets.shape)}. "
             "Reshape them or, for dense exits, wrap the loss in haltwise.losses.resized."
         )
-    return (widen(output) - targets).unsqueeze(-1).flatten(1)
+    return flat(widen(output) - targets)

@@ -6,15 +6,14 @@ Batches are (inputs, targets). `loss` is per sample. `recipe`, `validate` and `f
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from haltwise.core.modules import in_mode
 from haltwise.core.processes import Processes
-from haltwise.core.staged import Staged, Subset, unroll
-from haltwise.core.trace import Trace
+from haltwise.core.staged import Nest, Staged, Subset, unroll
+from haltwise.core.trace import Trace, losses_and_features
 from haltwise.inference.errors import HaltwiseError
 from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.stoptime import log_oracle
@@ -52,7 +51,7 @@ def train_exits(
     """Train the model on all its exits: deep supervision, its baselines, or with an oracle objective, Stage I."""
     _refuse(objective, _NEED_A_POLICY, "DeepSupervision or Oracle")
 
-    def batch_loss(batch: Any, progress: float) -> Tensor:
+    def batch_loss(batch: Nest, progress: float) -> Tensor:
         inputs, targets = _pair(batch)
         return objective(per_exit(model(inputs), targets, loss), progress)
 
@@ -65,14 +64,13 @@ def train_layerwise(
     """Greedy pre-training: one run of `recipe` for each exit in turn, with all that earlier runs trained held fixed."""
     free = [parameter for parameter in model.parameters() if parameter.requires_grad]
     processes = Processes.join(recipe.device, recipe.local)
-    processes.broadcast_tensors(
-        model.to(processes.device).parameters()
-    )  # Or the trainer's own aligning would look like training.
+    model.to(processes.device)
+    processes.broadcast_tensors(model.parameters())  # Or the trainer's own broadcast would look like training.
     histories = []
     try:
         for t in range(model.exits):
 
-            def batch_loss(batch: Any, progress: float, t: int = t) -> Tensor:
+            def batch_loss(batch: Nest, progress: float, t: int = t) -> Tensor:
                 inputs, targets = _pair(batch)
                 *_, reading = islice(unroll(model, inputs), t + 1)
                 return per_exit([reading.output], targets, loss).mean()
@@ -144,7 +142,7 @@ def train_policy(
     if model.exits == 1:
         return []
 
-    def batch_loss(batch: Any, progress: float) -> Tensor:
+    def batch_loss(batch: Nest, progress: float) -> Tensor:
         with torch.no_grad():
             losses, features = _unrolled(model, batch, loss)
         return objective(losses, policy.log_stop_time(features))
@@ -173,11 +171,11 @@ def train_jointly(
     """
     _refuse(objective, _NEED_NONE, "Joint")
 
-    def batch_loss(batch: Any, progress: float) -> Tensor:
+    def batch_loss(batch: Nest, progress: float) -> Tensor:
         losses, features = _unrolled(model, batch, loss)
-        return objective(
-            losses, policy.log_stop_time([seen.detach() if detach_features else seen for seen in features])
-        )
+        if detach_features:
+            features = [seen.detach() for seen in features]
+        return objective(losses, policy.log_stop_time(features))
 
     both = nn.ModuleDict({"model": model, "policy": policy})
     history = train(both, batch_loss, data, recipe, validate=validate, folder=folder)
@@ -185,14 +183,12 @@ def train_jointly(
     return history
 
 
-def _unrolled(model: Staged, batch: Any, loss: Loss) -> tuple[Tensor, list[Tensor]]:
+def _unrolled(model: Staged, batch: Nest, loss: Loss) -> tuple[Tensor, list[Tensor]]:
     inputs, targets = _pair(batch)
-    # Used or copied at once, since a later stage may work in place.
-    exits = [(per_exit([output], targets, loss), seen.clone()) for output, seen in unroll(model, inputs)]
-    return torch.cat([column for column, _ in exits], dim=1), [seen for _, seen in exits]
+    return losses_and_features(model, inputs, targets, lambda output, _: per_exit([output], targets, loss)[:, 0])
 
 
-def _pair(batch: Any) -> tuple[Any, Any]:
+def _pair(batch: Nest) -> tuple[Nest, Nest]:
     if not isinstance(batch, tuple | list) or len(batch) != 2:
         got = f"{len(batch)} parts" if isinstance(batch, tuple | list) else f"a {type(batch).__name__}"
         raise HaltwiseError(f"Expected each batch to be (inputs, targets), but got {got}. Nest the inputs in one part.")

@@ -3,24 +3,26 @@
 torch's own takes only matrices, and works in bfloat16, which most processors emulate at a crawl.
 """
 
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.optimizer import ParamsT
 
 from haltwise.training.recipe import Recipe
 
 #: Of the quintic that drives singular values towards 1, and how often it is applied.
-COEFFICIENTS, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+ITERATIONS = 5
 
 
 class Muon(Optimizer):
     """Nesterov momentum, whose every singular value is set to about 1 before the step."""
 
-    def __init__(self, params: Any, lr: float, weight_decay: float = 0.0, momentum: float = 0.9) -> None:
+    def __init__(self, params: ParamsT, lr: float, weight_decay: float = 0.0, momentum: float = 0.9) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
 
     @torch.no_grad()
@@ -29,8 +31,8 @@ class Muon(Optimizer):
             for weight in group["params"]:
                 if weight.grad is None:
                     continue
-                gradient, state = weight.grad.flatten(1), self.state[weight]
-                velocity = state.setdefault("velocity", torch.zeros_like(gradient))
+                gradient = weight.grad.flatten(1)
+                velocity = self.state[weight].setdefault("velocity", torch.zeros_like(gradient))
                 velocity.lerp_(gradient, 1 - group["momentum"])
                 update = orthogonalised(gradient.lerp(velocity, group["momentum"]))
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
@@ -44,10 +46,12 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     a, b, c = COEFFICIENTS
     matrix = matrix / (matrix.norm() + 1e-20)
     gram = matrix @ matrix.T
-    product = identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+    identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+    product = identity
     for _ in range(ITERATIONS):
         factor = torch.addmm(a * identity + b * gram, gram, gram, alpha=c)
-        product, gram = factor @ product, factor @ gram @ factor
+        product = factor @ product
+        gram = factor @ gram @ factor
     return product @ matrix
 
 
@@ -65,7 +69,7 @@ def triangle(optimizer: Optimizer, steps: int) -> LambdaLR:
 
 def muon_recipe(steps: int, lr: float, batch_size: int = 8) -> Recipe:
     """The recipe with which small convolutional networks get furthest in little time."""
-    every = min(-(-steps // 4), 500)
+    every = min(math.ceil(steps / 4), 500)
     return Recipe(
         steps=steps, batch_size=batch_size, lr=lr, optimizer=muon_and_adam, schedule=triangle, clip=1.0, every=every
     )

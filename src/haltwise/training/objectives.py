@@ -89,7 +89,8 @@ class DeepSupervision:
         if self.margin:
             _check_count(len(self.classifiers), terms.shape[1], "classifiers for the margin term, one per exit")
             terms = terms + self.margin * torch.stack([widen(weight).square().sum() for weight in self.classifiers])
-        companions = (terms[:, :-1] if self.gamma is None else (terms[:, :-1] - self.gamma).relu()).mean(0)
+        gated = terms[:, :-1] if self.gamma is None else (terms[:, :-1] - self.gamma).relu()
+        companions = gated.mean(0)
         if isinstance(self.alpha, int | float):
             weighted = self.alpha * companions
         else:
@@ -153,7 +154,7 @@ class SampledOracle(_Tempered):
     def draw(self, losses: Tensor) -> Tensor:
         """An exit (samples,) for each sample. To save memory, draw without gradients and recompute only that exit."""
         log_q = self._log_oracle(losses)
-        # Unlike multinomial, this race lets a NaN through to the trainer, which can say what went wrong.
+        # Unlike multinomial, the Gumbel-max trick lets a NaN through to the trainer, which can say what went wrong.
         return (log_q - torch.empty_like(log_q).exponential_().log()).argmax(1)
 
     def __call__(self, losses: Tensor, progress: float = 0.0) -> Tensor:

@@ -46,10 +46,12 @@ class Recipe:
         if (self.steps is None) == (self.epochs is None):
             raise HaltwiseError(f"Expected either steps or epochs, but got steps={self.steps}, epochs={self.epochs}.")
         for name in ("steps", "batch_size", "every"):
-            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value > 0):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int) and value > 0):
                 raise HaltwiseError(f"Expected a positive whole number for {name}, but got {value!r}.")
         for name in ("epochs", "lr", "clip"):
-            if (value := getattr(self, name)) is not None and not value > 0:
+            value = getattr(self, name)
+            if value is not None and not value > 0:
                 raise HaltwiseError(f"Expected a positive {name}, but got {value!r}.")
         if not callable(self.optimizer) or not (self.schedule is None or callable(self.schedule)):
             raise HaltwiseError(

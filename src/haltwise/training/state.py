@@ -1,11 +1,10 @@
-"""Everything that training changes: weights, optimisers, schedules, the best weights so far and the history."""
+"""Everything that training changes, and its checkpoint: one safetensors file, with no pickle."""
 
 import json
 import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,22 +12,28 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, contiguous_format, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from haltwise.core.modules import PRECISIONS
+from haltwise.core.staged import Nest
 from haltwise.inference.errors import HaltwiseError, first_line
 from haltwise.inference.files import replacing
 from haltwise.training.recipe import Recipe
 
+FORMAT = "haltwise-checkpoint-1"
 Report = dict[str, float]
 
 
 class TrainingState:
+    """The weights, optimisers and schedulers of one run, its best weights so far, and its history."""
+
     def __init__(self, model: nn.Module, recipe: Recipe, steps: int, device: torch.device) -> None:
         precision = recipe.precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
         if precision not in PRECISIONS:
             raise HaltwiseError(f"Expected a precision among {list(PRECISIONS)}, but got {precision!r}.")
-        self.model, self.device, self.dtype = model.to(device), device, PRECISIONS[precision]
+        self.model = model.to(device)
+        self.device = device
+        self.dtype = PRECISIONS[precision]
         named = [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
         if not named:
             raise HaltwiseError("Expected parameters to train, but the model has none with requires_grad=True.")
@@ -78,7 +83,7 @@ class TrainingState:
         for parameter in self.parameters:
             parameter.grad = None
 
-    def judge(self, score: float) -> None:
+    def record_score(self, score: float) -> None:
         """Take note of the present weights' validation score. Lower is better."""
         for scheduler in self.schedulers:
             if isinstance(scheduler, ReduceLROnPlateau):
@@ -95,7 +100,7 @@ class TrainingState:
             if isinstance(tensor, Tensor) and (tensor.requires_grad or not isinstance(tensor, nn.Parameter))
         }
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Nest]:
         return {
             "identity": self.identity,
             "weights": self.weights(),
@@ -104,8 +109,9 @@ class TrainingState:
             "best": (self.best_score, self.best_weights),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any], source: object) -> None:
-        ours, theirs = _outline(self.identity, self.weights()), _outline(state["identity"], state["weights"])
+    def load_state_dict(self, state: Mapping[str, Nest], source: object) -> None:
+        ours = _outline(self.identity, self.weights())
+        theirs = _outline(state["identity"], state["weights"])
         for name in ours | theirs:
             if ours.get(name) != theirs.get(name):
                 raise HaltwiseError(
@@ -115,27 +121,25 @@ class TrainingState:
         self.model.load_state_dict(state["weights"], strict=False)
         for part, saved in zip(self._parts(), state["parts"], strict=True):
             part.load_state_dict(saved)
-        self.history, (self.best_score, self.best_weights) = state["history"], state["best"]
+        self.history = state["history"]
+        self.best_score, self.best_weights = state["best"]
 
-    def _parts(self) -> list[Any]:
+    def _parts(self) -> list[Optimizer | LRScheduler | torch.GradScaler]:
         return [*self.optimizers, *self.schedulers, self.scaler]
 
 
-def _outline(identity: Mapping[str, Any], weights: Mapping[str, Tensor]) -> dict[str, Any]:
+def _outline(identity: Mapping[str, Nest], weights: Mapping[str, Tensor]) -> dict[str, Nest]:
     return {**identity, **{f"shape of {name}": tuple(tensor.shape) for name, tensor in weights.items()}}
 
 
-FORMAT = "haltwise-checkpoint-1"
-
-
-def write_checkpoint(path: Path, state: Mapping[str, Any]) -> None:
+def write_checkpoint(path: Path, state: Mapping[str, Nest]) -> None:
     tensors: dict[str, Tensor] = {}
     nest = json.dumps(_encode(state, tensors))
     with replacing(path) as scratch:
         save_file(tensors, scratch, metadata={FORMAT: nest})
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: Path) -> dict[str, Nest]:
     try:
         with safe_open(path, framework="pt") as file:
             return dict(_decode(json.loads((file.metadata() or {})[FORMAT]), file))
@@ -146,7 +150,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         ) from error
 
 
-def _encode(node: Any, tensors: dict[str, Tensor]) -> Any:
+def _encode(node: Nest, tensors: dict[str, Tensor]) -> Nest:
     """JSON that keeps what optimisers rely on: tuples, and dictionaries with whole numbers for keys."""
     if isinstance(node, Tensor):
         name = str(len(tensors))
@@ -166,7 +170,7 @@ def _encode(node: Any, tensors: dict[str, Tensor]) -> Any:
     )
 
 
-def _decode(node: Any, file: Any) -> Any:
+def _decode(node: Nest, file: safe_open) -> Nest:
     match node:
         case {"tensor": name}:
             return file.get_tensor(name).clone()

@@ -1,4 +1,4 @@
-"""The training loop that every task uses."""
+"""The training loop that every task uses, and its log."""
 
 import json
 import math
@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from haltwise.core.modules import evaluating, in_mode
 from haltwise.core.processes import Processes
 from haltwise.core.seeding import generators_restored, reseed
+from haltwise.core.staged import Nest
 from haltwise.inference.errors import HaltwiseError, require
 from haltwise.inference.files import replacing
 from haltwise.inference.progress import track
@@ -27,7 +27,7 @@ Validate = Callable[[], float | Tensor | Mapping[str, float]]
 
 def train(
     model: nn.Module,
-    loss: Callable[[Any, float], Tensor],
+    loss: Callable[[Nest, float], Tensor],
     data: Data,
     recipe: Recipe,
     *,
@@ -56,11 +56,13 @@ def train(
     state = TrainingState(model, recipe, steps, processes.device)
     checkpoint = None if folder is None else Path(folder) / "checkpoint.safetensors"
     _resume(state, checkpoint, processes)
-    logbook = Logbook(checkpoint.parent if checkpoint and processes.is_main else None, recipe.tensorboard, state.step)
+    log = Log(checkpoint.parent if checkpoint and processes.is_main else None, recipe.tensorboard, state.step)
 
-    with closing(logbook), generators_restored(processes.device), in_mode(model, training=True), torch.enable_grad():
+    with closing(log), generators_restored(processes.device), in_mode(model, training=True), torch.enable_grad():
         model.zero_grad()
-        remaining, stream, recent = range(state.step + 1, steps + 1), batches.starting_at(state.step), []
+        remaining = range(state.step + 1, steps + 1)
+        stream = batches.starting_at(state.step)
+        recent = []
         for step in track(remaining, "Training") if processes.is_main else remaining:
             batch, share = next(stream)
             reseed(recipe.seed, "step", step, processes.rank, device=processes.device)
@@ -82,7 +84,7 @@ def train(
                 raise _diverged(f"The weights are not finite after step {step}", state.step, checkpoint)
             processes.broadcast_tensors(model.buffers())
             state.history.append(report | _validated(state, validate, processes) | gradients)
-            logbook.write(state.history)
+            log.write(state.history)
             if checkpoint and processes.is_main:
                 write_checkpoint(checkpoint, state.state_dict())
             recent.clear()
@@ -101,9 +103,9 @@ def _count_steps(recipe: Recipe, per_epoch: int | None) -> int:
 
 
 def _resume(state: TrainingState, checkpoint: Path | None, processes: Processes) -> None:
-    """Start every process from the first one's weights and checkpoint, so that machines need not share a disk."""
+    """Start every process from the main one's weights and checkpoint, so that machines need not share a disk."""
     processes.broadcast_tensors([*state.model.parameters(), *state.model.buffers()])
-    found: dict[str, Any] | HaltwiseError | None = None
+    found: dict[str, Nest] | HaltwiseError | None = None
     if processes.is_main and checkpoint is not None and checkpoint.exists():
         try:
             found = read_checkpoint(checkpoint)
@@ -116,7 +118,7 @@ def _resume(state: TrainingState, checkpoint: Path | None, processes: Processes)
         state.load_state_dict(found, checkpoint)
 
 
-def _checked(loss: Any) -> Tensor:
+def _checked(loss: object) -> Tensor:
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise HaltwiseError(f"Expected the loss to be a tensor of one number, but got {got}. Return the batch's mean.")
@@ -138,7 +140,7 @@ def _validated(state: TrainingState, validate: Validate | None, processes: Proce
     if not figures:
         raise HaltwiseError(f"Expected `validate` to return a number or a dict of numbers, but got {given!r:.200}.")
     figures = processes.broadcast(figures)
-    state.judge(next(iter(figures.values())))
+    state.record_score(next(iter(figures.values())))
     return figures
 
 
@@ -160,11 +162,12 @@ def gradient_sizes(model: nn.Module) -> dict[str, float]:
     return {name: float(torch.cat(parts).cpu().double().square().mean().sqrt()) for name, parts in layers.items()}
 
 
-class Logbook:
+class Log:
     """Keeps `log.jsonl`, and TensorBoard's events if asked, in `folder`. Without a folder it writes nothing."""
 
     def __init__(self, folder: Path | None, tensorboard: bool, step: int) -> None:
-        self.folder, self.board = folder, None
+        self.folder = folder
+        self.board = None
         if folder is not None and tensorboard:
             writer = require("torch.utils.tensorboard", "Logging for TensorBoard", "plots").SummaryWriter
             try:
@@ -176,9 +179,10 @@ class Logbook:
         """Add the last report. The file is written whole, so a resumed run neither repeats nor loses a line."""
         if self.folder is None:
             return
-        rows = ({name: value if math.isfinite(value) else None for name, value in row.items()} for row in history)
-        with replacing(self.folder / "log.jsonl") as scratch:
-            scratch.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+        with replacing(self.folder / "log.jsonl") as scratch, scratch.open("w", encoding="utf-8") as file:
+            for report in history:
+                finite = {name: value if math.isfinite(value) else None for name, value in report.items()}
+                print(json.dumps(finite), file=file)
         if self.board is not None:
             for name, value in history[-1].items():
                 if name != "step":

@@ -21,7 +21,9 @@ class Network(Staged):
 
     def __init__(self, exits: int, width: int, colour: bool) -> None:
         super().__init__(exits)
-        self.width, self.colour, self.features = width, colour, width + 6
+        self.width = width
+        self.colour = colour
+        self.features = width + 6
         #: Whether its runtime leaves images that look clean alone. That judgement holds for white noise only.
         self.spares_clean = False
 
@@ -31,12 +33,12 @@ class Network(Staged):
         Then the tile's contrast over its photo's, which tells a sky beside foliage from a photo that is all sky.
         """
         (images, level, whole), hidden, *_ = state.rows
-        level, slopes = level.flatten(1) + LEAST, output[:, :, ::2].diff(dim=3)
+        level = level.flatten(1) + LEAST
+        slopes = output[:, :, ::2].diff(dim=3)
         sizes = [part.abs().mean((1, 2, 3)).nan_to_num(0) for part in (images - output, slopes, slopes.diff(dim=3))]
         relative = (torch.cat([torch.stack(sizes, 1), hidden.abs().mean((2, 3))], 1) + LEAST) / level
-        return torch.cat(
-            [level, relative, (contrast(images) / whole).flatten(1), torch.full_like(level, images.shape[1])], 1
-        ).log()
+        channels = torch.full_like(level, images.shape[1])
+        return torch.cat([level, relative, (contrast(images) / whole).flatten(1), channels], 1).log()
 
 
 class TwoScales(Network):
@@ -51,13 +53,15 @@ class TwoScales(Network):
     def __init__(self, width: int = 32, depth: int = 5, colour: bool = True) -> None:
         super().__init__(depth, width, colour)
         self.register_buffer("basis", OPPONENT.clone(), persistent=False)
-        self.stem, self.clipped = (nn.Parameter(torch.randn(width, 3, side, side) / 10) for side in (6, 2))
+        self.stem = nn.Parameter(torch.randn(width, 3, 6, 6) / 10)
+        self.clipped = nn.Parameter(torch.randn(width, 3, 2, 2) / 10)
         self.level = nn.Parameter(torch.randn(2, width, 1, 1) * 0.3)
         self.blocks = nn.ModuleList(_Block(width, 2 * width) for _ in range(depth))
         self.heads = nn.ParameterList(torch.randn(12, width, 3, 3) / 100 for _ in range(depth))
 
     def start(self, inputs: Noisy) -> State:
-        (images, level, _), channels = inputs, inputs.images.shape[1]
+        images, level, _ = inputs
+        channels = images.shape[1]
         # Repeating the last line would turn its noise into stripes, which look like part of the picture.
         mode = "reflect" if min(images.shape[2:]) > 3 else "replicate"
         inner = F.pad(images, (0, -images.shape[3] % 4, 0, -images.shape[2] % 4), mode=mode)
@@ -68,9 +72,8 @@ class TwoScales(Network):
         hints = F.pad(self._mixed(self.clipped, channels, 1), (2, 2, 2, 2))
         # One convolution of stride 2, done on 2 x 2 cells, which is several times faster with so few channels.
         cells = F.pixel_unshuffle(F.pad(torch.cat([inner, ends], 1), (2, 2, 2, 2), mode="replicate"), 2)
-        fine = F.conv2d(
-            cells.contiguous(memory_format=torch.channels_last), F.pixel_unshuffle(torch.cat([kernels, hints], 1), 2)
-        )
+        cells = cells.contiguous(memory_format=torch.channels_last)
+        fine = F.conv2d(cells, F.pixel_unshuffle(torch.cat([kernels, hints], 1), 2))
         return State((inputs, fine.add_(self.level[channels // 3] * level)))
 
     def step(self, t: int, state: State) -> State:
@@ -86,9 +89,9 @@ class TwoScales(Network):
 
     def _mixed(self, kernels: Tensor, channels: int, axis: int) -> Tensor:
         """`kernels`, whose `axis` is in the opponent basis, for grey or for red, green and blue."""
-        return (
-            kernels.narrow(axis, 0, 1) if channels == 1 else (kernels.movedim(axis, -1) @ self.basis).movedim(-1, axis)
-        )
+        if channels == 1:
+            return kernels.narrow(axis, 0, 1)
+        return (kernels.movedim(axis, -1) @ self.basis).movedim(-1, axis)
 
 
 class _Block(nn.Module):
@@ -96,14 +99,14 @@ class _Block(nn.Module):
 
     def __init__(self, fine: int, coarse: int) -> None:
         super().__init__()
-        self.fine_in, self.fine_out, self.coarse_in, self.coarse_out = (
-            nn.Conv2d(width, width, 3, padding=1, bias=False) for width in (fine, fine, coarse, coarse)
-        )
-        self.down, self.up = (
-            nn.Conv2d(fine, coarse, 2, 2, bias=False),
-            nn.ConvTranspose2d(coarse, fine, 2, 2, bias=False),
-        )
-        self.fine_gain, self.coarse_gain = (nn.Parameter(torch.full((width,), 0.5)) for width in (fine, coarse))
+        self.fine_in = _convolution(fine, fine)
+        self.fine_out = _convolution(fine, fine)
+        self.coarse_in = _convolution(coarse, coarse)
+        self.coarse_out = _convolution(coarse, coarse)
+        self.down = nn.Conv2d(fine, coarse, 2, 2, bias=False)
+        self.up = nn.ConvTranspose2d(coarse, fine, 2, 2, bias=False)
+        self.fine_gain = nn.Parameter(torch.full((fine,), 0.5))
+        self.coarse_gain = nn.Parameter(torch.full((coarse,), 0.5))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, fine: Tensor, coarse: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -170,5 +173,5 @@ def _layer(inputs: int, outputs: int) -> nn.Module:
     return nn.Sequential(_convolution(inputs, outputs), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
-def _convolution(inputs: int, outputs: int) -> nn.Module:
+def _convolution(inputs: int, outputs: int) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)

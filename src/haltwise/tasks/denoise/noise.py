@@ -16,9 +16,12 @@ INVISIBLE = 1e-5
 #: Added to a size whose logarithm is taken.
 LEAST = 1e-4
 #: The level of a large photo is estimated on bands of this many lines, and at most this many pixels in all.
-BAND, ENOUGH = 64, 2**21
+BAND = 64
+ENOUGH = 2**21
 #: A photo whose calm blocks of this side have no more than `GRAIN` is clean, and changes by `UNSEEN`, or 46 dB.
-BLOCK, GRAIN, UNSEEN = 15, 2.8 / 255, 1.25 / 255
+BLOCK = 15
+GRAIN = 2.8 / 255
+UNSEEN = 1.25 / 255
 
 
 class Noisy(NamedTuple):
@@ -76,7 +79,9 @@ def greatest_change(images: Tensor) -> Tensor:
     ones say nothing of the noise, and do not count.
     """
     blocks = [images.new_full((len(images), 1), torch.nan)]
-    for band in (band for band in _bands(images) if min(band.shape[2:]) >= BLOCK + 3):
+    for band in _bands(images):
+        if min(band.shape[2:]) < BLOCK + 3:
+            continue
         rough = F.avg_pool2d(_roughness(band).mean(1, keepdim=True), BLOCK)
         clipped = F.avg_pool2d(((band == 0) | (band == 1))[:, :, 3:, 3:].to(band.dtype).mean(1, keepdim=True), BLOCK)
         blocks.append(rough.masked_fill((rough < 0.1 / 255) | (clipped > 0.1), torch.nan).flatten(1))
@@ -85,7 +90,8 @@ def greatest_change(images: Tensor) -> Tensor:
 
 
 def _bands(images: Tensor) -> list[Tensor]:
-    return [band for band in images.split(BAND, 2) if band.shape[2] >= 4][:: -(-images[0].numel() // ENOUGH)]
+    bands = [band for band in images.split(BAND, 2) if band.shape[2] >= 4]
+    return bands[:: math.ceil(images[0].numel() / ENOUGH)]
 
 
 def _roughness(images: Tensor) -> Tensor:

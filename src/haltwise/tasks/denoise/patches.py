@@ -23,16 +23,18 @@ from haltwise.tasks.denoise.noise import Noise, Noisy, contrast, noise_level
 Batch = tuple[Noisy, tuple[Tensor, Tensor]]
 
 #: Training keeps at most this many pixels in memory, in pieces of this side if the photos have more.
-KEPT_PIXELS, PIECE = 2**27, 256
+KEPT_PIXELS = 2**27
+PIECE = 256
 #: A subfolder of such a name shows that not all images are clean.
 PAIR_NAMES = {"noisy", "noise", "clean", "gt", "ground_truth", "target", "targets"}
 LUMA = (0.299, 0.587, 0.114)
 
 
-def as_pixels(item: Any, name: str = "an image") -> Tensor:
+def as_pixels(item: object, name: str = "an image") -> Tensor:
     """(channels, height, width) from a file, a PIL image, an array (HW or HWC) or a tensor (HW or CHW)."""
     if isinstance(item, str | os.PathLike):
-        pixels, name = Photo.read(Path(item)).pixels, str(item)
+        pixels = Photo.read(Path(item)).pixels
+        name = str(item)
     elif isinstance(item, Tensor):
         pixels = item[None] if item.ndim == 2 else item
     else:
@@ -55,7 +57,7 @@ def as_pixels(item: Any, name: str = "an image") -> Tensor:
     return pixels
 
 
-def without_alpha(item: Any) -> Tensor:
+def without_alpha(item: object) -> Tensor:
     """`as_pixels`, less the second or fourth channel of an array or a tensor. A file has none, but may be CMYK."""
     pixels = as_pixels(item)
     return pixels if isinstance(item, Path) else pixels[: 3 if len(pixels) > 2 else 1]
@@ -70,8 +72,8 @@ def is_one_channel(pixels: Tensor) -> bool:
 class Examples:
     """Anything that `as_pixels` takes. Without `noisy`, noise is simulated."""
 
-    clean: Sequence[Any]
-    noisy: Sequence[Any] | None = None
+    clean: Sequence[object]
+    noisy: Sequence[object] | None = None
 
     def __len__(self) -> int:
         return len(self.clean)
@@ -103,15 +105,16 @@ class Examples:
 
 def noised(pixels: list[Tensor], noise: Noise, side: int | None) -> tuple[Tensor, Tensor]:
     """The noisy and the clean image (1, channels, height, width), cut at random to at most `side`."""
-    clean, *noisy = (to_unit(part)[None] for part in _cropped(pixels, side))
+    clean, *noisy = [to_unit(part)[None] for part in _cropped(pixels, side)]
     return noisy[0] if noisy else noise(clean), clean
 
 
-def read_examples(data: Any) -> Examples:
+def read_examples(data: object) -> Examples:
     """A folder of clean images, or with the subfolders noisy/ and clean/; images; or (noisy images, clean images)."""
     if isinstance(data, Examples):
         return data
-    if isinstance(data, str | os.PathLike) and (folder := locate(data)).is_dir():
+    folder = locate(data) if isinstance(data, str | os.PathLike) else None
+    if folder and folder.is_dir():
         inner = {path.name.lower(): path for path in visible(folder) if path.is_dir()}
         if inner.keys() >= {"noisy", "clean"}:
             return _paired(inner["noisy"], inner["clean"])
@@ -146,11 +149,13 @@ def _paired(noisy_folder: Path, clean_folder: Path) -> Examples:
     def by_name(folder: Path) -> dict[Path, Path]:
         found: dict[Path, Path] = {}
         for path in listed(folder):
-            if (twin := found.setdefault(path.relative_to(folder).with_suffix(""), path)) != path:
+            twin = found.setdefault(path.relative_to(folder).with_suffix(""), path)
+            if twin != path:
                 raise HaltwiseError(f"Expected one image of each name, but got {twin} and {path}. Rename one.")
         return found
 
-    noisy, clean = by_name(noisy_folder), by_name(clean_folder)
+    noisy = by_name(noisy_folder)
+    clean = by_name(clean_folder)
     if lonely := sorted(noisy.keys() ^ clean.keys()):
         raise HaltwiseError(
             f"Expected the same names in {noisy_folder} and {clean_folder}, but {len(lonely)} images have no "
@@ -163,15 +168,16 @@ class Patches:
     """Endless training batches of square patches, flipped and turned, with fresh noise or with a pair's own."""
 
     def __init__(self, examples: Examples, noise: Noise, side: int) -> None:
-        self.noise, self.pieces = noise, list[list[Tensor]]()
+        self.noise = noise
+        self.pieces: list[list[Tensor]] = []
         share = KEPT_PIXELS // len(examples)
         for index in track(range(len(examples)), "Reading photos"):
             whole = examples.pixels(index)
             if whole[0][0].numel() <= share:
                 self.pieces.append(whole)
             else:
-                pieces = (_cropped(whole, min(PIECE, int(share**0.5))) for _ in range(max(share // PIECE**2, 1)))
-                self.pieces += [[part.clone() for part in piece] for piece in pieces]
+                for _ in range(max(share // PIECE**2, 1)):
+                    self.pieces.append([part.clone() for part in _cropped(whole, min(PIECE, int(share**0.5)))])
         self.side = min(side, int(np.median([min(piece[0].shape[1:]) for piece in self.pieces])))
         self.pieces = [piece for piece in self.pieces if min(piece[0].shape[1:]) >= self.side]
         self.areas = torch.tensor([float(piece[0][0].numel()) for piece in self.pieces])
@@ -183,7 +189,8 @@ class Patches:
 
     def draw(self, rows: int, colour: bool = False) -> Batch:
         chosen = (self.coloured if colour else self.areas).multinomial(rows, replacement=True).tolist()
-        noisy, clean, level = map(torch.cat, zip(*(self._patch(self.pieces[i], colour) for i in chosen), strict=True))
+        patches = [self._patch(self.pieces[index], colour) for index in chosen]
+        noisy, clean, level = map(torch.cat, zip(*patches, strict=True))
         return Noisy(noisy, level, contrast(noisy)), (clean, (noisy - clean).square().mean((1, 2, 3)).sqrt())
 
     def _patch(self, piece: list[Tensor], colour: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -191,13 +198,14 @@ class Patches:
         channel = int(torch.randint(len(piece[0]), ())) if len(piece) > 1 else 0
 
         def window(side: int) -> tuple[Tensor, Tensor]:
-            clean, *noisy = (to_unit(part)[None] for part in _cropped(piece, side))
-            if not colour:  # Mixing the channels would change a pair's noise.
-                clean, *noisy = (clean[:, [channel]], noisy[0][:, [channel]]) if noisy else (grey(clean),)
-            return noisy[0] if noisy else noise(clean), clean
+            if len(piece) > 1:  # Mixing the channels would change a pair's noise.
+                return noised(piece if colour else [part[channel, None] for part in piece], noise, side)
+            clean = to_unit(_cropped(piece, side)[0])[None]
+            clean = clean if colour else grey(clean)
+            return noise(clean), clean
 
         turns, flipped = divmod(int(torch.randint(8, ())), 2)
-        noisy, clean = ((part.flip(3) if flipped else part).rot90(turns, (2, 3)) for part in window(self.side))
+        noisy, clean = [(part.flip(3) if flipped else part).rot90(turns, (2, 3)) for part in window(self.side)]
         # The level is that of another part of the photo, as in use it is that of the whole.
         return noisy, clean, noise_level(window(2 * self.side)[0])
 
@@ -212,5 +220,5 @@ def _cropped(parts: list[Tensor], side: int | None) -> list[Tensor]:
     """The same random square of each, or all that there is of it."""
     if side is None:
         return parts
-    top, left = (int(torch.randint(max(size - side, 0) + 1, ())) for size in parts[0].shape[1:])
+    top, left = [int(torch.randint(max(size - side, 0) + 1, ())) for size in parts[0].shape[1:]]
     return [part[:, top : top + side, left : left + side] for part in parts]

@@ -1,10 +1,11 @@
 """Running photos of any size as overlapping tiles, each of which stops by itself."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -44,11 +45,13 @@ class Tiles:
     """
 
     def __init__(self, images: Tensor, side: int, colour: bool, spares_clean: bool = False) -> None:
-        self.shape, self.as_colour = images.shape, colour and images.shape[1] == 3
+        self.shape = images.shape
+        self.as_colour = colour and images.shape[1] == 3
         self.planes = self._planes(images)
         _, self.level, self.contrast = Noisy.of(self.planes)
         self.limit = greatest_change(self.planes) if spares_clean else None
-        self.down, self.across = (_spans(size, side, images) for size in images.shape[2:])
+        self.down = _spans(images.shape[2], side, images)
+        self.across = _spans(images.shape[3], side, images)
         self.places = list(product(range(len(self.planes)), self.down, self.across))
 
     def batches(self) -> Iterator[Noisy]:
@@ -74,7 +77,8 @@ class Tiles:
 
     def errors(self, outputs: Tensor, clean: Tensor) -> Tensor:
         """The mean squared error (tiles,) of each tile's output, as far as it counts in the stitched image."""
-        planes, errors = self._planes(clean), []
+        planes = self._planes(clean)
+        errors = []
         for output, (row, (down, vertical), (across, horizontal)) in zip(outputs, self.places, strict=True):
             errors.append(vertical @ (output.clamp(0, 1) - planes[row, :, down, across]).square().sum(0) @ horizontal)
         return torch.stack(errors) * len(self.places) / planes.numel()
@@ -85,12 +89,14 @@ class Tiles:
 
 def _spans(size: int, side: int, like: Tensor) -> list[tuple[slice, Tensor]]:
     """Along one axis, each tile's place and its weights. At every pixel the weights sum to 1."""
-    count = 1 if size <= side else -(-(size - 2 * HALO) // (side - side % 4 - 2 * HALO))
-    length = min(-(-(size + 2 * HALO * (count - 1)) // (4 * count)) * 4, size)
-    places = [slice(start := k * (size - length) // max(count - 1, 1), start + length) for k in range(count)]
+    count = 1 if size <= side else math.ceil((size - 2 * HALO) / (side - side % 4 - 2 * HALO))
+    length = min(4 * math.ceil((size + 2 * HALO * (count - 1)) / (4 * count)), size)
+    starts = [k * (size - length) // max(count - 1, 1) for k in range(count)]
+    places = [slice(start, start + length) for start in starts]
     rising = torch.arange(0.5, length, dtype=like.dtype, device=like.device)
     # The square gives next to nothing to the outermost pixels, which lack half their surroundings.
-    window, total = (rising.minimum(rising.flip(0)) / (2 * HALO)).clamp(max=1).square(), like.new_zeros(size)
+    window = (rising.minimum(rising.flip(0)) / (2 * HALO)).clamp(max=1).square()
+    total = like.new_zeros(size)
     for place in places:
         total[place] += window
     return [(place, window / total[place]) for place in places]
@@ -106,13 +112,14 @@ class Tiled(Torch):
         return self.tile if exits > 1 else max(self.tile, UNDECIDED)
 
     def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> Runner:
-        network: Any = model.model
-        return partial(_denoise, super().runner(model, policy), self.side(model.exits), network)
+        return partial(_denoise, super().runner(model, policy), self.side(model.exits), cast(Network, model.model))
 
 
 @torch.no_grad()
 def _denoise(run: Runner, side: int, network: Network, images: Tensor) -> Denoised:
-    tiles, exits, costs = Tiles(images, side, network.colour, network.spares_clean), [], []
+    tiles = Tiles(images, side, network.colour, network.spares_clean)
+    exits = []
+    costs = []
 
     def outputs() -> Iterator[Tensor]:
         for result in map(run, tiles.batches()):
@@ -120,7 +127,9 @@ def _denoise(run: Runner, side: int, network: Network, images: Tensor) -> Denois
             costs.append(result.cost)
             yield from result.output
 
-    output, rows = tiles.stitch(outputs()), len(images)
+    output = tiles.stitch(outputs())
+    rows = len(images)
     tile_exits = torch.cat(exits).view(rows, -1, len(tiles.down), len(tiles.across)).amax(1)
-    cost, sigma = torch.cat(costs).view(rows, -1).mean(1), 255 * tiles.level.view(rows, -1).mean(1)
+    cost = torch.cat(costs).view(rows, -1).mean(1)
+    sigma = 255 * tiles.level.view(rows, -1).mean(1)
     return Denoised(output, tile_exits.amax((1, 2)), cost, tile_exits, sigma)

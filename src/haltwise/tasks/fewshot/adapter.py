@@ -31,13 +31,16 @@ class Adapter(Staged):
     A query meets only the finished head, so neither the steps nor the stop depend on the queries.
     """
 
-    first_step, features = 0, 6
+    first_step = 0
+    features = 6
 
     def __init__(self, steps: int) -> None:
         super().__init__(steps + 1)
         self.settings = {"steps": steps}
-        self.centring, self.scarcity = nn.Parameter(torch.tensor(0.5)), nn.Parameter(torch.tensor(0.0))
-        self.log_rates, self.pulls = nn.Parameter(torch.full((steps,), -1.5)), nn.Parameter(torch.zeros(steps))
+        self.centring = nn.Parameter(torch.tensor(0.5))
+        self.scarcity = nn.Parameter(torch.tensor(0.0))
+        self.log_rates = nn.Parameter(torch.full((steps,), -1.5))
+        self.pulls = nn.Parameter(torch.zeros(steps))
         #: Of the softmax that the steps descend, and of the answer at each exit.
         self.log_inner = nn.Parameter(torch.tensor(math.log(6.0)))
         self.log_sharpness = nn.Parameter(torch.full((steps + 1,), math.log(15.0)))
@@ -45,13 +48,12 @@ class Adapter(Staged):
     def start(self, inputs: Episodes) -> State:
         members = _members(inputs.labels)
         shots = members.sum(2, keepdim=True).clamp(min=1)
-        support, queries, shares = (
-            F.normalize(inputs.support, dim=2),
-            F.normalize(inputs.queries, dim=2),
-            members / shots,
-        )
+        shares = members / shots
+        support = F.normalize(inputs.support, dim=2)
+        queries = F.normalize(inputs.queries, dim=2)
         centre = self.centring * (shares @ support).mean(1, keepdim=True)
-        support, queries = F.normalize(support - centre, dim=2), F.normalize(queries - centre, dim=2)
+        support = F.normalize(support - centre, dim=2)
+        queries = F.normalize(queries - centre, dim=2)
         prototypes = F.normalize(shares @ support, dim=2)
         return State(Adaptation(support, queries, shares, prototypes, prototypes, self.scarcity / (10 * shots)))
 
@@ -71,7 +73,8 @@ class Adapter(Staged):
     def observe(self, t: int, state: State, output: Tensor) -> Tensor:
         """The support loss, the least and mean shots, the ways, how near the classes lie, and the head's move."""
         head: Adaptation = state.rows
-        shots, ways = (head.shares > 0).sum(2).clamp(min=1).log(), head.shares.shape[1]
+        shots = (head.shares > 0).sum(2).clamp(min=1).log()
+        ways = head.shares.shape[1]
         nearest = (head.prototypes @ head.prototypes.mT).topk(2).values[..., 1].mean(1)
         moved = (head.weights - head.prototypes).square().sum(2).mean(1)
         loss = self._losses(head, head.weights).mean(1)

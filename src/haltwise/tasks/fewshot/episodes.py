@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,11 +36,11 @@ class Shape:
     vary: str = "class"
     queries: int = 1
 
-    def check(self, names: Sequence[Any], sizes: Sequence[int], role: str) -> None:
+    def check(self, names: Sequence[object], sizes: Sequence[int], role: str) -> None:
         if self.ways > len(names):
             raise HaltwiseError(
                 f"Expected at least {self.ways} classes {role}, for tasks of {self.ways} ways, but got {len(names)}: "
-                f"{', '.join(map(str, names[:8]))}{', ...' * (len(names) > 8)}. Lower --ways, or add classes."
+                f"{', '.join(map(str, names[:8]))}{', ...' if len(names) > 8 else ''}. Lower --ways, or add classes."
             )
         size, name = min(zip(sizes, map(str, names), strict=True))
         if size < self.shots[1] + self.queries:
@@ -72,14 +72,16 @@ class Pool:
 
     def embedded(self, embed: Callable[[Tensor], Tensor]) -> "Pool":
         """The same classes, as features."""
-        views = ([embed(_seen(part, view)).cpu() for part in self.items.split(256)] for view in range(self.views))
-        return replace(self, items=torch.stack([torch.cat(parts) for parts in views]))
+        batches = self.items.split(256)
+        views = [torch.cat([embed(_seen(batch, view)).cpu() for batch in batches]) for view in range(self.views)]
+        return replace(self, items=torch.stack(views))
 
     def sample(self, rows: int, ways: int, each: int) -> Tensor:
         """(rows, ways, each, ...): distinct classes in a row, and distinct items of a class."""
         sizes = torch.tensor(self.sizes)
         chosen = torch.ones(rows, self.classes).multinomial(ways)
-        views, classes = chosen // len(sizes), chosen % len(sizes)
+        views = chosen // len(sizes)
+        classes = chosen % len(sizes)
         absent = torch.arange(max(self.sizes)) >= sizes[classes, None]
         places = torch.rand(absent.shape).masked_fill(absent, -1).topk(each).indices
         places = places + (sizes.cumsum(0) - sizes)[classes, None]
@@ -91,10 +93,12 @@ class Pool:
         return images
 
     def draw(self, rows: int, shape: Shape) -> Batch:
-        (low, high), ways = shape.shots, shape.ways
+        low, high = shape.shots
+        ways = shape.ways
         drawn = self.sample(rows, ways, high + shape.queries)
         shots = torch.randint(low, high + 1, (rows, ways if shape.vary == "class" else 1, 1))
-        used, labels = (torch.arange(high) < shots).expand(rows, ways, high), torch.arange(ways)[:, None]
+        used = (torch.arange(high) < shots).expand(rows, ways, high)
+        labels = torch.arange(ways)[:, None]
         episodes = Episodes(
             pad_sequence([task[:, :high][mask] for task, mask in zip(drawn, used, strict=True)], batch_first=True),
             pad_sequence([labels.expand(ways, high)[mask] for mask in used], True, UNLABELLED),

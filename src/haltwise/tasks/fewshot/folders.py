@@ -2,8 +2,8 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from pathlib import Path, PurePath
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
@@ -20,18 +20,21 @@ from haltwise.inference.errors import HaltwiseError
 ImagesByClass = dict[Any, list[Any]]
 
 
-def read_classes(source: Any) -> ImagesByClass:
+def read_classes(source: object) -> ImagesByClass:
     """At least two classes, none of them empty. In a folder or an archive, a class is a folder that holds images."""
     where = source if isinstance(source, str | os.PathLike) else "the data"
+    if isinstance(source, str | os.PathLike):
+        source = locate(source)
     if isinstance(source, Mapping):
         one = (str, os.PathLike, Image.Image)
         classes = {name: [images] if isinstance(images, one) else list(images) for name, images in source.items()}
-    elif isinstance(source, str | os.PathLike) and (source := locate(source)).is_dir():
-        classes = _from_folder(Path(source))
+    elif isinstance(source, Path) and source.is_dir():
+        classes = _from_folder(source)
     elif isinstance(source, Path) and source.suffix == ".pkl":
         classes = mini_imagenet(source.read_bytes(), source)
     else:
-        samples, classes = read_samples(source, labels="required"), defaultdict(list)
+        samples = read_samples(source, labels="required")
+        classes = defaultdict(list)
         if samples.kind == "text":
             raise HaltwiseError(f"Expected images in {where}, but got texts. Few-shot learners take images only.")
         for image, label in zip(samples.items, samples.labels or (), strict=True):
@@ -52,31 +55,29 @@ def keys_of(classes: ImagesByClass) -> list[bytes]:
     return Samples("image", images).hashes()
 
 
-def _from_folder(folder: Path) -> ImagesByClass:
-    paths, _ = list_images(folder, by_class=False)
-    check_images(paths)
-    folders = (path.relative_to(folder) for path in folder.rglob("*") if path.is_dir())
-    return _by_folder({path.relative_to(folder): path for path in paths}, folders, folder)
-
-
-def _by_folder(images: Mapping[Any, Any], folders: Iterable[PurePath], source: Path) -> ImagesByClass:
+def _from_folder(source: Path) -> ImagesByClass:
     """A class is the outermost folder that holds images, with all below it. Names count from the `source`."""
+    paths, _ = list_images(source, by_class=False)
+    check_images(paths)
+    images = {path.relative_to(source): path for path in paths}
     holders = {name.parent for name in images}
     if loose := [name for name in images if len(name.parts) == 1]:
         raise HaltwiseError(
             f"Expected a subfolder for each class in {source}, but {len(loose)} images lie outside any, such as "
             f"{loose[0]}. Move them into their classes' folders."
         )
-    if len(splits := sorted({name.parts[0] for name in holders if len(name.parts) > 1} & ROLES.keys())) > 1:
+    splits = sorted({name.parts[0] for name in holders if len(name.parts) > 1} & ROLES.keys())
+    if len(splits) > 1:
         raise HaltwiseError(f"Expected classes in {source}, but {', '.join(splits)} are splits. Pass one of them.")
     found: ImagesByClass = defaultdict(list)
     for name, image in images.items():
-        found[next(above for above in reversed(name.parents) if above in holders).as_posix()].append(image)
+        outermost = next(above for above in reversed(name.parents) if above in holders)
+        found[outermost.as_posix()].append(image)
     filled = {above for name in images for above in name.parents}
-    empty = (
-        name for name in folders if name not in filled and not is_hidden(name) and holders.isdisjoint(name.parents)
-    )
-    return found | {name.as_posix(): [] for name in empty}
+    for name in [path.relative_to(source) for path in source.rglob("*") if path.is_dir()]:
+        if name not in filled and not is_hidden(name) and holders.isdisjoint(name.parents):
+            found[name.as_posix()] = []
+    return found
 
 
 def mini_imagenet(content: bytes, name: object) -> ImagesByClass:

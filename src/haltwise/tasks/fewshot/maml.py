@@ -50,11 +50,15 @@ class Maml(Staged):
     ) -> None:
         super().__init__(steps)
         self.settings = {"ways": ways, "channels": channels, "side": side, "steps": steps, "rate": rate, "width": width}
-        self.rate, self.width, self.first_order, self.transductive = rate, width, first_order, transductive
+        self.rate = rate
+        self.width = width
+        self.first_order = first_order
+        self.transductive = transductive
         # A bias would be removed by the normalisation that follows it.
-        sizes = (channels, *[width] * (BLOCKS - 1))
+        sizes = [channels] + [width] * (BLOCKS - 1)
         self.blocks = nn.ParameterList(nn.Conv2d(size, width, 3, bias=False).weight for size in sizes)
-        self.scales, self.shifts = nn.Parameter(torch.ones(BLOCKS, width)), nn.Parameter(torch.zeros(BLOCKS, width))
+        self.scales = nn.Parameter(torch.ones(BLOCKS, width))
+        self.shifts = nn.Parameter(torch.zeros(BLOCKS, width))
         self.head = nn.Parameter(torch.zeros(ways, width * (side // 2**BLOCKS) ** 2))
         self.bias = nn.Parameter(torch.zeros(ways))
         self.features = 2 * width + 2
@@ -74,7 +78,8 @@ class Maml(Staged):
         return hidden.flatten(1)
 
     def start(self, inputs: Episodes) -> State:
-        rows, ways = len(inputs.labels), int(inputs.labels.max()) + 1
+        rows = len(inputs.labels)
+        ways = int(inputs.labels.max()) + 1
         if ways > len(self.bias):
             raise HaltwiseError(
                 f"This maml was fitted for at most {len(self.bias)} classes, but got {ways}. Raise --ways, "
@@ -85,13 +90,14 @@ class Maml(Staged):
         return State(Adapted(inputs, [each.expand(rows, *each.shape) for each in initial], nothing, nothing, nothing))
 
     def step(self, t: int, state: State) -> State:
-        old, updated, seen = state.rows, [], []
+        old: Adapted = state.rows
+        differentiate = torch.func.grad_and_value(self._loss, has_aux=True)
+        updated = []
+        seen = []
         for support, labels, _, weights in self._tasks(old):
             # With first order, the update is a constant, through which no gradient goes back.
             with torch.set_grad_enabled(torch.is_grad_enabled() and not self.first_order):
-                gradients, (loss, (features, scores)) = torch.func.grad_and_value(self._loss, has_aux=True)(
-                    weights, support, labels
-                )
+                gradients, (loss, (features, scores)) = differentiate(weights, support, labels)
             updated.append([torch.sub(*pair, alpha=self.rate) for pair in zip(weights, gradients, strict=True)])
             padded = F.pad(scores, (0, 0, 0, old.episodes.labels.shape[1] - len(scores)))
             seen.append([each.detach() for each in (self._pooled(features), loss[None], padded)])
@@ -111,7 +117,8 @@ class Maml(Staged):
         return torch.cat([now.pooled, queries, (now.loss + 1e-6).log(), examples.log()], 1)
 
     def _loss(self, weights: Weights, support: Tensor, labels: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        scores = F.linear(features := self.embed(support, weights), *weights[BLOCKS:])
+        features = self.embed(support, weights)
+        scores = F.linear(features, *weights[BLOCKS:])
         return F.cross_entropy(scores, labels), (features, scores)
 
     def _queries(self, now: Adapted) -> Iterator[tuple[Tensor, Weights]]:
@@ -148,17 +155,19 @@ class Scorer(nn.Module):
 
     def __init__(self, ways: int, width: int) -> None:
         super().__init__()
-        self.ways, self.width = ways, width
-        self.pool, self.pool_errors = nn.Linear(width, 64), nn.Linear(64, 64)
+        self.ways = ways
+        self.width = width
+        self.pool = nn.Linear(width, 64)
+        self.pool_errors = nn.Linear(64, 64)
         self.encode = nn.Sequential(nn.Linear(ways, 64), nn.ELU(), nn.Linear(64, 64))
         self.head = nn.Sequential(nn.Linear(193, 128), nn.ELU(), nn.Linear(128, 1))
 
     def forward(self, seen: Tensor) -> Tensor:
         support, queries, loss, rest = seen.tensor_split((self.width, 2 * self.width, 2 * self.width + 1), 1)
         scores, labels = rest.unflatten(1, (-1, self.ways + 1)).split(self.ways, 2)
-        truth, real = (labels == torch.arange(self.ways, device=seen.device)).to(seen.dtype), labels >= 0
+        truth = (labels == torch.arange(self.ways, device=seen.device)).to(seen.dtype)
+        real = labels >= 0
         errors = (F.softplus(self.encode(scores) - self.encode(truth)) * real).sum(1) / real.sum(1)
-        logit: Tensor = self.head(
-            torch.cat([self.pool(support), self.pool(queries), self.pool_errors(errors), loss], 1)
-        )
+        joined = torch.cat([self.pool(support), self.pool(queries), self.pool_errors(errors), loss], 1)
+        logit: Tensor = self.head(joined)
         return logit

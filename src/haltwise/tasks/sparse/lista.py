@@ -21,7 +21,8 @@ class DenseLista(Staged):
 
     def __init__(self, matrix: Tensor, steps: int) -> None:
         super().__init__(steps)
-        penalty, curvature = 0.1, 3.0
+        penalty = 0.1
+        curvature = 3.0
         self.register_buffer("matrix", matrix)
         kept = torch.eye(matrix.shape[1]).to(matrix) - matrix.T @ matrix / curvature
         self.w1 = nn.ParameterList((matrix.T / curvature).contiguous() for _ in range(steps))
@@ -60,7 +61,9 @@ class Lista(Staged):
 
     def __init__(self, sensing: Sensing, steps: int, rescale: bool = True) -> None:
         super().__init__(steps)
-        self.sensing, self.rescale, values = sensing, rescale, sensing.values
+        self.sensing = sensing
+        self.rescale = rescale
+        values = sensing.values
         whitening = values / (values.square() + values.square().mean() / 50)
         # Triangles that interpolate between knots, evenly spaced in the share of a direction that whitening restores.
         place = (KNOTS - 1) * (values / (values + values.mean())) ** 0.5
@@ -70,7 +73,8 @@ class Lista(Staged):
         # A step of 1 would undo each entry's own error. Where few entries are measured, that overshoots.
         pace = min(1.0, 1.8 / float(self.balance.mean()))
         self.pace = nn.Parameter(torch.full((steps, 1), pace).log().repeat(1, KNOTS))
-        self.leak, self.keep = nn.Parameter(torch.zeros(steps, KNOTS)), nn.Parameter(torch.zeros(steps))
+        self.leak = nn.Parameter(torch.zeros(steps, KNOTS))
+        self.keep = nn.Parameter(torch.zeros(steps))
         self.log_thresholds = nn.Parameter(torch.linspace(-1.2, -3.5, steps))
 
     def weights(self, t: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -84,7 +88,8 @@ class Lista(Staged):
         if self.rescale:
             y, scale = self.sensing.project(inputs)
         else:
-            y, scale = inputs @ self.sensing.left, inputs.new_ones(len(inputs), 1)
+            y = inputs @ self.sensing.left
+            scale = inputs.new_ones(len(inputs), 1)
         zeros = y.new_zeros(len(y), self.sensing.right.shape[1])
         return State((zeros, zeros, torch.zeros_like(y), y, scale))
 

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -56,35 +55,45 @@ def keys_of(signals: Tensor) -> list[bytes]:
     return [hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in signals.cpu().numpy()]
 
 
-def read_examples(source: Any, matrix: Tensor | None = None) -> Examples:
+def read_examples(source: object, matrix: Tensor | None = None) -> Examples:
     """From a mapping, a `.npz` or `.mat` file, or a folder of `.npy` files. A known `matrix` need not be there."""
     arrays = _named(source, alone="x")
-    if missing := [name for name in (("A", "x") if matrix is None else ("x",)) if name not in arrays]:
+    needed = ("A", "x") if matrix is None else ("x",)
+    if missing := [name for name in needed if name not in arrays]:
         raise HaltwiseError(
             f"Expected the matrix A (m, n), signals x (one a row) and perhaps measurements b, but {missing[0]} is not "
             f"among {list(arrays)}. Save them with numpy.savez(file, A=A, x=x, b=b)."
         )
     matrix = _matrix(arrays["A"]) if matrix is None else _same_matrix(arrays, matrix)
     x = _rows("x", arrays["x"], matrix, axis=1)
-    b = _rows("b", arrays["b"], matrix, axis=0) if "b" in arrays else None
-    for name in arrays.keys() - NAMES if b is None else ():
-        if getattr(arrays[name], "shape", ()) == (len(x), len(matrix)):
-            warn(f"{name} has the shape of measurements, but is not used. If it holds them, name it b.")
-    if b is not None and len(b) != len(x):
-        raise HaltwiseError(f"Expected a row of b for each of the {len(x)} rows of x, but b has {len(b)}. Pair them.")
-    if b is not None and (share := float(energy(b - x @ matrix.T).sum() / energy(b).sum())) > UNRELATED:
-        raise HaltwiseError(
-            f"Expected b = A x + noise in each row, but b - A x has {share:.0%} of the energy of b. Check that the "
-            "rows of x and b are in one order and unit, and that A is not transposed."
-        )
-    if not (nonzero := x.any(1)).any():
+    if "b" in arrays:
+        b = _rows("b", arrays["b"], matrix, axis=0)
+        _check_pairs(matrix, x, b)
+    else:
+        b = None
+        for name in arrays.keys() - NAMES:
+            if getattr(arrays[name], "shape", ()) == (len(x), len(matrix)):
+                warn(f"{name} has the shape of measurements, but is not used. If it holds them, name it b.")
+    nonzero = x.any(1)
+    if not nonzero.any():
         raise HaltwiseError(f"Expected signals in x, but its {len(x)} rows hold only zeros. Check the array.")
     if not nonzero.all():
         log.info("Left out %d rows of x that are all zero, since they have no relative error.", (~nonzero).sum())
     return Examples(matrix, x, b).take(nonzero)
 
 
-def read_measurements(source: Any, matrix: Tensor) -> tuple[Tensor, bool]:
+def _check_pairs(matrix: Tensor, x: Tensor, b: Tensor) -> None:
+    if len(b) != len(x):
+        raise HaltwiseError(f"Expected a row of b for each of the {len(x)} rows of x, but b has {len(b)}. Pair them.")
+    share = float(energy(b - x @ matrix.T).sum() / energy(b).sum())
+    if share > UNRELATED:
+        raise HaltwiseError(
+            f"Expected b = A x + noise in each row, but b - A x has {share:.0%} of the energy of b. Check that the "
+            "rows of x and b are in one order and unit, and that A is not transposed."
+        )
+
+
+def read_measurements(source: object, matrix: Tensor) -> tuple[Tensor, bool]:
     """b (rows, m) from an array or a file, and whether it was a single vector."""
     arrays = _named(source, alone="b")
     if "b" not in arrays:
@@ -94,7 +103,7 @@ def read_measurements(source: Any, matrix: Tensor) -> tuple[Tensor, bool]:
     return _rows("b", b, matrix, axis=0), b.ndim == 1
 
 
-def _named(source: Any, alone: str) -> dict[str, Any]:
+def _named(source: object, alone: str) -> dict[str, object]:
     if isinstance(source, str | Path):
         path = Path(source)
         files = sorted(path.glob("*.npy")) if path.is_dir() else []
@@ -108,7 +117,7 @@ def _named(source: Any, alone: str) -> dict[str, Any]:
     return {alone: named.popitem()[1]} if len(named) == 1 and not named.keys() & NAMES else named
 
 
-def _numbers(name: str, value: Any) -> Tensor:
+def _numbers(name: str, value: object) -> Tensor:
     """`value` in single precision."""
     try:
         if isinstance(value, Tensor):
@@ -130,7 +139,8 @@ def _numbers(name: str, value: Any) -> Tensor:
         )
     with np.errstate(over="ignore"):
         single = torch.from_numpy(np.array(array, dtype=np.float32, order="C"))
-    if len(bad := (~single.isfinite()).nonzero()):
+    bad = (~single.isfinite()).nonzero()
+    if len(bad):
         place = tuple(bad[0].tolist())
         raise HaltwiseError(
             f"Expected finite single-precision numbers in {name}, but {name}{list(place)} is {array[place]} "
@@ -139,13 +149,13 @@ def _numbers(name: str, value: Any) -> Tensor:
     return single
 
 
-def _matrix(value: Any) -> Tensor:
+def _matrix(value: object) -> Tensor:
     matrix = _numbers("A", value)
     if matrix.ndim != 2 or min(matrix.shape) < 2:
         raise HaltwiseError(
             f"Expected A to be a matrix (m, n), but its shape is {tuple(matrix.shape)}. Check the array."
         )
-    if len(empty := (~matrix.any(0)).nonzero()[:, 0].tolist()):
+    if empty := (~matrix.any(0)).nonzero()[:, 0].tolist():
         raise HaltwiseError(
             f"Expected every column of A to measure something, but column {empty[0]} is all zero ({len(empty)} such in "
             "all). Remove them from A, and the same entries from x."
@@ -153,7 +163,7 @@ def _matrix(value: Any) -> Tensor:
     return matrix
 
 
-def _same_matrix(arrays: Mapping[str, Any], matrix: Tensor) -> Tensor:
+def _same_matrix(arrays: Mapping[str, object], matrix: Tensor) -> Tensor:
     if "A" not in arrays:
         return matrix
     given = _numbers("A", arrays["A"]).to(matrix.device)
@@ -162,9 +172,10 @@ def _same_matrix(arrays: Mapping[str, Any], matrix: Tensor) -> Tensor:
     return matrix
 
 
-def _rows(name: str, value: Any, matrix: Tensor, axis: int) -> Tensor:
+def _rows(name: str, value: object, matrix: Tensor, axis: int) -> Tensor:
     """`value` as rows that are as long as that `axis` of the matrix."""
-    rows, width = _numbers(name, value), matrix.shape[axis]
+    rows = _numbers(name, value)
+    width = matrix.shape[axis]
     if rows.shape in ((width,), (width, 1)):  # MATLAB's vectors are columns.
         return rows.reshape(1, width)
     if rows.ndim == 1 or rows.shape[1] != width:

@@ -11,9 +11,14 @@ from haltwise.core.staged import Staged, State
 from haltwise.tasks.sparse.problems import POWER, Sensing, divide, log_power
 
 LEAST_VARIANCE = 1e-12
-MAX_COMPONENTS, MAX_VALUES, EM_STEPS = 5, 60_000, 40
+MAX_COMPONENTS = 5
+MAX_VALUES = 60_000
+EM_STEPS = 40
 #: Every component costs time at each step, so it must add this many nats per entry.
 WORTH = 0.004
+#: Variances stay above what single precision can tell from zero.
+LEAST = 1e-11
+FIRST_NOISE = 0.1  # As a share of a signal's power.
 
 
 class Prior(nn.Module):
@@ -22,21 +27,26 @@ class Prior(nn.Module):
     def __init__(self, log_weights: Tensor, means: Tensor, log_variances: Tensor) -> None:
         """Each is (components,). Training leaves the means alone: a spike moved off zero would spoil clean problems."""
         super().__init__()
-        self.log_weights, self.log_variances = nn.Parameter(log_weights), nn.Parameter(log_variances)
+        self.log_weights = nn.Parameter(log_weights)
+        self.log_variances = nn.Parameter(log_variances)
         self.register_buffer("means", means)
 
     def forward(self, noisy: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The posterior mean and variance (rows, n) of entries seen through `noise`, a variance (rows, 1 or n)."""
-        means, variances = self.means[:, None, None], self.log_variances.exp()[:, None, None]
+        means = self.means[:, None, None]
+        variances = self.log_variances.exp()[:, None, None]
         precisions = (variances + noise).reciprocal()
         # Given its component, an entry's mean is linear in `noisy`. So is the logarithm of the component's odds against
         # the first, but for a square. The coefficients are per row, which leaves few passes over the entries.
-        gains, shifts = variances * precisions, means * noise * precisions
+        gains = variances * precisions
+        shifts = means * noise * precisions
         constants = self.log_weights[:, None, None] + (precisions.log() - means.square() * precisions) / 2
-        square, linear, constant = (part - part[0] for part in (-precisions / 2, means * precisions, constants))
+        square, linear, constant = [part - part[0] for part in (-precisions / 2, means * precisions, constants)]
 
         # Sums are taken in place where gradients allow it: a fresh array costs as much as the arithmetic.
-        mean, variance, so_far = (noisy * gains[0]).add_(shifts[0]), gains[0] * noise, None
+        mean = (noisy * gains[0]).add_(shifts[0])
+        variance = gains[0] * noise
+        so_far = None
         for k in range(1, len(means)):  # Each component is mixed into those before it.
             odds = ((noisy * square[k]).add_(linear[k]) * noisy).add_(constant[k])
             # Without the floor, small chances would be denormal numbers, on which processors crawl.
@@ -74,14 +84,10 @@ def _maximise(values: Tensor, means: Tensor, variances: Tensor) -> tuple[float, 
         scores = log_weights - (variances.log() + (values[:, None] - means).square() / variances) / 2
         shares = scores.softmax(1)
         counts = shares.sum(0) + 1e-9
-        log_weights, means = (counts / len(values)).log(), values @ shares / counts
+        log_weights = (counts / len(values)).log()
+        means = values @ shares / counts
         variances = (shares * (values[:, None] - means).square()).sum(0) / counts + LEAST_VARIANCE
     return float(scores.logsumexp(1).mean()), (log_weights, means, variances.log())
-
-
-#: Variances stay above what single precision can tell from zero.
-LEAST = 1e-11
-FIRST_NOISE = 0.1  # As a share of a signal's power.
 
 
 class Beliefs(NamedTuple):
@@ -112,9 +118,11 @@ class Vamp(Staged):
 
     def __init__(self, sensing: Sensing, prior: Prior, steps: int) -> None:
         super().__init__(steps)
-        self.sensing, self.prior = sensing, prior
+        self.sensing = sensing
+        self.prior = prior
         self.damping = nn.Parameter(torch.full((steps,), 2.5))
-        self.noise_gain, self.doubt_gain = nn.Parameter(torch.zeros(steps)), nn.Parameter(torch.zeros(steps))
+        self.noise_gain = nn.Parameter(torch.zeros(steps))
+        self.doubt_gain = nn.Parameter(torch.zeros(steps))
         self.heed = nn.Parameter(torch.full((steps,), 0.5))
 
     @classmethod
@@ -124,18 +132,21 @@ class Vamp(Staged):
 
     def start(self, inputs: Tensor) -> State:
         y, scale = self.sensing.project(inputs)
-        zeros, ones = y.new_zeros(len(y), self.sensing.right.shape[1]), torch.ones_like(scale)
+        zeros = y.new_zeros(len(y), self.sensing.right.shape[1])
+        ones = torch.ones_like(scale)
         unexplained = 0 * ones
         if inputs.shape[1] > y.shape[1]:
             unexplained = (divide(inputs, scale) - y @ self.sensing.left.T).square().sum(1, keepdim=True)
-        return State(
-            Beliefs(y, scale, unexplained, FIRST_NOISE * POWER * ones, zeros, POWER * ones, zeros, zeros, ones)
-        )
+        noise = FIRST_NOISE * POWER * ones
+        return State(Beliefs(y, scale, unexplained, noise, zeros, POWER * ones, zeros, zeros, ones))
 
     def step(self, t: int, state: State) -> State:
         old: Beliefs = state.rows
-        values, right, norms = self.sensing.values, self.sensing.right, self.sensing.norms
-        (m, n), rank = self.sensing.matrix.shape, len(values)
+        values = self.sensing.values
+        right = self.sensing.right
+        norms = self.sensing.norms
+        m, n = self.sensing.matrix.shape
+        rank = len(values)
         residual = old.y.addcmul(old.message @ right.T, values, value=-1) if t else old.y
         from_doubt = values.square() * old.doubt
 
@@ -147,7 +158,8 @@ class Vamp(Staged):
             noise = (energy + old.unexplained) / (_total(left) + (m - rank)) + LEAST
         assumed = noise * self.noise_gain[t].exp()
         inverse = (from_doubt + assumed).reciprocal_()
-        seen, weighed = (inverse @ values.square())[:, None] * old.doubt, residual * inverse
+        seen = (inverse @ values.square())[:, None] * old.doubt
+        weighed = residual * inverse
         surprise = (residual * weighed).mean(1, keepdim=True).clamp(0.01, 1e4)
         noisy = torch.addmm(old.message, weighed * values * (n * old.doubt / seen), right)
         variance = old.doubt * (n - rank + assumed * _total(inverse)) / seen
@@ -158,7 +170,8 @@ class Vamp(Staged):
         else:  # The prior is of x, where columns have their own norms.
             lengths = norms / norms.mean()
             estimate, spread = self.prior(noisy / lengths, variance / lengths.square())
-            estimate, spread = estimate * lengths, spread * lengths.square()
+            estimate = estimate * lengths
+            spread = spread * lengths.square()
         error = spread.mean(1, keepdim=True)
         echo = (error / variance).clamp(1e-4, 0.95)  # How much of `noisy` is in the estimate, and must not go back.
         fresh = self.damping[t].sigmoid()
