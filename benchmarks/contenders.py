@@ -9,8 +9,7 @@ from torch import nn
 
 import haltwise as hw
 from haltwise.models.inputs import main_tensor
-from haltwise.runtimes.onnx.runtime import Onnx
-from haltwise.runtimes.onnx.session import Session
+from haltwise.runtimes.onnx.runtime import Onnx, TensorSession
 
 
 @dataclass
@@ -51,7 +50,7 @@ class Never(hw.Policy):
 
 
 def in_session(fitted, model):
-    session = Session(model)
+    session = TensorSession(model)
     return Contender(fitted, lambda inputs: session({name: inputs[name] for name in session.inputs})[0])
 
 

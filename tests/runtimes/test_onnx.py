@@ -15,10 +15,8 @@ from haltwise.core.staged import Subset, take_rows
 from haltwise.core.trace import Trace
 from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
 from haltwise.models.inputs import name_inputs
-from haltwise.runtimes.onnx.graph import Graph
-from haltwise.runtimes.onnx.profile import onnx_profile
-from haltwise.runtimes.onnx.replaying import replaying, survivors
-from haltwise.runtimes.onnx.session import Session, stage_share
+from haltwise.runtimes.onnx.graph import Graph, routing_only
+from haltwise.runtimes.onnx.runtime import Onnx, TensorSession, survivors
 from haltwise.stopping.cost_aware import CostAware
 from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.rules import Confidence, Entropy, Fixed, Patience, normalised_entropy, top_probability
@@ -67,7 +65,7 @@ def count(file, kind):
 
 
 def assert_same(file, model, policy, inputs):
-    (output, exits), expected = Session(file)(inputs), run(model, policy, inputs)
+    (output, exits), expected = TensorSession(file)(inputs), run(model, policy, inputs)
     assert exits.tolist() == expected.exit.tolist()
     torch.testing.assert_close(output, expected.output, atol=1e-4, rtol=1e-4)
     return exits
@@ -176,7 +174,7 @@ def test_all_rows_or_none_may_leave(policy, exit, tmp_path):
 def test_later_stages_see_only_survivors_and_the_tokens_they_need(tmp_path):
     (_, inputs), (_, file) = prepared("bert"), converted("bert")
     inputs = {name: F.pad(value, (0, 5)) for name, value in inputs.items()}
-    exits, ran = Session(file)(inputs)[1], profile(file, inputs, tmp_path)
+    exits, ran = TensorSession(file)(inputs)[1], profile(file, inputs, tmp_path)
     for t in (1, 2):
         shapes = [shape for name, kind, shape in ran if kind == "MultiHeadAttention" and f"stage{t}/" in name]
         lengths = zoo.LENGTHS[exits >= t]
@@ -188,9 +186,9 @@ def test_a_score_that_is_not_finite_never_exits_early():
     _, inputs = prepared("folded")
     x = inputs["x"].clone()
     x[2] = torch.nan
-    scores = Session(converted("folded")[0].unrolled())({"x": x})
+    scores = TensorSession(converted("folded")[0].unrolled())({"x": x})
     assert scores[0][2].isnan().all()
-    assert Session(converted("folded")[0].adaptive(Fixed(0)))({"x": x})[1].tolist() == [0, 0, 2, 0, 0, 0, 0]
+    assert TensorSession(converted("folded")[0].adaptive(Fixed(0)))({"x": x})[1].tolist() == [0, 0, 2, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("name", ["bert", "cnn"])
@@ -202,14 +200,14 @@ def test_int8_reaches_every_stage_and_stays_close(name, tmp_path):
     for part in (*graph.stages, *graph.heads):
         floats = {tensor.name for tensor in part.graph.initializer if tensor.data_type == tensor.FLOAT}
         assert not [node for node in part.graph.node if node.op_type == "MatMul" and node.input[1] in floats]
-    for rounded, exact in zip(Session(graph.unrolled())(inputs), trace(model, inputs).features, strict=True):
+    for rounded, exact in zip(TensorSession(graph.unrolled())(inputs), trace(model, inputs).features, strict=True):
         assert 0 < (rounded - exact).norm() < 0.1 * exact.norm()
 
 
 @pytest.mark.parametrize("name", ["bert", "cnn"])
 def test_an_int8_row_is_the_same_alone_in_a_batch_and_replayed(name):
     (_, inputs), (graph, file) = prepared(name), converted(name, int8=True)
-    session, scores = Session(file), Session(graph.unrolled())(inputs)
+    session, scores = TensorSession(file), TensorSession(graph.unrolled())(inputs)
     output, exits = session(inputs)
     assert exits.equal(Trace(torch.zeros(zoo.ROWS, 3), scores, torch.ones(3)).replay(splitting(name)))
     torch.testing.assert_close(output, torch.stack(scores)[exits, torch.arange(zoo.ROWS)])
@@ -221,20 +219,19 @@ def test_an_int8_row_is_the_same_alone_in_a_batch_and_replayed(name):
 @pytest.mark.parametrize("int8", [False, True])
 def test_the_share_of_stages_is_timed_on_the_very_stages_that_ran(int8, tmp_path):
     (_, inputs), (_, file) = prepared("bert"), converted("bert", int8=True) if int8 else converted("bert")
-    told = inputs | survivors(Session(file)(inputs)[1], 2)
+    told = inputs | survivors(TensorSession(file)(inputs)[1], 2)
 
     def stages(file, inputs):
         ran = profile(file, inputs, tmp_path)
         return sorted((kind, shape) for name, kind, shape in ran if name.startswith("stage") and len(shape) == 3)
 
-    assert stages(replaying(file, stages=True), told) == stages(file, inputs)
-    assert not stages(replaying(file, stages=False), told)
-    assert 0 < stage_share(file, [inputs]) <= 1
+    assert stages(routing_only(file, stages=True), told) == stages(file, inputs)
+    assert not stages(routing_only(file, stages=False), told)
 
 
 def test_prices_cover_every_exit_and_policy():
     model, inputs = prepared("folded")
-    profile = onnx_profile(model.model, [inputs], zoo.ROWS, [Patience(2)])
+    profile = Onnx(inputs).profile(model.model, [inputs], zoo.ROWS, [Patience(2)])
     for table in (profile.stages, profile.heads, profile.leaving):
         assert table.shape == (model.model.exits, len(profile.rows))
         assert (table > 0).all()
@@ -264,4 +261,4 @@ def test_random_stopping_is_refused():
 
 def test_wrong_inputs_are_explained():
     with pytest.raises(HaltwiseError, match=r"takes .*attention_mask.* failed on"):
-        Session(converted("bert")[1])({"input_ids": prepared("bert")[1]["input_ids"]})
+        TensorSession(converted("bert")[1])({"input_ids": prepared("bert")[1]["input_ids"]})

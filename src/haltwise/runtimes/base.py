@@ -1,9 +1,11 @@
 """The runtimes that can serve a model with exits. Whichever does, the exits are the same."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -22,8 +24,10 @@ from haltwise.runtimes.timing import clock
 
 T = TypeVar("T")
 
+RUNTIMES = ("torch", "onnx")
 #: A pool shares the survivors of this many batches, or of fewer if their inputs are large.
-POOL_BATCHES, POOL_BYTES = 8, 2**26
+POOL_BATCHES = 8
+POOL_BYTES = 2**26
 
 
 def pool_size(batch_size: int, row_bytes: int) -> int:
@@ -38,14 +42,16 @@ class Pooled(Subset):
 
     def __init__(self, subset: Subset, batch_size: int) -> None:
         super().__init__(subset.model, subset.kept)
-        self.costs, self.batch_size = subset.costs, batch_size
+        self.costs = subset.costs
+        self.batch_size = batch_size
 
     def step(self, t: int, state: State) -> State:
         leaves, nest = tree_flatten(state.rows)
         rows = len(next(leaf for leaf in leaves if isinstance(leaf, Tensor)))
         if rows <= self.batch_size:
             return super().step(t, state)
-        parts, stepped = -(-rows // self.batch_size), []
+        parts = math.ceil(rows / self.batch_size)
+        stepped = []
         for piece in zip(*(_split(leaf, parts) for leaf in leaves), strict=True):
             stepped.append(super().step(t, state._replace(rows=tree_unflatten(piece, nest))))
         pieces, nests = zip(*(tree_flatten(each.rows) for each in stepped), strict=True)
@@ -53,18 +59,18 @@ class Pooled(Subset):
         return stepped[0]._replace(rows=tree_unflatten(joined, nests[0]))
 
 
-def _split(leaf: Any, parts: int) -> Iterable[Any]:
+def _split(leaf: object, parts: int) -> Iterable[object]:
     return leaf.tensor_split(parts) if isinstance(leaf, Tensor) else [leaf] * parts
 
 
 def read_ahead(items: Iterable[T]) -> Iterator[T]:
     """Yield `items`, while a thread fetches the next one."""
-    iterator, end = iter(items), object()
+    iterator = iter(items)
     with ThreadPoolExecutor(1) as reader:
-        coming: Any = reader.submit(next, iterator, end)
-        while (item := coming.result()) is not end:
-            coming = reader.submit(next, iterator, end)
-            yield item
+        coming = reader.submit(list, islice(iterator, 1))
+        while fetched := coming.result():
+            coming = reader.submit(list, islice(iterator, 1))
+            yield fetched[0]
 
 
 Runner = Callable[[Any], Result]
@@ -96,8 +102,8 @@ def choose_runtime(name: str, example: Inputs, device: torch.device, precision: 
 
 
 def check_runtime(name: str, precision: str) -> None:
-    if name not in (names := ("torch", "onnx")):
-        raise HaltwiseError(f"Expected the runtime torch or onnx, but got {name!r}.{suggest(name, names)}")
+    if name not in RUNTIMES:
+        raise HaltwiseError(f"Expected the runtime torch or onnx, but got {name!r}.{suggest(name, RUNTIMES)}")
     if precision not in PRECISIONS:
         raise HaltwiseError(f"Expected a precision among {list(PRECISIONS)}, but got {precision!r}.")
     if name == "onnx":
@@ -120,7 +126,7 @@ class Torch:
 
     def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> Runner:
         staged = Pooled(model, pooled) if pooled else model
-        if self.device.type != "cpu":  # The plan's own policy stays where its traces are.
+        if self.device.type != "cpu":  # The caller's own policy stays where its traces are.
             policy = deepcopy(policy).to(self.device)
 
         def plain(inputs: Inputs) -> Result:
@@ -131,13 +137,14 @@ class Torch:
 
     def stage_share(self, model: Subset, policy: Policy, batches: Sequence[Inputs]) -> float:
         metered = _Metered(model, self.device)
-        runner, start = self.runner(metered, policy), clock(self.device)
+        runner = self.runner(metered, policy)
+        start = clock(self.device)
         for batch in batches:
             runner(batch)
-        return metered.seconds / (clock(self.device) - start)
+        return sum(metered.seconds) / (clock(self.device) - start)
 
     def profile(
-        self, model: Staged, batches: Sequence[Any], batch_size: int, policies: Sequence[Policy]
+        self, model: Staged, batches: Sequence[object], batch_size: int, policies: Sequence[Policy]
     ) -> LatencyProfile:
         with self.autocast():
             return measure_profile(model, batches, batch_size, [each.to(self.device) for each in policies], self.device)
@@ -146,14 +153,11 @@ class Torch:
 class _Metered(Subset):
     def __init__(self, subset: Subset, device: torch.device) -> None:
         super().__init__(subset.model, subset.kept)
-        self.device, self.spent = device, list[float]()
+        self.device = device
+        self.seconds: list[float] = []
 
-    @property
-    def seconds(self) -> float:
-        return sum(self.spent)
-
-    def step(self, t: int, state: State) -> Any:
+    def step(self, t: int, state: State) -> State:
         start = clock(self.device)
         state = super().step(t, state)
-        self.spent.append(clock(self.device) - start)
+        self.seconds.append(clock(self.device) - start)
         return state

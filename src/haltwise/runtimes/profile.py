@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +12,9 @@ from haltwise.core.staged import Staged
 from haltwise.runtimes.timing import clock
 from haltwise.stopping.cost_aware import CostAware
 
-MIN_PASSES, MAX_PASSES, SECONDS_PER_SIZE = 4, 60, 1.0
+MIN_PASSES = 4
+MAX_PASSES = 60
+SECONDS_PER_SIZE = 1.0
 
 Floats = NDArray[np.float64]
 
@@ -27,7 +28,7 @@ class LatencyProfile:
     stages: Floats
     heads: Floats
     leaving: Floats
-    #: (len(rows),) for each kind of policy. Any other kind is priced like `CostAware`.
+    #: (len(rows),) for each kind of policy. Any other kind is taken to cost as much as `CostAware`.
     policies: Mapping[type[Policy], Floats]
 
     def fixed(self, exit: int) -> float:
@@ -39,9 +40,11 @@ class LatencyProfile:
 
     def seconds(self, kept: Sequence[int], policy: type[Policy], reaching: Floats) -> Floats:
         """The mean time of a batch, when the shares `reaching` (..., len(kept)) of its rows get to the kept exits."""
-        batch, total = self.rows[-1], np.zeros(reaching.shape[:-1])
+        batch = self.rows[-1]
+        total = np.zeros(reaching.shape[:-1])
         for k, exit in enumerate(kept):
-            curve = self.stages[kept[k - 1] + 1 if k else 0 : exit + 1].sum(0) + self.heads[exit]
+            first = kept[k - 1] + 1 if k else 0
+            curve = self.stages[first : exit + 1].sum(0) + self.heads[exit]
             if exit != kept[-1]:
                 curve = curve + self.policies[policy if policy in self.policies else CostAware] + self.leaving[exit]
             # A stage that one row reaches costs far more than that row's share, and one that none reaches nothing.
@@ -52,24 +55,28 @@ class LatencyProfile:
 
 @torch.no_grad()
 def measure_profile(
-    model: Staged, batches: Sequence[Any], batch_size: int, policies: Sequence[Policy], device: torch.device
+    model: Staged, batches: Sequence[object], batch_size: int, policies: Sequence[Policy], device: torch.device
 ) -> LatencyProfile:
-    """LatencyProfile for batches like `batches`. `policies` holds one of each kind, able to decide at every exit."""
+    """The profile for batches like `batches`. `policies` holds one of each kind, able to decide at every exit."""
     sizes = sorted({1, max(1, batch_size // 8), batch_size})
     tables = []
     for rows in sizes:
-        passes, start = list[Any](), clock(device)
+        passes: list[Floats] = []
+        start = clock(device)
         while len(passes) < MIN_PASSES or (len(passes) < MAX_PASSES and clock(device) - start < SECONDS_PER_SIZE):
             passes.append(_time_pass(model, batches[len(passes) % len(batches)], rows, policies, device))
         tables.append(np.median(passes[1:], axis=0))
     stages, heads, leaving, *deciding = np.stack(tables, axis=-1)
     by_kind = {type(policy): np.median(table[:-1], axis=0) for policy, table in zip(policies, deciding, strict=True)}
-    return LatencyProfile(sizes, stages, heads, leaving * (batch_size > 1), by_kind)
+    if batch_size == 1:  # A single row goes on or ends the run, so none is ever dropped.
+        leaving[:] = 0
+    return LatencyProfile(sizes, stages, heads, leaving, by_kind)
 
 
-def _time_pass(model: Staged, inputs: Any, rows: int, policies: Sequence[Policy], device: torch.device) -> Any:
+def _time_pass(model: Staged, inputs: object, rows: int, policies: Sequence[Policy], device: torch.device) -> Floats:
     """Seconds (3 + policies, exits) for the stage, the head, dropping rows, and each policy, on `rows` survivors."""
-    marks, memories = [clock(device)], [None] * len(policies)
+    memories = [None] * len(policies)
+    marks = [clock(device)]
     state = model.start(inputs)
     for t in range(model.exits):
         state = model.step(t, state)

@@ -5,7 +5,7 @@ import platform
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ import torch
 from haltwise.inference.progress import track
 
 Name = TypeVar("Name")
+Batch = TypeVar("Batch")
 
 #: Contenders take turns of about this many seconds: long enough for warm caches, short enough to share any drift.
 TURN_SECONDS = 0.4
@@ -26,7 +27,7 @@ def hardware(device: torch.device | str = "cpu") -> str:
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), None)
     threads = torch.get_num_threads()
-    cores = f"{os.cpu_count()} cores, {threads} thread{'s' * (threads > 1)}"
+    cores = f"{os.cpu_count()} cores, {threads} {'thread' if threads == 1 else 'threads'}"
     processor = name or platform.processor() or platform.machine()
     return f"{processor} ({torch.backends.cpu.get_cpu_capability()}), {cores}, torch {torch.__version__}"
 
@@ -38,9 +39,10 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def latencies(seconds: Sequence[float], reference: Sequence[float]) -> dict[str, Any]:
-    """The figures of a contender in a `race`, given its and the reference's seconds on each batch."""
-    own, full = 1000 * np.array(seconds), 1000 * np.array(reference)
+def latencies(seconds: Sequence[float], reference: Sequence[float]) -> dict[str, float]:
+    """The figures of a contender in a `benchmark`, given its and the reference's seconds on each batch."""
+    own = 1000 * np.array(seconds)
+    full = 1000 * np.array(reference)
     figures = {"speedup": float(full.sum() / own.sum())}
     for prefix, times in (("", own), ("reference_", full)):
         p50, p95 = np.percentile(times, [50, 95]).tolist()
@@ -49,16 +51,16 @@ def latencies(seconds: Sequence[float], reference: Sequence[float]) -> dict[str,
 
 
 def benchmark(
-    contenders: Mapping[Name, Callable[[Any], object]], batches: Sequence[Any], device: torch.device
+    contenders: Mapping[Name, Callable[[Batch], object]], batches: Sequence[Batch], device: torch.device
 ) -> dict[Name, list[float]]:
     """Each contender's seconds on each batch, warmed up and interleaved."""
 
-    def seconds(contender: Callable[[Any], object], batch: Any) -> float:
+    def seconds(contender: Callable[[Batch], object], batch: Batch) -> float:
         start = clock(device)
         contender(batch)
         return clock(device) - start
 
-    def warm_up(contender: Callable[[Any], object]) -> float:
+    def warm_up(contender: Callable[[Batch], object]) -> float:
         first = seconds(contender, batches[0])
         return first if first > TURN_SECONDS else min(first, seconds(contender, batches[-1]))
 
@@ -68,5 +70,5 @@ def benchmark(
     for start in track(range(0, len(batches), turn), "Timing"):
         for name in order:
             times[name] += [seconds(contenders[name], batch) for batch in batches[start : start + turn]]
-        order.append(order.pop(0))  # Nobody always runs in the same rival's wake.
+        order.append(order.pop(0))  # None always runs first.
     return times

@@ -2,21 +2,17 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-import torch
-from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from haltwise.core.loop import Policy
 from haltwise.core.modules import evaluating
 from haltwise.core.staged import Subset
 from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.session import Array
 from haltwise.models.inputs import Inputs
-from haltwise.runtimes.onnx.converting import convert
+from haltwise.runtimes.onnx.conversion import Layout, convert, convert_policy, segments
 from haltwise.runtimes.onnx.int8 import quantise
-from haltwise.runtimes.onnx.policies import convert_policy
-from haltwise.runtimes.onnx.segments import Layout, segments
-from haltwise.runtimes.onnx.session import Session
-from haltwise.runtimes.onnx.writing import Writer, new_model
+from haltwise.runtimes.onnx.writer import Writer, int64, new_model, open_session
 
 
 class Graph:
@@ -31,14 +27,16 @@ class Graph:
         self.layouts = [segment.layout for segment in parts]
         with evaluating(model):
             converted = convert([part for segment in parts for part in (segment.stage, segment.head)], "the model")
-        self.stages, self.heads = converted[::2], converted[1::2]
-        self.classes: int = self.heads[0].graph.output[0].type.tensor_type.shape.dim[1].dim_value
+        self.stages = converted[::2]
+        self.heads = converted[1::2]
+        #: The number of values in one row's output.
+        self.width: int = self.heads[0].graph.output[0].type.tensor_type.shape.dim[1].dim_value
         if calibration is not None:
             self._quantise(calibration)
 
     def adaptive(self, policy: Policy) -> ModelProto:
         """The model that gives each row's `output` and `exit`, and runs a stage only for the rows that reach it."""
-        decisions = convert_policy(policy, torch.zeros(3, self.classes), len(self.stages))
+        decisions = convert_policy(policy, self.width, len(self.stages))
         model, writer = self._begin()
         results = self._from_exit(0, writer, self.names, [], decisions)
         writer.finish(results, [self._scores("output", "batch"), _exits("exit", "batch")])
@@ -47,12 +45,17 @@ class Graph:
     def unrolled(self) -> ModelProto:
         """The model that gives every exit's scores, for all rows."""
         model, writer = self._begin()
-        values, scores = self.names, []
+        values = self.names
+        scores = []
         for t in range(len(self.stages)):
             values, logits = self._segment(t, writer, values)
             scores.append(logits)
         writer.finish(scores, [self._scores(f"output_{t}", "batch") for t in range(len(scores))])
         return model
+
+    def arrays(self, batch: Inputs) -> list[Array]:
+        """What the first stage takes."""
+        return [batch[name].numpy(force=True) for name in self.names]
 
     def _quantise(self, calibration: Sequence[Inputs]) -> None:
         if not calibration or any(batch.keys() != set(self.names) for batch in calibration):
@@ -60,11 +63,11 @@ class Graph:
                 f"Expected int8 calibration batches with the inputs {self.names}, but got "
                 f"{sorted({tuple(batch) for batch in calibration}) or 'none'}. Give batches like the example."
             )
-        batches = [[batch[name] for name in self.names] for batch in calibration]
+        batches = [self.arrays(batch) for batch in calibration]
         for t, (stage, head, layout) in enumerate(zip(self.stages, self.heads, self.layouts, strict=True)):
             self.stages[t] = quantise(stage, batches)
-            batches = list(map(Session(stage).positional, batches))
-            self.heads[t] = quantise(head, [values[: 1 + layout.masked] for values in batches])
+            batches = list(map(open_session(stage).positional, batches))
+            self.heads[t] = quantise(head, [values[: layout.head_inputs] for values in batches])
 
     def _begin(self) -> tuple[ModelProto, Writer]:
         model = new_model()
@@ -75,8 +78,8 @@ class Graph:
         return model, Writer(model.graph, "route")
 
     def _segment(self, t: int, writer: Writer, values: Sequence[str]) -> tuple[list[str], str]:
-        values = writer.inline(self.stages[t], values, f"stage{t}")
-        [logits] = writer.inline(self.heads[t], values[: 1 + self.layouts[t].masked], f"head{t}")
+        values = writer.inline(self.stages[t], values, f"stage{t}/")
+        [logits] = writer.inline(self.heads[t], values[: self.layouts[t].head_inputs], f"head{t}/")
         return values, logits
 
     def _from_exit(
@@ -84,27 +87,27 @@ class Graph:
     ) -> list[str]:
         """The output and exit of the rows that have come as far as segment `t`."""
         values, logits = self._segment(t, writer, values)
-        here = numpy_helper.from_array(np.array([t]))
+        here = numpy_helper.from_array(int64(t))
         exits = writer.op("ConstantOfShape", writer.op("Shape", logits, end=1), value=here)
         if t == len(decisions):
             return [logits, exits]
-        going, *memory = writer.inline(decisions[t], [logits, *memory], f"policy{t}")
+        going, *memory = writer.inline(decisions[t], [logits, *memory], f"policy{t}/")
         found = writer.op("NonZero", going)
         results, onward, done = writer.branch(writer.op("Cast", writer.op("Size", found), to=TensorProto.BOOL), 2)
         described = [self._scores("", None), _exits("", None)]
         done.finish([logits, exits], described)
 
-        survivors = onward.op("Squeeze", found, np.array([0]))
+        survivors = onward.op("Squeeze", found, int64(0))
         values = take(onward, values, survivors, self.layouts[t])
         memory = [onward.op("Gather", value, survivors) for value in memory]
         later = self._from_exit(t + 1, onward, values, memory, decisions)
-        places = onward.op("Unsqueeze", survivors, np.array([1]))
+        places = onward.op("Unsqueeze", survivors, int64(1))
         merged = [onward.op("ScatterND", old, places, new) for old, new in zip((logits, exits), later, strict=True)]
         onward.finish(merged, described)
         return results
 
     def _scores(self, name: str, rows: str | None) -> ValueInfoProto:
-        return helper.make_tensor_value_info(name, TensorProto.FLOAT, [rows, self.classes])
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, [rows, self.width])
 
 
 def _exits(name: str, rows: str | None) -> ValueInfoProto:
@@ -116,11 +119,47 @@ def take(writer: Writer, values: Sequence[str], rows: str, layout: Layout) -> li
     values = [writer.op("Gather", value, rows) for value in values]
     if layout.shortest is None:
         return values
-    needed = writer.op("ReduceMax", values[1], np.array([0]), keepdims=0)
-    length = writer.op("Add", writer.op("ArgMax", needed, select_last_index=1), np.array([1]))
+    needed = writer.op("ReduceMax", values[1], int64(0), keepdims=0)
+    length = writer.op("Add", writer.op("ArgMax", needed, select_last_index=1), int64(1))
     if layout.shortest > 1:
-        length = writer.op("Max", length, np.array([layout.shortest]))
+        length = writer.op("Max", length, int64(layout.shortest))
     for index, axes in enumerate(layout.length_axes):
         for axis in axes:
-            values[index] = writer.op("Slice", values[index], np.array([0]), length, np.array([axis]))
+            values[index] = writer.op("Slice", values[index], int64(0), length, int64(axis))
     return values
+
+
+def routing_only(model: ModelProto, stages: bool) -> ModelProto:
+    """The branches of an adaptive `model`, with or without its `stages`, but with no heads and no policy.
+
+    It is told which rows go on: `survivors_t` (1, survivors) are their places among the rows that reach exit t.
+    """
+    result = new_model()
+    result.graph.input.extend(model.graph.input)
+    kept = ("route/", "stage") if stages else ("route/",)
+    nothing = helper.make_tensor_value_info("", TensorProto.INT64, [])
+
+    def copy(graph: GraphProto, writer: Writer, known: set[str], t: int) -> None:
+        constants = [tensor for tensor in graph.initializer if tensor.name.startswith(kept)]
+        writer.graph.initializer.extend(constants)
+        known = known | {tensor.name for tensor in constants}
+        for node in graph.node:
+            if node.op_type == "NonZero" and node.name.startswith("route/"):
+                result.graph.input.append(helper.make_tensor_value_info(f"survivors_{t}", TensorProto.INT64, [1, None]))
+                writer.graph.node.append(helper.make_node("Identity", [f"survivors_{t}"], node.output))
+            elif node.op_type == "If" and node.name.startswith("route/"):
+                _, onward, done = writer.branch(node.input[0], 1)
+                copy(helper.get_node_attr_value(node, "then_branch"), onward, known, t + 1)
+                copy(GraphProto(), done, known, t + 1)
+                continue
+            elif node.output[0].startswith(kept) and known.issuperset(node.input):
+                writer.graph.node.append(node)
+            else:
+                continue
+            known.update(node.output)
+        writer.graph.value_info.extend(value for value in graph.value_info if value.name in known)
+        # The runtime runs every node, whether or not an output needs it.
+        writer.finish([writer.op("Constant", value_int=0)], [nothing])
+
+    copy(model.graph, Writer(result.graph, "replay"), {"", *(value.name for value in model.graph.input)}, 0)
+    return result

@@ -1,32 +1,65 @@
-"""ONNX Runtime as a way to serve a model with exits."""
+"""ONNX Runtime as a way to serve a model with exits, and what each part of a run costs in it."""
 
-from collections.abc import Callable, Sequence
+import timeit
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
+import numpy as np
 import torch
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper
+from torch import Tensor
 
 from haltwise.core.loop import Policy
-from haltwise.core.staged import Subset
+from haltwise.core.staged import Staged, State, Subset
 from haltwise.inference.decoding import Result
 from haltwise.models.attached import Attached
 from haltwise.models.inputs import Inputs
-from haltwise.runtimes.onnx.graph import Graph
-from haltwise.runtimes.onnx.profile import onnx_profile
-from haltwise.runtimes.onnx.session import Session, stage_share
-from haltwise.runtimes.profile import LatencyProfile
+from haltwise.runtimes.onnx.conversion import Layout, convert_policy
+from haltwise.runtimes.onnx.graph import Graph, routing_only, take
+from haltwise.runtimes.onnx.writer import Writer, new_model, open_session
+from haltwise.runtimes.profile import Floats, LatencyProfile, measure_profile
+from haltwise.runtimes.timing import benchmark
+
+CPU = torch.device("cpu")
+#: In the share of the stages, each batch counts at its fastest of this many runs.
+BENCHMARKS = 3
+#: A small call is timed as the median of this many.
+REPEATS = 30
+
+
+class TensorSession:
+    """A session that takes tensors on any device, and gives tensors on the CPU."""
+
+    def __init__(self, model: ModelProto | Path) -> None:
+        self.session = open_session(model)
+        self.inputs = self.session.inputs
+
+    def __call__(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        arrays = {name: value.numpy(force=True) for name, value in inputs.items()}
+        return [torch.from_numpy(array) for array in self.session(arrays)]
+
+    def positional(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return self(dict(zip(self.inputs, inputs, strict=True)))
 
 
 class Onnx:
-    """Converts each set of exits once, for inputs like `example`; to int8 if there are `calibration` batches."""
+    """Converts each set of exits once, for inputs like `example`; to int8 if there are `calibration` batches.
+
+    The model, its policy and the batches may be on any device. What is converted is then a copy on the CPU.
+    """
 
     name = "onnx"
 
     def __init__(self, example: Inputs, calibration: Sequence[Inputs] | None = None) -> None:
-        self.example, self.calibration = example, calibration
-        self.graphs: dict[object, Graph] = {}
+        self.example = example
+        self.calibration = calibration
+        self.graphs: dict[tuple[Staged, tuple[int, ...]], Graph] = {}
 
     def graph(self, model: Subset) -> Graph:
-        if (key := (model.model, model.kept)) not in self.graphs:
+        key = (model.model, model.kept)
+        if key not in self.graphs:
             self.graphs[key] = Graph(model, self.example, self.calibration)
         return self.graphs[key]
 
@@ -35,7 +68,8 @@ class Onnx:
 
     def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> Callable[[Inputs], Result]:
         """A pool needs nothing more than a large batch: the file gathers the survivors of all its rows."""
-        session, costs = Session(self.file(model, policy)), torch.tensor(model.costs, dtype=torch.float32).numpy()
+        session = TensorSession(self.file(model, policy))
+        costs = np.array(model.costs, np.float32)
 
         def run(inputs: Inputs) -> Result:
             output, exit = session(inputs)
@@ -44,9 +78,97 @@ class Onnx:
         return run
 
     def stage_share(self, model: Subset, policy: Policy, batches: Sequence[Inputs]) -> float:
-        return stage_share(self.file(model, policy), batches)
+        """The file is timed against a copy with only its stages, and an empty copy.
+
+        The runtime's profiler would triple the time of small operators. Gathering survivors counts as part of a stage.
+        """
+        file = self.file(model, policy)
+        whole = TensorSession(file)
+        staged = TensorSession(routing_only(file, stages=True))
+        empty = TensorSession(routing_only(file, stages=False))
+        pairs = [(batch, batch | survivors(whole(batch)[1], model.exits - 1)) for batch in batches]
+        contenders: dict[str, Callable[[tuple[Inputs, Inputs]], object]] = {
+            "whole": lambda pair: whole(pair[0]),
+            "staged": lambda pair: staged(pair[1]),
+            "empty": lambda pair: empty(pair[1]),
+        }
+        runs = [list(benchmark(contenders, pairs, CPU).values()) for _ in range(BENCHMARKS)]
+        total, with_stages, without = np.min(runs, axis=0).sum(1)
+        return float(np.clip((with_stages - without) / total, 0.01, 1))
 
     def profile(
         self, model: Attached, batches: Sequence[Inputs], batch_size: int, policies: Sequence[Policy]
     ) -> LatencyProfile:
-        return onnx_profile(model, batches, batch_size, policies, self.calibration)
+        graph = Graph(Subset(model, range(model.exits)), batches[0], self.calibration)
+        profile = measure_profile(_Sessions(graph), batches, batch_size, [], CPU)
+        # Here each part is a call of its own, while the file is called once.
+        call = _seconds(partial(TensorSession(_identity()).positional, [torch.zeros(1)]))
+        stages, heads, leaving = (
+            np.maximum(t - call, t / 10) for t in (profile.stages, profile.heads, profile.leaving)
+        )
+        stages[0] += call
+        deciding = {type(policy): _decision_seconds(policy, graph, profile.rows) for policy in policies}
+        return replace(profile, stages=stages, heads=heads, leaving=leaving, policies=deciding)
+
+
+def survivors(exits: Tensor, branches: int) -> Inputs:
+    """What `routing_only` must be told, for rows that leave at `exits`."""
+    return {f"survivors_{t}": (exits[exits >= t] > t).nonzero().T for t in range(branches)}
+
+
+class _Sessions(Staged):
+    """A graph's parts, each in a session of its own."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(len(graph.stages))
+        self.names = graph.names
+        self.stages = [TensorSession(stage) for stage in graph.stages]
+        self.heads = [TensorSession(head) for head in graph.heads]
+        self.takers = [TensorSession(taker) for taker in map(_taker, graph.stages, graph.layouts)]
+
+    def start(self, inputs: Inputs) -> State:
+        return State([inputs[name] for name in self.names])
+
+    def step(self, t: int, state: State) -> State:
+        return _Values(self.stages[t].positional(state.rows), self.takers[t])
+
+    def read(self, t: int, state: State) -> Tensor:
+        return self.heads[t].positional(state.rows[: len(self.heads[t].inputs)])[0]
+
+
+class _Values(State):
+    def take(self, index: Tensor) -> State:
+        return _Values(self.shared.positional([*self.rows, index]), self.shared)
+
+
+def _taker(stage: ModelProto, layout: Layout) -> ModelProto:
+    model = new_model()
+    writer = Writer(model.graph, "route")
+    model.graph.input.extend([*stage.graph.output, helper.make_tensor_value_info("rows", TensorProto.INT64, [None])])
+    taken = take(writer, [value.name for value in stage.graph.output], "rows", layout)
+    model.graph.output.extend(ValueInfoProto(name=name) for name in taken)
+    return model
+
+
+def _identity() -> ModelProto:
+    model = new_model()
+    model.graph.input.append(helper.make_tensor_value_info("value", TensorProto.FLOAT, [None]))
+    model.graph.output.add(name=Writer(model.graph, "route").op("Identity", "value"))
+    return model
+
+
+def _decision_seconds(policy: Policy, graph: Graph, sizes: Sequence[int]) -> Floats:
+    """Seconds for one decision at each size. The cost of the call stands in for that of entering a branch."""
+    # Two decisions show it all: one without a memory, and one with.
+    decisions = [TensorSession(decision) for decision in convert_policy(policy, graph.width, min(len(graph.stages), 3))]
+
+    def decide(logits: Tensor) -> None:
+        memory: list[Tensor] = []
+        for decision in decisions:
+            _, *memory = decision.positional([logits, *memory])
+
+    return np.array([_seconds(partial(decide, torch.zeros(rows, graph.width))) / len(decisions) for rows in sizes])
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    return float(np.median(timeit.repeat(work, number=1, repeat=REPEATS)))

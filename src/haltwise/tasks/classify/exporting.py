@@ -21,8 +21,7 @@ from haltwise.inference.progress import log
 from haltwise.models.backbone import synthetic
 from haltwise.models.feed import collect
 from haltwise.models.inputs import Inputs
-from haltwise.runtimes.onnx.runtime import Onnx
-from haltwise.runtimes.onnx.session import Session
+from haltwise.runtimes.onnx.runtime import Onnx, TensorSession
 from haltwise.selection.bounds import Budget
 from haltwise.stopping.rules import Fixed, Rule
 from haltwise.tasks.classify.classifier import Classifier
@@ -51,7 +50,7 @@ def export_classifier(classifier: Classifier, path: Path, calibration: Samples |
         }
         helper.set_model_props(file, {name: json.dumps(value) for name, value in facts.items()})
         scratch.write_bytes(file.SerializeToString())
-        _check(Session(scratch), runtime, classifier)
+        _check(TensorSession(scratch), runtime, classifier)
 
         beside = path.with_suffix(".preprocessor")
         beside.mkdir(exist_ok=True)
@@ -88,7 +87,7 @@ def _quantised(classifier: Classifier, data: Samples) -> tuple[Onnx, Classifier]
 
     @cache
     def trace(kept: tuple[int, ...]) -> Trace:
-        session = Session(runtime.graph(following(Rule(kept, Fixed())).adaptive()[0]).unrolled())
+        session = TensorSession(runtime.graph(following(Rule(kept, Fixed())).adaptive()[0]).unrolled())
         return trace_against(reference, collect(session, feed, unseen, "Calibrating"), labels, plan.costs)
 
     def losses(rules: Sequence[Rule]) -> Iterator[Tensor]:
@@ -113,10 +112,10 @@ def _quantised(classifier: Classifier, data: Samples) -> tuple[Onnx, Classifier]
 
 
 @torch.no_grad()
-def _check(file: Session, runtime: Onnx, classifier: Classifier) -> None:
+def _check(file: TensorSession, runtime: Onnx, classifier: Classifier) -> None:
     """Every exit's scores against PyTorch's, and the file's choice among them against the policy's."""
     model, policy = classifier.adaptive()
-    unrolled = Session(runtime.graph(model).unrolled())
+    unrolled = TensorSession(runtime.graph(model).unrolled())
     batch: Inputs = synthetic(classifier.exiting, classifier.probe, rows=24)
     scores, (output, exits) = torch.stack(unrolled(batch)), file(batch)
     # An int8 file is not meant to equal PyTorch, and has its own certificate; rounding also moves its scores more.

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
+import torch
+from onnx import GraphProto, ModelProto, ValueInfoProto, compose, helper, numpy_helper
 
-from haltwise.runtimes.onnx.converting import CONTRIB, OPSET
+from haltwise.inference.session import Array, Session
 
+OPSET = 20
+CONTRIB = "com.microsoft"
 IR_VERSION = 10
 
 
@@ -18,40 +21,50 @@ def new_model() -> ModelProto:
     return ModelProto(ir_version=IR_VERSION, opset_import=opsets, producer_name="haltwise")
 
 
+def open_session(model: ModelProto | Path) -> Session:
+    """A session with as many threads as torch has."""
+    source = model.SerializeToString() if isinstance(model, ModelProto) else model
+    return Session(source, torch.get_num_threads())
+
+
+def int64(value: int) -> Array:
+    """An axis, index or length (1,). ONNX takes no other type, and NumPy 1 on Windows would choose int32."""
+    return np.array([value], np.int64)
+
+
 class Writer:
     """Appends to `graph` in place, since protocol buffers copy whatever is handed to them, weights included."""
 
     def __init__(self, graph: GraphProto, name: str, numbers: Iterator[int] | None = None) -> None:
-        self.graph, self.numbers = graph, numbers or count()
-        graph.name = self.name = name
+        graph.name = name
+        self.graph = graph
+        self.numbers = numbers or count()
 
-    def op(self, kind: str, *inputs: str | np.ndarray[Any, Any], **attributes: Any) -> str:
+    def op(self, kind: str, *inputs: str | Array, **attributes: Any) -> str:
         """Add one operator, and return the name of its output. Arrays become constants."""
         name = self._fresh(kind)
-        names = [value if isinstance(value, str) else self.constant(value) for value in inputs]
+        names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         self.graph.node.append(helper.make_node(kind, names, [name], name, **attributes))
-        return name
-
-    def constant(self, value: np.ndarray[Any, Any]) -> str:
-        name = self._fresh("constant")
-        self.graph.initializer.append(numpy_helper.from_array(value, name))
         return name
 
     def branch(self, condition: str, outputs: int) -> tuple[list[str], "Writer", "Writer"]:
         """Add an If, and return its outputs and its two empty branches."""
-        name, empty = self._fresh("If"), GraphProto()
+        name = self._fresh("If")
         names = [f"{name}.{index}" for index in range(outputs)]
-        self.graph.node.append(helper.make_node("If", [condition], names, name, then_branch=empty, else_branch=empty))
-        graphs = {attribute.name: attribute.g for attribute in self.graph.node[-1].attribute}
-        then, otherwise = (Writer(graphs[key], self.name, self.numbers) for key in ("then_branch", "else_branch"))
-        return names, then, otherwise
+        node = helper.make_node("If", [condition], names, name, then_branch=GraphProto(), else_branch=GraphProto())
+        self.graph.node.append(node)
+        branches = {each.name: Writer(each.g, self.graph.name, self.numbers) for each in self.graph.node[-1].attribute}
+        return names, branches["then_branch"], branches["else_branch"]
 
     def inline(self, model: ModelProto, inputs: Sequence[str], prefix: str) -> list[str]:
         """Add all of `model`, weights included, under names that begin with `prefix`. Returns its outputs."""
-        given = {value.name: name for value, name in zip(model.graph.input, inputs, strict=True)}
-        part = GraphProto()
-        part.CopyFrom(model.graph)
-        _rename(part, given, f"{prefix}/")
+        names = {value.name: name for value, name in zip(model.graph.input, inputs, strict=True)}
+        # Left to itself, onnx renames the weights only after the branches that read them.
+        names |= {tensor.name: prefix + tensor.name for tensor in model.graph.initializer}
+        part = compose.add_prefix_graph(
+            model.graph, prefix, rename_inputs=False, rename_value_infos=False, name_map=names
+        )
+        _tidy(part, prefix)
         self.graph.node.extend(part.node)
         self.graph.initializer.extend(part.initializer)
         # The runtime's fusions need the shapes. Values that are described already keep their description.
@@ -63,30 +76,27 @@ class Writer:
     def finish(self, values: Sequence[str], outputs: Sequence[ValueInfoProto]) -> None:
         """Give `values` as the graph's `outputs`. Those that have no name get one."""
         for value, output in zip(values, outputs, strict=True):
-            self.graph.output.append(output)
-            name = self.graph.output[-1].name = output.name or self._fresh("result")
+            name = output.name or self._fresh("result")
+            self.graph.output.add(name=name, type=output.type)
             self.graph.node.append(helper.make_node("Identity", [value], [name], self._fresh("Identity")))
 
+    def _constant(self, value: Array) -> str:
+        name = self._fresh("constant")
+        self.graph.initializer.append(numpy_helper.from_array(value, name))
+        return name
+
     def _fresh(self, kind: str) -> str:
-        return f"{self.name}/{kind}_{next(self.numbers)}"
+        return f"{self.graph.name}/{kind}_{next(self.numbers)}"
 
 
-def _rename(graph: GraphProto, given: dict[str, str], prefix: str) -> None:
-    def renamed(name: str) -> str:
-        return name and given.get(name, prefix + name)
-
-    for tensor in graph.initializer:
-        tensor.name = renamed(tensor.name)
+def _tidy(graph: GraphProto, prefix: str) -> None:
+    # The runtime shares memory between shapes that are spelled alike, and rows leave between two parts.
     for value in (*graph.input, *graph.output, *graph.value_info):
-        value.name = renamed(value.name)
-        # The runtime shares memory between shapes that are spelled alike, and rows leave between two parts.
         for size in value.type.tensor_type.shape.dim:
             if size.dim_param:
                 size.dim_param = prefix + size.dim_param
     for node in graph.node:
-        node.name = node.name and prefix + node.name
-        node.input[:], node.output[:] = map(renamed, node.input), map(renamed, node.output)
         node.ClearField("metadata_props")  # Stack traces, with the paths of the machine that exported.
         for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
-                _rename(attribute.g, given, prefix)
+            if attribute.HasField("g"):
+                _tidy(attribute.g, prefix)

@@ -1,13 +1,18 @@
-"""Replacing attention with ONNX Runtime's own kernel, before export breaks it into steps that no optimiser knows."""
+"""Faster translations of attention and of adaptive pooling than the exporter's own."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, fx
 from torch.fx.operator_schemas import normalize_function
+from torch.overrides import TorchFunctionMode
 
-from haltwise.runtimes.onnx.converting import CONTRIB
+from haltwise.runtimes.onnx.writer import CONTRIB
 
 aten = torch.ops.aten
 
@@ -17,16 +22,20 @@ RESHAPES = {"reshape", "contiguous", "unflatten", "flatten", "_unsafe_view"}
 #: example does the same at any length. A sliding window would pass the example, and fails here.
 POSITION_BLIND = RESHAPES | {"__and__", "add", "arange", "clone", "expand", "index", "masked_fill", "masked_fill_"}
 POSITION_BLIND |= {"eq", "ge", "ne", "new_ones", "slice", "to", "unsqueeze", "zeros_like"}
+POOLS = (F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d)
+
+Values = Mapping[fx.Node, Tensor]
 
 
-def fuse_attention(node: fx.Node, values: Mapping[fx.Node, Any], mask: fx.Node | None, source: fx.Node | None) -> None:
+def fuse_attention(node: fx.Node, values: Values, mask: fx.Node | None, source: fx.Node | None) -> None:
     """Rewrite one `scaled_dot_product_attention`, if it sees every token or every real one.
 
     `values` are the nodes' values on an example with padding. `mask` marks real tokens, going by the input `source`.
     """
     call = normalize_function(node.target, node.args, node.kwargs, normalize_to_only_use_kwargs=True)  # type: ignore[arg-type]
     assert call is not None
-    parts, hidden = [call.kwargs[name] for name in ("query", "key", "value")], call.kwargs["attn_mask"]
+    parts = [call.kwargs[name] for name in ("query", "key", "value")]
+    hidden = call.kwargs["attn_mask"]
     shape = values[node].shape
     if call.kwargs["is_causal"] or len(shape) != 4 or any(values[part].shape != shape for part in parts):
         return
@@ -39,7 +48,9 @@ def fuse_attention(node: fx.Node, values: Mapping[fx.Node, Any], mask: fx.Node |
         if real is None or real.shape != (shape[0], shape[2]) or not _shows(values[hidden], real[:, None, None]):
             return
 
-    graph, heads, scale = node.graph, shape[1], call.kwargs["scale"] or shape[3] ** -0.5
+    graph = node.graph
+    heads = shape[1]
+    scale = call.kwargs["scale"] or shape[3] ** -0.5
     with graph.inserting_before(node):
         joined = [_before_split(part, values) or graph.call_function(_join_heads, (part,)) for part in parts]
         fused = graph.call_function(_attend, (*joined, mask, heads, scale))
@@ -65,18 +76,19 @@ def _split_heads(x: Tensor, heads: int) -> Tensor:
     return torch.unflatten(x, 2, (heads, -1)).transpose(1, 2)
 
 
-def _before_split(node: fx.Node, values: Mapping[fx.Node, Any]) -> fx.Node | None:
+def _before_split(node: fx.Node, values: Values) -> fx.Node | None:
     """The node (rows, length, width) that `node` merely splits into heads."""
-    if _swaps_heads(node) and _name(split := node.all_input_nodes[0]) in RESHAPES:
-        whole = split.all_input_nodes[0]
+    if _swaps_heads(node) and _name(node.all_input_nodes[0]) in RESHAPES:
+        whole = node.all_input_nodes[0].all_input_nodes[0]
         if whole in values and values[whole].shape == _join_heads(values[node]).shape:
             return whole
     return None
 
 
-def _after_join(node: fx.Node, values: Mapping[fx.Node, Any]) -> fx.Node | None:
+def _after_join(node: fx.Node, values: Values) -> fx.Node | None:
     """The node (rows, length, width) that merely joins the heads of `node`, if nothing else uses them."""
-    output, swapped = values[node], False
+    output = values[node]
+    swapped = False
     while len(node.users) == 1:
         node = next(iter(node.users))
         if not swapped and _swaps_heads(node) and values[node].shape == output.transpose(1, 2).shape:
@@ -95,7 +107,8 @@ def _swaps_heads(node: fx.Node) -> bool:
 
 
 def _is_position_blind(mask: fx.Node, source: fx.Node | None) -> bool:
-    ahead, seen = [mask], {source}
+    ahead = [mask]
+    seen = {source}
     while ahead:
         node = ahead.pop()
         # Sizes, and arithmetic on them, say nothing about any one token.
@@ -117,3 +130,39 @@ def _shows(mask: Tensor, visible: Tensor) -> bool:
 
 def _name(node: fx.Node) -> str:
     return node.target.overloadpacket.__name__ if isinstance(node.target, torch._ops.OpOverload) else ""
+
+
+class PoolingByProduct(TorchFunctionMode):
+    """Within this context, pooling a map of fixed size to a grid is a matrix product. The exporter gathers windows."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        if func in POOLS and len(args) == 2 and isinstance(args[1], tuple):
+            features, grid = args
+            if all(isinstance(size, int) for size in features.shape[2:]):
+                return _pool(features, grid)
+        return func(*args, **(kwargs or {}))
+
+
+def _pool(features: Tensor, grid: tuple[int, ...]) -> Tensor:
+    windows: NDArray[np.floating] = np.ones((1, 1), np.float64)
+    for size, count in zip(features.shape[2:], grid, strict=True):
+        windows = np.kron(windows, _windows(size, count))
+    matrix = torch.tensor(windows, dtype=features.dtype)
+    # With the constant on the left, this is not taken for a linear layer and rounded to int8.
+    cells = matrix @ features.flatten(2).transpose(1, 2)
+    return torch.unflatten(cells.transpose(1, 2), 2, grid)
+
+
+def _windows(size: int, cells: int) -> NDArray[np.float64]:
+    """The weight (cells, size) of each position in each cell."""
+    weights = np.zeros((cells, size), np.float64)
+    for cell, row in enumerate(weights):
+        window = row[cell * size // cells : math.ceil((cell + 1) * size / cells)]
+        window[:] = 1 / len(window)
+    return weights

@@ -1,0 +1,311 @@
+"""Turning a model, in one segment per kept exit, and a policy's decisions into small ONNX models."""
+
+import re
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from itertools import islice
+from operator import attrgetter
+from typing import TypeVar
+
+import torch
+from onnx import GraphProto, ModelProto
+from onnx.utils import Extractor
+from torch import Tensor, fx, nn
+from torch.export import Dim, ExportedProgram
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from haltwise.core.loop import Policy
+from haltwise.core.modules import evaluating
+from haltwise.core.staged import Subset, take_rows
+from haltwise.inference.errors import HaltwiseError, first_line
+from haltwise.models.attached import Attached
+from haltwise.models.blocks import Tap
+from haltwise.models.cut import Cut
+from haltwise.models.inputs import Inputs, Padding, name_inputs
+from haltwise.models.stages import quietly
+from haltwise.runtimes.onnx.operators import PoolingByProduct, fuse_attention
+from haltwise.runtimes.onnx.writer import OPSET
+from haltwise.stopping.learned import LearnedPolicy
+
+Module = TypeVar("Module", bound=nn.Module)
+
+aten = torch.ops.aten
+#: What one protocol buffer can hold.
+MAX_BYTES = 2**31 - 1
+UNSUPPORTED = (torch.float16, torch.bfloat16, torch.float64)
+
+
+@dataclass(frozen=True)
+class Part:
+    """`module(*example)` gives tensors. Any number of rows may come, and any size along the `length_axes`."""
+
+    module: nn.Module
+    example: Sequence[Tensor]
+    length_axes: Sequence[Sequence[int]]
+
+
+def convert(parts: Sequence[Part], subject: str) -> list[ModelProto]:
+    """A model for each part. They are exported side by side, since each export has a large fixed cost."""
+    together = _Together(parts)
+    try:
+        with quietly(), torch.inference_mode(False), torch.no_grad():
+            program = torch.onnx.export(_export(together), opset_version=OPSET, verbose=False)
+            assert program is not None
+    except Exception as error:
+        raise HaltwiseError(
+            f"Could not convert {subject} to ONNX: {_reason(error)}. Rewrite that step, or use the torch runtime."
+        ) from error
+    whole = program.model_proto
+    _keep_norms_apart(whole.graph)
+    extractor = Extractor(whole)
+    inputs = (value.name for value in whole.graph.input)
+    outputs = (value.name for value in whole.graph.output)
+    return [
+        extractor.extract_model(list(islice(inputs, len(part.example))), list(islice(outputs, count)))
+        for part, count in zip(parts, together.counts, strict=True)
+    ]
+
+
+def _keep_norms_apart(graph: GraphProto) -> None:
+    """The runtime would fuse Add and LayerNormalization into a kernel several times slower. It leaves Sum alone."""
+    normalised = {node.input[0] for node in graph.node if node.op_type == "LayerNormalization"}
+    for node in graph.node:
+        if node.op_type == "Add" and node.output[0] in normalised:
+            node.op_type = "Sum"
+
+
+class _Together(nn.Module):
+    def __init__(self, parts: Sequence[Part]) -> None:
+        super().__init__()
+        self.parts = parts
+        self.owners = nn.ModuleList(part.module for part in parts)
+        with torch.no_grad():
+            self.counts = [len(outputs) for outputs in self.forward([part.example for part in parts])]
+
+    def forward(self, inputs: Sequence[Sequence[Tensor]]) -> list[list[Tensor]]:
+        # The copies cost nothing in ONNX. They keep in-place steps off the inputs, and give each output its own name.
+        results = []
+        for part, values in zip(self.parts, inputs, strict=True):
+            outputs = part.module(*(value.clone() for value in values))
+            results.append([output.clone() for output in outputs])
+        return results
+
+
+def _export(together: _Together) -> ExportedProgram:
+    example = []
+    shapes = []
+    for part in together.parts:
+        example.append([value.clone(memory_format=torch.contiguous_format) for value in part.example])
+        shapes.append([{0: Dim.DYNAMIC} | dict.fromkeys(axes, Dim.AUTO) for axes in part.length_axes])
+    try:
+        return torch.export.export(together, (example,), dynamic_shapes=(shapes,), strict=False)
+    except Exception:  # Only the slower, strict tracer can follow `len(tensor)` without fixing the number of rows.
+        return torch.export.export(together, (example,), dynamic_shapes=(shapes,), strict=True)
+
+
+def _reason(error: BaseException) -> str:
+    """The exporter wraps its errors several times, and names the operator in one of the inner ones."""
+    while True:
+        if found := re.search(r"target=torch\.ops\.(\w+\.\w+)", str(error)):
+            return f"the operator {found[1]} has no translation"
+        if error.__cause__ is None:
+            return first_line(error)
+        error = error.__cause__
+
+
+def _on_cpu(module: Module) -> Module:
+    """`module` if it is on the CPU, and otherwise a copy that is."""
+    if all(tensor.is_cpu for tensor in (*module.parameters(), *module.buffers())):
+        return module
+    with torch.inference_mode(False):
+        # Given these, deepcopy makes no second set of weights on the device.
+        weights = {id(weight): nn.Parameter(weight.cpu(), requires_grad=False) for weight in module.parameters()}
+        return deepcopy(module, weights).cpu()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a segment gives: the tapped features, the mask of real tokens if there is one, and any other values."""
+
+    #: How many of the values the head reads: the features, or those and the mask.
+    head_inputs: int
+    #: For each value, the axes that run along the padded length.
+    length_axes: Sequence[Sequence[int]]
+    #: The least length to which padding may be trimmed, or None if it must stay.
+    shortest: int | None
+
+
+@dataclass(frozen=True)
+class Segment:
+    stage: Part
+    head: Part
+    layout: Layout
+
+
+def segments(model: Subset, example: Inputs) -> tuple[list[str], list[Segment]]:
+    """The names of the inputs that the first segment takes, and the segments."""
+    attached = model.model
+    if not isinstance(attached, Attached) or attached.dense:
+        raise HaltwiseError(
+            "Only a model from `attach` with one answer per row converts to ONNX. Use the torch runtime."
+        )
+    example = name_inputs(example, attached.names)
+    for tensor in (*example.values(), *attached.parameters()):
+        if tensor.dtype in UNSUPPORTED:
+            raise HaltwiseError(f"Expected a float32 model for ONNX, but found {tensor.dtype}. Call .float() on it.")
+    attached = _on_cpu(attached)
+    example = {name: value.cpu() for name, value in example.items()}
+    with evaluating(attached):
+        cut = attached.cut_for(example)
+    if cut is None:
+        raise HaltwiseError(
+            f"Could not convert the model to ONNX, because {attached.obstacle or 'its stages refuse these inputs'}. "
+            "Use the torch runtime."
+        )
+    with torch.inference_mode(False), torch.no_grad():
+        chain = _Chain(attached, cut, model.stages, _padded_rows(example, attached.padding))
+    return list(cut.signature), [chain.segment(t, exit) for t, exit in enumerate(model.kept)]
+
+
+class _Chain:
+    """All stages in one graph, where a mask can be followed to its source. Copies mark the ends of the segments."""
+
+    def __init__(self, attached: Attached, cut: Cut, groups: Sequence[range], example: Inputs) -> None:
+        self.attached = attached
+        self.cut = cut
+        self.graph = fx.Graph()
+        self.weights: dict[str, Tensor | nn.Module] = {}
+        inputs = {name: self.graph.placeholder(f"input_{index}") for index, name in enumerate(cut.signature)}
+        self.axes = {
+            inputs[name]: tuple(axis for axis, (low, high) in enumerate(bounds) if axis and low < high)
+            for name, (_, _, bounds) in cut.signature.items()
+        }
+        #: For each segment, the nodes it may take; and at the end those that the last one gives.
+        self.ends = [list(inputs.values())]
+        padding = attached.padding
+        source = inputs.get(padding.name) if padding else None
+        self.head_inputs = 1 if source is None else 2
+        attention = self._link(groups, source)
+        size = sum(weight.nbytes for weight in self.weights.values() if isinstance(weight, Tensor))
+        if size > MAX_BYTES:
+            raise HaltwiseError(
+                f"One ONNX file holds up to 2 GB, but this model needs {size / 2**30:.1f} GB. Use the torch runtime."
+            )
+        self.graph.output([end[: self.head_inputs] for end in self.ends[1:]])
+
+        interpreter = fx.Interpreter(fx.GraphModule(self.weights, self.graph), garbage_collect_values=False)
+        interpreter.run(*(example[name].clone() for name in inputs))
+        self.values = interpreter.env
+        for node, mask in attention:
+            fuse_attention(node, self.values, mask, source)
+        self.graph.eliminate_dead_code()
+
+    def _link(self, groups: Sequence[range], source: fx.Node | None) -> list[tuple[fx.Node, fx.Node | None]]:
+        """Copy the stages in, and return each attention step with the mask of its segment."""
+        values = self.ends[0]
+        padding = self.attached.padding
+        mask = None
+        attention = []
+        if source is not None and padding:
+            is_real = aten.ne.Scalar if padding.value_is_padding else aten.eq.Scalar
+            real = self.graph.call_function(is_real, (source, padding.value))
+            mask = self.graph.call_function(aten.to.dtype, (real, torch.int32))
+        for group in groups:
+            for stage in (self.cut.stages[index] for index in group):
+                copies = dict(zip(stage.graph.graph.find_nodes(op="placeholder"), values, strict=True))
+                values = list(self.graph.graph_copy(stage.graph.graph, copies))  # type: ignore[arg-type]
+                for node in stage.graph.graph.nodes:
+                    if node.op == "get_attr":
+                        self.weights[node.target] = attrgetter(node.target)(stage.graph)
+                    elif node.target is aten.scaled_dot_product_attention.default:
+                        attention.append((copies[node], mask))
+            values = [self._mark(value, axes) for value, axes in zip(values, stage.length_axes, strict=True)]
+            self.ends.append(list(values))
+            if mask is not None:
+                mask = self._mark(mask, (1,))
+                self.ends[-1].insert(1, mask)
+        return attention
+
+    def _mark(self, node: fx.Node, axes: tuple[int, ...]) -> fx.Node:
+        mark = self.graph.call_function(aten.clone.default, (node,))
+        self.axes[mark] = axes
+        return mark
+
+    def segment(self, t: int, exit: int) -> Segment:
+        nodes = list(self.graph.nodes)
+        before = [node for node in self.ends[t] if node in nodes]
+        after = [node for node in self.ends[t + 1] if node in nodes]
+        graph = fx.Graph()
+        copies = {node: graph.placeholder(node.name) for node in before}
+        for node in nodes[max(map(nodes.index, before)) + 1 : max(map(nodes.index, after)) + 1]:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output([copies[node] for node in after])
+        heads = self.attached.heads
+        head = _Head(self.cut.taps[exit], heads[exit] if exit < len(heads) else None)
+        shortest = self.cut.shortest if self.cut.trims else None
+        return Segment(
+            self._part(fx.GraphModule(self.weights, graph), before),
+            self._part(head, after[: self.head_inputs]),
+            Layout(self.head_inputs, [self.axes[node] for node in after], shortest),
+        )
+
+    def _part(self, module: nn.Module, inputs: Sequence[fx.Node]) -> Part:
+        return Part(module, [self.values[node] for node in inputs], [self.axes[node] for node in inputs])
+
+
+class _Head(nn.Module):
+    def __init__(self, tap: Tap, head: nn.Module | None) -> None:
+        super().__init__()
+        self.tap = tap
+        self.head = head
+
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> list[Tensor]:
+        features = self.tap.arrange(features)
+        if self.head is None:
+            return [features]
+        with PoolingByProduct():
+            return [self.head(features, None if mask is None else mask.bool())]
+
+
+def _padded_rows(example: Inputs, padding: Padding | None) -> Inputs:
+    """Three rows, with some padding at either end: it shows what each attention mask hides."""
+    rows: Inputs = take_rows(example, torch.arange(3) % len(next(iter(example.values()))))
+    if padding and padding.name in rows:
+        marks = rows[padding.name]
+        marks[1, -1] = marks[2, 0] = padding.value if padding.value_is_padding else not padding.value
+    return rows
+
+
+def convert_policy(policy: Policy, width: int, exits: int) -> list[ModelProto]:
+    """For each early exit, `goes_on` for outputs (rows, `width`), with the memory as a flat list of tensors."""
+    if isinstance(policy, LearnedPolicy) and policy.rule == "draw":
+        raise HaltwiseError("A policy that draws at random cannot go into an ONNX file. Use policy.using('threshold').")
+    policy = _on_cpu(policy)
+    parts = []
+    memory = None
+    with torch.inference_mode(False), evaluating(policy):
+        logits = torch.zeros(3, width)
+        for t in range(exits - 1):
+            example = [logits, *_tensors(memory)]
+            parts.append(Part(_Decision(policy, t, memory), example, [()] * len(example)))
+            _, memory = policy.goes_on(t, logits, memory)
+        return convert(parts, f"the policy {type(policy).__name__}") if parts else []
+
+
+class _Decision(nn.Module):
+    def __init__(self, policy: Policy, t: int, memory: object) -> None:
+        super().__init__()
+        self.policy = policy
+        self.t = t
+        self.leaves, self.nesting = tree_flatten(memory)
+
+    def forward(self, logits: Tensor, *remembered: Tensor) -> list[Tensor]:
+        tensors = iter(remembered)
+        leaves = [next(tensors) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
+        going, memory = self.policy.goes_on(self.t, logits, tree_unflatten(leaves, self.nesting))
+        return [going, *_tensors(memory)]
+
+
+def _tensors(memory: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(memory) if isinstance(leaf, Tensor)]
