@@ -18,6 +18,7 @@ from PIL import Image
 import haltwise as hw
 from haltwise.data.sources import read_samples, stream_samples
 from haltwise.data.splits import choose_split, validation_split
+from haltwise.inference.errors import HaltwiseWarning
 from haltwise.inference.images import open_image
 
 pyarrow, parquet, openpyxl = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet", "openpyxl"))
@@ -39,7 +40,7 @@ def with_class_names(columns):
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(st.lists(st.tuples(st.text(), st.integers(0, 9)), min_size=1, max_size=9))
 def test_parquet_is_read_back(tmp_path_factory, rows):
-    texts, labels = map(list, zip(*rows, strict=True))
+    texts, labels = map(list, zip(*rows, ("z", 0), strict=True))
     parquet.write_table(
         pyarrow.table({"Text": texts, "label": labels}), path := tmp_path_factory.mktemp("p") / "a.parquet", 2
     )
@@ -55,7 +56,60 @@ def test_excel_with_notes_a_title_and_margins(tmp_path):
         sheet.append([None, *row])
     sheet["B5"].data_type = "s"
     book.save(tmp_path / "a.xlsx")
-    assert read(tmp_path / "a.xlsx") == (TEXTS, LABELS)
+    with pytest.warns(HaltwiseWarning, match="blank cells for 1 texts, first at row 7"):
+        assert read(tmp_path / "a.xlsx") == (TEXTS, LABELS)
+
+
+def workbook(path, *sheets, hidden=()):
+    book = openpyxl.Workbook()
+    for number, rows in enumerate(sheets):
+        sheet = book.create_sheet()
+        sheet.sheet_state = "hidden" if number in hidden else "visible"
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+def test_a_hidden_sheet_is_never_read(tmp_path):
+    path = workbook(
+        tmp_path / "a.xlsx", [["text", "label"], ["old", "a"]], [["review", "mood"], ["new", "b"]], hidden=[0]
+    )
+    assert read(path, label="mood") == (["new"], ["b"])
+
+
+def test_a_sheet_without_a_header_keeps_every_row(tmp_path):
+    rows = [
+        ["praise", "the lid fits well"],
+        ["question", "where is my parcel"],
+        ["praise", "a fine sturdy box"],
+        ["question", "can I pay now"],
+    ]
+    assert read(workbook(tmp_path / "a.xlsx", rows)) == ([row[1] for row in rows], [row[0] for row in rows])
+
+
+def test_error_cells_are_neither_labels_nor_silent_texts(tmp_path):
+    with pytest.raises(hw.HaltwiseError, match=r"row 3.* error cells"):
+        read(workbook(tmp_path / "a.xlsx", [["text", "label"], ["a", "x"], ["b", "#N/A"]]))
+    with pytest.warns(HaltwiseWarning, match="error or blank cells .* row 2"):
+        read(workbook(tmp_path / "b.xlsx", [["text", "label"], ["#NAME?", "x"], ["b", "y"]]))
+
+
+@pytest.mark.parametrize(
+    ("column", "shown"),
+    [
+        (pyarrow.array([1, None], pyarrow.timestamp("ns")), "1970-01-01 00:00:00.000000001"),
+        (pyarrow.array([2**62, None], pyarrow.timestamp("us")), "out of range"),
+        (pyarrow.array([[1], None], pyarrow.list_(pyarrow.duration("ns"))), "1"),
+        (pyarrow.array([b"a\xff", None]).view(pyarrow.string()), "a\\xff"),
+        (pyarrow.array([b"a", None]), "a"),
+    ],
+)
+def test_an_unused_parquet_column_of_any_type(tmp_path, column, shown):
+    parquet.write_table(pyarrow.table({"text": ["a", "b"], "other": column, "label": [0, 1]}), tmp_path / "a.parquet")
+    samples = read_samples(tmp_path / "a.parquet", labels="required")
+    assert (samples.items, samples.labels, samples.columns["other"][1]) == (["a", "b"], ["0", "1"], None)
+    assert shown in str(samples.columns["other"][0])
 
 
 def test_a_datasets_folder_gives_each_split_with_its_class_names(tmp_path):
@@ -172,7 +226,7 @@ def test_past_the_limits_input_is_refused_in_little_memory(tmp_path):
 
 def test_a_data_frame_is_read_by_its_columns():
     frame = pyarrow.table({"id": [1, 2, 3], "text": TEXTS, "intent": LABELS})
-    assert read(frame) == read(frame, text="text", label="intent") == (TEXTS, LABELS)
+    assert read(frame) == read(frame, text="text", label="intent") == read(frame, text=2, label=3) == (TEXTS, LABELS)
     assert read((frame, [2, 0, 1])) == (TEXTS, [2, 0, 1])
     rows, labels = read(pyarrow.table({"height": [1.0, 2.0], "target": ["a", "b"], "weight": [3, 4]}))
     assert ([row.tolist() for row in rows], labels) == ([[1, 3], [2, 4]], ["a", "b"])
@@ -184,3 +238,8 @@ def test_a_split_beside_another_table_does_not_serve_in_another_role(tmp_path):
     (tmp_path / "reviews.csv").write_text(CSV)
     with pytest.raises(hw.HaltwiseError, match=r"a train split .* has test, reviews\.csv"):
         choose_split(tmp_path, "train")
+
+
+def test_a_rating_among_numbers_stays_a_feature():
+    frame = pyarrow.table({"height": [1.0, 2.0], "rating": [3.0, 4.5]})
+    assert [row.tolist() for row in read_samples(frame, labels="ignored").items] == [[1, 3], [2, 4.5]]

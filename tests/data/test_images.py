@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 from haltwise.data.sources import read_samples, stream_samples
-from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
 from haltwise.inference.images import open_image
 
 
@@ -86,3 +86,36 @@ def test_rows_of_pixels():
     assert np.array_equal(open_image(pixels[None, ..., 0], "L"), pixels[..., 0].numpy())
     with pytest.raises(HaltwiseError, match="uint8"):
         open_image(pixels.float(), "RGB")
+
+
+def named(samples):
+    return samples.kind, [path.name for path in samples.items], samples.labels
+
+
+def test_metadata_overrules_subfolders(tmp_path, save):
+    fill(tmp_path, "part_0/a.png", "part_1/b.png", "part_1/c.png")
+    table = save("file_name,text,label\npart_1/b.png,a red square,x\npart_0\\a.png,a red dot,y\n", "metadata.csv")
+    with pytest.warns(HaltwiseWarning, match="Leaving out 1 images"):
+        assert named(read_samples(tmp_path, labels="required")) == ("image", ["b.png", "a.png"], ["x", "y"])
+    assert read_samples(table, labels="required").items == ["a red square", "a red dot"]
+    assert read_samples(table, labels="required", text="file_name").kind == "image"
+    assert len(read_samples(tmp_path, labels="ignored")) == 3
+
+
+def test_another_table_overrules_subfolders_only_when_asked(tmp_path, save):
+    fill(tmp_path, "cat/a.png", "dog/b.png")
+    save("file,mood\na.png,x\nb.png,y\n", "notes.csv")
+    with pytest.warns(HaltwiseWarning, match=r"notes\.csv, pass --label"):
+        assert read_samples(tmp_path, labels="required").labels == ["cat", "dog"]
+    assert read_samples(tmp_path, labels="required", label="mood").labels == ["x", "y"]
+
+
+@pytest.mark.parametrize("header", ["image,breed\n", ""])
+def test_a_table_of_file_names_beside_images(tmp_path, save, header):
+    fill(tmp_path, "images/a.png", "images/b.png", "images/c.png")
+    table = save(header + "a.png,x\nb.png,y\nc.png,x\n")
+    for source in (table, tmp_path):
+        assert named(read_samples(source, labels="required")) == ("image", ["a.png", "b.png", "c.png"], ["x", "y", "x"])
+    (tmp_path / "images/b.png").unlink()
+    with pytest.raises(HaltwiseError, match=r"'b\.png' in line .* found 0"):
+        read_samples(table, labels="required")

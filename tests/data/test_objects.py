@@ -151,3 +151,29 @@ def test_records_name_their_labels_as_a_table_does():
     records = [{"text": "hello", "intent": "a"}, {"text": "bye", "intent": "b"}]
     assert read_samples(records, labels="optional").labels == ["a", "b"]
     assert read_samples((records, ["c", "d"]), labels="optional").labels == ["c", "d"]
+
+
+@pytest.mark.parametrize("labels", [Y / 2 - 1, (Y / 2 - 1).numpy()[:, None], [-1, -0.5, 0, -0.5, -1]])
+def test_labels_that_are_not_all_whole_are_floats(labels):
+    found = read_samples((X, labels), labels="required").labels
+    assert (found, set(map(type, found))) == ([-1, -0.5, 0, -0.5, -1], {float})
+
+
+def test_whole_labels_are_ints():
+    assert set(map(type, read_samples((X, Y.float()), labels="required").labels)) == {int}
+
+
+def test_records_with_a_score():
+    records = [{"id": 7, "a": "hello", "b": "hi", "score": 4.5}]
+    for options in ({"text": ["a", "b"]}, {"text": [2, 3], "label": 4}):
+        samples = read_samples(records, labels="required", **options)
+        assert (list(samples.items), samples.labels) == ([("hello", "hi")], [4.5])
+
+
+def test_hashes_are_those_that_saved_models_hold():
+    hashes = [read_samples(source, labels="ignored").hashes()[0].hex() for source in (["a"], [("a", "b")], X)]
+    assert hashes == [
+        "27c35e6e9373877f29e562464e46497e",
+        "7b5b022c85090ab06947d7ce89cfdc1b",
+        "90ca86910626ffae45d0b85a99c70b0d",
+    ]

@@ -1,5 +1,6 @@
-"""Reading a zip or tar archive as the folder that it holds."""
+"""Compressed files: a gzipped file is read as its content, and a zip or tar archive as the folder that it holds."""
 
+import gzip
 import lzma
 import shutil
 import tarfile
@@ -10,13 +11,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path, PurePath, PurePosixPath
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, cast
 
 from haltwise.inference.errors import HaltwiseError, first_line
 
 PACKED = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2")
 #: An archive may unpack to this many times its own size, or to `ALWAYS` bytes if that is more.
-MAX_RATIO, ALWAYS = 200, 2**30
+MAX_RATIO = 200
+ALWAYS = 2**30
 
 
 class Entry(NamedTuple):
@@ -25,6 +27,21 @@ class Entry(NamedTuple):
     name: PurePosixPath
     size: int
     open: Callable[[], IO[bytes] | None] | None
+
+
+def extension(path: Path) -> str:
+    """The lower-case extension under any `.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """The file's bytes, unpacked if they are gzipped."""
+    try:
+        with path.open("rb") as file:
+            yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
+    except (OSError, EOFError, zlib.error) as error:
+        raise HaltwiseError(f"Could not read {path} ({first_line(error)}). Check that it is whole.") from error
 
 
 def is_hidden(name: PurePath) -> bool:
@@ -54,10 +71,12 @@ def unpacked(path: Path) -> Path:
 @cache
 def _unpack(archive: Path, *identity: object) -> tempfile.TemporaryDirectory[str]:
     scratch = tempfile.TemporaryDirectory(prefix="haltwise-")
-    (root := Path(scratch.name, archive.name)).mkdir()
+    root = Path(scratch.name, archive.name)
+    root.mkdir()
     with entries(archive) as found:
         for entry in found:
-            target, content = root / entry.name, entry.open and entry.open()
+            target = root / entry.name
+            content = entry.open() if entry.open else None
             (target.parent if content else target).mkdir(parents=True, exist_ok=True)
             if content:
                 with content, target.open("wb") as file:
@@ -66,11 +85,13 @@ def _unpack(archive: Path, *identity: object) -> tempfile.TemporaryDirectory[str
 
 
 def _checked(found: Iterator[Entry], archive: Path) -> Iterator[Entry]:
-    limit, total = max(MAX_RATIO * archive.stat().st_size, ALWAYS), 0
+    limit = max(MAX_RATIO * archive.stat().st_size, ALWAYS)
+    total = 0
     for entry in found:
         if entry.name.is_absolute() or ".." in entry.name.parts or ":" in "".join(entry.name.parts[:1])[:2]:
             raise HaltwiseError(f"Expected names that stay inside {archive}, but it holds {entry.name}. Pack it again.")
-        if (total := total + entry.size) > limit:
+        total += entry.size
+        if total > limit:
             raise HaltwiseError(
                 f"Expected {archive} to unpack to at most {limit:,} bytes, but it holds more. If you trust it, unpack "
                 "it yourself."

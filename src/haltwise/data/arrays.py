@@ -1,4 +1,7 @@
-"""Array files: IDX (the format of MNIST), `.npy`, `.npz` and `.mat`. Nothing is ever unpickled."""
+"""Files of arrays: IDX (the format of MNIST), `.npy`, `.npz`, `.mat`, and the pickles in which CIFAR is published.
+
+Nothing that a pickle names is ever run.
+"""
 
 import codecs
 import io
@@ -13,7 +16,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from haltwise.data.opening import open_bytes
+from haltwise.data.archives import open_bytes
+from haltwise.data.images import visible
+from haltwise.data.samples import Data
 from haltwise.inference.errors import HaltwiseError, first_line, suggest
 
 Array = NDArray[Any]
@@ -39,12 +44,14 @@ def read_idx(path: str | Path) -> Array:
 
 
 def parse_idx(content: bytes, path: object) -> Array:
-    if not _starts_as_idx(head := content[:4]):
+    head = content[:4]
+    if not _starts_as_idx(head):
         raise HaltwiseError(f"Expected {path} to be an IDX file, but it starts with {head!r}. Check the path.")
     shape = [int.from_bytes(content[4 * axis : 4 * axis + 4]) for axis in range(1, head[3] + 1)]
     body = memoryview(content)[4 * head[3] + 4 :]
     dtype = np.dtype(IDX_TYPES[head[2]])
-    if len(body) != (size := math.prod(shape) * dtype.itemsize):
+    size = math.prod(shape) * dtype.itemsize
+    if len(body) != size:
         raise HaltwiseError(
             f"Expected {size} bytes in {path} for shape {tuple(shape)}, but found {len(body)}. Fetch the file again."
         )
@@ -53,7 +60,7 @@ def parse_idx(content: bytes, path: object) -> Array:
 
 def idx_images_in(folder: Path) -> Path | None:
     """The folder's one IDX images file, if it has any."""
-    files = [path for path in sorted(folder.iterdir(), reverse=True) if re.search(r"images[-._]idx", path.name)]
+    files = [path for path in reversed(visible(folder)) if re.search(r"images[-._]idx", path.name)]
     found = {path.name.removesuffix(".gz"): path for path in files if path.is_file()}
     if len(found) > 1:
         names = " or ".join(str(path) for path in found.values())
@@ -61,11 +68,14 @@ def idx_images_in(folder: Path) -> Path | None:
     return next(iter(found.values()), None)
 
 
-def idx_labels_beside(images: Path) -> Path | None:
-    """`train-labels-idx1-ubyte` for `train-images-idx3-ubyte`, whichever of them is gzipped."""
+def read_idx_pair(images: Path, *, labelled: bool) -> tuple[Array, Array | None]:
+    """With `train-images-idx3-ubyte` goes `train-labels-idx1-ubyte`, whichever of them is gzipped."""
+    inputs = read_idx(images)
+    if inputs.ndim < 2:
+        raise HaltwiseError(f"Expected IDX images, but {images} holds labels. Pass the images file beside it.")
     name = re.sub(r"idx\d", "idx1", images.name.removesuffix(".gz").replace("images", "labels"))
-    candidates = (images.with_name(name), images.with_name(f"{name}.gz"))
-    return next((path for path in candidates if "images" in images.name and path.is_file()), None)
+    beside = [path for path in (images.with_name(name), images.with_name(f"{name}.gz")) if path.is_file()]
+    return inputs, read_idx(beside[0]) if labelled and beside and "images" in images.name else None
 
 
 def load_arrays(path: Path) -> Array | dict[str, Array]:
@@ -103,7 +113,8 @@ def _load_matlab(path: Path) -> dict[str, Array]:
 
 def read_numpy(path: Path, label: str | None = None) -> tuple[Array | dict[str, Array], Array | None]:
     """The inputs and labels in a `.npy` or `.npz` file. Several input arrays are a model's keyword inputs."""
-    if isinstance(arrays := load_arrays(path), np.ndarray):
+    arrays = load_arrays(path)
+    if isinstance(arrays, np.ndarray):
         return arrays, None
     names = ", ".join(arrays) or "nothing"
     if any(re.search(r"(^|_)(train|val|test)(_|$)", key.lower()) for key in arrays) and len(arrays) > 2:
@@ -132,15 +143,16 @@ def _label_key(keys: list[str]) -> str | None:
 class _Record:
     """Stands in for a NumPy array or type: it only keeps the plain values that would have built one."""
 
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments, self.state = arguments, ()
+    def __init__(self, *arguments: Data) -> None:
+        self.arguments = arguments
+        self.state: Data = ()
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: Data) -> None:
         self.state = state
 
 
 class _Inert(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> Data:
         if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
             return _Record
         if (module, name) == ("_codecs", "encode"):  # How Python 3 writes bytes for Python 2.
@@ -148,7 +160,7 @@ class _Inert(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}, and code is never run")
 
 
-def read_plain_pickle(content: bytes, name: object) -> dict[str, Any]:
+def read_plain_pickle(content: bytes, name: object) -> dict[str, Data]:
     """A dictionary of numbers, texts, lists, dictionaries and 8-bit arrays."""
     try:
         return dict(_plain(_Inert(io.BytesIO(content), encoding="bytes").load()))
@@ -156,12 +168,13 @@ def read_plain_pickle(content: bytes, name: object) -> dict[str, Any]:
         raise HaltwiseError(f"Expected plain data in {name} ({first_line(error)}). Fetch it again.") from error
 
 
-def _plain(node: Any) -> Any:
+def _plain(node: Data) -> Data:
     if isinstance(node, _Record):
         if node.state:
             _, shape, kind, by_column, content = node.state
         else:
-            (content, kind, shape), by_column = node.arguments[:3], node.arguments[3] == "F"
+            content, kind, shape, order = node.arguments[:4]
+            by_column = order == "F"
         if _plain(kind.arguments[0]) != "u1":
             raise ValueError(f"an array is of type {_plain(kind.arguments[0])}, not of bytes")
         return np.frombuffer(content, np.uint8).reshape(shape, order="F" if by_column else "C")

@@ -1,20 +1,26 @@
-"""Which columns hold the text and the label: as the user names them, or guessed where that is clear."""
+"""Whether a table has a header, and which columns hold the text and the label: as named, or guessed if clear."""
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from haltwise.data.samples import Need
-from haltwise.inference.errors import HaltwiseError, suggest
+from haltwise.inference.errors import HaltwiseError, suggest, warn
 from haltwise.inference.progress import log
 
+#: Each column's first values, by its name. A field of a nested record is named `outer.inner`.
+Head = Mapping[str, Sequence[object]]
+
+LONGEST_TITLE = 10
 # In each list an earlier group of names wins outright; two names of one group are a tie, which the user settles.
 TEXT_NAMES = (
     {"text", "texts", "sentence"},
     {"utterance", "review", "comment", "message", "content", "body", "tweet", "query", "question", "input", "document"},
 )
 LABEL_NAMES = ({"label", "labels"}, {"category", "class", "target", "intent", "sentiment", "topic", "y"})
+SCORE_NAMES = {"score", "similarity", "similarityscore", "rating"}
+#: Where annotation tools keep their labels, as a list or a record.
+ANNOTATION_NAMES = {"accept", "annotation", "cats"}
 PAIRS = (
     ("sentence1", "sentence2"),
     ("sentencea", "sentenceb"),
@@ -25,42 +31,118 @@ PAIRS = (
     ("premise", "hypothesis"),
     ("question", "sentence"),
 )
+ALL_TEXT_NAMES = set[str]().union(*TEXT_NAMES, *PAIRS)
+ALL_LABEL_NAMES = set[str]().union(*LABEL_NAMES)
 
 
-def plain(name: str) -> str:
+def _plain(name: str) -> str:
     """A column's name without its case, spaces and separators."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def header_evidence(cells: Sequence[str], wanted: Sequence[str]) -> int:
+def is_standard_name(name: str) -> bool:
+    return _plain(name) in TEXT_NAMES[0] | LABEL_NAMES[0]
+
+
+def header_evidence(cells: Iterable[str], wanted: Sequence[str] = ()) -> int:
     """How strongly a row's cells look like column names: 2 for each wanted one, 1 each for a usual text and label."""
-    names = {plain(cell) for cell in cells}
-    usual = (set().union(*TEXT_NAMES, *PAIRS), set().union(*LABEL_NAMES))
-    return 2 * len(names & {plain(name) for name in wanted}) + sum(bool(names & group) for group in usual)
+    names = {_plain(cell) for cell in cells}
+    asked = names & {_plain(name) for name in wanted if not name.isdecimal()}
+    return 2 * len(asked) + bool(names & ALL_TEXT_NAMES) + bool(names & ALL_LABEL_NAMES)
+
+
+def has_header(rows: Sequence[Sequence[str]], wanted: Sequence[str], where: object) -> bool:
+    """Whether the first of `rows` names the columns. In doubt, columns given by number say that it does not."""
+    verdict = header_verdict(rows, wanted)
+    top = rows[0]
+    if verdict is not None:
+        return verdict
+    if any(name.isdecimal() for name in wanted):
+        return False
+    if any(" " in cell.strip() for cell in top):
+        raise HaltwiseError(
+            f"Expected a header or plain data in {where}, but its first row could be either: {_listed(top)}. If it is "
+            "a header, pass --text with a column's name. If it is data, pass --text with a column's number, from 1."
+        )
+    warn(f"Reading {_listed(top)} as the header of {where}. If it is data, pass --text 1.")
+    return True
+
+
+def header_verdict(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> bool | None:
+    """True if the first row is a header, False if it is data like the rows below it, and None if it could be either."""
+    top = [cell.strip() for cell in rows[0]]
+    if header_evidence(top, wanted) > 1 or any(map(is_standard_name, top)):
+        return True
+    filled = [cell for cell in top if cell]
+    if filled == [str(number) for number in range(len(filled))]:  # as pandas numbers columns
+        return True
+    below = [cells for cells in rows[1:] if cells != rows[0]]
+    prose = []
+    short = []
+    for at, cell in enumerate(top):
+        values = [cells[at].strip() for cells in below if cells[at].strip()]
+        if cell and _is_prose(values or [cell]):
+            prose.append(cell)
+        elif cell and values:
+            short.append((cell, values))
+    numeric = [cell for cell, values in short if all(re.search(r"\d", value) for value in values)]
+    if any(not re.search(r"\d", cell) for cell in numeric):
+        return True
+    if any(cell in values and not _is_number(cell) for cell, values in short):
+        return False
+    if any(_plain(cell) in ALL_LABEL_NAMES for cell in top) or any(map(_ends_in_text_name, prose)):
+        return True
+    if any(map(_is_number, numeric)):
+        return False
+    # A cell that is missing from a column of classes is that column's name, or else a rare class.
+    heads_classes = any(_repeats(values) and cell not in numeric for cell, values in short)
+    words = max(map(_count_words, prose or top))
+    if words >= 3:
+        return None if heads_classes else False
+    if heads_classes or any(map(_ends_in_text_name, top)):
+        return True
+    return None if words == 2 or len(top) == 1 else True
+
+
+def _ends_in_text_name(cell: str) -> bool:
+    words = re.split(r"[\s_]+", cell)
+    return _plain(cell) in ALL_TEXT_NAMES or (len(words) == 2 and _plain(words[1]) in ALL_TEXT_NAMES)
+
+
+def by_number(name: str, names: Sequence[str]) -> str:
+    """The column that `name` numbers from 1, unless it is a column's name or no such number."""
+    is_place = name not in names and name.isdecimal() and 1 <= int(name) <= len(names)
+    return names[int(name) - 1] if is_place else name
 
 
 def choose_columns(
-    head: Mapping[str, Sequence[Any]], where: str, need: Need, text: Sequence[str], label: str | None
+    head: Head, where: str, need: Need, text: Sequence[str], label: str | None
 ) -> tuple[list[str], str | None]:
-    """The one or two text columns and the label column, given each column's first values."""
+    """The one or two text columns and the label column."""
     if len(text) > 2:
         raise HaltwiseError(f"Expected one text column or a pair, but got {len(text)}. Pass --text at most twice.")
-    texts = [_named(name, list(head), where) for name in text]
+    names = list(head)
+    texts = [_named(name, names, where) for name in text]
     if need == "ignored":  # unused, so it need not exist; but it is never the text
-        target = next((name for name in head if plain(name) == plain(label or "label")), None)
+        unused = _plain(by_number(label or "label", names))
+        target = next((name for name in names if _plain(name) == unused), None)
     else:
-        target = None if label is None else _named(label, list(head), where)
+        target = None if label is None else _named(label, names, where)
     if target in texts and need != "ignored":
         raise HaltwiseError(f"Expected different columns for text and label, but both are {target!r}. Change one.")
-    texts = texts or _guess_text({name: head[name] for name in head if name != target})
+    texts = texts or guess_text({name: head[name] for name in names if name != target})
     if not texts:
-        raise _unclear("text", head, where, "Name it with --text (twice for pairs)")
+        raise _unclear("text", names, where, "Pass --text with its name or number (twice for pairs)")
+    others = {name: head[name] for name in names if name not in texts}
     if need == "ignored":
         target = None
     elif target is None:
-        target = guess_label({name: head[name] for name in head if name not in texts}, need, where)
+        target = _guess_label(others, where, any_name=need == "required" or all(map(_is_unnamed, names)))
     if target is None and need == "required":
-        raise _unclear("label", head, where, "Name it with --label, or pass --no-labels")
+        fix = "Pass --label with its name or number, or pass --no-labels"
+        if sum(set(map(str, values)) <= {"0", "1"} for name, values in others.items() if not _is_id(name)) > 1:
+            fix += ". A column of 0 and 1 for each class is multi-label data, which are not supported"
+        raise _unclear("label", names, where, fix)
     if not text or (target and not label):
         labels = f" and labels from {target!r}" if target else ""
         log.info("%s: reading text from %s%s.", where, " and ".join(map(repr, texts)), labels)
@@ -68,61 +150,101 @@ def choose_columns(
 
 
 def _named(name: str, names: list[str], where: str) -> str:
-    matches = [name] if name in names else [known for known in names if plain(known) == plain(name)]
+    name = by_number(name, names)
+    matches = [name] if name in names else [known for known in names if _plain(known) == _plain(name)]
     if len(matches) != 1:
-        raise HaltwiseError(
-            f"Expected a column {name!r} in {where}, but its columns are {_listed(names)}.{suggest(name, names)}"
-        )
+        fix = f" Numbers go from 1 to {len(names)}." if name.lstrip("-").isdecimal() else suggest(name, names)
+        raise HaltwiseError(f"Expected a column {name!r} in {where}, but its columns are {_listed(names)}.{fix}")
     return matches[0]
 
 
-def _usual(names: Sequence[str], groups: Sequence[set[str]]) -> list[str]:
-    return next(filter(None, ([name for name in names if plain(name) in group] for group in groups)), [])
+def _usual(names: Collection[str], groups: Sequence[set[str]]) -> list[str]:
+    """The names in the first group that has any, or else the nested fields whose own name is in the very first."""
+    for group in groups:
+        if found := [name for name in names if _plain(name) in group]:
+            return found
+    return [name for name in names if _plain(name.rpartition(".")[2]) in groups[0]]
 
 
-def _guess_text(head: Mapping[str, Sequence[Any]]) -> list[str]:
-    spelled = {plain(name): name for name in head}
+def guess_text(head: Head) -> list[str]:
+    """The text column or the pair, if that is clear."""
+    spelled = {_plain(name.rpartition(".")[2]): name for name in reversed(list(head))}
     for pair in PAIRS:
         if all(name in spelled for name in pair):
             return [spelled[name] for name in pair]
-    found = _usual(list(head), TEXT_NAMES)
-    if not found:
-        # A sentence or a number for a name is the first row of a file without a header.
-        named = [name for name in head if re.fullmatch(r"[^\W\d]\w*([ -]\w+)?", name)]
-        named = [name for name in named if not _usual([name], LABEL_NAMES) and not _is_id(name)]
-        if len(head) == 1:
-            found = [name for name in named if " " not in name or _is_prose(head[name])]
-        elif not any(name in map(str, values) for name, values in head.items()):
-            found = [name for name in head if _is_prose(head[name])]
-            found = found if set(found) <= set(named) else []
+    prose = [name for name in head if _is_prose(head[name]) and not _usual([name], LABEL_NAMES)]
+    if all(map(_is_unnamed, head)):
+        # Long names of classes are prose too, but few.
+        found = [name for name in prose if 10 * len(set(map(str, head[name]))) > len(head[name])]
+        return list(head) if len(head) == 1 else found if len(found) <= 2 else []
+    found = _usual(head, TEXT_NAMES)
+    if not found and len(head) == 1:
+        found = [name for name in head if not _usual([name], LABEL_NAMES) and not _is_id(name)]
+    prose = [name for name in prose if not _is_id(name)]
+    found = found or [name for name in prose if "." not in name and not _is_unnamed(name)] or prose
     return found if len(found) == 1 else []
 
 
-def guess_label(head: Mapping[str, Sequence[Any]], need: Need, where: str) -> str | None:
-    found = _usual(list(head), LABEL_NAMES)
+def usual_label(names: Collection[str], where: str, *, scores: bool) -> str | None:
+    """The one of `names` that labels usually have. A score's name counts, if `scores`, only failing any other."""
+    found = _usual(names, LABEL_NAMES)
+    if not found and scores:
+        found = [name for name in names if _plain(name) in SCORE_NAMES]
     if len(found) > 1:
         raise _unclear("label", found, where, "Name it with --label")
-    if not found and need == "required":
-        others = [name for name in head if not _is_id(name)]
-        if len(others) == 1 and len(set(values := list(map(str, head[others[0]])))) < len(values):
-            found = others
     return found[0] if found else None
 
 
+def _guess_label(head: Head, where: str, *, any_name: bool) -> str | None:
+    found = [name for name in head if name in ANNOTATION_NAMES and isinstance(head[name][0], list | dict)]
+    if usual := usual_label(head, where, scores=not found):
+        return usual
+    if not found and any_name:
+        others = [name for name in head if not _is_id(name)]
+        if all(map(_is_unnamed, head)):
+            found = [name for name in others if _could_label(head[name])]
+        else:
+            others = [
+                name for name in others if not _is_unnamed(name) and name.partition(".")[0] not in head.keys() - {name}
+            ]
+            found = others if len(others) == 1 and _could_label(head[others[0]]) else []
+    return found[0] if len(found) == 1 else None
+
+
+def _could_label(values: Sequence[object]) -> bool:
+    """Classes repeat, and scores have decimals, while ids do neither."""
+    cells = [str(value) for value in values if value not in ("", None)]
+    return _repeats(cells) or (all(map(_is_number, cells)) and any("." in cell for cell in cells))
+
+
+def _repeats(values: Sequence[str]) -> bool:
+    return len(set(values)) < len(values)
+
+
+def _is_number(cell: str) -> bool:
+    return re.fullmatch(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?", cell.strip()) is not None
+
+
+def _is_unnamed(name: str) -> bool:
+    return re.fullmatch(r"(column )?\d+", name) is not None
+
+
 def _is_id(name: str) -> bool:
-    return re.fullmatch(r"(.*[ _-])?(id|idx|index)|column \d+|unnamed.*", name.lower()) is not None
+    return re.fullmatch(r"(.*[ _-])?(id|idx|index)|unnamed.*", name.lower()) is not None
 
 
-def _is_prose(values: Sequence[Any]) -> bool:
-    return sum(len(value.split()) for value in values if isinstance(value, str)) >= 3 * max(len(values), 1)
+def _count_words(text: str) -> int:
+    """Thai, Chinese and Japanese put no spaces between words."""
+    return len(text.split()) + len(re.findall("[\u0e00-\u0e7f\u3040-\u9fff]", text)) // 3
+
+
+def _is_prose(values: Sequence[object]) -> bool:
+    return sum(_count_words(value) for value in values if isinstance(value, str)) >= 3 * max(len(values), 1)
 
 
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:20]) + (", ..." if len(names) > 20 else "")
 
 
-def _unclear(role: str, names: Mapping[str, Any] | Sequence[str], where: str, fix: str) -> HaltwiseError:
-    return HaltwiseError(
-        f"Expected one clear {role} column in {where}, but found {_listed(list(names))}. {fix}. "
-        "If that is a row of data, add a header above it."
-    )
+def _unclear(role: str, names: Sequence[str], where: str, fix: str) -> HaltwiseError:
+    return HaltwiseError(f"Expected one clear {role} column in {where}, but found {_listed(names)}. {fix}.")

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from haltwise.data.archives import is_hidden
-from haltwise.data.samples import ROLES
+from haltwise.data.samples import ROLES, Data
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.images import open_image, opened
 from haltwise.inference.progress import track
@@ -15,7 +14,7 @@ EXTENSIONS = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff",
 EXTENSIONS |= {".heic", ".heif", ".jp2", ".pbm"}
 
 
-def is_grey(items: Iterable[Any]) -> bool:
+def is_grey(items: Iterable[Data]) -> bool:
     channels = (open_image(item, "RGB").split() for item in items)
     return all(red.tobytes() == green.tobytes() == blue.tobytes() for red, green, blue in channels)
 
@@ -34,11 +33,14 @@ def list_images(folder: Path, *, by_class: bool) -> tuple[list[Path], list[str] 
         tables = [path.name for path in visible(folder) if path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".npz")]
         fix = f"Pass one of its files: {', '.join(tables[:5])}." if tables else "Pass a folder of images, or a file."
         raise HaltwiseError(f"Expected images in {folder}, but found none. {fix}")
-    if not by_class:
-        return paths, None
+    return paths, classes_of(folder, paths) if by_class else None
+
+
+def classes_of(folder: Path, paths: list[Path]) -> list[str] | None:
+    """The subfolder of `folder` that holds each file, if there are subfolders."""
     classes = [path.relative_to(folder).parts[0] for path in paths if path.parent != folder]
     if not classes:
-        return paths, None
+        return None
     _refuse_splits(folder, sorted(set(classes)), paths)
     if loose := [path for path in paths if path.parent == folder]:
         raise HaltwiseError(
@@ -46,13 +48,15 @@ def list_images(folder: Path, *, by_class: bool) -> tuple[list[Path], list[str] 
             f"such as {loose[0].name}. Move or remove them."
         )
     if empty := sorted({path.name for path in visible(folder) if path.is_dir()} - set(classes)):
-        warn(f"These subfolders of {folder} hold no images and are not classes: {', '.join(empty)}.")
-    return paths, classes
+        warn(f"These subfolders of {folder} hold no samples and are not classes: {', '.join(empty)}.")
+    return classes
 
 
 def _refuse_splits(folder: Path, names: list[str], paths: list[Path]) -> None:
     splits = [name for name in names if name.lower() in ROLES]
-    nested = {parts[0] for path in paths if len(parts := path.relative_to(folder).parts) > 2}
+    nested = {
+        path.relative_to(folder).parts[0] for path in paths if path.parent.parent != folder and path.parent != folder
+    }
     # A lone "train" among "bus" and "car" is a vehicle.
     if len(splits) > 1 or nested.intersection(splits) or (len(names) == 1 and nested):
         choices = " or ".join(str(folder / name) for name in splits or names)
@@ -63,12 +67,16 @@ def _refuse_splits(folder: Path, names: list[str], paths: list[Path]) -> None:
 
 
 def visible(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not is_hidden(Path(path.name)))
+    try:
+        return sorted(path for path in folder.iterdir() if not is_hidden(Path(path.name)))
+    except OSError as error:
+        raise HaltwiseError(f"Could not list {folder}: {error.strerror}. Check its permissions.") from error
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Unlike `rglob` this follows links, of which data sets are often made, but never in a circle."""
-    if (real := folder.resolve()) in above:
+    real = folder.resolve()
+    if real in above:
         return
     for path in visible(folder):
         if path.is_dir():

@@ -32,10 +32,12 @@ class ImageSet(Dataset[Any]):
     @classmethod
     def spooled(cls, images: Iterable[tuple[ImageArray, int]], source: object) -> "ImageSet":
         """Decoded once into a temporary file, which goes when the set does."""
-        labels, shape = list[int](), None
+        labels = []
+        shape = None
         with tempfile.TemporaryFile() as file:
             for pixels, label in images:
-                if (shape := shape or np.atleast_3d(pixels).shape) != np.atleast_3d(pixels).shape:
+                shape = shape or np.atleast_3d(pixels).shape
+                if shape != np.atleast_3d(pixels).shape:
                     raise HaltwiseError(f"Expected images of {shape} in {source}, but one is {pixels.shape}.")
                 file.write(pixels.tobytes())
                 labels.append(label)
@@ -94,8 +96,8 @@ def local_contrast(images: Tensor) -> Tensor:
     """Each channel less its 7 x 7 Gaussian blur, over its local size or else the mean size, as for maxout on SVHN."""
     bell = (-torch.arange(-3, 4).square() / 8).exp().to(images)
     kernel = (bell[:, None] * bell / bell.sum() ** 2).expand(images.shape[1], 1, 7, 7)
-    blurred, squares = (F.conv2d(each, kernel, padding=3, groups=len(kernel)) for each in (images, images.square()))
-    size = squares.sqrt()
+    blurred = F.conv2d(images, kernel, padding=3, groups=len(kernel))
+    size = F.conv2d(images.square(), kernel, padding=3, groups=len(kernel)).sqrt()
     return (images - blurred) / size.maximum(size.mean((2, 3), keepdim=True)).clamp(min=1e-4)
 
 
@@ -103,9 +105,13 @@ class Zca:
     """Whitening by (covariance + `bias` I)^(-1/2), fitted on `batches`, which are read once."""
 
     def __init__(self, batches: Iterable[Tensor], bias: float = 0.1) -> None:
-        count, total, products = 0, torch.zeros(()), torch.zeros(())
+        count = 0
+        total = torch.zeros(())
+        products = torch.zeros(())
         for rows in (batch.flatten(1) for batch in batches):
-            count, total, products = count + len(rows), total + rows.sum(0), products + rows.T @ rows
+            count += len(rows)
+            total = total + rows.sum(0)
+            products = products + rows.T @ rows
         self.mean = total / count
         values, vectors = torch.linalg.eigh(products / count - self.mean.outer(self.mean))
         self.matrix: Tensor = vectors * (values.clamp(min=0) + bias).rsqrt() @ vectors.T
@@ -116,11 +122,10 @@ class Zca:
 
 def pad_crop_flip(images: Tensor, pad: int = 4, flip: bool = True, side: int | None = None) -> Tensor:
     """A random crop of each image, padded with zeros: of `side`, or else of the old size. Half are mirrored."""
-    padded, (height, width) = F.pad(images, (pad,) * 4), (side, side) if side else images.shape[2:]
-    tops, lefts = (
-        torch.randint(size - kept + 1, (len(images),))
-        for size, kept in zip(padded.shape[2:], (height, width), strict=True)
-    )
+    padded = F.pad(images, (pad,) * 4)
+    height, width = (side, side) if side else images.shape[2:]
+    tops = torch.randint(padded.shape[2] - height + 1, (len(images),))
+    lefts = torch.randint(padded.shape[3] - width + 1, (len(images),))
     places = zip(padded, tops.tolist(), lefts.tolist(), strict=True)
     crops = torch.stack([image[:, top : top + height, left : left + width] for image, top, left in places])
     return torch.where(torch.rand(len(crops), 1, 1, 1) < 0.5, crops.flip(3), crops) if flip else crops

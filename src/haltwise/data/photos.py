@@ -5,9 +5,9 @@ libvips does this, since Pillow reads 16-bit colour as 8-bit.
 
 import io
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyvips
@@ -20,9 +20,10 @@ from haltwise.inference.errors import HaltwiseError, first_line
 from haltwise.inference.files import replacing
 from haltwise.inference.images import opened
 
-_JPEG, _TIFF = {"Q": 95, "subsample_mode": "off"}, {"compression": "deflate"}
+_JPEG = {"Q": 95, "subsample_mode": "off"}
+_TIFF = {"compression": "deflate"}
 #: The settings with which each format is written.
-WRITERS: dict[str, dict[str, Any]] = {
+WRITERS: dict[str, Mapping[str, object]] = {
     ".png": {"compression": 3},
     ".tif": _TIFF,
     ".tiff": _TIFF,
@@ -41,7 +42,7 @@ class Photo:
     """`pixels` (channels, height, width) as stored, not turned upright, and without alpha."""
 
     pixels: Tensor
-    source: Any
+    source: pyvips.Image
 
     @classmethod
     def read(cls, path: Path) -> "Photo":
@@ -56,7 +57,8 @@ class Photo:
     def write(self, path: Path, pixels: Tensor) -> None:
         """Write this photo with other `pixels`, of the same type and shape."""
         self.check_fits(path)
-        source, image = self.source, pyvips.Image.new_from_array(pixels.permute(1, 2, 0).contiguous().numpy())
+        source = self.source
+        image = pyvips.Image.new_from_array(pixels.permute(1, 2, 0).contiguous().numpy())
         if source.hasalpha():
             image = image.bandjoin(source[source.bands - 1])
         image = image.copy(interpretation=source.interpretation, xres=source.xres, yres=source.yres)
@@ -66,7 +68,8 @@ class Photo:
 
     def check_fits(self, path: Path) -> None:
         """Refuse a format that would lose part of this photo."""
-        suffix, source = check_format(path), self.source
+        suffix = check_format(path)
+        source = self.source
         holders = {
             "floating-point values": (source.format == "float", (".tif", ".tiff")),
             "CMYK colours": (source.interpretation == "cmyk", (".tif", ".tiff", ".jpg", ".jpeg")),
@@ -86,12 +89,13 @@ class Photo:
 
 
 def check_format(path: Path) -> str:
-    if (suffix := path.suffix.lower()) not in WRITERS:
+    suffix = path.suffix.lower()
+    if suffix not in WRITERS:
         raise HaltwiseError(f"Expected an image's name to end in one of {list(WRITERS)}, but got {path}. Rename it.")
     return suffix
 
 
-def write_image(path: Path, image: Any) -> None:
+def write_image(path: Path, image: pyvips.Image) -> None:
     suffix = check_format(path)
     try:
         packed = image.write_to_buffer(suffix, **WRITERS[suffix])
@@ -110,16 +114,18 @@ def from_unit(values: Tensor, dtype: torch.dtype) -> Tensor:
     return values.mul(WHITE[dtype]).round_().clamp_(0, WHITE[dtype]).to(dtype) if dtype in WHITE else values.to(dtype)
 
 
-def _decoded(path: Path) -> Any:
+def _decoded(path: Path) -> pyvips.Image:
     """Loaders are named, since libvips would also render drawings and documents that merely have an image's name."""
     packed = path.read_bytes()
     kind = next((kind for start, kind in LOADERS.items() if packed.startswith(start)), None)
     if kind is None:
-        kind, packed = "png", _as_png(path)
+        kind = "png"
+        packed = _as_png(path)
     load = getattr(pyvips.Image, f"{kind}load_buffer")
     # libjpeg only warns when a part of the picture is missing.
     image = load(packed, fail_on="warning" if kind == "jpeg" else "error")
-    if image.width * image.height > (limit := 2 * (Image.MAX_IMAGE_PIXELS or 2**62)):
+    limit = 2 * (Image.MAX_IMAGE_PIXELS or 2**62)
+    if image.width * image.height > limit:
         raise HaltwiseError(
             f"Expected at most {limit:,} pixels, but {path} has {image.width} x {image.height}. Cut it into parts."
         )

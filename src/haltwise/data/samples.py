@@ -1,7 +1,8 @@
 """What every reader returns: inputs of one kind, with their labels and the columns to write back."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, SupportsIndex
@@ -10,8 +11,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.images import Packed
 
+#: One input, or a collection of inputs, in any of the forms in which a user's code may give it.
+Data = Any
 Kind = Literal["text", "image", "tensor"]
 Labels = Sequence[str] | Sequence[int] | Sequence[float]
 Need = Literal["required", "optional", "ignored"]
@@ -25,21 +29,22 @@ ROLES: dict[str, Role] = {
 }
 
 
-class Lazy(Sequence[Any]):
+class Lazy(Sequence[Data]):
     """`fetch(i)` for each of `indices`, worked out when asked for and never kept."""
 
-    def __init__(self, fetch: Callable[[int], Any], indices: Sequence[int]) -> None:
-        self.fetch, self.indices = fetch, indices
+    def __init__(self, fetch: Callable[[int], Data], indices: Sequence[int]) -> None:
+        self.fetch = fetch
+        self.indices = indices
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, index: int | slice) -> Any:
+    def __getitem__(self, index: int | slice) -> Data:
         if isinstance(index, slice):
             return Lazy(self.fetch, self.indices[index])
         return self.fetch(self.indices[index])
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Data]:
         # The inherited loop would take an IndexError inside `fetch` for the end of the data.
         return map(self.fetch, self.indices)
 
@@ -53,9 +58,9 @@ class Samples:
     """
 
     kind: Kind
-    items: Sequence[Any]
+    items: Sequence[Data]
     labels: Labels | None = None
-    columns: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    columns: Mapping[str, Sequence[Data]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -64,7 +69,7 @@ class Samples:
         """The samples at `indices`, in that order. No input is loaded or copied."""
         chosen = [int(index) for index in indices]
 
-        def pick(values: Sequence[Any]) -> list[Any]:
+        def pick(values: Sequence[Data]) -> list[Data]:
             return [values[index] for index in chosen]
 
         labels = None if self.labels is None else pick(self.labels)
@@ -72,11 +77,11 @@ class Samples:
         return Samples(self.kind, Lazy(self.items.__getitem__, chosen), labels, columns)
 
     def hashes(self) -> list[bytes]:
-        """A digest of each item's content, equal for duplicates."""
-        return [_digest(item) for item in self.items]
+        """A hash of each item's content, equal for duplicates."""
+        return [_hash(item) for item in self.items]
 
 
-def _digest(item: Any) -> bytes:
+def _hash(item: Data) -> bytes:
     if isinstance(item, str):
         content = item.encode(errors="surrogatepass")
     elif isinstance(item, Path | Packed):
@@ -90,5 +95,46 @@ def _digest(item: Any) -> bytes:
         raw = torch.empty(item.numel(), dtype=item.dtype).copy_(item.detach().flatten()).view(torch.uint8)
         content = f"{item.dtype}{item.shape}".encode() + raw.numpy().tobytes()
     else:
-        content = b"".join(map(_digest, sorted(item.items()) if isinstance(item, Mapping) else item))
+        content = b"".join(map(_hash, sorted(item.items()) if isinstance(item, Mapping) else item))
     return hashlib.blake2b(content, digest_size=16).digest()
+
+
+def as_labels(values: object, count: int) -> Labels:
+    """One label per sample: all names, all ints if every number is whole, or else all floats."""
+    listed = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(listed, str | Mapping) or not isinstance(listed, Collection):
+        raise HaltwiseError(f"Expected a label for each sample, but got {values!r:.60}. Pass (inputs, labels).")
+    if len(listed) != count:
+        raise HaltwiseError(f"Expected {count} labels, one for each input, but got {len(listed)}. Check the pairing.")
+    labels = [_label(value, row) for row, value in enumerate(listed)]
+    names = [label for label in labels if isinstance(label, str)]
+    numbers = [label for label in labels if not isinstance(label, str)]
+    if names and numbers:
+        raise HaltwiseError("Expected labels that are all names or all numbers, but got both. Use one kind.")
+    if names:
+        return names
+    if any(number % 1 for number in numbers):
+        return [float(number) for number in numbers]
+    if numbers and min(numbers) < 0:
+        raise HaltwiseError(
+            f"Expected classes numbered from 0, but row {numbers.index(min(numbers))} (counting from 0) has the "
+            f"negative label {min(numbers)}. Renumber the classes, and remove unlabelled rows."
+        )
+    return [int(number) for number in numbers]
+
+
+def _label(value: object, row: int) -> str | float:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple) and len(value) == 1:
+        return _label(value[0], row)
+    if isinstance(value, str) and value.strip():
+        return value.strip()
+    if isinstance(value, int | float) and math.isfinite(value):
+        return value
+    if isinstance(value, list | tuple):
+        fix = "For one-hot labels pass labels.argmax(-1); multi-label data are not supported."
+    elif value is None or isinstance(value, str) or value != value:
+        fix = "Fill in the missing label or remove the row."
+    else:
+        fix = "Pass class names or finite numbers."
+    raise HaltwiseError(f"Expected one label for row {row} (counting from 0), but got {value!r:.60}. {fix}")

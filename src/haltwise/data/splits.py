@@ -5,12 +5,10 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from haltwise.data import arrow, images, tables
-from haltwise.data.archives import is_hidden, unpacked
-from haltwise.data.opening import extension
-from haltwise.data.samples import ROLES, Role
+from haltwise.data import images, tables
+from haltwise.data.archives import extension, is_hidden, unpacked
+from haltwise.data.samples import ROLES, Data, Role
 from haltwise.inference.errors import HaltwiseError, first_line, require, suggest
 from haltwise.inference.progress import log
 
@@ -46,33 +44,27 @@ def locate(source: str | os.PathLike[str]) -> Path:
     raise HaltwiseError(f"Expected a file or folder, but {os.fspath(source)!r:.300} does not exist.{fix}")
 
 
-def choose_split(source: Any, *roles: Role) -> Any:
+def choose_split(source: Data, *roles: Role) -> Data:
     """The split of `source` for the first of `roles` that it has. Data without splits come back as they are."""
-    if isinstance(source, dict) and source and all(name in ROLES for name in source):  # Such as a DatasetDict.
-        found: dict[Role, list[Any]] = {ROLES[name]: [part] for name, part in source.items()}
-    elif isinstance(source, str | os.PathLike) and (source := locate(source)).is_dir():
-        found = _splits(Path(source))
-    else:
+    if isinstance(source, str | os.PathLike):
+        source = locate(source)
+    found = _splits(source)
+    if not found:
         return source
     # A split serves in any role if it is all there is.
     unnamed = {*tables_in(source)}.difference(*found.values()) if isinstance(source, Path) else set()
     lone = next(iter(found)) if len(found) == 1 and not unnamed else None
     role = next((role for role in roles if role in found), lone)
-    if role is None and found:
+    if role is None:
         has = ", ".join([*found, *sorted(path.name for path in unnamed)[:5]])
         raise HaltwiseError(f"Expected a {roles[0]} split in {source}, but it has {has}. Pass one of them.")
-    if role is None:
-        return source
     log.info("Reading the %s split.", role)
     return found[role][0] if len(found[role]) == 1 else joined(found[role])
 
 
-def validation_split(source: Any) -> Any:
+def validation_split(source: Data) -> Data:
     """The validation split of data that have one beside their training split, or else None."""
-    if isinstance(source, str | os.PathLike) and (folder := locate(source)).is_dir():
-        roles = set(_splits(folder))
-    else:
-        roles = {ROLES.get(name) for name in source} if isinstance(source, dict) else set()  # type: ignore[misc]
+    roles = set(_splits(locate(source) if isinstance(source, str | os.PathLike) else source))
     return choose_split(source, "validation") if roles >= {"train", "validation"} else None
 
 
@@ -93,9 +85,8 @@ def joined(paths: list[Path]) -> Path | Shards:
     """One table, from files whose names differ only by their numbers."""
     if len(paths) == 1:
         return paths[0]
-    if len({(path.parent, re.sub(r"\d+(-of-\d+.*)?", "", path.name)) for path in paths}) > 1 or (
-        paths[0].suffix not in arrow.EXTENSIONS
-    ):
+    stems = {(path.parent, re.sub(r"\d+(-of-\d+.*)?", "", path.name)) for path in paths}
+    if len(stems) > 1 or paths[0].suffix not in tables.ARROW:
         found = ", ".join(f"{path.parent.name}/{path.name}" for path in paths[:6])
         raise HaltwiseError(
             f"Expected one table, but found {found}. Pass one of them, unpacked if it is in an archive."
@@ -103,16 +94,33 @@ def joined(paths: list[Path]) -> Path | Shards:
     return Shards(tuple(paths))
 
 
-def _splits(folder: Path) -> dict[Role, list[Path]]:
+def documents_in(folder: Path, files: list[Path]) -> list[Path]:
+    """The folder's `files` that are one text each, as they are when subfolders for two classes or more hold them."""
+    nested = [path for path in files if path.parent != folder]
+    classes = {path.parent.name for path in nested if path.parent.name.lower() not in ROLES}
+    are_texts = all(extension(path) == ".txt" for path in files)
+    are_splits = all(path.stem.lower() in ROLES for path in nested)
+    return nested if are_texts and len(classes) > 1 and not are_splits else []
+
+
+def _splits(source: Data) -> dict[Role, list[Data]]:
+    if isinstance(source, dict) and all(name in ROLES for name in source):  # Such as a DatasetDict.
+        return {ROLES[name]: [part] for name, part in source.items()}
+    return _folder_splits(source) if isinstance(source, Path) and source.is_dir() else {}
+
+
+def _folder_splits(folder: Path) -> dict[Role, list[Path]]:
+    files = tables_in(folder)
+    if not files or documents_in(folder, files):
+        inner = [path for path in images.visible(folder) if path.is_dir()]
+        # A lone "train" among "bus" and "car" is a vehicle.
+        are_splits = all(path.name.lower() in ROLES for path in inner)
+        return {ROLES[path.name.lower()]: [path] for path in inner} if are_splits else {}
     found = defaultdict[Role, list[Path]](list)
-    for path in (files := tables_in(folder)):
+    for path in files:
         words = re.findall("[a-z]+", path.relative_to(folder).as_posix().lower())
-        if role := next((ROLES[word] for word in reversed(words) if word in ROLES), None):
-            found[role].append(path)
-    inner = [path for path in images.visible(folder) if path.is_dir()]
-    # A lone "train" among "bus" and "car" is a vehicle.
-    if not files and all(path.name.lower() in ROLES for path in inner):
-        return {ROLES[path.name.lower()]: [path] for path in inner}
+        if roles := [ROLES[word] for word in words if word in ROLES]:
+            found[roles[-1]].append(path)
     return dict(found)
 
 

@@ -1,4 +1,4 @@
-"""Tables on disk: any usual kind in; CSV, TSV and JSON Lines out."""
+"""Tables on disk: any usual format in; CSV, TSV and JSON Lines out."""
 
 import csv
 import json
@@ -6,24 +6,32 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
-from haltwise.data import arrow, spreadsheets
-from haltwise.data.columns import header_evidence
-from haltwise.data.delimited import Record, sniff
-from haltwise.data.opening import extension, find_encoding, read_lines
-from haltwise.inference.errors import HaltwiseError
+from haltwise.data.archives import extension
+from haltwise.data.columns import LONGEST_TITLE, has_header, header_evidence, header_verdict
+from haltwise.data.samples import Data
+from haltwise.data.textfiles import Record, TextFile, sniff, trimmed
+from haltwise.inference.errors import HaltwiseError, first_line, require, warn
 from haltwise.inference.files import replacing
+from haltwise.inference.progress import log
 
-Row = tuple[int, Mapping[str, Any]]
-Write = Callable[[Mapping[str, Sequence[Any]]], None]
+Row = tuple[int, Mapping[str, Data]]  # its place in the file, and its cells
+Columns = Mapping[str, Sequence[object]]
+Write = Callable[[Columns], None]
 
 JSON_LINES = (".jsonl", ".ndjson")
-EXTENSIONS = (".csv", ".tsv", ".tab", ".txt", ".json", *JSON_LINES, *arrow.EXTENSIONS, *spreadsheets.EXTENSIONS)
+ARROW = (".parquet", ".pq", ".arrow", ".feather")
+SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+EXTENSIONS = (".csv", ".tsv", ".tab", ".txt", ".json", *JSON_LINES, *ARROW, *SPREADSHEETS)
+ROWS_TO_GUESS_FROM = 500
+FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
+TRAILING_LABEL = re.compile(r"(?P<text>.*\S)\s*(;|(?<=[.!?])@|(?<!\|)\|+)\s*(?P<label>[\w-]+)\s*")
 
 
 @dataclass(frozen=True)
@@ -32,82 +40,232 @@ class Table:
 
     path: Path
     names: Sequence[str]
-    rows: Callable[[], Iterator[Row]]  # reads the file afresh; each row comes with its place
+    rows: Callable[[], Iterator[Row]]  # reads the file afresh
     unit: str = "line"
 
+    @cached_property
+    def subfolders(self) -> list[Path]:
+        return [path for path in self.path.parent.iterdir() if path.is_dir()]
 
-def open_table(path: Path, wanted: Sequence[str] = ()) -> Table:
-    """`wanted` are column names that the user gave, which help to find the header."""
-    if extension(path) in (".json", *JSON_LINES):
-        return _json_table(path)
-    if extension(path) in arrow.EXTENSIONS:
+
+def open_table(path: Path, wanted: Sequence[str], encoding: str | None) -> Table:
+    """`wanted` are the columns that the user named or numbered, which help to find the header."""
+    if extension(path) in ARROW:
         return arrow_table([path])
-    if extension(path) in spreadsheets.EXTENSIONS:
-        (_, header), *rows = spreadsheets.read_sheet(path, wanted)
-        return _with_header(path, header, lambda: iter(rows), "row")
-    if extension(path) == ".txt":
-        encoding = find_encoding(path)
-        # Spreadsheets save their tables as .txt too.
-        top = (re.split("[\t,;]", line.replace('"', "")) for _, line in islice(_filled(path, encoding), 3))
-        if not any(len(cells) > 1 and header_evidence(cells, wanted) > 1 for cells in top):
-            return Table(path, ["text"], lambda: ((at, {"text": line}) for at, line in _filled(path, encoding)))
-    way = sniff(path, wanted)
-    return _with_header(path, way.header, way.rows, "line")
+    if extension(path) in SPREADSHEETS:
+        return _from_records(path, _read_sheet(path, wanted).__iter__, wanted, "row")
+    file = TextFile.open(path, encoding)
+    if extension(path) in (".json", *JSON_LINES):
+        return _json_table(file)
+    if extension(path) == ".txt" and (table := _line_table(file, wanted)):
+        return table
+    way = sniff(file, wanted)
+    if next(way.records())[0] < way.top_line:
+        log.info("%s: the table starts on line %d; skipping what is above it.", path.name, way.top_line)
+    return _from_records(path, way.rows, wanted, "line")
 
 
-def arrow_table(paths: Sequence[Path]) -> Table:
-    return Table(paths[0], arrow.read_columns(paths[0]), lambda: enumerate(arrow.read_rows(paths), 1), "row")
-
-
-def _with_header(path: Path, header: Sequence[str], rows: Callable[[], Iterator[Record]], unit: str) -> Table:
-    names = [name.strip() or f"column {at}" for at, name in enumerate(header, 1)]
+def _from_records(path: Path, records: Callable[[], Iterator[Record]], wanted: Sequence[str], unit: str) -> Table:
+    """A table of `records`, which are of one width. The first may be a header."""
+    start, top = next(records())
+    width = len(trimmed(top))
+    if width < len(top):
+        width = max(len(trimmed(cells)) for _, cells in records())
+    head = [cells[:width] for _, cells in islice(records(), ROWS_TO_GUESS_FROM)]
+    headed = has_header(head, wanted, path)
+    if not headed:
+        log.info("%s has no header: %s %d is its first sample.", path.name, unit, start)
+    elif width > len(trimmed(top)):
+        at = next(at for at, cells in records() if len(trimmed(cells)) > len(trimmed(top)))
+        warn(f"Unnamed columns of {path} hold text, first at {unit} {at}. It may have spilled from the column before.")
+    names = [(name.strip() if headed else "") or f"column {at}" for at, name in enumerate(head[0], 1)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise HaltwiseError(f"Expected distinct column names in {path}, but {repeated[0]!r} repeats. Rename one.")
-    return Table(path, names, lambda: ((at, dict(zip(names, cells, strict=True))) for at, cells in rows()), unit)
-
-
-def _filled(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
-    return ((at, line.removesuffix("\n")) for at, line in enumerate(read_lines(path, encoding), 1) if line.strip())
-
-
-def _json_table(path: Path) -> Table:
-    encoding = find_encoding(path)
-    document = _json_document(path, encoding)
-    unit = "line" if document is None else "item"
 
     def rows() -> Iterator[Row]:
-        lines = ((at, _parse(line, path, at)) for at, line in _filled(path, encoding))
-        for at, value in lines if document is None else enumerate(document, 1):
+        for at, cells in records():
+            # Files joined end to end repeat their header.
+            if not (headed and cells == top and (at == start or width > 1)):
+                yield at, dict(zip(names, cells, strict=False))
+
+    return Table(path, names, rows, unit)
+
+
+def _line_table(file: TextFile, wanted: Sequence[str]) -> Table | None:
+    """A text a line, perhaps with its label. None if the lines are delimited, as spreadsheets save .txt files."""
+    top = [line for _, line in islice(file.filled_lines(), ROWS_TO_GUESS_FROM)]
+    headers = (re.split("[\t,;]", line.replace('"', "")) for line in top[:3])
+    if any(len(cells) > 1 and header_evidence(cells, wanted) > 1 for cells in headers):
+        return None
+    tabs = {line.strip().count("\t") for line in top}
+    is_fasttext = any(map(FASTTEXT_LABEL.search, top[:1]))
+    if len(tabs) == 1 and tabs != {0} and not is_fasttext:
+        return None
+    endings = [match["label"] for match in map(TRAILING_LABEL.fullmatch, top) if match]
+    ends_in_label = len(endings) == len(top) and len(set(endings)) < len(endings)
+
+    def cells(line: str) -> Mapping[str, object]:
+        if is_fasttext:
+            return {"text": FASTTEXT_LABEL.sub("", line).strip(), "label": FASTTEXT_LABEL.findall(line)}
+        match = TRAILING_LABEL.fullmatch(line) if ends_in_label else None
+        return match.groupdict() if match else {"text": line}
+
+    names = ["text", "label"] if is_fasttext or ends_in_label else ["text"]
+    return Table(file.path, names, lambda: ((at, cells(line)) for at, line in file.filled_lines()))
+
+
+def _json_table(file: TextFile) -> Table:
+    items = _json_items(file)
+    unit = "line" if items is None else "item"
+
+    def rows() -> Iterator[Row]:
+        lines = ((at, _parse(line, file.path, at)) for at, line in file.filled_lines())
+        for at, value in lines if items is None else enumerate(items, 1):
             if not isinstance(value, dict | str):
                 raise HaltwiseError(
-                    f'Expected an object such as {{"text": "..."}} at {unit} {at} of {path}, '
+                    f'Expected an object such as {{"text": "..."}} at {unit} {at} of {file.path}, '
                     f"but found {json.dumps(value)[:60]}. Write one object for each sample."
                 )
-            yield at, {"text": value} if isinstance(value, str) else value
+            yield at, {"text": value} if isinstance(value, str) else _from_label_studio(value)
 
-    return Table(path, list({name: None for _, row in rows() for name in row}) or ["text"], rows, unit)
+    return Table(file.path, list({name: None for _, row in rows() for name in row}) or ["text"], rows, unit)
 
 
-def _json_document(path: Path, encoding: str) -> list[Any] | None:
-    """The items of a file that is one JSON value, or None for JSON Lines. The extension is often wrong."""
-    top = [line.strip() for _, line in islice(_filled(path, encoding), 2)]
+def _json_items(file: TextFile) -> list[object] | None:
+    """The samples of a file that is one JSON value, or None for JSON Lines. The extension is often wrong."""
+    top = [line.strip() for _, line in islice(file.filled_lines(), 2)]
     if not top or (len(top) == 2 and top[0][0] + top[0][-1] in ("{}", '""', "[]")):
         return None
-    document = _parse("".join(read_lines(path, encoding)), path, 1)
-    if isinstance(document, dict):  # such as {"data": [...]}
-        lists = [value for value in document.values() if value and isinstance(value, list)]
-        if len(lists) == 1 and isinstance(lists[0][0], dict) and not header_evidence(list(document), ()):
-            return lists[0]
-    return document if isinstance(document, list) else [document]
+    document = _parse("".join(file.lines()), file.path, 1)
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    values = list(document.values())
+    match document:
+        case {"columns": [*names], "data": [[*_], *_] as rows}:  # pandas' orient="split"
+            return [dict(zip(map(str, names), row, strict=False)) for row in rows]
+        case {"data": {}, "annotations": [*_]}:  # one task of Label Studio
+            return [document]
+    lists = [value for value in values if value and isinstance(value, list)]
+    if len(lists) == 1 and isinstance(lists[0][0], dict) and not header_evidence(document):  # such as {"data": [...]}
+        return lists[0]
+    if values and all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
+        if all(map(str.isdecimal, document)) and not all(map(str.isdecimal, values[0])):
+            return values  # pandas' orient="index"
+        return [{name: column[key] for name, column in document.items()} for key in values[0]]  # pandas' default
+    if lists and lists == values and len(set(map(len, lists))) == 1:
+        return [dict(zip(document, row, strict=True)) for row in zip(*lists, strict=True)]
+    return [document]
 
 
-def _parse(source: str, path: Path, first_line: int) -> Any:
+def _from_label_studio(record: Mapping[str, Data]) -> Mapping[str, Data]:
+    """A task of Label Studio as a flat record, marked as Prodigy marks its own. Any other record stays as it is."""
+    if not (isinstance(record.get("data"), dict) and isinstance(record.get("annotations"), list)):
+        return record
+    annotations = [each for each in record["annotations"] if isinstance(each, dict) and not each.get("was_cancelled")]
+    choices = set[str]()
+    for result in chain.from_iterable(each.get("result") or () for each in annotations):
+        match result:
+            case {"value": {"choices": [*chosen]}}:
+                choices.update(map(as_text, chosen))
+    answer = "accept" if annotations else "ignore"
+    return {"id": record.get("id"), **record["data"], "label": sorted(choices), "answer": answer}
+
+
+def _parse(source: str, path: Path, start: int) -> Data:
     try:
         return json.loads(source, strict=False)
     except (ValueError, RecursionError) as error:
-        line = first_line + getattr(error, "lineno", 1) - 1
+        line = start + getattr(error, "lineno", 1) - 1
         cause = getattr(error, "msg", error)
         raise HaltwiseError(f"Expected JSON on line {line} of {path} ({cause}). Mend or remove the line.") from error
+
+
+def _read_sheet(path: Path, wanted: Sequence[str]) -> list[Record]:
+    """The filled rows below any title, from the first visible sheet whose header names a text or a label best."""
+    calamine = require("python_calamine", "Reading Excel files", "tables")
+    try:
+        with calamine.load_workbook(path) as book:
+            shown = [sheet.name for sheet in book.sheets_metadata if sheet.visible == calamine.SheetVisibleEnum.Visible]
+            sheets = {name: list(_filled_rows(book.get_sheet_by_name(name).to_python(False))) for name in shown}
+    except (OSError, calamine.CalamineError) as error:
+        raise HaltwiseError(f"Could not read the Excel file {path} ({first_line(error)}). Save it again.") from error
+    tops = [(name, at) for name, rows in sheets.items() for at in range(min(len(rows), LONGEST_TITLE + 1))]
+    if not tops:
+        raise HaltwiseError(f"Expected a table in {path}, but its visible sheets are empty. Unhide the one to read.")
+
+    def likeness(place: tuple[str, int]) -> tuple[bool, int]:
+        """A title fills fewer cells than the rows below it."""
+        rows = [cells for _, cells in sheets[place[0]][:ROWS_TO_GUESS_FROM]]
+        top = rows[place[1]]
+        filled = [sum(map(bool, cells)) for cells in rows[place[1] : place[1] + 4]]
+        is_title = filled[0] < max(filled) - 1 or filled[0] == 1 < max(filled)
+        is_data = header_verdict([top, *rows], wanted) is False
+        return not is_title, 0 if is_data else header_evidence(top, wanted)
+
+    name, start = max(tops, key=likeness)
+    if sum(map(bool, sheets.values())) > 1:
+        log.info("%s: reading the sheet %r alone.", path.name, name)
+    rows = sheets[name][start:]
+    used = [column for column in range(len(rows[0][1])) if any(cells[column] for _, cells in rows)]
+    return [(number, [cells[column] for column in used]) for number, cells in rows]
+
+
+def _filled_rows(grid: list[list[object]]) -> Iterator[Record]:
+    for number, values in enumerate(grid, 1):
+        # A spreadsheet keeps 7 as 7.0.
+        cells = [str(int(value) if isinstance(value, float) and value.is_integer() else value) for value in values]
+        if any(map(str.strip, cells)):
+            yield number, cells
+
+
+def arrow_table(paths: Sequence[Path]) -> Table:
+    """Parquet or Arrow files, in constant memory. Where `datasets` stored a class as its number, it gets its name."""
+
+    def rows() -> Iterator[Mapping[str, object]]:
+        for path in paths:
+            with _open_arrow(path) as (schema, batches):
+                stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+                features = stored.get("info", {}).get("features", {})
+                classes = {name: dict(enumerate(kind["names"])) for name, kind in features.items() if "names" in kind}
+                for batch in batches:
+                    for cells in zip(*map(_arrow_values, batch.columns), strict=True):
+                        row = dict(zip(schema.names, cells, strict=True))
+                        yield row | {name: names.get(row[name]) for name, names in classes.items() if name in row}
+
+    with _open_arrow(paths[0]) as (schema, _):
+        names = [name for name in schema.names if not name.startswith("__index_level_")]
+    return Table(paths[0], names, lambda: enumerate(rows(), 1), "row")
+
+
+def _arrow_values(column: Data) -> list[object]:
+    """What Python's types cannot hold, such as nanoseconds or the year 10000, comes as Arrow prints it."""
+    with suppress(ValueError, OverflowError, KeyError):
+        return list(column.to_pylist())
+    if column.type in ("string", "large_string"):
+        return [value and value.decode(errors="backslashreplace") for value in column.cast("large_binary").to_pylist()]
+    printed = (column.slice(at, 1).to_string(skip_new_lines=True) for at in range(len(column)))
+    return [None if value == "[null]" else value[1:-1] for value in printed]
+
+
+@contextmanager
+def _open_arrow(path: Path) -> Iterator[tuple[Data, Iterator[Data]]]:
+    pyarrow = require("pyarrow", "Reading Parquet and Arrow files", "tables")
+    try:
+        with path.open("rb") as file:
+            start = file.peek(6)
+            if start.startswith(b"PAR1") or path.suffix.lower() in (".parquet", ".pq"):
+                table = require("pyarrow.parquet", "Reading Parquet", "tables").ParquetFile(file)
+                yield table.schema_arrow, table.iter_batches(1024)
+            elif start.startswith(b"ARROW1"):
+                reader = pyarrow.ipc.open_file(file)
+                yield reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                reader = pyarrow.ipc.open_stream(file)
+                yield reader.schema, iter(reader)
+    except (OSError, pyarrow.ArrowException) as error:
+        raise HaltwiseError(
+            f"Could not read {path} as Parquet or Arrow ({first_line(error)}). Check that it is whole."
+        ) from error
 
 
 @contextmanager
@@ -126,13 +284,13 @@ def write_table(path: Path | None) -> Iterator[Write]:
         yield _json_writer(file) if suffix in JSON_LINES else _delimited_writer(file, "," if suffix == ".csv" else "\t")
 
 
-def _values(columns: Mapping[str, Sequence[Any]]) -> Iterator[tuple[Any, ...]]:
+def _values(columns: Columns) -> Iterator[tuple[object, ...]]:
     lists = (values.tolist() if hasattr(values, "tolist") else values for values in columns.values())
     return zip(*lists, strict=True)
 
 
 def _json_writer(file: TextIO) -> Write:
-    def write(columns: Mapping[str, Sequence[Any]]) -> None:
+    def write(columns: Columns) -> None:
         for row in _values(columns):
             record = dict(zip(columns, row, strict=True))
             file.write(json.dumps(record, ensure_ascii=False, default=lambda scalar: scalar.item()) + "\n")
@@ -144,7 +302,7 @@ def _delimited_writer(file: TextIO, separator: str) -> Write:
     writer = csv.writer(file, delimiter=separator, lineterminator="\n")
     names: list[str] = []
 
-    def write(columns: Mapping[str, Sequence[Any]]) -> None:
+    def write(columns: Columns) -> None:
         if not names:
             names.extend(columns)
             writer.writerow(map(_cell, names))
@@ -153,11 +311,11 @@ def _delimited_writer(file: TextIO, separator: str) -> Write:
     return write
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     """A spreadsheet would run text that starts like a formula; a leading apostrophe keeps it text."""
     if not isinstance(value, str):
         return as_text(value) if isinstance(value, list | dict | bool) else value

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -21,7 +21,7 @@ class Packed:
     content: bytes = field(repr=False)
 
 
-def open_image(item: Any, mode: Literal["RGB", "L"]) -> Image.Image:
+def open_image(item: object, mode: Literal["RGB", "L"]) -> Image.Image:
     """A file, a PIL image or a uint8 row (HW, HWC or CHW) as a person sees it: upright, and on white if transparent."""
     if isinstance(item, str | Path | Packed):
         with opened(item) as image:
@@ -57,7 +57,7 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray((pixels * (255 / white)).round().clip(0, 255).astype(np.uint8))
 
 
-def _from_pixels(row: Any) -> Image.Image:
+def _from_pixels(row: object) -> Image.Image:
     pixels = row.numpy(force=True) if hasattr(row, "numpy") else np.asarray(row)
     shape = pixels.shape
     if pixels.ndim == 3 and shape[0] in (1, 3, 4) and shape[2] not in (1, 3, 4):
