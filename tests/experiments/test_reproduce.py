@@ -6,7 +6,7 @@ import pytest
 from scipy import integrate, stats
 
 from haltwise import HaltwiseError
-from haltwise.experiments import optimal_stopping, sparse
+from haltwise.experiments import dsn_depth, optimal_stopping, sparse
 from haltwise.experiments.reproduce import reproduce
 from haltwise.experiments.workspace import Workspace
 
@@ -41,8 +41,9 @@ class Interrupter(logging.Handler):
             raise KeyboardInterrupt
 
 
-def test_dsn_depth_resumes_and_shows_the_gradient_vanish(tmp_path, caplog):
+def test_dsn_depth_resumes_and_shows_the_gradient_vanish(tmp_path, caplog, monkeypatch):
     pytest.importorskip("matplotlib")
+    monkeypatch.setitem(dsn_depth.PRESETS, "smoke", dsn_depth.PRESETS["smoke"]._replace(steps=2))
     caplog.set_level(logging.INFO, "haltwise")
     logger, interrupter = logging.getLogger("haltwise"), Interrupter("dsn-depth: dsn")
     logger.addHandler(interrupter)

@@ -1,5 +1,6 @@
-"""Training runs for tests that need processes of their own: python -m training.job CASE FOLDER."""
+"""Training runs for the tests that need processes of their own: accelerate launch -m training.job FOLDER."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -23,8 +24,10 @@ def uneven(data, seed=0, local=False):
     model = Chain(seed=seed)
 
     def loss(batch, progress):
-        (x, y), outputs = batch, model(batch[0])
-        value, rare = hw.losses.cross_entropy(outputs[2], y), x[:, 0] > 1
+        x, y = batch
+        outputs = model(x)
+        value = hw.losses.cross_entropy(outputs[2], y)
+        rare = x[:, 0] > 1
         return (value + rare * hw.losses.cross_entropy(outputs[1], y) if rare.any() else value).mean()
 
     hw.train(model, loss, data, replace(RECIPE, local=local), validate=partial(loss, points(seed=5), 0))
@@ -55,9 +58,22 @@ def interrupt():
     raise InterruptedError
 
 
-def together(folder):
+def killed(folder):
+    os.environ["WORLD_SIZE"] = "1"
+    noisy(folder, lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def main(folder):
     rank = int(os.environ["RANK"])
-    results = {"local": uneven(points(40), local=True)} if rank == 1 else {}
+    results = {}
+    if rank == 0:
+        RECIPE.optimizer(Chain().parameters())  # The first optimiser imports much, which the child then shares.
+        child = multiprocessing.get_context("fork").Process(target=killed, args=[folder / "killed"])
+        child.start()
+        child.join()
+        results["exit code"] = torch.tensor(child.exitcode)
+    else:
+        results["local"] = uneven(points(40), local=True)
     results |= shared_runs(seed=rank)
     own = folder / f"machine-{rank}"  # As on machines that share no disk.
     try:
@@ -69,8 +85,4 @@ def together(folder):
 
 
 if __name__ == "__main__":
-    case, folder = sys.argv[1], Path(sys.argv[2])
-    if case == "together":
-        together(folder)
-    else:
-        noisy(folder, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    main(Path(sys.argv[1]))

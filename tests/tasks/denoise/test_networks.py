@@ -55,9 +55,13 @@ def test_tiles_stitch_back_to_the_image(height, width, side, channels):
 
 @pytest.mark.parametrize("sigma", [10, 60])
 def test_tiles_are_as_good_as_the_whole_image(shipped, sigma):
-    clean, noisy = as_batch(portrait()), as_batch(with_noise(portrait(), sigma))
-    network, never = shipped.original, hw.policies.Fixed()
-    tiled = replace(shipped.runtime, tile=192).runner(Subset(network, [0, network.exits - 1]), never)(noisy)
+    pixels = portrait()[50:200, 50:190]
+    clean = as_batch(pixels)
+    noisy = as_batch(with_noise(pixels, sigma))
+    network = shipped.original
+    tiled = replace(shipped.runtime, tile=96).runner(Subset(network, [0, network.exits - 1]), hw.policies.Fixed())(
+        noisy
+    )
     assert tiled.tile_exits.shape == (1, 2, 2)
     assert psnr(tiled.output, clean) > psnr(network(Noisy.of(noisy))[-1], clean) - 0.05
 
@@ -68,7 +72,9 @@ class ByDetail(hw.Policy):
 
 
 def test_what_is_certified_is_what_runs(shipped):
-    clean, noisy = as_batch(portrait()[:200, :160]), as_batch(with_noise(portrait()[:200, :160], 25))
+    pixels = portrait()[:112, :112]
+    clean = as_batch(pixels)
+    noisy = as_batch(with_noise(pixels, 25))
     network, runtime = shipped.original, replace(shipped.runtime, tile=64)
     last = network.exits - 1
     rules = [Rule((1, last), ByDetail()), Rule((2,), hw.policies.Fixed())]

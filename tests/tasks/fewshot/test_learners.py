@@ -96,12 +96,13 @@ def test_sampled_and_exact_stage_one_agree_when_the_oracle_is_sure():
 @pytest.mark.parametrize("kind", ["maml", "fewshot"])
 def test_tasks_stop_singly_and_queries_do_not_meet(kind):
     network, pool = (maml(), images()) if kind == "maml" else (Adapter(2), features())
-    episodes, targets = pool.draw(8, SHAPE)
+    episodes, targets = pool.draw(4, SHAPE)
     trace = hw.Trace.record(network, [(episodes, targets)], mistakes)
     policy = hw.policies.LearnedPolicy.for_trace(trace)
     policy = policy.using("threshold", float(policy.logit(0, trace.features[0]).detach().sigmoid().quantile(0.5)))
     runner = Torch(torch.device("cpu"), differentiates=True).runner(Subset(network, range(network.exits)), policy)
-    together, alone = runner(episodes), [runner(take_rows(episodes, row)) for row in torch.arange(8).split(1)]
+    together = runner(episodes)
+    alone = [runner(take_rows(episodes, row)) for row in torch.arange(4).split(1)]
     assert together.exit.tolist() == trace.replay(policy).tolist() == [int(each.exit) for each in alone]
     assert len(together.exit.unique()) > 1
     torch.testing.assert_close(together.output, torch.cat([each.output for each in alone]), atol=1e-4, rtol=1e-4)

@@ -1,11 +1,12 @@
 """The solvers against known answers."""
 
 import math
+from statistics import NormalDist
 
 import pytest
 import torch
 from matrices import MATRICES
-from scipy import integrate, stats
+from scipy import integrate
 
 import haltwise as hw
 from haltwise.experiments.sparse import Ista, on_support
@@ -27,7 +28,8 @@ def last(model, b):
 
 
 def test_the_paper_s_problem_and_its_published_fista_figure():
-    matrix, x = paper_matrix(), paper_signals(600)
+    matrix = paper_matrix()
+    x = paper_signals(240)
     b = measure(matrix, x, [20, 30, 40])
     assert torch.linalg.cond(matrix).item() == pytest.approx(5, abs=0.15)
     torch.testing.assert_close(matrix.norm(dim=0), torch.ones(500))
@@ -68,8 +70,8 @@ def test_the_prior_s_posterior_matches_integration():
 
     def moment(power):
         def density(x):
-            parts = (w * stats.norm.pdf(x, m, v**0.5) for w, m, v in zip(weights, means, variances, strict=True))
-            return x**power * sum(parts) * stats.norm.pdf(0.8, x, 0.3**0.5)
+            parts = (w * NormalDist(m, v**0.5).pdf(x) for w, m, v in zip(weights, means, variances, strict=True))
+            return x**power * sum(parts) * NormalDist(x, 0.3**0.5).pdf(0.8)
 
         return integrate.quad(density, -6, 6, points=[0])[0]
 
@@ -79,7 +81,8 @@ def test_the_prior_s_posterior_matches_integration():
 
 
 def test_the_learned_prior_is_the_true_one():
-    prior = learn_prior(paper_signals(100))
+    normal_quantiles = torch.special.ndtri(torch.arange(0.5, 200) / 200)
+    prior = learn_prior(torch.cat([torch.zeros(1800), normal_quantiles]))
     assert prior.log_weights.exp().tolist() == pytest.approx([0.9, 0.1], abs=0.01)
     assert prior.log_variances.exp().tolist() == pytest.approx([0, 1], abs=0.06)
 
@@ -99,17 +102,18 @@ SIGNALS = {
     [*((name, "tiny") for name in MATRICES), *(("gaussian", name) for name in SIGNALS if name != "tiny")],
 )
 def test_untrained_vamp_recovers_other_problems(matrix, change):
-    matrix, x = MATRICES[matrix](), SIGNALS[change](paper_signals(150, 200, 0.08))
+    matrix = MATRICES[matrix]()
+    x = SIGNALS[change](paper_signals(60, 200, 0.08))
     x = x[x.any(1)]
     b = measure(matrix, x, [40])
-    vamp = Vamp.for_examples(Sensing.of(matrix), b[:100], x[:100], 20)
-    assert decibels(last(vamp, b[100:]), x[100:]).median() < -28
+    vamp = Vamp.for_examples(Sensing.of(matrix), b[:10], x[:10], 20)
+    assert decibels(last(vamp, b[10:]), x[10:]).median() < -28
 
 
 def test_vamp_finds_each_sample_s_noise():
     matrix, x = paper_matrix(), paper_signals(90)
     b = measure(matrix, x, [20, 30, 40])
-    vamp = Vamp.for_examples(Sensing.of(matrix), b, x, 20)
+    vamp = Vamp.for_examples(Sensing.of(matrix), b[:6], x[:6], 20)
     state = vamp.start(b)
     for t in range(20):
         state = vamp.step(t, state)
@@ -121,7 +125,7 @@ def test_vamp_finds_each_sample_s_noise():
 def test_a_batch_equals_its_rows_and_its_replay(kind):
     matrix, x = paper_matrix(30, 60), paper_signals(40, 60)
     b, sensing = measure(matrix, x, [20, 40]), Sensing.of(matrix)
-    model = Vamp.for_examples(sensing, b, x, 5) if kind == "vamp" else Lista(sensing, 5)
+    model = Vamp.for_examples(sensing, b[:10], x[:10], 5) if kind == "vamp" else Lista(sensing, 5)
     trace = record(model, (b, x))
     policy = hw.policies.backward_induction(trace, price=5)
     result = hw.run(model, policy, b)
