@@ -1,13 +1,14 @@
-"""Readers for the small-image benchmarks, in their published layouts. Each gives the training and the test set."""
+"""Readers for the public image data sets, packed or unpacked, in their published layouts."""
 
 import gzip
 import io
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,14 +16,17 @@ from PIL import Image, ImageOps
 from scipy.io import loadmat
 
 from haltwise.data.archives import PACKED, entries, is_hidden
-from haltwise.data.arrays import load_arrays, parse_idx, read_plain_pickle
+from haltwise.data.arrays import Array, load_arrays, parse_idx, read_plain_pickle
 from haltwise.data.imagesets import ImageArray, ImageSet
 from haltwise.inference.errors import HaltwiseError, first_line, warn
 from haltwise.inference.images import Packed, open_image
 
+T = TypeVar("T")
+#: The training and the test set.
+Sets = tuple[ImageSet, ImageSet]
 
-@dataclass(frozen=True)
-class Published:
+
+class PublicDataset(NamedTuple):
     """A data set that is a folder or an archive under one of `names`, and can be had from `home`."""
 
     title: str
@@ -30,9 +34,9 @@ class Published:
     home: str
 
     def find(self, folder: Path | None) -> Path:
-        for path in (folder / f"{name}{end}" for name in self.names for end in ("", *PACKED)) if folder else ():
-            if path.exists():
-                return path
+        for name, suffix in product(self.names, ("", *PACKED)):
+            if folder and (folder / f"{name}{suffix}").exists():
+                return folder / f"{name}{suffix}"
         where = f"in {folder}, but it is not there" if folder else "in the folder that --data names, but got none"
         raise HaltwiseError(
             f"Expected {self.title} {where}. Get it from {self.home}, and put it into the --data folder as "
@@ -48,42 +52,46 @@ def members(source: Path, wanted: Callable[[PurePosixPath], bool]) -> Iterator[t
         return
     with entries(source) as found:
         for name, _, opener in found:
-            if opener and wanted(name) and (file := opener()):
+            file = opener() if opener and wanted(name) else None
+            if file:
                 yield name, file.read()
 
 
-Sets = tuple[ImageSet, ImageSet]
-
-MNIST = Published("MNIST's four IDX files", ("mnist", "MNIST"), "yann.lecun.com/exdb/mnist")
-FASHION = Published("Fashion-MNIST's four IDX files", ("fashion-mnist",), "github.com/zalandoresearch/fashion-mnist")
+MNIST = PublicDataset("MNIST's four IDX files", ("mnist", "MNIST"), "yann.lecun.com/exdb/mnist")
+FASHION = PublicDataset(
+    "Fashion-MNIST's four IDX files", ("fashion-mnist",), "github.com/zalandoresearch/fashion-mnist"
+)
 CIFAR_HOME = "cs.toronto.edu/~kriz/cifar.html"
-CIFAR10 = Published(
+CIFAR10 = PublicDataset(
     "CIFAR-10", ("cifar-10-python", "cifar-10-batches-py", "cifar10-jpeg", "cifar10-jpeg-full"), CIFAR_HOME
 )
-CIFAR100 = Published("CIFAR-100", ("cifar-100-python",), CIFAR_HOME)
-SVHN = Published("SVHN's three _32x32.mat files", ("svhn", "SVHN"), "ufldl.stanford.edu/housenumbers")
-TINY = Published("Tiny ImageNet", ("tiny-imagenet-200",), "cs231n.stanford.edu/tiny-imagenet-200.zip")
+CIFAR100 = PublicDataset("CIFAR-100", ("cifar-100-python",), CIFAR_HOME)
+SVHN = PublicDataset("SVHN's three _32x32.mat files", ("svhn", "SVHN"), "ufldl.stanford.edu/housenumbers")
+TINY = PublicDataset("Tiny ImageNet", ("tiny-imagenet-200",), "cs231n.stanford.edu/tiny-imagenet-200.zip")
+IMAGENET_TRAIN = PublicDataset("ImageNet's ILSVRC2012_img_train", ("ILSVRC2012_img_train", "train"), "image-net.org")
+IMAGENET_VALIDATION = PublicDataset("ImageNet's ILSVRC2012_img_val", ("ILSVRC2012_img_val", "val"), "image-net.org")
+IMAGENET_DEVKIT = PublicDataset("ImageNet's ILSVRC2012_devkit_t12", ("ILSVRC2012_devkit_t12",), "image-net.org")
 DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
-def read_mnist(folder: Path | None, published: Published = MNIST) -> Sets:
+def read_mnist(folder: Path | None, published: PublicDataset = MNIST) -> Sets:
     """The four files may also lie in `folder` itself."""
     source = folder if folder and any(folder.glob("train-images*idx3*")) else published.find(folder)
     found = members(source, lambda name: "-ubyte" in name.name and not (source == folder and name.parent.name))
     files = {name.name.removesuffix(".gz").replace(".", "-"): (source / name, content) for name, content in found}
 
-    def array(name: str) -> Any:
+    def array(name: str) -> Array:
         path, content = _required(files, name, source)
         try:
             return parse_idx(gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content, path)
         except (OSError, EOFError, zlib.error) as error:
             raise HaltwiseError(f"Could not read {path} ({first_line(error)}). Fetch it again.") from error
 
-    train, test = (
-        _from_arrays(array(f"{part}-images-idx3-ubyte"), array(f"{part}-labels-idx1-ubyte"), (28, 28), source)
-        for part in ("train", "t10k")
-    )
-    return train, test
+    def image_set(part: str) -> ImageSet:
+        images = _labelled(array(f"{part}-images-idx3-ubyte"), array(f"{part}-labels-idx1-ubyte"), (28, 28), source)
+        return ImageSet.spooled(images, source)
+
+    return image_set("train"), image_set("t10k")
 
 
 def read_fashion_mnist(folder: Path | None) -> Sets:
@@ -95,29 +103,29 @@ def read_cifar(source: Path, classes: int) -> Sets:
     """The Python version or, for CIFAR-10, a copy with a folder for each class under train/ and test/."""
     if "jpeg" in source.name:
         return _from_folders(source)
-    parts = ([f"data_batch_{k}" for k in range(1, 6)], ["test_batch"]) if classes == 10 else (["train"], ["test"])
-    found = members(source, lambda name: name.name in parts[0] + parts[1])
+    train = [f"data_batch_{k}" for k in range(1, 6)] if classes == 10 else ["train"]
+    test = ["test_batch"] if classes == 10 else ["test"]
+    label_key = "labels" if classes == 10 else "fine_labels"
+    found = members(source, lambda name: name.name in train + test)
     files = {name.name: read_plain_pickle(content, source / name) for name, content in found}
 
     def joined(names: list[str]) -> ImageSet:
         batches = [_required(files, name, source) for name in names]
         rows = np.concatenate([_required(batch, "data", source) for batch in batches])
-        labels = np.concatenate(
-            [_required(batch, "labels" if classes == 10 else "fine_labels", source) for batch in batches]
-        )
+        labels = np.concatenate([_required(batch, label_key, source) for batch in batches])
         images = rows.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1) if rows.shape[1:] == (3072,) else rows
-        return _from_arrays(images, labels, (32, 32, 3), source)
+        return ImageSet.spooled(_labelled(images, labels, (32, 32, 3), source), source)
 
-    return joined(parts[0]), joined(parts[1])
+    return joined(train), joined(test)
 
 
-def read_cifar10(folder: Path | None) -> tuple[Sets, bool]:
+def read_cifar10(folder: Path | None) -> tuple[ImageSet, ImageSet, bool]:
     """The sets, and whether they are a lossy copy."""
     source = CIFAR10.find(folder)
     is_jpeg = "jpeg" in source.name
     if is_jpeg:
         warn(f"{source.name} is a JPEG copy of CIFAR-10, so errors on it cannot be compared with published ones.")
-    return read_cifar(source, 10), is_jpeg
+    return *read_cifar(source, 10), is_jpeg
 
 
 def read_svhn(folder: Path | None) -> tuple[ImageSet, ImageSet, ImageSet]:
@@ -128,11 +136,11 @@ def read_svhn(folder: Path | None) -> tuple[ImageSet, ImageSet, ImageSet]:
     def images(*parts: str) -> Iterator[tuple[ImageArray, int]]:
         for path in (source / f"{part}_32x32.mat" for part in parts):
             arrays = load_arrays(path)
-            pixels, labels = (_required(arrays, name, path) for name in "Xy")
-            _check(np.moveaxis(pixels, -1, 0), labels.ravel(), (32, 32, 3), path)
+            assert isinstance(arrays, dict)  # A MATLAB file names its arrays.
+            pixels = np.moveaxis(_required(arrays, "X", path), -1, 0)
+            labels = _required(arrays, "y", path).ravel() % 10  # The digit 0 has the label 10.
             sizes.append(labels.size)
-            # The digit 0 has the label 10.
-            yield from zip(np.moveaxis(pixels, -1, 0), (labels.ravel() % 10).tolist(), strict=True)
+            yield from _labelled(pixels, labels, (32, 32, 3), path)
 
     both = ImageSet.spooled(images("train", "extra"), source)
     rest, easy = both.hold_out(200, among=both.places >= sizes[0])
@@ -142,14 +150,11 @@ def read_svhn(folder: Path | None) -> tuple[ImageSet, ImageSet, ImageSet]:
 
 def read_tiny_imagenet(source: Path) -> Sets:
     """Its test images have no labels, so the second set is the published validation set."""
-    notes = {
-        name.name: text.decode().split("\n")
-        for name, text in members(source, lambda name: name.stem in ("wnids", "val_annotations"))
-    }
-    classes = {
-        name: k for k, name in enumerate(sorted(filter(None, map(str.strip, _required(notes, "wnids.txt", source)))))
-    }
-    named = dict(line.split("\t")[:2] for line in _required(notes, "val_annotations.txt", source) if "\t" in line)
+    found = members(source, lambda name: name.stem in ("wnids", "val_annotations"))
+    notes = {name.name: content.decode() for name, content in found}
+    classes = _numbered(_required(notes, "wnids.txt", source).split())
+    annotations = _required(notes, "val_annotations.txt", source).splitlines()
+    named = dict(line.split("\t")[:2] for line in annotations if "\t" in line)
 
     def images(part: str) -> Iterator[tuple[ImageArray, int]]:
         for name, content in members(source, lambda name: name.suffix == ".JPEG" and part in name.parts):
@@ -168,7 +173,7 @@ def _from_folders(source: Path) -> Sets:
             yield _decoded(source / name, content), 0
 
     every = ImageSet.spooled(images(), source)
-    classes = {name: k for k, name in enumerate(sorted({name.parent.name for name in names}))}
+    classes = _numbered([name.parent.name for name in names])
     every = replace(every, labels=torch.tensor([classes[name.parent.name] for name in names]))
     is_test = torch.tensor([name.parts[-3] == "test" for name in names])
     if is_test.all() or not is_test.any():
@@ -180,29 +185,23 @@ def _decoded(path: Path, content: bytes) -> ImageArray:
     return np.asarray(open_image(Packed(str(path), content), "RGB"))
 
 
-def _from_arrays(images: Any, labels: Any, shape: tuple[int, ...], source: Path) -> ImageSet:
-    _check(images, labels, shape, source)
-    return ImageSet.spooled(zip(images, labels.tolist(), strict=True), source)
+def _numbered(names: Sequence[str]) -> dict[str, int]:
+    return {name: number for number, name in enumerate(sorted(set(names)))}
 
 
-def _check(images: Any, labels: Any, shape: tuple[int, ...], source: Path) -> None:
+def _labelled(images: Array, labels: Array, shape: tuple[int, ...], source: Path) -> Iterator[tuple[ImageArray, int]]:
     if images.shape != (*labels.shape, *shape) or images.dtype != np.uint8:
         raise HaltwiseError(
             f"Expected 8-bit images of {shape} and a label for each in {source}, but it holds {images.dtype} "
             f"{images.shape} and labels {labels.shape}. Fetch it again."
         )
+    return zip(images, labels.tolist(), strict=True)
 
 
-def _required(found: Any, name: str, source: Path) -> Any:
+def _required(found: Mapping[str, T], name: str, source: Path) -> T:
     if name not in found:
         raise HaltwiseError(f"Expected {name} in {source}, but it is not there. Is it the right archive, and whole?")
     return found[name]
-
-
-TRAIN, VALIDATION, DEVKIT = (
-    Published(f"ImageNet's {names[0]}", names, "image-net.org")
-    for names in (("ILSVRC2012_img_train", "train"), ("ILSVRC2012_img_val", "val"), ("ILSVRC2012_devkit_t12",))
-)
 
 
 class Place(NamedTuple):
@@ -215,13 +214,14 @@ class Place(NamedTuple):
     wnid: str
 
 
-def read_imagenet(folder: Path | None, side: int = 256) -> tuple[ImageSet, ImageSet]:
-    """The training and the validation set, each image's central square at `side`."""
+def read_imagenet(folder: Path | None, side: int = 256) -> Sets:
+    """The training and the validation set, each image's central square at `side`, read only when it is needed."""
     folder = folder / "imagenet" if folder and (folder / "imagenet").is_dir() else folder
-    train, validation = (_places(part.find(folder)) for part in (TRAIN, VALIDATION))
-    classes = {wnid: k for k, wnid in enumerate(sorted({place.wnid for place in train}))}
+    train = _places(IMAGENET_TRAIN.find(folder))
+    validation = _places(IMAGENET_VALIDATION.find(folder))
+    classes = _numbered([place.wnid for place in train])
     if any(place.wnid not in classes for place in validation):
-        truth = _ground_truth(DEVKIT.find(folder))
+        truth = _ground_truth(IMAGENET_DEVKIT.find(folder))
         validation = [place._replace(wnid=truth.get(Path(place.name).stem[-8:], "")) for place in validation]
     if stray := next((place for place in validation if place.wnid not in classes), None):
         raise HaltwiseError(f"Expected a training class for {stray.name} in {stray.file}, but found none.")
@@ -257,23 +257,21 @@ def _in_tar(path: str, file: IO[bytes], start: int, wnid: str) -> Iterator[Place
     """The training archive holds an archive for each class. Only the headers are read."""
     with tarfile.open(fileobj=file, mode="r:") as archive:
         for member in archive:
-            if member.name.endswith(".tar") and not wnid and (inner := archive.extractfile(member)):
-                yield from _in_tar(path, inner, member.offset_data, Path(member.name).stem)
-            elif member.name.endswith(".JPEG"):
-                yield Place(
-                    path, start + member.offset_data, member.size, member.name, wnid or Path(member.name).parent.name
-                )
+            name = Path(member.name)
+            inner = archive.extractfile(member) if name.suffix == ".tar" and not wnid else None
+            if inner:
+                yield from _in_tar(path, inner, member.offset_data, name.stem)
+            elif name.suffix == ".JPEG":
+                yield Place(path, start + member.offset_data, member.size, member.name, wnid or name.parent.name)
 
 
 def _ground_truth(devkit: Path) -> dict[str, str]:
     """The class of each validation image, by the eight digits in its name."""
-    files = {
-        name.suffix: content
-        for name, content in members(devkit, lambda name: name.stem.endswith(("meta", "ground_truth")))
-    }
+    found = members(devkit, lambda name: name.stem.endswith(("meta", "ground_truth")))
+    files = {name.suffix: content for name, content in found}
     try:
-        meta: Any = io.BytesIO(files[".mat"])
-        wnids = {int(row[0]): str(row[1]) for row in loadmat(meta, squeeze_me=True)["synsets"]}
+        meta = loadmat(io.BytesIO(files[".mat"]), squeeze_me=True)  # type: ignore[arg-type]
+        wnids = {int(row[0]): str(row[1]) for row in meta["synsets"]}
         return {f"{number:08}": wnids[int(line)] for number, line in enumerate(files[".txt"].split(), 1)}
     except Exception as error:  # A damaged MATLAB file raises almost any kind.
         raise HaltwiseError(f"Expected meta.mat and the ground truth in {devkit} ({first_line(error)}).") from error

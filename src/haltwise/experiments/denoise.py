@@ -2,10 +2,10 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from haltwise.core.staged import Subset
 from haltwise.core.trace import Trace
 from haltwise.data.photos import from_unit, to_unit
 from haltwise.deploy.trial import Outcome
-from haltwise.experiments.datasets import Published, members
+from haltwise.experiments.datasets import PublicDataset, members
 from haltwise.experiments.workspace import Table, Workspace
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.images import Packed, open_image
@@ -39,56 +39,19 @@ from haltwise.tasks.denoise.training import FROM_SCRATCH, PATCH, train_network
 from haltwise.training.losses import squared_error
 from haltwise.training.methods import prune, train_exits, train_jointly, train_policy
 from haltwise.training.muon import muon_recipe
-from haltwise.training.objectives import BestExit, FinalOnly, Joint, MeanOverExits, Oracle
+from haltwise.training.objectives import BestExit, FinalOnly, Joint, MeanOverExits, Objective, Oracle
 from haltwise.training.recipe import Recipe
 
 HOME = "github.com/cszn/DnCNN"
-SETS = [Published(name, (name, *aliases), HOME) for name, *aliases in (("Train400",), ("Set12",), ("BSD68", "Set68"))]
+SETS = [PublicDataset(names[0], names, HOME) for names in (["Train400"], ["Set12"], ["BSD68", "Set68"])]
 SCALES = (1, 0.9, 0.8, 0.7)
-
-
-def read_set(published: Published, folder: Path | None) -> list[Tensor]:
-    """Its 8-bit images (1, height, width)."""
-    source = published.find(folder)
-    files = dict(members(source, lambda name: name.suffix.lower() == ".png"))
-    if not files:
-        raise HaltwiseError(f"Expected the PNG files of {published.title} in {source}, but found none. Get it again.")
-    images = (open_image(Packed(str(source / name), files[name]), "L") for name in sorted(files))
-    return [torch.from_numpy(np.array(image))[None] for image in images]
-
-
-def blobs(count: int, side: int) -> list[Tensor]:
-    """Smooth random images, for a run without data."""
-    return list(from_unit(F.interpolate(torch.rand(count, 1, 4, 4), side, mode="bicubic"), torch.uint8))
-
-
-def rescaled(images: Sequence[Tensor]) -> list[Tensor]:
-    """Each image at all of the paper's `SCALES`."""
-    units = [to_unit(image)[None] for image in images]
-    resized = (F.interpolate(unit, scale_factor=scale, mode="bicubic") for scale in SCALES for unit in units)
-    return [from_unit(image[0], torch.uint8) for image in resized]
-
-
-def noised(images: Iterable[Tensor], sigmas: Sequence[float], role: str, device: torch.device) -> list[Pair]:
-    """Every image at every sigma, neither clipped nor rounded. All rows of the table see the same noise."""
-    pairs = []
-    for number, image in enumerate(images):
-        for sigma in sigmas:
-            reseed(role, number, sigma)
-            clean = to_unit(image)[None]
-            pairs.append((Noise([sigma], stored=False)(clean).to(device), clean.to(device)))
-    return pairs
-
-
-SIGMAS, NOISE = (35, 45, 55, 65, 75), Noise((35, 45, 55), stored=False)
+SIGMAS = (35, 45, 55, 65, 75)
+NOISE = Noise((35, 45, 55), stored=False)
 PUBLISHED: Table = {
-    row: dict(zip(map(str, SIGMAS), figures, strict=True))
-    for row, figures in {
-        "dncnn": (27.60, 26.56, 25.71, 22.19, 17.90),
-        "dncnn-stop": (27.61, 26.59, 25.79, 23.56, 18.62),
-        "bm3d": (26.81, 25.97, 25.21, 24.60, 24.08),
-        "wnnm": (27.36, 26.31, 25.50, 24.92, 24.39),
-    }.items()
+    "dncnn": {"35": 27.60, "45": 26.56, "55": 25.71, "65": 22.19, "75": 17.90},
+    "dncnn-stop": {"35": 27.61, "45": 26.59, "55": 25.79, "65": 23.56, "75": 18.62},
+    "bm3d": {"35": 26.81, "45": 25.97, "55": 25.21, "65": 24.60, "75": 24.08},
+    "wnnm": {"35": 27.36, "45": 26.31, "55": 25.50, "65": 24.92, "75": 24.39},
 }
 BETA = 0.1
 #: `denoiser-stop` may lose this many dB on validation data, at every sigma that it was trained on.
@@ -96,8 +59,7 @@ ALLOWED = 0.08
 error = partial(squared_error, summed=True)
 
 
-@dataclass(frozen=True)
-class Preset:
+class Preset(NamedTuple):
     denoiser: Recipe
     #: DnCNN's width and depth; the side of its patches, and of the crops on which its policy learns.
     shape: tuple[int, int]
@@ -143,54 +105,61 @@ PRESETS = {
 
 
 def run(workspace: Workspace) -> Table:
-    lab = _Lab(workspace)
-    return workspace.once("denoiser", lab.denoiser) | workspace.once("dncnn", lab.dncnn)
+    experiment = _Experiment(workspace)
+    return workspace.rows({"denoiser": experiment.denoiser, "dncnn": experiment.dncnn})
 
 
-class _Lab:
+class _Experiment:
     """Train400 trains, Set12 chooses, and BSD68 is only scored. `cost` is a row's mean share of its full depth."""
 
     def __init__(self, workspace: Workspace) -> None:
-        self.preset, self.device = PRESETS[workspace.preset], workspace.processes.device
-        self.as_published = workspace.preset == "paper"
+        self.preset = PRESETS[workspace.preset]
+        self.device = workspace.device
+        self.as_published = workspace.is_paper
         reseed("denoise")
-        self.training, validation, self.test = (
-            (blobs(5, 24), blobs(2, 24), blobs(2, 24))
-            if workspace.preset == "smoke"
-            else (read_set(published, workspace.data) for published in SETS)
-        )
+        if workspace.is_smoke:
+            self.training, validation, self.test = [blobs(count, 24) for count in (5, 2, 2)]
+        else:
+            self.training, validation, self.test = [read_set(published, workspace.data) for published in SETS]
         self.validation = noised(validation, NOISE.sigmas, "validation", self.device)
 
     def denoiser(self, folder: Path) -> Table:
         reseed("denoiser")
-        network, runtime = TwoScales(colour=False), Tiled(self.device)
+        network = TwoScales(colour=False)
+        runtime = Tiled(self.device)
         train_network(network, Patches(Examples(rescaled(self.training)), NOISE, PATCH), self.preset.denoiser, folder)
-        last, lessons = network.exits - 1, noised(self.training, NOISE.sigmas, "policy", self.device)
-        families = stop_rules(tile_gaps(network, network, last, lessons, runtime.tile), 0.1, len(self.training), 0)
-        fixed, learned = [Rule((t,), Fixed()) for t in range(last + 1)], [rule for each in families for rule in each]
-        tried = [outcomes(network, network, last, pair, runtime, [*fixed, *learned])[1] for pair in self.validation]
-        found = map(Outcome.joined, zip(*tried, strict=True))
-        costs = {
-            rule: float(torch.tensor(network.costs)[list(rule.kept)][exits].mean())
-            for rule, (exits, gaps, *_) in zip([*fixed, *learned], found, strict=True)
-            if gaps.view(-1, len(NOISE.sigmas)).mean(0).max() <= ALLOWED
+        last = network.exits - 1
+        pairs = noised(self.training, NOISE.sigmas, "policy", self.device)
+        families = stop_rules(tile_gaps(network, network, last, pairs, runtime.tile), 0.1, len(self.training), 0)
+        fixed = [Rule((t,), Fixed()) for t in range(network.exits)]
+        learned = [rule for family in families for rule in family]
+        tried = [outcomes(network, network, last, pair, runtime, fixed + learned)[1] for pair in self.validation]
+        costs = {}
+        for rule, per_image in zip(fixed + learned, zip(*tried, strict=True), strict=True):
+            exits, gaps, *_ = Outcome.joined(per_image)
+            if gaps.view(-1, len(NOISE.sigmas)).mean(0).max() <= ALLOWED:
+                costs[rule] = float(torch.tensor(network.costs)[list(rule.kept)][exits].mean())
+
+        def cheapest(rules: list[Rule]) -> dict[str, float]:
+            best = min(rules, key=lambda rule: costs.get(rule, torch.inf))
+            return self._row(runtime.runner(Subset(network, best.kept), best.policy))
+
+        full = fixed[-1:]
+        return {
+            "denoiser": cheapest(full),
+            "denoiser-stop": cheapest(learned + full),
+            "denoiser-fixed": cheapest(fixed),
         }
-        rules = {
-            "denoiser": fixed[-1],
-            "denoiser-stop": min(filter(costs.__contains__, [*learned, fixed[-1]]), key=costs.__getitem__),
-            "denoiser-fixed": min(filter(costs.__contains__, fixed), key=costs.__getitem__),
-        }
-        return {name: self._row(runtime.runner(Subset(network, r.kept), r.policy)) for name, r in rules.items()}
 
     def dncnn(self, folder: Path) -> Table:
         """The plain net trains on for as many batches as the heads and Stage I get, so that both have one budget."""
         reseed("dncnn")
-        preset, network = self.preset, PublishedDnCNN(*self.preset.shape)
-        patches, last = Patches(Examples(rescaled(self.training)), NOISE, preset.patch), network.exits - 1
+        preset = self.preset
+        network = PublishedDnCNN(*preset.shape)
+        patches = Patches(Examples(rescaled(self.training)), NOISE, preset.patch)
+        last = network.exits - 1
 
-        def train(
-            model: DnCNN | Subset, objective: Callable[..., Tensor], recipe: Recipe, name: str, seed: int
-        ) -> None:
+        def train(model: DnCNN | Subset, objective: Objective, recipe: Recipe, name: str, seed: int) -> None:
             recipe = replace(recipe, seed=seed)
             train_exits(model, objective, error, _draws(patches, recipe), recipe, folder=folder / name)
 
@@ -210,7 +179,8 @@ class _Lab:
 
     def _stopping(self, network: DnCNN, folder: Path) -> Table:
         """Stages II and III learn on four fifths of the training images, and the rest say which exits to keep."""
-        (_, second, third), cut = self.preset.stages, len(self.training) * 4 // 5
+        _, second, third = self.preset.stages
+        cut = len(self.training) * 4 // 5
         crops = Patches(Examples(self.training[:cut]), NOISE, self.preset.crop)
         held = Patches(Examples(self.training[cut:]), NOISE, self.preset.crop)
         reseed("pruning")
@@ -219,8 +189,9 @@ class _Lab:
         policy = LearnedPolicy(convolutional_scorer(self.preset.shape[0])).to(self.device)
         train_policy(pruned, policy, BestExit(BETA), error, _draws(crops, second), second, folder=folder / "two")
         rows = {"dncnn-stop": self._whole(pruned, policy) | {"exits": pruned.exits}}
-        settings: dict[str, Any] = {"detach_features": True, "folder": folder / "three"}
-        train_jointly(pruned, policy, _third_stage, error, _draws(crops, third), replace(third, seed=1), **settings)
+        data = _draws(crops, third)
+        recipe = replace(third, seed=1)
+        train_jointly(pruned, policy, _third_stage, error, data, recipe, detach_features=True, folder=folder / "three")
         self._settle(pruned, crops)
         return rows | {"dncnn-stop-tuned": self._whole(pruned, policy)}
 
@@ -239,7 +210,8 @@ class _Lab:
         return self._row(lambda noisy: run_staged(model.eval(), policy.eval(), Noisy.of(noisy)))
 
     def _row(self, runner: Runner) -> dict[str, float]:
-        row, costs = {}, list[Tensor]()
+        row = {}
+        costs = []
         for sigma in SIGMAS:
             scores = []
             for noisy, clean in noised(self.test, [sigma], "test", self.device):
@@ -261,3 +233,36 @@ def _draws(patches: Patches, recipe: Recipe) -> Callable[[int], tuple[Noisy, Ten
         return noisy, clean
 
     return draw
+
+
+def read_set(published: PublicDataset, folder: Path | None) -> list[Tensor]:
+    """Its 8-bit images (1, height, width)."""
+    source = published.find(folder)
+    files = dict(members(source, lambda name: name.suffix.lower() == ".png"))
+    if not files:
+        raise HaltwiseError(f"Expected the PNG files of {published.title} in {source}, but found none. Get it again.")
+    images = (open_image(Packed(str(source / name), files[name]), "L") for name in sorted(files))
+    return [torch.from_numpy(np.array(image))[None] for image in images]
+
+
+def blobs(count: int, side: int) -> list[Tensor]:
+    """Smooth random images, for a run without data."""
+    return list(from_unit(F.interpolate(torch.rand(count, 1, 4, 4), side, mode="bicubic"), torch.uint8))
+
+
+def rescaled(images: Sequence[Tensor]) -> list[Tensor]:
+    """Each image at all of the paper's `SCALES`."""
+    units = [to_unit(image)[None] for image in images]
+    resized = (F.interpolate(unit, scale_factor=scale, mode="bicubic") for scale in SCALES for unit in units)
+    return [from_unit(image[0], torch.uint8) for image in resized]
+
+
+def noised(images: Iterable[Tensor], sigmas: Sequence[float], role: str, device: torch.device) -> list[Pair]:
+    """Every image at every sigma, neither clipped nor rounded. All rows of the table see the same noise."""
+    pairs = []
+    for number, image in enumerate(images):
+        for sigma in sigmas:
+            reseed(role, number, sigma)
+            clean = to_unit(image)[None]
+            pairs.append((Noise([sigma], stored=False)(clean).to(device), clean.to(device)))
+    return pairs

@@ -6,38 +6,37 @@ default rule. `plain-he` is the control that mends the initialisation instead.
 
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from haltwise.experiments.datasets import read_fashion_mnist
-from haltwise.experiments.workspace import Table, Workspace, drawing
-from haltwise.inference.errors import require
+from haltwise.experiments.recognition import Method, sweep
+from haltwise.experiments.workspace import Json, Table, Workspace
 from haltwise.models.attached import attach
-from haltwise.training.losses import cross_entropy, per_exit
 from haltwise.training.objectives import DeepSupervision
 from haltwise.training.recipe import Recipe
 from haltwise.training.trainer import gradient_sizes, train
 
 Images = tuple[Tensor, Tensor]
 
-ROWS = ("plain", "dsn", "plain-he")
+ROWS = {"plain": Method(), "dsn": Method(companions=DeepSupervision()), "plain-he": Method()}
 
 
-class Sizes(NamedTuple):
+class Preset(NamedTuple):
     depth: int
     width: int
     steps: int
-    trial_steps: int
+    sweep_steps: int
     rates: tuple[float, ...]
 
 
 PRESETS = {
-    "smoke": Sizes(12, 8, 4, 1, (1e-3, 3e-3)),
-    "cpu": Sizes(20, 24, 1_500, 200, (3e-4, 1e-3, 3e-3, 1e-2)),
-    "paper": Sizes(20, 64, 20_000, 2_000, (1e-4, 3e-4, 1e-3, 3e-3, 1e-2)),
+    "smoke": Preset(12, 8, 4, 1, (1e-3, 3e-3)),
+    "cpu": Preset(20, 24, 1_500, 200, (3e-4, 1e-3, 3e-3, 1e-2)),
+    "paper": Preset(20, 64, 20_000, 2_000, (1e-4, 3e-4, 1e-3, 3e-3, 1e-2)),
 }
 
 
@@ -49,18 +48,12 @@ def deep_cnn(depth: int, width: int) -> nn.Sequential:
 
 
 def run(workspace: Workspace) -> Table:
-    require("matplotlib", "The gradient plot", "plots")
-    sizes = PRESETS[workspace.preset]
+    preset = PRESETS[workspace.preset]
     training, validation, test = _load(workspace)
 
-    def fit(row: str, lr: float, steps: int, scored_on: Images, folder: Path) -> dict[str, Any]:
-        net, model = _build(row, sizes, training[0][:2])
-        objective = DeepSupervision()
-
-        def loss(batch: Images, progress: float) -> Tensor:
-            outputs = [net(batch[0])] if model is net else model(batch[0])
-            return objective(per_exit(outputs, batch[1], cross_entropy), progress)
-
+    def fit(row: str, steps: int, scored_on: Images, lr: float, folder: Path) -> Json:
+        net, model = _build(row, preset, training[0][:2])
+        loss = partial(ROWS[row].batch_loss, model)
         loss((training[0][:64], training[1][:64]), 0.0).backward()
         first = list(gradient_sizes(net).values())
         recipe = Recipe(steps=steps, lr=lr, schedule=CosineAnnealingLR, every=min(steps, 300))
@@ -69,31 +62,28 @@ def run(workspace: Workspace) -> Table:
         gradients = [first, [size for name, size in last.items() if name.startswith(prefix)]]
         return {"error": _error(net, scored_on), "gradients": gradients}
 
-    table, gradients = {}, {}
+    table = {}
+    gradients = {}
     for row in ROWS:
-        trials = {
-            lr: workspace.once(f"{row}-{lr}", partial(fit, row, lr, sizes.trial_steps, validation))
-            for lr in sizes.rates
-        }
-        lr = min(trials, key=lambda lr: trials[lr]["error"])
-        result = workspace.once(row, partial(fit, row, lr, sizes.steps, test))
+        errors = sweep(workspace, row, preset.rates, partial(fit, row, preset.sweep_steps, validation))
+        lr = min(errors, key=errors.__getitem__)
+        result = workspace.once(row, partial(fit, row, preset.steps, test, lr))
         gradients[row] = result["gradients"]
         table[row] = {"error": result["error"], "lr": lr, "first_layer_gradient": float(f"{gradients[row][0][0]:.2g}")}
-    if workspace.processes.is_main:
-        _plot(gradients, workspace.out / f"{workspace.name}.png")
+    _plot(workspace, gradients)
     return table
 
 
-def _build(row: str, sizes: Sizes, example: Tensor) -> tuple[nn.Module, nn.Module]:
+def _build(row: str, preset: Preset, example: Tensor) -> tuple[nn.Module, nn.Module]:
     """The net, and what is trained: the net itself, or the net with a companion after every second convolution."""
     torch.manual_seed(0)
-    net = deep_cnn(sizes.depth, sizes.width)
+    net = deep_cnn(preset.depth, preset.width)
     if row == "plain-he":
         for layer in net.modules():
             if isinstance(layer, nn.Conv2d) and layer.bias is not None:
                 nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
                 nn.init.zeros_(layer.bias)
-    blocks = [str(index) for index in range(1, sizes.depth - 1, 2)]
+    blocks = [str(index) for index in range(1, preset.depth - 1, 2)]
     return net, attach(net, example, blocks=blocks) if row == "dsn" else net
 
 
@@ -107,22 +97,22 @@ def _error(net: nn.Module, data: Images) -> float:
 
 def _load(workspace: Workspace) -> tuple[Images, Images, Images]:
     """Training, validation and test images. The last twelfth of the published training set validates."""
-    if workspace.preset == "smoke":
-        generator = torch.Generator().manual_seed(0)
-        images, labels = torch.randn(200, 1, 28, 28, generator=generator), torch.arange(200) % 10
+    if workspace.is_smoke:
+        images = torch.randn(200, 1, 28, 28, generator=torch.Generator().manual_seed(0))
+        labels = torch.arange(200) % 10
         test = images[:20].neg(), labels[:20]
     else:
-        (images, labels), test = (
-            next(part.batches(torch.clone, len(part))) for part in read_fashion_mnist(workspace.data)
-        )
+        training, held_out = read_fashion_mnist(workspace.data)
+        images, labels = next(training.batches(torch.clone, len(training)))
+        test = next(held_out.batches(torch.clone, len(held_out)))
     cut = len(images) * 11 // 12
     spread, mean = torch.std_mean(images[:cut])
     images = (images - mean) / spread
     return (images[:cut], labels[:cut]), (images[cut:], labels[cut:]), ((test[0] - mean) / spread, test[1])
 
 
-def _plot(gradients: dict[str, list[list[float]]], path: Path) -> None:
-    with drawing(path, 9, 3.5) as figure:
+def _plot(workspace: Workspace, gradients: dict[str, list[list[float]]]) -> None:
+    with workspace.figure(9, 3.5) as figure:
         panels = figure.subplots(1, 2, sharey=True)
         for moment, (panel, title) in enumerate(zip(panels, ("First step", "Last step"), strict=True)):
             for row, moments in gradients.items():

@@ -12,7 +12,7 @@ from haltwise.data.imagesets import pad_crop_flip
 from haltwise.experiments import recognition
 from haltwise.experiments.datasets import read_imagenet
 from haltwise.experiments.recognition import Data, Method
-from haltwise.experiments.workspace import Table, Workspace
+from haltwise.experiments.workspace import Json, Table, Workspace
 from haltwise.models.networks import AlexNet8, AlexNet11, Recogniser
 from haltwise.training.objectives import DeepSupervision, linear_decay
 from haltwise.training.recipe import Recipe
@@ -52,11 +52,13 @@ PRESETS = {
 
 def run(workspace: Workspace) -> Table:
     """Fifty training images of each class set the schedule, and the published validation set is the test."""
-    preset, smoke = PRESETS[workspace.preset], workspace.preset == "smoke"
+    preset = PRESETS[workspace.preset]
+    side = preset.side
     everything, test = (
-        recognition.synthetic(6, 6, 3, preset.side) if smoke else read_imagenet(workspace.data, preset.side)
+        recognition.synthetic(6, 6, 3, side) if workspace.is_smoke else read_imagenet(workspace.data, side)
     )
-    (training, validation), edge = everything.hold_out(50), (preset.side - preset.crop) // 2
+    training, validation = everything.hold_out(50)
+    edge = (side - preset.crop) // 2
 
     def centre(images: Tensor) -> Tensor:
         return (images[:, :, edge : edge + preset.crop, edge : edge + preset.crop] - 0.45) / 0.225
@@ -64,7 +66,8 @@ def run(workspace: Workspace) -> Table:
     def augment(images: Tensor) -> Tensor:
         return (pad_crop_flip(images, 0, side=preset.crop) - 0.45) / 0.225
 
-    data, per_epoch = Data(training, test, centre, augment, workers=preset.workers), max(len(training) // 128, 1)
+    data = Data(training, test, centre, augment, workers=preset.workers)
+    per_epoch = max(len(training) // 128, 1)
     recipe = Recipe(
         steps=preset.epochs * per_epoch,
         batch_size=128,
@@ -74,7 +77,7 @@ def run(workspace: Workspace) -> Table:
         every=per_epoch,
     )
 
-    def trained(name: str, folder: Path) -> tuple[Recogniser, recognition.Run]:
+    def trained(name: str, folder: Path) -> tuple[Recogniser, Json]:
         kind, method = ROWS[name]
         network = recognition.build(kind, data, preset.width, 0)
         if name == "cnn-11":  # Its checkpoint is finished, so this only loads it.

@@ -1,9 +1,10 @@
 """Deeply-supervised nets on MNIST: both losses, with and without companions, from 500 samples to all."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch.optim import AdamW
@@ -11,9 +12,8 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from haltwise.experiments import recognition
 from haltwise.experiments.datasets import read_mnist
-from haltwise.experiments.recognition import Data, Method, Run, best_rate, spread
-from haltwise.experiments.workspace import Table, Workspace
-from haltwise.inference.errors import require
+from haltwise.experiments.recognition import Data, Method, spread, sweep
+from haltwise.experiments.workspace import Json, Table, Workspace
 from haltwise.models.networks import MnistCnn
 from haltwise.training.losses import cross_entropy, hinge
 from haltwise.training.muon import triangle
@@ -26,7 +26,8 @@ PUBLISHED: Table = {
     "layerwise": {"60000": 0.43},
 }
 #: The paper gives neither. `linear_decay` starts at a tenth, so under it alpha starts from ALPHA too.
-ALPHA, GAMMA = 0.3, 0.1
+ALPHA = 0.3
+GAMMA = 0.1
 DECAYING = DeepSupervision(10 * ALPHA, schedule=linear_decay)
 METHODS = {
     "cnn-softmax": Method(cross_entropy),
@@ -38,8 +39,7 @@ METHODS = {
 GATED = Method(hinge, DeepSupervision(ALPHA, gamma=GAMMA))
 
 
-@dataclass(frozen=True)
-class Preset:
+class Preset(NamedTuple):
     #: The steps for each number of samples. The last is all of them, and rates are tried at the one before.
     steps: dict[int, int]
     seeds: int
@@ -63,18 +63,17 @@ PRESETS = {
 
 
 def run(workspace: Workspace) -> Table:
-    require("matplotlib", "The plot", "plots")
     preset = PRESETS[workspace.preset]
-    everything, test = (
-        recognition.synthetic(10, 8, 1, 16) if workspace.preset == "smoke" else read_mnist(workspace.data)
-    )
-    (pool, validation), (*few, full) = everything.hold_out(500), preset.steps
+    everything, test = recognition.synthetic(10, 8, 1, 16) if workspace.is_smoke else read_mnist(workspace.data)
+    pool, validation = everything.hold_out(500)
+    *few, full = preset.steps
 
-    def fit(method: Method, size: int, seed: int, is_trial: bool, rate: float, folder: Path) -> Run:
+    def fit(method: Method, size: int, seed: int, is_sweep: bool, rate: float, folder: Path) -> Json:
         training = everything if size == full else pool.hold_out(size // 10, seed)[1]
-        data = Data(training, validation if is_trial else test, lambda images: (images - 0.13) / 0.31)
-        network, steps = recognition.build(MnistCnn, data, preset.width, seed), preset.steps[size]
-        every = -(-steps // (10 if size == full else 1))
+        data = Data(training, validation if is_sweep else test, lambda images: (images - 0.13) / 0.31)
+        network = recognition.build(MnistCnn, data, preset.width, seed)
+        steps = preset.steps[size]
+        every = math.ceil(steps / 10) if size == full else steps
         recipe = replace(preset.recipe, steps=steps, lr=rate, seed=seed, every=every)
 
         def curves() -> dict[str, float]:
@@ -84,33 +83,36 @@ def run(workspace: Workspace) -> Table:
 
         return recognition.train_row(network, method, data, recipe, folder, curves if size == full else None)
 
-    def runs(name: str, method: Method, size: int, rate: float) -> list[Run]:
-        seeds = range(preset.full_seeds if size == full else preset.seeds)
-        return [
-            workspace.once(f"{name}-{size}-{seed}", partial(fit, method, size, seed, False, rate)) for seed in seeds
-        ]
-
     table: Table = {}
-    panels: dict[str, dict[str, dict[float, float]]] = {"Training images": {}, "Test images": {}}
+    sweeps: Table = {}
+    reports = {}
     for name, method in (METHODS | {"dsn-l2svm-gate": GATED}).items():
-        rate = best_rate(workspace, name, preset.rates, partial(fit, method, few[-1], 0, True))
+        errors = sweep(workspace, name, preset.rates, partial(fit, method, few[-1], 0, True))
+        rate = min(errors, key=errors.__getitem__)
+        if name in METHODS and not method.layerwise:
+            sweeps[f"{name}-sweep"] = {f"lr={lr}": error for lr, error in errors.items()}
         table[name] = {}
         for size in preset.steps if name in METHODS else few[-1:]:
-            found = runs(name, method, size, rate)
-            table[name] |= spread(str(size), [each["error"] for each in found])
+            seeds = range(preset.full_seeds if size == full else preset.seeds)
+            runs = [workspace.once(f"{name}-{size}-{k}", partial(fit, method, size, k, False, rate)) for k in seeds]
+            table[name] |= spread(str(size), [each["error"] for each in runs])
+            if size == full:
+                reports[name] = runs[0]["reports"]
         table[name]["lr"] = rate
-        for panel, part in zip(panels.values(), ("train", "test"), strict=True) if name in METHODS else ():
-            reports = found[0]["reports"]
-            greedy = preset.steps[full] - reports[-1]["step"]
-            panel[name] = {greedy + report["step"]: report[f"validation/{part}"] for report in reports}
+    ratio = table["dsn-l2svm"][str(few[0])] / max(table["cnn-softmax"][str(few[0])], 1e-9)
+    table["dsn-l2svm"]["gain_at_fewest"] = round(100 * (1 - ratio), 1)
+    _plot(workspace, reports, preset.steps[full])
+    return table | sweeps
 
-    # The trials are the sweep: the validation error at each rate, with and without companions.
-    for name in list(METHODS)[:4]:
-        trial = partial(fit, METHODS[name], few[-1], 0, True)
-        errors = {rate: workspace.once(f"{name}-trial-{rate}", partial(trial, rate))["error"] for rate in preset.rates}
-        table[f"{name}-sweep"] = {f"lr={rate}": value for rate, value in errors.items()}
-    plain, supervised = (table[name][str(few[0])] for name in ("cnn-softmax", "dsn-l2svm"))
-    table["dsn-l2svm"]["gain_at_fewest"] = round(100 * (1 - supervised / max(plain, 1e-9)), 1)
-    if workspace.processes.is_main:
-        recognition.plot_curves(workspace.out / f"{workspace.name}.png", panels, "Step")
-    return table
+
+def _plot(workspace: Workspace, reports: dict[str, list[Json]], total_steps: int) -> None:
+    with workspace.figure(9, 3.5) as figure:
+        for panel, part, title in zip(figure.subplots(1, 2), ("train", "test"), ("Training", "Test"), strict=True):
+            for name, history in reports.items():
+                greedy_steps = total_steps - history[-1]["step"]
+                steps = [greedy_steps + report["step"] for report in history]
+                panel.plot(steps, [report[f"validation/{part}"] for report in history], marker=".", label=name)
+            panel.set_yscale("symlog", linthresh=0.1)
+            panel.set(title=f"{title} images", xlabel="Step", ylabel="Error, percent")
+            panel.locator_params("x", nbins=5)
+            panel.legend()

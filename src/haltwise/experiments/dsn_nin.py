@@ -5,10 +5,11 @@ As in the authors' code, the last two use the softmax loss.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -17,8 +18,8 @@ from torch.optim.lr_scheduler import LambdaLR
 from haltwise.data.imagesets import ImageSet, Transform, Zca, global_contrast, local_contrast, pad_crop_flip
 from haltwise.experiments import recognition
 from haltwise.experiments.datasets import CIFAR100, read_cifar, read_cifar10, read_svhn
-from haltwise.experiments.recognition import Data, Method, Run, best_rate, spread, synthetic
-from haltwise.experiments.workspace import Table, Workspace
+from haltwise.experiments.recognition import Data, Method, spread, sweep, synthetic
+from haltwise.experiments.workspace import Json, Table, Workspace
 from haltwise.models.networks import NetworkInNetwork
 from haltwise.training.losses import Loss, cross_entropy, hinge
 from haltwise.training.muon import muon_recipe
@@ -36,8 +37,7 @@ PUBLISHED_CIFAR100: Table = {"cnn": {"error": 35.68}, "dsn": {"error": 34.57}}
 PUBLISHED_SVHN: Table = {"cnn": {"error": 2.35}, "dsn": {"error": 1.92}}
 
 
-@dataclass(frozen=True)
-class Preset:
+class Preset(NamedTuple):
     width: float
     recipe: Recipe
     companions: DeepSupervision
@@ -64,16 +64,14 @@ PRESETS = {
 
 
 def cifar10(workspace: Workspace) -> Table:
-    (everything, test), is_jpeg = (
-        (synthetic(10, 6, 3, 8), False) if workspace.is_smoke else read_cifar10(workspace.data)
-    )
+    everything, test, is_jpeg = (*synthetic(10, 6, 3, 8), False) if workspace.is_smoke else read_cifar10(workspace.data)
     training, validation = (everything, everything) if workspace.is_paper else everything.hold_out(200)
     if workspace.preset == "cpu":
         methods = _methods(workspace, cross_entropy)
     else:
         methods = _methods(workspace, partial(hinge, one_vs_rest=True))
         methods |= {f"{name}-augmented": method for name, method in methods.items()}
-        methods["layerwise"] = replace(methods["cnn"], layerwise=True)
+        methods["layerwise"] = methods["cnn"]._replace(layerwise=True)
     table = _rows(workspace, methods, Data(training, test, _whitening(training)), validation)
     return {name: row | {"jpeg_copy": float(is_jpeg)} for name, row in table.items()}
 
@@ -112,17 +110,18 @@ def _rows(workspace: Workspace, methods: Mapping[str, Method], data: Data, valid
     def augment(images: Tensor) -> Tensor:
         return pad_crop_flip(data.prepare(images))
 
-    def fit(name: str, seed: int, is_sweep: bool, rate: float, folder: Path) -> Run:
+    def fit(name: str, seed: int, is_sweep: bool, rate: float, folder: Path) -> Json:
         steps = math.ceil((preset.recipe.steps or 1) / (16 if is_sweep else 1))
         recipe = replace(preset.recipe, steps=steps, lr=rate, seed=seed, every=math.ceil(steps / 50))
         scored = validation if is_sweep else data.scored
-        own = replace(data, scored=scored, augment=augment if name.endswith("-augmented") else None)
+        own = data._replace(scored=scored, augment=augment if name.endswith("-augmented") else None)
         network = recognition.build(NetworkInNetwork, own, preset.width, seed)
         return recognition.train_row(network, methods[name], own, recipe, folder)
 
     table: Table = {}
     for name in methods:
-        rate = best_rate(workspace, name, preset.rates or [preset.recipe.lr], partial(fit, name, 0, True))
+        errors = sweep(workspace, name, preset.rates, partial(fit, name, 0, True))
+        rate = min(errors, key=errors.__getitem__, default=preset.recipe.lr)
         runs = [workspace.once(f"{name}-{seed}", partial(fit, name, seed, False, rate)) for seed in range(preset.seeds)]
         variance = float(f"{fmean(run['variance'] for run in runs):.3g}")
         table[name] = spread("error", [run["error"] for run in runs]) | {"gradient_variance": variance, "lr": rate}

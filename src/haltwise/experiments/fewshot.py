@@ -1,12 +1,13 @@
 """Few-shot learning: MAML and MAML-stop as in Learning to Stop, and haltwise's own learner."""
 
 import copy
+import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,15 +18,15 @@ from torch import Tensor
 from haltwise.core.seeding import reseed
 from haltwise.core.staged import Staged, Subset
 from haltwise.core.trace import Trace
-from haltwise.experiments.datasets import Published, members
-from haltwise.experiments.workspace import Table, Workspace, drawing
-from haltwise.inference.errors import HaltwiseError, require
+from haltwise.experiments.datasets import PublicDataset, members
+from haltwise.experiments.workspace import Json, Table, Workspace
+from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.progress import log
 from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.rules import Fixed, Rule
 from haltwise.tasks.fewshot.adapter import Adapter, nearest_prototype
 from haltwise.tasks.fewshot.backbones import ConvNet, Embedder, pixels_for
-from haltwise.tasks.fewshot.episodes import Pool, Shape, interval, mistakes
+from haltwise.tasks.fewshot.episodes import Batch, Pool, Shape, interval, mistakes
 from haltwise.tasks.fewshot.folders import ImagesByClass, mini_imagenet, read_classes
 from haltwise.tasks.fewshot.maml import PublishedMaml, Scorer
 from haltwise.tasks.fewshot.recipe import stop_rules
@@ -38,15 +39,20 @@ from haltwise.training.objectives import BestExit, FinalOnly, Objective, Oracle,
 from haltwise.training.recipe import Recipe
 
 OMNIGLOT = [
-    Published(f"Omniglot's {name}", (name, f"omniglot/{name}"), "github.com/brendenlake/omniglot")
+    PublicDataset(f"Omniglot's {name}", (name, f"omniglot/{name}"), "github.com/brendenlake/omniglot")
     for name in ("images_background", "images_evaluation")
 ]
-MINI = Published("mini-ImageNet", ("mini-imagenet", "miniImageNet"), "github.com/renmengye/few-shot-ssl-public")
+MINI = PublicDataset("mini-ImageNet", ("mini-imagenet", "miniImageNet"), "github.com/renmengye/few-shot-ssl-public")
 SPLITS = ("train", "val", "test")
+#: A policy may lose this share of the queries on validation tasks, against its network's best fixed number of steps.
+ALLOWED = 0.001
+#: What all of MAML's steps cost its policy, as a share of the queries.
+PRICE = 0.02
+#: The oracle's temperature, which keeps the policy from settling on one step for all tasks.
+POLICY_BETA = 0.01
 
 
-@dataclass(frozen=True)
-class Setting:
+class Setting(NamedTuple):
     data: str
     shape: Shape
     #: MAML's most steps and their rate; Stage I's temperature; and the tasks in, and the rate of, an outer step.
@@ -84,14 +90,15 @@ SETTINGS = {
 
 def read_pools(setting: Setting, folder: Path | None) -> list[Pool]:
     """Training, validation and test classes. In each, as in the paper, a quarter turn makes another class."""
-    parts, side = (_omniglot(folder), 28) if setting.data == "omniglot" else (_mini(folder), 84)
+    parts = _omniglot(folder) if setting.data == "omniglot" else _mini(folder)
+    side = 28 if setting.data == "omniglot" else 84
     pixels = Embedder(pixels_for(parts[0], side), None, torch.device("cpu"))
     for split, part in zip(SPLITS, parts, strict=True):
         setting.shape.check(list(part), [len(images) for images in part.values()], f"in the {split} split")
     return [pixels.pool(part, views=4) for part in parts]
 
 
-def made_up_pools(setting: Setting) -> list[Pool]:
+def synthetic_pools(setting: Setting) -> list[Pool]:
     """Noisy copies of random patterns, for a run without data."""
     size = setting.shape.shots[1] + setting.shape.queries
     patterns = F.interpolate(torch.rand(18, 1 if setting.data == "omniglot" else 3, 4, 4), 16)
@@ -103,7 +110,8 @@ def _omniglot(folder: Path | None) -> list[ImagesByClass]:
     """The paper's 1,100, 100 and 423 characters, but by a shuffle of our own."""
     classes = {name: images for part in OMNIGLOT for name, images in read_classes(part.find(folder)).items()}
     names = random.Random(0).sample(sorted(classes), len(classes))
-    first, second = (len(names) * count // 1623 for count in (1100, 1200))
+    first = len(names) * 1100 // 1623
+    second = len(names) * 1200 // 1623
     return [{name: classes[name] for name in part} for part in (names[:first], names[first:second], names[second:])]
 
 
@@ -116,15 +124,6 @@ def _mini(folder: Path | None) -> list[ImagesByClass]:
     if missing := [split for split in SPLITS if split not in found]:
         raise HaltwiseError(f"Expected mini-imagenet-cache-{missing[0]}.pkl in {source}, but it is not there.")
     return [found[split] for split in SPLITS]
-
-
-Rows = dict[str, dict[str, Any]]
-
-#: A policy may lose this share of the queries on validation tasks, against its network's best fixed number of steps.
-ALLOWED = 0.001
-#: What all of MAML's steps cost its policy, as a share of the queries; and the oracle's temperature, which keeps the
-#: policy from settling on one step for all tasks.
-PRICE, POLICY_BETA = 0.02, 0.01
 
 
 @dataclass(frozen=True)
@@ -147,87 +146,85 @@ PRESETS = {
 
 
 def run(workspace: Workspace) -> Table:
-    require("matplotlib", "The plot", "plots")
-    lab = _Lab(workspace)
-    parts: dict[str, Callable[[Path], Rows]] = {"fewshot": lab.fewshot, "maml": lab.maml, "maml-stop": lab.maml_stop}
-    rows = {name: row for key, part in parts.items() for name, row in workspace.once(key, part).items()}
+    experiment = _Experiment(workspace)
+    rows = workspace.rows({"fewshot": experiment.fewshot, "maml": experiment.maml, "maml-stop": experiment.maml_stop})
     table = {name: _figures(row) for name, row in rows.items()}
-    shots = torch.tensor(
-        [shots for episodes, _ in lab.tasks(lab.pools[2], "test") for shots in _shots(episodes.labels)]
-    )
+    tasks = experiment.tasks(experiment.pools[2], "test")
+    shots = torch.cat([(episodes.labels == 0).sum(1) for episodes, _ in tasks]).float().cpu()
     for name in ("maml-stop", "fewshot-stop"):
         steps = torch.tensor(rows[name]["steps"]).float()
         table[name] |= _paired("gain", rows[name], rows[f"{name}-equal-cost"])
         if shots.var() > 0:
             slope = linregress(shots, steps)
-            table[name] |= {
-                "steps_per_shot": round(slope.slope, 3),
-                "slope_interval": round(1.96 * np.nan_to_num(slope.stderr), 3),
-            }
+            table[name]["steps_per_shot"] = round(slope.slope, 3)
+            table[name]["slope_interval"] = round(1.96 * np.nan_to_num(slope.stderr), 3)
         if table[name]["gain"] <= table[name]["gain_interval"]:
             log.info("%s does not beat the fixed number of steps of equal mean cost.", name)
     table["maml-stop"] |= _paired("over_maml", rows["maml-stop"], rows["maml"])
-    if workspace.processes.is_main:
-        _plot(shots, {name: rows[name]["steps"] for name in ("maml-stop", "fewshot-stop")}, workspace)
+    _plot(workspace, shots, {name: rows[name]["steps"] for name in ("maml-stop", "fewshot-stop")})
     return table
 
 
-class _Lab:
+class _Experiment:
     """Each public method gives some rows: for every test task, the share of mistakes and the steps taken."""
 
     def __init__(self, workspace: Workspace) -> None:
-        self.preset, self.device, self.folder = PRESETS[workspace.preset], workspace.processes.device, workspace.folder
-        self.setting, self.as_published = SETTINGS[str(workspace.setting)], workspace.preset == "paper"
+        self.preset = PRESETS[workspace.preset]
+        self.setting = SETTINGS[str(workspace.setting)]
+        self.device = workspace.device
+        self.folder = workspace.folder
+        self.as_published = workspace.is_paper
         reseed("fewshot")
-        smoke = workspace.preset == "smoke"
-        self.pools = made_up_pools(self.setting) if smoke else read_pools(self.setting, workspace.data)
+        self.pools = synthetic_pools(self.setting) if workspace.is_smoke else read_pools(self.setting, workspace.data)
         # A mirrored character is one more class to learn from.
         self.mirrored = replace(self.pools[0], views=8 if self.setting.data == "omniglot" else 4)
 
-    def tasks(self, pool: Pool, role: str, times: int = 1) -> Any:
+    def tasks(self, pool: Pool, role: str, times: int = 1) -> Iterable[Batch]:
         count = self.preset.tasks[("policy", "validation", "test").index(role)]
         return draws(pool, self.setting.shape, times * count, self.device, role)
 
-    def fewshot(self, folder: Path) -> Rows:
+    def fewshot(self, folder: Path) -> Json:
         reseed("backbone")
-        backbone, adapter = ConvNet(self.pools[0].items.shape[1], self.preset.width), Adapter(10)
+        backbone = ConvNet(self.pools[0].items.shape[1], self.preset.width)
+        adapter = Adapter(10)
         train_backbone(backbone, self.mirrored, muon_recipe(self.preset.backbone, 0.02, 64), folder)
-        validation, test = (pool.embedded(lambda images: backbone(images.to(self.device))) for pool in self.pools[1:])
-        train_adapter(adapter, validation, self.setting.shape, -(-self.preset.backbone // 10), 0, self.device)
-        lessons, chooser = (self._trace(adapter, validation, role, 10) for role in ("policy", "validation"))
-        rules = [rule for each in stop_rules(lessons, 5 * ALLOWED, min(len(lessons), 300), 0) for rule in each]
+        validation, test = [pool.embedded(lambda images: backbone(images.to(self.device))) for pool in self.pools[1:]]
+        train_adapter(adapter, validation, self.setting.shape, math.ceil(self.preset.backbone / 10), 0, self.device)
+        fitting = self._trace(adapter, validation, "policy", 10)
+        tuning = self._trace(adapter, validation, "validation", 10)
+        rules = [rule for each in stop_rules(fitting, 5 * ALLOWED, min(len(fitting), 300), 0) for rule in each]
         plain = torch.cat([mistakes(nearest_prototype(tasks), truth) for tasks, truth in self.tasks(test, "test")])
-        rows = _stopping("fewshot-stop", rules, chooser, self._trace(adapter, test, "test"), adapter.first_step)
-        return {"prototypes": {"mistakes": plain.tolist(), "steps": [0] * len(plain)}, **rows}
+        rows = _stopping("fewshot-stop", rules, tuning, self._trace(adapter, test, "test"), adapter.first_step)
+        return {"prototypes": _fixed_row(plain, 0), **rows}
 
-    def maml(self, folder: Path) -> Rows:
+    def maml(self, folder: Path) -> Json:
         maml = self._trained(FinalOnly(), folder)
         best = int(self._trace(maml, self.pools[1], "validation").losses.mean(0).argmin())
         errors = self._trace(Subset(maml, [best]), self.pools[2], "test").losses[:, 0]
-        return {"maml": {"mistakes": errors.tolist(), "steps": [best + 1] * len(errors)}}
+        return {"maml": _fixed_row(errors, best + 1)}
 
-    def maml_stop(self, folder: Path) -> Rows:
+    def maml_stop(self, folder: Path) -> Json:
         beta = self.setting.beta
         maml = self._trained(SampledOracle(beta) if self.setting.sampled else Oracle(beta, entropy=False), folder)
         # The paper imitates the step of least cross-entropy. That is nearly always the last, unless steps have a price.
         loss = cross_entropy if self.as_published else mistakes
-        lessons = Trace.record(maml, self.tasks(self.pools[1], "policy"), loss)
-        priced = ReverseKL(POLICY_BETA, cost_prior(lessons.costs, PRICE, POLICY_BETA))
+        fitting = Trace.record(maml, self.tasks(self.pools[1], "policy"), loss)
+        priced = ReverseKL(POLICY_BETA, cost_prior(fitting.costs, PRICE, POLICY_BETA))
         reseed("policy")
-        policy, every = LearnedPolicy(Scorer(self.setting.shape.ways, maml.width)), tuple(range(maml.exits))
-        imitate(policy, BestExit(beta) if self.as_published else priced, lessons, Recipe(epochs=30, batch_size=32))
-        variants = [policy] if self.as_published else _every_boldness(policy, lessons)
-        chooser, test = self._trace(maml, self.pools[1], "validation"), self._trace(maml, self.pools[2], "test")
-        return _stopping("maml-stop", [Rule(every, each) for each in variants], chooser, test, maml.first_step)
+        policy = LearnedPolicy(Scorer(self.setting.shape.ways, maml.width))
+        imitate(policy, BestExit(beta) if self.as_published else priced, fitting, Recipe(epochs=30, batch_size=32))
+        variants = [policy] if self.as_published else _at_thresholds(policy, fitting)
+        rules = [Rule(tuple(range(maml.exits)), variant) for variant in variants]
+        tuning = self._trace(maml, self.pools[1], "validation")
+        return _stopping("maml-stop", rules, tuning, self._trace(maml, self.pools[2], "test"), maml.first_step)
 
     @cached_property
     def _start(self) -> PublishedMaml:
         reseed("maml")
-        (_, channels, side, _), setting = self.pools[0].items.shape, self.setting
-        steps, first_order = min(setting.steps, self.preset.most_steps), not self.as_published
-        maml = PublishedMaml(
-            setting.shape.ways, channels, side, steps, setting.rate, self.preset.width, first_order, True
-        )
+        _, channels, side, _ = self.pools[0].items.shape
+        steps = min(self.setting.steps, self.preset.most_steps)
+        sizes = (self.setting.shape.ways, channels, side, steps, self.setting.rate, self.preset.width)
+        maml = PublishedMaml(*sizes, first_order=not self.as_published, transductive=True)
         if self.preset.warm:
             warm_start(maml, self.mirrored, muon_recipe(self.preset.warm, 0.02, 48), self.folder / "warm")
         else:
@@ -235,10 +232,13 @@ class _Lab:
         return maml
 
     def _trained(self, objective: Objective, folder: Path) -> PublishedMaml:
-        maml, setting, recipe = copy.deepcopy(self._start), self.setting, meta_recipe(self.preset.outer, 4)
+        maml = copy.deepcopy(self._start)
+        recipe = meta_recipe(self.preset.outer, 4)
         if self.as_published:
-            recipe = Recipe(steps=self.preset.outer, batch_size=setting.tasks, lr=setting.outer_rate, every=500)
-        train_maml(maml, objective, self.pools[0], setting.shape, recipe, folder)
+            recipe = Recipe(
+                steps=self.preset.outer, batch_size=self.setting.tasks, lr=self.setting.outer_rate, every=500
+            )
+        train_maml(maml, objective, self.pools[0], self.setting.shape, recipe, folder)
         return maml
 
     def _trace(self, model: Staged, pool: Pool, role: str, times: int = 1) -> Trace:
@@ -246,57 +246,56 @@ class _Lab:
 
 
 @torch.no_grad()
-def _every_boldness(policy: LearnedPolicy, trace: Trace) -> list[LearnedPolicy]:
+def _at_thresholds(policy: LearnedPolicy, trace: Trace) -> list[LearnedPolicy]:
     """At thresholds that spread the mean number of steps on `trace` evenly, however sure the policy is."""
     stopped = policy.log_stop_time(trace.features).double().exp().cumsum(1)[:, :-1].clamp(1e-30, 1 - 1e-6)
     levels = stopped.quantile(torch.linspace(0, 1, 5 * trace.exits, dtype=torch.float64))
     return [policy.using("cumulative", level) for level in levels.tolist()]
 
 
-def _stopping(name: str, rules: Sequence[Rule], chooser: Trace, test: Trace, first_step: int) -> Rows:
-    """The policy that is cheapest within `ALLOWED` on `chooser`, or else the best; and two fixed controls."""
-    best, judged = int(chooser.losses.mean(0).argmin()), {}
+def _stopping(name: str, rules: Sequence[Rule], tuning: Trace, test: Trace, first_step: int) -> Json:
+    """The policy that is cheapest within `ALLOWED` on `tuning`, or else the best; and two fixed controls."""
+    best = int(tuning.losses.mean(0).argmin())
 
     def outcome(rule: Rule, trace: Trace) -> tuple[Tensor, Tensor]:
         exits, losses = rule.replay(trace)
         return losses, torch.tensor(rule.kept)[exits]
 
-    for rule in rules or [Rule((best,), Fixed())]:
-        losses, exits = outcome(rule, chooser)
-        judged[rule] = max(float((losses - chooser.losses[:, best]).mean()), ALLOWED), float(exits.float().mean())
-    losses, exits = outcome(min(judged, key=judged.__getitem__), test)
+    def rank(rule: Rule) -> tuple[float, float]:
+        losses, exits = outcome(rule, tuning)
+        return max(float((losses - tuning.losses[:, best]).mean()), ALLOWED), float(exits.float().mean())
 
-    def fixed(exit: int) -> dict[str, Any]:
-        return {"mistakes": test.losses[:, exit].tolist(), "steps": [exit + first_step] * len(test)}
-
+    losses, exits = outcome(min(rules, key=rank, default=Rule((best,), Fixed())), test)
     # Between two whole numbers of steps, a task would get one or the other by lot. This is that lottery's mean.
     mean = float(exits.float().mean())
     mixed = test.losses[:, int(mean)].lerp(test.losses[:, min(int(mean) + 1, test.exits - 1)], mean % 1)
     return {
         name: {"mistakes": losses.tolist(), "steps": (exits + first_step).tolist()},
-        f"{name}-fixed": fixed(best),
-        f"{name}-equal-cost": {"mistakes": mixed.tolist(), "steps": [mean + first_step] * len(test)},
+        f"{name}-fixed": _fixed_row(test.losses[:, best], best + first_step),
+        f"{name}-equal-cost": _fixed_row(mixed, mean + first_step),
     }
 
 
-def _shots(labels: Tensor) -> list[float]:
-    return (labels == 0).sum(1).float().tolist()
+def _fixed_row(errors: Tensor, steps: float) -> Json:
+    return {"mistakes": errors.tolist(), "steps": [steps] * len(errors)}
 
 
-def _figures(row: dict[str, Any]) -> dict[str, float]:
-    accuracy, steps = 100 - 100 * torch.tensor(row["mistakes"]).double(), torch.tensor(row["steps"]).double()
+def _figures(row: Json) -> dict[str, float]:
+    accuracy = 100 - 100 * torch.tensor(row["mistakes"]).double()
+    steps = torch.tensor(row["steps"]).double()
     figures = {"accuracy": float(accuracy.mean()), "interval": interval(accuracy), "steps": float(steps.mean())}
     return {name: round(value, 2) for name, value in figures.items()}
 
 
-def _paired(name: str, row: dict[str, Any], other: dict[str, Any]) -> dict[str, float]:
+def _paired(name: str, row: Json, other: Json) -> dict[str, float]:
     gains = 100 * (torch.tensor(other["mistakes"]) - torch.tensor(row["mistakes"]))
     return {name: round(float(gains.mean()), 2), f"{name}_interval": round(interval(gains), 2)}
 
 
-def _plot(shots: Tensor, steps: dict[str, list[int]], workspace: Workspace) -> None:
-    with drawing(workspace.out / f"{workspace.name}.png", 5.5, 3.3) as figure:
-        panel, counts = figure.subplots(), shots.unique().tolist()
+def _plot(workspace: Workspace, shots: Tensor, steps: dict[str, list[int]]) -> None:
+    counts = shots.unique().tolist()
+    with workspace.figure(5.5, 3.3) as figure:
+        panel = figure.subplots()
         for name, taken in steps.items():
             groups = [torch.tensor(taken).float()[shots == count] for count in counts]
             errors = [interval(group) if len(group) > 1 else 0 for group in groups]

@@ -4,7 +4,6 @@ Nothing here is a network. An exit is an exercise date, and its loss is the disc
 """
 
 import math
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -17,15 +16,21 @@ from haltwise.core.trace import Trace
 from haltwise.experiments.workspace import Table, Workspace
 from haltwise.stopping.learned import LearnedPolicy, backward_induction
 from haltwise.training.methods import imitate
-from haltwise.training.objectives import BestExit, ForwardKL, PolicyObjective, ReverseKL
+from haltwise.training.objectives import BestExit, ForwardKL, ReverseKL
 from haltwise.training.recipe import Recipe
 
-SPOT, STRIKE, RATE, DIVIDEND, VOLATILITY, YEARS, DATES = 100.0, 100.0, 0.05, 0.10, 0.20, 3.0, 9
+SPOT = 100.0
+STRIKE = 100.0
+RATE = 0.05
+DIVIDEND = 0.10
+VOLATILITY = 0.20
+YEARS = 3.0
+DATES = 9
 
 PUBLISHED: Table = {"max-call": {"value": 13.90}}
 
 
-class Sizes(NamedTuple):
+class Preset(NamedTuple):
     fitting_paths: int
     tuning_paths: int
     test_paths: int
@@ -33,15 +38,11 @@ class Sizes(NamedTuple):
 
 
 PRESETS = {
-    "smoke": Sizes(5_000, 1_000, 10_000, 5),
-    "cpu": Sizes(500_000, 200_000, 1_000_000, 1_000),
-    "paper": Sizes(4_000_000, 1_000_000, 4_000_000, 10_000),
+    "smoke": Preset(5_000, 1_000, 10_000, 5),
+    "cpu": Preset(500_000, 200_000, 1_000_000, 1_000),
+    "paper": Preset(4_000_000, 1_000_000, 4_000_000, 10_000),
 }
-STAGE_TWO: dict[str, Callable[[float], PolicyObjective]] = {
-    "forward-kl": ForwardKL,
-    "best-exit": BestExit,
-    "reverse-kl": ReverseKL,
-}
+STAGE_TWO: dict[str, type] = {"forward-kl": ForwardKL, "best-exit": BestExit, "reverse-kl": ReverseKL}
 BETAS = (0.03, 0.3, 3.0)
 THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
@@ -59,11 +60,10 @@ def simulate(paths: int, seed: int) -> Trace:
 
 
 def run(workspace: Workspace) -> Table:
-    sizes = PRESETS[workspace.preset]
-    fitting, tuning, test = (simulate(paths, seed) for seed, paths in enumerate(sizes[:3]))
-
-    def induction(_: Path) -> dict[str, float]:
-        return _row(test, test.replay(backward_induction(fitting)))
+    preset = PRESETS[workspace.preset]
+    fitting = simulate(preset.fitting_paths, 0)
+    tuning = simulate(preset.tuning_paths, 1)
+    test = simulate(preset.test_paths, 2)
 
     def stage_two(name: str, folder: Path) -> dict[str, float]:
         candidates: dict[tuple[float, float], LearnedPolicy] = {}
@@ -71,14 +71,14 @@ def run(workspace: Workspace) -> Table:
         for beta in BETAS[:1] if name == "best-exit" else BETAS:
             torch.manual_seed(0)
             policy = LearnedPolicy.for_trace(fitting, width=32)
-            recipe = Recipe(steps=sizes.steps, batch_size=2048, lr=0.01, schedule=CosineAnnealingLR)
+            recipe = Recipe(steps=preset.steps, batch_size=2048, lr=0.01, schedule=CosineAnnealingLR)
             imitate(policy, STAGE_TWO[name](beta), fitting, recipe, folder=folder / f"beta-{beta}")
             candidates |= {(beta, threshold): policy.using("threshold", threshold) for threshold in THRESHOLDS}
         beta, threshold = min(candidates, key=lambda key: float(tuning.loss_at(tuning.replay(candidates[key])).mean()))
         return _row(test, test.replay(candidates[beta, threshold])) | {"beta": beta, "threshold": threshold}
 
     return {
-        "max-call": workspace.once("max-call", induction),
+        "max-call": workspace.once("max-call", lambda _: _row(test, test.replay(backward_induction(fitting)))),
         **{name: workspace.once(name, partial(stage_two, name)) for name in STAGE_TWO},
         "fixed-date": _row(test, tuning.losses.mean(0).argmin().expand(len(test))),
         "hindsight": _row(test, test.losses.argmin(1)),

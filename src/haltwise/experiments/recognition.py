@@ -1,12 +1,12 @@
 """What the experiments on deeply-supervised nets share: one way to train a row, and to sum up its seeds."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,36 +15,38 @@ from torch.optim import SGD, Optimizer
 
 from haltwise.core.seeding import reseed
 from haltwise.data.imagesets import ImageSet, Transform
-from haltwise.experiments.workspace import Workspace, drawing
+from haltwise.experiments.workspace import Json, Workspace
 from haltwise.models.networks import Recogniser
 from haltwise.training import diagnostics
 from haltwise.training.losses import Loss, cross_entropy, per_exit
 from haltwise.training.methods import train_layerwise
-from haltwise.training.objectives import FinalOnly, Objective
+from haltwise.training.objectives import Objective
 from haltwise.training.recipe import Recipe
 from haltwise.training.trainer import Validate, train
 
-Run = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class Method:
+class Method(NamedTuple):
     """Without `companions`, the network is trained plainly: after greedy pre-training, if `layerwise`."""
 
     loss: Loss = cross_entropy
     companions: Objective | None = None
     layerwise: bool = False
 
+    def batch_loss(self, model: nn.Module, batch: tuple[Tensor, Tensor], progress: float) -> Tensor:
+        images, labels = batch
+        if self.companions is None:
+            return self.loss(model(images), labels).mean()
+        return self.companions(per_exit(model(images), labels, self.loss), progress)
 
-@dataclass(frozen=True)
-class Data:
+
+class Data(NamedTuple):
     """`prepare` is for every image, and `augment` takes its place in training."""
 
     training: ImageSet
     scored: ImageSet
     prepare: Transform
     augment: Transform | None = None
-    workers: int = field(default=0, kw_only=True)
+    workers: int = 0
 
     def batches(self, images: ImageSet, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
         return ((inputs.to(device), labels.to(device)) for inputs, labels in images.batches(self.prepare))
@@ -52,11 +54,9 @@ class Data:
 
 def sgd(named: Sequence[tuple[str, nn.Parameter]], lr: float) -> Optimizer:
     """The paper's: momentum 0.9, and decay on the weights but not on the biases."""
-    groups = [
-        {"params": [weight for _, weight in named if (weight.ndim > 1) == decays], "weight_decay": 5e-4 * decays}
-        for decays in (True, False)
-    ]
-    return SGD(groups, lr, momentum=0.9)
+    weights = [parameter for _, parameter in named if parameter.ndim > 1]
+    biases = [parameter for _, parameter in named if parameter.ndim <= 1]
+    return SGD([{"params": weights, "weight_decay": 5e-4}, {"params": biases, "weight_decay": 0.0}], lr, momentum=0.9)
 
 
 def build(kind: type[Recogniser], data: Data, width: float, seed: int) -> Recogniser:
@@ -70,46 +70,38 @@ def build(kind: type[Recogniser], data: Data, width: float, seed: int) -> Recogn
 
 def train_row(
     network: Recogniser, method: Method, data: Data, recipe: Recipe, folder: Path, validate: Validate | None = None
-) -> Run:
+) -> Json:
     """The error in percent on `data.scored`, the first layer's gradient variance, and the trainer's reports."""
     loader = data.training.shuffled(data.augment or data.prepare, recipe.batch_size, data.workers)
     if method.layerwise:  # It takes half of the steps, so that every method has one budget.
-        steps, exits = recipe.steps or math.ceil((recipe.epochs or 1) * len(loader)), len(network.tapped) + 1
-        greedy = replace(recipe, steps=-(-steps // (2 * exits)), epochs=None, every=None)
+        steps = recipe.steps or math.ceil((recipe.epochs or 1) * len(loader))
+        exits = len(network.tapped) + 1
+        greedy = replace(recipe, steps=math.ceil(steps / (2 * exits)), epochs=None, every=None)
         train_layerwise(network.supervised(), method.loss, loader, greedy, folder=folder / "greedy")
-        recipe = replace(recipe, steps=-(-steps // 2), epochs=None)
-    model, objective = (network.supervised(), method.companions) if method.companions else (network, FinalOnly())
-
-    def loss(batch: tuple[Tensor, Tensor], progress: float) -> Tensor:
-        outputs = [network(batch[0])] if model is network else model(batch[0])
-        return objective(per_exit(outputs, batch[1], method.loss), progress)
-
-    history = train(model, loss, loader, recipe, validate=validate, folder=folder)
+        recipe = replace(recipe, steps=math.ceil(steps / 2), epochs=None)
+    model = network.supervised() if method.companions else network
+    history = train(model, partial(method.batch_loss, model), loader, recipe, validate=validate, folder=folder)
     first = next(iter(diagnostics.gradients(history).values()))
-    reports = [
-        {name: value for name, value in report.items() if not name.startswith("gradient/")} for report in history
-    ]
-    return {
-        "error": error(network, data, data.scored),
-        "variance": fmean(size**2 for size in first.values()),
-        "reports": reports,
-    }
+    variance = fmean(size**2 for size in first.values())
+    reports = [{name: report[name] for name in report if not name.startswith("gradient/")} for report in history]
+    return {"error": error(network, data, data.scored), "variance": variance, "reports": reports}
 
 
 @torch.no_grad()
 def error(network: Recogniser, data: Data, images: ImageSet, top: int = 1) -> float:
     """In percent."""
-    batches, wrong = data.batches(images, next(network.eval().parameters()).device), 0
-    for inputs, labels in batches:
-        wrong += int((network(inputs).topk(min(top, len(network.class_names))).indices != labels[:, None]).all(1).sum())
+    wrong = 0
+    for inputs, labels in data.batches(images, next(network.eval().parameters()).device):
+        answers = network(inputs).topk(min(top, len(network.class_names))).indices
+        wrong += int((answers != labels[:, None]).all(1).sum())
     return 100 * wrong / len(images)
 
 
-def best_rate(workspace: Workspace, name: str, rates: Sequence[float], trial: Callable[[float, Path], Run]) -> float:
-    """Every method tries the same number of rates, on validation images."""
-    if len(rates) == 1:
-        return rates[0]
-    return min(rates, key=lambda rate: workspace.once(f"{name}-trial-{rate}", partial(trial, rate))["error"])
+def sweep(
+    workspace: Workspace, name: str, rates: Sequence[float], fit: Callable[[float, Path], Json]
+) -> dict[float, float]:
+    """The validation error at each rate. Every method tries the same rates."""
+    return {rate: workspace.once(f"{name}-trial-{rate}", partial(fit, rate))["error"] for rate in rates}
 
 
 def spread(name: str, values: Sequence[float]) -> dict[str, float]:
@@ -123,18 +115,6 @@ def synthetic(classes: int, each: int, channels: int, side: int) -> tuple[ImageS
     labels = torch.arange(classes * each) % classes
     patterns = F.interpolate(torch.rand(classes, channels, 4, 4), side)[labels]
     pixels = (200 * patterns + 55 * torch.rand_like(patterns)).byte().permute(0, 2, 3, 1).numpy()
-    return ImageSet.spooled(zip(pixels, labels.tolist(), strict=True), "the made-up data").hold_out(-(-each // 6))
-
-
-def plot_curves(path: Path, panels: Mapping[str, Mapping[str, Mapping[Any, float]]], along: str) -> None:
-    """A panel for each title, with a line for each name."""
-    with drawing(path, 4.5 * len(panels), 3.5) as figure:
-        for panel, (title, lines) in zip(
-            figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
-        ):
-            for name, points in lines.items():
-                panel.plot(list(map(float, points)), list(points.values()), marker=".", label=name)
-            panel.set_yscale("symlog", linthresh=0.1)
-            panel.set(title=title, xlabel=along, ylabel="Error, percent")
-            panel.locator_params("x", nbins=5)
-            panel.legend()
+    return ImageSet.spooled(zip(pixels, labels.tolist(), strict=True), "the synthetic data").hold_out(
+        math.ceil(each / 6)
+    )

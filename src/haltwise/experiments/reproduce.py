@@ -4,7 +4,6 @@ import subprocess
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from haltwise.experiments import (
     denoise,
@@ -17,8 +16,8 @@ from haltwise.experiments import (
     sparse,
     vgg_stop,
 )
-from haltwise.experiments.workspace import Table, Workspace
-from haltwise.inference.errors import HaltwiseError, suggest
+from haltwise.experiments.workspace import Json, Table, Workspace
+from haltwise.inference.errors import HaltwiseError, require, suggest
 from haltwise.runtimes.timing import hardware
 
 #: What runs each experiment, and the figures that others measured. Those of `fewshot` depend on its setting.
@@ -35,6 +34,7 @@ EXPERIMENTS: dict[str, tuple[Callable[[Workspace], Table], Table]] = {
     "sparse": (sparse.run, sparse.PUBLISHED),
     "vgg-stop": (vgg_stop.run, vgg_stop.PUBLISHED),
 }
+PLOTTED = ("dsn-depth", "dsn-mnist", "fewshot", "sparse")
 PRESETS = ("smoke", "cpu", "paper")
 
 
@@ -44,7 +44,7 @@ def reproduce(
     data: str | Path | None = None,
     out: str | Path = Path("results"),
     setting: str | None = None,
-) -> dict[str, Any]:
+) -> Json:
     """Run an experiment, or resume it, and write what this returns to `out`/`name`.json.
 
     The result has `command`, `commit`, `hardware`, `seconds` and `table`, which maps row to column to number.
@@ -63,6 +63,8 @@ def reproduce(
     if setting is not None and setting not in settings:
         known = f"among {list(settings)}" if settings else f"only for an experiment that has several, unlike {name}"
         raise HaltwiseError(f"Expected a --setting {known}, but got {setting!r}.{suggest(setting, settings)}")
+    if name in PLOTTED:
+        require("matplotlib", "The plot", "plots")
     default = next(iter(settings), None)
     setting = setting or default
     if setting is not None:
@@ -85,7 +87,7 @@ def reproduce(
     result = {
         "command": f"haltwise reproduce {name} --preset {preset}{options}",
         "commit": "+".join(workspace.commits),
-        "hardware": hardware(workspace.processes.device),
+        "hardware": hardware(workspace.device),
         "seconds": round(workspace.seconds, 1),
         "table": table | {f"{row} (published)": columns for row, columns in published.items()},
     }

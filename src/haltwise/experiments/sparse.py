@@ -1,11 +1,12 @@
 """Sparse recovery as in Learning to Stop: ISTA, FISTA, LISTA, LISTA-stop with its ablations, and VAMP."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,11 +17,10 @@ from haltwise.core.loop import run as run_staged
 from haltwise.core.seeding import reseed
 from haltwise.core.staged import Staged, State, Subset, unroll
 from haltwise.core.trace import Trace
-from haltwise.experiments.workspace import Table, Workspace, drawing
-from haltwise.inference.errors import require
+from haltwise.experiments.workspace import Json, Table, Workspace
 from haltwise.inference.progress import log
 from haltwise.selection.bounds import certify
-from haltwise.stopping.learned import LearnedPolicy
+from haltwise.stopping.learned import LearnedPolicy, RuleName
 from haltwise.stopping.rules import Fixed
 from haltwise.tasks.sparse.learning import Pairs, gaps, record, stop_rules, train_solver
 from haltwise.tasks.sparse.lista import DenseLista, Lista
@@ -32,18 +32,20 @@ from haltwise.training.objectives import BestExit, FinalOnly, Joint, MeanOverExi
 from haltwise.training.recipe import Recipe
 
 PUBLISHED: Table = {
-    row: dict(zip(("mixed", "20", "30", "40"), figures, strict=True))
-    for row, figures in {
-        "ista-20": (-9.17, -9.12, -9.24, -9.16),
-        "ista-100": (-14.66, -13.99, -14.99, -15.07),
-        "fista-20": (-11.12, -10.98, -11.19, -11.19),
-        "fista-100": (-18.96, -16.75, -20.46, -20.97),
-        "lista": (-17.53, -16.53, -18.07, -18.20),
-        "lista-stop": (-22.41, -20.29, -23.90, -24.21),
-        "lista-stop-aevb": (-21.92, -19.92, -23.27, -23.58),
-        "lista-stop-tuned": (-22.78, -20.59, -24.29, -24.73),
-    }.items()
+    "ista-20": {"mixed": -9.17, "20": -9.12, "30": -9.24, "40": -9.16},
+    "ista-100": {"mixed": -14.66, "20": -13.99, "30": -14.99, "40": -15.07},
+    "fista-20": {"mixed": -11.12, "20": -10.98, "30": -11.19, "40": -11.19},
+    "fista-100": {"mixed": -18.96, "20": -16.75, "30": -20.46, "40": -20.97},
+    "lista": {"mixed": -17.53, "20": -16.53, "30": -18.07, "40": -18.20},
+    "lista-stop": {"mixed": -22.41, "20": -20.29, "30": -23.90, "40": -24.21},
+    "lista-stop-aevb": {"mixed": -21.92, "20": -19.92, "30": -23.27, "40": -23.58},
+    "lista-stop-tuned": {"mixed": -22.78, "20": -20.59, "30": -24.29, "40": -24.73},
 }
+#: The problems take these in turn.
+SNRS = (20, 30, 40)
+#: The rows whose convergence is plotted, and for each plotted policy the row of its network.
+CURVES = ("ista-20", "fista-20", "lista", "lista-last", "lista-stop-fixed", "vamp")
+POLICIES = {"lista-stop": "lista-stop-fixed", "vamp-stop": "vamp"}
 #: Steps, penalty, curvature and momentum, as the authors tuned them.
 CLASSICAL = {
     "ista-20": (20, 0.2, 2.7, False),
@@ -55,8 +57,7 @@ BETA = 0.28
 error = partial(squared_error, summed=True)
 
 
-@dataclass(frozen=True)
-class Preset:
+class Preset(NamedTuple):
     shape: tuple[int, int]
     layers: int
     samples: int
@@ -67,8 +68,9 @@ class Preset:
     vamp_epochs: float
 
 
-def _brisk(steps: int, batch_size: int, lr: float) -> Recipe:
-    return Recipe(steps=steps, batch_size=batch_size, lr=lr, schedule=CosineAnnealingLR, clip=1.0, every=-(-steps // 5))
+def _cosine(steps: int, batch_size: int, lr: float) -> Recipe:
+    every = math.ceil(steps / 5)
+    return Recipe(steps=steps, batch_size=batch_size, lr=lr, schedule=CosineAnnealingLR, clip=1.0, every=every)
 
 
 def _published(steps: int, batch_size: int, lr: float, every: int) -> Recipe:
@@ -77,8 +79,8 @@ def _published(steps: int, batch_size: int, lr: float, every: int) -> Recipe:
 
 
 PRESETS = {
-    "smoke": Preset((20, 40), 4, 90, _brisk(2, 12, 0.03), _brisk(2, 12, 3e-3), _brisk(1, 12, 1e-3), 0.05),
-    "cpu": Preset((250, 500), 20, 3000, _brisk(700, 48, 0.06), _brisk(300, 96, 3e-3), _brisk(200, 96, 2e-3), 5),
+    "smoke": Preset((20, 40), 4, 90, _cosine(2, 12, 0.03), _cosine(2, 12, 3e-3), _cosine(1, 12, 1e-3), 0.05),
+    "cpu": Preset((250, 500), 20, 3000, _cosine(700, 48, 0.06), _cosine(300, 96, 3e-3), _cosine(200, 96, 2e-3), 5),
     # The authors' code has no Stage III for this task, so its recipe is ours.
     "paper": Preset(
         (250, 500),
@@ -93,93 +95,87 @@ PRESETS = {
 
 
 def run(workspace: Workspace) -> Table:
-    require("matplotlib", "The plot", "plots")
-    lab = _Lab(workspace)
-    parts: dict[str, Callable[[Path], dict[str, Any]]] = {
-        "classical": lab.classical,
-        "lista": partial(lab.control, "lista", MeanOverExits()),
-        "lista-last": partial(lab.control, "lista-last", FinalOnly()),
-        "lista-stop": lab.stages,
-        "lista-stop-aevb": lab.aevb,
-        "vamp": lab.vamp,
+    experiment = _Experiment(workspace)
+    parts: dict[str, Callable[[Path], Json]] = {
+        "classical": experiment.classical,
+        "lista": partial(experiment.control, "lista", MeanOverExits()),
+        "lista-last": partial(experiment.control, "lista-last", FinalOnly()),
+        "lista-stop": experiment.stages,
+        "lista-stop-aevb": experiment.aevb,
+        "vamp": experiment.vamp,
     }
-    rows = {name: row for key, part in parts.items() for name, row in workspace.once(key, part).items()}
+    rows = workspace.rows(parts)
     for name, row in rows.items():
         if row["figures"].get("gain", 1) <= 0:
             log.info("%s does not beat the fixed depth of equal mean cost.", name)
-    if workspace.processes.is_main:
-        plot(rows, workspace.out / "sparse.png")
+    _plot(workspace, rows)
     return {name: row["figures"] for name, row in rows.items()}
 
 
-class _Lab:
+class _Experiment:
     """One matrix with its validation and test problems. Each public method gives some rows of the table."""
 
     def __init__(self, workspace: Workspace) -> None:
-        self.preset, self.processes, self.dense = (
-            PRESETS[workspace.preset],
-            workspace.processes,
-            workspace.preset == "paper",
-        )
+        self.preset = PRESETS[workspace.preset]
+        self.device = workspace.device
+        self.dense = workspace.is_paper
         reseed("sparse")
         self.matrix = paper_matrix(*self.preset.shape)
-        self.validation, self.test = (self._placed(self._draw(self.preset.samples)) for _ in range(2))
+        self.validation = self._draw(self.preset.samples)
+        self.test = self._draw(self.preset.samples)
         self.scores = Scores(self.test[1].square().sum(1).cpu())
 
-    def classical(self, _: Path) -> dict[str, Any]:
-        solvers = {name: Ista(self.matrix.to(self.processes.device), *settings) for name, settings in CLASSICAL.items()}
+    def classical(self, _: Path) -> Json:
+        solvers = {name: Ista(self.matrix.to(self.device), *settings) for name, settings in CLASSICAL.items()}
         rows = {name: self.scores.fixed(self._errors(solver), -1) for name, solver in solvers.items()}
-        b, x = (part.cpu() for part in self.test)
+        b, x = [part.cpu() for part in self.test]
         return rows | {"support-oracle": {"figures": self.scores.figures(error(on_support(self.matrix, b, x), x))}}
 
-    def control(self, name: str, objective: Objective, folder: Path) -> dict[str, Any]:
+    def control(self, name: str, objective: Objective, folder: Path) -> Json:
         network = self._trained(objective, lambda losses: losses[:, -1], folder)
         return {name: self.scores.fixed(self._errors(network), -1)}
 
-    def stages(self, folder: Path) -> dict[str, Any]:
+    def stages(self, folder: Path) -> Json:
         network = self._trained(Oracle(BETA), lambda losses: losses.amin(1), folder / "one")
-        trace, errors = self._trace(network), self._errors(network)
+        trace = self._trace(network)
+        errors = self._errors(network)
         rows = {
             "lista-stop-fixed": self.scores.fixed(errors, int(trace.losses.mean(0).argmin())),
             "lista-stop-hindsight": self.scores.stopped(errors, errors.argmin(1)),
         }
         pruned, trace = prune(network, trace, BETA)
+        recipe = self.preset.policy
+        data = self._data(recipe)
         for name, objective in (("lista-stop-reverse-kl", ReverseKL(BETA)), ("lista-stop", BestExit(BETA))):
-            policy, recipe = self._policy(trace), self.preset.policy
-            validate = partial(self._expected_error, policy, lambda: trace)
-            train_policy(
-                pruned, policy, objective, error, self._data(recipe), recipe, validate=validate, folder=folder / name
-            )
+            policy = self._policy(trace)
+            validate = partial(_expected_error, policy, trace)
+            train_policy(pruned, policy, objective, error, data, recipe, validate=validate, folder=folder / name)
             rows |= self._stopping(name, pruned, policy)
-        return rows | self._jointly(
-            "lista-stop-tuned", pruned, policy, replace(self.preset.joint, seed=1), folder / "three"
-        )
+        joint = replace(self.preset.joint, seed=1)
+        return rows | self._jointly("lista-stop-tuned", pruned, policy, joint, folder / "three")
 
-    def aevb(self, folder: Path) -> dict[str, Any]:
+    def aevb(self, folder: Path) -> Json:
         whole = Subset(self._network(), range(self.preset.layers))
         return self._jointly("lista-stop-aevb", whole, self._policy(self._trace(whole)), self.preset.network, folder)
 
-    def vamp(self, _: Path) -> dict[str, Any]:
+    def vamp(self, _: Path) -> Json:
         """Trained and certified as by `haltwise fit vamp`, but with steps for a cost, so that no clock chooses."""
         reseed("vamp")
-        options, last = Options(steps=self.preset.layers, epochs=self.preset.vamp_epochs), self.preset.layers - 1
-
-        def draw(rows: int) -> Pairs:
-            return self._placed(self._draw(rows))
-
-        network = train_solver("vamp", Sensing.of(self.matrix).to(self.processes.device), draw, options)
-        rules = stop_rules(gaps(network, network, last, draw(2 * self.preset.samples)), options)
-        kept, calibration = rules[0].kept if rules else (last,), record(network, self.validation)
-        policy = certify(calibration.subset(kept), [rule.policy for rule in rules], options.tolerance)[0]
-        exits = run_staged(
-            Subset(network, kept), (policy or Fixed()).to(self.processes.device), self.test[0]
-        ).exit.cpu()
+        options = Options(steps=self.preset.layers, epochs=self.preset.vamp_epochs)
+        last = self.preset.layers - 1
+        network = train_solver("vamp", Sensing.of(self.matrix).to(self.device), self._draw, options)
+        rules = stop_rules(gaps(network, network, last, self._draw(2 * self.preset.samples)), options)
+        kept = rules[0].kept if rules else (last,)
+        calibration = record(network, self.validation).subset(kept)
+        policy = certify(calibration, [rule.policy for rule in rules], options.tolerance)[0] or Fixed()
+        exits = run_staged(Subset(network, kept), policy.to(self.device), self.test[0]).exit.cpu()
         errors = self._errors(network)
         stopped = self.scores.beside_equal_cost("vamp-stop", errors, torch.tensor(kept)[exits])
         return {"vamp": self.scores.fixed(errors, -1), **stopped}
 
     def _trained(self, objective: Objective, judged: Callable[[Tensor], Tensor], folder: Path) -> Staged:
-        network, recipe = self._network(), self.preset.network
+        network = self._network()
+        recipe = self.preset.network
 
         def validate() -> Tensor:
             return judged(record(network, self.validation, error).losses).mean()
@@ -187,36 +183,37 @@ class _Lab:
         train_exits(network, objective, error, self._data(recipe), recipe, validate=validate, folder=folder)
         return network
 
-    def _jointly(self, name: str, model: Subset, policy: LearnedPolicy, recipe: Recipe, folder: Path) -> dict[str, Any]:
-        validate = partial(self._expected_error, policy, lambda: self._trace(model))
-        settings: dict[str, Any] = {"detach_features": True, "validate": validate, "folder": folder}
-        train_jointly(model, policy, Joint(BETA), error, self._data(recipe), recipe, **settings)
+    def _jointly(self, name: str, model: Subset, policy: LearnedPolicy, recipe: Recipe, folder: Path) -> Json:
+        def validate() -> Tensor:
+            return _expected_error(policy, self._trace(model))
+
+        data = self._data(recipe)
+        train_jointly(
+            model, policy, Joint(BETA), error, data, recipe, detach_features=True, validate=validate, folder=folder
+        )
         return self._stopping(name, model, policy)
 
-    def _stopping(self, name: str, model: Subset, policy: LearnedPolicy) -> dict[str, Any]:
+    def _stopping(self, name: str, model: Subset, policy: LearnedPolicy) -> Json:
         """A real stop, by the paper's draw or by the rule that does better on validation data."""
-        trace, rules = self._trace(model), ("draw",) if self.dense else ("draw", "threshold", "cumulative")
-        chosen = min(map(policy.using, rules), key=lambda each: float(trace.loss_at(trace.replay(each)).mean()))  # type: ignore[arg-type]
+        trace = self._trace(model)
+        rules: list[RuleName] = ["draw"] if self.dense else ["draw", "threshold", "cumulative"]
+        chosen = min(map(policy.using, rules), key=lambda each: float(trace.loss_at(trace.replay(each)).mean()))
         exits = run_staged(model, chosen, self.test[0]).exit.cpu()
         return self.scores.beside_equal_cost(name, self._errors(model.model), torch.tensor(model.kept)[exits])
-
-    def _expected_error(self, policy: LearnedPolicy, traced: Callable[[], Trace]) -> Tensor:
-        trace = traced()
-        return (policy.log_stop_time(trace.features).exp() * trace.losses).sum(1).mean()
 
     def _network(self) -> Staged:
         layers = self.preset.layers
         network = DenseLista(self.matrix, layers) if self.dense else Lista(Sensing.of(self.matrix), layers, False)
-        return network.to(self.processes.device)
+        return network.to(self.device)
 
     def _policy(self, trace: Trace) -> LearnedPolicy:
         reseed("policy")
         policy = published_policy(trace) if self.dense else LearnedPolicy.for_trace(trace, width=32)
-        return policy.to(self.processes.device)
+        return policy.to(self.device)
 
     def _trace(self, model: Staged) -> Trace:
-        trace, device = record(model, self.validation, error), self.processes.device
-        return Trace(trace.losses.to(device), [seen.to(device) for seen in trace.features], trace.costs)
+        trace = record(model, self.validation, error)
+        return Trace(trace.losses.to(self.device), [seen.to(self.device) for seen in trace.features], trace.costs)
 
     @torch.no_grad()
     def _errors(self, model: Staged) -> Tensor:
@@ -229,19 +226,22 @@ class _Lab:
 
     def _draw(self, rows: int) -> Pairs:
         signals = paper_signals(rows, self.matrix.shape[1])
-        return measure(self.matrix, signals, SNRS), signals
+        return measure(self.matrix, signals, SNRS).to(self.device), signals.to(self.device)
 
-    def _placed(self, pairs: Pairs) -> Pairs:
-        return pairs[0].to(self.processes.device), pairs[1].to(self.processes.device)
+
+def _expected_error(policy: LearnedPolicy, trace: Trace) -> Tensor:
+    return (policy.log_stop_time(trace.features).exp() * trace.losses).sum(1).mean()
 
 
 def published_policy(trace: Trace) -> LearnedPolicy:
     """One perceptron for all exits, which is told where it is."""
     layers = [nn.Linear(a, b) for a, b in pairwise([trace.features[0].shape[1] + 2, 256, 128, 16, 1])]
+    scorer = nn.Sequential()
     for layer in layers:
         nn.init.xavier_uniform_(layer.weight)
         nn.init.zeros_(layer.bias)
-    return LearnedPolicy(nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU())))[:-1], position=True)
+        scorer.extend([layer, nn.ReLU()])
+    return LearnedPolicy(scorer[:-1], position=True)
 
 
 class Ista(Staged):
@@ -252,11 +252,13 @@ class Ista(Staged):
     def __init__(self, matrix: Tensor, steps: int, penalty: float, curvature: float, momentum: bool = False) -> None:
         super().__init__(steps)
         self.register_buffer("matrix", matrix)
-        self.penalty, self.curvature, self.pushes = penalty, curvature, list[float]()
+        self.penalty = penalty
+        self.curvature = curvature
+        self.pushes = []
         pace = 1.0
         for _ in range(steps):
             following = (1 + (1 + 4 * pace**2) ** 0.5) / 2
-            self.pushes.append(momentum * (pace - 1) / following)
+            self.pushes.append((pace - 1) / following if momentum else 0.0)
             pace = following
 
     def start(self, inputs: Tensor) -> State:
@@ -265,9 +267,8 @@ class Ista(Staged):
 
     def step(self, t: int, state: State) -> State:
         before, ahead, b = state.rows
-        x = F.softshrink(
-            ahead + (b - ahead @ self.matrix.T) @ self.matrix / self.curvature, self.penalty / self.curvature
-        )
+        descended = ahead + (b - ahead @ self.matrix.T) @ self.matrix / self.curvature
+        x = F.softshrink(descended, self.penalty / self.curvature)
         return State((x, x + self.pushes[t] * (x - before), b))
 
     def read(self, t: int, state: State) -> Tensor:
@@ -284,15 +285,11 @@ def on_support(matrix: Tensor, measurements: Tensor, signals: Tensor) -> Tensor:
     return estimates
 
 
-#: The problems take these in turn.
-SNRS = (20, 30, 40)
-CURVES = ("ista-20", "fista-20", "lista", "lista-last", "lista-stop-fixed", "vamp")
-POLICIES = {"lista-stop": "lista-stop-fixed", "vamp-stop": "vamp"}
+class Scores(NamedTuple):
+    """Rows from squared `errors` (samples, exits), for signals of these `energies` (samples,).
 
-
-@dataclass(frozen=True)
-class Scores:
-    """Rows from squared `errors` (samples, exits), for signals of these `energies` (samples,)."""
+    A row has `figures`, and perhaps a `curve` or `stops` to draw.
+    """
 
     energies: Tensor
 
@@ -301,11 +298,11 @@ class Scores:
         ratios = {name: errors[rows].sum() / self.energies[rows].sum() for name, rows in groups.items()}
         return {name: round(10 * float(ratio.log10()), 2) for name, ratio in ratios.items()}
 
-    def fixed(self, errors: Tensor, exit: int) -> dict[str, Any]:
+    def fixed(self, errors: Tensor, exit: int) -> Json:
         figures = self.figures(errors[:, exit]) | {"steps": exit % errors.shape[1] + 1}
         return {"figures": figures, "curve": [self.figures(column)["mixed"] for column in errors.T]}
 
-    def stopped(self, errors: Tensor, exits: Tensor) -> dict[str, Any]:
+    def stopped(self, errors: Tensor, exits: Tensor) -> Json:
         steps = round(float(exits.double().mean()) + 1, 2)
         groups = (exits[k :: len(SNRS)] for k in range(len(SNRS)))
         return {
@@ -313,25 +310,26 @@ class Scores:
             "stops": [(group.bincount(minlength=errors.shape[1]) / len(exits)).tolist() for group in groups],
         }
 
-    def beside_equal_cost(self, name: str, errors: Tensor, exits: Tensor) -> dict[str, Any]:
+    def beside_equal_cost(self, name: str, errors: Tensor, exits: Tensor) -> Json:
         """A policy's row, with its `gain` in dB over the better of the two fixed depths around its mean."""
-        row, mean = self.stopped(errors, exits), exits.double().mean()
+        row = self.stopped(errors, exits)
+        mean = exits.double().mean()
         rivals = (self.fixed(errors, int(exit)) for exit in (torch.floor(mean), torch.ceil(mean)))
         rival = min(rivals, key=lambda each: each["figures"]["mixed"])
         row["figures"]["gain"] = round(rival["figures"]["mixed"] - row["figures"]["mixed"], 2)
         return {name: row, f"{name}-equal-cost": rival}
 
 
-def plot(rows: Mapping[str, Any], path: Path) -> None:
-    with drawing(path, 12, 3.8) as figure:
+def _plot(workspace: Workspace, rows: Json) -> None:
+    with workspace.figure(12, 3.8) as figure:
         convergence, *panels = figure.subplots(1, 3, width_ratios=[3, 2, 2])
         steps = torch.arange(1, len(rows["vamp"]["curve"]) + 1)
         lines = {name: convergence.plot(steps, rows[name]["curve"][: len(steps)], label=name)[0] for name in CURVES}
         for panel, (name, network) in zip(panels, POLICIES.items(), strict=True):
-            figures, below = rows[name]["figures"], torch.zeros(len(steps))
-            convergence.plot(
-                figures["steps"], figures["mixed"], "*", ms=12, color=lines[network].get_color(), label=name
-            )
+            figures = rows[name]["figures"]
+            colour = lines[network].get_color()
+            convergence.plot(figures["steps"], figures["mixed"], "*", ms=12, color=colour, label=name)
+            below = torch.zeros(len(steps))
             for snr, shares in zip(SNRS, rows[name]["stops"], strict=True):
                 panel.bar(steps, shares, bottom=below, label=f"{snr} dB")
                 below = below + torch.tensor(shares)

@@ -1,10 +1,10 @@
 """VGG-16 with internal classifiers: three ways to train it, and seven ways to choose its exit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -39,16 +39,20 @@ PUBLISHED: Table = {
     "sdn-hindsight": {"tiny_imagenet": 77.78},
     "stage1-hindsight": {"tiny_imagenet": 83.26},
 }
-TRAININGS, IMITATIONS = ("final-only", "sdn", "stage1"), ("statistics", "scores", "maps")
+IMITATIONS = ("statistics", "scores", "maps")
 #: A threshold may lose this many points on validation images against the final-only net.
 ALLOWED = 0.5
 #: The oracle's temperature, and what it charges in nats for the whole network.
-BETA, PRICE = 0.3, 1.0
+BETA = 0.3
+PRICE = 1.0
+#: The sides to which a policy's view of the image and of a feature map are pooled, and the size of the position code.
+IMAGE = 8
+MAP = 4
+CODE = 20
 LEVELS = torch.linspace(7, -3, 60).sigmoid().tolist()
 
 
-@dataclass(frozen=True)
-class Preset:
+class Preset(NamedTuple):
     width: float
     network: Recipe
     #: For the internal classifiers of the final-only net, which stays frozen; and for each imitation policy.
@@ -87,123 +91,111 @@ def run(workspace: Workspace) -> Table:
 
     `chosen` is the policy, of any training, that validation images favour.
     """
-    lab, runs = _Lab(workspace), list[Table]()
-    for seed in range(lab.preset.seeds):
-        found: Table = {}
-        for name in TRAININGS:
-            floor = found["final-only-last"]["validation"] - ALLOWED if found else None
-            found |= workspace.once(f"{name}-{seed}", partial(lab.rows, name, seed, floor))
+    experiment = _Experiment(workspace)
+    runs = []
+    for seed in range(experiment.preset.seeds):
+        found = workspace.once(f"final-only-{seed}", partial(experiment.rows, "final-only", seed, None))
         floor = found["final-only-last"]["validation"] - ALLOWED
+        for name in ("sdn", "stage1"):
+            found = found | workspace.once(f"{name}-{seed}", partial(experiment.rows, name, seed, floor))
         policies = [row for name, row in found.items() if not name.endswith(("-last", "-fixed", "-hindsight"))]
-        runs.append(
-            found | {"chosen": min(policies, key=lambda row: _merit(row["validation"], row["validation_cost"], floor))}
-        )
-    return {
-        row: {
-            name: value
-            for column in columns
-            for name, value in spread(column, [each[row][column] for each in runs]).items()
-        }
-        | {"jpeg_copy": float(lab.is_copy)}
-        for row, columns in runs[0].items()
-    }
+        runs.append(found | {"chosen": min(policies, key=partial(_merit, floor))})
+    table: Table = {row: {} for row in runs[0]}
+    for row, columns in table.items():
+        for column in runs[0][row]:
+            columns |= spread(column, [each[row][column] for each in runs])
+        columns["jpeg_copy"] = float(experiment.is_jpeg)
+    return table
 
 
-class _Lab:
+class _Experiment:
     def __init__(self, workspace: Workspace) -> None:
-        self.preset, self.device = PRESETS[workspace.preset], workspace.processes.device
-        if workspace.preset == "paper":
-            (training, held), self.is_copy = read_tiny_imagenet(TINY.find(workspace.data)), False
+        self.preset = PRESETS[workspace.preset]
+        self.device = workspace.device
+        self.is_jpeg = False
+        if workspace.is_paper:
+            training, held = read_tiny_imagenet(TINY.find(workspace.data))
             test, validation = held.hold_out(25)
         else:
-            smoke = workspace.preset == "smoke"
-            (everything, test), self.is_copy = (
-                (recognition.synthetic(4, 12, 3, 32), False) if smoke else read_cifar10(workspace.data)
-            )
+            if workspace.is_smoke:
+                everything, test = recognition.synthetic(4, 12, 3, 32)
+            else:
+                everything, test, self.is_jpeg = read_cifar10(workspace.data)
             training, validation = everything.hold_out(600)
-        #: One half teaches the policies, and the other sets their thresholds.
-        self.lessons, self.chooser = (validation.take(half) for half in torch.arange(len(validation)).chunk(2))
+        #: One half trains the policies, and the other sets their thresholds.
+        self.fitting, self.tuning = map(validation.take, torch.arange(len(validation)).chunk(2))
 
         def prepare(images: Tensor) -> Tensor:
             return (images - 0.45) / 0.23
 
         def augment(images: Tensor) -> Tensor:
-            jittered = colour_jitter(images) if workspace.preset == "paper" else images
+            jittered = colour_jitter(images) if workspace.is_paper else images
             return prepare(pad_crop_flip(jittered, images.shape[-1] // 8))
 
         self.data = Data(training, test, prepare, augment)
 
     def rows(self, name: str, seed: int, floor: float | None, folder: Path) -> Table:
         model = self._trained(name, seed, folder).eval()
-        lessons, chooser, test = (
-            self._trace(model, images) for images in (self.lessons, self.chooser, self.data.scored)
-        )
-        classes, last = test.features[-1].shape[1], model.exits - 1
-        floor = _accuracy(chooser.losses[:, last]) - ALLOWED if floor is None else floor
-        heads = [
-            _work(head, torch.zeros(2, *tap.shape, device=self.device))
-            for head, tap in zip(model.heads, model.taps, strict=False)
-        ]
+        fitting, tuning, test = [self._trace(model, part) for part in (self.fitting, self.tuning, self.data.scored)]
+        classes = test.features[-1].shape[1]
+        floor = _accuracy(tuning.losses[:, -1]) - ALLOWED if floor is None else floor
+        examples = [torch.zeros(2, *tap.shape, device=self.device) for tap in model.taps]
+        heads = list(map(_work, model.heads, examples))
+        whole = model.taps[-1].work
 
         def costs(extra: Sequence[float]) -> Tensor:
-            passed = torch.tensor([0.0, *extra]).cumsum(0)
-            return (
-                torch.tensor([float(tap.work) for tap in model.taps]) + torch.cat([passed[1:], passed[-1:]])
-            ) / model.taps[-1].work
+            """Of each exit, when every early exit up to it adds its `extra` multiply-adds."""
+            passed = torch.tensor([*extra, 0.0]).cumsum(0)
+            return (torch.tensor([float(tap.work) for tap in model.taps]) + passed) / whole
 
         def scores_of(trace: Trace) -> Trace:
             return replace(trace, features=[seen[:, :classes] for seen in trace.features])
 
-        def row(policies: Sequence[Policy], cost: Tensor, view: Any = scores_of) -> dict[str, float]:
+        def row(policies: Sequence[Policy], cost: Tensor, scores_only: bool = True) -> dict[str, float]:
             """The cheapest of `policies` that reaches the floor on validation images, or else the most accurate."""
-            seen, tried = view(chooser), {}
-            for policy in policies:
-                exits = seen.replay(policy)
-                tried[policy] = _accuracy(seen.loss_at(exits)), float(cost[exits].mean())
-            best = min(tried, key=lambda policy: _merit(*tried[policy], floor))
-            exits = view(test).replay(best)
-            return {
-                "accuracy": _accuracy(test.loss_at(exits)),
-                "cost": float(cost[exits].mean()),
-                "validation": tried[best][0],
-                "validation_cost": tried[best][1],
-            }
 
-        right, first = test.losses == 0, test.losses.argmin(1)
-        aware = CostAware.fit(scores_of(lessons))
+            def figures(policy: Policy, trace: Trace, accuracy_name: str, cost_name: str) -> dict[str, float]:
+                exits = (scores_of(trace) if scores_only else trace).replay(policy)
+                return {accuracy_name: _accuracy(trace.loss_at(exits)), cost_name: float(cost[exits].mean())}
+
+            tried = {policy: figures(policy, tuning, "validation", "validation_cost") for policy in policies}
+            best = min(tried, key=lambda policy: _merit(floor, tried[policy]))
+            return figures(best, test, "accuracy", "cost") | tried[best]
+
+        right = test.losses == 0
+        first = test.losses.argmin(1)
+        aware = CostAware.fit(scores_of(fitting))
+        fixed_costs = torch.tensor(model.costs) + torch.tensor([*heads, 0]) / whole
         rows = {
             "last": row([Fixed()], torch.ones(model.exits)),
-            "fixed": row(
-                [Fixed(t) for t in range(model.exits)],
-                (torch.tensor(model.costs) + torch.tensor([*heads, 0]) / model.taps[-1].work),
-            ),
+            "fixed": row([Fixed(t) for t in range(model.exits)], fixed_costs),
             "hindsight": {
                 "accuracy": _accuracy(test.loss_at(first)),
                 "cost": float(costs(heads)[first].mean()),
-                "overthought": 100 * float((right.any(1) & ~right[:, last]).double().mean()),
+                "overthought": 100 * float((right.any(1) & ~right[:, -1]).double().mean()),
             },
             "confidence": row(list(map(Confidence, LEVELS)), costs(heads)),
             "cost-aware": row(list(map(aware.at_price, torch.logspace(-3, 1, 60).tolist())), costs(heads)),
         }
-        taught = replace(lessons, losses=per_exit(scores_of(lessons).features, self.lessons.labels, cross_entropy))
+        taught = replace(fitting, losses=per_exit(scores_of(fitting).features, self.fitting.labels, cross_entropy))
+        objective = ForwardKL(BETA, cost_prior(taught.costs, PRICE, BETA))
         for kind in IMITATIONS:
             reseed("policy", seed)
             networks = scorers(kind, model, 3, self.preset.width)
-            policy, objective = LearnedPolicy(networks), ForwardKL(BETA, cost_prior(taught.costs, PRICE, BETA))
+            policy = LearnedPolicy(networks)
             imitate(policy, objective, taught, replace(self.preset.policy, seed=seed))
-            extra = [
-                head + _work(network, seen[:2])
-                for head, network, seen in zip(heads, networks, test.features, strict=False)
-            ]
-            rows[kind] = row([policy.using("cumulative", level) for level in LEVELS], costs(extra), replace)
+            extra = [heads[t] + _work(network, test.features[t][:2]) for t, network in enumerate(networks)]
+            rows[kind] = row([policy.using("cumulative", level) for level in LEVELS], costs(extra), scores_only=False)
         return {f"{name}-{rule}": figures for rule, figures in rows.items()}
 
     def _trained(self, name: str, seed: int, folder: Path) -> Attached:
         network = recognition.build(Vgg16, self.data, self.preset.width, seed)
-        model, recipe = network.supervised(), replace(self.preset.network, seed=seed)
+        model = network.supervised()
+        recipe = replace(self.preset.network, seed=seed)
         loader = self.data.training.shuffled(self.data.augment or self.data.prepare, recipe.batch_size)
         if name != "final-only":
-            sdn, oracle = RampedWeights(model.costs), Oracle(1.0, entropy=not self.preset.as_published)
+            sdn = RampedWeights(model.costs)
+            oracle = Oracle(1.0, entropy=not self.preset.as_published)
             switch = 1.0 if name == "sdn" else 0.0 if self.preset.as_published else 0.5
 
             def objective(losses: Tensor, progress: float = 0.0) -> Tensor:
@@ -225,9 +217,9 @@ class _Lab:
         return Trace.record(Watched(model), batches, lambda scores, labels: (scores.argmax(1) != labels).float())
 
 
-def _merit(accuracy: float, cost: float, floor: float) -> tuple[float, float]:
+def _merit(floor: float, row: dict[str, float]) -> tuple[float, float]:
     """Least for the cheapest that reaches the `floor`, or else for the most accurate."""
-    return -min(accuracy, floor), cost
+    return -min(row["validation"], floor), row["validation_cost"]
 
 
 def _accuracy(mistakes: Tensor) -> float:
@@ -242,16 +234,14 @@ def _work(module: nn.Module, rows: Tensor) -> float:
     return float(counter.get_total_flops()) / 2 / len(rows)
 
 
-#: The sides to which a policy's view of the image and of a feature map are pooled, and the size of the position code.
-IMAGE, MAP, CODE = 8, 4, 20
-
-
 class Watched(Staged):
     """`model`, showing its policies the class scores, then the pooled image, then the pooled feature map."""
 
     def __init__(self, model: Attached) -> None:
         super().__init__(model.exits)
-        self.model, self.costs, self.training = model, model.costs, model.training
+        self.model = model
+        self.costs = model.costs
+        self.training = model.training
 
     def start(self, inputs: Tensor) -> State:
         inner = self.model.start(inputs)
@@ -278,34 +268,21 @@ def statistics(scores: Tensor) -> Tensor:
     return torch.stack([-(logs.exp() * logs).sum(1), first, first - second], 1)
 
 
-class FromStatistics(nn.Module):
-    """Linear in the confidence statistics and the class scores."""
-
-    def __init__(self, classes: int) -> None:
-        super().__init__()
-        self.classes, self.linear = classes, nn.Linear(classes + 3, 1)
-
-    def forward(self, seen: Tensor) -> Tensor:
-        scores = seen[:, : self.classes]
-        logit: Tensor = self.linear(torch.cat([scores.softmax(1), statistics(scores)], 1))
-        return logit
-
-
 class FromScores(nn.Module):
-    """A `perceptron`, which all exits share, on the class scores, their statistics, and a code for exit `t`."""
+    """A `network` on the class scores, their statistics, and a `code` for the exit, which may be empty."""
 
     code: Tensor
 
-    def __init__(self, classes: int, perceptron: nn.Module, t: int) -> None:
+    def __init__(self, classes: int, network: nn.Module, code: Tensor) -> None:
         super().__init__()
-        self.classes, self.perceptron, angles = classes, perceptron, t / 100 ** torch.linspace(0, 1, CODE // 2)
-        self.register_buffer("code", torch.cat([angles.sin(), angles.cos()]))
+        self.classes = classes
+        self.network = network
+        self.register_buffer("code", code)
 
     def forward(self, seen: Tensor) -> Tensor:
         scores = seen[:, : self.classes]
-        logit: Tensor = self.perceptron(
-            torch.cat([scores.softmax(1), statistics(scores), self.code.expand(len(seen), -1)], 1)
-        )
+        joined = torch.cat([scores.softmax(1), statistics(scores), self.code.expand(len(seen), -1)], 1)
+        logit: Tensor = self.network(joined)
         return logit
 
 
@@ -314,7 +291,8 @@ class FromMaps(nn.Module):
 
     def __init__(self, classes: int, channels: tuple[int, int], width: int, perceptron: nn.Module) -> None:
         super().__init__()
-        self.sizes, self.perceptron = (classes, channels[0] * IMAGE**2, channels[1] * MAP**2), perceptron
+        self.sizes = (classes, channels[0] * IMAGE**2, channels[1] * MAP**2)
+        self.perceptron = perceptron
         self.branches = nn.ModuleList(
             nn.Sequential(
                 nn.Unflatten(1, (inputs, side, side)),
@@ -337,18 +315,19 @@ class FromMaps(nn.Module):
 
 def scorers(kind: str, model: Attached, channels: int, width: float) -> list[nn.Module]:
     """One for each early exit, of the kind "statistics", "scores" or "maps"."""
-    *taps, (classes,) = (tap.shape for tap in model.taps)
+    *taps, (classes,) = [tap.shape for tap in model.taps]
 
     def perceptron(inputs: int, *published: int) -> nn.Module:
-        first, second = (max(round(width * size), 4) for size in published)
+        first, second = [max(round(width * size), 4) for size in published]
         hidden = nn.Linear(inputs, first), nn.ReLU(), nn.Dropout(0.2), nn.Linear(first, second), nn.ReLU()
         return nn.Sequential(*hidden, nn.Linear(second, 1))
 
     if kind == "statistics":
-        return [FromStatistics(classes) for _ in taps]
+        return [FromScores(classes, nn.Linear(classes + 3, 1), torch.zeros(0)) for _ in taps]
     if kind == "scores":
         shared = perceptron(classes + 3 + CODE, 600, 300)
-        return [FromScores(classes, shared, t) for t in range(len(taps))]
+        angles = [t / 100 ** torch.linspace(0, 1, CODE // 2) for t in range(len(taps))]
+        return [FromScores(classes, shared, torch.cat([angle.sin(), angle.cos()])) for angle in angles]
     branch = max(round(128 * width**2), 2)
     shared = perceptron(8 * branch + 3, 400, 200)
     return [FromMaps(classes, (channels, shape[0]), branch, shared) for shape in taps]

@@ -1,4 +1,4 @@
-"""What an experiment is handed: its preset, its data, and a place that survives an interruption."""
+"""What an experiment is handed: its preset, its data, a place that survives an interruption, and a figure."""
 
 import json
 import shutil
@@ -6,15 +6,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from haltwise.core.processes import Processes
-from haltwise.inference.errors import HaltwiseError, first_line, require
+from haltwise.inference.errors import HaltwiseError, first_line
 from haltwise.inference.files import replacing
 from haltwise.inference.progress import log
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
+T = TypeVar("T")
+Json: TypeAlias = dict[str, Any]
 Table = dict[str, dict[str, float]]
 
 
@@ -32,6 +35,7 @@ class Workspace:
         self.is_smoke = preset == "smoke"
         self.is_paper = preset == "paper"
         self.processes = Processes.join()
+        self.device = self.processes.device
         self.folder = out / f".unfinished-{name}-{preset}"
         self._started = time.monotonic()
         source = None if data is None else str(data.resolve())
@@ -41,7 +45,7 @@ class Workspace:
                 f"{self.folder} holds an unfinished run on {earlier['data'] or 'the default data'}, but this one is "
                 f"on {source or 'the default data'}. Give the same --data, or delete that folder to start again."
             )
-        self._earlier: dict[str, Any] = earlier
+        self._earlier: Json = earlier
         #: Every commit that has had a part in this run.
         self.commits: list[str] = list(dict.fromkeys([*earlier["commits"], commit]))
         self.save()
@@ -61,10 +65,25 @@ class Workspace:
         value: T = done[key]
         return value
 
+    def rows(self, parts: dict[str, Callable[[Path], dict[str, T]]]) -> dict[str, T]:
+        """The rows that all `parts` give, each part being computed `once`."""
+        return {name: row for key, part in parts.items() for name, row in self.once(key, part).items()}
+
+    @contextmanager
+    def figure(self, width: float, height: float) -> Iterator["Figure"]:
+        """A matplotlib figure of that many inches, which is then saved beside the result."""
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(width, height), layout="constrained")
+        yield figure
+        if self.processes.is_main:
+            with replacing(self.out / f"{self.name}.png") as scratch:
+                figure.savefig(scratch, dpi=110)
+
     def save(self) -> None:
         self.write(self.folder / "progress.json", self._earlier | {"seconds": self.seconds, "commits": self.commits})
 
-    def write(self, path: Path, content: dict[str, Any]) -> None:
+    def write(self, path: Path, content: Json) -> None:
         if self.processes.is_main:
             with replacing(path) as scratch:
                 scratch.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
@@ -77,7 +96,7 @@ class Workspace:
         if self.processes.is_main:
             shutil.rmtree(self.folder)
 
-    def _read(self) -> dict[str, Any] | None:
+    def _read(self) -> Json | None:
         path = self.folder / "progress.json"
         if not path.exists():
             return None
@@ -88,12 +107,3 @@ class Workspace:
             raise HaltwiseError(
                 f"Could not read {path} ({first_line(error)}). Delete its folder to start again."
             ) from error
-
-
-@contextmanager
-def drawing(path: Path, width: float, height: float) -> Iterator[Any]:
-    """A matplotlib figure of that many inches, which is then saved to `path`."""
-    figure = require("matplotlib.figure", "The plot", "plots").Figure(figsize=(width, height), layout="constrained")
-    yield figure
-    with replacing(path) as scratch:
-        figure.savefig(scratch, dpi=110)
