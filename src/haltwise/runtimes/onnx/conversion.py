@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from operator import attrgetter
 from typing import TypeVar
@@ -13,6 +14,8 @@ from onnx import GraphProto, ModelProto
 from onnx.utils import Extractor
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
+from torch.onnx._internal.exporter import _core
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from haltwise.core.loop import Policy
@@ -50,8 +53,7 @@ def convert(parts: Sequence[Part], subject: str) -> list[ModelProto]:
     together = _Together(parts)
     try:
         with quietly(), torch.inference_mode(False), torch.no_grad():
-            program = torch.onnx.export(_export(together), opset_version=OPSET, verbose=False)
-            assert program is not None
+            program = _core.export(_export(together), registry=_translations(), opset_version=OPSET, verbose=False)
     except Exception as error:
         raise HaltwiseError(
             f"Could not convert {subject} to ONNX: {_reason(error)}. Rewrite that step, or use the torch runtime."
@@ -65,6 +67,12 @@ def convert(parts: Sequence[Part], subject: str) -> list[ModelProto]:
         extractor.extract_model(list(islice(inputs, len(part.example))), list(islice(outputs, count)))
         for part, count in zip(parts, together.counts, strict=True)
     ]
+
+
+@cache
+def _translations() -> ONNXRegistry:
+    """`torch.onnx.export` is `_core.export` with a new table each time, which takes longer than converting a policy."""
+    return ONNXRegistry.from_torchlib(opset_version=OPSET)
 
 
 def _keep_norms_apart(graph: GraphProto) -> None:
