@@ -1,0 +1,26 @@
+# The public names. Type checkers read this file, and so does lazy_loader, which needs relative imports.
+from .core.loop import Policy as Policy
+from .core.loop import run as run
+from .core.staged import Staged as Staged
+from .core.staged import State as State
+from .core.staged import unroll as unroll
+from .core.trace import Trace as Trace
+from .deploy.fitted import Fitted as Fitted
+from .inference.decoding import Result as Result
+from .inference.errors import HaltwiseError as HaltwiseError
+from .inference.errors import HaltwiseWarning as HaltwiseWarning
+from .models.attached import attach as attach
+from .pipeline.calibrating import calibrate as calibrate
+from .pipeline.verbs import evaluate as evaluate
+from .pipeline.verbs import export as export
+from .pipeline.verbs import fit as fit
+from .pipeline.verbs import load as load
+from .selection.bounds import Certificate as Certificate
+from .selection.bounds import certify as certify
+from .stopping import policies as policies
+from .training import diagnostics as diagnostics
+from .training import losses as losses
+from .training import methods as methods
+from .training import objectives as objectives
+from .training.recipe import Recipe as Recipe
+from .training.trainer import train as train
