@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST ?= .venv-lowest
 
-.PHONY: demo test test-wheel test-git test-zoo
+.PHONY: demo test test-wheel test-git test-zoo test-lowest
 
 demo: .venv/installed
 	$(BIN)/haltwise demo
@@ -20,6 +21,10 @@ test-wheel test-git: test-%:
 test-zoo: .venv-zoo/installed
 	.venv-zoo/bin/pytest
 
+# The oldest version of each dependency that pyproject.toml allows.
+test-lowest: $(LOWEST)/installed
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest --numprocesses 2 --dist worksteal
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
@@ -28,4 +33,11 @@ test-zoo: .venv-zoo/installed
 .venv-zoo/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-zoo
 	.venv-zoo/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 timm --editable '.[dev]'
+	touch $@
+
+# Every "name>=version" becomes name==version, so bounds that contradict each other fail the installation.
+$(LOWEST)/installed: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST)
+	grep -oE '"[a-z][^">]*>=[0-9.]+' pyproject.toml | sed -E 's/"|\[.*\]//g; s/>=/==/' > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/constraints.txt --editable '.[dev]'
 	touch $@
