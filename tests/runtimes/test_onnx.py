@@ -1,22 +1,29 @@
 import json
+import time
+from copy import deepcopy
 from functools import cache
 
+import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 import zoo
 from torch import nn
+from torch._lazy import ts_backend
 
 import haltwise as hw
-from haltwise.core.loop import run
+from haltwise.core.loop import Policy, run
 from haltwise.core.staged import Subset, take_rows
 from haltwise.core.trace import Trace
 from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
 from haltwise.models.inputs import name_inputs
 from haltwise.runtimes.onnx.graph import Graph, routing_only
 from haltwise.runtimes.onnx.runtime import Onnx, TensorSession, survivors
+from haltwise.runtimes.onnx.writer import Writer, new_model
 from haltwise.stopping.cost_aware import CostAware
 from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.rules import Confidence, Entropy, Fixed, Patience, normalised_entropy, top_probability
@@ -29,13 +36,28 @@ def subset(model, inputs, kept=None, outputs=None):
 
 @cache
 def prepared(name):
-    return subset(*zoo.build(name), outputs=zoo.CLASSES if "headless" in name else None)
+    torch.manual_seed(0)
+    if name == "dinov2-headless":
+        config = transformers.Dinov2Config(**zoo.LAYERS | {"num_hidden_layers": 2}, image_size=32, patch_size=4)
+        return subset(transformers.Dinov2Model(config), {"pixel_values": zoo.images()}, [0, 2], zoo.CLASSES)
+    if name == "one-logit":
+        layers = [nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1)]
+        return subset(nn.Sequential(*layers), torch.randn(zoo.ROWS, 8))
+    return subset(*zoo.build(name))
+
+
+@cache
+def runtime(name):
+    return Onnx(prepared(name)[1])
+
+
+def graph_of(name):
+    return runtime(name).graph(prepared(name)[0])
 
 
 @cache
 def converted(name, int8=False):
-    model, inputs = prepared(name)
-    graph = Graph(model, inputs, [inputs] if int8 else None)
+    graph = graph_of(name).quantised([prepared(name)[1]]) if int8 else graph_of(name)
     return graph, graph.adaptive(splitting(name))
 
 
@@ -108,9 +130,9 @@ def test_other_lengths_and_padding_on_either_side(padding):
     assert_same(file, model, splitting("bert"), {name: F.pad(value, padding) for name, value in inputs.items()})
 
 
-@pytest.mark.parametrize("name", ["bert", "dinov2-headless"])
-def test_attention_is_fused_in_every_branch(name):
-    assert count(converted(name)[1], "MultiHeadAttention") == 3
+@pytest.mark.parametrize(("name", "layers"), [("bert", 3), ("dinov2-headless", 2)])
+def test_attention_is_fused_in_every_branch(name, layers):
+    assert count(converted(name)[1], "MultiHeadAttention") == layers
 
 
 class Window(nn.Module):
@@ -160,13 +182,13 @@ def test_each_policy_stops_as_in_torch(make):
     model, _ = prepared("folded")
     inputs = {"x": 5 * torch.randn(100, 8, generator=torch.Generator().manual_seed(0))}
     policy = make(trace(model, inputs))
-    assert len(assert_same(converted("folded")[0].adaptive(policy), model, policy, inputs).unique()) > 1
+    assert len(assert_same(graph_of("folded").adaptive(policy), model, policy, inputs).unique()) > 1
 
 
 @pytest.mark.parametrize(("policy", "exit"), [(Fixed(0), 0), (Fixed(), 2)])
 def test_all_rows_or_none_may_leave(policy, exit, tmp_path):
     model, inputs = prepared("bert")
-    file = converted("bert")[0].adaptive(policy)
+    file = graph_of("bert").adaptive(policy)
     assert assert_same(file, model, policy, inputs).tolist() == [exit] * zoo.ROWS
     assert any(name.startswith("stage1/") for name, *_ in profile(file, inputs, tmp_path)) == (exit > 0)
 
@@ -186,9 +208,9 @@ def test_a_score_that_is_not_finite_never_exits_early():
     _, inputs = prepared("folded")
     x = inputs["x"].clone()
     x[2] = torch.nan
-    scores = TensorSession(converted("folded")[0].unrolled())({"x": x})
+    scores = TensorSession(graph_of("folded").unrolled())({"x": x})
     assert scores[0][2].isnan().all()
-    assert TensorSession(converted("folded")[0].adaptive(Fixed(0)))({"x": x})[1].tolist() == [0, 0, 2, 0, 0, 0, 0]
+    assert TensorSession(graph_of("folded").adaptive(Fixed(0)))({"x": x})[1].tolist() == [0, 0, 2, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("name", ["bert", "cnn"])
@@ -229,13 +251,116 @@ def test_the_share_of_stages_is_timed_on_the_very_stages_that_ran(int8, tmp_path
     assert not stages(routing_only(file, stages=False), told)
 
 
-def test_prices_cover_every_exit_and_policy():
-    model, inputs = prepared("folded")
+def test_the_share_of_stages_leaves_out_the_policy_and_the_call(monkeypatch):
+    model, inputs = prepared("bert")
+    seconds = []
+
+    class Simulated(onnxruntime.InferenceSession):
+        """A call takes two seconds, and one more for each attention step and each softmax of the policy."""
+
+        def __init__(self, source, *args, **kwargs):
+            super().__init__(source, *args, **kwargs)
+            file = onnx.load_from_string(source)
+            self.seconds = 2 + count(file, "MultiHeadAttention") + count(file, "Softmax")
+
+        def run(self, *args):
+            seconds.append(self.seconds)
+            return super().run(*args)
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Simulated)
+    monkeypatch.setattr(time, "perf_counter", lambda: sum(seconds))
+    assert runtime("bert").stage_share(model, splitting("bert"), [inputs]) == pytest.approx(3 / (2 + 3 + 2))
+
+
+def test_the_profile_covers_every_exit_and_policy():
+    model, inputs = prepared("one-logit")
     profile = Onnx(inputs).profile(model.model, [inputs], zoo.ROWS, [Patience(2)])
     for table in (profile.stages, profile.heads, profile.leaving):
         assert table.shape == (model.model.exits, len(profile.rows))
         assert (table > 0).all()
     assert profile.policies[Patience].shape == (len(profile.rows),)
+
+
+class Steady(Policy):
+    """Stops once the score has moved by under `change` since the exit before, or at first lies that near to 0."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.register_buffer("change", torch.tensor(change))
+
+    def forward(self, t, features, memory):
+        moved = features if memory is None else features - memory
+        return moved[:, 0].abs() < self.change, features
+
+
+def test_a_model_with_one_logit_converts():
+    model, inputs = prepared("one-logit")
+    policy = Steady(between(trace(model, inputs).features[0][:, 0].abs(), 3))
+    file = runtime("one-logit").file(model, policy)
+    onnx.checker.check_model(file, full_check=True)
+    assert len(assert_same(file, model, policy, inputs).unique()) > 1
+    assert_same(file, model, policy, take_rows(inputs, torch.tensor([4])))
+    rounded = TensorSession(graph_of("one-logit").quantised([inputs]).unrolled())(inputs)
+    torch.testing.assert_close(rounded, model(inputs), atol=0.02, rtol=0)
+
+
+def other_device():
+    """Without a GPU, torch's lazy device also holds tensors that do not mix with the CPU's."""
+    if torch.cuda.is_available():
+        return "cuda"
+    ts_backend.init()
+    return "lazy"
+
+
+def test_a_model_on_another_device_is_converted_and_stays_there():
+    model, inputs = prepared("one-logit")
+    device = other_device()
+    policy = Steady(between(trace(model, inputs).features[0][:, 0].abs(), 3))
+    moved = deepcopy(model).to(device)
+    moved_policy = deepcopy(policy).to(device)
+    batch = {name: value.to(device) for name, value in inputs.items()}
+    result = Onnx(batch, calibration=[batch]).runner(moved, moved_policy)(batch)
+    assert len(result.exit.unique()) > 1
+    scores = TensorSession(graph_of("one-logit").quantised([inputs]).unrolled())(inputs)
+    torch.testing.assert_close(result.output, torch.stack(scores)[result.exit, torch.arange(zoo.ROWS)])
+    assert {tensor.device.type for tensor in (*moved.state_dict().values(), moved_policy.change)} == {device}
+
+
+def test_the_file_does_not_depend_on_numpys_default_integer(monkeypatch):
+    _, inputs = prepared("bert")
+    _, expected = converted("bert", int8=True)
+    array = np.array
+
+    def as_on_windows(values, dtype=None, **options):
+        made = array(values, dtype, **options)
+        from_python = dtype is None and isinstance(values, int | list | tuple)
+        return made.astype(np.int32) if from_python and made.dtype == np.int64 else made
+
+    monkeypatch.setattr(np, "array", as_on_windows)
+    assert np.array([0]).dtype == np.int32
+    file = graph_of("bert").quantised([inputs]).adaptive(splitting("bert"))
+    onnx.checker.check_model(file, full_check=True)
+    ids = {name: value.int() for name, value in inputs.items()}
+    torch.testing.assert_close(TensorSession(file)(ids), TensorSession(expected)(inputs))
+
+
+def test_an_inlined_branch_still_finds_its_weights():
+    part = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 20]>
+        part (float[1] x) => (float[1] y) <float[1] weight = {3}> {
+            large = Greater(x, weight)
+            y = If(large) <
+                then_branch = less () => (float[1] a) { a = Sub(x, weight) },
+                else_branch = more () => (float[1] b) { b = Add(x, weight) }
+            >
+        }
+    """)
+    file = new_model()
+    file.graph.input.extend(part.graph.input)
+    writer = Writer(file.graph, "twice")
+    once = writer.inline(part, ["x"], "first/")
+    writer.finish(writer.inline(part, once, "second/"), part.graph.output)
+    assert TensorSession(file)({"x": torch.tensor([10.0])})[0].item() == 4
 
 
 class Zeta(nn.Module):
@@ -256,7 +381,7 @@ def test_a_model_that_cannot_be_cut_says_why():
 
 def test_random_stopping_is_refused():
     with pytest.raises(HaltwiseError, match="draws at random"):
-        converted("folded")[0].adaptive(LearnedPolicy(nn.Linear(zoo.CLASSES, 1), "draw"))
+        graph_of("folded").adaptive(LearnedPolicy(nn.Linear(zoo.CLASSES, 1), "draw"))
 
 
 def test_wrong_inputs_are_explained():

@@ -1,6 +1,7 @@
 """A model's segments in ONNX, and the files that can be put together from them."""
 
 from collections.abc import Sequence
+from copy import copy
 
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
@@ -16,13 +17,9 @@ from haltwise.runtimes.onnx.writer import Writer, int64, new_model, open_session
 
 
 class Graph:
-    """`model`, a subset of an attached model's exits, converted once for inputs like `example`.
+    """`model`, a subset of an attached model's exits, converted once for inputs like `example`."""
 
-    With `calibration` batches, linear layers and convolutions compute in int8. Every scale is fixed or belongs to one
-    token, so no row depends on its batch.
-    """
-
-    def __init__(self, model: Subset, example: Inputs, calibration: Sequence[Inputs] | None = None) -> None:
+    def __init__(self, model: Subset, example: Inputs) -> None:
         self.names, parts = segments(model, example)
         self.layouts = [segment.layout for segment in parts]
         with evaluating(model):
@@ -31,8 +28,6 @@ class Graph:
         self.heads = converted[1::2]
         #: The number of values in one row's output.
         self.width: int = self.heads[0].graph.output[0].type.tensor_type.shape.dim[1].dim_value
-        if calibration is not None:
-            self._quantise(calibration)
 
     def adaptive(self, policy: Policy) -> ModelProto:
         """The model that gives each row's `output` and `exit`, and runs a stage only for the rows that reach it."""
@@ -53,21 +48,25 @@ class Graph:
         writer.finish(scores, [self._scores(f"output_{t}", "batch") for t in range(len(scores))])
         return model
 
-    def arrays(self, batch: Inputs) -> list[Array]:
-        """What the first stage takes."""
-        return [batch[name].numpy(force=True) for name in self.names]
-
-    def _quantise(self, calibration: Sequence[Inputs]) -> None:
+    def quantised(self, calibration: Sequence[Inputs]) -> "Graph":
+        """A copy whose linear layers and convolutions compute in int8, with scales from the `calibration` batches."""
         if not calibration or any(batch.keys() != set(self.names) for batch in calibration):
             raise HaltwiseError(
                 f"Expected int8 calibration batches with the inputs {self.names}, but got "
                 f"{sorted({tuple(batch) for batch in calibration}) or 'none'}. Give batches like the example."
             )
-        batches = [self.arrays(batch) for batch in calibration]
-        for t, (stage, head, layout) in enumerate(zip(self.stages, self.heads, self.layouts, strict=True)):
-            self.stages[t] = quantise(stage, batches)
+        graph = copy(self)
+        graph.stages = []
+        graph.heads = []
+        batches = [self._arrays(batch) for batch in calibration]
+        for stage, head, layout in zip(self.stages, self.heads, self.layouts, strict=True):
+            graph.stages.append(quantise(stage, batches))
             batches = list(map(open_session(stage).positional, batches))
-            self.heads[t] = quantise(head, [values[: layout.head_inputs] for values in batches])
+            graph.heads.append(quantise(head, [values[: layout.head_inputs] for values in batches]))
+        return graph
+
+    def _arrays(self, batch: Inputs) -> list[Array]:
+        return [batch[name].numpy(force=True) for name in self.names]
 
     def _begin(self) -> tuple[ModelProto, Writer]:
         model = new_model()

@@ -60,7 +60,7 @@ class Onnx:
     def graph(self, model: Subset) -> Graph:
         key = (model.model, model.kept)
         if key not in self.graphs:
-            self.graphs[key] = Graph(model, self.example, self.calibration)
+            self.graphs[key] = self._convert(model)
         return self.graphs[key]
 
     def file(self, model: Subset, policy: Policy) -> ModelProto:
@@ -99,7 +99,7 @@ class Onnx:
     def profile(
         self, model: Attached, batches: Sequence[Inputs], batch_size: int, policies: Sequence[Policy]
     ) -> LatencyProfile:
-        graph = Graph(Subset(model, range(model.exits)), batches[0], self.calibration)
+        graph = self._convert(Subset(model, range(model.exits)))
         profile = measure_profile(_Sessions(graph), batches, batch_size, [], CPU)
         # Here each part is a call of its own, while the file is called once.
         call = _seconds(partial(TensorSession(_identity()).positional, [torch.zeros(1)]))
@@ -109,6 +109,10 @@ class Onnx:
         stages[0] += call
         deciding = {type(policy): _decision_seconds(policy, graph, profile.rows) for policy in policies}
         return replace(profile, stages=stages, heads=heads, leaving=leaving, policies=deciding)
+
+    def _convert(self, model: Subset) -> Graph:
+        graph = Graph(model, self.example)
+        return graph if self.calibration is None else graph.quantised(self.calibration)
 
 
 def survivors(exits: Tensor, branches: int) -> Inputs:
