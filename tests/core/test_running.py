@@ -31,7 +31,8 @@ def test_a_batch_equals_its_rows_one_at_a_time(toy):
 @toys
 def test_replay_equals_run(toy):
     model, inputs, policy = toy()
-    result, trace = hw.run(model, policy, inputs), record(model, inputs)
+    result = hw.run(model, policy, inputs)
+    trace = record(model, inputs)
     assert torch.equal(trace.replay(policy), result.exit)
     torch.testing.assert_close(trace.loss_at(result.exit), result.output.flatten(1).sum(1))
     torch.testing.assert_close(trace.costs[result.exit], result.cost)
@@ -201,6 +202,7 @@ def test_a_policy_with_an_axis_too_many_is_refused():
 
 
 def test_thresholds_in_a_tensor_are_one_for_each_exit():
-    logits, thresholds = torch.tensor([[2.0, 0.0]] * 2), torch.tensor([0.99, 0.5])
+    logits = torch.tensor([[2.0, 0.0]] * 2)
+    thresholds = torch.tensor([0.99, 0.5])
     stops = [hw.policies.Confidence(thresholds)(t, logits, None)[0].tolist() for t in range(2)]
     assert stops == [[False, False], [True, True]]

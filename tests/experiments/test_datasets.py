@@ -69,7 +69,8 @@ def test_mnist(tmp_path, zipped):
 
 @pytest.mark.parametrize("kind", [None, "gztar"])
 def test_cifar(tmp_path, kind):
-    images, folder = RANDOM.integers(0, 256, (2, 32, 32, 3), np.uint8), tmp_path / "cifar-10-python"
+    images = RANDOM.integers(0, 256, (2, 32, 32, 3), np.uint8)
+    folder = tmp_path / "cifar-10-python"
     for name in [f"data_batch_{k}" for k in range(1, 6)] + ["test_batch"]:
         batch = {b"data": images.transpose(0, 3, 1, 2).reshape(2, -1), b"labels": [3, 8]}
         write(folder / "cifar-10-batches-py" / name, pickle.dumps(batch, 2))

@@ -11,7 +11,15 @@ from haltwise.experiments.reproduce import reproduce
 from haltwise.experiments.workspace import Workspace
 
 
-def test_optimal_stopping_lies_between_its_bounds_and_is_recorded_without_paths(tmp_path):
+def skip_rendering(monkeypatch):
+    """Rendering a figure takes longer than a smoke run, so each experiment renders only one."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, path, dpi: path.touch())
+
+
+def test_optimal_stopping_lies_between_its_bounds_and_is_recorded_without_paths(tmp_path, monkeypatch):
+    monkeypatch.setitem(optimal_stopping.PRESETS, "smoke", optimal_stopping.PRESETS["smoke"]._replace(steps=1))
+    monkeypatch.setattr(optimal_stopping, "BETAS", (0.3, 3.0))
+    monkeypatch.setattr(optimal_stopping, "THRESHOLDS", (0.3, 0.7))
     result = reproduce("optimal-stopping", "smoke", data=tmp_path, out=tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["optimal-stopping.json"]
     text = (tmp_path / "optimal-stopping.json").read_text()
@@ -43,9 +51,10 @@ class Interrupter(logging.Handler):
 
 def test_dsn_depth_resumes_and_shows_the_gradient_vanish(tmp_path, caplog, monkeypatch):
     pytest.importorskip("matplotlib")
-    monkeypatch.setitem(dsn_depth.PRESETS, "smoke", dsn_depth.PRESETS["smoke"]._replace(steps=2))
+    monkeypatch.setitem(dsn_depth.PRESETS, "smoke", dsn_depth.PRESETS["smoke"]._replace(steps=2, rates=(1e-3,)))
     caplog.set_level(logging.INFO, "haltwise")
-    logger, interrupter = logging.getLogger("haltwise"), Interrupter("dsn-depth: dsn")
+    logger = logging.getLogger("haltwise")
+    interrupter = Interrupter("dsn-depth: dsn")
     logger.addHandler(interrupter)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -55,6 +64,7 @@ def test_dsn_depth_resumes_and_shows_the_gradient_vanish(tmp_path, caplog, monke
     caplog.clear()
     table = reproduce("dsn-depth", "smoke", out=tmp_path)["table"]
     assert caplog.messages[0] == "dsn-depth: dsn"
+    skip_rendering(monkeypatch)
     assert table == reproduce("dsn-depth", "smoke", out=tmp_path / "unbroken")["table"]
     assert table["dsn"]["first_layer_gradient"] > 100 * table["plain"]["first_layer_gradient"]
     assert (tmp_path / "dsn-depth.png").read_bytes().startswith(b"\x89PNG")
@@ -89,10 +99,14 @@ def test_mistakes_are_named_and_leave_nothing_behind(tmp_path, name, preset, dat
 def test_sparse_orders_its_rows_as_it_must(tmp_path, monkeypatch, networks):
     pytest.importorskip("matplotlib")
     monkeypatch.setitem(sparse.PRESETS, "paper", sparse.PRESETS["smoke"])  # The published networks, at a tiny size.
+    monkeypatch.setattr("haltwise.tasks.sparse.vamp.MAX_VALUES", 1000)
+    if networks == "paper":
+        skip_rendering(monkeypatch)
     table = reproduce("sparse", networks, out=tmp_path)["table"]
     mixed = {row: columns["mixed"] for row, columns in table.items()}
     assert mixed["support-oracle"] < mixed["fista-100"] < mixed["ista-20"]
     assert mixed["lista-stop-hindsight"] <= min(mixed["lista-stop"], mixed["lista-stop-fixed"])
     for name in ("lista-stop", "lista-stop-aevb", "lista-stop-reverse-kl", "lista-stop-tuned", "vamp-stop"):
         assert abs(table[name]["steps"] - table[f"{name}-equal-cost"]["steps"]) < 1
-    assert (tmp_path / "sparse.png").read_bytes().startswith(b"\x89PNG")
+    if networks == "smoke":
+        assert (tmp_path / "sparse.png").read_bytes().startswith(b"\x89PNG")

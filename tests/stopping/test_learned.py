@@ -29,7 +29,8 @@ def test_rules_by_hand(rule, threshold, expected):
 
 
 def test_draws_follow_the_stop_time_distribution_and_the_seed():
-    trace, policy = constant_trace([0.3, 0.4, 0.6], rows=20000), LearnedPolicy(nn.Identity())
+    trace = constant_trace([0.3, 0.4, 0.6], rows=20000)
+    policy = LearnedPolicy(nn.Identity())
     exits = trace.replay(policy.using("draw", seed=1))
     assert (exits.bincount() / len(exits)).tolist() == pytest.approx([0.3, 0.28, 0.252, 0.168], abs=0.012)
     assert torch.equal(exits, trace.replay(policy.using("draw", seed=1)))
@@ -40,11 +41,13 @@ def test_draws_follow_the_stop_time_distribution_and_the_seed():
 @pytest.mark.parametrize("rule", ["threshold", "cumulative", "draw"])
 @pytest.mark.parametrize("batch_size", [1, 7, 64])
 def test_replay_equals_run_at_any_batch_size(shared, rule, batch_size):
-    model, (x, y) = Chain(exits=4).eval(), points()
+    model = Chain(exits=4).eval()
+    (x, y) = points()
     trace = hw.Trace.record(model, [(x, y)], hw.losses.cross_entropy)
     policy = LearnedPolicy.for_trace(trace, shared=shared)
     threshold = policy.logit(0, trace.features[0]).mean().sigmoid().item()
-    replayed, running = trace.replay(policy.using(rule, threshold)), policy.using(rule, threshold)
+    replayed = trace.replay(policy.using(rule, threshold))
+    running = policy.using(rule, threshold)
     assert len(replayed.unique()) > 1
     assert torch.equal(replayed, torch.cat([hw.run(model, running, rows).exit for rows in x.split(batch_size)]))
 

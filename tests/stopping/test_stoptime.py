@@ -48,7 +48,8 @@ def test_oracle_beats_every_distribution_on_a_grid(losses, beta, prior):
 @quick
 @given(row(5), row(4), betas)
 def test_objective_is_the_negative_beta_vae_bound_minus_beta_log_t(losses, logits, beta):
-    log_q, uniform = log_stop_time(logits), torch.full((5,), -math.log(5), dtype=torch.float64)
+    log_q = log_stop_time(logits)
+    uniform = torch.full((5,), -math.log(5), dtype=torch.float64)
     bound = (log_q.exp() * -losses).sum() - beta * kl_divergence(Categorical(logits=log_q), Categorical(logits=uniform))
     assert joint_loss(losses, log_q, beta).item() == pytest.approx(-bound.item() - beta * math.log(5))
     assert joint_loss(losses, log_q, beta, uniform).item() == pytest.approx(-bound.item())

@@ -18,20 +18,23 @@ def test_hinge_by_hand(squared, one_vs_rest, expected):
 
 @pytest.mark.parametrize("loss", [losses.cross_entropy, losses.hinge])
 def test_a_dense_loss_is_the_mean_over_labelled_positions(loss):
-    scores, targets = torch.randn(2, 3, 2, 2), torch.tensor([[[0, 1], [2, -100]], [[-100, -100], [-100, -100]]])
+    scores = torch.randn(2, 3, 2, 2)
+    targets = torch.tensor([[[0, 1], [2, -100]], [[-100, -100], [-100, -100]]])
     expected = loss(scores[0].flatten(1).T[:3], torch.tensor([0, 1, 2])).mean().item()
     assert loss(scores, targets).tolist() == pytest.approx([expected, 0])
 
 
 def test_cross_entropy_is_torchs():
-    scores, targets = torch.randn(5, 3), torch.randint(3, (5,))
+    scores = torch.randn(5, 3)
+    targets = torch.randint(3, (5,))
     torch.testing.assert_close(
         losses.cross_entropy(scores, targets), F.cross_entropy(scores, targets, reduction="none")
     )
 
 
 def test_regression_by_hand():
-    output, targets = torch.tensor([[1.0, 2.0]]), torch.tensor([[0.0, 5.0]])
+    output = torch.tensor([[1.0, 2.0]])
+    targets = torch.tensor([[0.0, 5.0]])
     assert losses.squared_error(output, targets).item() == 5
     assert losses.squared_error(output, targets, summed=True).item() == 10
     assert losses.absolute_error(output, targets).item() == 2

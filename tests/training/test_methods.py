@@ -34,7 +34,9 @@ def test_every_objective_teaches_the_model(objective):
 
 
 def test_layerwise_training_leaves_earlier_stages_alone(tmp_path):
-    model, first, resumed = Chain(), Chain(), Chain()
+    model = Chain()
+    first = Chain()
+    resumed = Chain()
     methods.train_layerwise(model, cross_entropy, points(256), RECIPE, folder=tmp_path)
     hw.train(first, lambda batch, progress: cross_entropy(first(batch[0])[0], batch[1]).mean(), points(256), RECIPE)
     assert torch.equal(weights(model.blocks[0]), weights(first.blocks[0]))
@@ -58,7 +60,8 @@ def test_stage_two_finds_the_best_exit_when_the_features_tell(kind, shared):
 
 def test_stage_two_beside_the_model_equals_stage_two_on_its_trace():
     model = Chain(dropout=0.5)
-    trace, recipe = traced(model.eval()), replace(RECIPE, steps=5, optimizer=torch.optim.SGD)
+    trace = traced(model.eval())
+    recipe = replace(RECIPE, steps=5, optimizer=torch.optim.SGD)
     live, recorded = (torch.manual_seed(0) and LearnedPolicy.for_trace(trace) for _ in range(2))
     methods.train_policy(model.train(), live, objectives.ForwardKL(), cross_entropy, points(256, seed=1), recipe)
     methods.imitate(recorded, objectives.ForwardKL(), trace, recipe)
@@ -110,7 +113,8 @@ def attached():
 
 
 def test_companions_that_are_gated_shut_leave_plain_training():
-    model, plain = attached(), attached().strip()
+    model = attached()
+    plain = attached().strip()
     methods.train_exits(model, objectives.DeepSupervision(gamma=1e3), cross_entropy, points(), RECIPE)
     hw.train(plain, lambda batch, progress: cross_entropy(plain(batch[0]), batch[1]).mean(), points(), RECIPE)
     torch.testing.assert_close(weights(model.strip()), weights(plain))

@@ -9,7 +9,8 @@ from haltwise import HaltwiseError
 from haltwise import objectives as o
 
 quick = settings(max_examples=20, derandomize=True, deadline=None, database=None)
-seeds, betas = st.integers(0, 10**6), st.floats(0.1, 5)
+seeds = st.integers(0, 10**6)
+betas = st.floats(0.1, 5)
 
 LOSSES = torch.tensor([[1.0, 2.0, 3.0], [3.0, 6.0, 5.0]])
 
@@ -48,7 +49,8 @@ def test_a_gated_companion_gives_no_gradient():
 @given(seeds, betas)
 def test_sampled_stage_one_has_the_exact_gradient_in_expectation(seed, beta):
     torch.manual_seed(seed)
-    losses, prior = torch.randn(1, 4), torch.randn(4).log_softmax(0)
+    losses = torch.randn(1, 4)
+    prior = torch.randn(4).log_softmax(0)
     exact = gradient(o.Oracle(beta, prior), losses)
     torch.testing.assert_close(exact, (prior - losses / beta).softmax(1))
     sampled = gradient(o.SampledOracle(beta, prior), losses.repeat(20000, 1))
@@ -67,7 +69,8 @@ def test_the_oracle_without_entropy_pushes_a_bad_exit_to_get_worse():
 @given(seeds, betas)
 def test_reverse_kl_is_maximum_entropy_rl_up_to_a_constant(seed, beta):
     torch.manual_seed(seed)
-    losses, logits = torch.randn(6, 4).double(), torch.randn(6, 3).double()
+    losses = torch.randn(6, 4).double()
+    logits = torch.randn(6, 3).double()
     value = -losses[:, -1] / beta
     for t in (2, 1, 0):  # The soft Bellman equation, with a reward on stopping and each decision's entropy.
         action = torch.distributions.Bernoulli(logits=logits[:, t])
@@ -77,7 +80,8 @@ def test_reverse_kl_is_maximum_entropy_rl_up_to_a_constant(seed, beta):
 
 
 def test_imitation_by_hand():
-    losses, log_q = torch.tensor([[math.log(3), 0.0]]), torch.tensor([[0.2, 0.8]]).log()
+    losses = torch.tensor([[math.log(3), 0.0]])
+    log_q = torch.tensor([[0.2, 0.8]]).log()
     assert o.ForwardKL()(losses, log_q).item() == pytest.approx(-0.25 * math.log(0.2) - 0.75 * math.log(0.8))
     assert o.BestExit()(losses, log_q).item() == pytest.approx(-math.log(0.8))
     hurried = o.BestExit(prior=o.cost_prior([0.5, 1.0], price=10, beta=1))
@@ -86,7 +90,8 @@ def test_imitation_by_hand():
 
 @pytest.mark.parametrize("kind", [o.ForwardKL, o.BestExit, o.ReverseKL, o.Joint])
 def test_only_the_joint_objective_reaches_the_model(kind):
-    losses, logits = LOSSES.clone().requires_grad_(), torch.zeros(2, 2, requires_grad=True)
+    losses = LOSSES.clone().requires_grad_()
+    logits = torch.zeros(2, 2, requires_grad=True)
     kind()(losses, o.log_stop_time(logits)).backward()
     assert logits.grad.any()
     assert (losses.grad is not None) == (kind is o.Joint)

@@ -45,9 +45,12 @@ DATA = {
 
 
 def test_takes_the_steps_of_a_plain_loop():
-    ours, plain, batches = Chain(), Chain(), DATA["list"]()
+    ours = Chain()
+    plain = Chain()
+    batches = DATA["list"]()
     history = hw.train(ours, mean_loss(ours), batches, replace(SHORT, schedule=CosineAnnealingLR, clip=0.5))
-    optimizer, values = torch.optim.Adam(plain.parameters(), 0.02), []
+    optimizer = torch.optim.Adam(plain.parameters(), 0.02)
+    values = []
     scheduler = CosineAnnealingLR(optimizer, 12)
     for batch in batches * 4:
         optimizer.zero_grad()
@@ -63,7 +66,9 @@ def test_takes_the_steps_of_a_plain_loop():
 
 
 def test_an_epoch_shows_every_row_once_in_a_new_order():
-    model, seen, progresses = nn.Linear(1, 1), [], []
+    model = nn.Linear(1, 1)
+    seen = []
+    progresses = []
 
     def loss(batch, progress):
         seen.extend(batch[0].tolist())
@@ -111,7 +116,9 @@ def test_an_interrupted_run_resumes_exactly(tmp_path, data, changes):
 
 
 def test_the_best_weights_are_kept():
-    model, scores, seen = Chain(), iter([2.0, 1.0, float("nan")]), []
+    model = Chain()
+    scores = iter([2.0, 1.0, float("nan")])
+    seen = []
 
     def validate():
         assert not model.training
@@ -131,7 +138,8 @@ def test_the_best_weights_are_kept():
     ],
 )
 def test_divergence_stops_and_leaves_the_last_good_checkpoint(tmp_path, poison, message):
-    model, healthy = Chain(), Chain()
+    model = Chain()
+    healthy = Chain()
 
     def loss(batch, progress):
         value = mean_loss(model)(batch, progress)
@@ -145,7 +153,8 @@ def test_divergence_stops_and_leaves_the_last_good_checkpoint(tmp_path, poison, 
 
 
 def test_one_run_leaves_nothing_behind_for_the_next():
-    model, dtypes = Chain().eval(), []
+    model = Chain().eval()
+    dtypes = []
 
     def loss(batch, progress):
         dtypes.append(model(batch[0])[0].dtype)
@@ -170,7 +179,8 @@ def test_both_logs_hold_the_history(tmp_path):
 
 
 def test_a_foreign_or_damaged_checkpoint_is_refused(tmp_path):
-    model, smaller = Chain(), Chain(exits=2)
+    model = Chain()
+    smaller = Chain(exits=2)
     hw.train(model, mean_loss(model), points(), SHORT, folder=tmp_path)
     with pytest.raises(hw.HaltwiseError, match="its seed is 0, and this run's is 1"):
         hw.train(model, mean_loss(model), points(), replace(SHORT, seed=1), folder=tmp_path)

@@ -1,1 +1,1 @@
-"""The papers' tables, one file each."""
+"""The papers' experiments: `haltwise reproduce`."""

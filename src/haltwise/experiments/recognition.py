@@ -106,7 +106,9 @@ def sweep(
 
 def spread(name: str, values: Sequence[float]) -> dict[str, float]:
     """The mean over the seeds and, if there are several, their standard deviation."""
-    return {name: round(fmean(values), 3)} | ({f"{name}_std": round(stdev(values), 3)} if len(values) > 1 else {})
+    if len(values) == 1:
+        return {name: round(fmean(values), 3)}
+    return {name: round(fmean(values), 3), f"{name}_std": round(stdev(values), 3)}
 
 
 def synthetic(classes: int, each: int, channels: int, side: int) -> tuple[ImageSet, ImageSet]:
@@ -115,6 +117,5 @@ def synthetic(classes: int, each: int, channels: int, side: int) -> tuple[ImageS
     labels = torch.arange(classes * each) % classes
     patterns = F.interpolate(torch.rand(classes, channels, 4, 4), side)[labels]
     pixels = (200 * patterns + 55 * torch.rand_like(patterns)).byte().permute(0, 2, 3, 1).numpy()
-    return ImageSet.spooled(zip(pixels, labels.tolist(), strict=True), "the synthetic data").hold_out(
-        math.ceil(each / 6)
-    )
+    images = ImageSet.spooled(zip(pixels, labels.tolist(), strict=True), "the synthetic data")
+    return images.hold_out(math.ceil(each / 6))

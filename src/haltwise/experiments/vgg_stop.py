@@ -196,7 +196,7 @@ class _Experiment:
         if name != "final-only":
             sdn = RampedWeights(model.costs)
             oracle = Oracle(1.0, entropy=not self.preset.as_published)
-            switch = 1.0 if name == "sdn" else 0.0 if self.preset.as_published else 0.5
+            switch = {"sdn": 1.0, "stage1": 0.0 if self.preset.as_published else 0.5}[name]
 
             def objective(losses: Tensor, progress: float = 0.0) -> Tensor:
                 return sdn(losses, progress / switch) if progress < switch else oracle(losses, progress)

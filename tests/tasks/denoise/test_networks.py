@@ -75,7 +75,8 @@ def test_what_is_certified_is_what_runs(shipped):
     pixels = portrait()[:112, :112]
     clean = as_batch(pixels)
     noisy = as_batch(with_noise(pixels, 25))
-    network, runtime = shipped.original, replace(shipped.runtime, tile=64)
+    network = shipped.original
+    runtime = replace(shipped.runtime, tile=64)
     last = network.exits - 1
     rules = [Rule((1, last), ByDetail()), Rule((2,), hw.policies.Fixed())]
     results = [runtime.runner(Subset(network, rule.kept), rule.policy)(noisy) for rule in rules]
@@ -92,7 +93,8 @@ def test_what_is_certified_is_what_runs(shipped):
 
 def test_an_image_does_not_depend_on_its_batch(shipped):
     images = torch.cat([as_batch(with_noise(portrait()[:60, :70], sigma)) for sigma in (0, 15, 70)])
-    together, alone = shipped(images), [shipped(image[None]) for image in images]
+    together = shipped(images)
+    alone = [shipped(image[None]) for image in images]
     assert together.exit.tolist() == [int(each.exit) for each in alone]
     torch.testing.assert_close(together.output, torch.cat([each.output for each in alone]))
 

@@ -43,7 +43,8 @@ def test_tasks_have_their_shape_and_repeat_nothing(vary):
     episodes, targets = pool.draw(60, Shape(3, (1, 3), vary, 2))
     counts = []
     for support, labels, queries, truth in zip(*episodes, targets, strict=True):
-        items, named = torch.cat([support[labels >= 0], queries]), torch.cat([labels[labels >= 0], truth])
+        items = torch.cat([support[labels >= 0], queries])
+        named = torch.cat([labels[labels >= 0], truth])
         assert len(items[:, 1].unique()) == len(items)
         assert len({*zip(named.tolist(), items[:, 0].tolist(), strict=True)}) == len(items[:, 0].unique()) == 3
         counts.append(labels[labels >= 0].bincount().tolist())
@@ -52,7 +53,8 @@ def test_tasks_have_their_shape_and_repeat_nothing(vary):
 
 
 def test_a_maml_step_is_a_step_of_sgd_on_the_four_block_network():
-    network, ((support, labels, queries), _) = maml(transductive=True), images().draw(1, SHAPE)
+    network = maml(transductive=True)
+    ((support, labels, queries), _) = images().draw(1, SHAPE)
     blocks = [(nn.Conv2d(len(k[0]), 4, 3, padding=1, bias=False), nn.BatchNorm2d(4)) for k in network.blocks]
     layers = [layer for block in blocks for layer in (*block, nn.ReLU(), nn.MaxPool2d(2))]
     plain = nn.Sequential(*layers, nn.Flatten(), nn.Linear(4, 3))
@@ -71,7 +73,8 @@ def test_the_second_order_gradient_is_the_true_one_and_the_first_order_is_not():
     episodes = episodes._replace(support=episodes.support.double(), queries=episodes.queries.double())
 
     def slope_and_gradient(network):
-        network, losses = network.double(), []
+        network = network.double()
+        losses = []
         _task_loss(network, hw.objectives.Oracle(0.5), episodes, targets).backward()
         for change in (1e-6, -2e-6):
             network.blocks[1].data[0, 0, 1, 1] += change
@@ -84,7 +87,8 @@ def test_the_second_order_gradient_is_the_true_one_and_the_first_order_is_not():
 
 
 def test_sampled_and_exact_stage_one_agree_when_the_oracle_is_sure():
-    start, trained = maml(), []
+    start = maml()
+    trained = []
     for objective in (hw.objectives.Oracle(1e-6), hw.objectives.SampledOracle(1e-6)):
         trained.append(copy.deepcopy(start))
         recipe = hw.Recipe(steps=1, batch_size=3, lr=0.1, optimizer=torch.optim.SGD)
@@ -111,7 +115,8 @@ def test_tasks_stop_singly_and_queries_do_not_meet(kind):
 
 
 def test_the_adapter_beats_prototypes_and_its_policy_sees_no_query():
-    adapter, shape = Adapter(4), Shape(4, (2, 6), queries=5)
+    adapter = Adapter(4)
+    shape = Shape(4, (2, 6), queries=5)
     train_adapter(adapter, features(), shape, 30, 0, torch.device("cpu"))
     episodes, targets = features(40).draw(100, shape)
     assert (

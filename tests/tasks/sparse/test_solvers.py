@@ -40,19 +40,22 @@ def test_the_paper_s_problem_and_its_published_fista_figure():
 
 
 def test_nmse_is_a_ratio_of_means():
-    x, estimates = torch.tensor([[1.0, 0], [0, 3]]), torch.tensor([[0.9, 0], [0, 0]])
+    x = torch.tensor([[1.0, 0], [0, 3]])
+    estimates = torch.tensor([[0.9, 0], [0, 0]])
     assert nmse(estimates, x) == pytest.approx(10 * math.log10(9.01 / 10), abs=1e-4)
     assert decibels(estimates, x).tolist() == pytest.approx([-20, 0], abs=1e-4)
 
 
 def test_the_support_gives_the_signal_when_there_is_no_noise():
-    matrix, x = paper_matrix(20, 40), paper_signals(10, 40)
+    matrix = paper_matrix(20, 40)
+    x = paper_signals(10, 40)
     torch.testing.assert_close(on_support(matrix, x @ matrix.T, x), x)
 
 
 def test_lista_is_the_published_network_with_particular_weights():
     matrix = paper_matrix(20, 40)
-    lista, dense = Lista(Sensing.of(matrix), 4, rescale=False), DenseLista(matrix, 4)
+    lista = Lista(Sensing.of(matrix), 4, rescale=False)
+    dense = DenseLista(matrix, 4)
     for weight in lista.parameters():
         weight += 0.3 * torch.randn_like(weight)
     back = lista.balance[:, None] * lista.sensing.right.T
@@ -65,7 +68,9 @@ def test_lista_is_the_published_network_with_particular_weights():
 
 
 def test_the_prior_s_posterior_matches_integration():
-    weights, means, variances = [0.6, 0.2, 0.1, 0.1], [0.1, 1.0, -0.5, 0.6], [0.01, 0.7, 0.2, 0.05]
+    weights = [0.6, 0.2, 0.1, 0.1]
+    means = [0.1, 1.0, -0.5, 0.6]
+    variances = [0.01, 0.7, 0.2, 0.05]
     prior = Prior(torch.tensor(weights).log(), torch.tensor(means), torch.tensor(variances).log())
 
     def moment(power):
@@ -111,7 +116,8 @@ def test_untrained_vamp_recovers_other_problems(matrix, change):
 
 
 def test_vamp_finds_each_sample_s_noise():
-    matrix, x = paper_matrix(), paper_signals(90)
+    matrix = paper_matrix()
+    x = paper_signals(90)
     b = measure(matrix, x, [20, 30, 40])
     vamp = Vamp.for_examples(Sensing.of(matrix), b[:6], x[:6], 20)
     state = vamp.start(b)
@@ -123,8 +129,10 @@ def test_vamp_finds_each_sample_s_noise():
 
 @pytest.mark.parametrize("kind", ["vamp", "lista"])
 def test_a_batch_equals_its_rows_and_its_replay(kind):
-    matrix, x = paper_matrix(30, 60), paper_signals(40, 60)
-    b, sensing = measure(matrix, x, [20, 40]), Sensing.of(matrix)
+    matrix = paper_matrix(30, 60)
+    x = paper_signals(40, 60)
+    b = measure(matrix, x, [20, 40])
+    sensing = Sensing.of(matrix)
     model = Vamp.for_examples(sensing, b[:10], x[:10], 5) if kind == "vamp" else Lista(sensing, 5)
     trace = record(model, (b, x))
     policy = hw.policies.backward_induction(trace, price=5)

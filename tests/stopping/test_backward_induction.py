@@ -13,7 +13,8 @@ def dice(seed):
 
 @pytest.mark.parametrize(("price", "kept_first", "kept_second"), [(0, 5, 4), (0.75, 4, 3), (10, 1, 1)])
 def test_finds_the_best_play_at_dice(price, kept_first, kept_second):
-    policy, faces = backward_induction(dice(0), price, width=32), torch.arange(1.0, 7.0)
+    policy = backward_induction(dice(0), price, width=32)
+    faces = torch.arange(1.0, 7.0)
     assert torch.equal(policy(0, faces, None)[0], faces >= kept_first)
     assert torch.equal(policy(1, faces, None)[0], faces >= kept_second)
 
