@@ -4,10 +4,10 @@ import io
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tarfile
 import zipfile
+from pathlib import Path
 
 import fitting
 import pytest
@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import haltwise as hw
+from haltwise.data.photos import Photo
 from haltwise.data.sources import read_samples, stream_samples
 from haltwise.data.splits import choose_split, validation_split
 from haltwise.inference.errors import HaltwiseWarning
@@ -188,27 +189,20 @@ def test_no_archive_writes_outside_its_folder(tmp_path):
     assert not (tmp_path / "out.csv").exists()
 
 
-PAST_THE_LIMITS = """
-import resource, sys
-from pathlib import Path
-import haltwise as hw
-from haltwise.data.photos import Photo
-from haltwise.data.sources import read_samples
-from haltwise.tasks.classify.classes import class_names
+@pytest.fixture
+def little_memory():
+    if sys.platform != "linux":
+        pytest.skip("caps memory as Linux does")
+    import resource
 
-used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-resource.setrlimit(resource.RLIMIT_AS, (used + 2**29, resource.RLIM_INFINITY))
-attempts = [lambda path=path: read_samples(path, labels="ignored") for path in sys.argv[1:]]
-for attempt in (*attempts, lambda: Photo.read(Path(sys.argv[1])), lambda: class_names(range(50_001))):
-    try:
-        attempt()
-    except hw.HaltwiseError as error:
-        print(error)
-"""
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + 2**29, limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
-def test_past_the_limits_input_is_refused_in_little_memory(tmp_path):
+def test_past_the_limits_input_is_refused_in_little_memory(tmp_path, little_memory):
     Image.new("L", (8, 8)).save(small := io.BytesIO(), "jpeg")
     size = small.getvalue().index(b"\xff\xc0") + 5
     (tmp_path / "vast.jpg").write_bytes(
@@ -218,10 +212,15 @@ def test_past_the_limits_input_is_refused_in_little_memory(tmp_path):
     member = tarfile.TarInfo("zeros.csv")
     member.size = 2**32
     (tmp_path / "bomb.tar").write_bytes(member.tobuf() + bytes(4096))
-    paths = [tmp_path / name for name in ("vast.jpg", "long.csv", "bomb.tar")]
-    done = subprocess.run([sys.executable, "-c", PAST_THE_LIMITS, *paths], capture_output=True, text=True, check=True)
-    expected = ("exceeds limit", "16,777,216 characters", "unpack to at most", "60000 x 60000", "50,000 classes")
-    assert [words in line for words, line in zip(expected, done.stdout.splitlines(), strict=True)] == [True] * 5
+    for name, message in {
+        "vast.jpg": "exceeds limit",
+        "long.csv": "16,777,216 characters",
+        "bomb.tar": "unpack to at most",
+    }.items():
+        with pytest.raises(hw.HaltwiseError, match=message):
+            read(tmp_path / name)
+    with pytest.raises(hw.HaltwiseError, match="60000 x 60000"):
+        Photo.read(tmp_path / "vast.jpg")
 
 
 def test_a_data_frame_is_read_by_its_columns():

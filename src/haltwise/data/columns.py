@@ -48,7 +48,7 @@ def header_evidence(cells: Iterable[str], wanted: Sequence[str] = ()) -> int:
     """How strongly a row's cells look like column names: 2 for each wanted one, 1 each for a usual text and label."""
     names = {_plain(cell) for cell in cells}
     asked = names & {_plain(name) for name in wanted if not name.isdecimal()}
-    return 2 * len(asked) + bool(names & ALL_TEXT_NAMES) + bool(names & ALL_LABEL_NAMES)
+    return 2 * len(asked) + bool(names & ALL_TEXT_NAMES) + bool(names & (ALL_LABEL_NAMES | SCORE_NAMES))
 
 
 def has_header(rows: Sequence[Sequence[str]], wanted: Sequence[str], where: object) -> bool:
@@ -64,7 +64,7 @@ def has_header(rows: Sequence[Sequence[str]], wanted: Sequence[str], where: obje
             f"Expected a header or plain data in {where}, but its first row could be either: {_listed(top)}. If it is "
             "a header, pass --text with a column's name. If it is data, pass --text with a column's number, from 1."
         )
-    warn(f"Reading {_listed(top)} as the header of {where}. If it is data, pass --text 1.")
+    warn(f"Reading {_listed(top)} as the header of {where}. If it is data, pass --text with a column's number.")
     return True
 
 
@@ -85,23 +85,22 @@ def header_verdict(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> bool
             prose.append(cell)
         elif cell and values:
             short.append((cell, values))
+    unique = [cell for cell, values in short if cell not in values]
     numeric = [cell for cell, values in short if all(re.search(r"\d", value) for value in values)]
-    if any(not re.search(r"\d", cell) for cell in numeric):
+    words = [_count_words(cell) for cell in prose or top]
+    if any(map(_ends_in_text_name, prose)) or any(_plain(cell) in ALL_LABEL_NAMES for cell in unique):
         return True
-    if any(cell in values and not _is_number(cell) for cell, values in short):
-        return False
-    if any(_plain(cell) in ALL_LABEL_NAMES for cell in top) or any(map(_ends_in_text_name, prose)):
+    if max(words) < 3 and any(map(_ends_in_text_name, unique)):
         return True
-    if any(map(_is_number, numeric)):
-        return False
+    if any(not re.search(r"\d", cell) for cell in numeric):  # a word above numbers: a name, or else a missing number
+        return True if min(words) < 3 else None
+    if len(unique) < len(short) or any(map(_is_number, numeric)):  # a cell like those below it
+        return None if prose and max(words) == 1 else False
     # A cell that is missing from a column of classes is that column's name, or else a rare class.
-    heads_classes = any(_repeats(values) and cell not in numeric for cell, values in short)
-    words = max(map(_count_words, prose or top))
-    if words >= 3:
+    heads_classes = any(_repeats(values) for _, values in short)
+    if max(words) >= 3:
         return None if heads_classes else False
-    if heads_classes or any(map(_ends_in_text_name, top)):
-        return True
-    return None if words == 2 or len(top) == 1 else True
+    return True if heads_classes or (max(words) == 1 and len(top) > 1) else None
 
 
 def _ends_in_text_name(cell: str) -> bool:
@@ -172,16 +171,15 @@ def guess_text(head: Head) -> list[str]:
     for pair in PAIRS:
         if all(name in spelled for name in pair):
             return [spelled[name] for name in pair]
-    prose = [name for name in head if _is_prose(head[name]) and not _usual([name], LABEL_NAMES)]
+    others = [name for name in head if not _usual([name], LABEL_NAMES) and not _is_id(name)]
+    if len(head) == 1:
+        return others
+    prose = [name for name in others if _is_prose(head[name])]
     if all(map(_is_unnamed, head)):
         # Long names of classes are prose too, but few.
         found = [name for name in prose if 10 * len(set(map(str, head[name]))) > len(head[name])]
-        return list(head) if len(head) == 1 else found if len(found) <= 2 else []
-    found = _usual(head, TEXT_NAMES)
-    if not found and len(head) == 1:
-        found = [name for name in head if not _usual([name], LABEL_NAMES) and not _is_id(name)]
-    prose = [name for name in prose if not _is_id(name)]
-    found = found or [name for name in prose if "." not in name and not _is_unnamed(name)] or prose
+        return found if len(found) <= 2 else []
+    found = _usual(head, TEXT_NAMES) or [name for name in prose if "." not in name and not _is_unnamed(name)] or prose
     return found if len(found) == 1 else []
 
 
@@ -199,22 +197,19 @@ def _guess_label(head: Head, where: str, *, any_name: bool) -> str | None:
     found = [name for name in head if name in ANNOTATION_NAMES and isinstance(head[name][0], list | dict)]
     if usual := usual_label(head, where, scores=not found):
         return usual
+    others = [name for name in head if not _is_id(name)]
+    if not all(map(_is_unnamed, head)):  # Among names, it must be the only other one.
+        named = [name for name in others if not _is_unnamed(name) and name.rpartition(".")[0] not in head]
+        others = named if len(named) == 1 else []
     if not found and any_name:
-        others = [name for name in head if not _is_id(name)]
-        if all(map(_is_unnamed, head)):
-            found = [name for name in others if _could_label(head[name])]
-        else:
-            others = [
-                name for name in others if not _is_unnamed(name) and name.partition(".")[0] not in head.keys() - {name}
-            ]
-            found = others if len(others) == 1 and _could_label(head[others[0]]) else []
+        found = [name for name in others if _could_label(head[name])]
     return found[0] if len(found) == 1 else None
 
 
 def _could_label(values: Sequence[object]) -> bool:
     """Classes repeat, and scores have decimals, while ids do neither."""
     cells = [str(value) for value in values if value not in ("", None)]
-    return _repeats(cells) or (all(map(_is_number, cells)) and any("." in cell for cell in cells))
+    return _repeats(cells) or (all(map(_is_number, cells)) and any(re.search("[.,]", cell) for cell in cells))
 
 
 def _repeats(values: Sequence[str]) -> bool:

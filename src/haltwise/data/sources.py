@@ -26,6 +26,7 @@ from haltwise.inference.images import Packed
 Column = str | int
 Texts = Column | Sequence[Column]
 
+IMAGE_ENDINGS = tuple(images.EXTENSIONS)
 SPREADSHEET_ERRORS = {"#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!"}
 NOT_READ = {
     **dict.fromkeys((".xz", ".bz2", ".7z", ".rar", ".zst"), "Of archives, zip and tar are read. Unpack it first."),
@@ -151,14 +152,12 @@ def _read_table(table: Table, need: Need, text: Sequence[str], label: str | None
 def _windows(table: Table, size: int | None, need: Need, text: Sequence[str], label: str | None) -> Iterator[Samples]:
     """The table in windows of `size` rows, or whole for None. There is always a first window, if only an empty one."""
     head = _head(table)
-    is_empty = not any(head.values())  # It is refused for being so, not for its columns.
-    inputs, target = choose_columns(
-        head, table.path.name, "ignored" if is_empty else need, text or _image_column(head), label
-    )
+    has_rows = any(head.values())
+    need = need if has_rows else "ignored"  # An empty file is refused for being so, not for its columns.
+    inputs, target = choose_columns(head, table.path.name, need, text or _image_column(head), label)
     for name in inputs:
-        if not is_empty and not any(
-            as_text(_plain(_cell(row, name))).strip() or _is_picture(_cell(row, name)) for _, row in table.rows()
-        ):
+        cells = (_cell(row, name) for _, row in table.rows())
+        if has_rows and all(cell is None or cell != cell or not str(cell).strip() for cell in cells):
             raise HaltwiseError(f"Expected inputs in column {name!r} of {table.path}, but it is empty. Check --text.")
     first = head[inputs[0]]
     # A column that the user calls text is text, unless the files that it names are there.
@@ -207,9 +206,7 @@ def _image_column(head: Head) -> list[str]:
 
 
 def _names_images(values: Sequence[object]) -> bool:
-    return bool(values) and all(
-        isinstance(value, str) and Path(value).suffix.lower() in images.EXTENSIONS for value in values
-    )
+    return bool(values) and all(isinstance(name, str) and name.lower().endswith(IMAGE_ENDINGS) for name in values)
 
 
 def _mentions_images(path: Path) -> bool:
@@ -218,7 +215,7 @@ def _mentions_images(path: Path) -> bool:
         return path.name == "metadata.parquet"
     with open_bytes(path) as file:
         start = file.read(4096).replace(b"\0", b"").lower()
-    return any(suffix.encode() in start for suffix in images.EXTENSIONS)
+    return any(suffix.encode() in start for suffix in IMAGE_ENDINGS)
 
 
 def _accepted(table: Table) -> Iterator[Row]:
@@ -264,9 +261,7 @@ def _image(table: Table, at: int, cell: object) -> Path | Packed:
         return Packed(place, (cell["bytes"] if _is_picture(cell) else None) or b"")
     found = _find_image(table, cell)
     if len(found) != 1:
-        raise HaltwiseError(
-            f"Expected one image for {cell!r} {place}, but found {len(found)}. Give its path from there."
-        )
+        raise HaltwiseError(f"Expected one image for {cell!r} {place}, but found {len(found)}. Mend its path.")
     images.check_images(found)
     return found[0]
 
@@ -281,9 +276,10 @@ def _labels(table: Table, rows: list[Row], name: str, need: Need) -> list[str] |
             f"first at {table.unit} {rows[each.index([])][0]}. Fill in blanks and error cells, or remove those rows."
         )
     labels = [names[0] for names in each]
-    # "0,2" joins two labels if each also stands alone.
+    # A label joins several if each of its parts is a number, or also stands alone.
     parts = {label: re.split(r"['\" ]*[,;|]['\" ]*", label.strip("[]'\"")) for label in set(labels)}
     alone = {names[0] for names in parts.values() if len(names) == 1}
+    alone |= {name for names in parts.values() if all(map(str.isdecimal, names)) for name in names}
     joint = {label for label, names in parts.items() if len(names) > 1 and alone.issuperset(names)}
     for (at, _), names in zip(rows, each, strict=True):
         if len(names) > 1 or names[0] in joint:
@@ -297,10 +293,10 @@ def _labels(table: Table, rows: list[Row], name: str, need: Need) -> list[str] |
 
 def _label_names(value: object) -> list[str]:
     """The labels in a cell, which annotation tools wrap in a list, in a record, or as a score for each class."""
-    if isinstance(value, dict) and all(isinstance(score, int | float) for score in value.values()) and len(value) > 1:
+    if isinstance(value, dict) and all(isinstance(score, int | float) and 0 <= score <= 1 for score in value.values()):
         value = [name for name, score in value.items() if score > 0.5]
-    if isinstance(value, dict) and len(value) == 1:
-        value = list(value.values())
+    if isinstance(value, dict) and value.keys() == {"choices"}:
+        value = value["choices"]
     if isinstance(value, dict):
         raise HaltwiseError(f"Expected a label, but found the record {value!r:.60}. Pass --label COLUMN.FIELD.")
     if isinstance(value, list):

@@ -98,7 +98,7 @@ def _line_table(file: TextFile, wanted: Sequence[str]) -> Table | None:
     if any(len(cells) > 1 and header_evidence(cells, wanted) > 1 for cells in headers):
         return None
     tabs = {line.strip().count("\t") for line in top}
-    is_fasttext = any(map(FASTTEXT_LABEL.search, top[:1]))
+    is_fasttext = sum("__label__" in line for line in top) > len(top) / 2
     if len(tabs) == 1 and tabs != {0} and not is_fasttext:
         return None
     endings = [match["label"] for match in map(TRAILING_LABEL.fullmatch, top) if match]
