@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import haltwise as hw
 from haltwise.models.networks import DemoCNN
-from haltwise.pipeline import demo
+from haltwise.experiments import demo
 from haltwise.runtimes.timing import benchmark
 
 TOLERANCE, BATCH_SIZES = 0.01, (1, 64)

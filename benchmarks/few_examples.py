@@ -24,7 +24,7 @@ from haltwise.inference.images import open_image
 from haltwise.tasks.fewshot.adapter import nearest_prototype
 from haltwise.tasks.fewshot.episodes import Shape, interval, mistakes
 from haltwise.tasks.fewshot.folders import read_classes
-from haltwise.tasks.fewshot.trial import draws
+from haltwise.tasks.fewshot.training import draws
 
 SHAPE, TASKS, TUNING_TASKS = Shape(5, (1, 10), "class", queries=15), 600, 60
 PHOTOS, SOURCE_CLASSES = 100, 60

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import nn
 
 import haltwise as hw
+from haltwise.selection.speedup import Speedup
 from haltwise.stopping.rules import Rule, top_probability
 
 TOPICS = {"cards": ["card", "pin", "lost"], "loans": ["loan", "rate", "debt"], "NA": ["hello", "thanks", "bye"]}
@@ -91,9 +92,11 @@ def write_images(folder, per_class=30):
 
 def with_rule(fitted, policy, kept=None):
     """`fitted` with a rule of the test's choosing, since tiny models rarely gain from exits by the clock."""
-    rule = Rule(tuple(kept or range(fitted.exiting.exits)), policy)
+    model = replace(fitted.model, reference=fitted.model.exiting.exits - 1)
+    rule = Rule(tuple(kept or range(model.exiting.exits)), policy)
     shares = [1 / len(rule.kept)] * len(rule.kept)
-    return replace(fitted, plan=replace(fitted.plan, rule=rule, reference=fitted.exiting.exits - 1, exit_shares=shares))
+    decision = replace(fitted.record.decision, rule=rule, exit_shares=shares, speedups={rule: Speedup.estimated(1.0)})
+    return type(fitted)(model, replace(fitted.record, decision=decision))
 
 
 def with_exits(fitted, data):

@@ -7,7 +7,7 @@ from PIL import Image
 
 import haltwise as hw
 from haltwise.data.photos import from_unit
-from haltwise.tasks.denoise.files import depth_picture
+from haltwise.tasks.denoise.denoiser import depth_picture
 from haltwise.tasks.denoise.noise import Noise
 from haltwise.tasks.denoise.patches import Examples
 

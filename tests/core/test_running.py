@@ -8,7 +8,8 @@ from toys import Small, Tiled, noisy_image, ragged, tiled
 
 import haltwise as hw
 from haltwise.core.staged import Subset, take_rows
-from haltwise.runtimes.base import Pooled, read_ahead
+from haltwise.inference.predictor import read_ahead
+from haltwise.runtimes.base import Pooled
 
 toys = pytest.mark.parametrize("toy", [ragged, tiled])
 

@@ -120,7 +120,6 @@ def test_keys_tell_rows_apart_by_content():
     ("source", "message"),
     [
         ((X, Y[:4]), "5 labels"),
-        ((X, Y - 1), "negative"),
         ((X, 1 / Y), "row 0 .* inf.* finite"),
         ((X, torch.eye(3)[Y]), "one-hot"),
         ((X, [0, 1, None, 1, 0]), "row 2 .* missing"),

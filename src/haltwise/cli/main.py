@@ -1,12 +1,15 @@
 """The `haltwise` command. Each verb imports what it needs, so that `--help` does not wait for torch."""
 
+import io
+import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from haltwise.cli.output import USER_MISTAKE, reporting, show, usage_errors_as_json
+from haltwise.cli.console import USER_MISTAKE, reporting, show, usage_errors_as_json
 
 app = typer.Typer(
     help="Let a network stop as soon as it knows the answer.",
@@ -22,8 +25,11 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object, alone, on s
 OwnModel = Annotated[str | None, Option("--model", help="module:factory, for a model from your own code.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda, ...")]
 Runtime = Annotated[str | None, Option(help="torch or onnx. Default: the one that the model was fitted for.")]
-Text = Annotated[list[str] | None, Option(help="The column of texts; twice for pairs. Default: guessed.")]
-Label = Annotated[str | None, Option(help="The column of labels. Default: guessed.")]
+Text = Annotated[
+    list[str] | None, Option(help="The column of texts, by name or number; twice for pairs. Default: guessed.")
+]
+Label = Annotated[str | None, Option(help="The column of labels, by name or number. Default: guessed.")]
+Encoding = Annotated[str | None, Option(help="Of text files, such as shift_jis. Default: UTF or Windows-1252.")]
 Snr = Annotated[list[float] | None, Option(help="For signals without measurements: the SNR in dB; repeat it to mix.")]
 Sigma = Annotated[
     list[float] | None, Option(help="For clean photos: noise to add, of 255; repeat it to mix (0 to 75).")
@@ -55,10 +61,9 @@ def _options(
 def demo(out: Annotated[Path | None, Option(help="A folder to save the model in.")] = None, json: Json = False) -> None:
     """Train a small CNN with exits on Fashion-MNIST, certify it and time it. Needs no download."""
     with reporting(json):
-        from haltwise.cli import summary
-        from haltwise.pipeline.demo import run_demo
+        from haltwise.cli import commands, summary
 
-        show(summary.of_fit(run_demo(out), out), summary.print_fit, json)
+        show(commands.demo(out), summary.print_fit, json)
 
 
 @app.command()
@@ -77,10 +82,12 @@ def fit(
     test: Annotated[Path | None, Option(help="Data to evaluate on at the end. They choose nothing.")] = None,
     tolerance: Annotated[
         float | None,
-        Option(help="The accuracy that may be lost, or answers changed (0.01). For signals and photos, dB (0.1)."),
+        Option(help="The share of accuracy, answers or a score's range that may be lost (0.01). Else, dB (0.1)."),
     ] = None,
     confidence: Annotated[float, Option(help="The probability with which the tolerance holds.")] = 0.9,
+    per_class: Annotated[bool, Option("--per-class", help="Certify the tolerance within every class.")] = False,
     no_labels: NoLabels = False,
+    output: Annotated[str | None, Option(help="single-label or score. Default: read from MODEL and DATA.")] = None,
     batch_size: Annotated[
         int | None, Option(help="The batch size at which the model will be served (32; to denoise or few-shot, 1).")
     ] = None,
@@ -95,6 +102,7 @@ def fit(
     ] = None,
     text: Text = None,
     label: Label = None,
+    encoding: Encoding = None,
     group: Group = None,
     tokenizer: Annotated[str | None, Option(help="A Hugging Face tokenizer, if the model has none.")] = None,
     image_size: Annotated[int | None, Option(help="The side of the images, in pixels. Default: the model's.")] = None,
@@ -118,13 +126,12 @@ def fit(
     first_order: Annotated[bool, Option("--first-order", help="For maml: leave out second derivatives.")] = False,
     json: Json = False,
 ) -> None:
-    """Add exits to a classifier or train a built-in model, learn when to stop, and certify the loss of quality."""
+    """Add exits to your model or train a built-in model, learn when to stop, and certify the loss of quality."""
     options = _set(locals(), "json")
     with reporting(json):
-        from haltwise.cli import summary
-        from haltwise.pipeline import verbs
+        from haltwise.cli import commands, summary
 
-        show(summary.of_fit(verbs.fit(**options), out), summary.print_fit, json)
+        show(commands.fit(options), summary.print_fit, json)
 
 
 @app.command()
@@ -144,21 +151,21 @@ def predict(
     device: Device = "auto",
     runtime: Runtime = None,
     text: Text = None,
+    encoding: Encoding = None,
     depth_map: Annotated[Path | None, Option(help="For a denoiser: save a picture of where the work went.")] = None,
     support: Annotated[Path | None, Option(help="For a few-shot learner: a folder of examples for each class.")] = None,
     audit: Annotated[
-        float | None, Option(help="For a classifier: run this share of early leavers to the end, and warn of drift.")
+        float | None, Option(help="For your own model: run this share of early leavers to the end, and warn of drift.")
     ] = None,
     json: Json = False,
 ) -> None:
-    """Answer each input, in input order: with its class, its recovered signal or its denoised image."""
-    options = _set(locals(), "folder", "input", "out", "model", "device", "runtime", "json")
+    """Answer each input, in input order: with its class, its score, its recovered signal or its denoised image."""
+    options = _set(locals(), "folder", "input", "model", "device", "runtime", "json")
     with reporting(json):
-        from haltwise.cli import summary
-        from haltwise.pipeline import verbs
+        from haltwise.cli import commands, summary
 
-        loaded = verbs.load(folder, model, device=device, runtime=runtime)
-        report = verbs.predict_file(loaded, input, out, json, **options)
+        loading = {"model": model, "device": device, "runtime": runtime}
+        report = commands.predict(folder, input, loading, options | {"inline": json})
         show(report, summary.print_prediction, json)
         if report.get("failed"):
             raise typer.Exit(USER_MISTAKE)
@@ -176,6 +183,7 @@ def evaluate(
     runtime: Runtime = None,
     text: Text = None,
     label: Label = None,
+    encoding: Encoding = None,
     snr: Snr = None,
     sigma: Sigma = None,
     ways: Ways = None,
@@ -186,12 +194,10 @@ def evaluate(
     """Measure quality and time against the reference and the best truncation."""
     options = _set(locals(), "folder", "data", "report", "model", "device", "runtime", "json")
     with reporting(json):
-        from haltwise.cli import summary
-        from haltwise.pipeline import verbs
+        from haltwise.cli import commands, summary
 
-        loaded = verbs.load(folder, model, device=device, runtime=runtime)
-        figures = verbs.evaluate(loaded, data, report=report or verbs.usual_report(folder), **options)
-        show(figures, summary.print_fit, json)
+        loading = {"model": model, "device": device, "runtime": runtime}
+        show(commands.evaluate(folder, data, report, loading, options), summary.print_fit, json)
 
 
 @app.command()
@@ -209,6 +215,7 @@ def calibrate(
     device: Device = "auto",
     text: Text = None,
     label: Label = None,
+    encoding: Encoding = None,
     snr: Snr = None,
     sigma: Sigma = None,
     ways: Ways = None,
@@ -216,14 +223,16 @@ def calibrate(
     vary: Vary = None,
     json: Json = False,
 ) -> None:
-    """Certify again without training: for another tolerance, for a budget of time, or on new data."""
+    """Certify again without training: for another tolerance, for a budget of time, or on new data.
+
+    With DIR alone, it shows the speed to expect at other tolerances, which costs no attempt.
+    """
     options = _set(locals(), "folder", "data", "out", "model", "device", "json")
     with reporting(json):
-        from haltwise.cli import summary
-        from haltwise.pipeline.calibrating import calibrate_folder
+        from haltwise.cli import commands, summary
 
-        fitted = calibrate_folder(folder, data, out, model, device, **options)
-        show(summary.of_fit(fitted, out or folder), summary.print_fit, json)
+        loading = {"model": model, "device": device}
+        show(commands.calibrate(folder, data, out, loading, options), summary.print_fit, json)
 
 
 @app.command()
@@ -235,15 +244,18 @@ def export(
     model: OwnModel = None,
     text: Text = None,
     label: Label = None,
+    encoding: Encoding = None,
     json: Json = False,
 ) -> None:
     """Write one ONNX file, with stages, heads and policy, that a stock ONNX Runtime session runs."""
     with reporting(json):
+        from haltwise import api
         from haltwise.cli import summary
-        from haltwise.pipeline import verbs
 
-        loaded = verbs.load(folder, model, device="cpu")
-        report = verbs.export(loaded, onnx, int8=int8, calibration=calibration, text=text or (), label=label)
+        fitted = api.load(folder, model, device="cpu")
+        report = api.export(
+            fitted, onnx, int8=int8, calibration=calibration, text=text or (), label=label, encoding=encoding
+        )
         show(report, summary.print_export, json)
 
 
@@ -264,10 +276,14 @@ def reproduce(
         show(experiments.reproduce(name, preset, data, out, setting), summary.print_experiment, json)
 
 
-def _set(arguments: dict[str, Any], *others: str) -> dict[str, Any]:
+def _set(arguments: Mapping[str, object], *others: str) -> dict[str, object]:
     return {name: value for name, value in arguments.items() if name not in others and value is not None}
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        # Windows would write redirected output in its code page, and fail on any other character.
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     with usage_errors_as_json():
         app(prog_name="haltwise")

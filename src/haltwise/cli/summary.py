@@ -1,86 +1,105 @@
 """Closing summaries that a person can read at a glance."""
 
+import shlex
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from haltwise.deploy.fitted import Fitted
-from haltwise.deploy.folder import REPORT
-from haltwise.deploy.wording import VERDICTS, caveats, figure, guarantee, metric_name
+from haltwise.inference.certificate import Certificate, Json, guarantee
+from haltwise.inference.metrics import LOSSES, METRICS
 from haltwise.inference.progress import log
+from haltwise.report.page import VERDICTS
 from haltwise.runtimes.timing import hardware
+from haltwise.stopping.rules import Fixed
+from haltwise.storage.folder import REPORT
+from haltwise.storage.records import policy_settings
+from haltwise.tasks.fitted import Fitted
 
-Report = dict[str, Any]
 
-
-def of_fit(fitted: Fitted, out: Path | None) -> Report:
+def of_fit(fitted: Fitted, out: Path | None) -> Json:
     """What was decided and, given test data, everything that `evaluate` reports."""
-    settings = fitted.plan.settings()
+    decision = fitted.record.decision
     return {
         "out": out and str(out),
         "verdict": fitted.verdict,
         "exits": fitted.exit_names,
-        "exit_shares": list(fitted.plan.exit_shares),
-        "policy": settings["policy"],
-        "certificate": settings["certificate"],
-        "calibration_timing": {"batch_size": fitted.plan.batch_size, **fitted.plan.timing},
-        "report": out and str(out / REPORT),
+        "exit_shares": list(decision.exit_shares),
+        "policy": policy_settings(fitted.rule.policy if fitted.rule else Fixed()),
+        "certificate": asdict(fitted.certificate),
+        "doubts": list(decision.doubts),
+        "calibration_timing": fitted.timing,
+        "tradeoff": fitted.record.tradeoff(),
+        "report": str(out / REPORT) if out and (out / REPORT).exists() else None,
         "hardware": hardware(fitted.device),
         **(fitted.evaluation or {}),
     }
 
 
-def print_fit(report: Report) -> None:
+def next_command(fitted: Fitted, folder: Path, model: str | None, is_evaluated: bool) -> str:
+    """What a user would most likely run now. `model` names their own code, if the folder needs it."""
+    tail = f" --model {shlex.quote(model)}" if model else ""
+    name = shlex.quote(str(folder))
+    if fitted.verdict != "keep":
+        return f"haltwise predict {name} INPUT{tail}" if is_evaluated else f"haltwise evaluate {name} TEST_DATA{tail}"
+    for row in fitted.record.tradeoff():
+        if row["tolerance"] > fitted.certificate.tolerance and row["speedup"] > 1.2:
+            return f"haltwise calibrate {name} --tolerance {row['tolerance']:g}{tail}"
+    return f"haltwise calibrate {name} MORE_DATA{tail}"
+
+
+def print_fit(report: Json) -> None:
+    certificate = Certificate.from_json(report["certificate"])
+    quality = report.get("quality")
     lines = Table.grid(padding=(0, 2))
     lines.add_column(style="bold")
-    lines.add_row("Verdict", VERDICTS[report["verdict"]])
-    if timing := report.get("timing") or ([report["calibration_timing"]] if report["verdict"] != "keep" else []):
-        speeds = ", ".join(f"{row['speedup']:.2f}x at batch {row['batch_size']}" for row in timing)
-        lines.add_row("Speed", speeds if "p50_ms" in timing[0] else f"{speeds}, estimated: evaluate measures it")
-    if quality := report.get("quality"):
-        lines.add_row("Quality", _quality(quality, report["samples"]))
-    lines.add_row("Certificate", guarantee(report["certificate"]))
-    for caveat in caveats(report["certificate"]):
-        lines.add_row("Caveat", caveat)
+    verdict = VERDICTS[report["verdict"]]
+    lines.add_row("Verdict", f"{verdict}, but look at the doubts before you ship" if report["doubts"] else verdict)
+    if "timing" in report or report["verdict"] != "keep":
+        lines.add_row("Speed", "\n".join(map(_speed, report.get("timing") or [report["calibration_timing"]])))
+    if quality:
+        metric = METRICS[quality["metric"]]
+        ours = f"{metric.title} {metric.format(quality['adaptive'])}"
+        lines.add_row(
+            "Quality", f"{ours}, against the reference's {metric.format(quality['reference'])}; {quality['note']}"
+        )
+        truncated = f"{metric.title} {metric.format(quality['truncated'])}"
+        lines.add_row("Truncation", f"{truncated} at best, cut at {report['truncation']}")
+    lines.add_row("Certificate", guarantee(certificate))
+    for doubt in report["doubts"]:
+        lines.add_row("Doubt", doubt)
+    for caveat in certificate.caveats:
+        if caveat not in report["doubts"]:
+            lines.add_row("Caveat", caveat)
     shares = [f"{share:6.1%}  {name}" for name, share in zip(report["exits"], report["exit_shares"], strict=True)]
     lines.add_row("Leave after", "\n".join(shares))
     if report["verdict"] == "exits" and "policy" in report:
         lines.add_row("Policy", report["policy"]["kind"])
-    if quality:
-        lines.add_row("Truncation", f"{_figure(quality, 'truncated')} at best, cut at {report['truncation']}")
-    lines.add_row("Hardware", report["hardware"])
-    if report.get("out"):
-        lines.add_row("Saved in", report["out"])
-    if report.get("report"):
-        lines.add_row("Report", report["report"])
+    if "tradeoff" in report:
+        loss = LOSSES[certificate.loss]
+        rows = [f"{row['speedup']:5.2f}x  at {loss.format_tolerance(row['tolerance'])}" for row in report["tradeoff"]]
+        lines.add_row("Tolerances", "\n".join([*rows, "as tuning data expect, which costs no attempt"]))
+    for title, key in (("Hardware", "hardware"), ("Saved in", "out"), ("Report", "report")):
+        if report.get(key):
+            lines.add_row(title, report[key])
+
     console = Console(markup=False, highlight=False)
     console.print("", lines)
     if "timing" in report:
         console.print(_timing_table(report["timing"]))
+    print(f"Next: {report['next']}")
 
 
-def _figure(quality: Report, key: str) -> str:
-    return f"{figure(quality['metric'], quality[key])} {metric_name(quality['metric'])}"
+def _speed(timing: Json) -> str:
+    speed = f"{timing['speedup']:.2f}x at batch {timing['batch_size']}"
+    if "p50_ms" not in timing:
+        return f"{speed}, estimated: evaluate measures it"
+    return f"{speed} (95% interval: {timing['speedup_low']:.2f}x to {timing['speedup_high']:.2f}x)"
 
 
-def _quality(quality: Report, samples: int) -> str:
-    against = (
-        f"{_figure(quality, 'adaptive')}, against the reference's {figure(quality['metric'], quality['reference'])}"
-    )
-    if quality["metric"] == "nmse":
-        return f"{against}; {quality['steps']:.1f} steps on average over {samples:,} signals"
-    if "tasks" in quality:
-        return f"{against}; {quality['steps']:.1f} steps on average over {samples:,} tasks of {quality['tasks']}"
-    if quality["metric"] == "psnr":
-        return f"{against}; the {samples:,} noisy images have {quality['noisy']:.2f}"
-    changed = f"{quality['changed']:.2%} of {samples:,} answers changed"
-    return f"{against}; {changed}" if quality["metric"] == "accuracy" else changed
-
-
-def _timing_table(rows: list[Report]) -> Table:
+def _timing_table(rows: list[Json]) -> Table:
     ratios = {"speed-up": "speedup", "ceiling": "ceiling", "truncated": "truncated_speedup"}
     times = {"p50 ms": "p50_ms", "p95 ms": "p95_ms", "ref. ms": "reference_mean_ms"}
     table = Table("runtime", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
@@ -92,15 +111,16 @@ def _timing_table(rows: list[Report]) -> Table:
     return table
 
 
-def print_prediction(report: Report) -> None:
+def print_prediction(report: Json) -> None:
     # To standard error, since standard output may hold the table itself.
+    count = report["samples"]
+    done = f"Denoised {count:,} image" if "images" in report else f"Predicted {count:,} row"
+    plural = "" if count == 1 else "s"
     where = f" into {report['out']}" if report["out"] else ""
     steps = f" ({report['mean_steps']:.1f} steps on average)" if "mean_steps" in report else ""
-    count = report["samples"]
-    done = (f"Denoised {count:,} image" if "images" in report else f"Predicted {count:,} row") + "s" * (count != 1)
-    log.info("%s%s, at %.3g%% of the reference's cost%s.", done, where, 100 * report["cost"], steps)
+    log.info("%s%s%s, at %.3g%% of the reference's cost%s.", done, plural, where, 100 * report["cost"], steps)
     if audit := report.get("audit"):
-        outcome = f"{len(audit['alarms'])} alarms" if audit["alarms"] else "no alarm"
+        outcome = f"alarms: {len(audit['alarms'])}" if audit["alarms"] else "no alarm"
         log.info(
             "Audit: %d of %d early answers that were checked changed; %s.", audit["changed"], audit["audited"], outcome
         )
@@ -108,13 +128,18 @@ def print_prediction(report: Report) -> None:
         log.warning("Error: %d could not be done: %s.", len(failed), ", ".join(row["file"] for row in failed))
 
 
-def print_export(report: Report) -> None:
-    size, check = f"{report['bytes'] / 1e6:.1f} MB, {report['precision']}", "checked against PyTorch"
-    print(f"Wrote {report['onnx']} ({size}; {check}), and its preprocessing into {report['preprocessor']}.")
-    print(f"Certificate: {guarantee(report['certificate'])}")
+def print_export(report: Json) -> None:
+    details = f"{report['bytes'] / 1e6:.1f} MB, {report['precision']}; checked against PyTorch"
+    print(f"Wrote {report['onnx']} ({details}), and its preprocessing into {report['preprocessor']}.")
+    if "calibration_timing" in report:
+        print(f"Speed over the float reference: {_speed(report['calibration_timing'])}.")
+    certificate = Certificate.from_json(report["certificate"])
+    print(f"Certificate: {guarantee(certificate)}")
+    for caveat in certificate.caveats:
+        print(f"Caveat: {caveat}")
 
 
-def print_experiment(report: Report) -> None:
+def print_experiment(report: Json) -> None:
     console = Console(markup=False, highlight=False)
     columns = list(dict.fromkeys(column for row in report["table"].values() for column in row))
     table = Table("", *columns, box=box.SIMPLE_HEAD)

@@ -115,11 +115,6 @@ def as_labels(values: object, count: int) -> Labels:
         return names
     if any(number % 1 for number in numbers):
         return [float(number) for number in numbers]
-    if numbers and min(numbers) < 0:
-        raise HaltwiseError(
-            f"Expected classes numbered from 0, but row {numbers.index(min(numbers))} (counting from 0) has the "
-            f"negative label {min(numbers)}. Renumber the classes, and remove unlabelled rows."
-        )
     return [int(number) for number in numbers]
 
 

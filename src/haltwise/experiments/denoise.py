@@ -21,7 +21,6 @@ from haltwise.core.seeding import reseed
 from haltwise.core.staged import Subset
 from haltwise.core.trace import Trace
 from haltwise.data.photos import from_unit, to_unit
-from haltwise.deploy.trial import Outcome
 from haltwise.experiments.datasets import PublicDataset, members
 from haltwise.experiments.workspace import Table, Workspace
 from haltwise.inference.errors import HaltwiseError
@@ -32,10 +31,10 @@ from haltwise.stopping.rules import Fixed, Rule
 from haltwise.tasks.denoise.networks import DnCNN, PublishedDnCNN, TwoScales, convolutional_scorer
 from haltwise.tasks.denoise.noise import Noise, Noisy, psnr
 from haltwise.tasks.denoise.patches import Examples, Patches
-from haltwise.tasks.denoise.recipe import stop_rules
+from haltwise.tasks.denoise.photos import Pair, outcomes, tile_gaps
 from haltwise.tasks.denoise.tiles import Tiled
-from haltwise.tasks.denoise.tracing import Pair, outcomes, tile_gaps
-from haltwise.tasks.denoise.training import FROM_SCRATCH, PATCH, train_network
+from haltwise.tasks.denoise.training import FROM_SCRATCH, PATCH, stop_rules, train_network
+from haltwise.tasks.held_out import Outcome
 from haltwise.training.losses import squared_error
 from haltwise.training.methods import prune, train_exits, train_jointly, train_policy
 from haltwise.training.muon import muon_recipe

@@ -29,9 +29,15 @@ from haltwise.tasks.fewshot.backbones import ConvNet, Embedder, pixels_for
 from haltwise.tasks.fewshot.episodes import Batch, Pool, Shape, interval, mistakes
 from haltwise.tasks.fewshot.folders import ImagesByClass, mini_imagenet, read_classes
 from haltwise.tasks.fewshot.maml import PublishedMaml, Scorer
-from haltwise.tasks.fewshot.recipe import stop_rules
-from haltwise.tasks.fewshot.training import meta_recipe, train_adapter, train_backbone, train_maml, warm_start
-from haltwise.tasks.fewshot.trial import draws
+from haltwise.tasks.fewshot.training import (
+    draws,
+    meta_recipe,
+    stop_rules,
+    train_adapter,
+    train_backbone,
+    train_maml,
+    warm_start,
+)
 from haltwise.training.losses import cross_entropy
 from haltwise.training.methods import imitate
 from haltwise.training.muon import muon_recipe

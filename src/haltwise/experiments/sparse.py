@@ -19,13 +19,12 @@ from haltwise.core.staged import Staged, State, Subset, unroll
 from haltwise.core.trace import Trace
 from haltwise.experiments.workspace import Json, Table, Workspace
 from haltwise.inference.progress import log
-from haltwise.selection.bounds import certify
+from haltwise.selection.decision import certify
 from haltwise.stopping.learned import LearnedPolicy, RuleName
 from haltwise.stopping.rules import Fixed
-from haltwise.tasks.sparse.learning import Pairs, gaps, record, stop_rules, train_solver
 from haltwise.tasks.sparse.lista import DenseLista, Lista
-from haltwise.tasks.sparse.options import Options
 from haltwise.tasks.sparse.problems import Sensing, measure, paper_matrix, paper_signals
+from haltwise.tasks.sparse.training import Pairs, SparseOptions, gaps, record, stop_rules, train_solver
 from haltwise.training.losses import squared_error
 from haltwise.training.methods import prune, train_exits, train_jointly, train_policy
 from haltwise.training.objectives import BestExit, FinalOnly, Joint, MeanOverExits, Objective, Oracle, ReverseKL
@@ -161,7 +160,7 @@ class _Experiment:
     def vamp(self, _: Path) -> Json:
         """Trained and certified as by `haltwise fit vamp`, but with steps for a cost, so that no clock chooses."""
         reseed("vamp")
-        options = Options(steps=self.preset.layers, epochs=self.preset.vamp_epochs)
+        options = SparseOptions(steps=self.preset.layers, epochs=self.preset.vamp_epochs)
         last = self.preset.layers - 1
         network = train_solver("vamp", Sensing.of(self.matrix).to(self.device), self._draw, options)
         rules = stop_rules(gaps(network, network, last, self._draw(2 * self.preset.samples)), options)

@@ -1,4 +1,4 @@
-"""Watching a classifier in production, by tests that may be looked at after every batch, for ever.
+"""Watching a model in production, by tests that may be looked at after every batch, for ever.
 
 Each test bets that a rate has left the range that the calibration data allow it. While it has not, the wealth is a
 non-negative supermartingale, so by Ville's inequality it ever reaches 1 / level with probability at most level.
@@ -8,15 +8,12 @@ import math
 import threading
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import ArrayLike
-from scipy.special import expit, logit
-from scipy.stats import beta
-from torch import Tensor
+from numpy.typing import ArrayLike, NDArray
+from scipy.special import betainccinv, expit, logit
 
+from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError, warn
 
 #: The chance of ever warning on data like the calibration data, counting the draw of those too.
@@ -26,7 +23,7 @@ RISES = np.geomspace(0.05, 6, 12)
 _lock = threading.Lock()
 
 
-class Watch:
+class RateTest:
     """Tests that a rate is at most `limit`.
 
     A new bet starts at every update, with a share of the capital that shrinks as 1 / k^2. So a rise after a long calm
@@ -34,15 +31,25 @@ class Watch:
     """
 
     def __init__(self, limit: float, level: float) -> None:
-        self.limit, self.level, self.updates, self.fired = limit, level, 0, False
+        self.limit = limit
+        self.level = level
+        self.updates = 0
+        self.fired = False
         self.log_wealth = np.full(len(RISES), -np.inf)
+
+    @classmethod
+    def after(cls, events: int, trials: int, level: float, rules: int) -> "RateTest":
+        """Half of `level` is for an exact upper bound that holds for all `rules`, and half for the bets against it."""
+        limit = betainccinv(events + 1, trials - events, level / 2 / rules) if events < trials else 1.0
+        return cls(float(limit), level / 2)
 
     def update(self, events: int, trials: int) -> bool:
         """Whether these observations are the ones that raise the alarm."""
         if self.fired or not trials or self.limit >= 1:
             return False
         self.updates += 1
-        rates, stake = expit(logit(self.limit) + RISES), 1 / (self.updates * (self.updates + 1) * len(RISES))
+        rates = expit(logit(self.limit) + RISES)
+        stake = 1 / (self.updates * (self.updates + 1) * len(RISES))
         gain = events * np.log(rates / self.limit) + (trials - events) * (np.log1p(-rates) - math.log1p(-self.limit))
         self.log_wealth = np.logaddexp(self.log_wealth, math.log(stake)) + gain
         self.fired = bool(np.logaddexp.reduce(self.log_wealth) >= -math.log(self.level))
@@ -57,54 +64,50 @@ class Audit:
     """
 
     def __init__(self, names: Sequence[str], counts: Sequence[int], changed: int, early: int, rules: int) -> None:
-        self.names, self.early, self.calibrated = names, early, [count / sum(counts) for count in counts]
-        self.counts, self.audited, self.changed = np.zeros(len(counts), int), 0, 0
+        total = sum(counts)
+        self.names = names
+        self.early = early
+        self.calibrated = [count / total for count in counts]
+        self.counts = np.zeros(len(counts), np.int64)
+        self.audited = 0
+        self.changed = 0
         self.alarms: list[str] = []
-
-        def watch(events: int, trials: int, level: float) -> Watch:
-            """Half of `level` is for the exact upper confidence bound, and half for the bets against it."""
-            limit = beta.isf(level / 2 / rules, events + 1, trials - events) if events < trials else 1.0
-            return Watch(float(limit), level / 2)
+        self.answers = RateTest.after(changed, sum(counts[:early]), FALSE_ALARMS / 2, rules)
 
         # Of two exits, one's share falls just when the other's rises.
-        sides = [(exit, rises) for exit in range(len(counts)) for rises in (True, False)[: min(len(counts) - 1, 2)]]
-        total, level = sum(counts), FALSE_ALARMS / 2
-        self.answers = watch(changed, sum(counts[:early]), level)
-        self.shares = {
-            (exit, rises): watch(counts[exit] if rises else total - counts[exit], total, level / len(sides))
-            for exit, rises in sides
-        }
+        directions = (True, False)[: len(counts) - 1]
+        self.shares: dict[tuple[int, bool], RateTest] = {}
+        for exit, count in enumerate(counts):
+            for rises in directions:
+                level = FALSE_ALARMS / 2 / (len(counts) * len(directions))
+                self.shares[exit, rises] = RateTest.after(count if rises else total - count, total, level, rules)
 
-    def choose(self, exits: Tensor, share: float) -> Tensor:
+    def choose(self, exits: NDArray[np.int64], share: float) -> list[int]:
         """A random `share` of the rows that left early. No seed of the user's reaches the draw."""
-        drawn = torch.from_numpy(np.random.default_rng().random(len(exits)) < share)
-        return (drawn & (exits < self.early)).nonzero()[:, 0]
+        drawn = np.random.default_rng().random(len(exits)) < share
+        chosen: list[int] = np.flatnonzero(drawn & (exits < self.early)).tolist()
+        return chosen
 
     def update(self, exits: ArrayLike, changed: ArrayLike) -> None:
         """Take in a batch's `exits`, and whether the answer of each chosen row `changed`. Each alarm warns once."""
-        counts, flags = np.bincount(np.asarray(exits, int), minlength=len(self.counts)), np.asarray(changed, bool)
-        rows, alarms = int(counts.sum()), []
+        counts = np.bincount(np.asarray(exits, np.int64), minlength=len(self.counts))
+        flags = np.asarray(changed, bool)
+        alarms = []
         with _lock:
             self.counts += counts
-            self.audited, self.changed = self.audited + len(flags), self.changed + int(flags.sum())
+            self.audited += len(flags)
+            self.changed += int(flags.sum())
             if self.answers.update(int(flags.sum()), len(flags)):
-                alarms.append(
-                    f"More early answers differ from the reference's than the {self.answers.limit:.1%} that "
-                    f"calibration allows: {self.changed:,} of the {self.audited:,} checked so far."
-                )
-            was_calm = not any(watch.fired for watch in self.shares.values())
-            shifted = [
-                f"{'More' if rises else 'Fewer'} inputs leave after {self.names[exit]} than the "
-                f"{self.calibrated[exit]:.1%} of calibration: {counts[exit]:,} of the last {rows:,}."
-                for (exit, rises), watch in self.shares.items()
-                if watch.update(int(counts[exit] if rises else rows - counts[exit]), rows)
-            ]
-            alarms += shifted[:was_calm]
+                alarms.append(self._quality())
+            was_calm = not any(test.fired for test in self.shares.values())
+            shifts = self._shifts(counts)
+            if shifts and was_calm:
+                alarms.append(f"The inputs have moved. {shifts[0]} {self._quality()}")
             self.alarms += alarms
         for alarm in alarms:
             warn(f"{alarm} The certificate may not hold for these data. Run calibrate on a sample of them.")
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Json:
         return {
             "alarms": list(self.alarms),
             "samples": int(self.counts.sum()),
@@ -115,8 +118,27 @@ class Audit:
             "changed_limit": self.answers.limit,
         }
 
+    def _shifts(self, counts: NDArray[np.int64]) -> list[str]:
+        rows = int(counts.sum())
+        shifts = []
+        for (exit, rises), test in self.shares.items():
+            count = int(counts[exit])
+            if test.update(count if rises else rows - count, rows):
+                shifts.append(
+                    f"{'More' if rises else 'Fewer'} inputs leave after {self.names[exit]} than the "
+                    f"{self.calibrated[exit]:.1%} of calibration: {count:,} of the last {rows:,}."
+                )
+        return shifts
 
-def check_share(share: Any, full: bool) -> None:
+    def _quality(self) -> str:
+        allowed = f"the {self.answers.limit:.1%} that calibration allows"
+        seen = f"{self.changed:,} of the {self.audited:,} checked so far"
+        if self.answers.fired:
+            return f"Quality has fallen. More early answers differ from the reference's than {allowed}: {seen}."
+        return f"No loss of quality is proven yet: of the early answers, {seen} have changed, against {allowed}."
+
+
+def check_share(share: object, full: bool) -> None:
     if share is None:
         return
     if isinstance(share, bool) or not (isinstance(share, Real) and 0 < float(share) <= 1):

@@ -1,67 +1,78 @@
 """What lies behind a rule's mean loss: the exits, the groups, and single examples."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+from PIL import Image
 from torch import Tensor
 
-from haltwise.deploy.trial import Example, Findings, Trial
-from haltwise.stopping.rules import Rule
+from haltwise.inference.metrics import CertifiedLoss
+from haltwise.outputs.base import Groups
 
 EXAMPLES = 6
 
 
 @dataclass(frozen=True)
-class Group:
+class Example:
+    """One unit as a person would look at it: `texts`, and named `pictures` or `curves`."""
+
+    caption: str
+    texts: Sequence[str] = ()
+    pictures: Sequence[tuple[str, Image.Image]] = ()
+    curves: Sequence[tuple[str, Tensor]] = ()
+
+
+@dataclass(frozen=True)
+class GroupLoss:
     name: str
     count: int
     loss: float
 
+    @classmethod
+    def of(cls, name: str, losses: Tensor) -> "GroupLoss":
+        return cls(name, len(losses), float(losses.double().sum()) / max(len(losses), 1))
+
 
 @dataclass(frozen=True)
 class Breakdown:
+    """Of some held-out data. Where the reference is kept, only `loss` and `fixed` say anything."""
+
+    loss: CertifiedLoss
+    #: (exits, units): what each unit loses at each fixed exit.
+    fixed: Tensor
+    #: The rule's mean loss.
+    lost: float = 0.0
     #: For each kept exit, the units that leave there.
-    exits: Sequence[Group]
-    grouping: str
+    exits: Sequence[GroupLoss] = ()
+    grouping: str = ""
     #: From the greatest loss.
-    groups: Sequence[Group]
-    #: Under each title, examples with the exit that they took.
-    examples: dict[str, list[tuple[str, Example]]]
-    concerns: Sequence[str]
+    groups: Sequence[GroupLoss] = ()
+    #: Each title with its examples, and the exit that each took.
+    examples: Sequence[tuple[str, list[tuple[str, Example]]]] = ()
 
 
-def break_down(trial: Trial, findings: Findings, rule: Rule, tolerance: float) -> Breakdown:
-    _, losses, depths, changed = outcome = findings.outcomes[rule]
-    names, taken = [trial.model.exit_name(exit) for exit in rule.kept], depths.float().round().long()
-    members = defaultdict(list)
-    for unit, name in enumerate(findings.groups):
-        members[name].append(unit)
-    groups = [_group(name, losses[units]) for name, units in members.items()]
+def by_group(groups: Groups, losses: Tensor) -> list[GroupLoss]:
+    found = []
+    for index in groups.index.unique().tolist():
+        name = groups.names[index] if index >= 0 else "(unknown)"
+        found.append(GroupLoss.of(name, losses[groups.index == index]))
+    return sorted(found, key=lambda group: (-group.loss, -group.count))
 
+
+def choose_examples(
+    losses: Tensor, depths: Tensor, changed: Tensor | None, show: Callable[[int], tuple[str, Example]]
+) -> list[tuple[str, list[tuple[str, Example]]]]:
     # In random order among equals, so that a sorted file does not show one class only.
     shuffled = torch.randperm(len(losses), generator=torch.Generator().manual_seed(0))
-    by_depth, by_loss = (shuffled[key[shuffled].argsort(stable=True)] for key in (depths, -losses))
-    shown = {
+    by_depth = shuffled[depths[shuffled].argsort(stable=True)]
+    by_loss = shuffled[(-losses[shuffled]).argsort(stable=True)]
+    chosen = {
         "The first to leave": by_depth[depths[by_depth] < depths.max()],
         "The last to leave": by_depth[depths[by_depth] > depths.min()].flip(0),
-        "Those that lose most" if changed is None else "Answers that changed": by_loss[
-            (losses > 0 if changed is None else changed)[by_loss]
-        ],
     }
-    return Breakdown(
-        [_group(name, losses[taken == exit]) for exit, name in enumerate(names)],
-        findings.grouping,
-        sorted(groups, key=lambda group: (-group.loss, -group.count)),
-        {
-            title: [(names[taken[unit]], trial.example(unit, rule)) for unit in units[:EXAMPLES].tolist()]
-            for title, units in shown.items()
-            if len(units)
-        },
-        trial.concerns(outcome, tolerance),
-    )
-
-
-def _group(name: str, losses: Tensor) -> Group:
-    return Group(name, len(losses), float(losses.double().sum()) / max(len(losses), 1))
+    if changed is None:
+        chosen["Those that lose most"] = by_loss[losses[by_loss] > 0]
+    else:
+        chosen["Answers that changed"] = by_loss[changed[by_loss]]
+    return [(title, list(map(show, units[:EXAMPLES].tolist()))) for title, units in chosen.items() if len(units)]

@@ -1,129 +1,103 @@
 """Putting the report together."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import torch
-from torch import Tensor
 
-from haltwise.deploy import wording
-from haltwise.deploy.fitted import Fitted
-from haltwise.deploy.folder import REPORT_MARK, is_foreign_report
-from haltwise.deploy.trial import Findings, Trial
-from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.certificate import Json, guarantee
 from haltwise.inference.files import replacing
-from haltwise.report import drawing
-from haltwise.report.breakdown import break_down
-from haltwise.report.drawing import Chart, Point
-from haltwise.selection.bounds import ACCURACY_DROP
-from haltwise.selection.shortlist import WORTHWHILE
+from haltwise.inference.metrics import METRICS
+from haltwise.report import charts
+from haltwise.report.breakdown import Breakdown
+from haltwise.report.charts import Chart, Point
+from haltwise.storage.folder import REPORT_MARK, check_report
+from haltwise.storage.records import Record
 
 HEADLINES = {"exits": "Ship it", "truncate": "Ship it, cut short", "keep": "Keep the original"}
+VERDICTS = {
+    "exits": "exits pay",
+    "truncate": "truncate, since no policy clearly beats cutting the model short",
+    "keep": "keep the reference, since nothing certified is clearly a tenth faster",
+}
 
 
-def check_report(path: Path) -> None:
-    if is_foreign_report(path):
-        raise HaltwiseError(f"{path} is not a report of haltwise's, so it is not replaced. Move it, or name another.")
-
-
-def write_report(
-    path: Path,
-    model: Fitted,
-    trial: Trial | None = None,
-    findings: Findings | None = None,
-    evaluation: Mapping[str, Any] | None = None,
+def write_page(
+    path: Path, record: Record, names: Sequence[str], runtime: str, breakdown: Breakdown | None, evaluation: Json | None
 ) -> None:
-    """On the test data of an `evaluation`, or else on the calibration data. A breakdown needs their `trial`."""
+    """On the test data of an `evaluation`, or else on the calibration data. `names` are of all exits."""
     check_report(path)
-    plan, certificate = model.plan, asdict(model.certificate)
-    fixed = [candidate.rule for candidate in plan.shortlist.fixed]
-    if trial and not findings:
-        findings = trial.run([*fixed, plan.rule] if plan.rule else fixed)
-    breakdown = (
-        break_down(trial, findings, plan.rule, plan.certificate.tolerance) if trial and findings and plan.rule else None
-    )
-    _, unit, factor = wording.LOSSES[trial.loss if trial else plan.certificate.loss]
-
-    at_exits, lost = plan.evidence.losses[: len(fixed)], plan.certificate.uncapped_risk
-    if findings:
-        at_exits = torch.stack([findings.outcomes[rule].losses for rule in fixed])
-        lost = float(findings.outcomes[plan.rule].losses.double().mean()) if plan.rule else 0.0
+    decision = record.decision
+    certificate = decision.certificate
+    figures = evaluation or _calibration_figures(record)
+    breakdown = breakdown or _saved_breakdown(record)
     # The batch size that it was fitted for leads.
-    timings = evaluation["timing"] if evaluation else [{**plan.timing, "batch_size": plan.batch_size}]
-    timing = min(timings, key=lambda row: abs(row["batch_size"] - plan.batch_size))
-    points = _points(model, at_exits, lost, timing["speedup"])
-    doubts = [*_doubts(model, evaluation, timings), *(breakdown.concerns if breakdown else ())] if plan.rule else []
+    timing = min(figures["timing"], key=lambda row: abs(row["batch_size"] - record.shortlist.batch_size))
+    doubts = figures["doubts"]
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     page = environment.from_string(files(__package__).joinpath("template.html").read_text(encoding="utf-8")).render(
         mark=REPORT_MARK,
-        model=model,
-        headline="Look before you ship" if doubts else HEADLINES[model.verdict],
+        verdict=decision.verdict,
+        verdict_text=VERDICTS[decision.verdict],
+        headline="Look before you ship" if doubts and decision.rule else HEADLINES[decision.verdict],
         doubts=doubts,
         certificate=certificate,
-        quality=evaluation["quality"] if evaluation else _quality(model),
-        samples=(evaluation or certificate)["samples"],
-        tried=at_exits.shape[1],
+        guarantee=guarantee(certificate),
+        quality=figures["quality"],
+        metric=METRICS[figures["quality"]["metric"]],
+        samples=figures["samples"],
         data="test" if evaluation else "calibration",
+        runtime=runtime,
         timing=timing,
-        timings=[row for row in timings if "p50_ms" in row],
-        hardware=(evaluation or plan.timing).get("hardware"),
-        shares=evaluation["exit_shares"] if evaluation else plan.exit_shares,
-        chart=Chart(points, plan.certificate.tolerance),
-        shows_tolerance=trial is None or trial.loss == plan.certificate.loss,
-        unit=unit,
-        factor=factor,
+        timings=[row for row in figures["timing"] if "p50_ms" in row],
+        hardware=figures["hardware"],
+        exit_names=[names[exit] for exit in decision.rule.kept] if decision.rule else names[-1:],
+        shares=figures["exit_shares"],
+        chart=Chart(_points(record, names, breakdown, timing["speedup"]), certificate.tolerance),
+        loss=breakdown.loss,
+        certified_loss=record.calibration.loss,
+        shows_tolerance=breakdown.loss == record.calibration.loss,
+        tradeoff=record.tradeoff(),
         breakdown=breakdown,
-        wording=wording,
-        drawing=drawing,
+        charts=charts,
     )
     with replacing(path) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")
 
 
-def _quality(model: Fitted) -> dict[str, Any]:
-    evidence, lost = model.plan.evidence, model.certificate.uncapped_risk
-    adaptive = evidence.reference + (lost if "nmse" in evidence.metric else -lost)
-    return {"metric": evidence.metric, "adaptive": adaptive, "reference": evidence.reference}
+def _calibration_figures(record: Record) -> Json:
+    """As `evaluate` would give them."""
+    decision = record.decision
+    calibration = record.calibration
+    adaptive = calibration.metric.worsened(calibration.reference, decision.certificate.uncapped_risk)
+    return {
+        "samples": decision.certificate.samples,
+        "quality": {"metric": calibration.metric.name, "adaptive": adaptive, "reference": calibration.reference},
+        "timing": [decision.speedup.to_json() | {"batch_size": record.shortlist.batch_size}],
+        "hardware": decision.speedup.times.get("hardware"),
+        "exit_shares": decision.exit_shares,
+        "doubts": decision.doubts,
+    }
 
 
-def _points(model: Fitted, at_exits: Tensor, lost: float, speedup: float) -> list[Point]:
-    """The fixed exits, of losses `at_exits` (exits, units); the rule; and each unit at the first of its best exits."""
-    costs = torch.tensor([candidate.cost for candidate in model.plan.shortlist.fixed])
-    means, (least, best) = at_exits.double().mean(1).tolist(), at_exits.min(0)
-    return [
-        *(Point(model.exit_name(exit), float(costs[exit]), loss) for exit, loss in enumerate(means)),
-        *[Point("This model", 1 / speedup, lost, "chosen")] * (model.verdict != "keep"),
-        Point("Ceiling", float(costs[best].mean()), float(least.double().mean()), "ceiling"),
-    ]
+def _saved_breakdown(record: Record) -> Breakdown:
+    calibration = record.calibration
+    fixed = torch.stack([calibration.tallies[candidate.rule].losses for candidate in record.shortlist.fixed])
+    lost = record.decision.certificate.uncapped_risk
+    return Breakdown(calibration.loss, fixed[:, : calibration.design.distinct], lost)
 
 
-def _doubts(model: Fitted, evaluation: Mapping[str, Any] | None, timings: Sequence[Mapping[str, Any]]) -> list[str]:
-    """What speaks against the verdict."""
-    certificate = model.certificate
-    doubts = [
-        f"At batch size {row['batch_size']} it is not a tenth faster: {row['speedup']:.2f}x."
-        for row in timings
-        if row["speedup"] < WORTHWHILE
-    ]
-    if certificate.overall_confidence < min(certificate.confidence, 0.5):
-        doubts.append("After so many attempts the certificate says little. Run calibrate on new data.")
-    if evaluation is None:
-        return doubts
-    quality, (_, unit, factor) = evaluation["quality"], wording.LOSSES[certificate.loss]
-    is_accuracy = certificate.loss == ACCURACY_DROP and quality["metric"] == "accuracy"
-    lost = quality["reference"] - quality["adaptive"] if is_accuracy else quality.get("gap", quality["changed"])
-    if lost > certificate.tolerance:
-        over = f"over the tolerance of {factor * certificate.tolerance:.3g}"
-        doubts.append(
-            f"{lost:.2%} of the answers changed. Without labels, a loss {over} cannot be ruled out."
-            if certificate.loss == ACCURACY_DROP and not is_accuracy
-            else f"These {evaluation['samples']:,} samples lose {factor * lost:.2f} ({unit}), {over}."
-        )
-    return doubts + wording.familiar(evaluation["seen_before"])
+def _points(record: Record, names: Sequence[str], breakdown: Breakdown, speedup: float) -> list[Point]:
+    """The fixed exits; the rule; and each unit at the first of its best exits."""
+    costs = [candidate.cost for candidate in record.shortlist.fixed]
+    points = list(map(Point, names, costs, breakdown.fixed.double().mean(1).tolist()))
+    if record.decision.rule:
+        points.append(Point("This model", 1 / speedup, breakdown.lost, "chosen"))
+    least, best = breakdown.fixed.min(0)
+    points.append(Point("Ceiling", float(torch.tensor(costs)[best].mean()), float(least.double().mean()), "ceiling"))
+    return points

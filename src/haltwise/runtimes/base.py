@@ -1,12 +1,10 @@
 """The runtimes that can serve a model with exits. Whichever does, the exits are the same."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -21,8 +19,6 @@ from haltwise.models.attached import Attached
 from haltwise.models.inputs import Inputs
 from haltwise.runtimes.profile import LatencyProfile, measure_profile
 from haltwise.runtimes.timing import clock
-
-T = TypeVar("T")
 
 RUNTIMES = ("torch", "onnx")
 #: A pool shares the survivors of this many batches, or of fewer if their inputs are large.
@@ -61,16 +57,6 @@ class Pooled(Subset):
 
 def _split(leaf: object, parts: int) -> Iterable[object]:
     return leaf.tensor_split(parts) if isinstance(leaf, Tensor) else [leaf] * parts
-
-
-def read_ahead(items: Iterable[T]) -> Iterator[T]:
-    """Yield `items`, while a thread fetches the next one."""
-    iterator = iter(items)
-    with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(list, islice(iterator, 1))
-        while fetched := coming.result():
-            coming = reader.submit(list, islice(iterator, 1))
-            yield fetched[0]
 
 
 Runner = Callable[[Any], Result]

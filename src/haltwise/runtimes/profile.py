@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from haltwise.core.loop import Policy
 from haltwise.core.staged import Staged
 from haltwise.runtimes.timing import clock
-from haltwise.stopping.cost_aware import CostAware
 
 MIN_PASSES = 4
 MAX_PASSES = 60
@@ -28,7 +27,7 @@ class LatencyProfile:
     stages: Floats
     heads: Floats
     leaving: Floats
-    #: (len(rows),) for each kind of policy. Any other kind is taken to cost as much as `CostAware`.
+    #: (len(rows),) for each kind of policy. Any other kind is taken to cost as much as the slowest.
     policies: Mapping[type[Policy], Floats]
 
     def fixed(self, exit: int) -> float:
@@ -46,7 +45,8 @@ class LatencyProfile:
             first = kept[k - 1] + 1 if k else 0
             curve = self.stages[first : exit + 1].sum(0) + self.heads[exit]
             if exit != kept[-1]:
-                curve = curve + self.policies[policy if policy in self.policies else CostAware] + self.leaving[exit]
+                deciding = self.policies[policy] if policy in self.policies else max(self.policies.values(), key=sum)
+                curve = curve + deciding + self.leaving[exit]
             # A stage that one row reaches costs far more than that row's share, and one that none reaches nothing.
             runs = 1 - (1 - reaching[..., k]) ** batch
             total += runs * np.interp(batch * reaching[..., k] / np.maximum(runs, 1e-12), self.rows, curve)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
 import torch
 
 from haltwise.inference.progress import track
@@ -37,17 +36,6 @@ def clock(device: torch.device) -> float:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter()
-
-
-def latencies(seconds: Sequence[float], reference: Sequence[float]) -> dict[str, float]:
-    """The figures of a contender in a `benchmark`, given its and the reference's seconds on each batch."""
-    own = 1000 * np.array(seconds)
-    full = 1000 * np.array(reference)
-    figures = {"speedup": float(full.sum() / own.sum())}
-    for prefix, times in (("", own), ("reference_", full)):
-        p50, p95 = np.percentile(times, [50, 95]).tolist()
-        figures |= {f"{prefix}mean_ms": float(times.mean()), f"{prefix}p50_ms": p50, f"{prefix}p95_ms": p95}
-    return figures
 
 
 def benchmark(

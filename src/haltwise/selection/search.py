@@ -1,133 +1,171 @@
 """Searching tuning data for stop rules worth testing."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from haltwise.core.loop import Policy
 from haltwise.core.trace import Trace
+from haltwise.outputs.base import Output
 from haltwise.runtimes.profile import Floats, LatencyProfile
-from haltwise.selection.bounds import Budget
+from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.shortlist import Candidate, Shortlist
-from haltwise.stopping.cost_aware import CostAware
-from haltwise.stopping.rules import Confidence, Entropy, Fixed, Patience, Rule, normalised_entropy, top_probability
+from haltwise.stopping.learned import LearnedPolicy
+from haltwise.stopping.rules import Fixed, Rule
+from haltwise.training.methods import imitate
+from haltwise.training.objectives import ForwardKL, ReverseKL, cost_prior, log_oracle
+from haltwise.training.recipe import Recipe
 
 #: Thresholds are tried at which these shares of the samples leave early.
 SHARES = torch.cat([torch.linspace(0.05, 0.7, 27), torch.linspace(0.71, 0.995, 39)])
 #: Exits are chosen once for each: the share of the reference's time that spending the whole tolerance must save.
-THRIFT = (0.1, 0.3, 0.6, 1.2)
+SAVINGS = (0.1, 0.3, 0.6, 1.2)
 #: In a search, one more exit must win this factor in time on tuning data. Smaller gains are noise.
 PER_EXIT = 1.03
+#: Of a learned policy, from the safest to the boldest.
+THRESHOLDS = torch.linspace(6, -5, 34).sigmoid().tolist()
 
 
-def best_truncation(trace: Trace, tolerance: float) -> int:
-    """The first exit whose mean loss is within `tolerance`, or else the last."""
-    within = (trace.losses.mean(0) <= tolerance).nonzero()
-    return int(within[0]) if len(within) else trace.exits - 1
+def learn_to_stop(
+    trace: Trace,
+    price: float,
+    beta: float,
+    steps: int,
+    seed: int,
+    rare: float = 0.01,
+    kind: type[ReverseKL | ForwardKL] = ReverseKL,
+) -> list[Rule]:
+    """Stage II under a prior that charges `price` for the whole model: one policy at each of the `THRESHOLDS`, or none.
 
-
-def search(trace: Trace, profile: LatencyProfile, budget: Budget, samples: int, more: Sequence[Rule] = ()) -> Shortlist:
-    """A classifier's rules that are worth testing on `samples` calibration units.
-
-    `trace` holds tuning data up to the reference's exit, with logits as features and losses counted from the
-    reference's. `more` rules, made elsewhere, compete with those that the search finds.
+    Exits at which the oracle stops no more than the share `rare` are not worth asking the policy at, and are dropped.
+    Reverse KL minimises the expected loss itself, and so minds a costly mistake more than a cheap one.
     """
-    found = _Search(trace, profile, budget, samples)
-    families = [found.given(more)]
-    for kept in sorted({found.best_exits(thrift / budget.tolerance) for thrift in THRIFT}):
-        if len(kept) > 1:
-            families += found.families(kept)
-    return Shortlist(found.fixed(), families, PER_EXIT).thinned(budget, samples)
+    stops = log_oracle(trace.losses, beta, cost_prior(trace.costs, price, beta)).exp().mean(0)
+    kept = (*(t for t in range(trace.exits - 1) if stops[t] > rare), trace.exits - 1)
+    if len(kept) == 1:
+        return []
+    trace = replace(trace, features=[seen.nan_to_num(0, 0, 0) for seen in trace.features]).subset(kept)
+    policy = LearnedPolicy.for_trace(trace)
+    recipe = Recipe(
+        steps=steps, batch_size=256, lr=3e-3, schedule=CosineAnnealingLR, clip=1.0, seed=seed, precision="no"
+    )
+    imitate(policy, kind(beta, cost_prior(trace.costs, price, beta)), trace, replace(recipe, device="cpu", local=True))
+    policy.requires_grad_(False)
+    return [Rule(kept, policy.using("cumulative", threshold)) for threshold in THRESHOLDS]
 
 
-def rank(
-    trace: Trace, profile: LatencyProfile, budget: Budget, samples: int, families: Sequence[Sequence[Rule]]
-) -> Shortlist:
-    """Like `search`, for features of any kind: the fixed exits and the most promising of the given `families`."""
-    found = _Search(trace, profile, budget, samples)
-    return Shortlist(found.fixed(), list(map(found.given, families))).thinned(budget, samples)
+def blank_policy(trace: Trace) -> LearnedPolicy:
+    """One like those of `learn_to_stop`, untrained and for every exit, to be timed."""
+    features = [seen[:8].nan_to_num(0, 0, 0) for seen in trace.features]
+    return LearnedPolicy.for_trace(Trace(trace.losses[:8], features, trace.costs)).using("cumulative")
 
 
-class _Search:
-    def __init__(self, trace: Trace, profile: LatencyProfile, budget: Budget, samples: int) -> None:
-        self.trace = replace(trace, losses=trace.losses.clamp(max=budget.bound))
-        self.profile, self.budget, self.samples, self.whole = profile, budget, samples, profile.fixed(trace.exits - 1)
+@dataclass(frozen=True)
+class Search:
+    """`trace` holds tuning data up to the reference's exit, with losses counted from the reference's.
 
-    @cached_property
-    def confidence(self) -> Tensor:
-        return torch.stack([top_probability(logits) for logits in self.trace.features], 1).nan_to_num(0)
+    The rules are for a test on `samples` calibration units.
+    """
 
-    def given(self, rules: Sequence[Rule]) -> list[Candidate]:
-        exits = (rule.replay(self.trace)[0][None] for rule in rules)
-        return [c for rule, at in zip(rules, exits, strict=True) for c in self.candidates(rule.kept, [rule.policy], at)]
+    trace: Trace
+    profile: LatencyProfile
+    limit: RiskLimit
+    samples: int
 
-    def fixed(self) -> list[Candidate]:
+    def shortlist(self, families: Sequence[Sequence[Rule]], original: Trace, output: Output | None = None) -> Shortlist:
+        """The fixed exits and the most promising of the `families`, and of those of the `output` if there is one.
+
+        `original` is like `trace`, but of the original model where a copy was tuned.
+        """
+        ranked = [self._given(rules) for rules in families if rules]
+        if output is not None and self.trace.exits > 1:
+            ranked += self._families_of(output)
+        within = (original.losses.mean(0) <= self.limit.tolerance).nonzero()
+        truncation = int(within[0]) if len(within) else original.exits - 1
+        per_exit = 1.0 if output is None else PER_EXIT
+        shortlist = Shortlist(self._fixed(), ranked, truncation, self.profile.rows[-1], per_exit)
+        return shortlist.thinned(self.limit, self.samples)
+
+    def _fixed(self) -> list[Candidate]:
+        risks, variances = self._estimates(self.trace.losses.T)
+        costs = [self.profile.fixed(exit) / self._whole for exit in range(self.trace.exits)]
         return [
-            Candidate(Rule((exit,), Fixed()), self.profile.fixed(exit) / self.whole, float(risk), float(variance))
-            for exit, (risk, variance) in enumerate(zip(*self._estimates(self.trace.losses.T), strict=True))
+            Candidate(Rule((exit,), Fixed()), cost, float(risks[exit]), float(variances[exit]))
+            for exit, cost in enumerate(costs)
         ]
 
-    def best_exits(self, cost_per_loss: float) -> tuple[int, ...]:
-        """Add or drop one exit at a time while that pays, judging by the confidence rule at its best threshold."""
+    def _given(self, rules: Sequence[Rule]) -> list[Candidate]:
+        exits = torch.stack([rule.replay(self.trace)[0] for rule in rules])
+        return self._candidates(rules[0].kept, [rule.policy for rule in rules], exits)
+
+    def _families_of(self, output: Output) -> list[list[Candidate]]:
+        certainty = output.certainty(self.trace)
+        subsets = {self._best_exits(certainty, saving / self.limit.tolerance) for saving in SAVINGS}
+        families = []
+        for kept in sorted(subsets):
+            for family in output.families(self.trace.subset(kept)):
+                thresholds, exits = _sweep(family.scores)
+                families.append(self._candidates(kept, list(map(family.policy, thresholds.tolist())), exits))
+        return families
+
+    def _best_exits(self, certainty: Tensor, cost_per_loss: float) -> tuple[int, ...]:
+        """Add or drop one exit at a time while that pays, judging by the best threshold on `certainty`."""
+        policy = next(iter(self.profile.policies))
 
         def cost(kept: tuple[int, ...]) -> float:
-            _, exits = _sweep(self.confidence[:, kept[:-1]])
-            losses, costs = self._outcomes(kept, Confidence, exits)
+            _, exits = _sweep(certainty[:, kept[:-1]])
+            losses, costs = self._outcomes(kept, policy, exits)
             mean, variance = self._estimates(losses)
             return float((costs + cost_per_loss * (mean + np.sqrt(variance / self.samples))).min())
 
         last = self.trace.exits - 1
-        kept, least = (last,), math.inf
-        while options := [other for exit in range(last) if len(other := tuple(sorted({*kept} ^ {exit}))) > 1]:
-            value, best = min((cost(option), option) for option in options)
-            if value * PER_EXIT > least:
-                break
-            kept, least = best, value  # type: ignore[assignment]
-        return kept
+        kept: tuple[int, ...] = (last,)
+        least = math.inf
+        while True:
+            neighbours = [tuple(sorted({*kept} ^ {exit})) for exit in range(last)]
+            value, best = min(((cost(each), each) for each in neighbours if len(each) > 1), default=(math.inf, kept))
+            if value * PER_EXIT >= least:
+                return kept
+            kept = best
+            least = value
 
-    def families(self, kept: tuple[int, ...]) -> Iterator[list[Candidate]]:
-        """Each kind of policy on the exits `kept`, over its range of thresholds."""
-        subset = self.trace.subset(kept)
-        learned = CostAware.fit(subset)
-        entropies = torch.stack([normalised_entropy(logits) for logits in subset.features[:-1]], 1)
-        families: list[tuple[Tensor, Callable[[float], Policy]]] = [
-            (self.confidence[:, kept[:-1]], Confidence),
-            (-entropies, lambda level: Entropy(-level)),
-            (-learned.break_even(subset), lambda level: learned.at_price(-level)),
-        ]
-        for scores, make in families:
-            levels, exits = _sweep(scores)
-            yield list(self.candidates(kept, [make(level) for level in levels.tolist()], exits))
-        if patient := [Patience(patience) for patience in range(2, len(kept))]:
-            yield list(self.candidates(kept, patient, torch.stack([subset.replay(policy) for policy in patient])))
-
-    def candidates(self, kept: tuple[int, ...], policies: Sequence[Policy], exits: Tensor) -> Iterator[Candidate]:
+    def _candidates(self, kept: tuple[int, ...], policies: Sequence[Policy], exits: Tensor) -> list[Candidate]:
         losses, costs = self._outcomes(kept, type(policies[0]), exits)
-        for policy, *figures in zip(policies, costs, *self._estimates(losses), strict=True):
-            yield Candidate(Rule(kept, policy), *map(float, figures))
+        risks, variances = self._estimates(losses)
+        return [
+            Candidate(Rule(kept, policy), float(costs[k]), float(risks[k]), float(variances[k]))
+            for k, policy in enumerate(policies)
+        ]
 
     def _outcomes(self, kept: tuple[int, ...], policy: type[Policy], exits: Tensor) -> tuple[Tensor, Floats]:
         """Losses (settings, samples) and costs (settings,) for `exits` (settings, samples)."""
         reaching = torch.stack([(exits >= k).sum(1) for k in range(len(kept))], 1).double() / exits.shape[1]
-        costs = self.profile.seconds(kept, policy, reaching.numpy()) / self.whole
+        costs = self.profile.seconds(kept, policy, reaching.numpy()) / self._whole
         return self.trace.losses[:, kept].T.gather(0, exits), costs
 
     def _estimates(self, losses: Tensor) -> tuple[Floats, Floats]:
         """A cautious mean and variance for each row of `losses`."""
-        variance = losses.var(1).nan_to_num(0).double().numpy() + self.budget.bound**2 / len(self.trace)
+        cap = self.limit.loss.cap
+        losses = losses.clamp(max=cap)
+        variance = losses.var(1).nan_to_num(0).double().numpy() + cap**2 / len(self.trace)
         # The best of many rules looks better on tuning data than it is, and most so when its losses vary.
         mean = losses.mean(1).double().clamp(min=0).numpy() + np.sqrt(variance / len(self.trace))
         return mean, variance
+
+    @property
+    def _whole(self) -> float:
+        return self.profile.fixed(self.trace.exits - 1)
 
 
 def _sweep(scores: Tensor) -> tuple[Tensor, Tensor]:
     """Thresholds for "stop once `scores` (samples, exits - 1) reaches it", and the exits (thresholds, samples)."""
     best_so_far = scores.nan_to_num(-math.inf).cummax(1).values
-    first, last = best_so_far[:, 0], best_so_far[:, -1]
-    levels = torch.cat([last.quantile(1 - SHARES), first.quantile(1 - SHARES[::2])]).unique()
-    return levels, torch.searchsorted(best_so_far, levels.expand(len(scores), -1).contiguous()).T
+    at_first = best_so_far[:, 0].quantile(1 - SHARES[::2])
+    by_last = best_so_far[:, -1].quantile(1 - SHARES)
+    thresholds = torch.cat([by_last, at_first]).unique()
+    return thresholds, torch.searchsorted(best_so_far, thresholds.expand(len(scores), -1).contiguous()).T

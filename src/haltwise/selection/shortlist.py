@@ -3,18 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
 
 import numpy as np
 from scipy.special import ndtr
 
-from haltwise.selection.bounds import Budget
+from haltwise.inference.errors import HaltwiseError
+from haltwise.selection.bounds import RiskLimit
 from haltwise.stopping.rules import Rule
 
 #: A policy must beat a fixed exit by this factor in time, and either must beat the reference by it.
 WORTHWHILE = 1.1
 #: Every test is a chance to end the sequence, so candidates are kept this many standard errors apart, or more.
-SPACING, HOPELESS = 0.1, -4.0
+SPACING = 0.1
+#: A candidate with a margin below this is not worth a test.
+HOPELESS = -4.0
 #: A family is kept if it is the best at any of these multiples of the tolerance, for `calibrate` to turn to.
 WIDER = (1, 3, 10)
 
@@ -25,19 +27,23 @@ class Candidate:
 
     rule: Rule
     cost: float
-    risk: float
-    variance: float
+    risk: float = 0.0
+    variance: float = 0.0
+
+    @property
+    def is_fixed(self) -> bool:
+        return len(self.rule.kept) == 1
 
     @property
     def effective_cost(self) -> float:
-        return self.cost * (WORTHWHILE if len(self.rule.kept) > 1 else 1)
+        return self.cost if self.is_fixed else self.cost * WORTHWHILE
 
-    def margin(self, budget: Budget, samples: int) -> float:
+    def margin(self, limit: RiskLimit, samples: int) -> float:
         """By how many standard errors it is expected to pass its test."""
         error = math.sqrt(self.variance / samples)
-        if self.risk >= budget.tolerance:  # A noisy rule must not seem the safer when neither is expected to pass.
-            error = min(error, math.sqrt(2 * budget.tolerance * budget.bound / samples))
-        return (budget.tolerance - self.risk) / error
+        if self.risk >= limit.tolerance:  # A noisy rule must not seem the safer when neither is expected to pass.
+            error = min(error, math.sqrt(2 * limit.tolerance * limit.loss.cap / samples))
+        return (limit.tolerance - self.risk) / error
 
     def beats(self, other: "Candidate") -> bool:
         return self.cost < other.cost and self.risk <= other.risk and self.variance <= other.variance
@@ -47,8 +53,12 @@ class Candidate:
 class Shortlist:
     """Every `fixed` exit, and `families`: each one policy at many thresholds. No calibration data have a part in it."""
 
-    fixed: Sequence[Candidate] = ()
-    families: Sequence[Sequence[Candidate]] = ()
+    fixed: Sequence[Candidate]
+    families: Sequence[Sequence[Candidate]]
+    #: The best fixed exit of the original model, for comparison.
+    truncation: int
+    #: At which the costs were measured.
+    batch_size: int
     #: The factor in time that a family must win for each exit that it keeps.
     per_exit: float = 1.0
 
@@ -60,50 +70,64 @@ class Shortlist:
     def rules(self) -> list[Rule]:
         return [candidate.rule for candidate in self.candidates]
 
-    @classmethod
-    def of(cls, candidates: Sequence[Candidate], sizes: Sequence[int], per_exit: float) -> "Shortlist":
-        """The list with these `candidates`: as many fixed ones, and as many in each family, as `sizes` says."""
-        fixed, *families = (candidates[start:end] for start, end in pairwise([0, *accumulate(sizes)]))
-        return cls(fixed, families, per_exit)
-
-    def ladder(self, budget: Budget, samples: int) -> list[Candidate]:
+    def sequence(self, limit: RiskLimit, samples: int) -> list[Candidate]:
         """Rules that beat the reference, from the likeliest to pass on `samples` calibration units to the fastest."""
-        return _ladder([*self.fixed, *self._best_family(budget, samples)], budget, samples)
+        return _frontier([*self.fixed, *self._best_family(limit, samples)], limit, samples)
 
-    def thinned(self, budget: Budget, samples: int) -> "Shortlist":
+    def safest_within(self, budget: float) -> Candidate:
+        """Of those that take at most this share of the reference's time."""
+        affordable = [candidate for candidate in self.candidates if candidate.cost <= budget]
+        if not affordable:
+            least = min(candidate.cost for candidate in self.candidates)
+            raise HaltwiseError(
+                f"Expected a budget of at least {least + 0.005:.2f}, the share of the reference's time that the "
+                f"fastest rule takes, but got {budget:g}. Raise it, or try a smaller model."
+            )
+        return min(affordable, key=lambda candidate: (candidate.risk, candidate.cost))
+
+    def expected_speedup(self, limit: RiskLimit, samples: int) -> float:
+        """That of the fastest rule that tuning data expect to pass."""
+        likely = [each.cost for each in self.sequence(limit, samples) if each.margin(limit, samples) > 0]
+        return 1 / min(likely, default=1) if samples >= limit.fewest_samples else 1.0
+
+    def thinned(self, limit: RiskLimit, samples: int) -> "Shortlist":
         """Without the families and thresholds that no tolerance near this one would test."""
-        wider = [replace(budget, tolerance=t) for k in WIDER if (t := k * budget.tolerance) < budget.bound]
-        best = {id(family): family for family in (self._best_family(each, samples) for each in wider) if family}
-        families = [
-            [one for one in family if one.cost * WORTHWHILE <= 1 and not any(other.beats(one) for other in family)]
-            for family in best.values()
-        ]
-        return replace(self, families=families)
+        best = {}
+        for tolerance in (factor * limit.tolerance for factor in WIDER):
+            if tolerance < limit.loss.cap:
+                family = self._best_family(replace(limit, tolerance=tolerance), samples)
+                best[id(family)] = family
+        return replace(self, families=[_unbeaten(family) for family in best.values() if family])
 
-    def _best_family(self, budget: Budget, samples: int) -> Sequence[Candidate]:
+    def _best_family(self, limit: RiskLimit, samples: int) -> Sequence[Candidate]:
         """One policy at ever bolder thresholds errs on nested sets of samples, so luck rarely ends its list early."""
 
         def expected_cost(family: Sequence[Candidate]) -> float:
-            ladder = _ladder([*self.fixed, *family], budget, samples)
-            costs = np.array([1, *(candidate.effective_cost for candidate in ladder)])
+            sequence = _frontier([*self.fixed, *family], limit, samples)
+            costs = np.array([1, *(candidate.effective_cost for candidate in sequence)])
             # Out-of-fold heads are weaker than the final ones, which about makes up for the margin that a test demands.
-            passing = ndtr(np.array([candidate.margin(budget, samples) for candidate in ladder]))
-            exits = max((len(candidate.rule.kept) for candidate in ladder), default=0)
+            passing = ndtr(np.array([candidate.margin(limit, samples) for candidate in sequence]))
+            exits = max((len(candidate.rule.kept) for candidate in sequence), default=0)
             return float(1 + passing @ np.diff(costs)) * self.per_exit**exits
 
         return min([(), *self.families], key=expected_cost)
 
 
-def _ladder(candidates: Sequence[Candidate], budget: Budget, samples: int) -> list[Candidate]:
+def _unbeaten(family: Sequence[Candidate]) -> list[Candidate]:
+    worthwhile = [candidate for candidate in family if candidate.cost * WORTHWHILE <= 1]
+    return [candidate for candidate in worthwhile if not any(other.beats(candidate) for other in family)]
+
+
+def _frontier(candidates: Sequence[Candidate], limit: RiskLimit, samples: int) -> list[Candidate]:
     """The candidates that no other beats on both safety and time, from the safest."""
-    margins = {each: each.margin(budget, samples) for each in candidates if each.cost * WORTHWHILE <= 1}
-    rungs: list[Candidate] = []
+    margins = {each: each.margin(limit, samples) for each in candidates if each.cost * WORTHWHILE <= 1}
+    frontier: list[Candidate] = []
     for candidate in sorted(margins, key=lambda each: (-margins[each], each.effective_cost)):
-        if rungs:
+        if frontier:
             margin = margins[candidate]
-            apart = margins[rungs[-1]] - margin >= SPACING * max(margin / 2, 1)
-            faster = candidate.effective_cost < rungs[-1].effective_cost
-            if not (faster and margin > HOPELESS and (apart or len(candidate.rule.kept) == 1)):
+            apart = margins[frontier[-1]] - margin >= SPACING * max(margin / 2, 1)
+            faster = candidate.effective_cost < frontier[-1].effective_cost
+            if not (faster and margin > HOPELESS and (apart or candidate.is_fixed)):
                 continue
-        rungs.append(candidate)
-    return rungs
+        frontier.append(candidate)
+    return frontier

@@ -1,9 +1,9 @@
-"""A learned policy for classifiers: go on only when the chance of a different answer is worth what it costs."""
+"""A learned policy for logits: go on only when the expected change of the answer is worth what it costs."""
 
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any, Self, cast
+from typing import Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +13,14 @@ from haltwise.core.loop import Policy
 from haltwise.core.modules import child, own_weights
 from haltwise.core.trace import Trace
 
-FIRST_CUES, CUES, HIDDEN = 3, 5, 8
+#: The number of cues at the first exit and at later ones, and the width of the networks that read them.
+FIRST_CUES = 3
+CUES = 5
+HIDDEN = 8
 FLOOR = -12.0  # Log-probabilities below this say nothing more.
+
+#: What the last exit gave, and the sum of what all exits so far gave.
+Memory = tuple[Tensor, Tensor] | None
 
 
 class CostAware(Policy):
@@ -26,7 +32,8 @@ class CostAware(Policy):
 
     def __init__(self, price: float, remaining: Sequence[float]) -> None:
         super().__init__()
-        self.price, self.remaining = price, list(remaining)
+        self.price = price
+        self.remaining = list(remaining)
         seeded = torch.Generator().manual_seed(0)
         self.networks = nn.ModuleList(_Network(CUES if t else FIRST_CUES, seeded) for t in range(len(remaining)))
 
@@ -34,16 +41,17 @@ class CostAware(Policy):
     def fit(cls, trace: Trace, price: float = 0.1) -> Self:
         """Learn from a trace of logits on samples that the heads were not trained on. No labels are used."""
         policy = cls(price, (trace.costs[-1] - trace.costs[:-1]).tolist()).to(trace.losses.device)
-        cues, networks = _all_cues(trace), cast(Sequence[_Network], list(policy.networks))
-        changed = torch.stack([logits.argmax(1) != trace.features[-1].argmax(1) for logits in trace.features[:-1]])
-        standard = [(seen - seen.mean(0)) / _scale(seen) for seen in cues]
+        networks = cast(Sequence[_Network], list(policy.networks))
+        changes = policy._changes(trace)
+        cues = policy._all_cues(trace)
+        standardised = [(seen - seen.mean(0)) / policy._scale(seen) for seen in cues]
         solver = torch.optim.LBFGS(policy.parameters(), max_iter=60, line_search_fn="strong_wolfe")
 
         def objective() -> Tensor:
             solver.zero_grad()
-            odds = torch.stack([network(seen) for network, seen in zip(networks, standard, strict=True)])
+            odds = torch.stack([network(seen) for network, seen in zip(networks, standardised, strict=True)])
             prior = sum(network.first.square().sum() + network.second.square().sum() for network in networks)
-            loss = (F.binary_cross_entropy_with_logits(odds, changed.float(), reduction="sum") + prior) / len(trace)
+            loss = (F.binary_cross_entropy_with_logits(odds, changes, reduction="sum") + prior) / len(trace)
             loss.backward()
             return loss
 
@@ -51,7 +59,7 @@ class CostAware(Policy):
             solver.step(objective)
         policy.requires_grad_(False)
         for network, seen in zip(networks, cues, strict=True):
-            network.first.div_(_scale(seen)[:, None])
+            network.first.div_(policy._scale(seen)[:, None])
             network.first_bias.sub_(seen.mean(0) @ network.first)
         return policy
 
@@ -63,13 +71,67 @@ class CostAware(Policy):
 
     def break_even(self, trace: Trace) -> Tensor:
         """The price (samples, exits - 1) above which each sample would stop at each exit."""
-        chances = [network(cues).sigmoid() for network, cues in zip(self.networks, _all_cues(trace), strict=True)]
-        return torch.stack([chance / max(left, 1e-9) for chance, left in zip(chances, self.remaining, strict=True)], 1)
+        prices = []
+        for network, cues, remaining in zip(self.networks, self._all_cues(trace), self.remaining, strict=True):
+            prices.append(network(cues).sigmoid() / max(remaining, 1e-9))
+        return torch.stack(prices, 1)
 
-    def forward(self, t: int, features: Tensor, memory: Any) -> tuple[Tensor, Any]:
-        cues, memory = _cues(t, features, memory)
+    def forward(self, t: int, features: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
+        cues, memory = self._cues(t, features, memory)
         limit = min(max(self.price * self.remaining[t], 1e-12), 1 - 1e-12)
         return child(self, "networks", str(t)).forward(cues) < math.log(limit / (1 - limit)), memory
+
+    def _changes(self, trace: Trace) -> Tensor:
+        """How much the last exit would change each early one's answer (exits - 1, samples), from 0 to 1."""
+        final = trace.features[-1].argmax(1)
+        return torch.stack([logits.argmax(1) != final for logits in trace.features[:-1]]).float()
+
+    def _cues(self, t: int, logits: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
+        """What the networks read (rows, up to CUES), and the next memory."""
+        log_p = logits.log_softmax(1, dtype=torch.float32).clamp(min=FLOOR)
+        top, classes = log_p.topk(2)
+        entropy = (log_p.exp() * log_p).sum(1, keepdim=True)
+        if memory is None:
+            return torch.cat([top, entropy], 1), (log_p, log_p)
+        previous, total = memory
+        answer = classes.narrow(1, 0, 1)
+        cues = torch.cat([top, entropy, previous.gather(1, answer), total.gather(1, answer) / t], 1)
+        return cues, (log_p, total + log_p)
+
+    def _scale(self, cues: Tensor) -> Tensor:
+        return cues.std(0) + 0.1
+
+    def _all_cues(self, trace: Trace) -> list[Tensor]:
+        cues = []
+        memory = None
+        for t, logits in enumerate(trace.features[:-1]):
+            seen, memory = self._cues(t, logits, memory)
+            cues.append(seen.nan_to_num())
+        return cues
+
+
+class CostAwareScore(CostAware):
+    """The same for one logit. It reads the logit, and how far that is from the earlier exits'.
+
+    The losses of the trace that it is fitted on say how much each answer changes, from 0 to 1.
+    """
+
+    def _changes(self, trace: Trace) -> Tensor:
+        return trace.losses[:, :-1].T.clamp(0, 1)
+
+    def _cues(self, t: int, logits: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
+        logit = logits.float()
+        own = [logit, logit.abs(), logit.square()]
+        if memory is None:
+            return torch.cat(own, 1), (logit, logit)
+        previous, total = memory
+        cues = torch.cat([*own, (logit - previous).abs(), (logit - total / t).abs()], 1)
+        return cues, (logit, total + logit)
+
+    def _scale(self, cues: Tensor) -> Tensor:
+        # A score may be in any unit, so only a constant cue gets a fixed scale.
+        spread = cues.std(0)
+        return torch.where(spread > 1e-6 * cues.abs().mean(0), spread, 1.0)
 
 
 class _Network(nn.Module):
@@ -85,28 +147,3 @@ class _Network(nn.Module):
     def forward(self, cues: Tensor) -> Tensor:
         first, first_bias, second, second_bias = own_weights(self)
         return torch.addmv(second_bias, torch.addmm(first_bias, cues, first).tanh(), second)
-
-
-def _scale(cues: Tensor) -> Tensor:
-    return cues.std(0) + 0.1
-
-
-def _cues(t: int, logits: Tensor, memory: Any) -> tuple[Tensor, Any]:
-    """What the networks read (rows, up to CUES), and the memory: the last log-probabilities, and the sum of all."""
-    log_p = logits.log_softmax(1, dtype=torch.float32).clamp(min=FLOOR)
-    top, classes = log_p.topk(2)
-    entropy = (log_p.exp() * log_p).sum(1, keepdim=True)
-    if memory is None:
-        return torch.cat([top, entropy], 1), (log_p, log_p)
-    previous, total = memory
-    answer = classes.narrow(1, 0, 1)
-    cues = torch.cat([top, entropy, previous.gather(1, answer), total.gather(1, answer) / t], 1)
-    return cues, (log_p, total + log_p)
-
-
-def _all_cues(trace: Trace) -> list[Tensor]:
-    cues, memory = [], None
-    for t, logits in enumerate(trace.features[:-1]):
-        seen, memory = _cues(t, logits, memory)
-        cues.append(seen.nan_to_num())
-    return cues

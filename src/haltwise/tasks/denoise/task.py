@@ -1,103 +1,226 @@
 """The verbs, for denoisers."""
 
-from collections.abc import Sequence
+import copy
+from collections import defaultdict
+from collections.abc import Container, Iterable
 from dataclasses import replace
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from haltwise.core.processes import Processes
-from haltwise.data.splits import choose_split, validation_split
-from haltwise.deploy import folder as folders
-from haltwise.deploy.evaluation import evaluation, truncated_runner
-from haltwise.deploy.evidence import unlearned
-from haltwise.deploy.task import Task
 from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.metrics import DECIBEL_GAP, PSNR
 from haltwise.inference.progress import log, track
-from haltwise.selection.bounds import Budget
-from haltwise.tasks.denoise import SHIPPED
-from haltwise.tasks.denoise.denoiser import Denoiser
-from haltwise.tasks.denoise.files import predict_file
-from haltwise.tasks.denoise.networks import DnCNN
-from haltwise.tasks.denoise.noise import Noise, decibels, error
-from haltwise.tasks.denoise.options import Options, sigmas
-from haltwise.tasks.denoise.patches import Examples, read_examples
-from haltwise.tasks.denoise.recipe import draft_denoiser
-from haltwise.tasks.denoise.storage import restore
-from haltwise.tasks.denoise.training import FINE_TUNING, FROM_SCRATCH
-from haltwise.tasks.denoise.trial import Draws, Photos
+from haltwise.models.sources import fingerprint
+from haltwise.selection.bounds import RiskLimit
+from haltwise.selection.calibration import unlearned
+from haltwise.selection.search import Search, blank_policy
+from haltwise.storage import folder as folders
+from haltwise.tasks.base import Quality, Splits, Task, Trained
+from haltwise.tasks.denoise.denoiser import DenoiseModel, Denoiser
+from haltwise.tasks.denoise.networks import DnCNN, Network
+from haltwise.tasks.denoise.noise import ANY_SIGMA, Noise, decibels, error
+from haltwise.tasks.denoise.patches import Examples, Patches, read_examples
+from haltwise.tasks.denoise.photos import Draws, HeldOutPhotos, Pair, Unrolled, tile_gaps
+from haltwise.tasks.denoise.tiles import Tiled, Tiles
+from haltwise.tasks.denoise.training import FINE_TUNING, FROM_SCRATCH, PATCH, DenoiseOptions, stop_rules, train_network
+from haltwise.tasks.fitted import ModelSource
+from haltwise.tasks.registry import SHIPPED
+from haltwise.training.muon import muon_recipe
+from haltwise.training.objectives import DeepSupervision, Oracle, cost_prior
 
+MIN_PHOTOS = 3
+MAX_TUNING = 200
+MAX_CALIBRATION = 400
+#: The policy learns from one photo for each batch of training, up to this many. Its tiles are small, so that even a
+#: small photo has several, and it learns what a tile is worth beside the others.
+POLICY_PHOTOS = 1200
+POLICY_TILE = 88
+#: In Stage I: what running every block costs, in units of the tolerance, and the oracle's temperature.
+TRAINING_PRICE = 4.0
+TRAINING_BETA = 0.1
 #: Larger photos are timed, and broken down in the report, by a part of this side.
 TRIED_SIDE = 1024
 
 
-def fit(
-    name: str, data: Any, calibration: Any, test: Any, options: Options, processes: Processes
-) -> tuple[Photos, Any]:
-    examples = read_examples(choose_split(data, "train"))
-    calibration = validation_split(data) if calibration is None else choose_split(calibration, "validation")
-    unseen = None if calibration is None else read_examples(calibration)
-    held_back = None if test is None else read_examples(choose_split(test, "test"))
-    _refuse_idle_sigma(options.sigma, examples, unseen, held_back)
-    for each in filter(None, (examples, unseen, held_back)):  # A bad file is refused now, not after the training.
-        for index in track(range(len(each)), "Checking photos"):
-            each.pixels(index)
-    if held_back and (shared := len({*held_back.keys()} & {*examples.keys(), *(unseen.keys() if unseen else ())})):
-        warn(f"{shared} of the {len(held_back)} test photos are also fitted on, so the test flatters the denoiser.")
-    if name == "dncnn":
-        return draft_denoiser(DnCNN(), FROM_SCRATCH, examples, unseen, options, processes), held_back
-    shipped = restore(folders.read(SHIPPED), processes.device).original
-    return draft_denoiser(shipped, FINE_TUNING, examples, unseen, options, processes), held_back
+class DenoiseTask(Task[DenoiseOptions, Examples, Denoiser]):
+    options_type = DenoiseOptions
+    fitted_type = Denoiser
+
+    def read(self, source: object) -> Examples:
+        return read_examples(source)
+
+    def train(self, model: ModelSource, splits: Splits[Examples], processes: Processes) -> Trained:
+        """`model` may also be a network to start from."""
+        options = self.options
+        self._check(splits)
+        noise = Noise(options.sigmas or ANY_SIGMA)
+        training, tuning, held = set_aside(splits.data, splits.calibration, options.limit())
+        log.info("%d photos to train on, %d to tune and %d to calibrate.", len(training), len(tuning), len(held))
+        device = processes.device
+        start, rate = _start(model, device)
+        start.spares_clean = not training.noisy
+        network, exiting = self._trained(start, rate, training, noise, device)
+
+        count = max(len(tuning), min(options.batches, 40))
+        tuned_on = Draws(tuning, noise, device, (options.seed, "tuning"), count)
+        if _mean_error(start, options.tile, tuned_on) < _mean_error(network, options.tile, tuned_on):
+            warn("Training did not improve on the weights that it started from, so those are kept. Try more --epochs.")
+            network = exiting = start
+        plain = tile_gaps(network, network, network.exits - 1, tuned_on, options.tile)
+        last = int(plain.losses.mean(0).argmin())
+        is_same = exiting is network and last == network.exits - 1
+        trace = plain if is_same else tile_gaps(exiting, network, last, tuned_on, options.tile)
+        count = min(options.batches, POLICY_PHOTOS)
+        drawn = Draws(training, noise, device, (options.seed, "policy"), count, 3 * POLICY_TILE)
+        policy_trace = tile_gaps(exiting, network, last, drawn, POLICY_TILE)
+        families = stop_rules(policy_trace, options.tolerance, min(options.batches, 400), options.seed)
+
+        runtime = Tiled(device, tile=options.tile)
+        noisy, _ = next(iter(tuned_on))
+        batch = next(Tiles(noisy, options.tile, network.colour).batches())
+        profile = processes.broadcast(runtime.profile(network, [batch], len(batch.images), [blank_policy(plain)]))
+        shortlist = Search(trace, profile, options.limit(), len(held)).shortlist(families, plain.against(plain, last))
+        trained = DenoiseModel(
+            original=network,
+            exiting=exiting,
+            reference=last,
+            costs=profile.shares(last),
+            runtime=runtime,
+            sigmas=list(noise.sigmas),
+        )
+        held_out = HeldOutPhotos.of(trained, held, noise, options.seed)
+        # The profile's batches are of tiles, and the user's of photos.
+        shortlist = replace(shortlist, batch_size=options.batch_size)
+        return Trained(held_out, shortlist, [*training.keys(), *tuning.keys()], options.limit())
+
+    def hold_out(self, fitted: Denoiser, source: object, limit: RiskLimit) -> HeldOutPhotos:
+        examples = read_examples(source)
+        self._refuse_idle_sigma(examples)
+        copies = _copies(examples)
+        new = unlearned(fitted.record.ledger.knows(list(copies)), "photos", 1)
+        firsts = torch.tensor([indices[0] for indices in copies.values()])
+        noise = Noise(self.options.sigmas or fitted.model.sigmas)
+        return HeldOutPhotos.of(fitted.model, examples.take(firsts[new].tolist()), noise, fitted.certificate.seed)
+
+    def evaluate(self, fitted: Denoiser, source: object) -> tuple[Quality, HeldOutPhotos]:
+        examples = read_examples(source)
+        self._refuse_idle_sigma(examples)
+        noise = Noise(self.options.sigmas or fitted.model.sigmas)
+        if not examples.noisy:
+            log.info("Simulating noise, at sigma %s.", noise.span)
+
+        # A crop that takes the whole photo, so that the report's smaller crops draw the same noise.
+        draws = Draws(examples, noise, fitted.device, ("evaluation",), side=2**31, greyed=0)
+        cut = fitted.truncated_runner()
+        errors = []
+        exits = []
+        for noisy, clean in track(draws, "Evaluating", len(examples)):
+            served = fitted(noisy)
+            full = fitted(noisy, full=True).output
+            outputs = [served.output, full, cut(noisy).output if cut else full, noisy]
+            errors.append(torch.cat([error(output, clean) for output in outputs]).cpu())
+            exits.append(served.tile_exits.flatten().cpu())
+        table = torch.stack(errors)
+        lost = decibels(table[:, 0]) - decibels(table[:, 1])
+        adaptive, reference, truncated, before = (-10 * table.clamp(min=1e-10).log10().mean(0)).tolist()
+        quality = Quality(
+            metric=PSNR,
+            adaptive=adaptive,
+            reference=reference,
+            truncated=truncated,
+            changed=float((lost.abs() > fitted.certificate.tolerance).double().mean()),
+            exits=torch.cat(exits),
+            samples=len(examples),
+            gap=float(lost.clamp(max=1).mean()),
+            loss=DECIBEL_GAP,
+            figures={
+                "noisy": before,
+                "uncapped_gap": float(lost.mean()),
+                "simulated_sigma": None if examples.noisy else list(noise.sigmas),
+            },
+            note=f"the {len(examples):,} noisy images have {PSNR.format(before)}",
+        )
+        return quality, HeldOutPhotos(model=fitted.model, draws=replace(draws, side=TRIED_SIDE))
+
+    def _check(self, splits: Splits[Examples]) -> None:
+        """A bad file is refused now, not after the training."""
+        self._refuse_idle_sigma(*splits.given())
+        for examples in splits.given():
+            for index in track(range(len(examples)), "Checking photos"):
+                examples.pixels(index)
+        if splits.test:
+            fitted_on = {*splits.data.keys(), *(splits.calibration.keys() if splits.calibration else ())}
+            if shared := len(fitted_on.intersection(splits.test.keys())):
+                warn(f"{shared} of the {len(splits.test)} test photos are also fitted on, which flatters the denoiser.")
+
+    def _refuse_idle_sigma(self, *given: Examples) -> None:
+        if self.options.sigma is not None and all(each.noisy for each in given):
+            raise HaltwiseError(
+                "Expected either noisy images or --sigma to simulate them, but got both. Leave one out."
+            )
+
+    def _trained(
+        self, start: Network, rate: float, training: Examples, noise: Noise, device: torch.device
+    ) -> tuple[Network, Network]:
+        """The reference, trained with deep supervision, and the network with the exits: it, or a copy after Stage I."""
+        options = self.options
+        patches = Patches(training, noise, PATCH)
+        network = copy.deepcopy(start)
+        recipe = muon_recipe(options.batches, options.learning_rate or rate)
+        recipe = replace(recipe, seed=options.seed, device=device, precision="no")
+        settings = f"{noise}{recipe.steps}{recipe.lr}"
+        folder = folders.work_folder(options.out, *training.identity(), fingerprint(start), settings)
+        # Deeper exits count more: they are the ones at which a tile can stop within the tolerance.
+        train_network(network, patches, recipe, folder, DeepSupervision([1.5 * cost for cost in network.costs[:-1]]))
+        if options.train != "oracle":
+            return network, network
+        tuned = copy.deepcopy(network)
+        prior = cost_prior(network.costs, TRAINING_PRICE * options.tolerance, TRAINING_BETA)
+        gentle = replace(recipe, lr=recipe.lr / 4, seed=options.seed + 1)
+        train_network(tuned, patches, gentle, folder and folder / "oracle", Oracle(TRAINING_BETA, prior))
+        return network, tuned
 
 
-def calibration(
-    denoiser: Denoiser, data: Any, budget: Budget, *, sigma: float | Sequence[float] | None = None
-) -> Photos:
-    examples = read_examples(choose_split(data, "validation"))
-    _refuse_idle_sigma(sigma, examples)
-    keys = examples.keys()
-    places = {keys[place]: place for place in torch.randperm(len(keys)).tolist()}  # One noisy copy of each photo.
-    new = unlearned(denoiser.plan.ledger.knows(list(places)), "photos", 1)
-    unseen = examples.take(torch.tensor(list(places.values()))[new].tolist())
-    return Photos.to_calibrate(denoiser, unseen, Noise(sigmas(sigma) or denoiser.sigmas))
+def set_aside(data: Examples, unseen: Examples | None, limit: RiskLimit) -> tuple[Examples, Examples, Examples]:
+    """Training, tuning and calibration photos. The unit is a photo, so all of its noisy copies go together."""
+    given = {} if unseen is None else _copies(unseen)
+    rest = list(_copies(data, given).values())
+    if len(rest) + bool(given) < MIN_PHOTOS:
+        raise HaltwiseError(
+            f"Expected at least {MIN_PHOTOS} different photos, to train, tune and calibrate on, but got {len(rest)}. "
+            f"Certifying takes {3 * limit.fewest_samples} or more."
+        )
+    size = 0 if given else min(len(rest) // 3, MAX_CALIBRATION)
+    held = (unseen or data).take([copies[0] for copies in given.values() or rest[:size]])
+    limit.warn_if_too_few(len(held))
+    cut = size + min(max((len(rest) - size) // 5, 1), MAX_TUNING)
+    training = [index for copies in rest[cut:] for index in copies]
+    tuning = [index for copies in rest[size:cut] for index in copies]
+    return data.take(training), data.take(tuning), held
 
 
-def evaluate(
-    denoiser: Denoiser, data: Any, batch_sizes: Sequence[int], *, sigma: float | Sequence[float] | None = None
-) -> tuple[dict[str, Any], Photos]:
-    examples, noise = read_examples(choose_split(data, "test", "validation")), Noise(sigmas(sigma) or denoiser.sigmas)
-    _refuse_idle_sigma(sigma, examples)
-    if not examples.noisy:
-        log.info("Simulating noise, at sigma %s.", noise.span)
-
-    # A crop that takes the whole photo, so that the report's smaller crops draw the same noise.
-    draws = Draws(examples, noise, denoiser.device, ("evaluation",), side=2**31, greyed=0)
-    cut, errors, exits = truncated_runner(denoiser), [], []
-    for noisy, clean in track(draws, "Evaluating", len(examples)):
-        adaptive, full = denoiser(noisy), denoiser(noisy, full=True).output
-        outputs = adaptive.output, full, cut(noisy).output if cut else full, noisy
-        errors.append(torch.cat([error(output, clean) for output in outputs]).cpu())
-        exits.append(adaptive.tile_exits.flatten().cpu())
-    table = torch.stack(errors)
-    gaps, scores = decibels(table[:, 0]) - decibels(table[:, 1]), -10 * table.clamp(min=1e-10).log10().mean(0)
-    quality = {
-        "metric": "psnr",
-        **dict(zip(("adaptive", "reference", "truncated", "noisy"), scores.tolist(), strict=True)),
-        "changed": float((gaps.abs() > denoiser.certificate.tolerance).double().mean()),
-        "gap": float(gaps.clamp(max=1).mean()),
-        "uncapped_gap": float(gaps.mean()),
-        "simulated_sigma": None if examples.noisy else list(noise.sigmas),
-    }
-    trial, sizes = (
-        Photos(model=denoiser, draws=replace(draws, side=TRIED_SIDE)),
-        [min(n, len(examples)) for n in batch_sizes],
-    )
-    return evaluation(trial, quality, torch.cat(exits), cut, sizes) | {"samples": len(examples)}, trial
+def _copies(examples: Examples, taken: Container[bytes] = ()) -> dict[bytes, list[int]]:
+    """By the hash of each photo that is not `taken`, the places of its noisy copies, all in random order."""
+    hashes = examples.keys()
+    found = defaultdict(list)
+    for index in torch.randperm(len(hashes)).tolist():
+        if hashes[index] not in taken:
+            found[hashes[index]].append(index)
+    return found
 
 
-def _refuse_idle_sigma(sigma: Any, *given: Examples | None) -> None:
-    if sigma is not None and all(each.noisy for each in given if each):
-        raise HaltwiseError("Expected either noisy images or --sigma to simulate them, but got both. Leave one out.")
+def _start(model: ModelSource, device: torch.device) -> tuple[Network, float]:
+    """The network that training starts from, and its learning rate."""
+    if isinstance(model, Network):
+        return model.to(device), FINE_TUNING
+    if model == "dncnn":
+        return DnCNN().to(device), FROM_SCRATCH
+    return DenoiseModel.restore(folders.read(SHIPPED["denoiser"]), device, None, "torch").original, FINE_TUNING
 
 
-TASK = Task("a denoiser", Options, fit, calibration, restore, predict_file, evaluate)
+def _mean_error(network: Network, tile: int, pairs: Iterable[Pair]) -> Tensor:
+    """In dB, over the photos and over the exits, of which the deeper count more, as in training."""
+    errors = torch.stack([Unrolled(network.eval(), pair, tile).trace.losses.mean(0) for pair in pairs])
+    return decibels(errors).mean(0) @ torch.tensor(network.costs)

@@ -1,20 +1,68 @@
-"""Training a denoising network on patches."""
+"""Training a denoising network on patches, and its stopping policies."""
 
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
 from pathlib import Path
 
 from torch import Tensor
 
+from haltwise.core.trace import Trace
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.metrics import DECIBEL_GAP
+from haltwise.selection.search import learn_to_stop
+from haltwise.stopping.rules import Rule
+from haltwise.tasks.base import Options, as_numbers
 from haltwise.tasks.denoise.networks import Network
 from haltwise.tasks.denoise.patches import Batch, Patches
+from haltwise.tasks.denoise.tiles import HALO, Tiled
 from haltwise.training.methods import train_exits
 from haltwise.training.objectives import DeepSupervision, Objective
 from haltwise.training.recipe import Recipe
 
 PATCH = 48
 #: Learning rates, for random weights and for trained ones.
-FROM_SCRATCH, FINE_TUNING = 0.006, 0.003
+FROM_SCRATCH = 0.006
+FINE_TUNING = 0.003
 #: A patch with no noise counts as much as one with this much, in units of 1/255.
 FAINT = 5.0
+BATCHES_PER_EPOCH = 500
+#: What running every block costs, in units of the tolerance; and the share of the tiles that an exit must take to be
+#: kept, since asking there costs a tenth of a block. A policy is learned for each pair.
+FAMILIES = ((3.0, 0.1), (5.0, 0.02), (5.0, 0.1), (5.0, 0.2))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenoiseOptions(Options):
+    methods = ("joint", "oracle")
+    loss = DECIBEL_GAP
+
+    tolerance: float = 0.1
+    train: str = "joint"
+    batch_size: int = 1
+    sigma: float | Sequence[float] | None = None
+    tile: int = Tiled.tile
+    epochs: float = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_positive(Integral, "tile")
+        if self.tile < 8 * HALO:
+            raise HaltwiseError(f"Expected --tile of {8 * HALO} or more, as tiles overlap, but got {self.tile}.")
+        levels = self.sigmas
+        is_valid = levels and all(0 <= level <= 255 for level in levels) and not 0 < max(levels) < 0.5
+        if self.sigma is not None and not is_valid:
+            raise HaltwiseError(f"Expected --sigma in 8-bit steps, from 0 to 255, such as 25, but got {self.sigma!r}.")
+
+    @property
+    def sigmas(self) -> list[float]:
+        return as_numbers(self.sigma)
+
+    @property
+    def batches(self) -> int:
+        """An epoch is a number of batches, since patches and noise are drawn afresh."""
+        return math.ceil(BATCHES_PER_EPOCH * self.epochs)
 
 
 def relative_error(output: Tensor, targets: tuple[Tensor, Tensor]) -> Tensor:
@@ -35,3 +83,11 @@ def train_network(
     objective = objective or DeepSupervision(alpha=0.5 / (network.exits - 1))
     train_exits(network.requires_grad_(), objective, relative_error, draw, recipe, folder=folder)
     network.eval().requires_grad_(False)
+
+
+def stop_rules(trace: Trace, tolerance: float, steps: int, seed: int) -> list[list[Rule]]:
+    """For each of the `FAMILIES`, a policy at rising boldness."""
+    trace = replace(trace, losses=trace.losses.clamp(max=2))  # Or a few flat drawings would outweigh all photos.
+    return [
+        learn_to_stop(trace, price * tolerance, price * tolerance / 10, steps, seed, rare) for price, rare in FAMILIES
+    ]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +9,14 @@ from torch.utils._pytree import tree_map
 
 from haltwise.data.images import is_grey
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.preprocessing import PixelPreprocessor, Preprocessor
+from haltwise.inference.preprocessing import HuggingFace, PixelPreprocessor, Preprocessor
 from haltwise.inference.progress import track
 from haltwise.models.sources import Source
 from haltwise.tasks.fewshot.episodes import Pool
 from haltwise.tasks.fewshot.folders import ImagesByClass
 
-GREY_SIDE, COLOUR_SIDE = 28, 48
+GREY_SIDE = 28
+COLOUR_SIDE = 48
 
 
 class ConvNet(nn.Module):
@@ -45,35 +45,38 @@ class Pretrained(nn.Module):
 
     def __init__(self, source: Source) -> None:
         super().__init__()
-        model: Any = source.model
+        model: HuggingFace = source.model
         if not (source.is_hugging_face and source.name and model.main_input_name == "pixel_values"):
             raise HaltwiseError(
                 f"Expected --backbone to name a Hugging Face image model, such as facebook/dinov2-small, but got a "
                 f"{type(model).__name__}."
             )
-        self.source, self.model = source, model.base_model
+        self.source = source
+        self.model = model.base_model
         self.has_token = any(name.endswith("cls_token") for name, _ in model.named_parameters())
         # Such models refuse any size but their own, unless asked.
         self.options = {"interpolate_pos_encoding": True} if "vit" in model.config.model_type else {}
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
         hidden: Tensor = self.model(pixel_values=inputs["pixel_values"], **self.options).last_hidden_state
-        return hidden.mean((2, 3)) if hidden.ndim == 4 else hidden[:, 0] if self.has_token else hidden.mean(1)
+        if hidden.ndim == 4:
+            return hidden.mean((2, 3))
+        return hidden[:, 0] if self.has_token else hidden.mean(1)
 
 
 @dataclass(frozen=True)
 class Embedder:
     """Without a `backbone` it gives pixels, for MAML."""
 
-    encoder: Preprocessor
+    preprocessor: Preprocessor
     backbone: ConvNet | Pretrained | None
     device: torch.device
 
     @torch.no_grad()
-    def __call__(self, images: Sequence[Any]) -> Tensor:
+    def __call__(self, images: Sequence[object]) -> Tensor:
         """One row for each image, on the CPU."""
-        batches, rows = self.encoder.batches(images, 32), []
-        for _, batch in track(batches, "Reading images", -(-len(images) // 32)) if len(images) > 256 else batches:
+        rows = []
+        for _, batch in track(self.preprocessor.batches(images, 32), "Reading images", -(-len(images) // 32)):
             batch = tree_map(lambda part: torch.as_tensor(part, device=self.device), batch)
             rows.append((batch if self.backbone is None else self.backbone(batch)).cpu())
         return torch.cat(rows)

@@ -1,24 +1,29 @@
 """A fitted few-shot learner."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from haltwise.data.samples import Samples
 from haltwise.data.sources import stream_samples
-from haltwise.deploy.fitted import Fitted
-from haltwise.inference.decoding import Result
+from haltwise.inference.certificate import Json
+from haltwise.inference.decoding import Label, LabelDecoder, Labels
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.progress import log
+from haltwise.models.feed import load_preprocessor
+from haltwise.models.sources import restore_source
+from haltwise.runtimes.base import Torch
+from haltwise.storage.formats import PREPROCESSOR, Parts, Saved
 from haltwise.tasks.fewshot.adapter import Adapter
-from haltwise.tasks.fewshot.backbones import Embedder
+from haltwise.tasks.fewshot.backbones import ConvNet, Embedder, Pretrained
 from haltwise.tasks.fewshot.episodes import Episodes, Shape
 from haltwise.tasks.fewshot.folders import read_classes
 from haltwise.tasks.fewshot.maml import Maml
+from haltwise.tasks.fitted import Fitted, Model, ModelSource, PredictOptions, Table
 
 Network = Adapter | Maml
 
@@ -27,25 +32,19 @@ WINDOW = 512
 
 
 @dataclass(frozen=True)
-class Answers(Result):
-    """A `Result` with a row for each query: `output` is its scores (rows, classes), in the order of `classes`."""
+class Answers(Labels):
+    """With a row for each query: `output` is its logits (rows, classes), in the order of `classes`."""
 
-    label: list[Any]
-    confidence: Tensor
     steps: Tensor
-    classes: list[Any]
+    classes: list[Label]
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Learner(Fitted):
-    """`predict` classifies queries by a few examples of each class."""
-
-    task = "fewshot"
-
+class FewShotModel(Model):
     original: Network
     exiting: Network
     embedder: Embedder
-    #: Of the tasks that it was fitted on.
+    #: Of the tasks that it was certified on.
     shape: Shape
 
     @property
@@ -54,58 +53,119 @@ class Learner(Fitted):
 
     def exit_name(self, exit: int) -> str:
         steps = exit + self.original.first_step
-        return f"{steps} step{'s' * (steps != 1)}"
+        return "1 step" if steps == 1 else f"{steps} steps"
 
-    def __repr__(self) -> str:
-        return f"Learner({type(self.original).__name__}, verdict={self.verdict!r})"
+    def state(self) -> tuple[Json, Parts]:
+        network = self.original
+        backbone = self.embedder.backbone
+        settings = {
+            "learner": {"kind": "maml" if isinstance(network, Maml) else "fewshot", **network.settings},
+            "backbone": backbone.settings if isinstance(backbone, ConvNet) else None,
+            "base": backbone.source.state() if isinstance(backbone, Pretrained) else None,
+            "preprocessing": self.embedder.preprocessor.settings(),
+            "tasks": asdict(self.shape),
+        }
+        parts = {
+            "learner": network.state_dict(),
+            "tuned": {} if self.exiting is network else self.exiting.state_dict(),
+            "backbone": backbone.state_dict() if isinstance(backbone, ConvNet) else {},
+        }
+        return settings, parts
 
-    def __call__(self, queries: Any, support: Any) -> Answers:
+    def write_files(self, folder: Path) -> None:
+        self.embedder.preprocessor.write(folder / PREPROCESSOR)
+
+    @classmethod
+    def restore(cls, saved: Saved, device: torch.device, model: ModelSource | None, runtime: str) -> Self:
+        settings = saved.settings
+        arguments = dict(settings["learner"])
+        kind: type[Network] = Maml if arguments.pop("kind") == "maml" else Adapter
+        original = saved.load("learner", kind(**arguments)).to(device)
+        backbone: ConvNet | Pretrained | None = None
+        if settings["backbone"]:
+            backbone = saved.load("backbone", ConvNet(**settings["backbone"])).to(device)
+        if settings["base"]:
+            backbone = Pretrained(restore_source(settings["base"])).to(device)
+        preprocessor = load_preprocessor(settings["preprocessing"], saved.folder / PREPROCESSOR)
+        return cls(
+            original=original,
+            exiting=saved.load("tuned", kind(**arguments)).to(device) if saved.part("tuned") else original,
+            reference=settings["reference"],
+            costs=settings["costs"],
+            runtime=Torch(device, differentiates=True),
+            embedder=Embedder(preprocessor, backbone, device),
+            shape=Shape(**settings["tasks"] | {"shots": tuple(settings["tasks"]["shots"])}),
+        )
+
+
+class Learner(Fitted[FewShotModel]):
+    """`predict` classifies queries by a few examples of each class."""
+
+    task = "fewshot"
+    noun = "a few-shot learner"
+    model_type = FewShotModel
+    options = ("support",)
+
+    def __call__(self, queries: object, support: object) -> Answers:
         return self.predict(queries, support=support)
 
-    def predict(self, inputs: Any, *, support: Any = None, full: bool = False) -> Answers:
+    def predict(self, inputs: object, *, support: object = None, full: bool = False) -> Answers:
         """Classify the images `inputs`. `support` is a folder for each class, `(images, labels)`, or a mapping from a
         class to its images.
         """
         if isinstance(inputs, list):
             inputs = [Path(item) if isinstance(item, str) else item for item in inputs]
-        parts = [answers for _, answers in self.stream(stream_samples(inputs, WINDOW), support, full)]
-        joined: dict[str, Any] = {
-            name: torch.cat([getattr(part, name) for part in parts])
-            for name in ("output", "exit", "cost", "confidence", "steps")
-        }
+        parts = [answers for _, answers in self._stream(stream_samples(inputs, WINDOW), support, full)]
+        names = ("output", "exit", "cost", "confidence", "steps")
+        joined = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
         return Answers(**joined, label=[label for part in parts for label in part.label], classes=parts[0].classes)
 
-    def stream(self, windows: Iterable[Samples], support: Any, full: bool) -> Iterator[tuple[Samples, Answers]]:
+    def predict_file(self, source: Path, options: PredictOptions) -> Json:
+        steps = []
+        classes: list[Label] = []
+
+        def parts() -> Iterator[tuple[Table, Table, Answers]]:
+            for window, answers in self._stream(stream_samples(source, WINDOW), options.support, options.full):
+                steps.append(int(answers.steps.sum()))
+                classes[:] = answers.classes
+                columns = LabelDecoder(classes).columns(answers.output.numpy())
+                yield (
+                    window.columns,
+                    columns | {"exit": answers.exit.tolist(), "steps": answers.steps.tolist()},
+                    answers,
+                )
+
+        summary = self.write_answers(parts(), options)
+        return summary | {"classes": classes, "mean_steps": sum(steps) / max(summary["samples"], 1)}
+
+    def steps(self, exits: Tensor, full: bool = False) -> Tensor:
+        """How many steps lead to each of `exits`, which count the kept ones."""
+        return self.among_all(exits, full) + self.model.original.first_step
+
+    def _stream(self, windows: Iterable[Samples], support: object, full: bool) -> Iterator[tuple[Samples, Answers]]:
         if support is None:
             raise HaltwiseError(
                 "Expected examples of the classes, but got none. Pass --support, or support=..., with a folder of "
                 "images for each class."
             )
+        embed = self.model.embedder
+        shape = self.model.shape
         classes = read_classes(support)
-        names, examples = list(classes), self.embedder([image for images in classes.values() for image in images])
-        labels = torch.arange(len(names)).repeat_interleave(torch.tensor([len(images) for images in classes.values()]))
-        shots, (low, high) = labels.bincount(), self.shape.shots
-        if self.plan.rule and not full and (len(names) != self.shape.ways or shots.min() < low or shots.max() > high):
-            log.info("The stop is certified for tasks of %s, unlike this one. --full switches it off.", self.shape)
+        names = list(classes)
+        examples = embed([image for images in classes.values() for image in images])
+        shots = torch.tensor([len(images) for images in classes.values()])
+        labels = torch.arange(len(names)).repeat_interleave(shots)
+        is_usual = len(names) == shape.ways and shots.min() >= shape.shots[0] and shots.max() <= shape.shots[1]
+        if self.rule and not full and not is_usual:
+            log.info("The stop is certified for tasks of %s, unlike this one. --full switches it off.", shape)
         for window in windows:
             if window.kind == "text":
                 raise HaltwiseError("Expected images as queries, but got texts. Pass image files, or their folder.")
-            parts = examples, labels, self.embedder(window.items)
-            result = self.runner(full)(Episodes(*(part[None].to(self.device) for part in parts)))
-            scores = result.output[0].T.cpu()
-            confidence, best = scores.softmax(1).max(1)
-            each = (
-                part.cpu().repeat(len(scores)) for part in (result.exit, result.cost, self.steps(result.exit, full))
-            )
-            exit, cost, steps = each
-            yield window, Answers(scores, exit, cost, [names[k] for k in best.tolist()], confidence, steps, names)
-
-    def steps(self, exits: Tensor, full: bool = False) -> Tensor:
-        """How many steps lead to each of `exits`, which count the kept ones."""
-        taken = torch.full_like(exits, self.plan.reference) if full else exits.new_tensor(self.plan.kept)[exits]
-        return taken + self.original.first_step
-
-    def save(self, folder: str | Path) -> None:
-        from haltwise.tasks.fewshot.storage import save
-
-        save(self, Path(folder))
+            task = Episodes(*(part[None].to(self.device) for part in (examples, labels, embed(window.items))))
+            result = self.runner(full)(task)
+            logits = result.output[0].T.cpu()
+            confidence, best = logits.softmax(1).max(1)
+            exits = result.exit.cpu().repeat(len(logits))
+            costs = result.cost.cpu().repeat(len(logits))
+            answers = [names[index] for index in best.tolist()]
+            yield window, Answers(logits, exits, costs, answers, confidence, self.steps(exits, full), names)

@@ -1,134 +1,254 @@
 """The verbs, for few-shot learners."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
 
 import torch
 
 from haltwise.core.processes import Processes
 from haltwise.core.seeding import generators_restored, reseed
-from haltwise.data.sources import stream_samples
-from haltwise.data.splits import choose_split, validation_split
-from haltwise.deploy.answers import Columns, answer_columns, write_answers
-from haltwise.deploy.evaluation import evaluation, truncated_runner
-from haltwise.deploy.task import Task
+from haltwise.core.staged import Staged, take_rows
+from haltwise.core.trace import Trace
 from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.images import open_image
+from haltwise.inference.metrics import ACCURACY, ACCURACY_DROP
 from haltwise.inference.progress import log
-from haltwise.selection.bounds import Budget
+from haltwise.outputs.base import Groups
+from haltwise.report.breakdown import Example
+from haltwise.runtimes.base import Runner, Torch
+from haltwise.selection.bounds import RiskLimit
+from haltwise.selection.search import Search, blank_policy
+from haltwise.stopping.rules import Rule
+from haltwise.tasks.base import Quality, Splits, Task, Trained
 from haltwise.tasks.fewshot.backbones import Pretrained
-from haltwise.tasks.fewshot.episodes import Shape, interval, mistakes
+from haltwise.tasks.fewshot.episodes import Batch, Episodes, Pool, Shape, interval, mistakes
 from haltwise.tasks.fewshot.folders import ImagesByClass, keys_of, read_classes
-from haltwise.tasks.fewshot.learner import WINDOW, Learner
-from haltwise.tasks.fewshot.options import USUAL, Options, shape_for
-from haltwise.tasks.fewshot.recipe import CALIBRATION, draft_learner, thinned
-from haltwise.tasks.fewshot.storage import restore
-from haltwise.tasks.fewshot.trial import Tasks
+from haltwise.tasks.fewshot.learner import FewShotModel, Learner
+from haltwise.tasks.fewshot.maml import Maml
+from haltwise.tasks.fewshot.options import CALIBRATION, TRAINING, TUNING, USUAL, FewShotOptions, thinned
+from haltwise.tasks.fewshot.training import BATCH, draws, fit_adapter, fit_maml, stop_rules
+from haltwise.tasks.fitted import ModelSource
+from haltwise.tasks.held_out import Findings, HeldOut
 
 EVALUATED_TASKS = 600
+TIMED_BATCHES = 12
+SHOWN_CLASSES = 5
 
 
-def fit(name: str, data: Any, calibration: Any, test: Any, options: Options, processes: Processes) -> tuple[Tasks, Any]:
-    foreign: dict[str, Any] = {"--backbone": options.backbone}
-    if name == "fewshot":
-        foreign = {"--first-order": options.first_order, f"--train {options.train}": options.train != "joint"}
-        foreign["--learning-rate with --backbone"] = options.backbone and options.learning_rate
-    for option in filter(foreign.get, foreign):
-        raise HaltwiseError(f"{option} does not apply to {name}. Leave it out, or fit the other few-shot learner.")
-    classes = read_classes(choose_split(data, "train"))
-    split = validation_split(data) if calibration is None else choose_split(calibration, "validation")
-    unseen = None if split is None else read_classes(split)
-    if calibration is None and unseen and unseen.keys() & classes.keys():
-        log.info("The validation split is not used, since it has the classes of the training split.")
-        unseen = None
-    held_back = None if test is None else read_classes(choose_split(test, "test"))
-    for option, other, known in (("calibration", unseen, classes), ("test", held_back, classes | (unseen or {}))):
-        if shared := [str(name) for name in other or () if name in known]:
-            raise HaltwiseError(
-                f"Expected new classes in --{option}, but {len(shared)} are fitted on too: {', '.join(shared[:5])}. "
-                "Remove them from one or, if only their names are alike, rename them."
-            )
-    if held_back:
-        shape_for({"to test on": held_back}, options.ways, options.shots, options.vary, USUAL)
-    return draft_learner(name, classes, unseen, options, processes), held_back
+@dataclass(eq=False, kw_only=True)
+class HeldOutTasks(HeldOut[FewShotModel]):
+    """`count` tasks, drawn from some held-out `classes`."""
 
+    classes: ImagesByClass
+    shape: Shape
+    count: int
+    seed: tuple[object, ...]
 
-def calibration(
-    learner: Learner,
-    data: Any,
-    budget: Budget,
-    *,
-    ways: int | None = None,
-    shots: int | Sequence[int] | None = None,
-    vary: str | None = None,
-) -> Tasks:
-    classes, ledger = read_classes(choose_split(data, "validation")), learner.plan.ledger
-    new = {name: images for name, images in classes.items() if not ledger.knows(keys_of({name: images})).any()}
-    if len(new) < 2:
-        raise HaltwiseError(
-            f"Expected at least 2 classes to certify on, but fit learned from {len(classes) - len(new)} of these "
-            f"{len(classes)}. Pass new classes."
+    @classmethod
+    def of(cls, model: FewShotModel, classes: ImagesByClass, count: int, seed: int) -> "HeldOutTasks":
+        pool = f"{len(classes)} classes and {sum(map(len, classes.values())):,} images"
+        caveats = [f"The tasks had {model.shape}, and were all drawn from one pool of {pool}."]
+        if not isinstance(model.original, Maml):
+            caveats.append("Times are of the adaptation alone, not of embedding the images.")
+        place = (seed, "calibration")
+        return cls(model=model, caveats=tuple(caveats), classes=classes, shape=model.shape, count=count, seed=place)
+
+    @cached_property
+    def pool(self) -> Pool:
+        return self.model.embedder.pool(self.classes)
+
+    def tasks(self, pool: Pool) -> Iterator[Batch]:
+        return draws(pool, self.shape, self.count, self.model.device, *self.seed)
+
+    def hashes(self) -> list[bytes]:
+        return keys_of(self.classes)
+
+    def trace(self, rules: Sequence[Rule]) -> Findings:
+        outcomes, error = self.replay(rules, lambda network: Trace.record(network, self.tasks(self.pool), mistakes))
+        sizes = torch.cat([(episodes.labels >= 0).sum(1) for episodes, _ in self.tasks(self._places)])
+        return Findings(outcomes, ACCURACY_DROP, ACCURACY, 1 - error, Groups.quartiles("examples in the task", sizes))
+
+    def batches(self, size: int) -> tuple[Runner, list[Episodes]]:
+        batches = draws(self.pool, self.shape, TIMED_BATCHES * size, self.model.device, "timing", size=size)
+        return self.model.runner(None), [episodes for episodes, _ in batches]
+
+    def example(self, unit: int, rule: Rule) -> Example:
+        episodes, targets = self._task(self.pool, unit)
+        ours = 1 - float(mistakes(self.model.runner(rule)(episodes).output, targets))
+        full = 1 - float(mistakes(self.model.runner(None)(episodes).output, targets))
+        places, _ = self._task(self._places, unit)
+        images = [image for members in self.classes.values() for image in members]
+        members = (places.support[places.labels == label] for label in range(min(self.shape.ways, SHOWN_CLASSES)))
+        return Example(
+            f"Right on {ours:.0%} of the queries; the reference on {full:.0%}.",
+            pictures=[(f"1 of {len(each)}", open_image(images[int(each[0])], "RGB")) for each in members],
         )
-    if len(new) < len(classes):
-        log.info("Left out %d classes that fit learned from.", len(classes) - len(new))
-    shape = shape_for({CALIBRATION: new}, ways, shots, vary, learner.shape)
-    tasks = max(learner.certificate.samples, 3 * budget.fewest_samples)
-    return Tasks.to_calibrate(replace(learner, shape=shape), _thinned(learner, new, shape), shape, tasks)
+
+    @cached_property
+    def _places(self) -> Pool:
+        """A pool that gives the same tasks, with each image's place among all as its one feature."""
+        return replace(self.pool, items=torch.arange(sum(self.pool.sizes)).float()[None, :, None])
+
+    def _task(self, pool: Pool, unit: int) -> Batch:
+        batch = next(islice(self.tasks(pool), unit // BATCH, None))
+        task: Batch = take_rows(batch, batch[1].new_tensor([unit % BATCH]))
+        return task
 
 
-def predict_file(
-    learner: Learner, source: Path, out: Path | None, inline: bool, *, full: bool = False, support: Path | None = None
-) -> dict[str, Any]:
-    facts: dict[str, Any] = {}
+class FewShotTask(Task[FewShotOptions, ImagesByClass, Learner]):
+    options_type = FewShotOptions
+    fitted_type = Learner
 
-    def parts() -> Iterator[tuple[Columns, Columns, float]]:
-        steps, rows = 0, 0
-        for window, answers in learner.stream(stream_samples(source, WINDOW), support, full):
-            steps, rows = steps + int(answers.steps.sum()), rows + len(window)
-            facts.update(classes=answers.classes, mean_steps=steps / rows)
-            yield window.columns, answer_columns(answers) | {"steps": answers.steps.tolist()}, float(answers.cost.sum())
+    def read(self, source: object) -> ImagesByClass:
+        return read_classes(source)
 
-    return write_answers(learner, parts(), out, inline) | facts
+    def read_splits(self, data: object, calibration: object, test: object) -> Splits[ImagesByClass]:
+        splits = super().read_splits(data, calibration, test)
+        if calibration is None and splits.calibration and splits.calibration.keys() & splits.data.keys():
+            log.info("The validation split is not used, since it has the classes of the training split.")
+            splits = replace(splits, calibration=None)
+        _refuse_known("calibration", splits.calibration or {}, splits.data)
+        _refuse_known("test", splits.test or {}, splits.data | (splits.calibration or {}))
+        return splits
+
+    def train(self, model: ModelSource, splits: Splits[ImagesByClass], processes: Processes) -> Trained:
+        options = self.options
+        options.check_applies_to(str(model))
+        if splits.test:
+            options.shape({"to test on": splits.test}, USUAL)
+        parts = _set_aside(splits.data, splits.calibration, options)
+        shape = options.shape(parts, USUAL)
+        sizes = ", ".join(f"{len(part)} {role}" for role, part in parts.items())
+        log.info("Classes: %s. Tasks have %s.", sizes, shape)
+        is_costly = options.backbone is not None
+        parts = {role: thinned(part, shape, is_costly, options.image_size) for role, part in parts.items()}
+        device = processes.device
+        fit = fit_maml if model == "maml" else fit_adapter
+        embedder, network, exiting, tuning = fit(parts, shape, options, device)
+
+        # A task costs MAML a hundred times as much.
+        tasks = max(options.batches(0.15 if model == "maml" else 1), 8)
+        limit = options.limit()
+        samples = max(2 * tasks, round(1.2 * limit.fewest_samples))
+
+        def traced(network: Staged, role: str) -> Trace:
+            return Trace.record(network, draws(tuning, shape, tasks, device, options.seed, role), mistakes)
+
+        plain = traced(network, "tuning")
+        last = int(plain.losses.mean(0).argmin())
+
+        def gaps(reference: Trace, role: str) -> Trace:
+            return (reference if exiting is network else traced(exiting, role)).against(reference, last)
+
+        families = stop_rules(
+            gaps(traced(network, "policy"), "policy"), options.tolerance, min(tasks, 300), options.seed
+        )
+        runtime = Torch(device, differentiates=True)
+        size = options.batch_size
+        batches = [episodes for episodes, _ in draws(tuning, shape, 2 * size, device, size=size)]
+        profile = processes.broadcast(runtime.profile(network, batches, size, [blank_policy(plain)]))
+        search = Search(gaps(plain, "tuning"), profile, limit, samples)
+        shortlist = search.shortlist(families, plain.against(plain, last))
+        trained = FewShotModel(
+            original=network,
+            exiting=exiting,
+            reference=last,
+            costs=profile.shares(last),
+            runtime=runtime,
+            embedder=embedder,
+            shape=shape,
+        )
+        learned = [key for role, part in parts.items() if role != CALIBRATION for key in keys_of(part)]
+        return Trained(HeldOutTasks.of(trained, parts[CALIBRATION], samples, options.seed), shortlist, learned, limit)
+
+    def hold_out(self, fitted: Learner, source: object, limit: RiskLimit) -> HeldOutTasks:
+        classes = read_classes(source)
+        ledger = fitted.record.ledger
+        new = {name: images for name, images in classes.items() if not ledger.knows(keys_of({name: images})).any()}
+        if len(new) < 2:
+            raise HaltwiseError(
+                f"Expected at least 2 classes to certify on, but fit learned from {len(classes) - len(new)} of these "
+                f"{len(classes)}. Pass new classes."
+            )
+        if len(new) < len(classes):
+            log.info("Left out %d classes that fit learned from.", len(classes) - len(new))
+        model = replace(fitted.model, shape=self.options.shape({CALIBRATION: new}, fitted.model.shape))
+        tasks = max(fitted.certificate.samples, 3 * limit.fewest_samples)
+        return HeldOutTasks.of(model, _thinned(model, new, model.shape), tasks, fitted.certificate.seed)
+
+    def evaluate(self, fitted: Learner, source: object) -> tuple[Quality, HeldOutTasks]:
+        """A sample is a task, drawn from the classes in `source`."""
+        model = fitted.model
+        classes = read_classes(source)
+        shape = self.options.shape({"to test on": classes}, model.shape)
+        with generators_restored(torch.device("cpu")):
+            reseed("evaluation")
+            classes = _thinned(model, classes, shape)
+        held_out = HeldOutTasks(model=model, classes=classes, shape=shape, count=EVALUATED_TASKS, seed=("evaluation",))
+        cut = fitted.truncated_runner()
+        figures = []
+        exits = []
+        for episodes, targets in held_out.tasks(held_out.pool):
+            served = fitted.runner()(episodes)
+            full = fitted.runner(full=True)(episodes).output
+            outputs = [served.output, full, cut(episodes).output if cut else full]
+            accuracies = [1 - mistakes(output, targets) for output in outputs]
+            figures.append(torch.stack([*accuracies, mistakes(served.output, full.argmax(1))]).cpu())
+            exits.append(served.exit.cpu())
+        table = torch.cat(figures, 1)
+        adaptive, reference, truncated, changed = table.mean(1).tolist()
+        steps = float(fitted.steps(torch.cat(exits)).double().mean())
+        quality = Quality(
+            metric=ACCURACY,
+            adaptive=adaptive,
+            reference=reference,
+            truncated=truncated,
+            changed=changed,
+            exits=torch.cat(exits),
+            samples=EVALUATED_TASKS,
+            gap=reference - adaptive,
+            loss=ACCURACY_DROP,
+            figures={"interval": interval(table[0]), "steps": steps, "tasks": str(shape)},
+            note=f"{steps:.1f} steps on average over {EVALUATED_TASKS:,} tasks of {shape}",
+        )
+        return quality, held_out
 
 
-def evaluate(
-    learner: Learner,
-    data: Any,
-    batch_sizes: Sequence[int],
-    *,
-    ways: int | None = None,
-    shots: int | Sequence[int] | None = None,
-    vary: str | None = None,
-) -> tuple[dict[str, Any], Tasks]:
-    """A sample is a task, drawn from the classes of `data`."""
-    classes = read_classes(choose_split(data, "test", "validation"))
-    shape = shape_for({"to test on": classes}, ways, shots, vary, learner.shape)
-    with generators_restored(torch.device("cpu")):
-        reseed("evaluation")
-        classes = _thinned(learner, classes, shape)
-    trial = Tasks(model=learner, classes=classes, shape=shape, count=EVALUATED_TASKS, seed=("evaluation",))
-    cut, figures, exits = truncated_runner(learner), [], []
-    for episodes, targets in trial.batches():
-        adaptive, full = learner.runner()(episodes), learner.runner(full=True)(episodes).output
-        outputs = adaptive.output, full, cut(episodes).output if cut else full
-        changed = mistakes(adaptive.output, full.argmax(1))
-        figures.append(torch.stack([*(1 - mistakes(output, targets) for output in outputs), changed]).cpu())
-        exits.append(adaptive.exit.cpu())
-    table = torch.cat(figures, 1)
-    quality = {
-        "metric": "accuracy",
-        **dict(zip(("adaptive", "reference", "truncated", "changed"), table.mean(1).tolist(), strict=True)),
-        "interval": interval(table[0]),
-        "steps": float(learner.steps(torch.cat(exits)).double().mean()),
-        "tasks": str(shape),
-    }
-    return evaluation(trial, quality, torch.cat(exits), cut, batch_sizes), trial
+def _refuse_known(option: str, given: ImagesByClass, known: ImagesByClass) -> None:
+    if shared := [str(name) for name in given if name in known]:
+        raise HaltwiseError(
+            f"Expected new classes in --{option}, but {len(shared)} are fitted on too: {', '.join(shared[:5])}. "
+            "Remove them from one or, if only their names are alike, rename them."
+        )
 
 
-def _thinned(learner: Learner, classes: ImagesByClass, shape: Shape) -> ImagesByClass:
-    embedder = learner.embedder
-    return thinned(classes, shape, isinstance(embedder.backbone, Pretrained), getattr(embedder.encoder, "height", None))
+def _set_aside(data: ImagesByClass, unseen: ImagesByClass | None, options: FewShotOptions) -> dict[str, ImagesByClass]:
+    """Classes by role. No class has two, and a pretrained backbone needs none to train on."""
+    roles = [TUNING]
+    if unseen is None:
+        roles.insert(0, CALIBRATION)
+    if options.backbone is None:
+        roles.append(TRAINING)
+    known = list(data)
+    names = [known[index] for index in torch.randperm(len(data))]
+    ways = options.ways if isinstance(options.ways, int) else 2
+    if len(names) < ways * len(roles):
+        listed = ", ".join(map(str, names[:8])) + (", ..." if len(names) > 8 else "")
+        raise HaltwiseError(
+            f"Expected at least {ways * len(roles)} classes, {ways} each {', '.join(reversed(roles))}, but got "
+            f"{len(names)}: {listed}. Add classes, lower --ways"
+            f"{'' if options.backbone else ', or fit fewshot with a pretrained --backbone'}."
+        )
+    even = len(names) // len(roles)
+    size = even if options.backbone else min(max(len(names) // 8, options.ways or USUAL.ways), even)
+    ends = [*range(0, size * len(roles), size), len(names)]
+    parts = {role: {name: data[name] for name in names[ends[k] : ends[k + 1]]} for k, role in enumerate(roles)}
+    return dict(reversed(parts.items())) | ({CALIBRATION: unseen} if unseen else {})
 
 
-TASK = Task("a few-shot learner", Options, fit, calibration, restore, predict_file, evaluate)
+def _thinned(model: FewShotModel, classes: ImagesByClass, shape: Shape) -> ImagesByClass:
+    embedder = model.embedder
+    side = getattr(embedder.preprocessor, "height", None)
+    return thinned(classes, shape, isinstance(embedder.backbone, Pretrained), side)

@@ -1,34 +1,129 @@
-"""Training by prototypes, and meta-training."""
+"""Training few-shot learners: by prototypes, by meta-training, and their stopping policies."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.optim.swa_utils import update_bn
+from torch.utils._pytree import tree_map
 
+from haltwise.core.seeding import generators_restored, reseed
 from haltwise.core.staged import Subset, take_rows
+from haltwise.core.trace import Trace
+from haltwise.inference.progress import track
+from haltwise.models.preprocessors import processed
+from haltwise.models.sources import open_model
+from haltwise.selection.search import learn_to_stop
+from haltwise.stopping.rules import Rule
+from haltwise.storage.folder import work_folder
 from haltwise.tasks.fewshot.adapter import Adapter
-from haltwise.tasks.fewshot.backbones import ConvNet
+from haltwise.tasks.fewshot.backbones import ConvNet, Embedder, Pretrained, pixels_for
 from haltwise.tasks.fewshot.episodes import Batch, Episodes, Pool, Shape
+from haltwise.tasks.fewshot.folders import ImagesByClass
+from haltwise.tasks.fewshot.learner import Network
 from haltwise.tasks.fewshot.maml import Maml
+from haltwise.tasks.fewshot.options import TRAINING, TUNING, FewShotOptions
 from haltwise.training.losses import cross_entropy, per_exit
 from haltwise.training.methods import train_exits
-from haltwise.training.objectives import FinalOnly, MeanOverExits, Objective, SampledOracle
+from haltwise.training.muon import muon_recipe
+from haltwise.training.objectives import FinalOnly, MeanOverExits, Objective, Oracle, SampledOracle
 from haltwise.training.recipe import Recipe
 from haltwise.training.trainer import train
 
 #: Scores (queries, ways) from queries (queries, d) and prototypes (ways, d).
-Metric = Callable[[Tensor, Tensor], Tensor]
+Similarity = Callable[[Tensor, Tensor], Tensor]
 
 #: Normalisation hides a kernel's size from the answer, but a larger one is turned less by a step. Kernels that were
 #: trained without such steps need that.
 STIFFENING = 3.0
 #: A warm start that unrolls every step teaches features that need every step.
 WARM_STEPS = 4
+#: What taking every step costs, in units of the tolerance. A policy is learned at each.
+PRICES = (0.5, 2.0)
+#: The learning rate of a backbone, and of MAML's warm start.
+RATE = 0.02
+#: As published: the temperature of Stage I, and the rate of MAML's steps by the images' number of channels.
+BETA = 0.01
+STEP_RATES = {1: 0.1, 3: 0.01}
+#: Tasks are drawn this many at a time.
+BATCH = 16
+
+
+class Networks(NamedTuple):
+    embedder: Embedder
+    reference: Network
+    exiting: Network
+    #: The classes to tune on, as the networks take them.
+    tuning: Pool
+
+
+def fit_adapter(
+    parts: dict[str, ImagesByClass], shape: Shape, options: FewShotOptions, device: torch.device
+) -> Networks:
+    if options.backbone:
+        source = open_model(options.backbone)
+        backbone = Pretrained(source).to(device)
+        embedder = Embedder(processed(source, options.image_size), backbone, device)
+    else:
+        pixels, pool, recipe, folder = _from_pixels("fewshot", parts[TRAINING], options, device)
+        network = ConvNet(pool.items.shape[1])
+        train_backbone(network, pool, recipe, folder)
+        embedder = replace(pixels, backbone=network)
+    adapter = Adapter(options.steps)
+    tuning = embedder.pool(parts[TUNING])
+    train_adapter(adapter, tuning, shape, min(options.batches(0.15), 300), options.seed, device)
+    return Networks(embedder, adapter, adapter, tuning)
+
+
+def fit_maml(parts: dict[str, ImagesByClass], shape: Shape, options: FewShotOptions, device: torch.device) -> Networks:
+    pixels, pool, recipe, folder = _from_pixels(f"maml {shape.ways} {options.steps}", parts[TRAINING], options, device)
+    channels, side = pool.items.shape[1:3]
+    maml = Maml(shape.ways, channels, side, options.steps, STEP_RATES[channels], first_order=options.first_order)
+    warm_start(maml.to(device), pool, recipe, folder)
+    meta = replace(meta_recipe(options.batches(0.025), 4), seed=options.seed, device=device)
+    named = folder and folder / f"{shape}-{options.steps}-{options.first_order}".replace(" ", "")
+    train_maml(maml, MeanOverExits(), pool, shape, meta, named)
+    exiting = maml
+    if options.train != "joint":
+        exiting = copy.deepcopy(maml)
+        objective = Oracle(BETA) if options.train == "oracle" else SampledOracle(BETA)
+        meta = replace(meta, seed=options.seed + 1)
+        train_maml(exiting, objective, pool, shape, meta, named and named / options.train)
+    return Networks(pixels, maml, exiting, pixels.pool(parts[TUNING]))
+
+
+def _from_pixels(
+    name: str, classes: ImagesByClass, options: FewShotOptions, device: torch.device
+) -> tuple[Embedder, Pool, Recipe, Path | None]:
+    preprocessor = pixels_for(classes, options.image_size)
+    pixels = Embedder(preprocessor, None, device)
+    # A turned photo or character is another class. A mirrored character is too, but a mirrored photo is not.
+    pool = pixels.pool(classes, views=8 if preprocessor.mode == "L" else 4)
+    recipe = muon_recipe(options.batches(), options.learning_rate or RATE, 64)
+    recipe = replace(recipe, seed=options.seed, device=device, precision="no")
+    folder = work_folder(options.out, pool.items.numpy().data, f"{name} {recipe.steps} {recipe.lr}")
+    return pixels, pool, recipe, folder
+
+
+def stop_rules(trace: Trace, tolerance: float, steps: int, seed: int) -> list[list[Rule]]:
+    return [learn_to_stop(trace, price * tolerance, price * tolerance / 10, steps, seed) for price in PRICES]
+
+
+def draws(
+    pool: Pool, shape: Shape, tasks: int, device: torch.device, *place: object, size: int = BATCH
+) -> Iterator[Batch]:
+    """That many tasks in batches of `size`: the same ones for the same `place`."""
+    for start in track(range(0, tasks, size), "Adapting"):
+        with generators_restored(torch.device("cpu")):
+            reseed(*place, start)
+            batch = pool.draw(min(size, tasks - start), shape)
+        yield tree_map(lambda part: part.to(device), batch)
 
 
 def train_backbone(backbone: ConvNet, pool: Pool, recipe: Recipe, folder: Path | None = None) -> None:
@@ -46,7 +141,8 @@ def warm_start(maml: Maml, pool: Pool, recipe: Recipe, folder: Path | None = Non
     """Meta-train with steps on the head alone, from zero, which costs no more than one pass through the blocks."""
 
     def stepped(queries: Tensor, examples: Tensor) -> Tensor:
-        head, truth = torch.zeros_like(examples), torch.eye(len(examples)).to(examples)
+        head = torch.zeros_like(examples)
+        truth = torch.eye(len(examples)).to(examples)
         for _ in range(min(maml.exits, WARM_STEPS)):
             head = head + maml.rate / len(maml.bias) * (truth - (head @ examples.T).softmax(0)) @ examples
         return queries @ head.T
@@ -58,7 +154,12 @@ def warm_start(maml: Maml, pool: Pool, recipe: Recipe, folder: Path | None = Non
 
 
 def _by_prototypes(
-    model: nn.Module, embed: Callable[[Tensor], Tensor], metric: Metric, pool: Pool, recipe: Recipe, folder: Path | None
+    model: nn.Module,
+    embed: Callable[[Tensor], Tensor],
+    similarity: Similarity,
+    pool: Pool,
+    recipe: Recipe,
+    folder: Path | None,
 ) -> None:
     """A batch is two images each of many classes, and each image is the prototype for the other."""
     ways = min(recipe.batch_size, pool.classes)
@@ -66,7 +167,7 @@ def _by_prototypes(
 
     def loss(pairs: Tensor, progress: float) -> Tensor:
         features = embed(_jittered(pairs.flatten(0, 2))).unflatten(0, pairs.shape[:3])
-        scores = [metric(group[:, side], group[:, 1 - side]) for group in features for side in (0, 1)]
+        scores = [similarity(group[:, side], group[:, 1 - side]) for group in features for side in (0, 1)]
         return F.cross_entropy(torch.cat(scores), torch.arange(ways, device=pairs.device).repeat(len(scores)))
 
     train(model, loss, lambda _: pool.sample(groups, ways, 2), recipe, folder=folder)

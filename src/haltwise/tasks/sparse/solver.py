@@ -1,22 +1,31 @@
 """A fitted sparse solver, which checks its own answers."""
 
+import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Self
 
+import numpy as np
 import torch
+from scipy.io import savemat
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from haltwise.deploy.fitted import Fitted
+from haltwise.core.processes import Processes
+from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Result
 from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.files import replacing
 from haltwise.inference.progress import track
+from haltwise.runtimes.base import Torch
+from haltwise.storage.formats import Parts, Saved, loading_weights
+from haltwise.tasks.fitted import Fitted, Model, ModelSource, PredictOptions
 from haltwise.tasks.sparse.lista import Lista
-from haltwise.tasks.sparse.problems import EXACT, energy
+from haltwise.tasks.sparse.problems import EXACT, Sensing, energy, with_doubles
 from haltwise.tasks.sparse.signals import read_measurements
-from haltwise.tasks.sparse.vamp import Vamp
+from haltwise.tasks.sparse.vamp import Prior, Vamp
 
 Network = Lista | Vamp
 
@@ -24,6 +33,7 @@ Network = Lista | Vamp
 BATCH_ENTRIES = 2**18
 #: An answer is doubted when its `symptoms` exceed the worst seen in `fit` by these factors.
 MARGINS = (4.0, 1.5)
+SUFFIXES = (".npy", ".npz", ".mat")
 
 
 @dataclass(frozen=True)
@@ -38,11 +48,7 @@ class Recovery(Result):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class Solver(Fitted):
-    """Call it on measurements (rows, m), or `predict` on any number of them."""
-
-    task = "sparse"
-
+class SparseModel(Model):
     original: Network
     exiting: Network
     #: The noise that `fit` simulated, or None if it had real measurements.
@@ -61,28 +67,78 @@ class Solver(Fitted):
     def exit_name(self, exit: int) -> str:
         return f"step {exit + 1}"
 
-    def __repr__(self) -> str:
-        return f"Solver({type(self.original).__name__}, A={tuple(self.matrix.shape)}, verdict={self.verdict!r})"
+    def state(self) -> tuple[Json, Parts]:
+        settings = {
+            "solver": "vamp" if isinstance(self.original, Vamp) else "lista",
+            "steps": self.original.exits,
+            "snr": self.snr,
+            "worst": self.worst.tolist(),
+        }
+        parts = {
+            "sensing": self.original.sensing.state_dict(),
+            "solver": _learned(self.original),
+            "tuned": {} if self.exiting is self.original else _learned(self.exiting),
+        }
+        return settings, parts
+
+    @classmethod
+    def restore(cls, saved: Saved, device: torch.device, model: ModelSource | None, runtime: str) -> Self:
+        settings = saved.settings
+        sensing = Sensing(**saved.part("sensing"))
+        device = with_doubles(device)
+
+        def network(part: str) -> Network:
+            made: Network
+            if settings["solver"] == "lista":
+                made = Lista(sensing, settings["steps"])
+            else:
+                made = Vamp(sensing, Prior(**saved.part(f"{part}.prior")), settings["steps"])
+            with loading_weights():
+                made.load_state_dict(saved.part(part) | sensing.state_dict(prefix="sensing."))
+            return made.eval().requires_grad_(False)
+
+        original = network("solver")
+        exiting = network("tuned") if saved.part("tuned") else original
+        return cls(
+            original=original.to(device),
+            exiting=exiting.to(device),
+            reference=settings["reference"],
+            costs=settings["costs"],
+            runtime=Torch(device),
+            snr=settings["snr"],
+            worst=torch.tensor(settings["worst"]),
+        )
+
+
+class Solver(Fitted[SparseModel]):
+    """Call it on measurements (rows, m), or `predict` on any number of them."""
+
+    task = "sparse"
+    noun = "a sparse solver"
+    model_type = SparseModel
+    options = ("batch_size",)
 
     def __call__(self, b: Tensor) -> Recovery:
         return self.predict(b)
 
-    def predict(self, inputs: Any, *, full: bool = False, batch_size: int | None = None) -> Recovery:
+    def predict(self, inputs: object, *, full: bool = False, batch_size: int | None = None) -> Recovery:
         """Recover signals from an array or file of measurements. A row on which the solver diverges comes back NaN."""
-        b, _ = read_measurements(inputs, self.matrix)
+        matrix = self.model.matrix
+        b, _ = read_measurements(inputs, matrix)
         size = self._batch_size() if batch_size is None else batch_size
         if size < 1:
             raise HaltwiseError(f"Expected a batch size of at least 1, but got {size}.")
-        runner, parts = self.runner(full), []
-        for batch in track(b.split(size), "Recovering") if len(b) > 100 * size else b.split(size):
-            result = runner(batch := batch.to(self.device))
-            parts.append([*vars(result).values(), symptoms(self.matrix, batch, result.output)])
+        parts = []
+        for batch in track(b.split(size), "Recovering"):
+            batch = batch.to(self.device)
+            result = self.runner(full)(batch)
+            parts.append([result.output, result.exit, result.cost, symptoms(matrix, batch, result.output)])
         home = inputs.device if isinstance(inputs, Tensor) else "cpu"
         signals, exits, costs, seen = (torch.cat(part).to(home) for part in zip(*parts, strict=True))
 
         # An answer that explains less than zero would is no answer.
         diverged = ~(seen[:, 0] <= 1 + 1e-3) | ~signals.isfinite().all(1)
-        doubtful = diverged | (seen > self.worst.to(seen) * seen.new_tensor(MARGINS)).any(1)
+        doubtful = diverged | (seen > self.model.worst.to(seen) * seen.new_tensor(MARGINS)).any(1)
         signals[diverged] = torch.nan
         if doubtful.any():
             warn(
@@ -90,17 +146,34 @@ class Solver(Fitted):
                 f"{int(diverged.sum())} diverged and are NaN. These measurements are noisier, or of denser signals, "
                 "than those that the solver was fitted on. Fit on data like them."
             )
-        taken = [self.plan.reference] * (len(self.plan.kept) + 1) if full else self.plan.kept
-        return Recovery(signals, exits, costs, exits.new_tensor(taken)[exits] + 1, doubtful)
+        return Recovery(signals, exits, costs, self.among_all(exits, full) + 1, doubtful)
 
-    def save(self, folder: str | Path) -> None:
-        from haltwise.tasks.sparse.storage import save
-
-        save(self, Path(folder))
+    def predict_file(self, source: Path, options: PredictOptions) -> Json:
+        """A `.npy` file gets the signals alone; `.npz` and `.mat` get `x`, `steps` and `doubtful`."""
+        out = options.out
+        if out and out.suffix not in SUFFIXES:
+            raise HaltwiseError(f"Expected --out to end in one of {SUFFIXES}, but got {out}. Rename it.")
+        if out and out.exists() and source.exists() and out.samefile(source):
+            raise HaltwiseError(f"Expected a new file for the signals, but {out} is the input. Choose another name.")
+        b, is_single = read_measurements(source, self.model.matrix)
+        result = self.predict(b, full=options.full, batch_size=options.batch_size)
+        x = result.output.numpy()
+        is_main = Processes.join(self.device).is_main
+        if out and is_main:
+            _write(out, x[0] if is_single else x, result)
+        elif is_main and not options.inline:
+            np.savetxt(sys.stdout, x, fmt="%.7g", delimiter=",")
+        summary = self.summary(Counter(result.exit.tolist()), float(result.cost.sum()), out)
+        summary["mean_steps"] = int(result.steps.sum()) / max(len(b), 1)
+        summary["steps"] = result.steps.tolist()
+        summary["doubtful"] = result.doubtful.nonzero()[:, 0].tolist()
+        if options.inline and not out:
+            summary["rows"] = np.where(np.isnan(x), np.array(None), x).tolist()
+        return summary
 
     def _batch_size(self) -> int:
         entries = BATCH_ENTRIES if self.device.type == "cpu" else 32 * BATCH_ENTRIES
-        return max(entries // self.matrix.shape[1], 32)
+        return max(entries // self.model.matrix.shape[1], 32)
 
 
 def symptoms(matrix: Tensor, b: Tensor, signals: Tensor) -> Tensor:
@@ -108,3 +181,19 @@ def symptoms(matrix: Tensor, b: Tensor, signals: Tensor) -> Tensor:
     unexplained = energy(b - signals @ matrix.T) / energy(b).clamp(min=1e-200)
     entries = vector_norm(signals, 1, dim=1, dtype=torch.float64).square() / energy(signals).clamp(min=1e-200)
     return torch.stack([unexplained + EXACT, entries], 1).float()
+
+
+def _learned(network: Network) -> dict[str, Tensor]:
+    return {name: value for name, value in network.state_dict().items() if not name.startswith("sensing.")}
+
+
+def _write(path: Path, x: np.ndarray, result: Recovery) -> None:
+    arrays: Json = {"x": x, "steps": result.steps.numpy(), "doubtful": result.doubtful.numpy()}
+    with replacing(path) as scratch:
+        match path.suffix:
+            case ".npy":
+                np.save(scratch, x)
+            case ".npz":
+                np.savez(scratch, **arrays)
+            case _:
+                savemat(scratch, arrays, appendmat=False)

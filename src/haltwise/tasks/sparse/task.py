@@ -1,135 +1,225 @@
 """The verbs, for sparse solvers."""
 
-import sys
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
-from scipy.io import savemat
+from torch import Tensor
 
+from haltwise.core.loop import run
 from haltwise.core.processes import Processes
 from haltwise.core.seeding import generators_restored, reseed
-from haltwise.deploy.evaluation import evaluation, truncated_runner
-from haltwise.deploy.evidence import unlearned
-from haltwise.deploy.task import Task
-from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.files import replacing
+from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.metrics import DECIBEL_GAP, MEAN_NMSE, NMSE
 from haltwise.inference.progress import log
-from haltwise.selection.bounds import Budget
-from haltwise.tasks.sparse.options import Options, noise_levels
-from haltwise.tasks.sparse.problems import nmse, scored
-from haltwise.tasks.sparse.recipe import MIN_CALIBRATION, draft_solver
-from haltwise.tasks.sparse.signals import Examples, keys_of, read_examples, read_measurements
-from haltwise.tasks.sparse.solver import Solver
-from haltwise.tasks.sparse.storage import restore
-from haltwise.tasks.sparse.trial import Signals
+from haltwise.outputs.base import Groups
+from haltwise.report.breakdown import Example
+from haltwise.runtimes.base import Runner, Torch
+from haltwise.selection.bounds import RiskLimit
+from haltwise.selection.calibration import unlearned
+from haltwise.selection.search import Search, blank_policy
+from haltwise.stopping.rules import Fixed, Rule
+from haltwise.storage.folder import work_folder
+from haltwise.tasks.base import Quality, Splits, Task, Trained
+from haltwise.tasks.fitted import ModelSource
+from haltwise.tasks.held_out import Findings, HeldOut
+from haltwise.tasks.sparse.problems import Sensing, nmse, scored, with_doubles
+from haltwise.tasks.sparse.signals import Examples, keys_of, read_examples
+from haltwise.tasks.sparse.solver import Network, Solver, SparseModel, symptoms
+from haltwise.tasks.sparse.training import Pairs, SparseOptions, gaps, record, stop_rules, train_solver, tune_by_oracle
 
-OUTPUTS = (".npy", ".npz", ".mat")
+MIN_TRAINING = 20
+MIN_CALIBRATION = 10
+#: At most this many signals tune, and as many calibrate.
+MAX_HELD = 2000
+POLICY_ROWS = 6000
+#: A solver copes if it reaches this NMSE, or beats the best linear estimate by `GAIN` dB.
+GOOD = -10.0
+GAIN = 1.5
+#: About this many rows are timed, in at least and at most this many batches.
+TIMED_ROWS = 4000
+TIMED_BATCHES = (8, 300)
 
 
-def fit(
-    name: str, data: Any, calibration: Any, test: Any, options: Options, processes: Processes
-) -> tuple[Signals, Any]:
-    examples = read_examples(data)
-    unseen, held_back = (
-        None if other is None else read_examples(other, examples.matrix) for other in (calibration, test)
+@dataclass(eq=False, kw_only=True)
+class HeldOutSignals(HeldOut[SparseModel]):
+    pairs: Pairs
+
+    @classmethod
+    def of(cls, model: SparseModel, examples: Examples, snr: Sequence[float] | None) -> "HeldOutSignals":
+        levels = ", ".join(f"{level:g}" for level in snr or ())
+        caveats = (f"The measurements were simulated, with white noise at {levels} dB.",) if examples.b is None else ()
+        return cls(model=model, caveats=caveats, pairs=examples.measured(snr, model.device))
+
+    def hashes(self) -> list[bytes]:
+        return keys_of(self.pairs[1])
+
+    def trace(self, rules: Sequence[Rule]) -> Findings:
+        outcomes, error = self.replay(rules, lambda network: record(network, self.pairs))
+        groups = Groups.quartiles("entries that are not zero", self.pairs[1].count_nonzero(1))
+        return Findings(outcomes, DECIBEL_GAP, MEAN_NMSE, error, groups)
+
+    def batches(self, size: int) -> tuple[Runner, Sequence[Tensor]]:
+        return self.model.runner(None), _batches_to_time(self.pairs[0], size)
+
+    def example(self, unit: int, rule: Rule) -> Example:
+        b, x = (part[[unit]] for part in self.pairs)
+        ours = self.model.runner(rule)(b).output
+        full = self.model.runner(None)(b).output
+        caption = f"Error {float(scored(ours, x)):.1f} dB; the reference's {float(scored(full, x)):.1f} dB."
+        return Example(caption, curves=[("signal", x[0]), ("recovered", ours[0])])
+
+
+class SparseTask(Task[SparseOptions, Examples, Solver]):
+    options_type = SparseOptions
+    fitted_type = Solver
+
+    def read(self, source: object) -> Examples:
+        return read_examples(source)
+
+    def read_calibration(self, source: object, training: Examples) -> Examples:
+        return read_examples(source, training.matrix)
+
+    def train(self, model: ModelSource, splits: Splits[Examples], processes: Processes) -> Trained:
+        options = self.options
+        snr = options.noise_levels
+        self._refuse_idle_snr(*splits.given())
+        for examples in splits.given():  # Refused now, if at all.
+            examples.take(torch.arange(1)).measured(snr)
+        training, tuned_on, held = _set_aside(splits.data, splits.calibration, options.limit())
+        log.info("%d signals to train on, %d to tune and %d to calibrate.", len(training), len(tuned_on), len(held))
+        device = with_doubles(processes.device)
+        tuning = tuned_on.measured(snr, device)
+
+        def draw(rows: int) -> Pairs:
+            return training.take(torch.randint(len(training), (rows,))).measured(snr, device)
+
+        name = str(model)
+        arrays = [
+            part.contiguous().numpy().data for part in (training.matrix, training.x, training.b) if part is not None
+        ]
+        folder = work_folder(options.out, *arrays, f"{name} {replace(options, out=None)}")
+        network = train_solver(name, Sensing.of(training.matrix).to(device), draw, options, folder)
+        plain = record(network, tuning)
+        last = int(plain.losses.mean(0).argmin())
+        _check_copes(name, network.sensing, _answers(network, last, tuning[0]), tuning)
+        exiting = tune_by_oracle(network, draw, options, folder) if options.train == "oracle" else network
+        rules = stop_rules(gaps(exiting, network, last, draw(POLICY_ROWS)), options)
+
+        runtime = Torch(device)
+        batches = _batches_to_time(tuning[0], options.batch_size)
+        profile = processes.broadcast(runtime.profile(network, batches, options.batch_size, [blank_policy(plain)]))
+        search = Search(gaps(exiting, network, last, tuning), profile, options.limit(), len(held))
+        shortlist = search.shortlist([rules], plain.against(plain, last))
+
+        b = torch.cat([tuning[0], draw(MAX_HELD)[0]])
+        worst = symptoms(network.sensing.matrix, b, _answers(network, last, b)).nanquantile(0.999, dim=0).cpu()
+        costs = profile.shares(last)
+        trained = SparseModel(
+            original=network, exiting=exiting, reference=last, costs=costs, runtime=runtime, snr=snr, worst=worst
+        )
+        learned = [*keys_of(training.x), *keys_of(tuned_on.x)]
+        return Trained(HeldOutSignals.of(trained, held, snr), shortlist, learned, options.limit())
+
+    def hold_out(self, fitted: Solver, source: object, limit: RiskLimit) -> HeldOutSignals:
+        examples = read_examples(source, fitted.model.matrix.cpu()).distinct()
+        self._refuse_idle_snr(examples)
+        new = unlearned(fitted.record.ledger.knows(keys_of(examples.x)), "signals", MIN_CALIBRATION)
+        return HeldOutSignals.of(fitted.model, examples.take(new), self.options.noise_levels or fitted.model.snr)
+
+    def evaluate(self, fitted: Solver, source: object) -> tuple[Quality, HeldOutSignals]:
+        examples = source if isinstance(source, Examples) else read_examples(source, fitted.model.matrix.cpu())
+        self._refuse_idle_snr(examples)
+        simulated = None if examples.b is not None else self.options.noise_levels or fitted.model.snr
+        with generators_restored(torch.device("cpu")):
+            reseed("evaluation")
+            b, x = examples.measured(simulated)
+        if simulated:
+            log.info("Simulated the measurements, at %s dB.", simulated)
+
+        # A diverged row counts as an answer of zero.
+        served = fitted.predict(b)
+        ours = served.output.nan_to_num(0)
+        full = fitted.predict(b, full=True).output.nan_to_num(0)
+        truncated = full
+        if cut := fitted.truncated_runner():
+            truncated = torch.cat([cut(batch.to(fitted.device)).output.cpu() for batch in b.split(256)]).nan_to_num(0)
+        lost = scored(ours, x) - scored(full, x)
+        steps = float(served.steps.double().mean())
+        quality = Quality(
+            metric=NMSE,
+            adaptive=nmse(ours, x),
+            reference=nmse(full, x),
+            truncated=nmse(truncated, x),
+            changed=float((lost.abs() > fitted.certificate.tolerance).double().mean()),
+            exits=served.exit,
+            samples=len(x),
+            gap=float(lost.clamp(max=1).mean()),
+            loss=DECIBEL_GAP,
+            figures={
+                "uncapped_gap": float(lost.mean()),
+                "steps": steps,
+                "doubtful": int(served.doubtful.sum()),
+                "simulated_snr": simulated,
+            },
+            note=f"{steps:.1f} steps on average over {len(x):,} signals",
+        )
+        return quality, HeldOutSignals(model=fitted.model, pairs=(b.to(fitted.device), x.to(fitted.device)))
+
+    def _refuse_idle_snr(self, *given: Examples) -> None:
+        if self.options.snr is not None and all(each.b is not None for each in given):
+            raise HaltwiseError(
+                "Expected either measurements b or --snr to simulate them, but got both. Leave one out."
+            )
+
+
+def _set_aside(data: Examples, unseen: Examples | None, limit: RiskLimit) -> tuple[Examples, Examples, Examples]:
+    """Training, tuning and calibration data."""
+    if unseen is None:
+        held, rest = _first_third(data.distinct())
+    else:
+        held = unseen.distinct()
+        rest = data.distinct(set(keys_of(held.x)))
+    if len(rest) < MIN_TRAINING or len(held) < MIN_CALIBRATION:
+        raise HaltwiseError(
+            f"Too few signals in x: expected at least {MIN_TRAINING} distinct ones to train on and {MIN_CALIBRATION} "
+            f"others to calibrate on, but got {len(rest)} and {len(held)}. A few hundred, or more, certify best."
+        )
+    limit.warn_if_too_few(len(held))
+    tuning, training = _first_third(rest)
+    return training, tuning, held
+
+
+def _first_third(examples: Examples) -> tuple[Examples, Examples]:
+    """That third, or `MAX_HELD` if that is less, and the rest."""
+    size = min(len(examples) // 3, MAX_HELD)
+    return examples.take(torch.arange(size)), examples.take(torch.arange(size, len(examples)))
+
+
+def _batches_to_time(b: Tensor, size: int) -> Sequence[Tensor]:
+    """Full batches, going round `b` again if it is short."""
+    fewest, most = TIMED_BATCHES
+    count = min(max(TIMED_ROWS // size, fewest), most)
+    return list(b[torch.arange(count * size) % len(b)].split(size))
+
+
+def _answers(network: Network, exit: int, b: Tensor) -> Tensor:
+    return torch.cat([run(network, Fixed(exit), batch).output for batch in b.split(256)])
+
+
+def _check_copes(name: str, sensing: Sensing, answers: Tensor, pairs: Pairs) -> None:
+    b, x = pairs
+    m, n = sensing.matrix.shape
+    reached = nmse(answers, x)
+    linear = min(nmse(sensing.ridge(b, 10.0**power), x) for power in range(-6, 2))
+    log.info("On tuning data the NMSE is %.1f dB, and the best linear estimate's %.1f dB.", reached, linear)
+    if reached <= min(GOOD, linear):
+        return
+    facts = (
+        f"its NMSE is {reached:.1f} dB, and a linear estimate's {linear:.1f} dB. There are {m} measurements for {n} "
+        f"unknowns, of which {float(x.count_nonzero()) / len(x):.0f} are not zero on average. Use more or cleaner "
+        f"measurements, or a basis in which the signals are sparser{', or try vamp' if name == 'lista' else ''}."
     )
-    given = [each for each in (examples, unseen, held_back) if each is not None]
-    _refuse_idle_snr(options.snr, *given)
-    for each in given:  # Refused now, if at all.
-        each.take(torch.arange(1)).measured(noise_levels(options.snr))
-    return draft_solver(name, examples, unseen, options, processes), held_back
-
-
-def calibration(solver: Solver, data: Any, budget: Budget, *, snr: float | Sequence[float] | None = None) -> Signals:
-    examples = read_examples(data, solver.matrix.cpu()).distinct()
-    _refuse_idle_snr(snr, examples)
-    unseen = examples.take(unlearned(solver.plan.ledger.knows(keys_of(examples.x)), "signals", MIN_CALIBRATION))
-    return Signals.of(solver, unseen, noise_levels(snr) or solver.snr)
-
-
-def predict_file(
-    solver: Solver, source: Path, out: Path | None, inline: bool, *, full: bool = False, batch_size: int | None = None
-) -> dict[str, Any]:
-    """A `.npy` file gets the signals alone; `.npz` and `.mat` get `x`, `steps` and `doubtful`."""
-    if out and out.suffix not in OUTPUTS:
-        raise HaltwiseError(f"Expected --out to end in one of {OUTPUTS}, but got {out}. Rename it.")
-    if out and out.exists() and source.exists() and out.samefile(source):
-        raise HaltwiseError(f"Expected a new file for the signals, but {out} is the input. Choose another name.")
-    b, single = read_measurements(source, solver.matrix)
-    result, leads = solver.predict(b, full=full, batch_size=batch_size), Processes.join(solver.device).is_main
-    x = result.output.numpy()
-    arrays: dict[str, Any] = {
-        "x": x[0] if single else x,
-        "steps": result.steps.numpy(),
-        "doubtful": result.doubtful.numpy(),
-    }
-    if out and leads:
-        _write(out, arrays)
-    elif leads and not inline:
-        np.savetxt(sys.stdout, x, fmt="%.7g", delimiter=",")
-    rows = max(len(b), 1)
-    return {
-        "samples": len(b),
-        "out": out and str(out),
-        "exit_shares": (result.exit.bincount(minlength=len(solver.plan.kept)) / rows).tolist(),
-        "cost": float(result.cost.sum()) / rows,
-        "mean_steps": int(result.steps.sum()) / rows,
-        "steps": result.steps.tolist(),
-        "doubtful": result.doubtful.nonzero()[:, 0].tolist(),
-    } | ({"rows": np.where(np.isnan(x), np.array(None), x).tolist()} if inline and not out else {})
-
-
-def _write(path: Path, arrays: dict[str, Any]) -> None:
-    with replacing(path) as scratch:
-        match path.suffix:
-            case ".npy":
-                np.save(scratch, arrays["x"])
-            case ".npz":
-                np.savez(scratch, **arrays)
-            case _:
-                savemat(scratch, arrays, appendmat=False)
-
-
-def evaluate(
-    solver: Solver, data: Any, batch_sizes: Sequence[int], *, snr: float | Sequence[float] | None = None
-) -> tuple[dict[str, Any], Signals]:
-    examples = data if isinstance(data, Examples) else read_examples(data, solver.matrix.cpu())
-    _refuse_idle_snr(snr, examples)
-    simulated = None if examples.b is not None else noise_levels(snr) or solver.snr
-    with generators_restored(torch.device("cpu")):
-        reseed("evaluation")
-        b, x = examples.measured(simulated)
-    if simulated:
-        log.info("Simulated the measurements, at %s dB.", simulated)
-    adaptive, reference = solver.predict(b), solver.predict(b, full=True)
-    # A diverged row counts as an answer of zero.
-    ours, full = adaptive.output.nan_to_num(0), reference.output.nan_to_num(0)
-    truncated = full
-    if cut := truncated_runner(solver):
-        truncated = torch.cat([cut(batch.to(solver.device)).output.cpu() for batch in b.split(256)]).nan_to_num(0)
-    gaps = scored(ours, x) - scored(full, x)
-    quality = {
-        "metric": "nmse",
-        "adaptive": nmse(ours, x),
-        "reference": nmse(full, x),
-        "truncated": nmse(truncated, x),
-        "changed": float((gaps.abs() > solver.certificate.tolerance).double().mean()),
-        "gap": float(gaps.clamp(max=1).mean()),
-        "uncapped_gap": float(gaps.mean()),
-        "steps": float(adaptive.steps.double().mean()),
-        "doubtful": int(adaptive.doubtful.sum()),
-        "simulated_snr": simulated,
-    }
-    trial = Signals(model=solver, pairs=(b.to(solver.device), x.to(solver.device)))
-    return evaluation(trial, quality, adaptive.exit, cut, batch_sizes), trial
-
-
-def _refuse_idle_snr(snr: Any, *given: Examples) -> None:
-    if snr is not None and all(each.b is not None for each in given):
-        raise HaltwiseError("Expected either measurements b or --snr to simulate them, but got both. Leave one out.")
-
-
-TASK = Task("a sparse solver", Options, fit, calibration, restore, predict_file, evaluate)
+    if not (reached <= GOOD or reached <= linear - GAIN):
+        raise HaltwiseError(f"{name} cannot cope with this problem: {facts}")
+    warn(f"{name} does poorly on these signals: {facts}")

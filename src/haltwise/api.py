@@ -1,0 +1,332 @@
+"""The verbs. Each hands what differs between models to their task."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from numbers import Real
+from pathlib import Path
+
+import numpy as np
+
+from haltwise.core.processes import Processes
+from haltwise.core.seeding import generators_restored, seeded
+from haltwise.data.splits import choose_split
+from haltwise.inference.certificate import Json
+from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.progress import Steps
+from haltwise.selection.bounds import RiskLimit
+from haltwise.selection.calibration import Ledger, short_hashes
+from haltwise.selection.decision import Latency, bound_loss, recorded, select
+from haltwise.selection.shortlist import WORTHWHILE
+from haltwise.storage import folder as folders
+from haltwise.storage.records import Record
+from haltwise.tasks.evaluation import evaluation, warn_of_decision, write_report
+from haltwise.tasks.fitted import Fitted, ModelSource
+from haltwise.tasks.registry import AnyTask, fitted_type, shipped_as, task_of, task_to_fit
+
+#: The options that say how to read held-out data.
+DATA_OPTIONS = ("no_labels", "text", "label", "encoding", "snr", "sigma", "ways", "shots", "vary")
+
+
+def fit(
+    model: ModelSource,
+    data: object,
+    *,
+    out: str | Path | None = None,
+    calibration: object = None,
+    test: object = None,
+    tolerance: float | None = None,
+    confidence: float = 0.9,
+    per_class: bool = False,
+    no_labels: bool = False,
+    output: str | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    runtime: str | None = None,
+    precision: str | None = None,
+    blocks: Sequence[str] | None = None,
+    text: Sequence[str | int] = (),
+    label: str | int | None = None,
+    encoding: str | None = None,
+    group: str | None = None,
+    tokenizer: object = None,
+    image_size: int | None = None,
+    train: str | None = None,
+    epochs: float | None = None,
+    learning_rate: float | None = None,
+    snr: float | Sequence[float] | None = None,
+    steps: int | None = None,
+    sigma: float | Sequence[float] | None = None,
+    tile: int | None = None,
+    ways: int | None = None,
+    shots: int | Sequence[int] | None = None,
+    vary: str | None = None,
+    backbone: str | Path | None = None,
+    first_order: bool = False,
+) -> Fitted:
+    """Make `model` faster on data like `data`, losing at most `tolerance` with probability `confidence`.
+
+    Args:
+        model: A module, which is copied and left as it is; a Hugging Face name or folder; `timm:NAME`;
+            `torchvision:NAME`; `module:factory`; "mnist-cnn", "nin", "alexnet8", "alexnet11" or "vgg16", to train from
+            scratch; the sparse solver "vamp" or "lista"; "denoiser" or "dncnn"; or the few-shot
+            learner "fewshot" or "maml".
+        data: A path, a Dataset, a DataLoader, `(inputs, labels)`, or inputs alone. For a sparse solver, a file or
+            a mapping with the matrix `A`, signals `x` and perhaps their measurements `b`. For a denoiser, clean images
+            or `(noisy, clean)`. For a few-shot learner, a folder for each class or `(images, labels)`.
+        out: A folder to save into, with a report.html.
+        calibration: Data that the model has never seen, to certify on. By default, part of `data` is set aside.
+        test: Data to `evaluate` on at the end, which choose nothing. The result is the model's `evaluation`.
+        tolerance: The net drop in accuracy or, without labels, the share of answers that may change (0.01). For a
+            score, the rise in its error as a share of its range. For a solver or a denoiser, the loss in dB (0.1).
+        per_class: Certify the tolerance within every class, not only on average.
+        no_labels: Learn from the model's own answers, even if the data have labels.
+        output: "single-label" or "score". By default it is read from the model and the labels.
+        batch_size, device, runtime, precision: How the model will be served. Exits are chosen by their cost there.
+            `runtime` is "torch" (the default) or "onnx"; `precision` is "no" (the default), or
+            "bf16" or "fp16" for autocast.
+        blocks: The submodules to exit after, if not the ones that haltwise finds.
+        text, label: A table's columns, by name or by number from 1, if they cannot be guessed.
+        encoding: That of text files, if it is none of UTF-8, UTF-16, UTF-32 and Windows-1252.
+        group: A column, such as a customer's id, whose rows belong together and count as one calibration sample.
+        tokenizer: A Hugging Face tokenizer or its name, for a model that comes without one.
+        image_size: The side, in pixels, at which the model and its reference see images.
+        train: "heads", the default, leaves the backbone frozen. "joint" fine-tunes a copy with deep supervision, and
+            "oracle" by the stages of Learning to Stop, for `epochs` (2) at `learning_rate` (0.0001). The reference
+            stays the model that was given. For a network trained from scratch, `epochs` and `learning_rate` are those
+            of that training. The other tasks take "joint", their default, or "oracle", and "maml" also "sampled".
+        snr: For a sparse solver without measurements: the signal-to-noise ratios to simulate, in dB.
+        steps: The most steps that a sparse solver (20) or a few-shot learner (10) may take.
+        sigma: For a denoiser without noisy images: the noise to simulate, in units of 1/255 (0 to 75).
+        tile: The greatest side of a denoiser's tiles, each of which stops by itself (256).
+        ways, shots, vary: A few-shot task has `ways` classes (5) with `shots` examples each: a number or a range
+            (1, 5), within which they `vary` by "class" (the default) or by "task".
+        backbone: For "fewshot", a pretrained Hugging Face image model. By default one is trained.
+        first_order: For "maml", leave out second derivatives.
+    """
+    given = {name: value for name, value in locals().items() if name not in ("model", "data", "calibration", "test")}
+    processes = Processes.join(_device(given.pop("device"), runtime))
+    folder = _destination(out)
+    task = task_to_fit(model).with_options(given | {"out": folder})
+    folder = folder if processes.is_main else None
+    progress = Steps(3 + (folder is not None) + (test is not None))
+
+    with folders.reserved(folder) if folder else nullcontext():
+        with seeded(seed, processes.device):
+            progress.begin("reading the data")
+            splits = task.read_splits(data, calibration, test)
+            progress.begin("training, and ranking stop rules on tuning data")
+            held_out, shortlist, learned, limit = task.train(model, splits, processes)
+            progress.begin("certifying on calibration data")
+            findings = held_out.trace(shortlist.rules)
+            tested = held_out.calibration(findings, seed)
+            ledger = Ledger(short_hashes(learned))
+            candidates = shortlist.sequence(limit, tested.design.distinct)
+            decision = select(candidates, tested, held_out.latency(shortlist.batch_size), limit, ledger)
+        fitted: Fitted = task.fitted_type(held_out.model, Record(decision, shortlist, tested, ledger))
+        warn_of_decision(fitted)
+        if folder:
+            progress.begin("saving, and checking the saved model")
+            fitted.save(folder)
+            task.check_saved(fitted, folder, splits)
+            shutil.rmtree(folder / folders.WORK, ignore_errors=True)
+            if splits.test is None:
+                write_report(folder / folders.REPORT, fitted, held_out, findings)
+    if splits.test is not None and processes.is_main:
+        progress.begin("evaluating on test data")
+        fitted.evaluation = evaluate(
+            fitted, task.test_data(fitted, splits.test), report=folder and folder / folders.REPORT
+        )
+    return fitted
+
+
+def load(
+    folder: str | Path, model: ModelSource | None = None, *, device: str = "auto", runtime: str | None = None
+) -> Fitted:
+    """Open a saved model, or the "denoiser" that comes with haltwise.
+
+    One from your own code needs that `model` again. `runtime` defaults to the one fitted for.
+    """
+    saved = folders.read(shipped_as(folder) or Path(folder))
+    try:
+        kind = fitted_type(saved.settings["task"])
+        kind.refuse_foreign({"model": model, "runtime": runtime}, kind.options)
+        runtime = runtime or saved.settings["runtime"]
+        processes = Processes.join(_device(device, runtime))
+        with generators_restored(processes.device):
+            return kind(kind.model_type.restore(saved, processes.device, model, runtime), Record.restore(saved))
+    except (KeyError, TypeError) as error:
+        raise HaltwiseError(f"{folder}/{folders.MANIFEST} is damaged ({error!r}). Restore it, or fit again.") from error
+
+
+def evaluate(
+    model: Fitted,
+    /,
+    data: object,
+    *,
+    batch_size: int | Sequence[int] = (),
+    report: str | Path | None = None,
+    no_labels: bool = False,
+    text: Sequence[str | int] = (),
+    label: str | int | None = None,
+    encoding: str | None = None,
+    snr: float | Sequence[float] | None = None,
+    sigma: float | Sequence[float] | None = None,
+    ways: int | None = None,
+    shots: int | Sequence[int] | None = None,
+    vary: str | None = None,
+) -> Json:
+    """Quality and wall-clock time against the reference and the best truncation, as `haltwise evaluate --json` prints.
+
+    `batch_size` is one size or several, by default the one fitted for. Without labels, a classifier's quality is
+    agreement with the reference. Signals without measurements get noise at `snr`, clean photos at `sigma`, and few-shot
+    tasks have `ways`, `shots` and `vary`: by default, as fitted for. `report` is an HTML file to write.
+    """
+    task = _task_for_data(model, locals())
+    sizes = np.ravel(batch_size).tolist() or [model.record.shortlist.batch_size]
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        raise HaltwiseError(f"Expected positive whole batch sizes, but got {sizes}.")
+    if report:
+        folders.check_report(Path(report))
+    quality, held_out = task.evaluate(model, choose_split(data, "test", "validation"))
+    figures = evaluation(model, quality, held_out, sizes)
+    if not report:
+        return figures
+    if Processes.join(model.device).is_main:
+        write_report(Path(report), model, held_out, None, figures)
+    return figures | {"report": str(report)}
+
+
+def calibrate(
+    model: Fitted,
+    /,
+    data: object = None,
+    *,
+    tolerance: float | None = None,
+    budget: float | None = None,
+    confidence: float | None = None,
+    out: str | Path | None = None,
+    no_labels: bool = False,
+    text: Sequence[str | int] = (),
+    label: str | int | None = None,
+    encoding: str | None = None,
+    snr: float | Sequence[float] | None = None,
+    sigma: float | Sequence[float] | None = None,
+    ways: int | None = None,
+    shots: int | Sequence[int] | None = None,
+    vary: str | None = None,
+) -> Fitted:
+    """`model`, certified again without training. It keeps its own rule, and the result shares its weights.
+
+    Args:
+        data: New calibration data, of which those that `fit` learned from are left out. By default, the outcomes that
+            the model keeps of its last ones. The other options say how to read them, as in `fit`.
+        tolerance, confidence: By default, what the present certificate was asked for.
+        budget: In place of a tolerance, the share of the reference's time that may be spent. The certificate's
+            `tolerance` is then an upper confidence bound on the quality lost.
+        out: A folder to save into, with a report.
+    """
+    task = _task_for_data(model, locals(), has_data=data is not None)
+    _check_aim(tolerance, budget, confidence, has_data=data is not None)
+    record = model.record
+    if budget is None and tolerance is None:
+        budget = model.certificate.budget
+    limit = record.limit
+    if tolerance is not None:
+        limit = replace(limit, tolerance=tolerance)
+    if confidence is not None:
+        limit = replace(limit, confidence=confidence)
+    folder = _destination(out)
+    processes = Processes.join(model.device)
+
+    held_out = None
+    findings = None
+    with seeded(model.certificate.seed, processes.device):
+        if data is None:
+            record = _decide_again(record, recorded(record.decision), limit, budget)
+            speedups = {**model.record.decision.speedups, **record.decision.speedups}
+            record = replace(record, decision=replace(record.decision, speedups=speedups))
+        else:
+            held_out = task.hold_out(model, choose_split(data, "validation"), limit)
+            findings = held_out.trace(record.shortlist.rules)
+            record = replace(record, calibration=held_out.calibration(findings, model.certificate.seed))
+            limit = replace(limit, loss=findings.loss)
+            if budget is None:
+                limit.check_enough(record.calibration.design.distinct)
+            record = _decide_again(record, held_out.latency(record.shortlist.batch_size), limit, budget)
+    fitted = type(model)(held_out.model if held_out else model.model, record)
+    warn_of_decision(fitted)
+    if folder and processes.is_main:
+        fitted.save(folder)
+        write_report(folder / folders.REPORT, fitted, held_out, findings)
+    return fitted
+
+
+def export(
+    model: Fitted,
+    /,
+    onnx: str | Path,
+    *,
+    int8: bool = False,
+    calibration: object = None,
+    text: Sequence[str | int] = (),
+    label: str | int | None = None,
+    encoding: str | None = None,
+) -> Json:
+    """Write the model as the one ONNX file `onnx`, with its preprocessing in a folder beside it.
+
+    `int8` quantises it, and needs `calibration` data on which to choose and certify its stop rule again.
+    """
+    return _task_for_data(model, locals()).export(model, Path(onnx), int8, calibration)
+
+
+def _decide_again(record: Record, latency: Latency, limit: RiskLimit, budget: float | None) -> Record:
+    shortlist = record.shortlist
+    if budget is None:
+        candidates = shortlist.sequence(limit, record.calibration.design.distinct)
+        return replace(record, decision=select(candidates, record.calibration, latency, limit, record.ledger))
+    # Tuning data alone choose the rule, so the calibration data are left to bound its loss.
+    decision = bound_loss(shortlist.safest_within(budget), budget, record.calibration, latency, limit, record.ledger)
+    share = 1 / decision.speedup.value
+    if share > WORTHWHILE * budget:
+        warn(f"By the clock this rule takes {share:.0%} of the reference's time. Lower the budget.")
+    return replace(record, decision=decision)
+
+
+def _task_for_data(model: Fitted, arguments: Json, has_data: bool = True) -> AnyTask:
+    """The model's task, with those of a verb's `arguments` that say how to read data."""
+    given = {name: arguments.get(name) for name in DATA_OPTIONS}
+    task = task_of(model).with_options(given)
+    for name in model.refuse_foreign(given, DATA_OPTIONS):
+        if not has_data:
+            raise HaltwiseError(f"--{name.replace('_', '-')} is for new data, but got none. Pass them too.")
+    return task
+
+
+def _destination(out: str | Path | None) -> Path | None:
+    if out is None:
+        return None
+    folders.check_writable(Path(out))
+    folders.check_report(Path(out, folders.REPORT))
+    return Path(out)
+
+
+def _device(device: str, runtime: str | None) -> str:
+    if runtime == "onnx" and str(device) not in ("auto", "cpu"):
+        raise HaltwiseError(f"haltwise runs ONNX Runtime on the CPU, but the device is {device}. Use --runtime torch.")
+    return "cpu" if runtime == "onnx" else device
+
+
+def _check_aim(tolerance: float | None, budget: float | None, confidence: float | None, has_data: bool) -> None:
+    aims = {"tolerance": tolerance, "budget": budget, "confidence": confidence}
+    for name, value in aims.items():
+        if not (value is None or isinstance(value, Real)):
+            raise HaltwiseError(f"Expected a number for {name}, but got {value!r}.")
+    if tolerance is not None and budget is not None:
+        raise HaltwiseError("Expected either --tolerance or --budget, but got both. Leave one out.")
+    if not has_data and all(value is None for value in aims.values()):
+        raise HaltwiseError("Expected --tolerance, --budget or new data to certify for, but got none.")
+    if budget is not None and not 0 < budget < 1:
+        raise HaltwiseError(f"Expected a budget above 0 and below 1, such as 0.5 for half the time, but got {budget}.")

@@ -1,0 +1,77 @@
+"""What each command does with a saved folder, around the verb of the same name. Each returns its summary."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+from haltwise import api
+from haltwise.cli.summary import next_command, of_fit
+from haltwise.core.processes import Processes
+from haltwise.inference.certificate import Json
+from haltwise.inference.errors import HaltwiseError
+from haltwise.models.sources import FACTORY, ZOOS
+from haltwise.storage import folder as folders
+from haltwise.tasks.fitted import Fitted, PredictOptions
+from haltwise.tasks.registry import shipped_as
+
+
+def fit(options: Json) -> Json:
+    fitted = api.fit(**options)
+    model = options["model"]
+    is_own_code = FACTORY.fullmatch(model) and not model.startswith(ZOOS) and not Path(model).exists()
+    return _summary(fitted, options["out"], model if is_own_code else None)
+
+
+def predict(folder: Path, source: Path, loading: Json, options: Json) -> Json:
+    fitted = api.load(folder, **loading)
+    given = fitted.refuse_foreign(options, ("out", "inline", "full", *fitted.options))
+    return fitted.predict_file(source, PredictOptions(**given))
+
+
+def evaluate(folder: Path, data: Path, report: Path | None, loading: Json, options: Json) -> Json:
+    """By default the report goes into the model's folder or, if that is not the user's to write to, the current one."""
+    fitted = api.load(folder, **loading)
+    report = report or (folder if _is_writable(folder) else Path()) / folders.REPORT
+    figures = api.evaluate(fitted, data, report=report, **options)
+    return figures | {"next": next_command(fitted, folder, loading["model"], is_evaluated=True)}
+
+
+def calibrate(folder: Path, data: Path | None, out: Path | None, loading: Json, options: Json) -> Json:
+    """In its place unless there is an `out`. Either way, `folder` learns of the attempt.
+
+    Asked for nothing, it shows what other tolerances would bring, and changes nothing.
+    """
+    if data is None and out is None and not any(value is not False for value in options.values()):
+        summary = _summary(api.load(folder, **loading), folder, loading["model"])
+        return summary | {"out": None}
+    if shipped_as(folder) and out is None:
+        raise HaltwiseError(f"The {folder} that comes with haltwise stays as it is. Name a folder with --out.")
+    if out and out.resolve() == folder.resolve():
+        out = None
+    is_main = Processes.join(loading["device"]).is_main
+    keeps_count = is_main and _is_writable(folder)
+    with ExitStack() as locks:
+        # Before loading, or what another run saves meanwhile would be overwritten.
+        if keeps_count:
+            locks.enter_context(folders.reserved(folder))
+        if is_main and out:
+            locks.enter_context(folders.reserved(out))
+        loaded = api.load(folder, **loading)
+        fitted = api.calibrate(loaded, data, out=out or folder, **options)
+        if out and keeps_count:
+            loaded.save(folder)
+    return _summary(fitted, out or folder, loading["model"])
+
+
+def demo(out: Path | None) -> Json:
+    from haltwise.experiments.demo import run_demo
+
+    return of_fit(run_demo(out), out) | {"next": "haltwise fit MODEL DATA --out run"}
+
+
+def _summary(fitted: Fitted, folder: Path, model: str | None) -> Json:
+    return of_fit(fitted, folder) | {"next": next_command(fitted, folder, model, fitted.evaluation is not None)}
+
+
+def _is_writable(folder: Path) -> bool:
+    return not shipped_as(folder) and os.access(folder / folders.MANIFEST, os.W_OK) and os.access(folder, os.W_OK)

@@ -1,1 +1,0 @@
-"""The verbs: fit, load, calibrate, evaluate, export and the demo."""

@@ -1,0 +1,184 @@
+"""What calibration data say of each rule, and the ledger that keeps them from being used unfairly."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.special import bdtrc
+from torch import Tensor
+
+from haltwise.inference.certificate import Certificate, Json
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.metrics import CertifiedLoss, Metric
+from haltwise.inference.progress import log
+from haltwise.outputs.base import Groups
+from haltwise.stopping.rules import Rule
+
+#: A class is harmed if it loses this many times the tolerance, beyond what chance explains.
+FAR_MORE = 3
+#: In a small class that is hard to prove, so it also counts as harmed if it loses this many rows and this share.
+HARMED_ROWS = 4
+HARMED_SHARE = 0.2
+
+
+def short_hashes(hashes: Sequence[bytes]) -> Tensor:
+    """Eight bytes of each, as a number."""
+    return torch.tensor([int.from_bytes(each[:8], signed=True) for each in hashes], dtype=torch.long)
+
+
+class Tally(NamedTuple):
+    """What a rule did: each unit's loss against the reference; the rows at each kept exit; the answers changed."""
+
+    losses: Tensor
+    exits: Tensor
+    changed: int = 0
+
+
+@dataclass(frozen=True)
+class Design:
+    """Which units are tested together.
+
+    The first `distinct` units are distinct inputs that nothing learned from. Where inputs repeat, `rows` are the
+    units of a random sample of the rows as they come, repeats kept.
+    """
+
+    distinct: int
+    rows: Tensor | None = None
+
+    @property
+    def traffic(self) -> Tensor:
+        """The units that stand for future rows."""
+        return torch.arange(self.distinct) if self.rows is None else self.rows
+
+    def tests(self, classes: Groups | None = None) -> dict[str, Tensor]:
+        """The units of each test that a rule must pass, by their name in sentences. Each of `classes` adds its own.
+
+        A rule passes only if all of its tests do, so each may be at the full level.
+        """
+        overall = {"samples": torch.arange(self.distinct)}
+        if self.rows is not None:
+            overall["rows, repeats kept"] = self.rows
+        tests = dict(overall)
+        if classes is not None:
+            for name, units in overall.items():
+                for index in classes.index[classes.index >= 0].unique().tolist():
+                    tests[f"{name} of the class {classes.names[index]}"] = units[classes.index[units] == index]
+        return tests
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    tallies: Mapping[Rule, Tally]
+    design: Design
+    loss: CertifiedLoss
+    #: The reference's quality.
+    metric: Metric
+    reference: float
+    #: Each unit's class, for outputs that have classes.
+    classes: Groups | None = None
+    #: The `short_hashes` of the inputs, sorted.
+    hashes: Tensor = field(default_factory=lambda: short_hashes([]))
+    #: Of the shuffle before each test.
+    seed: int = 0
+    #: What these data assume, and what in them speaks against relying on any result.
+    caveats: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
+
+    def harm(self, rule: Rule, tolerance: float) -> str | None:
+        if self.classes is None:
+            return None
+        for units in self.design.tests().values():
+            classes = replace(self.classes, index=self.classes.index[units])
+            if harm := class_harm(classes, self.tallies[rule].losses[units], tolerance):
+                return harm
+        return None
+
+
+def class_harm(classes: Groups, losses: Tensor, tolerance: float) -> str | None:
+    """The classes that a mean of `losses` (samples,), each -1, 0 or 1, hides harm to; None if there are none."""
+    known = classes.index >= 0
+    sizes = classes.index[known].bincount().numpy()
+    lost = classes.index[known].bincount(losses[known].double()).round().long().numpy()
+    rate = min(FAR_MORE * tolerance, 0.5)
+    chances = bdtrc(lost.clip(min=0) - 1, sizes, rate)
+    is_proven = chances < 0.05 / max(int(np.count_nonzero(sizes)), 1)
+    is_heavy = (lost >= HARMED_ROWS) & (lost >= max(HARMED_SHARE, rate) * sizes)
+    harmed = [k for k in chances.argsort() if is_proven[k] or is_heavy[k]]
+    return ", ".join(f"{classes.names[k]} ({lost[k]} of {sizes[k]})" for k in harmed[:8]) or None
+
+
+@dataclass(eq=False)
+class Ledger:
+    """The `short_hashes` of what a model learned from and of each set that it was calibrated on, and every attempt.
+
+    Models that come from one `fit` or `load` share it, so that an attempt counts whichever of them is kept.
+    """
+
+    trained_on: Tensor
+    sets: list[Tensor] = field(default_factory=list)
+    #: Of each set.
+    caveats: list[list[str]] = field(default_factory=list)
+    attempts: list[Json] = field(default_factory=list)
+
+    def knows(self, hashes: Sequence[bytes]) -> Tensor:
+        """Which of these inputs the model learned from."""
+        return torch.isin(short_hashes(hashes), self.trained_on)
+
+    def has_seen(self, hashes: Sequence[bytes]) -> Tensor:
+        """Which of them it learned from or was calibrated on."""
+        return torch.isin(short_hashes(hashes), torch.cat([self.trained_on, *self.sets]))
+
+    def caveats_of(self, hashes: Sequence[bytes]) -> tuple[str, ...]:
+        """Those of the calibration sets that share an input with these."""
+        numbers = short_hashes(hashes)
+        found = []
+        for known, caveats in zip(self.sets, self.caveats, strict=True):
+            if torch.isin(numbers, known).any():
+                found += caveats
+        return tuple(dict.fromkeys(found))
+
+    def place_of(self, calibration: Calibration) -> int:
+        """Its number among the sets, to which it is added if it is new."""
+        for place, known in enumerate(self.sets):
+            if torch.equal(calibration.hashes, known):
+                return place
+        self.sets.append(calibration.hashes)
+        self.caveats.append(list(calibration.caveats))
+        return len(self.sets) - 1
+
+    def count(self, certificate: Certificate, calibration: Calibration) -> Certificate:
+        """`certificate` as one of the attempts on data that overlap these.
+
+        To ask the same of the very same losses, in the same order, is no new attempt.
+        """
+        losses = hashlib.sha256()
+        for tally in calibration.tallies.values():
+            losses.update(tally.losses.numpy().tobytes())
+        place = self.place_of(calibration)
+        aim = {"budget": certificate.budget} if certificate.budget else {"tolerance": certificate.tolerance}
+        attempt = {"data": place, "loss": certificate.loss, **aim, "confidence": certificate.confidence}
+        attempt["losses"] = losses.hexdigest()[:16]
+        if attempt not in self.attempts:
+            self.attempts.append(attempt)
+
+        def is_related(other: Json) -> bool:
+            return other["data"] == place or bool(torch.isin(self.sets[other["data"]], calibration.hashes).any())
+
+        spent = [1 - each["confidence"] for each in self.attempts if is_related(each)]
+        return replace(certificate, attempts=len(spent), overall_confidence=max(round(1 - sum(spent), 9), 0.0))
+
+
+def unlearned(known: Tensor, noun: str, fewest: int) -> Tensor:
+    """The places of the units that a certificate may rest on, given which of them are `known` to the model."""
+    if known.any():
+        log.info("Left out %d %s that were learned from.", known.sum(), noun)
+    places = (~known).nonzero()[:, 0]
+    if len(places) < fewest:
+        raise HaltwiseError(
+            f"Too few {noun} to certify on: expected at least {fewest}, but {len(places)} of the {len(known)} "
+            "distinct ones are new. Pass data that fit did not train on."
+        )
+    return places

@@ -1,0 +1,1 @@
+"""The saved folder. docs/format.md describes what is written."""

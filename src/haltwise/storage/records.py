@@ -1,0 +1,217 @@
+"""How a model's rules, calibration and decision are written down, the same way for every task."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor, nn
+
+from haltwise.core.loop import Policy
+from haltwise.core.trace import Trace
+from haltwise.inference.certificate import Certificate, Json
+from haltwise.inference.metrics import LOSSES, METRICS
+from haltwise.outputs.base import Groups
+from haltwise.selection.bounds import RiskLimit
+from haltwise.selection.calibration import Calibration, Design, Ledger, Tally
+from haltwise.selection.decision import Decision
+from haltwise.selection.shortlist import Candidate, Shortlist
+from haltwise.selection.speedup import Speedup
+from haltwise.stopping.cost_aware import CostAwareScore
+from haltwise.stopping.policies import Confidence, CostAware, Entropy, Fixed, LearnedPolicy, Patience
+from haltwise.stopping.rules import Rule
+from haltwise.storage.formats import Parts, Saved, loading_weights
+
+#: The name under which each type of policy is saved, and the arguments that rebuild it.
+POLICIES: dict[str, tuple[Callable[..., Policy], tuple[str, ...]]] = {
+    "fixed": (Fixed, ("exit",)),
+    "confidence": (Confidence, ("threshold", "temperature")),
+    "entropy": (Entropy, ("threshold",)),
+    "patience": (Patience, ("patience",)),
+    "cost-aware": (CostAware, ("price", "remaining")),
+    "cost-aware score": (CostAwareScore, ("price", "remaining")),
+    "learned": (LearnedPolicy, ("rule", "threshold")),
+}
+
+
+@dataclass(frozen=True)
+class Record:
+    """The `decision`, and all that it takes to decide again without the data."""
+
+    decision: Decision
+    shortlist: Shortlist
+    calibration: Calibration
+    ledger: Ledger
+
+    @property
+    def limit(self) -> RiskLimit:
+        certificate = self.decision.certificate
+        return RiskLimit(self.calibration.loss, certificate.tolerance, certificate.confidence, certificate.per_class)
+
+    def tradeoff(self) -> list[Json]:
+        """The speed-up that tuning data expect at tolerances near the present one. No calibration loss is looked at."""
+        limit = self.limit
+        rows = []
+        for tolerance in (float(f"{factor * limit.tolerance:.2g}") for factor in (0.5, 1, 2, 3, 5, 10)):
+            if tolerance < limit.loss.cap:
+                other = replace(limit, tolerance=tolerance)
+                speedup = self.shortlist.expected_speedup(other, self.calibration.design.distinct)
+                rows.append({"tolerance": tolerance, "speedup": speedup})
+        return rows
+
+    def state(self) -> tuple[Json, Parts]:
+        """Each policy's weights are there once: a shortlist is mostly one policy at many thresholds."""
+        decision = self.decision
+        shortlist = self.shortlist
+        rules = [decision.rule or shortlist.fixed[-1].rule, *shortlist.rules]
+        owners = _owners(rules)
+        chosen, *listed = map(_rule_settings, rules, owners)
+        rivals = {str(place): decision.speedups.get(rule) for place, rule in enumerate(shortlist.rules)}
+        settings = {
+            "verdict": decision.verdict,
+            **chosen,
+            "certificate": asdict(decision.certificate),
+            "decision": {
+                "speedup": decision.speedup.to_json(),
+                "rivals": {place: speedup.to_json() for place, speedup in rivals.items() if speedup},
+                "exit_shares": decision.exit_shares,
+                "changed": decision.changed,
+                "doubts": decision.doubts,
+            },
+            "calibration": self._calibration_settings(),
+            "ledger": {"attempts": self.ledger.attempts, "caveats": self.ledger.caveats},
+            "shortlist": {
+                "truncation": shortlist.truncation,
+                "batch_size": shortlist.batch_size,
+                "per_exit": shortlist.per_exit,
+                "sizes": [len(part) for part in (shortlist.fixed, *shortlist.families)],
+                "rules": listed,
+            },
+        }
+        tuning = [[each.cost, each.risk, each.variance] for each in shortlist.candidates]
+        sets = {str(place): hashes for place, hashes in enumerate(self.ledger.sets)}
+        parts = {
+            "policy": nn.ModuleDict({str(owner): rules[owner].policy for owner in owners}).state_dict(),
+            "shortlist": {"tuning": torch.tensor(tuning, dtype=torch.float64)},
+            "calibration": self._calibration_tensors(),
+            "ledger": {"trained_on": self.ledger.trained_on, **sets},
+        }
+        return settings, parts
+
+    @classmethod
+    def restore(cls, saved: Saved) -> "Record":
+        hashes = saved.part("ledger")
+        sets = [hashes[str(place)] for place in range(len(hashes) - 1)]
+        ledger = Ledger(hashes["trained_on"], sets, **saved.settings["ledger"])
+        certificate = Certificate.from_json(saved.settings["certificate"])
+        shortlist = _restore_shortlist(saved)
+        calibration = _restore_calibration(saved, shortlist.rules, certificate, ledger)
+        return cls(_restore_decision(saved, shortlist.rules, certificate), shortlist, calibration, ledger)
+
+    def _calibration_settings(self) -> Json:
+        calibration = self.calibration
+        classes = calibration.classes
+        return {
+            "data": self.ledger.place_of(calibration),
+            "metric": calibration.metric.name,
+            "reference": calibration.reference,
+            "distinct": calibration.design.distinct,
+            "classes": None if classes is None else {"title": classes.title, "names": classes.names},
+            "caveats": calibration.caveats,
+            "doubts": calibration.doubts,
+        }
+
+    def _calibration_tensors(self) -> dict[str, Tensor]:
+        calibration = self.calibration
+        tallies = [calibration.tallies[rule] for rule in self.shortlist.rules]
+        losses = torch.stack([tally.losses for tally in tallies])
+        whole = losses.to(torch.int8)  # A classifier's losses take a quarter of the room so.
+        tensors = {
+            "losses": whole if torch.equal(whole.to(losses), losses) else losses,
+            "exits": nn.utils.rnn.pad_sequence([tally.exits for tally in tallies], batch_first=True),
+            "changed": torch.tensor([tally.changed for tally in tallies]),
+        }
+        if calibration.design.rows is not None:
+            tensors["rows"] = calibration.design.rows
+        if calibration.classes is not None:
+            tensors["classes"] = calibration.classes.index
+        return tensors
+
+
+def policy_settings(policy: Policy) -> Json:
+    name = next(name for name, (kind, _) in POLICIES.items() if type(policy) is kind)
+    return {"kind": name} | {key: getattr(policy, key) for key in POLICIES[name][1]}
+
+
+def _owners(rules: Sequence[Rule]) -> list[int]:
+    """For each rule, the first whose policy has the very same weights."""
+    addresses = [[weight.data_ptr() for weight in rule.policy.state_dict().values()] for rule in rules]
+    return [addresses.index(own) for own in addresses]
+
+
+def _rule_settings(rule: Rule, owner: int) -> Json:
+    return {"exits": list(rule.kept), "policy": policy_settings(rule.policy), "weights": owner}
+
+
+def _restore_rule(saved: Saved, settings: Json, learned: dict[int, LearnedPolicy]) -> Rule:
+    """`learned` keeps the networks that were built so far, by their owner."""
+    kept = tuple(settings["exits"])
+    arguments = dict(settings["policy"])
+    make, _ = POLICIES[arguments.pop("kind")]
+    owner = settings["weights"]
+    weights = saved.part(f"policy.{owner}")
+    if make is LearnedPolicy:
+        if owner not in learned:
+            features = torch.zeros(1, len(weights["scorer.0.0.mean"]))
+            blank = Trace(torch.zeros(1, len(kept)), [features] * len(kept), torch.ones(len(kept)))
+            learned[owner] = LearnedPolicy.for_trace(blank)
+        make = learned[owner].using
+    policy = make(**arguments).eval().requires_grad_(False)
+    with loading_weights():
+        policy.load_state_dict(weights, assign=True)
+    return Rule(kept, policy)
+
+
+def _restore_shortlist(saved: Saved) -> Shortlist:
+    settings = saved.settings["shortlist"]
+    learned: dict[int, LearnedPolicy] = {}
+    candidates = []
+    for rule, figures in zip(settings["rules"], saved.tensors["shortlist.tuning"].tolist(), strict=True):
+        candidates.append(Candidate(_restore_rule(saved, rule, learned), *figures))
+    fixed, *families = (candidates[start:end] for start, end in pairwise([0, *accumulate(settings["sizes"])]))
+    return Shortlist(fixed, families, settings["truncation"], settings["batch_size"], settings["per_exit"])
+
+
+def _restore_calibration(saved: Saved, rules: Sequence[Rule], certificate: Certificate, ledger: Ledger) -> Calibration:
+    settings = saved.settings["calibration"]
+    tensors = saved.part("calibration")
+    tallies = {}
+    for place, rule in enumerate(rules):
+        exits = tensors["exits"][place, : len(rule.kept)]
+        tallies[rule] = Tally(tensors["losses"][place].float(), exits, int(tensors["changed"][place]))
+    return Calibration(
+        tallies=tallies,
+        design=Design(settings["distinct"], tensors.get("rows")),
+        loss=LOSSES[certificate.loss],
+        metric=METRICS[settings["metric"]],
+        reference=settings["reference"],
+        classes=settings["classes"] and Groups(**settings["classes"], index=tensors["classes"], are_classes=True),
+        hashes=ledger.sets[settings["data"]],
+        seed=certificate.seed,
+        caveats=tuple(settings["caveats"]),
+        doubts=tuple(settings["doubts"]),
+    )
+
+
+def _restore_decision(saved: Saved, rules: Sequence[Rule], certificate: Certificate) -> Decision:
+    settings = saved.settings["decision"]
+    speedups = {rules[int(place)]: Speedup.from_json(each) for place, each in settings["rivals"].items()}
+    rule = None
+    if saved.settings["verdict"] != "keep":
+        chosen = {key: saved.settings[key] for key in ("exits", "policy", "weights")}
+        listed = saved.settings["shortlist"]["rules"]
+        rule = rules[listed.index(chosen)] if chosen in listed else _restore_rule(saved, chosen, {})
+        speedups[rule] = Speedup.from_json(settings["speedup"])
+    return Decision(
+        rule, certificate, settings["exit_shares"], settings["changed"], speedups, tuple(settings["doubts"])
+    )

@@ -1,0 +1,189 @@
+"""What a task gives to the verbs, and what all tasks do alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from haltwise.core.processes import Processes
+from haltwise.data.splits import choose_split, validation_split
+from haltwise.inference.certificate import Json
+from haltwise.inference.errors import HaltwiseError, suggest
+from haltwise.inference.metrics import CertifiedLoss, Metric
+from haltwise.selection.bounds import RiskLimit
+from haltwise.selection.shortlist import Shortlist
+from haltwise.tasks.fitted import Fitted, Model, ModelSource
+from haltwise.tasks.held_out import HeldOut
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Those of `haltwise.fit` that every task has. They are checked before any work, and each task adds its own."""
+
+    #: The values that `train` may take, and the loss that is certified unless the data call for another.
+    methods: ClassVar[tuple[str, ...]]
+    loss: ClassVar[CertifiedLoss]
+
+    tolerance: float
+    train: str
+    confidence: float = 0.9
+    batch_size: int = 32
+    seed: int = 0
+    out: Path | None = None
+    epochs: float | None = None
+    learning_rate: float | None = None
+
+    def __post_init__(self) -> None:
+        self.check_positive(Integral, "batch_size")
+        self.check_positive(Real, "epochs", "learning_rate")
+        self._check_number(Real, "tolerance")
+        self._check_number(Real, "confidence")
+        self._check_number(Integral, "seed")
+        if self.seed < 0:
+            raise HaltwiseError(f"Expected a seed of 0 or more, but got {self.seed}.")
+        if self.train not in self.methods:
+            raise HaltwiseError(
+                f"Expected --train among {self.methods}, but got {self.train!r}.{suggest(self.train, self.methods)}"
+            )
+        self.limit()
+
+    def limit(self) -> RiskLimit:
+        return RiskLimit(self.loss, self.tolerance, self.confidence)
+
+    def check_positive(self, kind: type, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None:
+                self._check_number(kind, name)
+                if not value > 0:
+                    raise HaltwiseError(f"Expected a positive {name.replace('_', ' ')}, but got {value}.")
+
+    def check_steps(self, steps: int) -> None:
+        self.check_positive(Integral, "steps")
+        if steps < 2:
+            raise HaltwiseError(f"Expected at least 2 steps, to have a choice of where to stop, but got {steps}.")
+
+    def _check_number(self, kind: type, name: str) -> None:
+        value = getattr(self, name)
+        if not (isinstance(value, kind) and abs(getattr(self, name)) < 2**32):
+            number = "a whole number below 2^32" if kind is Integral else "a number"
+            raise HaltwiseError(f"Expected {number} for {name}, but got {value!r}.")
+
+
+def as_numbers(value: object) -> list[float]:
+    """One number or several, as a list. It is empty for anything else."""
+    try:
+        numbers: list[float] = torch.as_tensor(value, dtype=torch.float64).flatten().tolist()
+    except (TypeError, ValueError, RuntimeError):
+        return []
+    return numbers
+
+
+O = TypeVar("O", bound=Options)  # noqa: E741
+Data = TypeVar("Data")
+F = TypeVar("F", bound=Fitted[Any])
+
+
+@dataclass(frozen=True)
+class Splits(Generic[Data]):
+    """What `fit` was given. Without `calibration` data, a task sets some aside."""
+
+    data: Data
+    calibration: Data | None
+    test: Data | None
+
+    def given(self) -> list[Data]:
+        return [part for part in (self.data, self.calibration, self.test) if part is not None]
+
+
+class Trained(NamedTuple):
+    """A model, which is in `held_out` with its calibration data; its rules; and the hashes of all that it saw."""
+
+    held_out: HeldOut[Model]
+    shortlist: Shortlist
+    learned: Sequence[bytes]
+    limit: RiskLimit
+
+
+@dataclass(frozen=True)
+class Quality:
+    """Of the served model, the reference and the best truncation, on all of some test data."""
+
+    metric: Metric
+    adaptive: float
+    reference: float
+    truncated: float
+    #: The share of the samples whose answer changed, and the exit of every row.
+    changed: float
+    exits: Tensor
+    samples: int
+    #: The mean loss, capped as in the certificate. Without labels it may be another `loss`, which bounds that one.
+    gap: float
+    loss: CertifiedLoss
+    #: The task's own figures, and the same for people.
+    figures: Json
+    note: str
+    doubts: Sequence[str] = ()
+
+
+class Task(ABC, Generic[O, Data, F]):
+    """One run of a verb, with its `options`."""
+
+    options_type: type[O]
+    fitted_type: type[F]
+
+    def __init__(self, options: O) -> None:
+        self.options = options
+
+    @classmethod
+    def with_options(cls, given: Mapping[str, object]) -> Self:
+        allowed = [field.name for field in fields(cls.options_type)]
+        return cls(cls.options_type(**cls.fitted_type.refuse_foreign(given, allowed)))
+
+    def read_splits(self, data: object, calibration: object, test: object) -> Splits[Data]:
+        training = self.read(choose_split(data, "train"))
+        calibration = validation_split(data) if calibration is None else choose_split(calibration, "validation")
+        return Splits(
+            training,
+            None if calibration is None else self.read_calibration(calibration, training),
+            None if test is None else self.read_test(choose_split(test, "test"), training),
+        )
+
+    @abstractmethod
+    def read(self, source: object) -> Data:
+        """Training data, checked."""
+
+    def read_calibration(self, source: object, training: Data) -> Data:
+        return self.read(source)
+
+    def read_test(self, source: object, training: Data) -> Data:
+        return self.read_calibration(source, training)
+
+    @abstractmethod
+    def train(self, model: ModelSource, splits: Splits[Data], processes: Processes) -> Trained:
+        """Refuse all that can be refused, set calibration data aside, train, and rank stop rules on tuning data."""
+
+    @abstractmethod
+    def hold_out(self, fitted: F, source: object, limit: RiskLimit) -> HeldOut[Model]:
+        """New calibration data: the independent units in `source` that the model has not learned from."""
+
+    @abstractmethod
+    def evaluate(self, fitted: F, source: object) -> tuple[Quality, HeldOut[Model]]:
+        """`source` may also be what `test_data` gave."""
+
+    def test_data(self, fitted: F, test: Data) -> Data:
+        """What `fit` evaluates on, now that the model is known."""
+        return test
+
+    def check_saved(self, fitted: F, folder: Path, splits: Splits[Data]) -> None:
+        """Refuse a saved `folder` that does not answer as `fitted` does."""
+
+    def export(self, fitted: F, path: Path, int8: bool, calibration: object) -> Json:
+        raise HaltwiseError(
+            f"Expected a classifier or a scorer to export, but got {fitted.noun}. Serve it with `predict` or `load`."
+        )

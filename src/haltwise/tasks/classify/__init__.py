@@ -1,1 +1,0 @@
-"""Classifiers of texts, images and tensors, made faster within a certified tolerance."""

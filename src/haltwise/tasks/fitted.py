@@ -1,0 +1,262 @@
+"""What `fit` and `load` return, whatever the task: a trained model with exits, and the decision on when to stop."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Self
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import TypeVar
+
+from haltwise.core.loop import Policy
+from haltwise.core.processes import Processes
+from haltwise.core.staged import Staged, Subset
+from haltwise.data.tables import write_table
+from haltwise.inference.certificate import Certificate, Json
+from haltwise.inference.decoding import Result
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.progress import log
+from haltwise.runtimes.base import Runner, Runtime
+from haltwise.selection.decision import Verdict
+from haltwise.stopping.rules import Fixed, Rule
+from haltwise.storage import folder as folders
+from haltwise.storage.formats import Parts, Saved
+from haltwise.storage.records import Record
+
+#: What a user may give as a model: a module, or whatever names one.
+ModelSource = nn.Module | str | Path
+Table = Mapping[str, Sequence[object]]
+#: What every task does, whether or not it offers a choice.
+EVERYWHERE = {"runtime": "torch", "precision": "no"}
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class Model(ABC):
+    """A trained model with exits, which any rule can run. Where a rule is None, the reference runs."""
+
+    #: The network that holds the reference, and the one with the exits. They are the same unless a copy was tuned.
+    original: Staged
+    exiting: Staged
+    #: The reference's exit.
+    reference: int
+    #: The time to reach each exit, as a share of the reference's.
+    costs: Sequence[float]
+    runtime: Runtime
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device: ...
+
+    @abstractmethod
+    def exit_name(self, exit: int) -> str:
+        """For people; `exit` counts all of the model's."""
+
+    @abstractmethod
+    def state(self) -> tuple[Json, Parts]:
+        """The settings and tensors that `restore` reads, beside the reference, the costs and the runtime."""
+
+    def write_files(self, folder: Path) -> None:  # noqa: B027 - not all models have any.
+        """Write what is neither a setting nor a tensor."""
+
+    @classmethod
+    @abstractmethod
+    def restore(cls, saved: Saved, device: torch.device, model: ModelSource | None, runtime: str) -> Self: ...
+
+    def staged(self, rule: Rule | None) -> tuple[Subset, Policy]:
+        if rule is None:
+            return self.cut_at(self.reference)
+        return self._subset(self.exiting, rule.kept), rule.policy
+
+    def cut_at(self, exit: int) -> tuple[Subset, Policy]:
+        """The original model, ending at `exit`."""
+        return self._subset(self.original, [exit]), Fixed()
+
+    def runner(self, rule: Rule | None, pooled: int | None = None) -> Runner:
+        return self.runtime.runner(*self.staged(rule), pooled)
+
+    def _subset(self, network: Staged, kept: Sequence[int]) -> Subset:
+        subset = Subset(network, kept)
+        subset.costs = [self.costs[exit] for exit in kept]
+        return subset
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions:
+    """Those of the command `predict`. With `inline` and no `out`, the summary holds the answers."""
+
+    out: Path | None = None
+    inline: bool = False
+    full: bool = False
+    batch_size: int | None = None
+    text: Sequence[str] = ()
+    encoding: str | None = None
+    audit: float | None = None
+    depth_map: Path | None = None
+    support: Path | None = None
+
+
+M = TypeVar("M", bound=Model, default=Model, covariant=True)
+
+
+@dataclass(eq=False, repr=False)
+class Fitted(ABC, Generic[M]):
+    #: The name under which its task is saved, and what one such model is called in messages.
+    task: ClassVar[str]
+    noun: ClassVar[str]
+    model_type: ClassVar[type[Model]]
+    #: The options of `load` and of the command `predict` that apply, beside `out` and `full`.
+    options: ClassVar[tuple[str, ...]]
+
+    model: M
+    record: Record
+    #: What `evaluate` gave on the `test` data of `fit`.
+    evaluation: Json | None = None
+    _runners: dict[tuple[bool, int | None], Runner] = field(default_factory=dict, init=False)
+
+    @abstractmethod
+    def __call__(self, *args: Any, **kwargs: Any) -> Result:
+        """Answer one batch: of tensors or, for a few-shot learner, of queries with their support."""
+
+    @abstractmethod
+    def predict(self, inputs: object, *args: Any, **options: Any) -> Any:
+        """Answer any amount of raw data, in input order. With `full`, no exits are taken."""
+
+    @abstractmethod
+    def predict_file(self, source: Path, options: PredictOptions) -> Json:
+        """Answer a file or a folder, and return a summary."""
+
+    def save(self, folder: str | Path) -> None:
+        """Write the model to `folder`. One that is already there stays whole until this one is complete."""
+        model = self.model
+        model_settings, model_parts = model.state()
+        record_settings, record_parts = self.record.state()
+        shared = {"task": self.task, "runtime": model.runtime.name, "reference": model.reference, "costs": model.costs}
+        settings = shared | model_settings | record_settings
+        folders.write(Path(folder), settings, {**model_parts, **record_parts}, model.write_files)
+
+    @classmethod
+    def refuse_foreign(cls, given: Mapping[str, object], allowed: Iterable[str]) -> Json:
+        """The options that were set, provided that they are all `allowed`."""
+        chosen = {name: value for name, value in given.items() if not _is_unset(value)}
+        for name in sorted(chosen.keys() - allowed):
+            if chosen.pop(name) != EVERYWHERE.get(name):
+                raise HaltwiseError(f"--{name.replace('_', '-')} does not apply to {cls.noun}. Leave it out.")
+        return chosen
+
+    @property
+    def certificate(self) -> Certificate:
+        return self.record.decision.certificate
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.record.decision.verdict
+
+    @property
+    def speedup(self) -> float:
+        """Over the reference, on the calibration data and at the batch size that it was fitted for."""
+        return self.record.decision.speedup.value
+
+    @property
+    def timing(self) -> Json:
+        """The speed-up on the calibration data, with its interval and any times that were measured."""
+        return {"batch_size": self.record.shortlist.batch_size, **self.record.decision.speedup.to_json()}
+
+    @property
+    def exit_names(self) -> list[str]:
+        return [self.model.exit_name(exit) for exit in self.kept]
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def rule(self) -> Rule | None:
+        return self.record.decision.rule
+
+    @property
+    def kept(self) -> tuple[int, ...]:
+        return self.rule.kept if self.rule else (self.model.reference,)
+
+    @property
+    def early_exits(self) -> int:
+        """How many kept exits are not the reference: all, unless it is the last of them."""
+        is_original = self.rule is None or self.model.exiting is self.model.original
+        ends_in_reference = is_original and self.kept[-1] == self.model.reference
+        return len(self.kept) - 1 if ends_in_reference else len(self.kept)
+
+    def runner(self, full: bool = False, pooled: int | None = None) -> Runner:
+        if (full, pooled) not in self._runners:
+            self._runners[full, pooled] = self._full_runner() if full else self.model.runner(self.rule, pooled)
+        return self._runners[full, pooled]
+
+    def truncated_runner(self) -> Runner | None:
+        """The best fixed exit on tuning data, unless that is the reference."""
+        exit = self.record.shortlist.truncation
+        return None if exit == self.model.reference else self.model.runtime.runner(*self.model.cut_at(exit))
+
+    def among_all(self, exits: Tensor, full: bool) -> Tensor:
+        """The model's own number for each of a result's `exits`, which count the kept ones."""
+        return torch.full_like(exits, self.model.reference) if full else exits.new_tensor(self.kept)[exits]
+
+    def summary(self, exits: Counter[int], cost: float, out: Path | None) -> Json:
+        """Of `predict`, from the rows at each exit and their summed cost. With `full`, one exit more may be taken."""
+        rows = max(exits.total(), 1)
+        shares = [exits[exit] / rows for exit in range(max(len(self.kept) - 1, *exits, 0) + 1)]
+        return {"samples": exits.total(), "out": out and str(out), "exit_shares": shares, "cost": cost / rows}
+
+    def write_answers(self, parts: Iterable[tuple[Table, Table, Result[Any]]], options: PredictOptions) -> Json:
+        """Write each part's input columns, answers and exits as one table, and sum up their exits and costs."""
+        is_main = Processes.join(self.device).is_main
+        is_inline = options.inline and not options.out
+        exits = Counter[int]()
+        cost = 0.0
+        rows = []
+        with write_table(options.out) if is_main and not is_inline else nullcontext() as write:
+            for inputs, answers, result in parts:
+                answers = {**answers, "exit": result.exit.tolist()}
+                columns = {**_out_of_the_way(inputs, answers, announce=not exits), **answers}
+                exits.update(result.exit.tolist())
+                cost += float(result.cost.sum())
+                if write:
+                    write(columns)
+                elif is_main:
+                    rows += [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        summary = self.summary(exits, cost, options.out)
+        return summary | {"rows": rows} if is_inline else summary
+
+    def _full_runner(self) -> Runner:
+        reference = self.model.runner(None)
+        number = self.early_exits
+
+        def numbered(inputs: object) -> Result:
+            result = reference(inputs)
+            return replace(result, exit=result.exit + number)
+
+        return numbered
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(verdict={self.verdict!r}, exits={self.exit_names})"
+
+    def __getstate__(self) -> Json:
+        return {**vars(self), "_runners": {}}  # A copy must run its own weights.
+
+
+def _is_unset(value: object) -> bool:
+    return value is None or value is False or (isinstance(value, tuple) and not value)
+
+
+def _out_of_the_way(columns: Table, added: Table, announce: bool) -> Table:
+    """The input's columns, with any that has the name of an added one renamed rather than lost."""
+    renamed = {}
+    for name, values in columns.items():
+        new = name
+        while new in added or (new != name and new in columns):
+            new = f"input_{new}"
+        if new != name and announce:
+            log.info("The input's column %r is written as %r.", name, new)
+        renamed[new] = values
+    return renamed

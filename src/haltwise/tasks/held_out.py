@@ -1,0 +1,148 @@
+"""Held-out data on which any stop rule can be tried. The certificate, `evaluate` and the report all rest on them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from haltwise.core.processes import Processes
+from haltwise.core.staged import Nest, Staged
+from haltwise.core.trace import Trace
+from haltwise.inference.metrics import CertifiedLoss, Metric
+from haltwise.inference.progress import log
+from haltwise.outputs.base import Groups
+from haltwise.report.breakdown import Breakdown, Example, GroupLoss, by_group, choose_examples
+from haltwise.runtimes.base import Runner
+from haltwise.runtimes.timing import hardware
+from haltwise.selection.calibration import Calibration, Design, Tally, short_hashes
+from haltwise.selection.decision import Latency
+from haltwise.selection.shortlist import Candidate
+from haltwise.selection.speedup import Speedup, measure_speedups
+from haltwise.stopping.rules import Rule
+from haltwise.tasks.fitted import Model
+
+M = TypeVar("M", bound=Model, covariant=True)
+
+
+class Outcome(NamedTuple):
+    """What a rule does. A unit is an independent draw, and is one row unless it is a photo of several tiles."""
+
+    #: Each row's exit, counting the kept ones.
+    exits: Tensor
+    #: Each unit's loss, counted from the reference's, and the mean exit of its rows.
+    losses: Tensor
+    depths: Tensor
+    #: Where answers are discrete, whether each differs from the reference's.
+    changed: Tensor | None = None
+
+    @classmethod
+    def joined(cls, parts: Sequence["Outcome"]) -> "Outcome":
+        exits = torch.cat([part.exits for part in parts])
+        losses = torch.cat([part.losses for part in parts])
+        return cls(exits, losses, torch.cat([part.depths for part in parts]))
+
+
+@dataclass(frozen=True)
+class Findings:
+    outcomes: Mapping[Rule, Outcome]
+    loss: CertifiedLoss
+    #: The reference's quality.
+    metric: Metric
+    reference: float
+    groups: Groups
+
+
+@dataclass(eq=False, kw_only=True)
+class HeldOut(ABC, Generic[M]):
+    model: M
+    #: Reasons to doubt that these data stand for future ones.
+    caveats: tuple[str, ...] = ()
+    #: By default, every unit is distinct.
+    design: Design | None = None
+
+    @abstractmethod
+    def hashes(self) -> Sequence[bytes]:
+        """Of each input that the distinct units are made of."""
+
+    @abstractmethod
+    def trace(self, rules: Sequence[Rule]) -> Findings: ...
+
+    @abstractmethod
+    def batches(self, size: int) -> tuple[Runner, Sequence[Nest]]:
+        """The reference at its fastest, and the batches on which to time it."""
+
+    @abstractmethod
+    def example(self, unit: int, rule: Rule) -> Example: ...
+
+    def runner(self, rule: Rule) -> Runner:
+        return self.model.runner(rule)
+
+    def check_reference(self) -> list[str]:
+        """What these data say against relying on the reference."""
+        return []
+
+    def replay(self, rules: Sequence[Rule], record: Callable[[Staged], Trace]) -> tuple[dict[Rule, Outcome], float]:
+        """What each rule does on the trace that `record` makes of a network, and the reference's mean loss."""
+        model = self.model
+        reference = record(model.original)
+        own = reference if model.exiting is model.original else record(model.exiting)
+        trace = own.against(reference, model.reference)
+        outcomes = {}
+        for rule in rules:
+            exits, losses = rule.replay(trace)
+            outcomes[rule] = Outcome(exits.cpu(), losses.cpu(), exits.cpu())
+        return outcomes, float(reference.losses[:, model.reference].mean())
+
+    def calibration(self, findings: Findings, seed: int) -> Calibration:
+        design = self.design or Design(len(findings.groups.index))
+        tallies = {}
+        for rule, outcome in findings.outcomes.items():
+            rows = slice(None) if design.rows is None else design.rows
+            exits = outcome.exits[rows].bincount(minlength=len(rule.kept))
+            changed = 0 if outcome.changed is None else int(outcome.changed[rows].sum())
+            tallies[rule] = Tally(outcome.losses.float(), exits, changed)
+        return Calibration(
+            tallies=tallies,
+            design=design,
+            loss=findings.loss,
+            metric=findings.metric,
+            reference=findings.reference,
+            classes=findings.groups if findings.groups.are_classes else None,
+            hashes=short_hashes(self.hashes()).unique(),
+            seed=seed,
+            caveats=self.caveats,
+            doubts=tuple(self.check_reference()),
+        )
+
+    def breakdown(self, findings: Findings, fixed: Sequence[Rule], rule: Rule | None) -> Breakdown:
+        at_exits = torch.stack([findings.outcomes[each].losses for each in fixed])
+        if rule is None:
+            return Breakdown(findings.loss, at_exits)
+        _, losses, depths, changed = findings.outcomes[rule]
+        names = [self.model.exit_name(exit) for exit in rule.kept]
+        taken = depths.float().round().long()
+        return Breakdown(
+            findings.loss,
+            at_exits,
+            float(losses.double().mean()),
+            [GroupLoss.of(name, losses[taken == exit]) for exit, name in enumerate(names)],
+            findings.groups.title,
+            by_group(findings.groups, losses),
+            choose_examples(losses, depths, changed, lambda unit: (names[taken[unit]], self.example(unit, rule))),
+        )
+
+    def latency(self, batch_size: int) -> Latency:
+        """By the clock, on these data. Every process gets the main one's times, and so decides alike."""
+        device = self.model.device
+
+        def measure(candidates: Sequence[Candidate]) -> list[Speedup]:
+            log.info("Certified. Timing at batch size %d.", batch_size)
+            runners = [self.runner(candidate.rule) for candidate in candidates]
+            speedups = measure_speedups(runners, *self.batches(batch_size), device)
+            conditions = {"hardware": hardware(device)}
+            return Processes.join(device).broadcast([replace(each, times=each.times | conditions) for each in speedups])
+
+        return measure

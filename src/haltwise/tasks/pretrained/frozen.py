@@ -1,0 +1,249 @@
+"""Training the heads on a frozen backbone's features, which are computed once and kept on disk when they are large."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import OneCycleLR
+
+from haltwise.data.samples import Samples
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.files import replacing
+from haltwise.inference.progress import track
+from haltwise.models.backbone import Backbone
+from haltwise.models.feed import collect
+from haltwise.models.heads import Head
+from haltwise.models.inputs import Inputs
+from haltwise.outputs.base import Output
+from haltwise.training.recipe import Recipe
+from haltwise.training.trainer import train
+
+#: Features are computed and stored this many bytes at a time, so memory does not grow with the data.
+SHARD_BYTES = 384 * 2**20
+MAX_SHARD_ROWS = 8192
+FOLDS = 3
+#: Enough to rank stop rules on. With more data than this, fewer folds are needed.
+TUNING_ROWS = 8000
+
+BATCH = 256
+STEPS = 600
+MIN_EPOCHS = 3
+MAX_EPOCHS = 60
+LEARNING_RATE = 5e-3
+WEIGHT_DECAY = 0.5
+INPUT_DROPOUT = 0.2
+HIDDEN_DROPOUT = 0.3
+
+
+@dataclass(frozen=True)
+class OutOfFold:
+    #: For each exit, logits on the samples in `folds`, from heads that did not train on them.
+    logits: list[Tensor]
+    #: Of every sample: from its label, or else the model's own answer.
+    targets: Tensor
+    #: Heads that never saw the first fold.
+    first_fold: list[Head]
+
+
+def folds(samples: int) -> list[range]:
+    """Consecutive runs of the shuffled samples, from the first, each held out in turn."""
+    size = min(samples // FOLDS, TUNING_ROWS)
+    return [range(k * size, (k + 1) * size) for k in range(min(FOLDS, math.ceil(TUNING_ROWS / size)))]
+
+
+def fit_heads(backbone: Backbone, output: Output, samples: Samples, seed: int, folder: Path | None) -> OutOfFold:
+    """Train the heads on all `samples`. Features that are kept in `folder` outlive an interrupted run."""
+    heads = cast(Sequence[Head], backbone.attached.heads)
+    labels = None if samples.labels is None else output.targets(samples.labels)
+    device = backbone.feed.device
+    with ExitStack() as stack:
+        features = _Features(len(samples), [head.width for head in heads] + [output.decoder.width], folder, stack)
+        features.compute(backbone, samples)
+        with torch.autocast(device.type, enabled=False), torch.no_grad():
+            found = _Training(features, output, labels, device, seed).fit(heads)
+    backbone.attached.requires_grad_(False)
+    return found
+
+
+class _Features:
+    """A table of `rows` samples, in shards. Column t is what head t reads, and a last one the model's own logits."""
+
+    def __init__(self, rows: int, widths: Sequence[int], folder: Path | None, stack: ExitStack) -> None:
+        size = max(1, min(MAX_SHARD_ROWS, SHARD_BYTES // (4 * sum(widths))))
+        self.rows = rows
+        self.shards = [range(start, min(start + size, rows)) for start in range(0, rows, size)]
+        self.held: Sequence[Tensor] = ()
+        self.folder = folder
+        if folder is None and len(self.shards) > 1:
+            self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="haltwise-")))
+
+    def compute(self, backbone: Backbone, samples: Samples) -> None:
+        attached = backbone.attached
+        heads = cast(Sequence[Head], attached.heads)
+
+        def pooled(inputs: Inputs) -> Iterator[Tensor]:
+            for t, (values, mask) in enumerate(attached.tapped(inputs)):
+                values = heads[t].pool(values, mask) if t < len(heads) else values
+                if not values.isfinite().all():
+                    raise HaltwiseError(
+                        f"The model gives NaN or infinity at {attached.taps[t].path or 'its output'!r}. Check its "
+                        "weights, its precision and the scale of the inputs."
+                    )
+                yield values
+
+        for index, shard in enumerate(self.shards):
+            if self.folder and self._path(shard, attached.exits - 1).exists():
+                continue
+            part = f" ({index + 1} of {len(self.shards)})" if len(self.shards) > 1 else ""
+            columns = collect(pooled, backbone.feed, samples.take(shard), f"Computing features{part}")
+            self.held = columns if len(self.shards) == 1 else ()
+            for t, column in enumerate(columns if self.folder else ()):
+                with replacing(self._path(shard, t)) as scratch:
+                    np.save(scratch, column.numpy())
+            del columns
+
+    def get(self, t: int, shard: range) -> Tensor:
+        return self.held[t] if self.held else torch.from_numpy(np.load(self._path(shard, t)))
+
+    def take(self, t: int, rows: range) -> Tensor:
+        parts = []
+        for shard in self.shards:
+            if shard.start < rows.stop and rows.start < shard.stop:
+                parts.append(self.get(t, shard)[max(rows.start - shard.start, 0) : rows.stop - shard.start])
+        return torch.cat(parts)
+
+    def _path(self, shard: range, t: int) -> Path:
+        assert self.folder is not None
+        return self.folder / f"{shard.start}-{shard.stop}-{t}.npy"
+
+
+@dataclass
+class _Training:
+    """Heads learn from the targets of the `labels`, from the model's own logits, or from both."""
+
+    features: _Features
+    output: Output
+    labels: Tensor | None
+    device: torch.device
+    seed: int
+    #: The column of the model's own logits, if it has a head.
+    teacher: int | None = None
+
+    def fit(self, heads: Sequence[Head]) -> OutOfFold:
+        """Each head's temperature is fitted on out-of-fold logits, and folded into its weights."""
+        features = self.features
+        held_out = folds(features.rows)
+        self.teacher = len(heads) if self.output.own else None
+        targets = self.labels
+        if targets is None:
+            targets = torch.cat([self.output.answers(features.get(len(heads), shard)) for shard in features.shards])
+        logits = []
+        first_fold = []
+        for t, head in enumerate(track(heads, "Training heads")):
+            trained = [self._train(deepcopy(head), t, fold).cpu() for fold in held_out]
+            unseen = torch.cat(
+                [each.score(features.take(t, fold)) for each, fold in zip(trained, held_out, strict=True)]
+            )
+            temperature = self.output.temperature(unseen, targets[: len(unseen)])
+            self._train(head, t, range(0))
+            for parameter in (*head.classifier.parameters(), *trained[0].classifier.parameters()):
+                parameter.div_(temperature)
+            logits.append(unseen / temperature)
+            first_fold.append(trained[0])
+        if self.teacher is not None:
+            logits.append(features.take(self.teacher, range(held_out[-1].stop)))
+        return OutOfFold(logits, targets, first_fold)
+
+    def soft_targets(self, shard: range) -> Tensor:
+        teacher = None if self.teacher is None else self.features.get(self.teacher, shard)
+        return self.output.soft_targets(teacher, None if self.labels is None else self.labels[shard.start : shard.stop])
+
+    def _train(self, head: Head, t: int, held_out: range) -> Head:
+        batches = _Batches(self, t, held_out)
+        thin_inputs = _Dropout(INPUT_DROPOUT, head.width, self.seed, self.device)
+        thin_hidden = _Dropout(HIDDEN_DROPOUT, head.classifier.in_features, self.seed, self.device)
+        spread, centre = self.output.logit_scale()
+
+        def loss(batch: tuple[Tensor, Tensor], progress: float) -> Tensor:
+            values = thin_inputs(batch[0])
+            if head.hidden is not None:
+                values = thin_hidden(head.hidden(values).relu())
+            return self.output.training_loss(head.classifier(values) * spread + centre, batch[1]).mean()
+
+        per_epoch = math.ceil(self.features.rows / BATCH)
+        steps = min(max(STEPS, MIN_EPOCHS * per_epoch), MAX_EPOCHS * per_epoch)
+        steps = math.ceil(steps * (1 - len(held_out) / self.features.rows))
+        recipe = Recipe(
+            steps=steps,
+            every=steps,
+            lr=LEARNING_RATE,
+            optimizer=partial(torch.optim.AdamW, weight_decay=WEIGHT_DECAY, fused=True),
+            schedule=lambda optimizer, steps: OneCycleLR(
+                optimizer, LEARNING_RATE, steps, pct_start=0.1, cycle_momentum=False
+            ),
+            seed=self.seed,
+            device=self.device,
+            precision="no",
+            local=True,
+        )
+        train(head, loss, batches, recipe)
+
+        # The scaling of the features and of the logits goes into the weights.
+        first = head.hidden or head.classifier
+        first.weight.div_(batches.scale.to(self.device))
+        first.bias.sub_(first.weight @ batches.mean.to(self.device))
+        head.classifier.weight.mul_(spread)
+        head.classifier.bias.mul_(spread).add_(centre)
+        return head
+
+
+class _Batches:
+    """Standardised features and soft targets of exit `t`, shuffled, without the rows `held_out`."""
+
+    def __init__(self, training: _Training, t: int, held_out: range) -> None:
+        self.training = training
+        self.t = t
+        self.held_out = held_out
+        self.shards = training.features.shards
+        spread, self.mean = torch.std_mean(training.features.get(t, self.shards[0]), dim=0, correction=0)
+        # A nearly constant feature would otherwise have its rounding errors blown up.
+        self.scale = spread.clamp(min=0.1 * float(spread.mean()) + 1e-6)
+        self.loaded: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for index in torch.randperm(len(self.shards)).tolist():
+            if index not in self.loaded:
+                self.loaded = {index: self._load(self.shards[index])}
+            features, targets = self.loaded[index]
+            if len(features):
+                order = torch.randperm(len(features)).to(features.device)
+                for rows in order.tensor_split(math.ceil(len(order) / BATCH)):
+                    yield features.index_select(0, rows), targets.index_select(0, rows)
+
+    def _load(self, shard: range) -> tuple[Tensor, Tensor]:
+        training = self.training
+        rows = torch.tensor(shard)
+        used = (rows < self.held_out.start) | (rows >= self.held_out.stop)
+        features = (training.features.get(self.t, shard)[used] - self.mean) / self.scale
+        return features.to(training.device), training.soft_targets(shard)[used].to(training.device)
+
+
+class _Dropout:
+    """Dropout by windows of one long mask. On a CPU, drawing a fresh mask costs as much as the layer it is for."""
+
+    def __init__(self, rate: float, width: int, seed: int, device: torch.device) -> None:
+        draws = torch.rand(2 * BATCH * width, generator=torch.Generator().manual_seed(seed + width))
+        self.mask = ((draws >= rate) / (1 - rate)).to(device)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        start = int(torch.randint(len(self.mask) - values.numel(), ()))
+        return values * self.mask[start : start + values.numel()].view_as(values)

@@ -1,0 +1,213 @@
+"""The user's model with exits, and how it answers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from haltwise.core.processes import Processes
+from haltwise.data.samples import Samples
+from haltwise.data.sources import read_samples, stream_samples
+from haltwise.inference.audit import Audit, check_share
+from haltwise.inference.certificate import Json
+from haltwise.inference.decoding import Result
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.images import open_image
+from haltwise.inference.predictor import Predictor, read_ahead
+from haltwise.inference.preprocessing import WINDOW, Preprocessor
+from haltwise.inference.progress import track
+from haltwise.models.attached import Attached
+from haltwise.models.backbone import Backbone
+from haltwise.models.feed import answer
+from haltwise.models.inputs import name_inputs, rows_in
+from haltwise.outputs.base import Output
+from haltwise.outputs.kinds import OUTPUTS
+from haltwise.runtimes.base import choose_runtime, pool_size
+from haltwise.storage.formats import PREPROCESSOR, Parts, Saved
+from haltwise.tasks.fitted import Fitted, Model, ModelSource, PredictOptions, Table
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class PretrainedModel(Model):
+    original: Attached
+    exiting: Attached
+    backbone: Backbone
+    output: Output
+    precision: str
+    #: The column whose rows belong together, for whatever is certified later too.
+    group: str | None
+
+    @property
+    def device(self) -> torch.device:
+        return self.backbone.feed.device
+
+    def exit_name(self, exit: int) -> str:
+        return self.original.taps[exit].path or "output"
+
+    def state(self) -> tuple[Json, Parts]:
+        settings, parts = self.backbone.state()
+        output = {"name": self.output.name, "settings": self.output.settings()}
+        return settings | {"output": output, "group": self.group, "precision": self.precision}, parts
+
+    def write_files(self, folder: Path) -> None:
+        self.backbone.feed.preprocessor.write(folder / PREPROCESSOR)
+
+    @classmethod
+    def restore(cls, saved: Saved, device: torch.device, model: ModelSource | None, runtime: str) -> Self:
+        settings = saved.settings
+        output = OUTPUTS[settings["output"]["name"]].restore(settings["output"]["settings"])
+        new_head = None if output.own else output.decoder.width
+        backbone = Backbone.restore(settings, saved.tensors, saved.folder / PREPROCESSOR, model, device, new_head)
+        return cls(
+            original=backbone.attached,
+            exiting=backbone.tuned or backbone.attached,
+            reference=settings["reference"],
+            costs=settings["costs"],
+            runtime=choose_runtime(runtime, backbone.example, device, settings["precision"]),
+            backbone=backbone,
+            output=output,
+            precision=settings["precision"],
+            group=settings["group"],
+        )
+
+
+class FastModel(Fitted[PretrainedModel]):
+    """Call it as you would the original model, or `predict` on raw data."""
+
+    task = "pretrained"
+    noun = "a classifier or a scorer"
+    model_type = PretrainedModel
+    options = ("model", "runtime", "batch_size", "text", "encoding", "audit")
+
+    def __call__(self, *args: Tensor, **kwargs: Tensor) -> Result:
+        """Answer the tensors that the original model takes, on the device that they came from."""
+        backbone = self.model.backbone
+        inputs = {**name_inputs(args, backbone.feed.names), **kwargs} if args and kwargs else args or kwargs
+        batch = backbone.feed.place(inputs)
+        home = (args[0] if args else next(iter(kwargs.values()))).device
+        if rows_in(batch):
+            result = answer(self.runner(), batch, backbone.example)
+        else:
+            result = Result(torch.zeros(0, self.model.output.decoder.width), torch.zeros(0).long(), torch.zeros(0))
+        if result.output.device == home:
+            return result
+        return Result(result.output.to(home), result.exit.to(home), result.cost.to(home))
+
+    def predict(
+        self,
+        inputs: object,
+        *,
+        full: bool = False,
+        batch_size: int | None = None,
+        text: Sequence[str | int] = (),
+        encoding: str | None = None,
+        audit: float | None = None,
+    ) -> Result:
+        """Answer texts, images, arrays or a file of them, in input order. `full` switches the exits off.
+
+        A classifier's result also has `label` and `confidence`, and a scorer's `score`. With `audit`, that share of
+        the early leavers is also run to the end, and drift is warned of: see `self.audit`.
+        """
+        check_share(audit, full)
+        samples = self._read(inputs, text, encoding)
+        result = self.answer(samples, full, batch_size)
+        if audit:
+            changed = self._recheck(samples, result, audit)
+            self.auditor.update(result.exit, changed)
+        return _as_tensors(result)
+
+    def answer(self, samples: Samples, full: bool = False, batch_size: int | None = None) -> Result[np.ndarray]:
+        feed = self.model.backbone.feed
+        preprocessor = feed.preprocessor_for(samples) if len(samples) else feed.preprocessor
+        return self._predictor(preprocessor, full, batch_size).predict(samples.items)
+
+    def predict_file(self, source: Path, options: PredictOptions) -> Json:
+        """In constant memory. Under `accelerate launch`, each process answers its part of every window of rows."""
+        check_share(options.audit, options.full)
+        processes = Processes.join(self.device)
+        windows = stream_samples(source, WINDOW * processes.size, text=options.text, encoding=options.encoding)
+
+        def parts() -> Iterator[tuple[Table, Table, Result[np.ndarray]]]:
+            for window in track(read_ahead(windows), f"Windows of {WINDOW * processes.size:,} rows"):
+                first = len(window) * processes.rank // processes.size
+                last = len(window) * (processes.rank + 1) // processes.size
+                own = window.take(range(first, last))
+                result = self.answer(own, options.full, options.batch_size)
+                if options.audit:
+                    exits = processes.gather(result.exit.tolist())
+                    changed = processes.gather(self._recheck(own, result, options.audit))
+                    self.auditor.update([*chain(*exits)], [*chain(*changed)])
+                yield from processes.gather((own.columns, self.model.output.decoder.columns(result.output), result))
+
+        summary = self.write_answers(parts(), options)
+        return summary | {"audit": self.audit} if options.audit else summary
+
+    @property
+    def audit(self) -> Json:
+        """What all calls with `audit` have seen since the model was made or loaded, and the `alarms` they raised."""
+        return self.auditor.summary()
+
+    @cached_property
+    def auditor(self) -> Audit:
+        decision = self.record.decision
+        rows = len(self.record.calibration.design.traffic)
+        counts = [round(share * rows) for share in decision.exit_shares]
+        rules = len(self.record.shortlist.candidates)
+        return Audit(self.exit_names, counts, round(decision.changed * rows), self.early_exits, rules)
+
+    def compile(self, **options: object) -> None:
+        """Compile each stage with `torch.compile(**options)`. The loop between them stays in Python."""
+        for cut in self.model.exiting.cuts:
+            cut.compile(**options)
+
+    def _read(self, inputs: object, text: Sequence[str | int], encoding: str | None) -> Samples:
+        # An array (height, width, 3) could also be read as many grey images, each three pixels wide.
+        shape: Sequence[int] = getattr(inputs, "shape", ())
+        takes_images = self.model.backbone.feed.preprocessor.takes == "image"
+        if isinstance(inputs, Image.Image) or (takes_images and len(shape) == 3 and shape[2] in (3, 4)):
+            inputs = [open_image(inputs, "RGB")]
+        if isinstance(inputs, list | tuple | Tensor | np.ndarray) and len(inputs) == 0:
+            return Samples("text", [])
+        return read_samples(inputs, labels="ignored", text=text, encoding=encoding)
+
+    def _predictor(self, preprocessor: Preprocessor, full: bool, batch_size: int | None) -> Predictor:
+        backbone = self.model.backbone
+        size = max(self.record.shortlist.batch_size, 32) if batch_size is None else batch_size
+        if size < 1:
+            raise HaltwiseError(f"Expected a batch size of at least 1, but got {size}.")
+        # Through hooks, a pool would only run as long as its slowest row.
+        pools = self.verdict == "exits" and not full and self.model.exiting.obstacle is None
+        runner = self.runner(full, size if pools else None)
+
+        def run(inputs: object) -> Result[np.ndarray]:
+            result = answer(runner, backbone.feed.place(inputs), backbone.example)
+            output = result.output.float().numpy(force=True)
+            return Result(output, result.exit.numpy(force=True), result.cost.numpy(force=True))
+
+        rows = pool_size(size, self._row_bytes) if pools else size
+        return Predictor(preprocessor, run, self.model.output.decoder, rows)
+
+    @cached_property
+    def _row_bytes(self) -> int:
+        return sum(value[0].nbytes for value in self.model.backbone.example.values())
+
+    def _recheck(self, samples: Samples, result: Result[np.ndarray], share: float) -> list[bool]:
+        """For a random `share` of the early leavers, whether the reference answers otherwise."""
+        chosen = self.auditor.choose(result.exit, share)
+        reference = self.answer(samples.take(chosen), full=True)
+        changed: list[bool] = self.model.output.decoder.changed(result.output[chosen], reference.output).tolist()
+        return changed
+
+
+def _as_tensors(result: Result[np.ndarray]) -> Result:
+    values = (getattr(result, field.name) for field in fields(result))
+    kind: type = type(result)
+    converted: Result = kind(*(torch.from_numpy(each) if isinstance(each, np.ndarray) else each for each in values))
+    return converted

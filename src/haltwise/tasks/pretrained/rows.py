@@ -1,0 +1,146 @@
+"""Trying stop rules on held-out rows: texts, images or tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from haltwise.core.staged import Subset
+from haltwise.data.samples import Samples
+from haltwise.inference.images import open_image
+from haltwise.models.feed import collect
+from haltwise.models.inputs import Inputs
+from haltwise.report.breakdown import Example
+from haltwise.runtimes.base import Runner, Torch
+from haltwise.runtimes.timing import benchmark
+from haltwise.selection.calibration import Ledger
+from haltwise.selection.speedup import MIN_BATCHES
+from haltwise.stopping.rules import Fixed, Rule
+from haltwise.tasks.held_out import Findings, HeldOut, Outcome
+from haltwise.tasks.pretrained.model import PretrainedModel
+from haltwise.tasks.pretrained.split import Units
+
+#: The batches that are timed take at most this much memory.
+MAX_BYTES = 2**29
+
+
+@dataclass(eq=False, kw_only=True)
+class HeldOutRows(HeldOut[PretrainedModel]):
+    samples: Samples
+    #: Past this much of the reference's time at one batch size, a random part of the samples is timed.
+    seconds: float = 4.0
+
+    @classmethod
+    def of(cls, model: PretrainedModel, units: Units, ledger: Ledger) -> Self:
+        """Later calibration data, which inherit the caveats of any earlier ones that they overlap."""
+        held_out = cls(model=model, samples=units.samples, design=units.design)
+        held_out.caveats = ledger.caveats_of(held_out.hashes())
+        return held_out
+
+    def hashes(self) -> list[bytes]:
+        return self.samples.take(range(self.distinct)).hashes()
+
+    def trace(self, rules: Sequence[Rule]) -> Findings:
+        output = self.model.output
+        labelled = self.samples.labels is not None
+        outcomes = {}
+        for kept in dict.fromkeys(rule.kept for rule in rules):
+            logits = self.logits(kept)
+            trace = output.trace(logits, self.reference, self.truth, [self.model.costs[exit] for exit in kept])
+            changes = torch.stack([output.changed(each, self.reference) for each in logits], 1)
+            for rule in (rule for rule in rules if rule.kept == kept):
+                exits = trace.replay(rule.policy)
+                outcomes[rule] = Outcome(exits, trace.loss_at(exits), exits, changes.gather(1, exits[:, None])[:, 0])
+        metric, loss = output.measures(labelled)
+        quality = output.quality(self.reference[: self.distinct], self.truth[: self.distinct])
+        return Findings(
+            {rule: outcomes[rule] for rule in rules}, loss, metric, quality, output.groups(self.truth, labelled)
+        )
+
+    def check_reference(self) -> list[str]:
+        if self.samples.labels is None:
+            return []
+        return self.model.output.check_reference(self.reference[: self.distinct], self.samples.labels[: self.distinct])
+
+    def batches(self, size: int) -> tuple[Runner, list[Inputs]]:
+        """Of all rows as they come, or of a random part of them that takes the reference about `seconds`."""
+        feed = self.model.backbone.feed
+        rows = self.samples if self.design is None else self.samples.take(self.design.traffic)
+        few = feed.some_batches(rows, size, rows=12)
+        runners = self._reference_runners()
+        times = benchmark({runner: runner for runner in runners}, few, self.model.device)
+        reference = min(runners, key=lambda runner: sum(times[runner]))
+        batch_bytes = sum(value.nbytes for value in few[0].values())
+        affordable = min(self.seconds / min(times[reference]), MAX_BYTES / batch_bytes)
+        return reference, feed.some_batches(rows, size, rows=max(round(affordable), MIN_BATCHES) * size)
+
+    def example(self, unit: int, rule: Rule) -> Example:
+        output = self.model.output
+        reference = self.reference[[unit]]
+        logits = [each[[unit]] for each in self.logits(rule.kept)]
+        given = logits[output.trace(logits, reference, None, self.model.costs).replay(rule.policy)]
+        caption = f"Answer: {self._answer(given)}."
+        if output.changed(given, reference):
+            caption += f" The reference's: {self._answer(reference)}."
+        if self.samples.labels is not None:
+            caption += f" Label: {self.samples.labels[unit]}."
+
+        item = self.samples.items[unit]
+        is_normalised = any(torch.is_tensor(leaf) and leaf.dtype != torch.uint8 for leaf in tree_leaves(item))
+        if self.model.backbone.feed.preprocessor.takes == "image" and not is_normalised:
+            return Example(caption, pictures=[("", open_image(item, "RGB"))])
+        if self.samples.kind == "text":
+            return Example(caption, texts=[item] if isinstance(item, str) else item)
+        return _tensor_example(caption, tree_leaves(item)[0].cpu())
+
+    def logits(self, kept: Sequence[int]) -> list[Tensor]:
+        """At each of these exits, (samples, width)."""
+        return [self._every_exit[exit] for exit in kept]
+
+    @cached_property
+    def reference(self) -> Tensor:
+        if self.model.exiting is self.model.original:
+            return self._every_exit[-1]
+        return self.collect(self.model.cut_at(self.model.reference)[0], "Running the reference")[0]
+
+    @cached_property
+    def truth(self) -> Tensor:
+        labels = self.samples.labels
+        return self.model.output.answers(self.reference) if labels is None else self.model.output.targets(labels)
+
+    @property
+    def distinct(self) -> int:
+        return len(self.samples) if self.design is None else self.design.distinct
+
+    def collect(self, network: Subset, description: str) -> list[Tensor]:
+        with Torch(self.model.device, self.model.precision).autocast():
+            return collect(network, self.model.backbone.feed, self.samples, description)
+
+    @cached_property
+    def _every_exit(self) -> list[Tensor]:
+        return self.collect(Subset(self.model.exiting, range(self.model.reference + 1)), "Trying every exit")
+
+    def _reference_runners(self) -> list[Runner]:
+        """In torch, the reference's exported stages and its own code, which may have fast paths."""
+        model = self.model
+        if model.runtime.name != "torch" or model.original.obstacle:
+            return [model.runner(None)]
+        return [model.runner(None), model.runtime.runner(Subset(model.original.eager(), [model.reference]), Fixed())]
+
+    def _answer(self, logits: Tensor) -> str:
+        [answer] = self.model.output.decoder.columns(logits.numpy())["prediction"]
+        return f"{answer:.4g}" if isinstance(answer, float) else str(answer)
+
+
+def _tensor_example(caption: str, values: Tensor) -> Example:
+    if values.ndim == 3 and len(values) in (1, 3):  # An image that the user has normalised.
+        shifted = values.float() - values.min()
+        pixels = (255 * shifted / shifted.max().clamp(min=1e-9)).byte().movedim(0, 2)
+        return Example(caption, pictures=[("", open_image(pixels, "RGB"))])
+    if values.is_floating_point():
+        return Example(caption, curves=[("input", values.flatten())])
+    return Example(caption, texts=[" ".join(map(str, values.flatten()[:100].tolist()))])

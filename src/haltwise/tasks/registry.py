@@ -1,0 +1,61 @@
+"""The tasks by name. Each is imported when it is asked for, and its training code only to train or to measure."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from haltwise.inference.errors import HaltwiseError
+from haltwise.storage.folder import MANIFEST
+from haltwise.tasks.base import Task
+from haltwise.tasks.fitted import Fitted
+
+#: A task whose options, data and model are not known until it runs.
+AnyTask = Task[Any, Any, Any]
+
+
+@dataclass(frozen=True)
+class Entry:
+    fitted: str
+    task: str
+    #: The built-in names that `fit` sends here.
+    models: tuple[str, ...] = ()
+
+
+TASKS = {
+    "pretrained": Entry("pretrained.model:FastModel", "pretrained.task:PretrainedTask"),
+    "sparse": Entry("sparse.solver:Solver", "sparse.task:SparseTask", ("lista", "vamp")),
+    "denoise": Entry("denoise.denoiser:Denoiser", "denoise.task:DenoiseTask", ("denoiser", "dncnn")),
+    "fewshot": Entry("fewshot.learner:Learner", "fewshot.task:FewShotTask", ("fewshot", "maml")),
+}
+#: Saved models that come with the package, by the name under which they load.
+SHIPPED = {"denoiser": Path(__file__).with_name("denoise") / "shipped"}
+
+
+def shipped_as(folder: str | Path) -> Path | None:
+    return None if Path(folder, MANIFEST).exists() else SHIPPED.get(str(folder))
+
+
+def fitted_type(name: str) -> type[Fitted]:
+    if name not in TASKS:
+        raise HaltwiseError(
+            f"Expected a model for one of {list(TASKS)}, but got {name!r}. Upgrade haltwise to open it."
+        )
+    found: type[Fitted] = resolve_name(f"haltwise.tasks.{TASKS[name].fitted}")
+    return found
+
+
+def task_to_fit(model: object) -> type[AnyTask]:
+    built_in = [name for name, entry in TASKS.items() if isinstance(model, str) and model in entry.models]
+    return _task_type(built_in[0] if built_in else "pretrained")
+
+
+def task_of(fitted: object) -> type[AnyTask]:
+    if not isinstance(fitted, Fitted):
+        raise HaltwiseError(f"Expected what fit or load returned, but got {type(fitted).__name__}. Load it first.")
+    return _task_type(fitted.task)
+
+
+def _task_type(name: str) -> type[AnyTask]:
+    found: type[AnyTask] = resolve_name(f"haltwise.tasks.{TASKS[name].task}")
+    return found
