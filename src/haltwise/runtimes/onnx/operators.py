@@ -1,4 +1,8 @@
-"""Faster translations of attention and of adaptive pooling than the exporter's own."""
+"""Faster translations of attention and of adaptive pooling than the exporter's own.
+
+onnxscript's `ort_fusions` fuse attention too, but leave the mask a dense bias, even for a ViT, which a BERT rebuilds
+with twenty operators in each segment. They also move the projections into the kernel, where int8 cannot reach them.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
