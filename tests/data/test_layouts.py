@@ -159,7 +159,7 @@ def test_a_class_may_have_a_comma_in_its_name(save):
         ("a.tsv", "text\tlabel\na\t0\nb\t0,2\nc\t2\n", {}, "line 3 .* multi-label"),
         ("a.csv", "text,label\na,['x']\nb,\"['x', 'y']\"\nc,['y']\n", {}, "line 3 .* multi-label"),
         ("a.csv", "text,rude,funny\na,0,1\nb,1,1\n", {}, "multi-label"),
-        ("a.csv", "text;score\na;4,5\nb;1,25\n", {}, "decimal point"),
+        ("a.csv", "text;label\na;4,5\nb;1,25\n", {}, "decimal point"),
         ("a.csv", "a man is dancing,n/a\nthe cat sits down,0.5\n", {}, "could be either"),
         ("a.txt", "__label__x __label__y a\n", {}, "multi-label"),
         ("a.json", json.dumps([task("a", "x", "y")]), {}, "multi-label"),
@@ -189,3 +189,9 @@ def test_a_folder_of_texts_for_each_class(tmp_path, save):
     assert list(next(stream_samples(tmp_path / "test", 5)).items) == ["poor", "fine"]
     with pytest.raises(HaltwiseError, match="are splits"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("content", ["text;score\na;4,5\nb;3\n", "text;label\na;4,5\nb;3\nc;2,05\n"])
+def test_scores_may_have_decimal_commas(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    assert read_samples(tmp_path / "a.csv", labels="required").labels[:2] == ["4,5", "3"]

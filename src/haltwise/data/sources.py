@@ -13,7 +13,7 @@ from unicodedata import normalize
 
 from haltwise.data import arrays, images, tables
 from haltwise.data.archives import extension, open_bytes
-from haltwise.data.columns import Head, choose_columns, guess_text
+from haltwise.data.columns import SCORE_NAMES, Head, choose_columns, guess_text, plain
 from haltwise.data.objects import ObjectReader
 from haltwise.data.samples import Data, Need, Samples
 from haltwise.data.splits import Shards, documents_in, joined, locate, tables_in
@@ -281,6 +281,8 @@ def _labels(table: Table, rows: list[Row], name: str, need: Need) -> list[str] |
     alone = {names[0] for names in parts.values() if len(names) == 1}
     alone |= {name for names in parts.values() if all(map(str.isdecimal, names)) for name in names}
     joint = {label for label, names in parts.items() if len(names) > 1 and alone.issuperset(names)}
+    if _have_decimal_commas(name, joint):
+        joint = set()
     for (at, _), names in zip(rows, each, strict=True):
         if len(names) > 1 or names[0] in joint:
             raise HaltwiseError(
@@ -289,6 +291,13 @@ def _labels(table: Table, rows: list[Row], name: str, need: Need) -> list[str] |
                 "row, or pass --no-labels. In a score, write a decimal point rather than a comma."
             )
     return labels
+
+
+def _have_decimal_commas(column: str, labels: set[str]) -> bool:
+    """Whether labels such as 4,5 are scores. As a pair of ids, nobody would write 4,05 or 4,4."""
+    if not all(re.fullmatch(r"\d+,\d+", label) for label in labels):
+        return False
+    return plain(column) in SCORE_NAMES or any(re.fullmatch(r"(\d+),(\1|0\d+)", label) for label in labels)
 
 
 def _label_names(value: object) -> list[str]:

@@ -201,8 +201,8 @@ def _refuse_negative(labels: Sequence[Label]) -> None:
     for label in set(labels):
         if isinstance(label, int) and label < 0:
             raise HaltwiseError(
-                f"Expected classes numbered from 0, but got the negative label {label}. Renumber the classes and remove "
-                "unlabelled rows or, for numbers to regress, pass --output score."
+                f"Expected classes numbered from 0, but got the negative label {label}. Renumber the classes and "
+                "remove unlabelled rows or, for numbers to regress, pass --output score."
             )
 
 

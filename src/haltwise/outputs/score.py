@@ -147,7 +147,8 @@ class YesNo(Score):
         own = cls(ScoreDecoder(sigmoid=not is_probability, names=[0, 1]), own=True)
         if labels is None:
             return own
-        classes = match_classes(labels, 2, (), own.answers(head.logits))
+        answers = own.answers(head.logits)
+        classes = match_classes(labels, 2, _no_and_yes(labels, answers), answers)
         return cls(ScoreDecoder(own.decoder.sigmoid or not classes.own, names=classes.names), classes.own)
 
     @property
@@ -174,6 +175,15 @@ class YesNo(Score):
 
     def figures(self, logits: Tensor, targets: Tensor) -> dict[str, float]:
         return {}
+
+
+def _no_and_yes(labels: Sequence[Label], answers: Tensor) -> list[str]:
+    """The two classes in the order that fits the model's first `answers`, if they are words and so have no order."""
+    names = class_names(labels)
+    said = Classes(names, own=False).indices(labels[: len(answers)])
+    if all(str(name).replace(".", "").isdecimal() for name in names) or _correlation(said, answers) > -UNRELATED:
+        return []
+    return [str(name) for name in reversed(names)]
 
 
 def _numbers(labels: Sequence[Label]) -> Tensor:

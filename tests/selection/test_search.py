@@ -5,9 +5,12 @@ import pytest
 import torch
 
 import haltwise as hw
+from haltwise.inference.metrics import CHANGED
+from haltwise.outputs.classes import Classes
+from haltwise.outputs.single_label import SingleLabel
 from haltwise.runtimes.profile import LatencyProfile
-from haltwise.selection.bounds import Budget
-from haltwise.selection.search import best_truncation, search
+from haltwise.selection.bounds import RiskLimit
+from haltwise.selection.search import Search
 from haltwise.stopping.policies import Confidence, CostAware, Entropy, Fixed, Patience, fit_temperature
 
 
@@ -28,9 +31,13 @@ def profile(stages, heads):
     return LatencyProfile([1], *columns, {CostAware: np.zeros(1)})
 
 
-def rank(trace, costs, tolerance=0.02):
-    budget = Budget(tolerance, binary=True)
-    return search(trace, costs, budget, 2000).ladder(budget, 2000)
+def search(trace, costs, tolerance, samples=2000):
+    output = SingleLabel(Classes(range(4), own=True))
+    return Search(trace, costs, RiskLimit(CHANGED, tolerance), samples).shortlist([], trace, output)
+
+
+def rank(trace, costs):
+    return search(trace, costs, 0.02).sequence(RiskLimit(CHANGED, 0.02), 2000)
 
 
 def test_the_rules_by_hand():
@@ -70,7 +77,8 @@ def test_a_batch_pays_for_a_stage_that_any_row_reaches():
 def test_candidates_run_from_safest_to_fastest():
     trace = noisy_trace([2, 1, 0.5])
     candidates = rank(trace, profile([1, 1, 1, 7], [0.01] * 4))
-    margins, seconds = [c.margin(Budget(0.02), 2000) for c in candidates], [c.effective_cost for c in candidates]
+    margins = [candidate.margin(RiskLimit(CHANGED, 0.02), 2000) for candidate in candidates]
+    seconds = [candidate.effective_cost for candidate in candidates]
     assert len(candidates) > 5
     assert margins == sorted(margins, reverse=True)
     assert seconds == sorted(seconds, reverse=True)
@@ -81,10 +89,25 @@ def test_candidates_run_from_safest_to_fastest():
 
 
 def test_a_shortlist_for_a_hopeless_tolerance_still_serves_a_wider_one():
-    shortlist = search(noisy_trace([3, 2]), profile([1, 1, 8], [0] * 3), Budget(0.002, binary=True), 300)
-    ladder = shortlist.ladder(wider := Budget(0.03, binary=True), 300)
-    assert len(ladder[0].rule.kept) > 1
-    assert ladder[0].margin(wider, 300) > 2
+    shortlist = search(noisy_trace([3, 2]), profile([1, 1, 8], [0] * 3), 0.002, 300)
+    wider = RiskLimit(CHANGED, 0.03)
+    sequence = shortlist.sequence(wider, 300)
+    assert len(sequence[0].rule.kept) > 1
+    assert sequence[0].margin(wider, 300) > 2
+
+
+def test_every_family_s_scores_say_where_its_policy_stops():
+    trace = noisy_trace([2, 1, 0.5], samples=500)
+    for family in SingleLabel(Classes(range(4), own=True)).families(trace):
+        threshold = float(family.scores.max(1).values.quantile(0.5)) - 1e-4
+        expected = (family.scores.cummax(1).values < threshold).sum(1)
+        assert torch.equal(trace.replay(family.policy(threshold)), expected)
+
+
+def test_a_wider_tolerance_is_expected_to_be_faster():
+    shortlist = search(noisy_trace([2, 1]), profile([1, 1, 8], [0] * 3), 0.02)
+    speedups = [shortlist.expected_speedup(RiskLimit(CHANGED, tolerance), 2000) for tolerance in (0.001, 0.02, 0.1)]
+    assert 1 == speedups[0] < speedups[1] < speedups[2] < 10
 
 
 def test_an_exit_that_costs_more_than_it_saves_is_dropped():
@@ -96,8 +119,8 @@ def test_an_exit_that_costs_more_than_it_saves_is_dropped():
 def test_a_fixed_exit_that_is_as_good_wins():
     trace = noisy_trace([0, 0])
     assert [candidate.rule.kept for candidate in rank(trace, profile([1, 1, 1], [0, 0, 0]))] == [(0,)]
-    assert best_truncation(trace, 0.01) == 0
-    assert best_truncation(noisy_trace([3, 3]), 0.01) == 2
+    assert search(trace, profile([1, 1, 1], [0, 0, 0]), 0.01).truncation == 0
+    assert search(noisy_trace([3, 3]), profile([1, 1, 1], [0, 0, 0]), 0.01).truncation == 2
 
 
 def test_nothing_is_proposed_when_no_exit_saves_time():

@@ -1,0 +1,102 @@
+"""How often the promise is broken when the truth is known: python benchmarks/guarantee.py
+
+Each run draws data, sets calibration data aside by `fit`'s own split, and lets `select` choose among nested rules.
+Beside it stands the same choice with the safeguard in question taken out.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+import haltwise as hw
+from haltwise.data.samples import Samples
+from haltwise.inference.metrics import ACCURACY, ACCURACY_DROP
+from haltwise.outputs.base import Groups
+from haltwise.selection.bounds import RiskLimit
+from haltwise.selection.calibration import Calibration, Design, Ledger, Tally, short_hashes
+from haltwise.selection.decision import estimated, select
+from haltwise.selection.shortlist import Candidate
+from haltwise.stopping.rules import Rule
+from haltwise.tasks.pretrained.split import set_aside
+
+RULES = 20
+CANDIDATES = [Candidate(Rule((0, 1), hw.policies.Fixed()), cost) for cost in np.linspace(0.7, 0.2, RULES)]
+
+
+def calibrate(inputs, losses, limit, seed, classes=None):
+    """`inputs` (rows,) are numbers of inputs, of which `losses` (rules, inputs) and `classes` (inputs,) are known."""
+    _, (samples, design) = set_aside(Samples("text", list(map(str, inputs))), None, limit, seed)
+    units = np.array(list(map(int, samples.items)))
+    tallies = {
+        candidate.rule: Tally(torch.tensor(row[units], dtype=torch.float32), torch.ones(2))
+        for candidate, row in zip(CANDIDATES, losses, strict=True)
+    }
+    groups = None if classes is None else Groups("class", ["common", "rare"], torch.tensor(classes[units]), True)
+    return Calibration(tallies=tallies, design=design, loss=limit.loss, metric=ACCURACY, reference=1.0, classes=groups)
+
+
+def chosen(calibration, limit):
+    """The number of the rule that is selected, from 1, or 0 for the reference."""
+    rule = select(CANDIDATES, calibration, estimated, limit, Ledger(short_hashes([]))).rule
+    return [None, *(candidate.rule for candidate in CANDIDATES)].index(rule)
+
+
+def repeats(seed, rows=12_000, population=50_000, tolerance=0.02):
+    """Inputs come as often as Zipf's law says."""
+    chance = np.random.default_rng(seed)
+    frequencies = 1 / np.arange(1, population + 1)
+    frequencies /= frequencies.sum()
+    rates = np.linspace(0.05, 1.6, RULES) * tolerance
+    # One of the ten most frequent inputs is hard.
+    hardness = chance.random(population)
+    hardness[chance.integers(10)] = chance.random() * tolerance
+    losses = hardness < rates[:, None]
+    limit = RiskLimit(ACCURACY_DROP, tolerance)
+    calibration = calibrate(chance.choice(population, rows, p=frequencies), losses, limit, seed)
+    on_rows = np.r_[0, losses @ frequencies]
+    on_distinct = np.r_[0, rates]
+    ours = chosen(calibration, limit)
+    blind = chosen(replace(calibration, design=Design(calibration.design.distinct)), limit)
+    return {
+        "broken": max(on_rows[ours], on_distinct[ours]) > tolerance,
+        "certified": ours > 0,
+        "broken_by_distinct_inputs_alone": on_rows[blind] > tolerance,
+    }
+
+
+def rare_class(seed, rows=6000, tolerance=0.01, per_class_tolerance=0.25):
+    """One row in a hundred is of a class that the reference recalls with 0.9, and that bolder rules lose first."""
+    chance = np.random.default_rng(seed)
+    is_rare = np.arange(rows) % 100 == 0
+    common_rates = np.linspace(0, 0.5, RULES) * tolerance
+    rare_rates = np.linspace(0, 0.9, RULES)
+    rates = np.where(is_rare, rare_rates[:, None], common_rates[:, None])
+    losses = chance.random(rows) < rates
+    limit = RiskLimit(ACCURACY_DROP, tolerance)
+    calibration = calibrate(np.arange(rows), losses, limit, seed, is_rare.astype(int))
+    overall = np.r_[0, 0.99 * common_rates + 0.01 * rare_rates]
+    recall = 0.9 - np.r_[0, rare_rates]
+    ours = chosen(calibration, limit)
+    each = chosen(calibration, replace(limit, tolerance=per_class_tolerance, per_class=True))
+    return {
+        "rare_calibration_rows": int(calibration.classes.index.sum()),
+        "broken": overall[ours] > tolerance,
+        "certified": ours > 0,
+        "recall_under_half": recall[ours] < 0.5,
+        "recall_under_half_without_the_guard": recall[chosen(replace(calibration, classes=None), limit)] < 0.5,
+        "per_class_broken": 0.9 - recall[each] > per_class_tolerance,
+        "per_class_certified": each > 0,
+    }
+
+
+def means(simulation, runs):
+    results = [simulation(seed) for seed in range(runs)]
+    return {name: float(np.mean([result[name] for result in results])) for name in results[0]}
+
+
+if __name__ == "__main__":
+    from cases import record
+
+    table = {simulation.__name__: {"runs": 2000, **means(simulation, 2000)} for simulation in (repeats, rare_class)}
+    record("guarantee", "python benchmarks/guarantee.py", table)

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+
+import haltwise as hw
+from haltwise.inference.metrics import ACCURACY_DROP, CHANGED
+from haltwise.selection.bounds import RiskLimit, betting_p_value, binomial_p_value
+
+
+def test_known_answers():
+    signed = np.zeros(1000)
+    signed[99::100] = 1
+    signed[49::125] = -1
+    assert binomial_p_value(15, 2500, 0.01) == pytest.approx(0.0218, abs=5e-5)
+    assert betting_p_value(np.zeros(500), 0.01, 0.1) == pytest.approx(0.011545, abs=5e-7)
+    assert betting_p_value(signed, 0.01, 0.1) == pytest.approx(0.034001, abs=5e-7)
+
+
+@pytest.mark.parametrize(("loss", "fewest"), [(CHANGED, 230), (ACCURACY_DROP, 258)])
+def test_the_fewest_samples_that_can_certify(loss, fewest):
+    limit = RiskLimit(loss, 0.01)
+    assert not limit.passes(np.zeros(fewest - 1))
+    assert limit.passes(np.zeros(fewest))
+    assert limit.fewest_samples == fewest
+
+
+def test_sorted_losses_do_not_fool_the_test():
+    best_first = np.r_[np.zeros(2400), np.ones(100)]
+    limit = RiskLimit(ACCURACY_DROP, 0.01)
+    assert limit.passes(best_first)
+    assert not limit.passes(limit.shuffled(best_first, seed=0))
+
+
+def test_the_advice_would_work():
+    limit = RiskLimit(ACCURACY_DROP, 0.01)
+    losses = limit.shuffled(np.r_[np.ones(1), np.zeros(199)], seed=0)
+    advice = limit.advice(losses)
+    samples = int(advice.split("about ")[1].split()[0].replace(",", ""))
+    tolerance = float(advice.split("or a tolerance of ")[1].rstrip("."))
+    assert "lost 0.50 points on 200 samples" in advice
+    assert limit.passes(limit.shuffled(np.resize(losses, samples), seed=0))
+    assert RiskLimit(ACCURACY_DROP, tolerance).passes(losses)
+
+
+@pytest.mark.parametrize(("loss", "chances"), [(CHANGED, [0.04, 0.96, 0]), (ACCURACY_DROP, [0.06, 0.92, 0.02])])
+def test_the_bound_covers_the_truth_as_often_as_it_says(loss, chances):
+    draws = np.random.default_rng(0).choice([1.0, 0, -1], (300, 500), p=chances)
+    bounds = np.array([RiskLimit(loss, 0.5).least_tolerance(losses) for losses in draws])
+    assert (bounds < 0.04).mean() <= 0.12
+    assert bounds.mean() < 0.07
+
+
+@pytest.mark.parametrize("options", [{"tolerance": 1}, {"tolerance": 0}, {"tolerance": 0.1, "confidence": 1}])
+def test_an_impossible_limit_is_refused(options):
+    with pytest.raises(hw.HaltwiseError, match=list(options)[-1]):
+        RiskLimit(ACCURACY_DROP, **options)
+
+
+@pytest.mark.parametrize(("loss", "value"), [(CHANGED, 0.5), (ACCURACY_DROP, -np.inf), (ACCURACY_DROP, np.nan)])
+def test_losses_outside_the_test_s_range_are_refused(loss, value):
+    with pytest.raises(hw.HaltwiseError, match="Expected losses"):
+        RiskLimit(loss, 0.1).shuffled(np.full(5, value), seed=0)
