@@ -11,6 +11,8 @@ from torch import nn
 
 import haltwise as hw
 from haltwise.core.staged import take_rows
+from haltwise.models.blocks import Tap
+from haltwise.models.heads import POOLS, Head, pool_by_slices
 from haltwise.stopping.rules import top_probability
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -184,12 +186,6 @@ def test_padding_changes_no_answer_and_is_trimmed():
         assert staged.features(1, staged.step(1, state))[0].shape == (2, 4, 16)
 
 
-def test_left_padding_reads_the_first_real_token():
-    head = hw.attach(*zoo.build("bert")).heads[0]
-    features = torch.randn(1, 5, 16)
-    close(head(features, torch.arange(5)[None] >= 2), head(features[:, 2:]))
-
-
 def test_padding_is_kept_for_a_model_that_reads_it():
     class Unmasked(zoo.Encoder):
         def forward(self, ids, padding_mask):
@@ -275,3 +271,21 @@ def test_torch_compile_takes_each_stage_whole(name):
     result = hw.run(case.staged, case.policy, case.inputs)
     assert torch.equal(result.exit, expected.exit)
     close(result.output, expected.output)
+
+
+@pytest.mark.parametrize("pooling", ["first", "last", "max", "weighted"])
+def test_each_pooling_reads_the_real_tokens_wherever_the_padding_is(pooling):
+    head = Head(Tap("", "tokens", (3, 4), 0, True, 0, pooling=pooling), 2)
+    real = torch.randn(1, 3, 4)
+    weighted = (real[:, 0] + 2 * real[:, 1] + 3 * real[:, 2]) / 6
+    chosen = {"first": real[:, 0], "last": real[:, 2], "max": real.amax(1), "weighted": weighted}
+    expected = torch.cat([chosen[pooling], real.mean(1)], dim=1)
+    padded = nn.functional.pad(real, (0, 0, 2, 1), value=9)
+    close(head.pool(real), expected)
+    close(head.pool(padded, torch.tensor([[False, False, True, True, True, False]])), expected)
+
+
+@pytest.mark.parametrize(("space", "grid"), [((7, 7), (5, 5)), ((11,), (4,)), ((3, 8, 5), (2, 3, 5))])
+def test_pooling_for_apple_gpus_gives_the_values_of_torch(space, grid):
+    features = torch.randn(2, 3, *space)
+    close(pool_by_slices(features, grid), POOLS[len(grid)](features, grid))

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar, Literal, Self, TypeAlias
@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, Self, TypeAlias
 import numpy as np
 from PIL import Image, ImageOps
 
-from haltwise.inference.errors import require, warn
+from haltwise.inference.errors import HaltwiseError, first_line, require, warn
 from haltwise.inference.images import open_image
 
 #: Rows are sorted by length within a window.
@@ -35,6 +35,11 @@ class Preprocessor(ABC):
     @abstractmethod
     def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
         """Every item once, in batches of at most `size`. With `sort`, items of like length go together."""
+
+    def alone(self, item: object) -> object:
+        """The model's inputs for one item, as its owner would make them."""
+        [(_, inputs)] = self.batches([item], 1)
+        return inputs
 
     def settings(self) -> Settings:
         """What `load_preprocessor` needs beside the files."""
@@ -59,33 +64,56 @@ class TextPreprocessor(Preprocessor):
 
     tokenizer: HuggingFace
     max_length: int
+    #: The id that the model takes for padding, if that is not the tokenizer's.
+    pad_id: int | None = None
+    #: With "none", only texts of one length share a batch.
+    padding: Literal["right", "left", "none"] = "right"
+    #: Put before each text, or each pair.
+    prompt: str = ""
+    lowercase: bool = False
     kind = "tokens"
     takes = "text"
 
     def __post_init__(self) -> None:
-        # Looked up once: the tokenizer takes microseconds over each.
-        self.fill = {"input_ids": self.tokenizer.pad_token_id, "token_type_ids": self.tokenizer.pad_token_type_id}
+        if self.pad_id is None:
+            self.pad_id = self.tokenizer.pad_token_id
+        self.fill = {"input_ids": self.pad_id, "token_type_ids": self.tokenizer.pad_token_type_id}
 
     def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
         texts = list(items)
         if not texts:
             return
-        sides = [texts] if isinstance(texts[0], str) else [list(side) for side in zip(*texts, strict=True)]
-        encoded = self.tokenizer(*sides, truncation=True, max_length=self.max_length, return_attention_mask=True).data
+        encoded = self._tokenize(texts)
         lengths = [len(ids) for ids in encoded["input_ids"]]
         if cut := lengths.count(self.max_length):
             warn(f"{cut} of {len(texts)} texts reach the model's limit of {self.max_length} tokens, and are cut there.")
-        order = sorted(range(len(texts)), key=lengths.__getitem__) if sort else range(len(texts))
-        for rows in _chunks(order, size):
-            yield rows, self._padded(encoded, rows, [lengths[row] for row in rows])
+        length = lengths.__getitem__
+        order = sorted(range(len(texts)), key=length) if sort or self.padding == "none" else range(len(texts))
+        groups = [list(group) for _, group in groupby(order, length)] if self.padding == "none" else [order]
+        for group in groups:
+            for rows in _chunks(group, size):
+                yield rows, self._padded(encoded, rows)
 
-    def _padded(
-        self, encoded: dict[str, list[list[int]]], rows: list[int], lengths: list[int]
-    ) -> dict[str, np.ndarray]:
+    def alone(self, item: object) -> object:
+        return self._tokenize([item], return_tensors="np")
+
+    def _tokenize(self, texts: Items, **options: str) -> HuggingFace:
+        sides = [texts] if isinstance(texts[0], str) else [list(side) for side in zip(*texts, strict=True)]
+        if self.prompt:
+            sides[0] = [self.prompt + text for text in sides[0]]
+        if self.lowercase:
+            sides = [list(map(str.lower, side)) for side in sides]
+        return self.tokenizer(
+            *sides, truncation=True, max_length=self.max_length, return_attention_mask=True, **options
+        ).data
+
+    def _padded(self, encoded: dict[str, list[list[int]]], rows: list[int]) -> dict[str, np.ndarray]:
+        lengths = [len(encoded["input_ids"][row]) for row in rows]
         if min(lengths) == max(lengths) > 0:
             return {name: np.array([values[row] for row in rows], dtype=np.int64) for name, values in encoded.items()}
-        # Always on the right: left padding moves a text's positions, so its answer would depend on its batch.
         real = np.arange(max(*lengths, 1)) < np.array(lengths)[:, None]
+        if self.padding == "left":
+            real = real[:, ::-1]
         inputs = {}
         for name, values in encoded.items():
             inputs[name] = np.full(real.shape, self.fill.get(name, 0), dtype=np.int64)
@@ -93,15 +121,20 @@ class TextPreprocessor(Preprocessor):
         return inputs
 
     def settings(self) -> Settings:
-        return {"kind": self.kind, "max_length": self.max_length}
+        names = ("kind", "max_length", "pad_id", "padding", "prompt", "lowercase")
+        return {name: getattr(self, name) for name in names}
 
     def write(self, folder: Path) -> None:
+        # So that other programs, which read the tokenizer's files alone, cut and pad as we do.
+        self.tokenizer.model_max_length = self.max_length
+        self.tokenizer.padding_side = "left" if self.padding == "left" else "right"
+        self.tokenizer.init_kwargs["padding_side"] = self.tokenizer.padding_side
+        self._tokenize([""])  # tokenizer.json holds the limit of the last call.
         self.tokenizer.save_pretrained(folder)
 
     @classmethod
     def read(cls, folder: Path, options: Settings) -> Self:
-        with quiet_transformers("This saved model") as transformers:
-            return cls(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False), **options)
+        return cls(load_pretrained("AutoTokenizer", str(folder)), **options)
 
 
 @dataclass
@@ -114,20 +147,32 @@ class ImageProcessor(Preprocessor):
 
     def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
         for rows in _chunks(range(len(items)), size):
-            yield rows, dict(self.processor([open_image(items[row], "RGB") for row in rows], return_tensors="np"))
+            processed = self.processor([open_image(items[row], "RGB") for row in rows], return_tensors=None)
+            # A processor that keeps each image's proportions gives several sizes, which cannot share a batch.
+            shapes = [np.shape(image) for image in next(iter(processed.values()))]
+            for _, group in groupby(range(len(rows)), shapes.__getitem__):
+                alike = list(group)
+                inputs = {name: np.stack([values[index] for index in alike]) for name, values in processed.items()}
+                yield [rows[index] for index in alike], inputs
+
+    def alone(self, item: object) -> object:
+        return dict(self.processor(open_image(item, "RGB"), return_tensors="pt"))
 
     def write(self, folder: Path) -> None:
         self.processor.save_pretrained(folder)
 
     @classmethod
     def read(cls, folder: Path, options: Settings) -> Self:
-        with quiet_transformers("This saved model") as transformers:
-            return cls(transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False))
+        return cls(load_pretrained("AutoImageProcessor", str(folder)))
 
 
 @dataclass
 class PixelPreprocessor(Preprocessor):
-    """Resize so that the central `crop` share covers `height` by `width`, cut that out, scale to 0..1, normalise."""
+    """Resize so that the central `crop` share covers `height` by `width`, cut that out, scale to 0..1, normalise.
+
+    With a `crop_mode`, the steps are those of timm and torchvision to the pixel: "center" keeps the proportions and
+    loses the edges, "squash" keeps the edges and loses the proportions, and "border" keeps both by adding a margin.
+    """
 
     height: int
     width: int
@@ -136,6 +181,7 @@ class PixelPreprocessor(Preprocessor):
     interpolation: str = "bilinear"
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
+    crop_mode: Literal["center", "squash", "border"] | None = None
     kind = "pixels"
     takes = "image"
 
@@ -152,10 +198,32 @@ class PixelPreprocessor(Preprocessor):
         size = (self.width, self.height)
         if image.size == size and self.crop == 1:
             return image
-        return ImageOps.fit(image, size, Image.Resampling[self.interpolation.upper()], bleed=(1 - self.crop) / 2)
+        resampling = Image.Resampling[self.interpolation.upper()]
+        if self.crop_mode is None:
+            return ImageOps.fit(image, size, resampling, bleed=(1 - self.crop) / 2)
+        image = image.resize(self._resized(image.width, image.height), resampling)
+        canvas = Image.new(self.mode, size, tuple(round(255 * value) for value in self.mean))
+        canvas.paste(image, (_offset(self.width - image.width), _offset(self.height - image.height)))
+        return canvas
+
+    def _resized(self, width: int, height: int) -> tuple[int, int]:
+        target_width = int(self.width / self.crop)
+        target_height = int(self.height / self.crop)
+        if self.crop_mode == "squash":
+            return target_width, target_height
+        if self.crop_mode == "center" and target_width == target_height:
+            return target_width * width // min(width, height), target_height * height // min(width, height)
+        ratios = (width / target_width, height / target_height)
+        ratio = max(ratios) if self.crop_mode == "border" else min(ratios)
+        return max(round(width / ratio), 1), max(round(height / ratio), 1)
 
     def settings(self) -> Settings:
         return {"kind": self.kind, **asdict(self)}
+
+
+def _offset(margin: int) -> int:
+    """Where an image begins that is centred with this much room to spare, rounded as torchvision rounds it."""
+    return margin // 2 if margin > 0 else round(margin / 2)
 
 
 @contextmanager
@@ -173,3 +241,21 @@ def quiet_transformers(purpose: str) -> Iterator[ModuleType]:
         logging.set_verbosity(level)
         if bars:
             logging.enable_progress_bar()
+
+
+def load_pretrained(
+    auto: Literal["AutoTokenizer", "AutoImageProcessor"], name: str, revision: str | None = None
+) -> HuggingFace:
+    complaint = (
+        "The data are texts, but no tokenizer" if auto == "AutoTokenizer" else "The data are images, but no processor"
+    )
+    with quiet_transformers("Preparing the data") as transformers:
+        try:
+            loaded = getattr(transformers, auto).from_pretrained(name, revision=revision, trust_remote_code=False)
+        except Exception as error:
+            fix = "Install the package" if isinstance(error, ImportError) else "Use a model made for such data"
+            raise HaltwiseError(f"{complaint} could be loaded from {name} ({first_line(error)}). {fix}.") from error
+    # Without its files, a tokenizer is made up of the special tokens alone, and reads every word as unknown.
+    if auto == "AutoTokenizer" and len(loaded) <= len(loaded.all_special_tokens):
+        raise HaltwiseError(f"{complaint} was found in {name}. Save one there, or name one with --tokenizer.")
+    return loaded

@@ -13,9 +13,8 @@ from haltwise.core.modules import child
 from haltwise.core.staged import Staged, State, take_rows
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.models.blocks import Tap, find_taps
-from haltwise.models.cut import CannotCut, CouplesRows, Cut
+from haltwise.models.cut import CannotCut, CouplesRows, Cut, Hooked
 from haltwise.models.heads import DenseHead, Head
-from haltwise.models.hooks import Hooked
 from haltwise.models.inputs import Inputs, Padding, device_of, name_inputs, positional_names, rows_in
 
 #: Each new set of input names, types, devices or fixed sizes is exported afresh, up to this many times.

@@ -1,8 +1,10 @@
 """The user's model with its exits and its preprocessing: attached, checked, saved and restored."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -11,37 +13,63 @@ from torch import Tensor, nn
 
 from haltwise.core.staged import take_rows
 from haltwise.data.samples import Samples
-from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.preprocessing import Settings
+from haltwise.inference.errors import HaltwiseError, first_line
+from haltwise.inference.preprocessing import Settings, TextPreprocessor
 from haltwise.inference.progress import log
-from haltwise.models.attached import Attached, attach
-from haltwise.models.blocks import find_taps
-from haltwise.models.feed import Feed, collect, load_preprocessor
-from haltwise.models.heads import pooled_width
-from haltwise.models.inputs import Inputs, call, device_of, main_tensor
+from haltwise.models.attached import Attached
+from haltwise.models.blocks import Pooling, Tap, find_taps
+from haltwise.models.cut import difference, rounding
+from haltwise.models.feed import Feed, batching_error, collect, load_preprocessor
+from haltwise.models.heads import Head, pooled_width
+from haltwise.models.huggingface import part_for, present_name, present_weights
+from haltwise.models.inputs import Inputs, call, main_tensor
 from haltwise.models.networks import BUILT_IN
-from haltwise.models.preprocessors import choose_preprocessor
+from haltwise.models.preprocessors import (
+    allow_image_size,
+    check_preprocessor,
+    choose_pooling,
+    choose_preprocessor,
+    preprocess_fixed_items,
+)
 from haltwise.models.sources import Source, restore_source
 
 #: A head's hidden layer is the widest that keeps it within a share of the model's work, and a size that trains fast.
 HIDDEN_WIDTHS = (256, 128, 64, 32)
 HEAD_SHARE = 0.02
 HEAD_WEIGHTS = 850_000
-#: How far the saved outputs may move, as they do between a CPU and a GPU.
-ROUNDING = 0.02
+#: How far format 1 let the saved outputs move, as they do between a CPU and a GPU.
+FORMAT_1_ROUNDING = 0.02
+#: Inputs with these words in their names describe a batch's layout, not its content.
+LAYOUT = ("mask", "token_type_ids", "position_ids", "spatial_shapes")
 
 
 def open_feed(
     source: Source, samples: Samples, tokenizer: object, image_size: int | None, device: torch.device
 ) -> Feed:
     """Move the model to `device`, and work out how it wants `samples` prepared."""
-    return Feed.of(source.model.to(device), choose_preprocessor(source, samples, tokenizer, image_size), device)
+    if source.unread_head:
+        raise HaltwiseError(
+            f"{source.name} has a head that haltwise does not read ({source.unread_head}), and a new one would not be "
+            "your model. In Python, pass fit a module that runs the body and the head and returns logits, with "
+            "tokenizer=. For a new head, pass transformers.AutoModel.from_pretrained(NAME)."
+        )
+    source.move_to(device)
+    preprocessor = choose_preprocessor(source, samples, tokenizer, image_size)
+    part = part_for(source.model, preprocessor.takes) if source.is_hugging_face and source.headless else ""
+    feed = Feed.of(source.model, preprocessor, device, part)
+    example = feed.example(samples)
+    model = _set_up(source, feed, example)
+    if isinstance(preprocessor, TextPreprocessor):
+        _choose_padding(model, feed, preprocessor, samples)
+    return feed
 
 
 def own_width(source: Source, feed: Feed, samples: Samples, blocks: Sequence[str] | None) -> int | None:
     """How many logits the model's own head gives, or None if it has no head."""
+    if source.headless:
+        return None
     output = find_taps(source.model, feed.example(samples), blocks)[-1]
-    return None if source.headless or output.kind != "vector" else output.shape[0]
+    return output.shape[0] if output.kind == "vector" else None
 
 
 def own_outputs(source: Source, feed: Feed, samples: Samples) -> Tensor:
@@ -65,32 +93,64 @@ class Backbone:
         cls, source: Source, feed: Feed, samples: Samples, outputs: int, new_head: bool, blocks: Sequence[str] | None
     ) -> "Backbone":
         """Give the model untrained exits of `outputs` logits each, the last one too if `new_head`, or refuse it."""
+        model = source.model.get_submodule(feed.part)
         example = feed.example(samples)
-        taps = find_taps(source.model, example, blocks)
+        taps = find_taps(model, example, blocks, replaces_head=new_head)
         widest = max(pooled_width(tap) for tap in taps[:-1])
         allowed = min(HEAD_SHARE * taps[-1].work, HEAD_WEIGHTS)
         hidden = next((width for width in HIDDEN_WIDTHS if width * widest <= allowed and width >= outputs), 0)
-        attached = _attach_logits(source.model, example, outputs if new_head else None, blocks, hidden)
+        attached = _with_heads(model, example, taps, outputs if new_head else None, hidden, choose_pooling(source))
         attached.cut_for(example)
         if attached.couples_rows:
             raise HaltwiseError(
-                f"{type(source.model).__name__} answers a row differently alone and in a batch, so no certificate can "
-                "hold. Look for batch statistics, dropout that stays on in eval mode, or a branch on the batch size."
+                f"{type(model).__name__} answers a row differently alone and in a batch, so no certificate can hold. "
+                "Look for batch statistics, dropout that stays on in eval mode, or a branch on the batch size."
             )
-        return cls(source, feed, attached, synthetic(attached, example, rows=3))
+        _check_reference(attached, feed, samples)
+        backbone = cls(source, feed, attached, example)
+        backbone.example = backbone.synthetic(3)
+        return backbone
 
     def synthetic(self, rows: int) -> Inputs:
-        """A batch of `rows` rows like the example."""
-        return synthetic(self.attached, self.example, rows)
+        """A batch shaped, padded and scaled like the example but with none of its content, and so fit to be saved."""
+        device = self.feed.device
+        like = take_rows(self.attached.three_rows(self.example), torch.arange(rows, device=device) % 3)
+        mask = self.attached.padding.mask(like) if self.attached.padding else None
+        special = torch.tensor(self._special_ids(), dtype=torch.long, device=device)
+        seeded = torch.Generator().manual_seed(0)
+        batch = dict(like)
+        for name, value in like.items():
+            if any(word in name.lower() for word in LAYOUT):
+                continue
+            low = float(value.min())
+            high = float(value.max())
+            span = high - low if value.is_floating_point() else high - low + 1
+            made = (low + span * torch.rand(value.shape, generator=seeded)).clamp(max=high).to(device, value.dtype)
+            if name == "input_ids":
+                # Special tokens stay where they are, and no others appear: a model may look for them, or count them.
+                is_word = ~torch.isin(value, special)
+                made = made.where(~torch.isin(made, special), (value * is_word).max()).where(is_word, value)
+            batch[name] = made.where(mask, value) if mask is not None and value.shape == mask.shape else made
+        return batch
+
+    def _special_ids(self) -> list[int]:
+        settings = self.source.config.to_dict() if self.source.is_hugging_face else {}
+        ids = [value for name, value in settings.items() if name.endswith("_token_id") and isinstance(value, int)]
+        if isinstance(self.feed.preprocessor, TextPreprocessor):
+            ids += self.feed.preprocessor.tokenizer.all_special_ids
+        return ids
 
     def state(self) -> tuple[Settings, dict[str, dict[str, Tensor]]]:
         """The settings, and the tensors of each part. The preprocessor writes its own files."""
         settings = {
             "base": self.source.state(),
             "preprocessing": self.feed.preprocessor.settings(),
+            "part": self.feed.part,
             "blocks": self.attached.blocks,
+            "pooling": self.attached.taps[0].pooling,
             "hidden": self.attached.hidden,
             "inputs": list(self.example),
+            "rounding": self._rounding(),
         }
         parts = {
             "base": self.source.model.state_dict() if self.source.name in BUILT_IN else {},
@@ -99,6 +159,8 @@ class Backbone:
             "probe": self.example,
             "expected": {"outputs": self._example_outputs()},
         }
+        for name, value in preprocess_fixed_items(self.feed.preprocessor).items():
+            parts["expected"][f"inputs.{name}"] = value
         return settings, parts
 
     @classmethod
@@ -114,22 +176,35 @@ class Backbone:
         """From `state`, with each tensor named "part.name". It refuses a model that is not the saved one."""
         source = restore_source(settings["base"], model, _part(tensors, "base."))
         preprocessor = load_preprocessor(settings["preprocessing"], preprocessor_folder)
-        feed = Feed.of(source.model.to(device), preprocessor, device)
+        check_preprocessor(preprocessor, _part(tensors, "expected.inputs."))
+        source.move_to(device)
+        feed = Feed.of(source.model, preprocessor, device, settings.get("part", ""))
         example = feed.place({name: tensors[f"probe.{name}"] for name in settings["inputs"]})
-        attached = _attach_logits(source.model, example, new_head_outputs, settings["blocks"], settings["hidden"])
+        fed = _set_up(source, feed, example)
+        blocks = [present_name(fed, path) for path in settings["blocks"]]
+        taps = find_taps(fed, example, blocks)
+        attached = _with_heads(
+            fed, example, taps, new_head_outputs, settings["hidden"], settings.get("pooling", "first")
+        )
         _load_weights(attached.heads, _part(tensors, "heads."))
         backbone = cls(source, feed, attached.eval(), example)
         if tuned := _part(tensors, "tuned."):
             backbone.tuned = trainable_copy(attached).to(feed.dtype)
-            _load_weights(backbone.tuned, tuned)
+            _load_weights(backbone.tuned.heads, _part(tuned, "heads."))
+            _load_weights(backbone.tuned.model, present_weights(fed, _part(tuned, "model.")))
+            backbone.tuned.eval()
 
-        expected = tensors["expected.outputs"]
-        if not (backbone._example_outputs() - expected).norm() <= ROUNDING * expected.norm():
+        allowed = max(settings.get("rounding", FORMAT_1_ROUNDING), backbone._rounding())
+        if not difference(tensors["expected.outputs"], backbone._example_outputs()) <= allowed:
             raise HaltwiseError(
                 f"{settings['base']['class']} has the saved weights but gives other outputs than when it was saved, so "
                 "the certificate does not hold. Use the model's code and library version of that time, or fit again."
             )
         return backbone
+
+    def _rounding(self) -> float:
+        """How far the outputs may move on another machine."""
+        return max(rounding(self.feed.dtype, self.feed.device), 1e-3)
 
     @torch.no_grad()
     def _example_outputs(self) -> Tensor:
@@ -142,32 +217,65 @@ def trainable_copy(attached: Attached) -> Attached:
     return deepcopy(attached).float().requires_grad_(True)
 
 
-def synthetic(attached: Attached, example: Inputs, rows: int) -> Inputs:
-    """A batch shaped, padded and scaled like `example` but with none of its content, and so fit to be saved."""
-    like = take_rows(attached.three_rows(example), torch.arange(rows, device=device_of(example)) % 3)
-    seeded = torch.Generator().manual_seed(0)
-    mask = attached.padding.mask(like) if attached.padding else None
-    batch = {}
-    for name, value in like.items():
-        low, high = float(value.min()), float(value.max())
-        noise = torch.rand(value.shape, generator=seeded).to(value.device)
-        made = (low + noise * (high - low + (not value.is_floating_point()))).clamp(max=high).to(value.dtype)
-        if mask is not None and value.shape == mask.shape:
-            made = made.where(mask, value)
-        batch[name] = value if "mask" in name.lower() else made
-    return batch
+def _set_up(source: Source, feed: Feed, example: Inputs) -> nn.Module:
+    """The part of the model that is fed, told how its inputs are padded and sized."""
+    model = source.model.get_submodule(feed.part)
+    if source.is_hugging_face and isinstance(feed.preprocessor, TextPreprocessor):
+        source.config.get_text_config().pad_token_id = feed.preprocessor.pad_id
+    if feed.preprocessor.takes == "image":
+        allow_image_size(model, next(iter(example.values())).shape[-1])
+    return model
 
 
-def _attach_logits(
-    model: nn.Module, example: Inputs, outputs: int | None, blocks: Sequence[str] | None, hidden: int
+def _choose_padding(model: nn.Module, feed: Feed, preprocessor: TextPreprocessor, samples: Samples) -> None:
+    """Pad on a side on which that changes no answer, or not at all."""
+    plain = partial(_output, model)
+    allowed = rounding(feed.dtype, feed.device)
+    if feed.dtype == torch.float32:
+        allowed = min(allowed, 2e-3)  # Models of text have no convolutions for a GPU to round coarsely.
+    for side in ("right", "left"):
+        preprocessor.padding = side
+        with suppress(Exception):  # If it fails without padding too, that is reported when it is next run.
+            if batching_error(plain, plain, feed, samples) <= allowed:
+                return
+    preprocessor.padding = "none"
+    log.info("Padding changes this model's answers, so only texts of one length will share a batch.")
+
+
+def _check_reference(attached: Attached, feed: Feed, samples: Samples) -> None:
+    """Refuse to go on unless the last exit, in our batches, reads what the user's model gives for each input alone."""
+
+    def last_exit(inputs: Inputs) -> Tensor:
+        *_, (features, _) = attached.tapped(inputs)
+        return features
+
+    def ordinary(inputs: Inputs) -> Tensor:
+        return attached.taps[-1].arrange(_output(attached.model, inputs))
+
+    name = type(attached.model).__name__
+    try:
+        error = batching_error(last_exit, ordinary, feed, samples)
+    except (RuntimeError, IndexError, TypeError, ValueError) as failure:
+        raise HaltwiseError(f"{name} failed on a sample with {first_line(failure)}. Check the data.") from failure
+    if error > rounding(feed.dtype, feed.device):
+        raise HaltwiseError(
+            f"{name} gives outputs in batches that are {error:.2%} away from those for one input at a time, so the "
+            "certificate would not be about your model. Look for a step that depends on the rest of the batch."
+        )
+
+
+def _with_heads(
+    model: nn.Module, example: Inputs, taps: list[Tap], new_outputs: int | None, hidden: int, pooling: Pooling
 ) -> Attached:
-    """`attach`, with logits at every exit even if the model ends in a softmax."""
-    attached = attach(model, example, outputs, blocks=blocks, hidden=hidden)
+    """The model with logits at every exit, even if it ends in a softmax. With `new_outputs`, the last head is new."""
+    taps = [replace(tap, pooling=pooling) for tap in taps]
     own = _output(model, example).float()
     if own.ndim == 2 and own.shape[1] > 1 and own.min() >= 0 and (own.sum(1) - 1).abs().max() < 1e-3:
         log.info("The model returns probabilities. The fitted one returns their logarithms, as its exits give logits.")
-        attached.taps[-1] = replace(attached.taps[-1], logarithm=True)
-    return attached
+        taps[-1] = replace(taps[-1], logarithm=True)
+    read = taps if new_outputs else taps[:-1]
+    heads = [Head(tap, new_outputs or taps[-1].shape[0], hidden) for tap in read]
+    return Attached(model, taps, heads, example)
 
 
 @torch.no_grad()

@@ -18,6 +18,8 @@ from haltwise.models.inputs import Inputs, call, check_output, device_of, main_t
 MAX_BLOCKS = 24
 #: An exit with less than this share of the work still ahead has nothing to save.
 MIN_WORK_LEFT = 0.02
+#: What a head reads of a sequence beside its mean: the first or last token, the maximum, or a mean by position.
+Pooling = Literal["first", "last", "max", "weighted"]
 CHANNELS_FIRST = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)
 
 
@@ -35,6 +37,7 @@ class Tap:
     work: int
     #: Whether to read probabilities as their logarithms.
     logarithm: bool = False
+    pooling: Pooling = "first"
 
     def arrange(self, output: Tensor) -> Tensor:
         """The module's output as (rows, *shape)."""

@@ -1,18 +1,20 @@
-"""Running a model as exported stages, which rows really leave; and the proof that this changes no answer."""
+"""Two ways to run a model block by block: paused by hooks, or cut into exported stages that rows can leave."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 from haltwise.core.modules import evaluating
 from haltwise.core.staged import State, take_rows
-from haltwise.inference.errors import first_line
+from haltwise.inference.errors import HaltwiseError, first_line
 from haltwise.models.blocks import Tap
-from haltwise.models.hooks import Hooked
-from haltwise.models.inputs import Inputs, Padding, device_of
+from haltwise.models.inputs import Inputs, Padding, call, device_of, main_tensor
 from haltwise.models.stages import Stage, export, size_bounds, split
 
 
@@ -22,6 +24,53 @@ class CannotCut(Exception):
 
 class CouplesRows(CannotCut):
     """A row's answer depends on the rest of its batch."""
+
+
+class Hooked:
+    """One forward pass of `model`, resumed up to the next tap at each step.
+
+    It works on any model, in train mode too. Rows cannot leave the model's own tensors, so it only remembers which
+    are still wanted. A pass that is dropped half way never runs its remaining blocks.
+    """
+
+    def __init__(self, model: nn.Module, taps: Sequence[Tap]) -> None:
+        self.model, self.taps = model, taps
+
+    def start(self, inputs: Inputs, mask: Tensor | None) -> State:
+        model, first = self.model, next(iter(inputs.values()))
+        self.forward_pass = greenlet(lambda: call(model, inputs))
+        return State({"wanted": torch.arange(len(first), device=first.device), "mask": mask}, (self,))
+
+    def step(self, t: int, state: State) -> State:
+        tap = self.taps[t]
+        output = main_tensor(self._resume(tap.path) if tap.path else self.forward_pass.switch())
+        if output is None or (tap.path and self.forward_pass.dead):
+            raise HaltwiseError(
+                f"The model did not run block {tap.path!r} on these inputs. Name blocks that always run."
+            )
+        self.output, mask = tap.arrange(output), state.rows["mask"]
+        if output.is_nested and mask is not None:
+            self.output = F.pad(self.output, (0, 0, 0, mask.shape[1] - self.output.shape[1]))
+        return state
+
+    def read(self, t: int, state: State) -> tuple[Tensor, Tensor | None]:
+        wanted, features = state.rows["wanted"], self.output
+        # Indexing also copies, which shields the head's backward pass from the model's later in-place steps.
+        if len(wanted) < len(features) or features.requires_grad:
+            features = features[wanted]
+        return features, state.rows["mask"]
+
+    def _resume(self, path: str) -> Any:
+        # By id: a paused pass that referred to itself would never be freed.
+        own_pass = id(self.forward_pass)
+
+        def pause(module: nn.Module, args: Any, output: Any) -> None:
+            if id(getcurrent()) == own_pass:  # Another thread may be using the model.
+                getcurrent().parent.switch(output)  # type: ignore[union-attr]
+
+        # The hook lasts for this step only, so the model is never left with one.
+        with self.model.get_submodule(path).register_forward_hook(pause):
+            return self.forward_pass.switch()
 
 
 class CutState(State):
@@ -123,11 +172,12 @@ class Cut:
     def _check_other_lengths(
         self, example: Inputs, mask: Callable[[Inputs], Tensor | None], eager: Callable[[Inputs], list[Tensor]]
     ) -> None:
-        shorter = {name: value[:, :-1] if name in self.ragged else value for name, value in example.items()}
+        # Without the first token rather than the last, which may be one that the model looks for.
+        shorter = {name: value[:, 1:] if name in self.ragged else value for name, value in example.items()}
         if self.ragged and self.accepts(shorter):
             try:
                 self._compare(self.start(shorter, mask(shorter)), [0, 1, 2], [[0, 1, 2]], eager(shorter))
-            except (CannotCut, RuntimeError):  # The graph holds for some lengths only: trust the one it was seen at.
+            except Exception:  # The graph holds for some lengths only: trust the one it was seen at.
                 for name in self.ragged:
                     self.signature[name][2][1] = (example[name].shape[1],) * 2
 
@@ -140,7 +190,7 @@ class Cut:
             order = [shortest_row, 0, 1]
             batch = take_rows(example, torch.tensor(order, device=mask.device))
             self._compare(self.start(batch, mask[order]), order, [[0]], expected)
-        except (CannotCut, RuntimeError, IndexError):
+        except Exception:
             return False
         return True
 
@@ -170,9 +220,21 @@ def _agree(expected: Tensor, actual: Tensor) -> bool:
     if expected.ndim == actual.ndim == 3:  # Either may have lost trailing padding.
         length = min(expected.shape[1], actual.shape[1])
         expected, actual = expected[:, :length], actual[:, :length]
-    # GPUs use reduced precision inside float32 convolutions, and pick their kernels by batch size.
-    rounding = 1e-4 if expected.is_cpu and expected.element_size() >= 4 else 3e-2
+    return difference(expected, actual) <= rounding(expected.dtype, expected.device)
+
+
+def difference(expected: Tensor, actual: Tensor) -> float:
+    """The distance between two tensors, as a share of the size of the first."""
     if expected.shape != actual.shape:
-        return False
-    expected, actual = expected.float().nan_to_num(0, 0, 0), actual.float().nan_to_num(0, 0, 0)
-    return bool((expected - actual).norm() <= rounding * expected.norm() + 1e-6)
+        return math.inf
+    expected = expected.float().nan_to_num(0, 0, 0)
+    actual = actual.float().nan_to_num(0, 0, 0)
+    return float((expected - actual).norm() / (expected.norm() + 0.01))
+
+
+def rounding(dtype: torch.dtype, device: torch.device) -> float:
+    """The `difference` that rounding alone may make to a result of this type on this device."""
+    if dtype == torch.bfloat16:
+        return 0.1
+    # GPUs use reduced precision inside float32 convolutions, and pick their kernels by batch size.
+    return 1e-4 if device.type == "cpu" and dtype.itemsize >= 4 else 3e-2

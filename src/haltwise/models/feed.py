@@ -1,6 +1,7 @@
 """Samples as batches that are ready for one model: encoded, named, and of its type on its device."""
 
 import random
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import default_collate
 
 from haltwise.data.samples import Samples
-from haltwise.inference.errors import HaltwiseError, first_line
+from haltwise.inference.errors import HaltwiseError, HaltwiseWarning, first_line
 from haltwise.inference.preprocessing import (
     WINDOW,
     Batch,
@@ -26,11 +27,15 @@ from haltwise.inference.preprocessing import (
     TextPreprocessor,
 )
 from haltwise.inference.progress import track
-from haltwise.models.inputs import Inputs, name_inputs, positional_names
+from haltwise.models.cut import difference
+from haltwise.models.inputs import Inputs, float_type, name_inputs, positional_names
 
 T = TypeVar("T")
 
 BATCH = 32
+#: How many samples batches are compared with single inputs on, and how many those are chosen from.
+COMPARED = 8
+COMPARED_FROM = 128
 
 
 class Rows(Preprocessor):
@@ -77,15 +82,20 @@ class Feed:
     names: list[str]
     device: torch.device
     dtype: torch.dtype
+    #: The submodule that is fed, such as the encoder of a larger model; "" for the whole model.
+    part: str = ""
 
     @classmethod
-    def of(cls, model: nn.Module, preprocessor: Preprocessor, device: torch.device) -> "Feed":
-        dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
-        return cls(preprocessor, positional_names(model), device, dtype)
+    def of(cls, model: nn.Module, preprocessor: Preprocessor, device: torch.device, part: str = "") -> "Feed":
+        fed = model.get_submodule(part)
+        return cls(preprocessor, positional_names(fed), device, float_type(fed), part)
 
     def place(self, inputs: object) -> Inputs:
         """A tensor or NumPy array, or a tuple or mapping of them, as the model's named inputs."""
-        return {name: self._placed(value) for name, value in name_inputs(inputs, self.names).items()}
+        named = name_inputs(inputs, self.names)
+        if self.names[:1] == ["inputs"] and self.preprocessor.takes != "tensor":  # As Perceiver calls them.
+            named = {"inputs" if name in ("input_ids", "pixel_values") else name: named[name] for name in named}
+        return {name: self._placed(value) for name, value in named.items()}
 
     def _placed(self, value: Tensor) -> Tensor:
         dtype = self.dtype if value.is_floating_point() else value.dtype
@@ -151,3 +161,34 @@ def answer(model: Callable[[Inputs], T], batch: Inputs, example: Inputs) -> T:
 
 def _shapes(inputs: Inputs) -> str:
     return ", ".join(f"{name} {tuple(value.shape)} {value.dtype}" for name, value in inputs.items())
+
+
+def _compared(samples: Samples) -> Samples:
+    """A few of the samples. Texts get a short one among them, so that there is padding whatever their lengths."""
+    if samples.kind != "text":
+        return samples.take(range(min(len(samples), COMPARED)))
+    texts = sorted(samples.items[:COMPARED_FROM], key=lambda item: len(str(item)), reverse=True)
+    short = "It is a test" if isinstance(texts[0], str) else ("It is", "a test")
+    return Samples("text", [*texts[:: -(-len(texts) // COMPARED)][: COMPARED - 1], short])
+
+
+@torch.no_grad()
+def batching_error(
+    batched: Callable[[Inputs], Tensor], single: Callable[[Inputs], Tensor], feed: Feed, samples: Samples
+) -> float:
+    """The `difference` between the outputs for our batches and those for each sample as its owner would prepare it."""
+    samples = _compared(samples)
+    preprocessor = feed.preprocessor_for(samples)
+    expected = []
+    found = []
+    # That texts are cut is said when the data themselves are read.
+    with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
+        batches = list(feed.batches(samples, COMPARED, sort=False))
+    for rows, inputs in batches:
+        for index, output in enumerate(batched(inputs)):
+            alone = single(feed.place(preprocessor.alone(samples.items[rows[index]])))[0]
+            if len(alone) < len(output) and "attention_mask" in inputs:  # A feature for each token, padding included.
+                output = output[inputs["attention_mask"][index] == 1]
+            found.append(output.flatten())
+            expected.append(alone.flatten())
+    return difference(torch.cat(expected), torch.cat(found))

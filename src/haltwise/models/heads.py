@@ -22,6 +22,7 @@ class Head(nn.Module):
     def __init__(self, tap: Tap, outputs: int, hidden: int = 0) -> None:
         super().__init__()
         self.kind = tap.kind
+        self.pooling = tap.pooling
         self.grid = _grid(tap.shape) if tap.kind == "map" else ()
         self.width = pooled_width(tap)
         self.hidden = nn.Linear(self.width, hidden) if hidden else None
@@ -31,21 +32,32 @@ class Head(nn.Module):
         return self.score(self.pool(features, mask))
 
     def pool(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Vectors as they are; maps averaged over a grid; sequences as their first token and their mean."""
+        """Vectors as they are; maps averaged over a grid; sequences by the tap's pooling and their mean."""
         weight, _ = own_weights(child(self, "classifier"))
         if features.dtype != weight.dtype:
             features = features.to(weight.dtype)
         if self.kind == "map":
+            if features.is_mps:
+                return pool_by_slices(features, self.grid).flatten(1)
             return POOLS[len(self.grid)](features, self.grid).flatten(1)
         if self.kind == "vector":
             return features
         if mask is None or mask.shape[1] != features.shape[1]:
-            return torch.cat([features.select(1, 0), features.mean(1)], dim=1)
-        # Both as one weighted sum. The first token is the first real one, wherever the padding is.
+            if self.pooling == "first":
+                return torch.cat([features.select(1, 0), features.mean(1)], dim=1)
+            mask = torch.ones_like(features[..., 0], dtype=torch.bool)
+        # Both as one weighted sum, over the real tokens, wherever the padding is.
         real = mask.to(features.dtype)
-        seen = real.cumsum(1)
-        weights = torch.stack([real * (seen == 1), real / seen[:, -1:].clamp(min=1)], dim=1)
-        return torch.bmm(weights, features).flatten(1)
+        seen = mask.cumsum(1)
+        mean = real / seen[:, -1:].clamp(min=1)
+        if self.pooling == "max":
+            largest = features.where(mask[..., None], features.amin(1, keepdim=True)).amax(1)
+            return torch.cat([largest, (mean[..., None] * features).sum(1)], dim=1)
+        if self.pooling == "weighted":
+            chosen = mean * 2 * seen / (seen[:, -1:] + 1)
+        else:
+            chosen = real * (seen == (1 if self.pooling == "first" else seen[:, -1:]))
+        return torch.bmm(torch.stack([chosen, mean], dim=1), features).flatten(1)
 
     def score(self, pooled: Tensor) -> Tensor:
         if (hidden := child(self, "hidden")) is not None:
@@ -68,6 +80,19 @@ class DenseHead(nn.Module):
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
         output: Tensor = self.classifier(features)
         return output
+
+
+def pool_by_slices(features: Tensor, grid: tuple[int, ...]) -> Tensor:
+    """Adaptive average pooling for Apple's GPUs, whose own needs each side to be a multiple of the grid's."""
+    for axis, cells in enumerate(grid, start=2):
+        size = features.shape[axis]
+        means = []
+        for cell in range(cells):
+            start = cell * size // cells
+            stop = math.ceil((cell + 1) * size / cells)
+            means.append(features.narrow(axis, start, stop - start).mean(axis))
+        features = torch.stack(means, dim=axis)
+    return features
 
 
 def pooled_width(tap: Tap) -> int:

@@ -24,16 +24,21 @@ def positional_names(model: nn.Module) -> list[str]:
     return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
 
 
+def float_type(model: nn.Module) -> torch.dtype:
+    return next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
+
+
 def name_inputs(inputs: object, names: list[str]) -> Inputs:
     """A tensor, a tuple of positional tensors or a mapping of keyword tensors, under the model's own `names`."""
-    if not isinstance(inputs, Mapping):
+    if isinstance(inputs, Mapping):
+        given = inputs
+    else:
         values = inputs if isinstance(inputs, tuple | list) else [inputs]
-        inputs = {names[i] if i < len(names) else f"{UNNAMED}{i}": value for i, value in enumerate(values)}
-    named = {
-        name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value
-        for name, value in inputs.items()
-        if value is not None
-    }
+        given = {names[i] if i < len(names) else f"{UNNAMED}{i}": value for i, value in enumerate(values)}
+    named = {}
+    for name, value in given.items():
+        if value is not None:
+            named[name] = torch.from_numpy(value) if isinstance(value, np.ndarray) else value
     rows = {value.shape[0] if isinstance(value, Tensor) and value.ndim else None for value in named.values()}
     if len(rows) != 1 or None in rows:
         found = {name: tuple(v.shape) if isinstance(v, Tensor) else type(v).__name__ for name, v in named.items()}

@@ -1,38 +1,56 @@
 """Working out how a model wants its data prepared."""
 
+import inspect
+import math
+import warnings
 from collections import Counter
+from collections.abc import Mapping
 from copy import deepcopy
-from typing import Any
+from typing import Literal
 
-from torch import nn
+from PIL import Image
+from torch import Tensor, nn
 
 from haltwise.data.samples import Samples
-from haltwise.inference.errors import HaltwiseError, first_line, require
+from haltwise.inference.errors import HaltwiseError, HaltwiseWarning, require
 from haltwise.inference.images import open_image
 from haltwise.inference.preprocessing import (
+    HuggingFace,
     ImageProcessor,
     PixelPreprocessor,
     Preprocessor,
+    Settings,
     TextPreprocessor,
-    quiet_transformers,
+    load_pretrained,
 )
 from haltwise.inference.progress import log
+from haltwise.models.blocks import Pooling
+from haltwise.models.cut import difference
 from haltwise.models.feed import Rows, holds_pixels
+from haltwise.models.huggingface import Checkpoint
+from haltwise.models.inputs import name_inputs
 from haltwise.models.sources import Source
 
+#: The limit for a model and a tokenizer that state none. A tokenizer says so with a huge number.
+USUAL_LENGTH = 512
+NO_LIMIT = 10**9
+TEXTS = ("Hello", "My card, No. 42, isn't at the café!")
+#: The poolings of sentence-transformers that a head's first token and mean do not cover.
+POOLINGS: dict[str, Pooling] = {"lasttoken": "last", "max": "max", "weightedmean": "weighted"}
 
-def choose_preprocessor(source: Source, samples: Samples, tokenizer: Any, image_size: int | None) -> Preprocessor:
+
+def choose_preprocessor(source: Source, samples: Samples, tokenizer: object, image_size: int | None) -> Preprocessor:
     """`tokenizer` is a Hugging Face tokenizer or its name, for a model that does not bring one."""
     convolution = next((module for module in source.model.modules() if isinstance(module, nn.Conv2d)), None)
     if samples.kind == "text":
-        return _tokens(source, tokenizer)
+        return _text_preprocessor(source, _tokenizer(source, tokenizer))
     if samples.kind == "tensor" and not (convolution and holds_pixels(samples)):
         if image_size:
             raise HaltwiseError(
                 "--image-size resizes image files and uint8 pixels, but these data are tensors. Drop it."
             )
         return Rows()
-    if source.is_hugging_face and source.name:
+    if source.checkpoint:
         return processed(source, image_size)
     pixels = _zoo_pixels(source) or _plain_pixels(samples, grey=getattr(convolution, "in_channels", 3) == 1)
     if image_size:
@@ -41,34 +59,83 @@ def choose_preprocessor(source: Source, samples: Samples, tokenizer: Any, image_
     return pixels
 
 
-def _tokens(source: Source, tokenizer: Any) -> TextPreprocessor:
-    if tokenizer is None and not (source.is_hugging_face and source.name):
+def choose_pooling(source: Source) -> Pooling:
+    """What the heads read of a sequence beside its mean: what a sentence-transformers model was trained to pool."""
+    settings = source.checkpoint.read("1_Pooling/config.json") if source.checkpoint else {}
+    modes = str(settings.get("pooling_mode") or [name for name, value in settings.items() if value is True])
+    return next((pooling for mode, pooling in POOLINGS.items() if mode in modes), "first")
+
+
+def _holder(source: Source, file: str) -> Checkpoint:
+    """The model's checkpoint or, for an adapter that lacks `file`, that of its base."""
+    checkpoint = source.checkpoint
+    assert checkpoint is not None
+    return checkpoint if checkpoint.read(file) else checkpoint.base() or checkpoint
+
+
+def _tokenizer(source: Source, given: object) -> HuggingFace:
+    if callable(given):
+        return deepcopy(given)
+    if given is not None:
+        return load_pretrained("AutoTokenizer", str(given))
+    if source.checkpoint is None:
         raise HaltwiseError(
             f"The data are texts, but {type(source.model).__name__} comes with no tokenizer. "
             "Name one with --tokenizer, or pass tensors."
         )
-    if tokenizer is None or not callable(tokenizer):
-        name, revision = (source.name, source.revision) if tokenizer is None else (str(tokenizer), None)
-        tokenizer = _pretrained("AutoTokenizer", name, revision, "The data are texts, but no tokenizer")
-    else:
-        tokenizer = deepcopy(tokenizer)
+    holder = _holder(source, "tokenizer_config.json")
+    return load_pretrained("AutoTokenizer", holder.name, holder.revision)
+
+
+def _text_preprocessor(source: Source, tokenizer: HuggingFace) -> TextPreprocessor:
+    sentence = source.checkpoint.read("sentence_bert_config.json") if source.checkpoint else {}
+    prompts = source.checkpoint.read("config_sentence_transformers.json") if source.checkpoint else {}
+    limit = min(sentence.get("max_seq_length") or tokenizer.model_max_length, _positions(source))
     if tokenizer.pad_token_id is None:
         tokenizer.pad_token = tokenizer.eos_token
-    config = getattr(source.model, "config", None)
-    if getattr(config, "pad_token_id", 0) is None:
-        config.pad_token_id = tokenizer.pad_token_id  # type: ignore[union-attr]
-    positions = getattr(config, "max_position_embeddings", None) or 512
+    return TextPreprocessor(
+        tokenizer,
+        max_length=limit if limit < NO_LIMIT else USUAL_LENGTH,
+        pad_id=_pad_id(source, tokenizer),
+        prompt=(prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), ""),
+        lowercase=bool(sentence.get("do_lower_case")),
+    )
+
+
+def _positions(source: Source) -> int:
+    """The most tokens that the model has positions for."""
+    config = source.config.get_text_config() if source.is_hugging_face else getattr(source.model, "config", None)
+    positions = getattr(config, "max_position_embeddings", None) or -1
+    if positions < 0:
+        return NO_LIMIT if source.is_hugging_face else USUAL_LENGTH
     for name, module in source.model.named_modules():
         if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
-            positions -= module.padding_idx + 1  # RoBERTa counts positions from after the padding's.
-    return TextPreprocessor(tokenizer, min(tokenizer.model_max_length, positions))
+            return int(positions - module.padding_idx - 1)  # RoBERTa counts positions from after the padding's.
+    return positions
+
+
+def _pad_id(source: Source, tokenizer: HuggingFace) -> int:
+    """The id that the model looks for. A decoder reads the last token that is not this one."""
+    if not source.is_hugging_face:
+        return int(tokenizer.pad_token_id or 0)
+    config = source.config.get_text_config()
+    size = getattr(config, "vocab_size", None) or len(tokenizer)
+    if (own := getattr(config, "pad_token_id", None)) is not None and 0 <= own < size:
+        return int(own)
+    ending = tokenizer("a")["input_ids"][-1:]
+    candidates = [tokenizer.pad_token_id, *tokenizer.all_special_ids]
+    return int(next((each for each in candidates if each in range(size) and each not in ending), size - 1))
 
 
 def processed(source: Source, side: int | None) -> ImageProcessor:
-    processor = _pretrained("AutoImageProcessor", source.name, source.revision, "The data are images, but no processor")
+    """A Hugging Face model's image processor, made to give images of this `side` if there is one."""
+    holder = _holder(source, "preprocessor_config.json")
+    processor = load_pretrained("AutoImageProcessor", holder.name, holder.revision)
     if side:
         cropped = getattr(processor, "do_center_crop", False)
-        final = dict(processor.crop_size if cropped else processor.size)
+        final = dict((processor.crop_size if cropped else getattr(processor, "size", None)) or {})
+        if not any(final.values()):
+            raise HaltwiseError(f"{type(processor).__name__} has no size for --image-size to change. Drop it.")
         scale = side / min(value for value in final.values() if value)
         for name in ("size", "crop_size") if cropped else ("size",):
             sizes = getattr(processor, name)
@@ -77,32 +144,22 @@ def processed(source: Source, side: int | None) -> ImageProcessor:
     return ImageProcessor(processor)
 
 
-def _pretrained(auto: str, name: str | None, revision: str | None, complaint: str) -> Any:
-    with quiet_transformers("Preparing the data") as transformers:
-        try:
-            loaded = getattr(transformers, auto).from_pretrained(name, revision=revision, trust_remote_code=False)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise HaltwiseError(
-                f"{complaint} could be loaded from {name} ({first_line(error)}). Use a model made for such data."
-            ) from error
-    # Without its files, a tokenizer is made up of the special tokens alone, and reads every word as unknown.
-    if auto == "AutoTokenizer" and len(loaded) <= len(loaded.all_special_tokens):
-        raise HaltwiseError(f"{complaint} was found in {name}. Save one there, or name one with --tokenizer.")
-    return loaded
-
-
 def _zoo_pixels(source: Source) -> PixelPreprocessor | None:
     """The preprocessing that timm or torchvision publishes with the weights."""
     if config := getattr(source.model, "pretrained_cfg", None):
         channels, height, width = config["input_size"]
-        mode: Any = "L" if channels == 1 else "RGB"
-        crop, interpolation = min(config.get("crop_pct", 0.875), 1.0), config["interpolation"]
-        return PixelPreprocessor(height, width, mode, crop, interpolation, config["mean"], config["std"])
-    if (source.name or "").startswith("torchvision:"):
+        mode: Literal["RGB", "L"] = "L" if channels == 1 else "RGB"
+        crop = config.get("crop_pct") or 0.875
+        crop_mode = config.get("crop_mode", "center")
+        return PixelPreprocessor(
+            height, width, mode, crop, config["interpolation"], config["mean"], config["std"], crop_mode
+        )
+    if source.name and source.name.startswith("torchvision:"):
         models = require("torchvision.models", "This model")
-        preset = models.get_model_weights((source.name or "").partition(":")[2]).DEFAULT.transforms()
-        side, crop = preset.crop_size[0], min(preset.crop_size[0] / preset.resize_size[0], 1.0)
-        return PixelPreprocessor(side, side, "RGB", crop, preset.interpolation.value, preset.mean, preset.std)
+        preset = models.get_model_weights(source.name.partition(":")[2]).DEFAULT.transforms()
+        side = preset.crop_size[0]
+        crop = math.nextafter(side / preset.resize_size[0], 0)  # Rounded down, so that dividing by it gives the size.
+        return PixelPreprocessor(side, side, "RGB", crop, preset.interpolation.value, preset.mean, preset.std, "center")
     return None
 
 
@@ -110,3 +167,45 @@ def _plain_pixels(samples: Samples, grey: bool) -> PixelPreprocessor:
     sizes = Counter(open_image(item, "L").size for item in samples.items[:: max(1, len(samples) // 50)])
     (width, height), _ = sizes.most_common(1)[0]
     return PixelPreprocessor(height, width, "L" if grey else "RGB")
+
+
+def preprocess_fixed_items(preprocessor: Preprocessor) -> dict[str, Tensor]:
+    """What the preprocessor makes of two texts or an image, by which it is checked when it is loaded."""
+    if preprocessor.takes == "tensor":
+        return {}
+    ramp = Image.linear_gradient("L")
+    image = Image.merge("RGB", [ramp, ramp.rotate(90), Image.radial_gradient("L")]).resize((320, 200))
+    with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
+        _, inputs = next(preprocessor.batches(TEXTS if preprocessor.takes == "text" else [image], len(TEXTS)))
+    return name_inputs(inputs, ["pixels"])
+
+
+def check_preprocessor(preprocessor: Preprocessor, expected: Mapping[str, Tensor]) -> None:
+    found = preprocess_fixed_items(preprocessor) if expected else {}
+    # Libraries resize images slightly differently.
+    allowed = 0.02 if preprocessor.takes == "image" else 0
+    for name, value in expected.items():
+        if name not in found or difference(value, found[name]) > allowed:
+            raise HaltwiseError(
+                f"The saved preprocessor gives other {name} than when it was saved, so the certificate does not hold. "
+                "Use the version of transformers of that time, or fit again."
+            )
+
+
+def allow_image_size(model: nn.Module, side: int) -> None:
+    """Have a vision transformer made for another size interpolate its positions, which it does only if asked."""
+    module: HuggingFace
+    for module in model.modules():
+        if getattr(module, "dynamic_img_size", None) is False and module.patch_embed.img_size[-1] != side:
+            # What timm's constructor sets for `dynamic_img_size=True`.
+            module.dynamic_img_size = True
+            vars(module.patch_embed).update(strict_img_size=False, flatten=False, output_fmt="NHWC")
+            return
+        if "interpolate_pos_encoding" in inspect.signature(module.forward).parameters:
+            if getattr(getattr(module, "config", None), "image_size", side) != side:
+                module.register_forward_pre_hook(_interpolating, with_kwargs=True)
+            return
+
+
+def _interpolating(module: nn.Module, args: tuple[object, ...], kwargs: Settings) -> tuple[object, Settings]:
+    return args, kwargs | {"interpolate_pos_encoding": True}

@@ -1,35 +1,27 @@
-"""Getting the user's model from whatever names it."""
+"""Getting the user's model from whatever names it, and recognising it again."""
 
 import hashlib
 import importlib
 import re
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from haltwise.inference.errors import HaltwiseError, first_line, require, suggest, warn
-from haltwise.inference.preprocessing import Settings, quiet_transformers
+from haltwise.inference.preprocessing import HuggingFace, Settings
+from haltwise.inference.progress import log
+from haltwise.models import huggingface
+from haltwise.models.huggingface import CLASSIFIER, Checkpoint
+from haltwise.models.inputs import float_type
 from haltwise.models.networks import BUILT_IN, Recogniser
 
 FACTORY = re.compile(r"(?P<module>.+):(?P<name>[A-Za-z_]\w*)")
 ZOOS = ("timm:", "torchvision:")
-WELL_KNOWN = (
-    "sentence-transformers/all-MiniLM-L12-v2",
-    "sentence-transformers/all-MiniLM-L6-v2",
-    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    "google-bert/bert-base-uncased",
-    "FacebookAI/roberta-base",
-    "facebook/dinov2-small",
-    "google/vit-base-patch16-224",
-    "microsoft/resnet-50",
-)
 
 
 @dataclass(frozen=True)
@@ -39,64 +31,83 @@ class Source:
     model: nn.Module
     name: str | None = None
     revision: str | None = None
+    #: Whether the user passed the module itself.
     copied: bool = False
+    #: The type to fetch the weights in; "auto" is the one that they were saved in.
+    dtype: str = "auto"
+    #: Where the checkpoint holds a head that `model` lacks.
+    unread_head: str | None = None
+    #: The fingerprint from before an adapter was merged, since machines round the merging differently.
+    unmerged: str | None = None
+
+    @property
+    def config(self) -> HuggingFace:
+        """A Hugging Face model's configuration, and None for any other model."""
+        return getattr(self.model, "config", None) if hasattr(self.model, "base_model_prefix") else None
 
     @property
     def is_hugging_face(self) -> bool:
-        return hasattr(self.model, "config") and hasattr(self.model, "base_model_prefix")
+        return self.config is not None
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return Checkpoint(self.name, self.revision) if self.is_hugging_face and self.name else None
 
     @property
     def headless(self) -> bool:
         """Known to return features, not class scores."""
-        if self.is_hugging_face:
-            return "Classification" not in type(self.model).__name__
+        kind = type(self.model)
+        if kind.__module__.startswith("transformers."):
+            return not CLASSIFIER.search(kind.__name__)
         return getattr(self.model, "num_classes", None) == 0
 
     @property
     def class_names(self) -> list[str] | None:
         if isinstance(self.model, Recogniser):
             return self.model.class_names
-        if not self.is_hugging_face or self.headless:
+        if not (self.is_hugging_face and CLASSIFIER.search(type(self.model).__name__)):
             return None
-        config: Any = self.model.config
-        return [config.id2label[index] for index in range(len(config.id2label))]
+        return [self.config.id2label[index] for index in range(len(self.config.id2label))]
 
     @property
     def problem_type(self) -> str | None:
         """What a Hugging Face head says it was trained for: "regression", "multi_label_classification" and so on."""
-        return None if self.headless else getattr(getattr(self.model, "config", None), "problem_type", None)
+        return None if self.headless else getattr(self.config, "problem_type", None)
+
+    def move_to(self, device: torch.device) -> None:
+        self.model.to(device)
+        if self.checkpoint and self.dtype == "auto" and device.type == "cpu" and _dtype(self.model) != "float32":
+            log.info("The weights were saved in %s. On a CPU the same values run in float32.", _dtype(self.model))
+            self.model.float()
 
     def state(self) -> Settings:
         """What `restore_source` finds and checks the model by. Without a "name", it has to be given the model."""
-        digest = fingerprint(self.model)
-        return {
-            "name": self.name if not self.copied or self._can_be_fetched(digest) else None,
+        state = {
+            "name": self.name,
             "revision": self.revision,
             "class": type(self.model).__name__,
-            "fingerprint": digest,
+            "dtype": self.dtype,
+            "fingerprint": self.unmerged or fingerprint(self.model),
             "arguments": self.model.arguments if isinstance(self.model, Recogniser) else {},
         }
-
-    def _can_be_fetched(self, digest: str) -> bool:
-        """A model that was passed as an object may have been trained since it was loaded."""
-        if self.name is None or self.name in BUILT_IN:
-            return True
-        with suppress(HaltwiseError):
-            if fingerprint(reopen_model(self.name, self.revision).model) == digest:
-                return True
-        warn(
-            f"The model's weights are not those of {self.name}. Save them too: `load` will need the model passed to it."
-        )
-        return False
+        if self.copied and self.name and self.name not in BUILT_IN and not _can_be_fetched(state):
+            warn(
+                f"The model's weights are not those of {self.name}. Save them too: `load` will need the model passed "
+                "to it."
+            )
+            state["name"] = None
+        return state
 
 
-def fingerprint(model: nn.Module) -> str:
-    """A digest of the weights, in order. Names are left out, since libraries rename them between versions."""
-    digest = hashlib.sha256()
-    for tensor in model.state_dict().values():
-        if isinstance(tensor, Tensor) and tensor.is_floating_point():
-            digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def open_model(model: nn.Module | str | Path, revision: str | None = None) -> Source:
+    """A module is copied, so that nothing done to either later touches the other."""
+    if isinstance(model, nn.Module):
+        return _frozen(_from_module(model))
+    if not isinstance(model, str | Path):
+        raise HaltwiseError(f"Expected a torch.nn.Module or a model's name, but got {type(model).__name__}.")
+    if factory := _factory(str(model)):
+        return _frozen(Source(_from_factory(factory["module"], factory["name"])))
+    return _fetch(str(model), revision)
 
 
 def restore_source(
@@ -105,13 +116,23 @@ def restore_source(
     """The model whose `Source.state` this is: `model` if given, else fetched by name, or built in with `weights`."""
     how = "--model module:factory, or model=... in Python"
     certified = state.get("class", "model")
+    dtype = state.get("dtype", "float32")  # Format 1 fetched every model so.
     if model is None and state["name"] in BUILT_IN:
         model = BUILT_IN[state["name"]](**state.get("arguments", {}))
         model.load_state_dict(weights or {})
-    if model is None and not state["name"]:
+    if isinstance(model, str | Path) and not _factory(str(model)):
+        source = _fetch(str(model), None, dtype, state.get("class"))
+    elif model is not None:
+        source = open_model(model)
+    elif not state["name"]:
         raise HaltwiseError(f"This model was fitted on your own {certified}, which is not saved. Pass it with {how}.")
-    source = reopen_model(state["name"], state["revision"]) if model is None else open_model(model)
-    if fingerprint(source.model) != state["fingerprint"]:
+    elif _factory(state["name"]):
+        raise HaltwiseError(
+            f"The saved model names the code {state['name']!r}, which is never imported. Pass it as the model."
+        )
+    else:
+        source = _fetch(state["name"], state["revision"], dtype, state.get("class"))
+    if state["fingerprint"] not in _fingerprints(source):
         raise HaltwiseError(
             f"The weights of {source.name or type(source.model).__name__} are not those of the {certified} that "
             f"was certified. Pass that model with {how}, or fit again."
@@ -119,91 +140,96 @@ def restore_source(
     return source
 
 
-def open_model(model: nn.Module | str | Path, revision: str | None = None) -> Source:
-    """A module is copied, so that nothing done to either later touches the other."""
-    if isinstance(model, nn.Module):
-        model = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
-        try:
-            copy = deepcopy(model)
-        except Exception as error:
-            raise HaltwiseError(
-                f"The model cannot be copied ({first_line(error)}). Name a function that builds it: 'module:factory'."
-            ) from error
-        name = getattr(model, "name_or_path", None) or None
-        built_in = next((known for known, kind in BUILT_IN.items() if type(model) is kind), None)
-        source = Source(copy, _absolute(name) if name else built_in, name and _revision(name), copied=True)
-    elif not isinstance(model, str | Path):
-        raise HaltwiseError(f"Expected a torch.nn.Module or a model's name, but got {type(model).__name__}.")
-    elif (name := str(model)).startswith(ZOOS):
-        source = Source(_from_zoo(*name.split(":", 1)), name)
-    elif (factory := FACTORY.fullmatch(name)) and not Path(name).exists():
-        source = Source(_from_factory(factory["module"], factory["name"]))
-    else:
-        loaded = _from_hugging_face(name, revision)
-        source = Source(loaded, _absolute(name), revision or _revision(name))
-    source.model.eval().requires_grad_(False)
-    return source
+def fingerprint(model: nn.Module) -> str:
+    """A hash of the weights' values, without their names, order or type, which libraries change between versions."""
+    hashes = [_hash([tensor.cpu().float()]) for tensor in _weights(model).values()]
+    return hashlib.sha256("".join(sorted(hashes)).encode()).hexdigest()
 
 
-def reopen_model(name: str, revision: str | None) -> Source:
-    """Like `open_model`, for a name that a saved folder gave: such a name must never run code."""
-    if not name.startswith(ZOOS) and FACTORY.fullmatch(name) and not Path(name).exists():
-        raise HaltwiseError(f"The saved model names the code {name!r}, which is never imported. Pass it as the model.")
-    return open_model(name, revision)
+def _can_be_fetched(state: Settings) -> bool:
+    """A module that the user passed may have been trained since it was loaded, or be of a class of their own."""
+    try:
+        return bool(type(restore_source(state).model).__name__ == state["class"])
+    except HaltwiseError:
+        return False
+
+
+def _fingerprints(source: Source) -> Iterator[str]:
+    """Every hash that a saved folder may know these weights by."""
+    yield source.unmerged or fingerprint(source.model)
+    # Format 1 hashed them in order.
+    weights = _weights(source.model)
+    yield _hash(weights.values())
+    if source.is_hugging_face:
+        yield _hash(weights[name] for name in huggingface.order_in_5_0(source.config.model_type, list(weights)))
+
+
+def _weights(model: nn.Module) -> dict[str, Tensor]:
+    state = model.state_dict()
+    return {name: value for name, value in state.items() if isinstance(value, Tensor) and value.is_floating_point()}
+
+
+def _hash(tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _dtype(model: nn.Module) -> str:
+    return str(float_type(model)).removeprefix("torch.")
+
+
+def _factory(name: str) -> re.Match[str] | None:
+    return None if name.startswith(ZOOS) or Path(name).exists() else FACTORY.fullmatch(name)
 
 
 def _absolute(name: str) -> str:
     return str(Path(name).resolve()) if Path(name).is_dir() else name
 
 
-def _revision(name: str) -> str | None:
-    """The commit of the hub model `name` that was last fetched, after which the cache names its folder."""
-    with suppress(ImportError, ValueError):  # Then it is no hub model.
-        from huggingface_hub import try_to_load_from_cache
-
-        if not Path(name).is_dir() and isinstance(config := try_to_load_from_cache(name, "config.json"), str):
-            return Path(config).parent.name
-    return None
+def _frozen(source: Source) -> Source:
+    source.model.eval().requires_grad_(False)
+    if source.is_hugging_face:
+        source.config.use_cache = False
+        source.config.get_text_config().use_cache = False
+    return source
 
 
-def _from_hugging_face(name: str, revision: str | None) -> nn.Module:
-    options = {"revision": revision, "trust_remote_code": False}
+def _from_module(model: nn.Module) -> Source:
+    model = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
+    try:
+        copy = deepcopy(model)
+    except Exception as error:
+        raise HaltwiseError(
+            f"The model cannot be copied ({first_line(error)}). Name a function that builds it: 'module:factory'."
+        ) from error
+    if name := getattr(model, "name_or_path", None):
+        return Source(copy, _absolute(name), huggingface.cached_revision(name), copied=True, dtype=_dtype(model))
+    built_in = next((known for known, kind in BUILT_IN.items() if type(model) is kind), None)
+    return Source(copy, built_in, copied=True)
+
+
+def _fetch(name: str, revision: str | None, dtype: str = "auto", class_name: str | None = None) -> Source:
+    """The model of a zoo, the hub or a folder. No code that it names is run."""
+    if name.startswith(ZOOS):
+        return _frozen(Source(_from_zoo(*name.split(":", 1)), name))
     if Path(name).is_file() or (name.startswith((".", "/", "~")) and not Path(name).is_dir()):
         raise HaltwiseError(
             f"Expected a Hugging Face model's folder, but {name} is {'a file' if Path(name).exists() else 'missing'}. "
             "For a model of your own, write a function that builds it and pass module:function."
         )
-    with quiet_transformers(f"Loading {name}") as transformers:
-        try:
-            config = transformers.AutoConfig.from_pretrained(name, **options)
-            kinds = (
-                kind
-                for kind in ("ForSequenceClassification", "ForImageClassification")
-                if any(kind in architecture for architecture in config.architectures or ())
-            )
-            auto = getattr(transformers, f"AutoModel{next(kinds, '')}")
-            model, report = auto.from_pretrained(name, dtype=torch.float32, output_loading_info=True, **options)
-        except (OSError, ValueError) as error:
-            raise HaltwiseError(
-                f"Could not load the model {name!r} ({first_line(error)}).{suggest(name, _known_models())} A model is "
-                "a Hugging Face name or folder, timm:NAME, torchvision:NAME or module:factory."
-            ) from error
-    for key in report["missing_keys"]:
-        if "pooler" not in key:
-            raise HaltwiseError(f"{name} has no weights for {key}, which would be random. Use a complete checkpoint.")
-        # Never read here, but random values would give the model another fingerprint at each load.
-        model.get_parameter(key).data.zero_()
-    model.config.use_cache = False
-    loaded: nn.Module = model
-    return loaded
-
-
-def _known_models() -> set[str]:
-    cache = Path(importlib.import_module("huggingface_hub.constants").HF_HUB_CACHE)
-    cached = (
-        path.parent.name.removeprefix("models--").replace("--", "/") for path in cache.glob("models--*/snapshots")
-    )
-    return {*WELL_KNOWN, *cached}
+    checkpoint = Checkpoint(name, revision)
+    unmerged = None
+    unread = None
+    if base := checkpoint.base():
+        adapted = huggingface.load_adapter(checkpoint, base, dtype)
+        unmerged = fingerprint(adapted)
+        model = huggingface.merged(adapted)
+    else:
+        model, unread = huggingface.load_model(checkpoint, dtype, class_name)
+    revision = revision or huggingface.cached_revision(name)
+    return _frozen(Source(model, _absolute(name), revision, dtype=dtype, unread_head=unread, unmerged=unmerged))
 
 
 def _from_zoo(zoo: str, name: str) -> nn.Module:
@@ -225,7 +251,10 @@ def _from_zoo(zoo: str, name: str) -> nn.Module:
 def _from_factory(module_name: str, name: str) -> nn.Module:
     file = Path(module_name)
     # A console script, unlike `python -m`, does not look for modules in the working folder.
-    folder, module_name = (file.parent, file.stem) if file.suffix == ".py" else (Path(), module_name)
+    folder = Path()
+    if file.suffix == ".py":
+        folder = file.parent
+        module_name = file.stem
     sys.path.insert(0, str(folder.resolve()))
     try:
         importlib.invalidate_caches()

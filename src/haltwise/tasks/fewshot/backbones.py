@@ -52,7 +52,7 @@ class Pretrained(nn.Module):
                 f"{type(model).__name__}."
             )
         self.source = source
-        self.model = model.base_model
+        self.model = model.base_model.float()
         self.has_token = any(name.endswith("cls_token") for name, _ in model.named_parameters())
         # Such models refuse any size but their own, unless asked.
         self.options = {"interpolate_pos_encoding": True} if "vit" in model.config.model_type else {}
