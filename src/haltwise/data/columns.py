@@ -35,19 +35,19 @@ ALL_TEXT_NAMES = set[str]().union(*TEXT_NAMES, *PAIRS)
 ALL_LABEL_NAMES = set[str]().union(*LABEL_NAMES)
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     """A column's name without its case, spaces and separators."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def is_standard_name(name: str) -> bool:
-    return _plain(name) in TEXT_NAMES[0] | LABEL_NAMES[0]
+    return plain_name(name) in TEXT_NAMES[0] | LABEL_NAMES[0]
 
 
 def header_evidence(cells: Iterable[str], wanted: Sequence[str] = ()) -> int:
     """How strongly a row's cells look like column names: 2 for each wanted one, 1 each for a usual text and label."""
-    names = {_plain(cell) for cell in cells}
-    asked = names & {_plain(name) for name in wanted if not name.isdecimal()}
+    names = {plain_name(cell) for cell in cells}
+    asked = names & {plain_name(name) for name in wanted if not name.isdecimal()}
     return 2 * len(asked) + bool(names & ALL_TEXT_NAMES) + bool(names & (ALL_LABEL_NAMES | SCORE_NAMES))
 
 
@@ -88,7 +88,7 @@ def header_verdict(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> bool
     unique = [cell for cell, values in short if cell not in values]
     numeric = [cell for cell, values in short if all(re.search(r"\d", value) for value in values)]
     words = [_count_words(cell) for cell in prose or top]
-    if any(map(_ends_in_text_name, prose)) or any(_plain(cell) in ALL_LABEL_NAMES for cell in unique):
+    if any(map(_ends_in_text_name, prose)) or any(plain_name(cell) in ALL_LABEL_NAMES for cell in unique):
         return True
     if max(words) < 3 and any(map(_ends_in_text_name, unique)):
         return True
@@ -105,7 +105,7 @@ def header_verdict(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> bool
 
 def _ends_in_text_name(cell: str) -> bool:
     words = re.split(r"[\s_]+", cell)
-    return _plain(cell) in ALL_TEXT_NAMES or (len(words) == 2 and _plain(words[1]) in ALL_TEXT_NAMES)
+    return plain_name(cell) in ALL_TEXT_NAMES or (len(words) == 2 and plain_name(words[1]) in ALL_TEXT_NAMES)
 
 
 def by_number(name: str, names: Sequence[str]) -> str:
@@ -123,8 +123,8 @@ def choose_columns(
     names = list(head)
     texts = [_named(name, names, where) for name in text]
     if need == "ignored":  # unused, so it need not exist; but it is never the text
-        unused = _plain(by_number(label or "label", names))
-        target = next((name for name in names if _plain(name) == unused), None)
+        unused = plain_name(by_number(label or "label", names))
+        target = next((name for name in names if plain_name(name) == unused), None)
     else:
         target = None if label is None else _named(label, names, where)
     if target in texts and need != "ignored":
@@ -150,7 +150,7 @@ def choose_columns(
 
 def _named(name: str, names: list[str], where: str) -> str:
     name = by_number(name, names)
-    matches = [name] if name in names else [known for known in names if _plain(known) == _plain(name)]
+    matches = [name] if name in names else [known for known in names if plain_name(known) == plain_name(name)]
     if len(matches) != 1:
         fix = f" Numbers go from 1 to {len(names)}." if name.lstrip("-").isdecimal() else suggest(name, names)
         raise HaltwiseError(f"Expected a column {name!r} in {where}, but its columns are {_listed(names)}.{fix}")
@@ -160,14 +160,14 @@ def _named(name: str, names: list[str], where: str) -> str:
 def _usual(names: Collection[str], groups: Sequence[set[str]]) -> list[str]:
     """The names in the first group that has any, or else the nested fields whose own name is in the very first."""
     for group in groups:
-        if found := [name for name in names if _plain(name) in group]:
+        if found := [name for name in names if plain_name(name) in group]:
             return found
-    return [name for name in names if _plain(name.rpartition(".")[2]) in groups[0]]
+    return [name for name in names if plain_name(name.rpartition(".")[2]) in groups[0]]
 
 
 def guess_text(head: Head) -> list[str]:
     """The text column or the pair, if that is clear."""
-    spelled = {_plain(name.rpartition(".")[2]): name for name in reversed(list(head))}
+    spelled = {plain_name(name.rpartition(".")[2]): name for name in reversed(list(head))}
     for pair in PAIRS:
         if all(name in spelled for name in pair):
             return [spelled[name] for name in pair]
@@ -187,7 +187,7 @@ def usual_label(names: Collection[str], where: str, *, scores: bool) -> str | No
     """The one of `names` that labels usually have. A score's name counts, if `scores`, only failing any other."""
     found = _usual(names, LABEL_NAMES)
     if not found and scores:
-        found = [name for name in names if _plain(name) in SCORE_NAMES]
+        found = [name for name in names if plain_name(name) in SCORE_NAMES]
     if len(found) > 1:
         raise _unclear("label", found, where, "Name it with --label")
     return found[0] if found else None

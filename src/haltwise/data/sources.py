@@ -13,7 +13,7 @@ from unicodedata import normalize
 
 from haltwise.data import arrays, images, tables
 from haltwise.data.archives import extension, open_bytes
-from haltwise.data.columns import SCORE_NAMES, Head, choose_columns, guess_text, plain
+from haltwise.data.columns import SCORE_NAMES, Head, choose_columns, guess_text, plain_name
 from haltwise.data.objects import ObjectReader
 from haltwise.data.samples import Data, Need, Samples
 from haltwise.data.splits import Shards, documents_in, joined, locate, tables_in
@@ -297,7 +297,7 @@ def _have_decimal_commas(column: str, labels: set[str]) -> bool:
     """Whether labels such as 4,5 are scores. As a pair of ids, nobody would write 4,05 or 4,4."""
     if not all(re.fullmatch(r"\d+,\d+", label) for label in labels):
         return False
-    return plain(column) in SCORE_NAMES or any(re.fullmatch(r"(\d+),(\1|0\d+)", label) for label in labels)
+    return plain_name(column) in SCORE_NAMES or any(re.fullmatch(r"(\d+),(\1|0\d+)", label) for label in labels)
 
 
 def _label_names(value: object) -> list[str]:
