@@ -150,6 +150,16 @@ def test_a_class_that_is_too_small_to_guard_is_named():
     assert caveat.endswith("calibration samples: c1.")
 
 
+def test_per_class_says_which_classes_it_cannot_cover():
+    groups = Groups("class", ["seen", "unseen", "seen"], torch.zeros(500, dtype=torch.long), are_classes=True)
+    decision = decide(
+        policies(1), [np.zeros(500)], limit=RiskLimit(ACCURACY_DROP, 0.01, per_class=True), classes=groups
+    )
+    assert decision.certificate.caveats == (
+        "These classes are not covered, since no calibration sample is of them: unseen.",
+    )
+
+
 def test_per_class_tests_every_class():
     index = (torch.arange(3000) < 300).long()
     losses = torch.arange(3000) < 6

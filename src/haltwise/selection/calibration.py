@@ -22,6 +22,7 @@ FAR_MORE = 3
 #: In a small class that is hard to prove, so it also counts as harmed if it loses this many rows and this share.
 HARMED_ROWS = 4
 HARMED_SHARE = 0.2
+HARM = "These classes lose far more than the tolerance to early exits: {}."
 
 
 def short_hashes(hashes: Sequence[bytes]) -> Tensor:

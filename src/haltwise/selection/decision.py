@@ -4,6 +4,7 @@ The method is Learn-then-Test (Angelopoulos et al.) over a fixed sequence of can
 level, and the first failure ends the list. Any choice among those that passed keeps the guarantee.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -17,7 +18,7 @@ from haltwise.inference.certificate import Certificate
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.metrics import ERROR, CertifiedLoss
 from haltwise.selection.bounds import Losses, RiskLimit
-from haltwise.selection.calibration import HARMED_ROWS, Calibration, Design, Ledger, Tally, short_hashes
+from haltwise.selection.calibration import HARM, HARMED_ROWS, Calibration, Design, Ledger, Tally, short_hashes
 from haltwise.selection.shortlist import Candidate
 from haltwise.selection.speedup import NONE, Speedup
 from haltwise.stopping.rules import Rule
@@ -122,7 +123,7 @@ def bound_loss(
             )
         bounds.append(bound)
     if harm := calibration.harm(candidate.rule, max(bounds)):
-        doubts = (*calibration.doubts, f"These classes lose far more than the tolerance to early exits: {harm}.")
+        doubts = (*calibration.doubts, HARM.format(harm))
         calibration = replace(calibration, doubts=doubts)
     attempt = _Attempt(calibration, replace(limit, tolerance=max(bounds)), ledger, budget)
     return attempt.take(candidate.rule, {candidate.rule: latency([candidate])[0]})
@@ -194,17 +195,18 @@ class _Attempt:
 
     def _small_classes(self) -> list[str]:
         classes = self.calibration.classes
-        if classes is None or self.limit.per_class:
+        if classes is None:
             return []
         index = classes.index[: self.calibration.design.distinct]
-        sizes = index[index >= 0].bincount(minlength=len(classes.names))
-        small = list(dict.fromkeys(classes.names[k] for k in (sizes < SMALL_CLASS).nonzero()[:, 0].tolist()))
+        sizes = Counter(classes.names[k] for k in index[index >= 0].tolist())
+        fewest = 1 if self.limit.per_class else SMALL_CLASS
+        small = [name for name in dict.fromkeys(classes.names) if sizes[name] < fewest]
         if not small:
             return []
         listed = ", ".join(small[:5]) + (f" and {len(small) - 5:,} more" if len(small) > 5 else "")
-        return [
-            f"Harm to these classes would go unseen, as each has under {SMALL_CLASS} calibration samples: {listed}."
-        ]
+        if self.limit.per_class:
+            return [f"These classes are not covered, since no calibration sample is of them: {listed}."]
+        return [f"Harm to these classes may go unseen, as each has under {fewest} calibration samples: {listed}."]
 
 
 def certify(

@@ -26,7 +26,7 @@ from haltwise.outputs.base import Output, OwnHead
 from haltwise.outputs.kinds import choose_output
 from haltwise.runtimes.base import Torch, check_runtime, choose_runtime
 from haltwise.selection.bounds import RiskLimit
-from haltwise.selection.calibration import class_harm
+from haltwise.selection.calibration import HARM, class_harm
 from haltwise.selection.search import Search
 from haltwise.stopping.rules import Rule
 from haltwise.storage import folder as folders
@@ -142,7 +142,11 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         fitted_with_labels = ledger.attempts[0]["loss"] == model.output.labelled[1].name
         samples = self._read(source, "required" if fitted_with_labels and not self.options.no_labels else "ignored")
         units = draw_units(samples, ledger, fitted.certificate.seed, model.group)
-        return HeldOutRows.of(model, units, ledger)
+        held_out = HeldOutRows.of(model, units, ledger)
+        if limit.per_class and (covered := fitted.record.calibration.classes):
+            classes = model.output.groups(held_out.truth, samples.labels is not None)
+            check_class_sizes(units.design, classes, covered.index[covered.index >= 0].unique().tolist(), limit)
+        return held_out
 
     def test_data(self, fitted: FastModel, test: Samples) -> Samples:
         is_foreign = self.options.no_labels and not fitted.model.output.recognises(test.labels or ())
@@ -198,6 +202,9 @@ def _check_data(
             answer(backbone.attached.eager(), backbone.feed.example(samples), backbone.example)
         if labelled and samples.labels is not None:
             output.targets(samples.labels)
+    if output.own and units.samples.labels is not None:
+        few = units.samples.take(range(min(units.design.distinct, SAMPLES_TO_MATCH_ON)))
+        output.check_reference(own_outputs(backbone.source, backbone.feed, few), few.labels or ())
     if not limit.per_class:
         limit.warn_if_too_few(units.design.distinct)
     elif training.labels is not None and units.samples.labels is not None:
@@ -290,7 +297,13 @@ def _quality(fitted: FastModel, samples: Samples) -> Quality:
 
     limit = fitted.record.limit
     groups = output.groups(truth, labelled)
-    harm = groups.are_classes and class_harm(groups, output.losses(adaptive, reference, labels), limit.tolerance)
+    doubts = []
+    if groups.are_classes and (harm := class_harm(groups, output.losses(adaptive, reference, labels), limit.tolerance)):
+        doubts.append(HARM.format(harm))
+    try:
+        doubts += output.check_reference(reference, samples.labels) if samples.labels else []
+    except HaltwiseError as mismatch:  # Test labels certify nothing, and the times still stand.
+        doubts.append(str(mismatch))
     by_labels = labelled and limit.loss == output.labelled[1]
     gaps = output.losses(adaptive, reference, labels if by_labels else None)
     return Quality(
@@ -305,5 +318,5 @@ def _quality(fitted: FastModel, samples: Samples) -> Quality:
         loss=output.measures(by_labels)[1],
         figures=figures,
         note=note,
-        doubts=[f"These classes lose far more than the tolerance to early exits: {harm}."] if harm else [],
+        doubts=doubts,
     )
