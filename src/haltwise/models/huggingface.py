@@ -49,9 +49,10 @@ class Checkpoint:
     def read(self, file: str) -> Settings:
         """The content of a JSON file, which is empty if there is no such file."""
         hub = require("huggingface_hub", f"Loading {self.name}", "hf")
+        errors = require("huggingface_hub.errors", f"Loading {self.name}", "hf")
         path = Path(self.name, file)
         if not Path(self.name).is_dir():
-            with suppress(OSError, ValueError, hub.errors.EntryNotFoundError):
+            with suppress(OSError, ValueError, errors.EntryNotFoundError):
                 path = Path(hub.hf_hub_download(self.name, file, revision=self.revision))
         try:
             return dict(json.loads(path.read_bytes())) if path.is_file() else {}
