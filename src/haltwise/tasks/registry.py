@@ -20,12 +20,16 @@ class Entry:
     task: str
     #: The built-in names that `fit` sends here.
     models: tuple[str, ...] = ()
+    #: The module of the task's own networks, if `fit` can start from one of those.
+    networks: str | None = None
 
 
 TASKS = {
     "pretrained": Entry("pretrained.model:FastModel", "pretrained.task:PretrainedTask"),
     "sparse": Entry("sparse.solver:Solver", "sparse.task:SparseTask", ("lista", "vamp")),
-    "denoise": Entry("denoise.denoiser:Denoiser", "denoise.task:DenoiseTask", ("denoiser", "dncnn")),
+    "denoise": Entry(
+        "denoise.denoiser:Denoiser", "denoise.task:DenoiseTask", ("denoiser", "dncnn"), "denoise.networks"
+    ),
     "fewshot": Entry("fewshot.learner:Learner", "fewshot.task:FewShotTask", ("fewshot", "maml")),
 }
 #: Saved models that come with the package, by the name under which they load.
@@ -46,8 +50,11 @@ def fitted_type(name: str) -> type[Fitted]:
 
 
 def task_to_fit(model: object) -> type[AnyTask]:
-    built_in = [name for name, entry in TASKS.items() if isinstance(model, str) and model in entry.models]
-    return _task_type(built_in[0] if built_in else "pretrained")
+    for name, entry in TASKS.items():
+        is_built_in = isinstance(model, str) and model in entry.models
+        if is_built_in or type(model).__module__ == f"haltwise.tasks.{entry.networks}":
+            return _task_type(name)
+    return _task_type("pretrained")
 
 
 def task_of(fitted: object) -> type[AnyTask]:
