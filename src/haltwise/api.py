@@ -11,7 +11,6 @@ import numpy as np
 
 from haltwise.core.processes import Processes
 from haltwise.core.seeding import generators_restored, seeded
-from haltwise.data.splits import choose_split
 from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.progress import Steps
@@ -190,7 +189,7 @@ def evaluate(
         raise HaltwiseError(f"Expected positive whole batch sizes, but got {sizes}.")
     if report:
         folders.check_report(Path(report))
-    quality, held_out = task.evaluate(model, choose_split(data, "test", "validation"))
+    quality, held_out = task.evaluate(model, task.choose_split(data, "test", "validation"))
     figures = evaluation(model, quality, held_out, sizes)
     if not report:
         return figures
@@ -249,7 +248,7 @@ def calibrate(
             speedups = {**model.record.decision.speedups, **record.decision.speedups}
             record = replace(record, decision=replace(record.decision, speedups=speedups))
         else:
-            held_out = task.hold_out(model, choose_split(data, "validation"), limit)
+            held_out = task.hold_out(model, task.choose_split(data, "validation"), limit)
             findings = held_out.trace(record.shortlist.rules)
             record = replace(record, calibration=held_out.calibration(findings, model.certificate.seed))
             limit = replace(limit, loss=findings.loss)

@@ -30,7 +30,7 @@ from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.rules import Fixed, Rule
 from haltwise.tasks.denoise.networks import DnCNN, PublishedDnCNN, TwoScales, convolutional_scorer
 from haltwise.tasks.denoise.noise import Noise, Noisy, psnr
-from haltwise.tasks.denoise.patches import Examples, Patches
+from haltwise.tasks.denoise.patches import Patches, PhotoSet
 from haltwise.tasks.denoise.photos import Pair, outcomes, tile_gaps
 from haltwise.tasks.denoise.tiles import Tiled
 from haltwise.tasks.denoise.training import FROM_SCRATCH, PATCH, stop_rules, train_network
@@ -126,7 +126,7 @@ class _Experiment:
         reseed("denoiser")
         network = TwoScales(colour=False)
         runtime = Tiled(self.device)
-        train_network(network, Patches(Examples(rescaled(self.training)), NOISE, PATCH), self.preset.denoiser, folder)
+        train_network(network, Patches(PhotoSet(rescaled(self.training)), NOISE, PATCH), self.preset.denoiser, folder)
         last = network.exits - 1
         pairs = noised(self.training, NOISE.sigmas, "policy", self.device)
         families = stop_rules(tile_gaps(network, network, last, pairs, runtime.tile), 0.1, len(self.training), 0)
@@ -155,7 +155,7 @@ class _Experiment:
         reseed("dncnn")
         preset = self.preset
         network = PublishedDnCNN(*preset.shape)
-        patches = Patches(Examples(rescaled(self.training)), NOISE, preset.patch)
+        patches = Patches(PhotoSet(rescaled(self.training)), NOISE, preset.patch)
         last = network.exits - 1
 
         def train(model: DnCNN | Subset, objective: Objective, recipe: Recipe, name: str, seed: int) -> None:
@@ -180,8 +180,8 @@ class _Experiment:
         """Stages II and III learn on four fifths of the training images, and the rest say which exits to keep."""
         _, second, third = self.preset.stages
         cut = len(self.training) * 4 // 5
-        crops = Patches(Examples(self.training[:cut]), NOISE, self.preset.crop)
-        held = Patches(Examples(self.training[cut:]), NOISE, self.preset.crop)
+        crops = Patches(PhotoSet(self.training[:cut]), NOISE, self.preset.crop)
+        held = Patches(PhotoSet(self.training[cut:]), NOISE, self.preset.crop)
         reseed("pruning")
         draws = tree_map(lambda part: part.to(self.device), list(map(_draws(held, second), range(cut // 16 + 1))))
         pruned, _ = prune(network.eval(), self._trace(network, draws), 1e-6)

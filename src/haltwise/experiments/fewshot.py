@@ -53,7 +53,7 @@ SPLITS = ("train", "val", "test")
 #: A policy may lose this share of the queries on validation tasks, against its network's best fixed number of steps.
 ALLOWED = 0.001
 #: What all of MAML's steps cost its policy, as a share of the queries.
-PRICE = 0.02
+COST_WEIGHT = 0.02
 #: The oracle's temperature, which keeps the policy from settling on one step for all tasks.
 POLICY_BETA = 0.01
 
@@ -212,13 +212,13 @@ class _Experiment:
     def maml_stop(self, folder: Path) -> Json:
         beta = self.setting.beta
         maml = self._trained(SampledOracle(beta) if self.setting.sampled else Oracle(beta, entropy=False), folder)
-        # The paper imitates the step of least cross-entropy. That is nearly always the last, unless steps have a price.
+        # The paper imitates the step of least cross-entropy. That is nearly always the last, unless steps have a cost.
         loss = cross_entropy if self.as_published else mistakes
         fitting = Trace.record(maml, self.tasks(self.pools[1], "policy"), loss)
-        priced = ReverseKL(POLICY_BETA, cost_prior(fitting.costs, PRICE, POLICY_BETA))
+        with_costs = ReverseKL(POLICY_BETA, cost_prior(fitting.costs, COST_WEIGHT, POLICY_BETA))
         reseed("policy")
         policy = LearnedPolicy(Scorer(self.setting.shape.ways, maml.width))
-        imitate(policy, BestExit(beta) if self.as_published else priced, fitting, Recipe(epochs=30, batch_size=32))
+        imitate(policy, BestExit(beta) if self.as_published else with_costs, fitting, Recipe(epochs=30, batch_size=32))
         variants = [policy] if self.as_published else _at_thresholds(policy, fitting)
         rules = [Rule(tuple(range(maml.exits)), variant) for variant in variants]
         tuning = self._trace(maml, self.pools[1], "validation")

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from haltwise.core.processes import Processes
+from haltwise.data.samples import Role
 from haltwise.data.splits import choose_split, validation_split
 from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError, suggest
@@ -146,13 +147,16 @@ class Task(ABC, Generic[O, Data, F]):
         return cls(cls.options_type(**cls.fitted_type.refuse_foreign(given, allowed)))
 
     def read_splits(self, data: object, calibration: object, test: object) -> Splits[Data]:
-        training = self.read(choose_split(data, "train"))
-        calibration = validation_split(data) if calibration is None else choose_split(calibration, "validation")
+        training = self.read(self.choose_split(data, "train"))
+        unseen = validation_split(data) if calibration is None else self.choose_split(calibration, "validation")
         return Splits(
             training,
-            None if calibration is None else self.read_calibration(calibration, training),
-            None if test is None else self.read_test(choose_split(test, "test"), training),
+            None if unseen is None else self.read_calibration(unseen, training),
+            None if test is None else self.read_test(self.choose_split(test, "test"), training),
         )
+
+    def choose_split(self, source: object, *roles: Role) -> object:
+        return choose_split(source, *roles)
 
     @abstractmethod
     def read(self, source: object) -> Data:

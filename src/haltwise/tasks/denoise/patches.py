@@ -69,7 +69,7 @@ def is_one_channel(pixels: Tensor) -> bool:
 
 
 @dataclass(frozen=True)
-class Examples:
+class PhotoSet:
     """Anything that `as_pixels` takes. Without `noisy`, noise is simulated."""
 
     clean: Sequence[object]
@@ -78,15 +78,12 @@ class Examples:
     def __len__(self) -> int:
         return len(self.clean)
 
-    def take(self, indices: Sequence[int]) -> "Examples":
-        return Examples([self.clean[i] for i in indices], self.noisy and [self.noisy[i] for i in indices])
+    def take(self, indices: Sequence[int]) -> "PhotoSet":
+        return PhotoSet([self.clean[i] for i in indices], self.noisy and [self.noisy[i] for i in indices])
 
-    def keys(self) -> list[bytes]:
+    def hashes(self) -> list[bytes]:
         """Equal for copies of one clean image, however its noise differs."""
         return Samples("image", [item if isinstance(item, Path) else as_pixels(item) for item in self.clean]).hashes()
-
-    def identity(self) -> list[bytes]:
-        return [*self.keys(), *(Examples(self.noisy).keys() if self.noisy else ())]
 
     def pixels(self, index: int) -> list[Tensor]:
         """The clean image, and the noisy one if there is one."""
@@ -99,19 +96,16 @@ class Examples:
             )
         return [side[:1] for side in sides] if all(map(is_one_channel, sides)) else sides
 
-    def pair(self, index: int, noise: Noise) -> tuple[Tensor, Tensor]:
-        return noised(self.pixels(index), noise, None)
 
-
-def noised(pixels: list[Tensor], noise: Noise, side: int | None) -> tuple[Tensor, Tensor]:
+def noised(pixels: list[Tensor], noise: Noise, side: int | None = None) -> tuple[Tensor, Tensor]:
     """The noisy and the clean image (1, channels, height, width), cut at random to at most `side`."""
     clean, *noisy = [to_unit(part)[None] for part in _cropped(pixels, side)]
     return noisy[0] if noisy else noise(clean), clean
 
 
-def read_examples(data: object) -> Examples:
+def read_photos(data: object) -> PhotoSet:
     """A folder of clean images, or with the subfolders noisy/ and clean/; images; or (noisy images, clean images)."""
-    if isinstance(data, Examples):
+    if isinstance(data, PhotoSet):
         return data
     folder = locate(data) if isinstance(data, str | os.PathLike) else None
     if folder and folder.is_dir():
@@ -129,8 +123,8 @@ def read_examples(data: object) -> Examples:
         noisy, clean = map(listed, data)
         if len(noisy) != len(clean):
             raise HaltwiseError(f"Expected (noisy, clean) images in pairs, but got {len(noisy)} and {len(clean)}.")
-        return Examples(clean, noisy)
-    return Examples(listed(data))
+        return PhotoSet(clean, noisy)
+    return PhotoSet(listed(data))
 
 
 def listed(images: Any) -> list[Any]:
@@ -145,7 +139,7 @@ def listed(images: Any) -> list[Any]:
     return [Path(item) if isinstance(item, str) else item for item in images]
 
 
-def _paired(noisy_folder: Path, clean_folder: Path) -> Examples:
+def _paired(noisy_folder: Path, clean_folder: Path) -> PhotoSet:
     def by_name(folder: Path) -> dict[Path, Path]:
         found: dict[Path, Path] = {}
         for path in listed(folder):
@@ -161,18 +155,18 @@ def _paired(noisy_folder: Path, clean_folder: Path) -> Examples:
             f"Expected the same names in {noisy_folder} and {clean_folder}, but {len(lonely)} images have no "
             f"partner, such as {(noisy | clean)[lonely[0]]}. Rename or remove them."
         )
-    return Examples(list(clean.values()), [noisy[name] for name in clean])
+    return PhotoSet(list(clean.values()), [noisy[name] for name in clean])
 
 
 class Patches:
     """Endless training batches of square patches, flipped and turned, with fresh noise or with a pair's own."""
 
-    def __init__(self, examples: Examples, noise: Noise, side: int) -> None:
+    def __init__(self, photos: PhotoSet, noise: Noise, side: int) -> None:
         self.noise = noise
         self.pieces: list[list[Tensor]] = []
-        share = KEPT_PIXELS // len(examples)
-        for index in track(range(len(examples)), "Reading photos"):
-            whole = examples.pixels(index)
+        share = KEPT_PIXELS // len(photos)
+        for index in track(range(len(photos)), "Reading photos"):
+            whole = photos.pixels(index)
             if whole[0][0].numel() <= share:
                 self.pieces.append(whole)
             else:

@@ -22,7 +22,7 @@ from haltwise.stopping.rules import Fixed, Rule
 from haltwise.tasks.denoise.denoiser import DenoiseModel, depth_picture
 from haltwise.tasks.denoise.networks import Network
 from haltwise.tasks.denoise.noise import Noise, Noisy, decibels, error, psnr
-from haltwise.tasks.denoise.patches import Examples, grey, noised
+from haltwise.tasks.denoise.patches import PhotoSet, grey, noised
 from haltwise.tasks.denoise.tiles import Denoised, Tiled, Tiles
 from haltwise.tasks.held_out import Findings, HeldOut, Outcome
 
@@ -39,7 +39,7 @@ TIMED_PIXELS = 3_000_000
 class Draws:
     """`count` pairs, or one of each photo, with the same crops and noise at every pass."""
 
-    examples: Examples
+    photos: PhotoSet
     noise: Noise
     device: torch.device
     seed: tuple[object, ...]
@@ -49,17 +49,17 @@ class Draws:
     greyed: float = 0.25
 
     def __iter__(self) -> Iterator[Pair]:
-        photos = len(self.examples)
-        for index, repeats in Counter(k % photos for k in range(self.count or photos)).items():
+        size = len(self.photos)
+        for index, repeats in Counter(k % size for k in range(self.count or size)).items():
             yield from self.of(index, repeats)
 
     def of(self, index: int, repeats: int = 1) -> Iterator[Pair]:
-        pixels = self.examples.pixels(index)
+        pixels = self.photos.pixels(index)
         for repeat in range(repeats):
             with generators_restored(torch.device("cpu")):
                 reseed(*self.seed, index, repeat)
                 noisy, clean = noised(pixels, self.noise, self.side)
-                if not self.examples.noisy and torch.rand(()) < self.greyed:
+                if not self.photos.noisy and torch.rand(()) < self.greyed:
                     clean = grey(clean)
                     noisy = self.noise(clean)
             yield noisy.to(self.device), clean.to(self.device)
@@ -130,26 +130,26 @@ class HeldOutPhotos(HeldOut[DenoiseModel]):
     draws: Draws
 
     @classmethod
-    def of(cls, model: DenoiseModel, examples: Examples, noise: Noise, seed: int) -> "HeldOutPhotos":
+    def of(cls, model: DenoiseModel, photos: PhotoSet, noise: Noise, seed: int) -> "HeldOutPhotos":
         simulated = f"The noise was simulated: white, at sigma {noise.span}. A quarter of the photos were made grey."
         cropped = f"A photo of more than {CROP} pixels a side counts by one random part of that size."
-        draws = Draws(examples, noise, model.device, (seed, "calibration"))
-        return cls(model=model, draws=draws, caveats=(cropped,) if examples.noisy else (simulated, cropped))
+        draws = Draws(photos, noise, model.device, (seed, "calibration"))
+        return cls(model=model, draws=draws, caveats=(cropped,) if photos.noisy else (simulated, cropped))
 
     def hashes(self) -> list[bytes]:
-        return self.draws.examples.keys()
+        return self.draws.photos.hashes()
 
     def trace(self, rules: Sequence[Rule]) -> Findings:
         model = self.model
-        tried = []
+        per_photo = []
         errors = []
         levels = []
-        for pair in track(self.draws, "Trying every exit", len(self.draws.examples)):
+        for pair in track(self.draws, "Trying every exit", len(self.draws.photos)):
             baseline, found = outcomes(model.exiting, model.original, model.reference, pair, model.runtime, rules)
-            tried.append(found)
+            per_photo.append(found)
             errors.append(baseline)
             levels.append(255 * Noisy.of(pair[0]).level.flatten())
-        joined = dict(zip(rules, map(Outcome.joined, zip(*tried, strict=True)), strict=True))
+        joined = dict(zip(rules, map(Outcome.joined, zip(*per_photo, strict=True)), strict=True))
         groups = Groups.quartiles("estimated noise", torch.cat(levels))
         return Findings(joined, DECIBEL_GAP, PSNR, -float(torch.cat(errors).mean()), groups)
 

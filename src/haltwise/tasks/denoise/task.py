@@ -21,7 +21,7 @@ from haltwise.tasks.base import Quality, Splits, Task, Trained
 from haltwise.tasks.denoise.denoiser import DenoiseModel, Denoiser
 from haltwise.tasks.denoise.networks import DnCNN, Network
 from haltwise.tasks.denoise.noise import ANY_SIGMA, Noise, decibels, error
-from haltwise.tasks.denoise.patches import Examples, Patches, read_examples
+from haltwise.tasks.denoise.patches import Patches, PhotoSet, read_photos
 from haltwise.tasks.denoise.photos import Draws, HeldOutPhotos, Pair, Unrolled, tile_gaps
 from haltwise.tasks.denoise.tiles import Tiled, Tiles
 from haltwise.tasks.denoise.training import FINE_TUNING, FROM_SCRATCH, PATCH, DenoiseOptions, stop_rules, train_network
@@ -38,20 +38,20 @@ MAX_CALIBRATION = 400
 POLICY_PHOTOS = 1200
 POLICY_TILE = 88
 #: In Stage I: what running every block costs, in units of the tolerance, and the oracle's temperature.
-TRAINING_PRICE = 4.0
+TRAINING_COST_WEIGHT = 4.0
 TRAINING_BETA = 0.1
 #: Larger photos are timed, and broken down in the report, by a part of this side.
-TRIED_SIDE = 1024
+REPORTED_SIDE = 1024
 
 
-class DenoiseTask(Task[DenoiseOptions, Examples, Denoiser]):
+class DenoiseTask(Task[DenoiseOptions, PhotoSet, Denoiser]):
     options_type = DenoiseOptions
     fitted_type = Denoiser
 
-    def read(self, source: object) -> Examples:
-        return read_examples(source)
+    def read(self, source: object) -> PhotoSet:
+        return read_photos(source)
 
-    def train(self, model: ModelSource, splits: Splits[Examples], processes: Processes) -> Trained:
+    def train(self, model: ModelSource, splits: Splits[PhotoSet], processes: Processes) -> Trained:
         """`model` may also be a network to start from."""
         options = self.options
         self._check(splits)
@@ -93,30 +93,30 @@ class DenoiseTask(Task[DenoiseOptions, Examples, Denoiser]):
         held_out = HeldOutPhotos.of(trained, held, noise, options.seed)
         # The profile's batches are of tiles, and the user's of photos.
         shortlist = replace(shortlist, batch_size=options.batch_size)
-        return Trained(held_out, shortlist, [*training.keys(), *tuning.keys()], options.limit())
+        return Trained(held_out, shortlist, [*training.hashes(), *tuning.hashes()], options.limit())
 
     def hold_out(self, fitted: Denoiser, source: object, limit: RiskLimit) -> HeldOutPhotos:
-        examples = read_examples(source)
-        self._refuse_idle_sigma(examples)
-        copies = _copies(examples)
+        photos = read_photos(source)
+        self._refuse_unused_sigma(photos)
+        copies = _copies(photos)
         new = unlearned(fitted.record.ledger.knows(list(copies)), "photos", 1)
         firsts = torch.tensor([indices[0] for indices in copies.values()])
         noise = Noise(self.options.sigmas or fitted.model.sigmas)
-        return HeldOutPhotos.of(fitted.model, examples.take(firsts[new].tolist()), noise, fitted.certificate.seed)
+        return HeldOutPhotos.of(fitted.model, photos.take(firsts[new].tolist()), noise, fitted.certificate.seed)
 
     def evaluate(self, fitted: Denoiser, source: object) -> tuple[Quality, HeldOutPhotos]:
-        examples = read_examples(source)
-        self._refuse_idle_sigma(examples)
+        photos = read_photos(source)
+        self._refuse_unused_sigma(photos)
         noise = Noise(self.options.sigmas or fitted.model.sigmas)
-        if not examples.noisy:
+        if not photos.noisy:
             log.info("Simulating noise, at sigma %s.", noise.span)
 
         # A crop that takes the whole photo, so that the report's smaller crops draw the same noise.
-        draws = Draws(examples, noise, fitted.device, ("evaluation",), side=2**31, greyed=0)
+        draws = Draws(photos, noise, fitted.device, ("evaluation",), side=2**31, greyed=0)
         cut = fitted.truncated_runner()
         errors = []
         exits = []
-        for noisy, clean in track(draws, "Evaluating", len(examples)):
+        for noisy, clean in track(draws, "Evaluating", len(photos)):
             served = fitted(noisy)
             full = fitted(noisy, full=True).output
             outputs = [served.output, full, cut(noisy).output if cut else full, noisy]
@@ -132,37 +132,37 @@ class DenoiseTask(Task[DenoiseOptions, Examples, Denoiser]):
             truncated=truncated,
             changed=float((lost.abs() > fitted.certificate.tolerance).double().mean()),
             exits=torch.cat(exits),
-            samples=len(examples),
+            samples=len(photos),
             gap=float(lost.clamp(max=1).mean()),
             loss=DECIBEL_GAP,
             figures={
                 "noisy": before,
                 "uncapped_gap": float(lost.mean()),
-                "simulated_sigma": None if examples.noisy else list(noise.sigmas),
+                "simulated_sigma": None if photos.noisy else list(noise.sigmas),
             },
-            note=f"the {len(examples):,} noisy images have {PSNR.format(before)}",
+            note=f"the {len(photos):,} noisy images have {PSNR.format(before)}",
         )
-        return quality, HeldOutPhotos(model=fitted.model, draws=replace(draws, side=TRIED_SIDE))
+        return quality, HeldOutPhotos(model=fitted.model, draws=replace(draws, side=REPORTED_SIDE))
 
-    def _check(self, splits: Splits[Examples]) -> None:
+    def _check(self, splits: Splits[PhotoSet]) -> None:
         """A bad file is refused now, not after the training."""
-        self._refuse_idle_sigma(*splits.given())
-        for examples in splits.given():
-            for index in track(range(len(examples)), "Checking photos"):
-                examples.pixels(index)
+        self._refuse_unused_sigma(*splits.given())
+        for photos in splits.given():
+            for index in track(range(len(photos)), "Checking photos"):
+                photos.pixels(index)
         if splits.test:
-            fitted_on = {*splits.data.keys(), *(splits.calibration.keys() if splits.calibration else ())}
-            if shared := len(fitted_on.intersection(splits.test.keys())):
+            fitted_on = {*splits.data.hashes(), *(splits.calibration.hashes() if splits.calibration else ())}
+            if shared := len(fitted_on.intersection(splits.test.hashes())):
                 warn(f"{shared} of the {len(splits.test)} test photos are also fitted on, which flatters the denoiser.")
 
-    def _refuse_idle_sigma(self, *given: Examples) -> None:
+    def _refuse_unused_sigma(self, *given: PhotoSet) -> None:
         if self.options.sigma is not None and all(each.noisy for each in given):
             raise HaltwiseError(
                 "Expected either noisy images or --sigma to simulate them, but got both. Leave one out."
             )
 
     def _trained(
-        self, start: Network, rate: float, training: Examples, noise: Noise, device: torch.device
+        self, start: Network, rate: float, training: PhotoSet, noise: Noise, device: torch.device
     ) -> tuple[Network, Network]:
         """The reference, trained with deep supervision, and the network with the exits: it, or a copy after Stage I."""
         options = self.options
@@ -171,19 +171,20 @@ class DenoiseTask(Task[DenoiseOptions, Examples, Denoiser]):
         recipe = muon_recipe(options.batches, options.learning_rate or rate)
         recipe = replace(recipe, seed=options.seed, device=device, precision="no")
         settings = f"{noise}{recipe.steps}{recipe.lr}"
-        folder = folders.work_folder(options.out, *training.identity(), fingerprint(start), settings)
+        noisy = PhotoSet(training.noisy).hashes() if training.noisy else []
+        folder = folders.work_folder(options.out, *training.hashes(), *noisy, fingerprint(start), settings)
         # Deeper exits count more: they are the ones at which a tile can stop within the tolerance.
         train_network(network, patches, recipe, folder, DeepSupervision([1.5 * cost for cost in network.costs[:-1]]))
         if options.train != "oracle":
             return network, network
         tuned = copy.deepcopy(network)
-        prior = cost_prior(network.costs, TRAINING_PRICE * options.tolerance, TRAINING_BETA)
+        prior = cost_prior(network.costs, TRAINING_COST_WEIGHT * options.tolerance, TRAINING_BETA)
         gentle = replace(recipe, lr=recipe.lr / 4, seed=options.seed + 1)
         train_network(tuned, patches, gentle, folder and folder / "oracle", Oracle(TRAINING_BETA, prior))
         return network, tuned
 
 
-def set_aside(data: Examples, unseen: Examples | None, limit: RiskLimit) -> tuple[Examples, Examples, Examples]:
+def set_aside(data: PhotoSet, unseen: PhotoSet | None, limit: RiskLimit) -> tuple[PhotoSet, PhotoSet, PhotoSet]:
     """Training, tuning and calibration photos. The unit is a photo, so all of its noisy copies go together."""
     given = {} if unseen is None else _copies(unseen)
     rest = list(_copies(data, given).values())
@@ -201,9 +202,9 @@ def set_aside(data: Examples, unseen: Examples | None, limit: RiskLimit) -> tupl
     return data.take(training), data.take(tuning), held
 
 
-def _copies(examples: Examples, taken: Container[bytes] = ()) -> dict[bytes, list[int]]:
+def _copies(photos: PhotoSet, taken: Container[bytes] = ()) -> dict[bytes, list[int]]:
     """By the hash of each photo that is not `taken`, the places of its noisy copies, all in random order."""
-    hashes = examples.keys()
+    hashes = photos.hashes()
     found = defaultdict(list)
     for index in torch.randperm(len(hashes)).tolist():
         if hashes[index] not in taken:

@@ -86,8 +86,9 @@ def train_network(
 
 
 def stop_rules(trace: Trace, tolerance: float, steps: int, seed: int) -> list[list[Rule]]:
-    """For each of the `FAMILIES`, a policy at rising boldness."""
+    """For each of the `FAMILIES`, one policy at many thresholds."""
     trace = replace(trace, losses=trace.losses.clamp(max=2))  # Or a few flat drawings would outweigh all photos.
-    return [
-        learn_to_stop(trace, price * tolerance, price * tolerance / 10, steps, seed, rare) for price, rare in FAMILIES
-    ]
+    families = []
+    for weight, rare in FAMILIES:
+        families.append(learn_to_stop(trace, weight * tolerance, weight * tolerance / 10, steps, seed, rare))
+    return families

@@ -50,7 +50,7 @@ def read_classes(source: object) -> ImagesByClass:
     return dict(classes)
 
 
-def keys_of(classes: ImagesByClass) -> list[bytes]:
+def hashes_of(classes: ImagesByClass) -> list[bytes]:
     images = [Path(image) if isinstance(image, str) else image for members in classes.values() for image in members]
     return Samples("image", images).hashes()
 

@@ -129,11 +129,8 @@ class Learner(Fitted[FewShotModel]):
                 steps.append(int(answers.steps.sum()))
                 classes[:] = answers.classes
                 columns = LabelDecoder(classes).columns(answers.output.numpy())
-                yield (
-                    window.columns,
-                    columns | {"exit": answers.exit.tolist(), "steps": answers.steps.tolist()},
-                    answers,
-                )
+                counts = {"exit": answers.exit.tolist(), "steps": answers.steps.tolist()}
+                yield window.columns, columns | counts, answers
 
         summary = self.write_answers(parts(), options)
         return summary | {"classes": classes, "mean_steps": sum(steps) / max(summary["samples"], 1)}
@@ -155,8 +152,8 @@ class Learner(Fitted[FewShotModel]):
         examples = embed([image for images in classes.values() for image in images])
         shots = torch.tensor([len(images) for images in classes.values()])
         labels = torch.arange(len(names)).repeat_interleave(shots)
-        is_usual = len(names) == shape.ways and shots.min() >= shape.shots[0] and shots.max() <= shape.shots[1]
-        if self.rule and not full and not is_usual:
+        is_certified = len(names) == shape.ways and shots.min() >= shape.shots[0] and shots.max() <= shape.shots[1]
+        if self.rule and not full and not is_certified:
             log.info("The stop is certified for tasks of %s, unlike this one. --full switches it off.", shape)
         for window in windows:
             if window.kind == "text":

@@ -21,7 +21,7 @@ TUNING = "to tune on"
 CALIBRATION = "to calibrate on"
 
 BATCHES_PER_EPOCH = 500
-USUAL = Shape(5, (1, 5), "class", queries=5)
+DEFAULT_SHAPE = Shape(5, (1, 5), "class", queries=5)
 #: At most this many images of one role are kept, or a tenth as many for a pretrained backbone; and this many bytes.
 KEPT_IMAGES = 30_000
 KEPT_BYTES = 2**29
@@ -69,8 +69,8 @@ class FewShotOptions(Options):
         """An epoch is a number of batches, since tasks are drawn afresh."""
         return math.ceil(BATCHES_PER_EPOCH * self.epochs * share)
 
-    def shape(self, parts: dict[str, ImagesByClass], usual: Shape) -> Shape:
-        """Tasks that each of the `parts`, named by its role, can give. What is not asked for is `usual`, or smaller."""
+    def shape(self, parts: dict[str, ImagesByClass], default: Shape) -> Shape:
+        """Tasks that each of the `parts`, named by its role, can give. Options left out are `default`, or smaller."""
         counts = [] if self.shots is None else np.ravel(self.shots).tolist()
         if len(counts) > 2 or not all(isinstance(count, int) and count > 0 for count in counts):
             raise HaltwiseError(
@@ -81,12 +81,12 @@ class FewShotOptions(Options):
         if self.vary not in (None, "class", "task"):
             raise HaltwiseError(f"Expected shots that --vary by class or by task, but got {self.vary!r}.")
         smallest = min(len(images) for classes in parts.values() for images in classes.values())
-        counts = counts or [max(min(count, smallest - 1), 1) for count in usual.shots]
+        counts = counts or [max(min(count, smallest - 1), 1) for count in default.shots]
         shape = Shape(
-            self.ways or min(usual.ways, *map(len, parts.values())),
+            self.ways or min(default.ways, *map(len, parts.values())),
             (min(counts), max(counts)),
-            self.vary or usual.vary,
-            max(min(usual.queries, smallest - max(counts)), 1),
+            self.vary or default.vary,
+            max(min(default.queries, smallest - max(counts)), 1),
         )
         for role, classes in parts.items():
             shape.check(list(classes), [len(images) for images in classes.values()], role)

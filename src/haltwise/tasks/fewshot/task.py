@@ -24,10 +24,10 @@ from haltwise.stopping.rules import Rule
 from haltwise.tasks.base import Quality, Splits, Task, Trained
 from haltwise.tasks.fewshot.backbones import Pretrained
 from haltwise.tasks.fewshot.episodes import Batch, Episodes, Pool, Shape, interval, mistakes
-from haltwise.tasks.fewshot.folders import ImagesByClass, keys_of, read_classes
+from haltwise.tasks.fewshot.folders import ImagesByClass, hashes_of, read_classes
 from haltwise.tasks.fewshot.learner import FewShotModel, Learner
 from haltwise.tasks.fewshot.maml import Maml
-from haltwise.tasks.fewshot.options import CALIBRATION, TRAINING, TUNING, USUAL, FewShotOptions, thinned
+from haltwise.tasks.fewshot.options import CALIBRATION, DEFAULT_SHAPE, TRAINING, TUNING, FewShotOptions, thinned
 from haltwise.tasks.fewshot.training import BATCH, draws, fit_adapter, fit_maml, stop_rules
 from haltwise.tasks.fitted import ModelSource
 from haltwise.tasks.held_out import Findings, HeldOut
@@ -63,7 +63,7 @@ class HeldOutTasks(HeldOut[FewShotModel]):
         return draws(pool, self.shape, self.count, self.model.device, *self.seed)
 
     def hashes(self) -> list[bytes]:
-        return keys_of(self.classes)
+        return hashes_of(self.classes)
 
     def trace(self, rules: Sequence[Rule]) -> Findings:
         outcomes, error = self.replay(rules, lambda network: Trace.record(network, self.tasks(self.pool), mistakes))
@@ -117,9 +117,9 @@ class FewShotTask(Task[FewShotOptions, ImagesByClass, Learner]):
         options = self.options
         options.check_applies_to(str(model))
         if splits.test:
-            options.shape({"to test on": splits.test}, USUAL)
+            options.shape({"to test on": splits.test}, DEFAULT_SHAPE)
         parts = _set_aside(splits.data, splits.calibration, options)
-        shape = options.shape(parts, USUAL)
+        shape = options.shape(parts, DEFAULT_SHAPE)
         sizes = ", ".join(f"{len(part)} {role}" for role, part in parts.items())
         log.info("Classes: %s. Tasks have %s.", sizes, shape)
         is_costly = options.backbone is not None
@@ -160,13 +160,13 @@ class FewShotTask(Task[FewShotOptions, ImagesByClass, Learner]):
             embedder=embedder,
             shape=shape,
         )
-        learned = [key for role, part in parts.items() if role != CALIBRATION for key in keys_of(part)]
+        learned = hashes_of(parts.get(TRAINING, {}) | parts[TUNING])
         return Trained(HeldOutTasks.of(trained, parts[CALIBRATION], samples, options.seed), shortlist, learned, limit)
 
     def hold_out(self, fitted: Learner, source: object, limit: RiskLimit) -> HeldOutTasks:
         classes = read_classes(source)
         ledger = fitted.record.ledger
-        new = {name: images for name, images in classes.items() if not ledger.knows(keys_of({name: images})).any()}
+        new = {name: images for name, images in classes.items() if not ledger.knows(hashes_of({name: images})).any()}
         if len(new) < 2:
             raise HaltwiseError(
                 f"Expected at least 2 classes to certify on, but fit learned from {len(classes) - len(new)} of these "
@@ -242,7 +242,7 @@ def _set_aside(data: ImagesByClass, unseen: ImagesByClass | None, options: FewSh
             f"{'' if options.backbone else ', or fit fewshot with a pretrained --backbone'}."
         )
     even = len(names) // len(roles)
-    size = even if options.backbone else min(max(len(names) // 8, options.ways or USUAL.ways), even)
+    size = even if options.backbone else min(max(len(names) // 8, options.ways or DEFAULT_SHAPE.ways), even)
     ends = [*range(0, size * len(roles), size), len(names)]
     parts = {role: {name: data[name] for name in names[ends[k] : ends[k + 1]]} for k, role in enumerate(roles)}
     return dict(reversed(parts.items())) | ({CALIBRATION: unseen} if unseen else {})

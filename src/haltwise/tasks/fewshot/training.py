@@ -41,11 +41,11 @@ Similarity = Callable[[Tensor, Tensor], Tensor]
 
 #: Normalisation hides a kernel's size from the answer, but a larger one is turned less by a step. Kernels that were
 #: trained without such steps need that.
-STIFFENING = 3.0
+KERNEL_SCALE = 3.0
 #: A warm start that unrolls every step teaches features that need every step.
 WARM_STEPS = 4
 #: What taking every step costs, in units of the tolerance. A policy is learned at each.
-PRICES = (0.5, 2.0)
+COST_WEIGHTS = (0.5, 2.0)
 #: The learning rate of a backbone, and of MAML's warm start.
 RATE = 0.02
 #: As published: the temperature of Stage I, and the rate of MAML's steps by the images' number of channels.
@@ -112,7 +112,7 @@ def _from_pixels(
 
 
 def stop_rules(trace: Trace, tolerance: float, steps: int, seed: int) -> list[list[Rule]]:
-    return [learn_to_stop(trace, price * tolerance, price * tolerance / 10, steps, seed) for price in PRICES]
+    return [learn_to_stop(trace, weight * tolerance, weight * tolerance / 10, steps, seed) for weight in COST_WEIGHTS]
 
 
 def draws(
@@ -150,7 +150,7 @@ def warm_start(maml: Maml, pool: Pool, recipe: Recipe, folder: Path | None = Non
     nn.init.constant_(maml.scales[-1], (len(maml.bias) / maml.rate / maml.head.shape[1]) ** 0.5)
     _by_prototypes(maml, maml.embed, stepped, pool, recipe, folder)
     for kernel in maml.blocks:
-        kernel.data *= STIFFENING
+        kernel.data *= KERNEL_SCALE
 
 
 def _by_prototypes(

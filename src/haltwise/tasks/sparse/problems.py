@@ -105,7 +105,7 @@ def decibels(estimates: Tensor, signals: Tensor) -> Tensor:
     return (10 * (energy(estimates - signals) / power + EXACT).log10()).float()
 
 
-def scored(estimates: Tensor, signals: Tensor) -> Tensor:
+def capped_decibels(estimates: Tensor, signals: Tensor) -> Tensor:
     """`decibels`, with a diverged answer counted as no answer: it is not returned, and must not outweigh the others."""
     return decibels(estimates, signals).nan_to_num(0).clamp(max=0)
 

@@ -20,7 +20,7 @@ UNRELATED = 0.9
 
 
 @dataclass(frozen=True)
-class Examples:
+class Signals:
     """Signals `x` (rows, n) for the `matrix` (m, n), with measurements `b` (rows, m) if they are known."""
 
     matrix: Tensor
@@ -30,8 +30,8 @@ class Examples:
     def __len__(self) -> int:
         return len(self.x)
 
-    def take(self, rows: Tensor) -> "Examples":
-        return Examples(self.matrix, self.x[rows], None if self.b is None else self.b[rows])
+    def take(self, rows: Tensor) -> "Signals":
+        return Signals(self.matrix, self.x[rows], None if self.b is None else self.b[rows])
 
     def measured(self, snr: Sequence[float] | None, device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
         """(b, x). Measurements that are not known are simulated, with fresh noise each time."""
@@ -44,18 +44,18 @@ class Examples:
             )
         return measure(self.matrix, self.x, snr).to(device), self.x.to(device)
 
-    def distinct(self, without: Container[bytes] = ()) -> "Examples":
+    def distinct(self, without: Container[bytes] = ()) -> "Signals":
         """In random order, and with a signal that occurs again counted once."""
-        places = {key: place for place, key in enumerate(keys_of(self.x))}
-        rows = torch.tensor([place for key, place in places.items() if key not in without], dtype=torch.long)
+        places = {digest: place for place, digest in enumerate(hashes_of(self.x))}
+        rows = torch.tensor([place for digest, place in places.items() if digest not in without], dtype=torch.long)
         return self.take(rows[torch.randperm(len(rows))])
 
 
-def keys_of(signals: Tensor) -> list[bytes]:
+def hashes_of(signals: Tensor) -> list[bytes]:
     return [hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in signals.cpu().numpy()]
 
 
-def read_examples(source: object, matrix: Tensor | None = None) -> Examples:
+def read_signals(source: object, matrix: Tensor | None = None) -> Signals:
     """From a mapping, a `.npz` or `.mat` file, or a folder of `.npy` files. A known `matrix` need not be there."""
     arrays = _named(source, alone="x")
     needed = ("A", "x") if matrix is None else ("x",)
@@ -79,7 +79,7 @@ def read_examples(source: object, matrix: Tensor | None = None) -> Examples:
         raise HaltwiseError(f"Expected signals in x, but its {len(x)} rows hold only zeros. Check the array.")
     if not nonzero.all():
         log.info("Left out %d rows of x that are all zero, since they have no relative error.", (~nonzero).sum())
-    return Examples(matrix, x, b).take(nonzero)
+    return Signals(matrix, x, b).take(nonzero)
 
 
 def _check_pairs(matrix: Tensor, x: Tensor, b: Tensor) -> None:

@@ -31,7 +31,7 @@ Network = Lista | Vamp
 
 #: Entries of the signals in one batch of `predict`, at which a step's arrays still fit a processor's cache.
 BATCH_ENTRIES = 2**18
-#: An answer is doubted when its `symptoms` exceed the worst seen in `fit` by these factors.
+#: An answer is doubted when its `diagnostics` exceed the worst seen in `fit` by these factors.
 MARGINS = (4.0, 1.5)
 SUFFIXES = (".npy", ".npz", ".mat")
 
@@ -53,7 +53,7 @@ class SparseModel(Model):
     exiting: Network
     #: The noise that `fit` simulated, or None if it had real measurements.
     snr: Sequence[float] | None
-    #: The greatest `symptoms` (2,) on tuning data.
+    #: The greatest `diagnostics` (2,) on tuning data.
     worst: Tensor
 
     @property
@@ -132,7 +132,7 @@ class Solver(Fitted[SparseModel]):
         for batch in track(b.split(size), "Recovering"):
             batch = batch.to(self.device)
             result = self.runner(full)(batch)
-            parts.append([result.output, result.exit, result.cost, symptoms(matrix, batch, result.output)])
+            parts.append([result.output, result.exit, result.cost, diagnostics(matrix, batch, result.output)])
         home = inputs.device if isinstance(inputs, Tensor) else "cpu"
         signals, exits, costs, seen = (torch.cat(part).to(home) for part in zip(*parts, strict=True))
 
@@ -176,7 +176,7 @@ class Solver(Fitted[SparseModel]):
         return max(entries // self.model.matrix.shape[1], 32)
 
 
-def symptoms(matrix: Tensor, b: Tensor, signals: Tensor) -> Tensor:
+def diagnostics(matrix: Tensor, b: Tensor, signals: Tensor) -> Tensor:
     """(rows, 2), needing no truth: the share of b's energy left unexplained, and about how many entries matter."""
     unexplained = energy(b - signals @ matrix.T) / energy(b).clamp(min=1e-200)
     entries = vector_norm(signals, 1, dim=1, dtype=torch.float64).square() / energy(signals).clamp(min=1e-200)

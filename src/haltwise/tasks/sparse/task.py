@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from haltwise.core.loop import run
 from haltwise.core.processes import Processes
 from haltwise.core.seeding import generators_restored, reseed
+from haltwise.data.samples import Role
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.metrics import DECIBEL_GAP, MEAN_NMSE, NMSE
 from haltwise.inference.progress import log
@@ -23,21 +25,32 @@ from haltwise.storage.folder import work_folder
 from haltwise.tasks.base import Quality, Splits, Task, Trained
 from haltwise.tasks.fitted import ModelSource
 from haltwise.tasks.held_out import Findings, HeldOut
-from haltwise.tasks.sparse.problems import Sensing, nmse, scored, with_doubles
-from haltwise.tasks.sparse.signals import Examples, keys_of, read_examples
-from haltwise.tasks.sparse.solver import Network, Solver, SparseModel, symptoms
-from haltwise.tasks.sparse.training import Pairs, SparseOptions, gaps, record, stop_rules, train_solver, tune_by_oracle
+from haltwise.tasks.sparse.problems import Sensing, capped_decibels, nmse, with_doubles
+from haltwise.tasks.sparse.signals import Signals, hashes_of, read_signals
+from haltwise.tasks.sparse.solver import Network, Solver, SparseModel, diagnostics
+from haltwise.tasks.sparse.training import (
+    TRAINING_BATCH,
+    Pairs,
+    SparseOptions,
+    gaps,
+    record,
+    stop_rules,
+    train_solver,
+    tune_by_oracle,
+)
 
 MIN_TRAINING = 20
 MIN_CALIBRATION = 10
 #: At most this many signals tune, and as many calibrate.
 MAX_HELD = 2000
+#: The policy learns from as many rows as the solver did, up to this many.
 POLICY_ROWS = 6000
 #: A solver copes if it reaches this NMSE, or beats the best linear estimate by `GAIN` dB.
 GOOD = -10.0
 GAIN = 1.5
-#: About this many rows are timed, in at least and at most this many batches.
+#: Up to this many rows are timed, each up to this often, in at least and at most this many batches.
 TIMED_ROWS = 4000
+TIMED_REPEATS = 4
 TIMED_BATCHES = (8, 300)
 
 
@@ -46,13 +59,13 @@ class HeldOutSignals(HeldOut[SparseModel]):
     pairs: Pairs
 
     @classmethod
-    def of(cls, model: SparseModel, examples: Examples, snr: Sequence[float] | None) -> "HeldOutSignals":
+    def of(cls, model: SparseModel, signals: Signals, snr: Sequence[float] | None) -> "HeldOutSignals":
         levels = ", ".join(f"{level:g}" for level in snr or ())
-        caveats = (f"The measurements were simulated, with white noise at {levels} dB.",) if examples.b is None else ()
-        return cls(model=model, caveats=caveats, pairs=examples.measured(snr, model.device))
+        caveats = (f"The measurements were simulated, with white noise at {levels} dB.",) if signals.b is None else ()
+        return cls(model=model, caveats=caveats, pairs=signals.measured(snr, model.device))
 
     def hashes(self) -> list[bytes]:
-        return keys_of(self.pairs[1])
+        return hashes_of(self.pairs[1])
 
     def trace(self, rules: Sequence[Rule]) -> Findings:
         outcomes, error = self.replay(rules, lambda network: record(network, self.pairs))
@@ -66,26 +79,32 @@ class HeldOutSignals(HeldOut[SparseModel]):
         b, x = (part[[unit]] for part in self.pairs)
         ours = self.model.runner(rule)(b).output
         full = self.model.runner(None)(b).output
-        caption = f"Error {float(scored(ours, x)):.1f} dB; the reference's {float(scored(full, x)):.1f} dB."
+        errors = capped_decibels(torch.cat([ours, full]), x)
+        caption = f"Error {errors[0]:.1f} dB; the reference's {errors[1]:.1f} dB."
         return Example(caption, curves=[("signal", x[0]), ("recovered", ours[0])])
 
 
-class SparseTask(Task[SparseOptions, Examples, Solver]):
+class SparseTask(Task[SparseOptions, Signals, Solver]):
     options_type = SparseOptions
     fitted_type = Solver
 
-    def read(self, source: object) -> Examples:
-        return read_examples(source)
+    def choose_split(self, source: object, *roles: Role) -> object:
+        """A folder of .npy files is one problem, whatever else is in it."""
+        is_problem = isinstance(source, str | Path) and any(Path(source).glob("*.npy"))
+        return source if is_problem else super().choose_split(source, *roles)
 
-    def read_calibration(self, source: object, training: Examples) -> Examples:
-        return read_examples(source, training.matrix)
+    def read(self, source: object) -> Signals:
+        return read_signals(source)
 
-    def train(self, model: ModelSource, splits: Splits[Examples], processes: Processes) -> Trained:
+    def read_calibration(self, source: object, training: Signals) -> Signals:
+        return read_signals(source, training.matrix)
+
+    def train(self, model: ModelSource, splits: Splits[Signals], processes: Processes) -> Trained:
         options = self.options
         snr = options.noise_levels
-        self._refuse_idle_snr(*splits.given())
-        for examples in splits.given():  # Refused now, if at all.
-            examples.take(torch.arange(1)).measured(snr)
+        self._refuse_unused_snr(*splits.given())
+        for signals in splits.given():  # Refused now, if at all.
+            signals.take(torch.arange(1)).measured(snr)
         training, tuned_on, held = _set_aside(splits.data, splits.calibration, options.limit())
         log.info("%d signals to train on, %d to tune and %d to calibrate.", len(training), len(tuned_on), len(held))
         device = with_doubles(processes.device)
@@ -102,38 +121,40 @@ class SparseTask(Task[SparseOptions, Examples, Solver]):
         network = train_solver(name, Sensing.of(training.matrix).to(device), draw, options, folder)
         plain = record(network, tuning)
         last = int(plain.losses.mean(0).argmin())
-        _check_copes(name, network.sensing, _answers(network, last, tuning[0]), tuning)
+        _check_recovery(name, network.sensing, _answers(network, last, tuning[0]), tuning)
         exiting = tune_by_oracle(network, draw, options, folder) if options.train == "oracle" else network
-        rules = stop_rules(gaps(exiting, network, last, draw(POLICY_ROWS)), options)
+        rows = min(TRAINING_BATCH * options.batches, POLICY_ROWS)
+        rules = stop_rules(gaps(exiting, network, last, draw(rows)), options)
 
         runtime = Torch(device)
         batches = _batches_to_time(tuning[0], options.batch_size)
         profile = processes.broadcast(runtime.profile(network, batches, options.batch_size, [blank_policy(plain)]))
-        search = Search(gaps(exiting, network, last, tuning), profile, options.limit(), len(held))
-        shortlist = search.shortlist([rules], plain.against(plain, last))
+        original = plain.against(plain, last)
+        trace = original if exiting is network else record(exiting, tuning).against(plain, last)
+        shortlist = Search(trace, profile, options.limit(), len(held)).shortlist([rules], original)
 
-        b = torch.cat([tuning[0], draw(MAX_HELD)[0]])
-        worst = symptoms(network.sensing.matrix, b, _answers(network, last, b)).nanquantile(0.999, dim=0).cpu()
+        b = torch.cat([tuning[0], draw(min(rows, MAX_HELD))[0]])
+        worst = diagnostics(network.sensing.matrix, b, _answers(network, last, b)).nanquantile(0.999, dim=0).cpu()
         costs = profile.shares(last)
         trained = SparseModel(
             original=network, exiting=exiting, reference=last, costs=costs, runtime=runtime, snr=snr, worst=worst
         )
-        learned = [*keys_of(training.x), *keys_of(tuned_on.x)]
+        learned = [*hashes_of(training.x), *hashes_of(tuned_on.x)]
         return Trained(HeldOutSignals.of(trained, held, snr), shortlist, learned, options.limit())
 
     def hold_out(self, fitted: Solver, source: object, limit: RiskLimit) -> HeldOutSignals:
-        examples = read_examples(source, fitted.model.matrix.cpu()).distinct()
-        self._refuse_idle_snr(examples)
-        new = unlearned(fitted.record.ledger.knows(keys_of(examples.x)), "signals", MIN_CALIBRATION)
-        return HeldOutSignals.of(fitted.model, examples.take(new), self.options.noise_levels or fitted.model.snr)
+        signals = read_signals(source, fitted.model.matrix.cpu()).distinct()
+        self._refuse_unused_snr(signals)
+        new = unlearned(fitted.record.ledger.knows(hashes_of(signals.x)), "signals", MIN_CALIBRATION)
+        return HeldOutSignals.of(fitted.model, signals.take(new), self.options.noise_levels or fitted.model.snr)
 
     def evaluate(self, fitted: Solver, source: object) -> tuple[Quality, HeldOutSignals]:
-        examples = source if isinstance(source, Examples) else read_examples(source, fitted.model.matrix.cpu())
-        self._refuse_idle_snr(examples)
-        simulated = None if examples.b is not None else self.options.noise_levels or fitted.model.snr
+        signals = source if isinstance(source, Signals) else read_signals(source, fitted.model.matrix.cpu())
+        self._refuse_unused_snr(signals)
+        simulated = None if signals.b is not None else self.options.noise_levels or fitted.model.snr
         with generators_restored(torch.device("cpu")):
             reseed("evaluation")
-            b, x = examples.measured(simulated)
+            b, x = signals.measured(simulated)
         if simulated:
             log.info("Simulated the measurements, at %s dB.", simulated)
 
@@ -144,7 +165,7 @@ class SparseTask(Task[SparseOptions, Examples, Solver]):
         truncated = full
         if cut := fitted.truncated_runner():
             truncated = torch.cat([cut(batch.to(fitted.device)).output.cpu() for batch in b.split(256)]).nan_to_num(0)
-        lost = scored(ours, x) - scored(full, x)
+        lost = capped_decibels(ours, x) - capped_decibels(full, x)
         steps = float(served.steps.double().mean())
         quality = Quality(
             metric=NMSE,
@@ -166,20 +187,20 @@ class SparseTask(Task[SparseOptions, Examples, Solver]):
         )
         return quality, HeldOutSignals(model=fitted.model, pairs=(b.to(fitted.device), x.to(fitted.device)))
 
-    def _refuse_idle_snr(self, *given: Examples) -> None:
+    def _refuse_unused_snr(self, *given: Signals) -> None:
         if self.options.snr is not None and all(each.b is not None for each in given):
             raise HaltwiseError(
                 "Expected either measurements b or --snr to simulate them, but got both. Leave one out."
             )
 
 
-def _set_aside(data: Examples, unseen: Examples | None, limit: RiskLimit) -> tuple[Examples, Examples, Examples]:
+def _set_aside(data: Signals, unseen: Signals | None, limit: RiskLimit) -> tuple[Signals, Signals, Signals]:
     """Training, tuning and calibration data."""
     if unseen is None:
         held, rest = _first_third(data.distinct())
     else:
         held = unseen.distinct()
-        rest = data.distinct(set(keys_of(held.x)))
+        rest = data.distinct(set(hashes_of(held.x)))
     if len(rest) < MIN_TRAINING or len(held) < MIN_CALIBRATION:
         raise HaltwiseError(
             f"Too few signals in x: expected at least {MIN_TRAINING} distinct ones to train on and {MIN_CALIBRATION} "
@@ -190,16 +211,17 @@ def _set_aside(data: Examples, unseen: Examples | None, limit: RiskLimit) -> tup
     return training, tuning, held
 
 
-def _first_third(examples: Examples) -> tuple[Examples, Examples]:
+def _first_third(signals: Signals) -> tuple[Signals, Signals]:
     """That third, or `MAX_HELD` if that is less, and the rest."""
-    size = min(len(examples) // 3, MAX_HELD)
-    return examples.take(torch.arange(size)), examples.take(torch.arange(size, len(examples)))
+    size = min(len(signals) // 3, MAX_HELD)
+    return signals.take(torch.arange(size)), signals.take(torch.arange(size, len(signals)))
 
 
 def _batches_to_time(b: Tensor, size: int) -> Sequence[Tensor]:
     """Full batches, going round `b` again if it is short."""
     fewest, most = TIMED_BATCHES
-    count = min(max(TIMED_ROWS // size, fewest), most)
+    rows = min(TIMED_ROWS, TIMED_REPEATS * len(b))
+    count = min(max(rows // size, fewest), most)
     return list(b[torch.arange(count * size) % len(b)].split(size))
 
 
@@ -207,7 +229,7 @@ def _answers(network: Network, exit: int, b: Tensor) -> Tensor:
     return torch.cat([run(network, Fixed(exit), batch).output for batch in b.split(256)])
 
 
-def _check_copes(name: str, sensing: Sensing, answers: Tensor, pairs: Pairs) -> None:
+def _check_recovery(name: str, sensing: Sensing, answers: Tensor, pairs: Pairs) -> None:
     b, x = pairs
     m, n = sensing.matrix.shape
     reached = nmse(answers, x)

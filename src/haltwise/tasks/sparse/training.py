@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from haltwise.core.staged import Staged
-from haltwise.core.trace import Trace
+from haltwise.core.trace import Loss, Trace
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.metrics import DECIBEL_GAP
 from haltwise.selection.search import learn_to_stop
 from haltwise.stopping.rules import Rule
 from haltwise.tasks.base import Options, as_numbers
 from haltwise.tasks.sparse.lista import Lista
-from haltwise.tasks.sparse.problems import Sensing, decibels, scored
+from haltwise.tasks.sparse.problems import Sensing, capped_decibels, decibels
 from haltwise.tasks.sparse.solver import Network
 from haltwise.tasks.sparse.vamp import Vamp
 from haltwise.training.methods import train_exits
@@ -29,13 +29,14 @@ Pairs = tuple[Tensor, Tensor]
 Draw = Callable[[int], Pairs]
 
 #: What running every step costs, in units of the tolerance.
-PRICE = 10.0
+COST_WEIGHT = 10.0
 #: The oracle's temperature in dB, in Stages I and II.
 TRAINING_BETA = 0.5
 POLICY_BETA = 0.05
 #: Noise this many dB below the signal is lost in single precision.
 SILENT = 200.0
 BATCHES_PER_EPOCH = 64
+TRAINING_BATCH = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,16 +80,16 @@ def train_solver(
 
 def tune_by_oracle(network: Network, draw: Draw, options: SparseOptions, folder: Path | None = None) -> Network:
     """Stage I on a copy, under a prior that charges for each step."""
-    prior = cost_prior(network.costs, PRICE * options.tolerance, TRAINING_BETA)
+    prior = cost_prior(network.costs, COST_WEIGHT * options.tolerance, TRAINING_BETA)
     tuned = copy.deepcopy(network, {id(network.sensing): network.sensing}).requires_grad_()
     return _trained(tuned, Oracle(TRAINING_BETA, prior), draw, options, folder and folder / "oracle")
 
 
 def stop_rules(trace: Trace, options: SparseOptions) -> list[Rule]:
-    return learn_to_stop(trace, PRICE * options.tolerance, POLICY_BETA, options.batches, options.seed)
+    return learn_to_stop(trace, COST_WEIGHT * options.tolerance, POLICY_BETA, options.batches, options.seed)
 
 
-def record(model: Staged, pairs: Pairs, loss: Callable[[Tensor, Tensor], Tensor] = scored) -> Trace:
+def record(model: Staged, pairs: Pairs, loss: Loss = capped_decibels) -> Trace:
     return Trace.record(model, zip(*(part.split(256) for part in pairs), strict=True), loss)
 
 
@@ -110,5 +111,5 @@ def _trained(
         device=network.sensing.matrix.device,
         precision="no",
     )
-    train_exits(network, objective, decibels, lambda _: draw(64), recipe, folder=folder)
+    train_exits(network, objective, decibels, lambda _: draw(TRAINING_BATCH), recipe, folder=folder)
     return network.eval().requires_grad_(False)

@@ -15,7 +15,7 @@ MAX_COMPONENTS = 5
 MAX_VALUES = 60_000
 EM_STEPS = 40
 #: Every component costs time at each step, so it must add this many nats per entry.
-WORTH = 0.004
+MIN_GAIN = 0.004
 #: Variances stay above what single precision can tell from zero.
 LEAST = 1e-11
 FIRST_NOISE = 0.1  # As a share of a signal's power.
@@ -65,6 +65,7 @@ def learn_prior(entries: Tensor) -> Prior:
     values = entries.flatten()[:MAX_VALUES].double().cpu()
     large = values[values.abs() > 0.3 * values.square().mean().sqrt()]
     quiet = values.square().quantile(0.25)[None]
+    distinct, repeats = values.unique(return_counts=True)  # Most entries of sparse signals are the same zero.
     fits = []
     # Beside the spike, components may differ in place, as for signals of one sign, or in width, as for heavy tails.
     for ordered in (large.sort().values, large[large.abs().argsort()]):
@@ -72,22 +73,23 @@ def learn_prior(entries: Tensor) -> Prior:
             groups = ordered.tensor_split(count)
             means = torch.cat([quiet * 0, torch.stack([group.mean() for group in groups])])
             variances = torch.cat([quiet, torch.stack([group.var(correction=0) for group in groups])])
-            fits.append(_maximise(values, means, variances + LEAST_VARIANCE))
-    _, parts = max(fits, key=lambda fit: fit[0] - WORTH * len(fit[1][0]))
+            fits.append(_maximise(distinct, repeats, means, variances + LEAST_VARIANCE))
+    _, parts = max(fits, key=lambda fit: fit[0] - MIN_GAIN * len(fit[1][0]))
     return Prior(*(part.float() for part in parts))
 
 
-def _maximise(values: Tensor, means: Tensor, variances: Tensor) -> tuple[float, tuple[Tensor, ...]]:
-    """The mean log-likelihood, and the arguments of a `Prior`."""
+def _maximise(values: Tensor, repeats: Tensor, means: Tensor, variances: Tensor) -> tuple[float, tuple[Tensor, ...]]:
+    """The mean log-likelihood of `values` that occur `repeats` times each, and the arguments of a `Prior`."""
     log_weights = torch.zeros_like(means)
     for _ in range(EM_STEPS):
-        scores = log_weights - (variances.log() + (values[:, None] - means).square() / variances) / 2
-        shares = scores.softmax(1)
-        counts = shares.sum(0) + 1e-9
-        log_weights = (counts / len(values)).log()
-        means = values @ shares / counts
-        variances = (shares * (values[:, None] - means).square()).sum(0) / counts + LEAST_VARIANCE
-    return float(scores.logsumexp(1).mean()), (log_weights, means, variances.log())
+        distances = (values - means[:, None]).square() / variances[:, None]
+        scores = (log_weights - variances.log() / 2)[:, None] - distances / 2
+        shares = scores.softmax(0) * repeats
+        counts = shares.sum(1) + 1e-9
+        log_weights = (counts / repeats.sum()).log()
+        means = shares @ values / counts
+        variances = (shares * (values - means[:, None]).square()).sum(1) / counts + LEAST_VARIANCE
+    return float((scores.logsumexp(0) * repeats).sum() / repeats.sum()), (log_weights, means, variances.log())
 
 
 class Beliefs(NamedTuple):
@@ -100,11 +102,11 @@ class Beliefs(NamedTuple):
     noise: Tensor
     #: What the prior tells the measurements, and its variance.
     message: Tensor
-    doubt: Tensor
+    variance: Tensor
     estimate: Tensor
     previous: Tensor
     #: For the policy: the estimate's expected squared error, how the noise moved, and the residual over that expected.
-    signs: Tensor
+    ratios: Tensor
 
 
 class Vamp(Staged):
@@ -148,21 +150,21 @@ class Vamp(Staged):
         m, n = self.sensing.matrix.shape
         rank = len(values)
         residual = old.y.addcmul(old.message @ right.T, values, value=-1) if t else old.y
-        from_doubt = values.square() * old.doubt
+        from_message = values.square() * old.variance
 
         # The noise is what the linear step would leave of the residual, per degree of freedom left (MacKay's rule).
         noise = old.noise
         for _ in range(2):
-            left = noise / (from_doubt + noise)
+            left = noise / (from_message + noise)
             energy = vector_norm(residual * left, dim=1, keepdim=True).square()
             noise = (energy + old.unexplained) / (_total(left) + (m - rank)) + LEAST
         assumed = noise * self.noise_gain[t].exp()
-        inverse = (from_doubt + assumed).reciprocal_()
-        seen = (inverse @ values.square())[:, None] * old.doubt
+        inverse = (from_message + assumed).reciprocal_()
+        seen = (inverse @ values.square())[:, None] * old.variance
         weighed = residual * inverse
         surprise = (residual * weighed).mean(1, keepdim=True).clamp(0.01, 1e4)
-        noisy = torch.addmm(old.message, weighed * values * (n * old.doubt / seen), right)
-        variance = old.doubt * (n - rank + assumed * _total(inverse)) / seen
+        noisy = torch.addmm(old.message, weighed * values * (n * old.variance / seen), right)
+        variance = old.variance * (n - rank + assumed * _total(inverse)) / seen
         variance = variance * (self.doubt_gain[t] + self.heed[t] * surprise.log()).exp() + LEAST
 
         if len(norms) == 1:
@@ -177,16 +179,16 @@ class Vamp(Staged):
         fresh = self.damping[t].sigmoid()
         gain = fresh / (1 - echo)
         message = (estimate * gain).addcmul_(noisy, -echo * gain).addcmul_(old.message, 1 - fresh)
-        doubt = old.doubt.sqrt().lerp((variance * echo / (1 - echo)).sqrt(), fresh).square()
-        signs = torch.cat([error + LEAST, noise / old.noise, doubt / old.doubt, surprise], 1)
-        return State(Beliefs(old.y, old.scale, old.unexplained, noise, message, doubt, estimate, old.estimate, signs))
+        damped = old.variance.sqrt().lerp((variance * echo / (1 - echo)).sqrt(), fresh).square()
+        ratios = torch.cat([error + LEAST, noise / old.noise, damped / old.variance, surprise], 1)
+        return State(Beliefs(old.y, old.scale, old.unexplained, noise, message, damped, estimate, old.estimate, ratios))
 
     def read(self, t: int, state: State) -> Tensor:
         return self.sensing.signals(state.rows.estimate, state.rows.scale)
 
     def observe(self, t: int, state: State, output: Tensor) -> Tensor:
         now: Beliefs = state.rows
-        logs = torch.cat([now.signs, now.noise], 1).log()
+        logs = torch.cat([now.ratios, now.noise], 1).log()
         return torch.cat([logs, log_power(now.estimate - now.previous) - logs[:, :1]], 1)
 
 
