@@ -1,4 +1,4 @@
-"""A real photo, and the command line."""
+"""A real photo, drawings in classes, and the command line."""
 
 import numpy as np
 import pytest
@@ -28,6 +28,24 @@ def psnr(one, other):
 
 def as_batch(pixels):
     return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)[None] / 255
+
+
+def drawings(names, each, seed=0):
+    """Each class is a pattern of its own, under noise."""
+    noise = np.random.default_rng(seed)
+    patterns = {name: np.random.default_rng(name).integers(0, 200, (4, 4)).repeat(5, 0).repeat(5, 1) for name in names}
+    return {
+        f"sign {name}": [(pattern + noise.integers(0, 55, (20, 20))).astype(np.uint8) for _ in range(each)]
+        for name, pattern in patterns.items()
+    }
+
+
+def write_classes(folder, classes):
+    for name, images in classes.items():
+        (folder / name).mkdir(parents=True)
+        for number, image in enumerate(images):
+            Image.fromarray(image).save(folder / name / f"{number}.png")
+    return folder
 
 
 def haltwise(*args):

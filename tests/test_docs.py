@@ -11,23 +11,49 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from photos import haltwise
 from PIL import Image
 from torch import nn
 
 import haltwise as hw
+from haltwise import api
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"```(python|bash)\n(.*?)```", re.DOTALL)
-#: Added to a `haltwise fit` of these models, to keep it short.
+MINILM = "sentence-transformers/all-MiniLM-L12-v2"
+#: Added to a `fit` of these models, to keep it short.
 QUICK = {
-    "vamp": "--epochs 0.5 --steps 6",
-    "denoiser": "--epochs 0.01",
-    "fewshot": "--epochs 0.01 --steps 2 --image-size 16",
-    "nin": "--epochs 1 --image-size 8",
+    "vamp": {"epochs": 0.1, "steps": 6},
+    "denoiser": {"epochs": 0.004},
+    "fewshot": {"epochs": 0.01, "steps": 2, "image_size": 16},
+    "nin": {"epochs": 1, "image_size": 8},
 }
+
+
+@pytest.fixture(scope="module")
+def text_files(bert, tmp_path_factory):
+    """A folder with a text model, its data, and `run`. Each load and export traces the model, so it has one layer."""
+    folder = tmp_path_factory.mktemp("texts")
+    model = shutil.copytree(bert, tmp_path_factory.mktemp("model"), dirs_exist_ok=True)
+    transformers.BertModel.from_pretrained(bert, num_hidden_layers=1).save_pretrained(model)
+    shutil.copytree(model, folder / MINILM)
+    fitting.write_texts(folder / "train.csv", 500)
+    fitting.write_texts(folder / "test.csv", 100, seed=1)
+    fitted = hw.fit(model, fitting.texts(300), tolerance=0.05)
+    fitting.with_exits(fitted, fitting.texts(60, seed=1)[0]).save(folder / "run")
+    return folder
+
+
+def quick_fit(model, data, **options):
+    return api.fit(model, data, **options | QUICK.get(model, {}))
+
+
+def quick_flags(arguments):
+    options = QUICK.get(arguments[1], {}) if arguments[0] == "fit" else {}
+    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
 
 
 def classes_of_images(folder, names, each):
@@ -41,11 +67,8 @@ def classes_of_images(folder, names, each):
 
 
 def for_classifiers(request):
-    shutil.copytree(request.getfixturevalue("bert"), "sentence-transformers/all-MiniLM-L12-v2")
-    fitting.write_texts(Path("train.csv"), 1200)
-    fitting.write_texts(Path("test.csv"), 400, seed=1)
+    shutil.copytree(request.getfixturevalue("text_files"), Path(), dirs_exist_ok=True)
     Image.new("L", (20, 20)).save("noisy.png")
-    request.getfixturevalue("text_model").save("run")
     net = nn.Sequential(*(nn.Sequential(nn.Linear(2, 2), nn.Tanh()) for _ in range(3)), nn.Linear(2, 2))
     inputs, labels = fitting.parity_data(300)
     return {
@@ -61,7 +84,9 @@ def for_classifiers(request):
 
 def for_training(request):
     net = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 10))
-    x, y = data = torch.randn(32, 1, 8, 8), torch.arange(32) % 10
+    x = torch.randn(32, 1, 8, 8)
+    y = torch.arange(32) % 10
+    data = (x, y)
     return {
         "net": net,
         "model": hw.attach(net, x),
@@ -83,7 +108,8 @@ def for_training(request):
 
 def for_signals(request):
     chance = np.random.default_rng(0)
-    matrix, x = chance.normal(size=(20, 30)), chance.normal(size=(150, 30)) * (chance.random((150, 30)) < 0.1)
+    matrix = chance.normal(size=(20, 30))
+    x = chance.normal(size=(150, 30)) * (chance.random((150, 30)) < 0.1)
     for name in ("problem", "test"):
         np.savez(name, A=matrix, x=x, b=x @ matrix.T)
     np.savez("signals", A=matrix, x=x)
@@ -99,10 +125,8 @@ def for_photos(request):
 
 
 def for_classes(request):
-    from transformers import BitImageProcessorPil, Dinov2Config, Dinov2Model
-
-    config = Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=8, image_size=16)
-    for part in (Dinov2Model(config), BitImageProcessorPil()):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8, "image_size": 16}
+    for part in (transformers.Dinov2Model(transformers.Dinov2Config(**sizes)), transformers.BitImageProcessorPil()):
         part.save_pretrained("facebook/dinov2-small")
     for folder, names, each in [("characters", 6, 3), ("photos", 6, 10), ("other_classes", 20, 2)]:
         classes_of_images(folder, range(names), each)
@@ -112,8 +136,8 @@ def for_classes(request):
     return {"queries": cats, "cats": cats, "dogs": dogs}
 
 
+#: Any other page is `for_classifiers`.
 SETTINGS = {
-    **dict.fromkeys(["README", "audit", "certificate", "fit", "onnx", "report"], for_classifiers),
     **dict.fromkeys(["architecture", "attach", "deep-supervision", "learning-to-stop", "trainer"], for_training),
     **dict.fromkeys(["few-shot", "recognition"], for_classes),
     "sparse": for_signals,
@@ -124,20 +148,26 @@ SETTINGS = {
 def examples(page):
     """Python blocks, and the arguments of each `haltwise` command."""
     for language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
-        lines = [shlex.split(line, comments=True) for line in code.splitlines()] if language == "bash" else []
-        yield from [words[1:] for words in lines if words[:1] == ["haltwise"]] if lines else [code]
+        if language == "python":
+            yield code
+            continue
+        for line in code.splitlines():
+            words = shlex.split(line, comments=True)
+            if words[:1] == ["haltwise"]:
+                yield words[1:]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.stem)
 def test_the_examples_run(page, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hw, "fit", quick_fit)
     torch.manual_seed(0)
-    names = {"hw": hw, "torch": torch, **SETTINGS[page.stem](request)}
+    names = {"hw": hw, "torch": torch, **SETTINGS.get(page.stem, for_classifiers)(request)}
     for example in examples(page):
         if isinstance(example, str):
             exec(example, names)
         else:
-            done = haltwise(*example, *QUICK.get(example[1] if example[0] == "fit" else "", "").split())
+            done = haltwise(*example, *quick_flags(example))
             assert done.exit_code == 0, (example, done.stderr)
 
 

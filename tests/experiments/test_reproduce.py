@@ -99,7 +99,6 @@ def test_mistakes_are_named_and_leave_nothing_behind(tmp_path, name, preset, dat
 def test_sparse_orders_its_rows_as_it_must(tmp_path, monkeypatch, networks):
     pytest.importorskip("matplotlib")
     monkeypatch.setitem(sparse.PRESETS, "paper", sparse.PRESETS["smoke"])  # The published networks, at a tiny size.
-    monkeypatch.setattr("haltwise.tasks.sparse.vamp.MAX_VALUES", 1000)
     if networks == "paper":
         skip_rendering(monkeypatch)
     table = reproduce("sparse", networks, out=tmp_path)["table"]
@@ -110,3 +109,15 @@ def test_sparse_orders_its_rows_as_it_must(tmp_path, monkeypatch, networks):
         assert abs(table[name]["steps"] - table[f"{name}-equal-cost"]["steps"]) < 1
     if networks == "smoke":
         assert (tmp_path / "sparse.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
+def test_denoise_has_its_rows(tmp_path):
+    table = reproduce("denoise", "smoke", out=tmp_path)["table"]
+    for row in ("dncnn", "dncnn-stop", "dncnn-stop-fixed", "denoiser", "denoiser-stop"):
+        assert table[row]["35"] > table[row]["55"] > table[row]["75"]
+    with pytest.raises(HaltwiseError, match=r"Expected Train400 .* github\.com"):
+        reproduce("denoise", "cpu", tmp_path, tmp_path)
+    (tmp_path / "Train400.zip").write_bytes(b"PK\x03\x04 cut short")
+    with pytest.raises(HaltwiseError, match=r"Could not read .*Train400\.zip"):
+        reproduce("denoise", "cpu", tmp_path, tmp_path)

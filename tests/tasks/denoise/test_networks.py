@@ -12,8 +12,8 @@ from haltwise.core.staged import Subset
 from haltwise.stopping.rules import Rule
 from haltwise.tasks.denoise.networks import DnCNN
 from haltwise.tasks.denoise.noise import Noise, Noisy, decibels, error, noise_level, psnr
+from haltwise.tasks.denoise.photos import outcomes, tile_gaps
 from haltwise.tasks.denoise.tiles import Tiles
-from haltwise.tasks.denoise.tracing import outcomes, tile_gaps
 from haltwise.training.muon import orthogonalised
 
 
@@ -38,7 +38,7 @@ def test_noise_is_estimated_on_a_photo():
 
 def test_the_answer_scales_and_shifts_with_the_image(shipped):
     noisy = Noise([20], stored=False)(as_batch(portrait()[100:150, 100:145]))
-    once, again = (shipped.original(Noisy.of(images))[-1] for images in (noisy, 3 * noisy + 0.2))
+    once, again = (shipped.model.original(Noisy.of(images))[-1] for images in (noisy, 3 * noisy + 0.2))
     torch.testing.assert_close(again, 3 * once + 0.2, atol=1e-4, rtol=0)
 
 
@@ -58,10 +58,9 @@ def test_tiles_are_as_good_as_the_whole_image(shipped, sigma):
     pixels = portrait()[50:200, 50:190]
     clean = as_batch(pixels)
     noisy = as_batch(with_noise(pixels, sigma))
-    network = shipped.original
-    tiled = replace(shipped.runtime, tile=96).runner(Subset(network, [0, network.exits - 1]), hw.policies.Fixed())(
-        noisy
-    )
+    network = shipped.model.original
+    runtime = replace(shipped.model.runtime, tile=96)
+    tiled = runtime.runner(Subset(network, [0, network.exits - 1]), hw.policies.Fixed())(noisy)
     assert tiled.tile_exits.shape == (1, 2, 2)
     assert psnr(tiled.output, clean) > psnr(network(Noisy.of(noisy))[-1], clean) - 0.05
 
@@ -75,16 +74,15 @@ def test_what_is_certified_is_what_runs(shipped):
     pixels = portrait()[:112, :112]
     clean = as_batch(pixels)
     noisy = as_batch(with_noise(pixels, 25))
-    network = shipped.original
-    runtime = replace(shipped.runtime, tile=64)
+    network = shipped.model.original
+    runtime = replace(shipped.model.runtime, tile=64)
     last = network.exits - 1
     rules = [Rule((1, last), ByDetail()), Rule((2,), hw.policies.Fixed())]
     results = [runtime.runner(Subset(network, rule.kept), rule.policy)(noisy) for rule in rules]
     assert set(results[0].tile_exits.flatten().tolist()) == {0, 1}
     reference = decibels(error(shipped(noisy, full=True).output, clean))
-    for result, (exits, gap, *_) in zip(
-        results, outcomes(network, network, last, (noisy, clean), runtime, rules)[1], strict=True
-    ):
+    _, traced = outcomes(network, network, last, (noisy, clean), runtime, rules)
+    for result, (exits, gap, *_) in zip(results, traced, strict=True):
         assert exits.tolist() == result.tile_exits.flatten().tolist()
         torch.testing.assert_close(gap, decibels(error(result.output, clean)) - reference, atol=1e-3, rtol=0)
     by_tile = tile_gaps(network, network, last, [(noisy, clean)], 64).losses

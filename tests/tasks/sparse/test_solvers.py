@@ -10,9 +10,9 @@ from scipy import integrate
 
 import haltwise as hw
 from haltwise.experiments.sparse import Ista, on_support
-from haltwise.tasks.sparse.learning import record
 from haltwise.tasks.sparse.lista import DenseLista, Lista
 from haltwise.tasks.sparse.problems import Sensing, decibels, measure, nmse, paper_matrix, paper_signals
+from haltwise.tasks.sparse.training import record
 from haltwise.tasks.sparse.vamp import Prior, Vamp, learn_prior
 
 
@@ -90,6 +90,12 @@ def test_the_learned_prior_is_the_true_one():
     prior = learn_prior(torch.cat([torch.zeros(1800), normal_quantiles]))
     assert prior.log_weights.exp().tolist() == pytest.approx([0.9, 0.1], abs=0.01)
     assert prior.log_variances.exp().tolist() == pytest.approx([0, 1], abs=0.06)
+
+
+def test_repeated_entries_count_as_often_as_they_occur():
+    entries = paper_signals(10, 200).round(decimals=1)
+    all_distinct = entries.double() + 1e-12 * torch.rand(entries.shape, dtype=torch.float64)
+    torch.testing.assert_close(learn_prior(entries).state_dict(), learn_prior(all_distinct).state_dict())
 
 
 SIGNALS = {

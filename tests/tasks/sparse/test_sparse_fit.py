@@ -1,26 +1,28 @@
 """A user's own sparse problem, from Python and from the shell."""
 
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from matrices import MATRICES
+from photos import haltwise
 from scipy import io, sparse
-from typer.testing import CliRunner
 
 import haltwise as hw
-from haltwise.cli.main import app
 from haltwise.selection.shortlist import Candidate
+from haltwise.selection.speedup import Speedup
 from haltwise.stopping.rules import Rule
-from haltwise.tasks.sparse.learning import gaps, record, stop_rules, tune_by_oracle
-from haltwise.tasks.sparse.options import Options
 from haltwise.tasks.sparse.problems import decibels, measure, nmse, paper_signals
+from haltwise.tasks.sparse.task import HeldOutSignals
+from haltwise.tasks.sparse.training import SparseOptions, gaps, record, stop_rules, tune_by_oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
-QUICK = {"epochs": 0.3, "steps": 10}
-M, N = 60, 100
+QUICK = {"epochs": 0.2, "steps": 10, "batch_size": 8}
+M = 60
+N = 100
 MATRIX = torch.randn(M, N, generator=torch.Generator().manual_seed(0))
 
 
@@ -31,8 +33,9 @@ def problem(rows, seed=0):
     return {"A": MATRIX.numpy(), "x": x.numpy(), "b": measure(MATRIX, x, [20, 40]).numpy()}
 
 
-def haltwise(*args):
-    return CliRunner().invoke(app, [str(arg) for arg in args], catch_exceptions=False)
+def pairs(rows, seed=0):
+    arrays = problem(rows, seed)
+    return torch.from_numpy(arrays["b"]), torch.from_numpy(arrays["x"])
 
 
 @pytest.fixture(scope="module")
@@ -43,16 +46,19 @@ def fitted():
 @pytest.fixture(scope="module")
 def solver(fitted):
     """With a policy whatever the clock said of this small problem."""
-    pairs = tuple(torch.from_numpy(problem(500, seed=5)[name]) for name in "bx")
-    trace = record(fitted.original, pairs).subset(kept := (4, 7, fitted.plan.reference))
+    kept = (4, 7, fitted.model.reference)
+    held_out = HeldOutSignals(model=fitted.model, pairs=pairs(500, seed=5))
+    trace = record(fitted.model.original, held_out.pairs).subset(kept)
     policy = hw.policies.LearnedPolicy.for_trace(trace)
     objective = hw.objectives.ForwardKL(0.1, hw.objectives.cost_prior(trace.costs, 3, 0.1))
     hw.methods.imitate(policy, objective, trace, hw.Recipe(steps=100, lr=3e-3))
-    ladder = [Rule(kept, policy.using("cumulative", threshold)) for threshold in (0.9, 0.5)]
-    family = [Candidate(rule, 0.5, 0.01, 0.01) for rule in ladder]
-    return replace(
-        fitted, plan=replace(fitted.plan, rule=ladder[1], shortlist=replace(fitted.plan.shortlist, families=[family]))
-    )
+    rules = [Rule(kept, policy.using("cumulative", threshold)) for threshold in (0.9, 0.5)]
+    shortlist = replace(fitted.record.shortlist, families=[[Candidate(rule, 0.5, 0.01, 0.01) for rule in rules]])
+    calibration = held_out.calibration(held_out.trace(shortlist.rules), seed=0)
+    speedups = {rules[1]: Speedup.estimated(2.0)}
+    decision = replace(fitted.record.decision, rule=rules[1], exit_shares=[0.5, 0.25, 0.25], speedups=speedups)
+    changed = replace(fitted.record, decision=decision, shortlist=shortlist, calibration=calibration)
+    return replace(fitted, record=changed)
 
 
 @pytest.fixture
@@ -62,8 +68,9 @@ def run(solver, tmp_path):
 
 
 def test_vamp_recovers_within_its_tolerance(fitted):
-    test = problem(600, seed=1)
-    x, result, full = torch.from_numpy(test["x"]), fitted.predict(test["b"]), fitted.predict(test["b"], full=True)
+    b, x = pairs(600, seed=1)
+    result = fitted.predict(b)
+    full = fitted.predict(b, full=True)
     assert nmse(result.output, x) < -22
     assert (decibels(result.output, x) - decibels(full.output, x)).clamp(max=1).mean() <= 0.3
     assert (fitted.certificate.samples, fitted.certificate.caveats) == (500, ())
@@ -74,21 +81,20 @@ def test_vamp_recovers_within_its_tolerance(fitted):
 
 @pytest.mark.parametrize("method", ["joint", "oracle"])
 def test_lista_with_simulated_noise_survives_saving(method, tmp_path):
-    arrays, test = problem(300), problem(50, seed=1)
+    arrays = problem(300)
+    b, x = pairs(50, seed=1)
     del arrays["b"]
     fitted = hw.fit("lista", arrays, snr=[20, 40], train=method, tolerance=0.5, out=tmp_path, **QUICK)
-    result = hw.load(tmp_path)(torch.from_numpy(test["b"]))
-    assert torch.equal(result.output, fitted.predict(test["b"]).output)
-    assert nmse(result.output, torch.from_numpy(test["x"])) < -10
+    result = hw.load(tmp_path)(b)
+    assert torch.equal(result.output, fitted.predict(b).output)
+    assert nmse(result.output, x) < -10
     assert "simulated" in fitted.certificate.caveats[0]
 
 
 def test_the_learned_stop_beats_every_fixed_depth_that_keeps_the_tolerance(fitted):
-    def traced(seed):
-        arrays = problem(1500, seed)
-        return gaps(fitted.original, fitted.original, 19, tuple(torch.from_numpy(arrays[name]) for name in "bx"))
-
-    rules, calibration = stop_rules(traced(2), Options(epochs=2)), traced(3)
+    network = fitted.model.original
+    rules = stop_rules(gaps(network, network, 19, pairs(1500, seed=2)), SparseOptions(epochs=2))
+    calibration = gaps(network, network, 19, pairs(1500, seed=3))
     subset = calibration.subset(rules[0].kept)
     policy, certificate = hw.certify(subset, [rule.policy for rule in rules], 0.1)
     _, fixed = hw.certify(calibration, [hw.policies.Fixed(t) for t in range(19, -1, -1)], 0.1)
@@ -101,31 +107,33 @@ def test_the_learned_stop_beats_every_fixed_depth_that_keeps_the_tolerance(fitte
 @pytest.mark.parametrize("matrix", ["partial-dct", "ill-conditioned", "unequal-columns"])
 def test_other_matrices_and_signals(name, matrix):
     torch.manual_seed(0)
-    matrix, x = MATRICES[matrix](), 1e4 * paper_signals(160, 200, 0.06).abs()
-    fitted = hw.fit(name, {"A": matrix, "x": x[:120]}, snr=50, epochs=0.1, steps=12, tolerance=0.5, batch_size=16)
+    matrix = MATRICES[matrix]()
+    x = 1e4 * paper_signals(160, 200, 0.06).abs()
+    fitted = hw.fit(name, {"A": matrix, "x": x[:120]}, snr=50, epochs=0.1, steps=12, tolerance=0.5, batch_size=8)
     assert nmse(fitted.predict(measure(matrix, x[120:], [50])).output, x[120:]) < (-25 if name == "vamp" else -10)
 
 
 def test_a_tuned_copy_is_saved_beside_its_reference(solver, tmp_path):
-    tuned = tune_by_oracle(
-        solver.original, lambda rows: tuple(map(torch.tensor, map(problem(rows).get, "bx"))), Options(epochs=0.05)
-    )
-    replace(solver, exiting=tuned).save(tmp_path)
-    loaded, b = hw.load(tmp_path), problem(20, seed=1)["b"]
-    assert torch.equal(loaded.exiting.damping, tuned.damping)
+    tuned = tune_by_oracle(solver.model.original, pairs, SparseOptions(epochs=0.05))
+    replace(solver, model=replace(solver.model, exiting=tuned)).save(tmp_path)
+    loaded = hw.load(tmp_path)
+    b, _ = pairs(20, seed=1)
+    assert torch.equal(loaded.model.exiting.damping, tuned.damping)
     assert not torch.equal(loaded.predict(b).output, solver.predict(b).output)
     assert torch.equal(loaded.predict(b, full=True).output, solver.predict(b, full=True).output)
 
 
 def test_saving_keeps_the_stops_and_each_policy_once(solver, run):
     b = problem(200, seed=1)["b"]
-    loaded, expected = hw.load(run), solver.predict(b)
+    loaded = hw.load(run)
+    expected = solver.predict(b)
     assert len(expected.steps.unique()) > 1
-    assert set(expected.steps.tolist()) <= {5, 8, solver.plan.reference + 1}
+    assert set(expected.steps.tolist()) <= {5, 8, solver.model.reference + 1}
     assert torch.equal(loaded.predict(b).steps, expected.steps)
     assert torch.equal(loaded.predict(b).output, expected.output)
-    assert [rule.policy.threshold for rule in loaded.plan.shortlist.rules[-2:]] == [0.9, 0.5]
-    assert sum(name.startswith("policy.") for name in loaded.plan.tensors()) == len(solver.plan.policy.state_dict())
+    assert [rule.policy.threshold for rule in loaded.record.shortlist.rules[-2:]] == [0.9, 0.5]
+    _, parts = loaded.record.state()
+    assert len(parts["policy"]) == len(solver.rule.policy.state_dict())
 
 
 def test_zero_and_empty_measurements(solver):
@@ -143,9 +151,14 @@ def test_measurements_of_dense_signals_are_doubted(solver):
     assert doubtful[20:].sum() >= 18
 
 
-def test_a_diverged_answer_is_not_returned():
-    fitted = hw.fit("lista", problem(100), **QUICK)
-    fitted.original.pace.add_(3)
+def test_a_folder_of_arrays_is_one_problem_and_a_diverged_answer_is_not_returned(tmp_path):
+    (tmp_path / "test").mkdir()
+    for name, array in problem(90).items():
+        np.save(tmp_path / f"{name}.npy", array)
+        np.save(tmp_path / "test" / f"{name}.npy", array if name == "A" else array[:45])
+    fitted = hw.fit("lista", tmp_path, **QUICK)
+    assert fitted.certificate.samples == 30
+    fitted.model.original.pace.add_(3)
     with pytest.warns(hw.HaltwiseWarning, match="5 diverged"):
         assert fitted.predict(problem(5)["b"], full=True).output.isnan().all()
 
@@ -163,7 +176,7 @@ def test_fit_from_matlab_in_the_shell(tmp_path):
     options = ["--snr", 30, "--epochs", 0.1, "--steps", 6, "--test", tmp_path / "test.npz", "--out", tmp_path / "run"]
     done = haltwise("fit", "vamp", tmp_path / "problem.mat", *options)
     assert done.exit_code == 0
-    assert all(words in " ".join(done.stdout.split()) for words in ("dB NMSE", "over 40 signals", "speed-up"))
+    assert re.search(r"NMSE -[\d.]+ dB.* over 40 signals.*speed-up", " ".join(done.stdout.split()))
 
 
 def test_predict_and_evaluate_in_the_shell(solver, run, tmp_path):
@@ -224,14 +237,15 @@ def test_bad_problems_are_named(tmp_path, change, options, message):
 
 def test_bad_predictions_are_named(solver, run, tmp_path):
     arrays = problem(5)
-    np.save(b := tmp_path / "b.npy", arrays["b"])
+    b = tmp_path / "b.npy"
+    np.save(b, arrays["b"])
     (tmp_path / "cut.mat").write_bytes(b"MATLAB 5.0")
     for arguments, message in [
         (("predict", run, b, "--out", b), "is the input"),
         (("predict", run, b, "--out", tmp_path / "x.csv"), "to end in one of"),
         (("predict", run, tmp_path / "cut.mat"), "Expected a MATLAB file"),
         (("predict", run, b, "--runtime", "onnx"), "--runtime does not apply"),
-        (("export", run, "--onnx", tmp_path / "a.onnx"), "Expected a classifier"),
+        (("export", run, "--onnx", tmp_path / "a.onnx"), "to export, but got a sparse solver"),
     ]:
         assert message in haltwise(*arguments).stderr
     with pytest.raises(hw.HaltwiseError, match="Is b transposed"):

@@ -10,7 +10,7 @@ from photos import haltwise, portrait, psnr, with_noise
 from PIL import Image, ImageCms
 
 import haltwise as hw
-from haltwise.tasks.denoise import SHIPPED
+from haltwise.tasks.registry import SHIPPED
 
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 
@@ -26,16 +26,17 @@ def face():
 
 
 def test_the_weights_are_small_certified_and_credited(shipped):
-    assert sum(path.stat().st_size for path in SHIPPED.rglob("*")) < 4e6
+    assert sum(path.stat().st_size for path in SHIPPED["denoiser"].rglob("*")) < 4e6
     assert shipped.certificate.certified
-    assert "CC BY" in (SHIPPED / "CREDITS.md").read_text()
+    assert "CC BY" in (SHIPPED["denoiser"] / "CREDITS.md").read_text()
 
 
 @pytest.mark.parametrize("grey", [False, True])
 @pytest.mark.parametrize(("sigma", "gain"), [(8, 1.5), (25, 6), (75, 9.5)])
 def test_noise_goes(shipped, face, sigma, gain, grey):
     clean = face[..., 1] if grey else face
-    result = shipped.predict(noisy := with_noise(clean, sigma))
+    noisy = with_noise(clean, sigma)
+    result = shipped.predict(noisy)
     assert psnr(result.output, clean) > psnr(noisy, clean) + gain
 
 
@@ -47,7 +48,8 @@ def test_a_border_without_noise_does_not_pass_the_photo_off_as_clean(shipped, fa
 
 def test_a_clean_image_stays(shipped):
     drawing = np.full((80, 80), 255, np.uint8)
-    drawing[20:60:4, 10:70], drawing[:, 40] = 0, 90
+    drawing[20:60:4, 10:70] = 0
+    drawing[:, 40] = 90
     for clean in (portrait(), portrait()[..., 1], drawing, np.zeros((9, 9, 3), np.uint8)):
         assert psnr(shipped.predict(clean).output, clean) >= 45
 
@@ -59,7 +61,8 @@ def test_depth_and_alpha_survive(tmp_path, face, suffix, bits, colours):
     clean = face[..., :colours] if bits == 8 else face[..., :colours].astype(np.uint16) * 257
     alpha = np.random.default_rng(0).integers(0, 2**bits, (*clean.shape[:2], 1), clean.dtype)
     kind = {(8, 1): "b-w", (8, 3): "srgb", (16, 1): "grey16", (16, 3): "rgb16"}[bits, colours]
-    source, out = tmp_path / f"in{suffix}", tmp_path / f"out{suffix}"
+    source = tmp_path / f"in{suffix}"
+    out = tmp_path / f"out{suffix}"
     pyvips.Image.new_from_array(np.dstack([with_noise(clean, 20), alpha]), interpretation=kind).write_to_file(source)
     assert haltwise("predict", "denoiser", source, "--out", out).exit_code == 0
     written = pyvips.Image.new_from_file(out).numpy()
@@ -71,7 +74,9 @@ def test_depth_and_alpha_survive(tmp_path, face, suffix, bits, colours):
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
 def test_orientation_and_profile_survive(tmp_path, face, suffix):
-    exif, source, out = Image.Exif(), tmp_path / f"in{suffix}", tmp_path / f"out{suffix}"
+    source = tmp_path / f"in{suffix}"
+    out = tmp_path / f"out{suffix}"
+    exif = Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(face).save(source, exif=exif, icc_profile=PROFILE)
     haltwise("predict", "denoiser", source, "--out", out, "--depth-map", tmp_path / "depth.png")
@@ -87,7 +92,8 @@ def test_orientation_and_profile_survive(tmp_path, face, suffix):
 def test_other_modes_look_the_same(tmp_path, face, mode, suffix):
     face = (face // 51 * 51).repeat(4, 0).repeat(4, 1)[:80, :80]  # Flat patches, of colours that a palette holds.
     image = Image.fromarray(face[..., 0] / np.float32(255)) if mode == "F" else Image.fromarray(face)
-    image.convert(mode, dither=Image.Dither.NONE).save(source := tmp_path / f"in{suffix}")
+    source = tmp_path / f"in{suffix}"
+    image.convert(mode, dither=Image.Dither.NONE).save(source)
     out = json.loads(haltwise("predict", "denoiser", source, "--json").stdout)["out"]
     with Image.open(source) as before, Image.open(out) as after:
         common = mode if mode in ("CMYK", "F") else "RGB"
@@ -98,7 +104,8 @@ def test_other_modes_look_the_same(tmp_path, face, mode, suffix):
 
 def test_sixteen_bits_that_pillow_reads_as_integers(shipped, tmp_path, face):
     clean = face[..., 0].astype(np.uint16) * 257
-    (path := tmp_path / "deep.pgm").write_bytes(b"P5 81 90 65535\n" + clean.astype(">u2").tobytes())
+    path = tmp_path / "deep.pgm"
+    path.write_bytes(b"P5 81 90 65535\n" + clean.astype(">u2").tobytes())
     with Image.open(path) as image:
         assert min(psnr(shipped.predict(each).output, clean) for each in (path, image)) > 40
 
@@ -122,7 +129,8 @@ def test_python_gets_back_what_it_gave(shipped, face):
 
 
 def test_a_corrupt_image_is_named_and_the_others_are_done(tmp_path, face):
-    (photos := tmp_path / "photos" / "día 1").mkdir(parents=True)
+    photos = tmp_path / "photos" / "día 1"
+    photos.mkdir(parents=True)
     for name in ("a.PNG", "cut.png", "z[1].jpg"):
         Image.fromarray(face).save(photos / name)
     (photos / "cut.png").write_bytes((photos / "cut.png").read_bytes()[:5000])
@@ -139,9 +147,11 @@ def test_a_corrupt_image_is_named_and_the_others_are_done(tmp_path, face):
 
 
 def test_nothing_is_overwritten_or_lost(tmp_path, face):
-    Image.fromarray(face).convert("RGBA").save(source := tmp_path / "in.png")
+    source = tmp_path / "in.png"
+    Image.fromarray(face).convert("RGBA").save(source)
     (tmp_path / "link.png").symlink_to(source)
-    before, out = source.read_bytes(), tmp_path / "out.png"
+    before = source.read_bytes()
+    out = tmp_path / "out.png"
     for arguments, message in (
         ((source, "--out", source), "would overwrite the input"),
         ((source, "--out", tmp_path / "link.png"), "would overwrite the input"),

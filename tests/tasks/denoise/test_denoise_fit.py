@@ -8,14 +8,14 @@ from photos import as_batch, haltwise, portrait, psnr, with_noise
 from PIL import Image
 
 import haltwise as hw
-from haltwise.experiments.reproduce import reproduce
-from haltwise.selection.bounds import Budget
+from haltwise.tasks.denoise.networks import TwoScales
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 
 
 def crops(count, side=24):
-    photo, places = portrait(), np.random.default_rng(0).permutation(200)
+    photo = portrait()
+    places = np.random.default_rng(0).permutation(200)
     return [photo[top : top + side, top // 2 :][:, :side] for top in places[:count]]
 
 
@@ -37,10 +37,9 @@ def test_pairs_teach_a_noise_that_the_shipped_weights_leave(tmp_path):
     done = haltwise("fit", "denoiser", tmp_path / "pairs", "--out", tmp_path / "run", "--epochs", 0.1, "--json")
     assert "simulated" not in str(json.loads(done.stdout)["certificate"]["caveats"])
     new = portrait()[200:240, 150:190]
-    before, after = (
-        psnr(hw.load(name).predict(striped(new, 99)).output, new) for name in ("denoiser", tmp_path / "run")
-    )
-    assert after > before + 1
+    before = hw.load("denoiser").predict(striped(new, 99)).output
+    after = hw.load(tmp_path / "run").predict(striped(new, 99)).output
+    assert psnr(after, new) > psnr(before, new) + 1
 
 
 def test_clean_photos_are_certified_saved_and_evaluated(tmp_path):
@@ -49,21 +48,27 @@ def test_clean_photos_are_certified_saved_and_evaluated(tmp_path):
         "denoiser", photos, sigma=[15, 30], tolerance=0.5, epochs=0.01, train="oracle", out=tmp_path / "run"
     )
     assert fitted.certificate.samples == 20
-    assert fitted.plan.shortlist.ladder(Budget(0.5), 20)
+    assert fitted.record.shortlist.sequence(fitted.record.limit, 20)
     noisy = as_batch(with_noise(portrait()[:50, :60], 20))
     assert torch.equal(hw.load(tmp_path / "run")(noisy).output, fitted(noisy).output)
     test = write(tmp_path / "test", crops(5, 40))
     report = json.loads(haltwise("evaluate", tmp_path / "run", test, "--sigma", 25, "--batch-size", 2, "--json").stdout)
     assert (report["samples"], report["timing"][0]["batch_size"]) == (5, 2)
     assert report["quality"]["adaptive"] > report["quality"]["noisy"] + 5
-    assert "dB PSNR" in haltwise("evaluate", tmp_path / "run", test).stdout
+    assert re.search(r"PSNR [\d.]+ dB", haltwise("evaluate", tmp_path / "run", test).stdout)
 
 
 def test_dncnn_takes_colour_channel_by_channel(tmp_path):
     hw.fit("dncnn", crops(4, 8), epochs=0.002, out=tmp_path)
-    dncnn, noisy = hw.load(tmp_path), with_noise(crops(1, 8)[0], 20)
-    assert dncnn.original.exits == 19
+    dncnn = hw.load(tmp_path)
+    noisy = with_noise(crops(1, 8)[0], 20)
+    assert dncnn.model.original.exits == 19
     assert np.array_equal(dncnn.predict(noisy).output[..., 1], dncnn.predict(noisy[..., 1]).output)
+
+
+def test_training_can_start_from_a_network():
+    fitted = hw.fit(TwoScales(width=4, depth=2), crops(4), epochs=0.002)
+    assert (fitted.model.original.width, fitted.model.original.exits) == (4, 2)
 
 
 def test_mistakes_are_named(tmp_path):
@@ -82,17 +87,6 @@ def test_mistakes_are_named(tmp_path):
     ):
         with pytest.raises(hw.HaltwiseError, match=message):
             hw.fit("denoiser", data, **options)
-
-
-def test_the_experiment_has_its_rows(tmp_path):
-    table = reproduce("denoise", "smoke", out=tmp_path)["table"]
-    for row in ("dncnn", "dncnn-stop", "dncnn-stop-fixed", "denoiser", "denoiser-stop"):
-        assert table[row]["35"] > table[row]["55"] > table[row]["75"]
-    with pytest.raises(hw.HaltwiseError, match=r"Expected Train400 .* github\.com"):
-        reproduce("denoise", "cpu", tmp_path, tmp_path)
-    (tmp_path / "Train400.zip").write_bytes(b"PK\x03\x04 cut short")
-    with pytest.raises(hw.HaltwiseError, match=r"Could not read .*Train400\.zip"):
-        reproduce("denoise", "cpu", tmp_path, tmp_path)
 
 
 def test_new_photos_certify_again_and_are_shown_in_the_report(tmp_path):
@@ -118,5 +112,5 @@ def test_without_exits_every_tile_goes_to_the_end():
 
 def test_the_report_is_of_the_noise_that_was_evaluated(tmp_path):
     figures = hw.evaluate(hw.load("denoiser"), crops(3), report=tmp_path / "report.html")
-    [lost] = re.findall(r"This model</td><td>\d+%</td><td>(.*?)<", (tmp_path / "report.html").read_text())
+    [lost] = re.findall(r"This model</td><td>\d+%</td><td><.*?>(.*?) dB<", (tmp_path / "report.html").read_text())
     assert float(lost) == pytest.approx(figures["quality"]["uncapped_gap"], abs=0.002)
