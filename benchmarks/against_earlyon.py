@@ -19,11 +19,12 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.utils.data import DataLoader, TensorDataset
 
 import haltwise as hw
-from haltwise.models.networks import DemoCNN
 from haltwise.experiments import demo
+from haltwise.models.networks import DemoCNN
 from haltwise.runtimes.timing import benchmark
 
-TOLERANCE, BATCH_SIZES = 0.01, (1, 64)
+TOLERANCE = 0.01
+BATCH_SIZES = (1, 64)
 
 
 def read(name):
@@ -33,12 +34,13 @@ def read(name):
 
 def trained(training):
     """Plainly, as a model that a user brings would be."""
-    model, recipe = DemoCNN(), hw.Recipe(epochs=4, lr=3e-3, schedule=CosineAnnealingLR)
+    model = DemoCNN()
+    recipe = hw.Recipe(epochs=4, lr=3e-3, schedule=CosineAnnealingLR)
     hw.train(model, lambda batch, _: F.cross_entropy(model(batch[0]), batch[1]), training, recipe)
     return model.eval()
 
 
-def rival(model, training, calibration):
+def with_earlyon(model, training, calibration):
     """earlyon with an exit after each early block, its default twenty epochs, and fitted temperatures."""
     blocks = [f"block{depth}" for depth in range(1, 6)]
     wrapped = custom_ee(copy.deepcopy(model), blocks, 10, input_shape=(1, 1, 28, 28))
@@ -46,21 +48,32 @@ def rival(model, training, calibration):
     loader = DataLoader(TensorDataset(*calibration), 64)
     calibrate_thresholds(wrapped.eval(), loader, TOLERANCE, fit_temperature=True, temperature_loader=loader)
     wrapped.eval()
-    return lambda x: (
-        wrapped(x, mode="inference").prediction if len(x) == 1 else wrapped.forward_inference_batched(x).predictions
-    )
+
+    def logits(x):
+        if len(x) == 1:
+            return wrapped(x, mode="inference").prediction
+        return wrapped.forward_inference_batched(x).predictions
+
+    return logits
 
 
 def main():
     torch.manual_seed(0)
-    training, calibration, (images, labels) = map(read, ("train", "calibration", "test"))
-    model, table = trained(training), defaultdict(dict)
+    training = read("train")
+    calibration = read("calibration")
+    images, labels = read("test")
+    model = trained(training)
     fast = hw.fit(model, training, calibration=calibration, tolerance=TOLERANCE, batch_size=max(BATCH_SIZES))
-    field = {"reference": model, "earlyon": rival(model, training, calibration), "haltwise": lambda x: fast(x).output}
+    methods = {
+        "reference": model,
+        "earlyon": with_earlyon(model, training, calibration),
+        "haltwise": lambda x: fast(x).output,
+    }
+    table = defaultdict(dict)
     with torch.no_grad():
         for size in BATCH_SIZES:
-            times = benchmark(field, images.split(size), torch.device("cpu"))
-            for name, run in field.items():
+            times = benchmark(methods, images.split(size), torch.device("cpu"))
+            for name, run in methods.items():
                 answers = torch.cat([run(x) for x in images.split(size)]).argmax(1)
                 table[name][f"accuracy_{size}"] = 100 * float((answers == labels).double().mean())
                 table[name][f"speedup_{size}"] = sum(times["reference"]) / sum(times[name])

@@ -19,7 +19,9 @@ import haltwise as hw
 from haltwise.runtimes.timing import benchmark
 from haltwise.tasks.sparse.problems import measure, nmse, paper_matrix, paper_signals
 
-SNRS, PROBLEMS, ROUNDS = (20, 30, 40), 3000, 3
+SNRS = (20, 30, 40)
+PROBLEMS = 3000
+ROUNDS = 3
 #: The loosest stopping tolerance within this many dB of the best is Lasso's setting.
 SLACK = 0.1
 
@@ -53,20 +55,25 @@ def tuned(matrix, b, x):
 
 def main():
     torch.manual_seed(0)
-    matrix, (examples, tuning, test) = paper_matrix(), map(paper_signals, (6000, 300, PROBLEMS))
+    matrix = paper_matrix()
+    examples = paper_signals(6000)
+    tuning = paper_signals(300)
+    test = paper_signals(PROBLEMS)
     with tempfile.TemporaryDirectory() as folder:
-        np.savez(problem := Path(folder, "problem.npz"), A=matrix.numpy(), x=examples.numpy())
-        noise = [part for snr in SNRS for part in ("--snr", snr)]
+        problem = Path(folder, "problem.npz")
+        np.savez(problem, A=matrix.numpy(), x=examples.numpy())
+        noise = [f"--snr={snr}" for snr in SNRS]
         fitted = haltwise("fit", "vamp", problem, *noise, "--batch-size", 256, "--out", Path(folder, "run"))
         solver = hw.load(Path(folder, "run"))
-    settings, b = tuned(matrix, measure(matrix, tuning, SNRS), tuning), measure(matrix, test, SNRS)
-    field = {
+    settings = tuned(matrix, measure(matrix, tuning, SNRS), tuning)
+    b = measure(matrix, test, SNRS)
+    methods = {
         "vamp": lambda b: solver.predict(b).output,
         "vamp-full": lambda b: solver.predict(b, full=True).output,
         "lasso": lambda b: lasso(matrix, b, **settings),
     }
-    times = benchmark(field, [b] * ROUNDS, torch.device("cpu"))
-    table = {name: {"nmse": nmse(run(b), test), "seconds": np.median(times[name])} for name, run in field.items()}
+    times = benchmark(methods, [b] * ROUNDS, torch.device("cpu"))
+    table = {name: {"nmse": nmse(run(b), test), "seconds": np.median(times[name])} for name, run in methods.items()}
     table["lasso"] |= {name: str(value) for name, value in settings.items()}
     table["vamp"] |= {
         "steps": float(solver.predict(b).steps.double().mean()),

@@ -12,56 +12,76 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 from cases import haltwise, record
 
 import haltwise as hw
 from haltwise.data.sources import read_samples
-from haltwise.inference.audit import Audit
-from haltwise.selection.bounds import Budget
-from haltwise.tasks.classify.trial import HeldOut
+from haltwise.selection.calibration import Design, Ledger, Tally, short_hashes
+from haltwise.selection.decision import estimated, select
+from haltwise.tasks.pretrained.rows import HeldOutRows
 
-SHARE, BATCH, TRIALS, LOOKS, ROWS_A_LOOK = 0.02, 32, 1000, 200, 5000
+SHARE = 0.02
+BATCH = 32
+TRIALS = 1000
+UPDATES = 200
+ROWS_PER_UPDATE = 5000
 
 
-def false_alarms(model, population):
+def certified_on(fitted, candidates, outcomes, drawn):
+    """`fitted`, as it would be had the rows `drawn` been its calibration data."""
+    tallies = {}
+    for rule, outcome in outcomes.items():
+        exits = outcome.exits[drawn].bincount(minlength=len(rule.kept))
+        tallies[rule] = Tally(outcome.losses[drawn], exits, int(outcome.changed[drawn].sum()))
+    calibration = replace(fitted.record.calibration, tallies=tallies, design=Design(len(drawn)), classes=None)
+    ledger = Ledger(short_hashes([]))
+    decision = select(candidates, calibration, estimated, fitted.record.limit, ledger, may_keep=False)
+    return replace(fitted, record=replace(fitted.record, decision=decision, calibration=calibration))
+
+
+def false_alarms(fitted, population):
     """Each trial draws its calibration data afresh from `population`, certifies on them, and watches a million rows."""
-    certificate, shortlist, chance = model.certificate, model.plan.shortlist, np.random.default_rng(0)
-    budget, size = Budget.of(certificate.loss, certificate.tolerance, certificate.confidence), certificate.samples
-    ladder = [candidate.rule for candidate in shortlist.ladder(budget, size)]
-    outcomes, fired = HeldOut(model=model, samples=population).run(ladder).outcomes, []
+    chance = np.random.default_rng(0)
+    size = fitted.certificate.samples
+    candidates = fitted.record.shortlist.sequence(fitted.record.limit, size)
+    outcomes = HeldOutRows(model=fitted.model, samples=population).trace([each.rule for each in candidates]).outcomes
+    fired = []
     while len(fired) < TRIALS:
-        drawn = chance.integers(len(population), size=size)
-        if not (passed := budget.test((outcomes[rule].losses[drawn] for rule in ladder), size)[0]):
+        drawn = torch.from_numpy(chance.integers(len(population), size=size))
+        certified = certified_on(fitted, candidates, outcomes, drawn)
+        if certified.rule is None:
             continue
-        rule = ladder[len(passed) - 1]
-        exits, changed = outcomes[rule].exits.numpy(), outcomes[rule].changed.numpy()
-        counts, early = np.bincount(exits[drawn], minlength=len(rule.kept)).tolist(), model.following(rule).early_exits
-        audit = Audit(rule.kept, counts, int(changed[drawn].sum()), early, len(shortlist.candidates))
-        for rows in chance.integers(len(population), size=(LOOKS, ROWS_A_LOOK)):
+        exits = outcomes[certified.rule].exits.numpy()
+        changed = outcomes[certified.rule].changed.numpy()
+        for rows in chance.integers(len(population), size=(UPDATES, ROWS_PER_UPDATE)):
             audited = rows[: round(SHARE * len(rows))]
-            audit.update(exits[rows], changed[audited[exits[audited] < early]])
-        fired.append(bool(audit.alarms))
-    return {"trials": TRIALS, "rows": LOOKS * ROWS_A_LOOK, "false_alarms": sum(fired)}
+            left_early = audited[exits[audited] < certified.early_exits]
+            certified.auditor.update(exits[rows], changed[left_early])
+        fired.append(bool(certified.audit["alarms"]))
+    return {"trials": TRIALS, "rows": UPDATES * ROWS_PER_UPDATE, "false_alarms": sum(fired)}
 
 
-def rows_until(model, texts):
+def rows_until(fitted, texts):
     """How many of `texts`, in random order, it takes for each kind of alarm."""
-    texts, first = random.Random(0).sample(list(texts), len(texts)), {}
+    fitted = replace(fitted)  # A copy, whose audit starts afresh.
+    texts = random.Random(0).sample(list(texts), len(texts))
+    first = {}
     for start in range(0, len(texts), BATCH):
-        model.predict(texts[start : start + BATCH], audit=SHARE)
-        for alarm in model.audit["alarms"]:
+        fitted.predict(texts[start : start + BATCH], audit=SHARE)
+        for alarm in fitted.audit["alarms"]:
             first.setdefault("shares_alarm" if "leave after" in alarm else "answers_alarm", start + BATCH)
         if len(first) == 2:
             break
-    return first | {name: model.audit[name] for name in ("samples", "audited", "changed", "exit_shares")}
+    return first | {name: fitted.audit[name] for name in ("samples", "audited", "changed", "exit_shares")}
 
 
 def calibrating(run):
     table = {}
-    for aim in (("--tolerance", 0.005), ("--tolerance", 0.03), ("--budget", 0.15)):
+    for flag, value in (("--tolerance", 0.005), ("--tolerance", 0.03), ("--budget", 0.15)):
         with tempfile.TemporaryDirectory() as folder:
-            report = haltwise("calibrate", shutil.copytree(run, Path(folder, "run")), *aim)
-        table["calibrate {} {}".format(*aim)] = {
+            report = haltwise("calibrate", shutil.copytree(run, Path(folder, "run")), flag, value)
+        table[f"calibrate {flag} {value}"] = {
             "seconds": report["seconds"],
             "speedup": report["calibration_timing"]["speedup"],
             "tolerance_percent": 100 * report["certificate"]["tolerance"],
@@ -69,12 +89,20 @@ def calibrating(run):
     return table
 
 
-if __name__ == "__main__":
-    run, data = map(Path, sys.argv[1:])
+def main(run, data):
     warnings.simplefilter("ignore", hw.HaltwiseWarning)
-    model, banking = hw.load(run), read_samples(data / "banking_data/test.csv", labels="required")
+    fitted = hw.load(run)
+    banking = read_samples(data / "banking_data/test.csv", labels="required")
     reviews = read_samples(data / "SST-2/train.tsv", labels="ignored").items[:20_000]
-    table = {"banking77": rows_until(replace(model), banking.items), "reviews": rows_until(replace(model), reviews)}
-    table["calibration"] = {"exit_shares": model.plan.exit_shares, "changed_limit": model.audit["changed_limit"]}
-    table |= {"simulation": false_alarms(model, banking), **calibrating(run)}
-    record("audit", "python benchmarks/audit.py RUN DATA", table)
+    shares = fitted.record.decision.exit_shares
+    table = {
+        "banking77": rows_until(fitted, banking.items),
+        "reviews": rows_until(fitted, reviews),
+        "calibration": {"exit_shares": shares, "changed_limit": fitted.audit["changed_limit"]},
+        "simulation": false_alarms(fitted, banking),
+    }
+    record("audit", "python benchmarks/audit.py RUN DATA", table | calibrating(run))
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))

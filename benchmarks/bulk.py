@@ -17,9 +17,11 @@ def main():
     parser.add_argument("table", type=Path, help="Texts, which are drawn with replacement.")
     parser.add_argument("--runtime", default="torch")
     options = parser.parse_args()
-    texts, table = read_samples(options.table, labels="ignored").items, {}
+    texts = read_samples(options.table, labels="ignored").items
+    table = {}
     with tempfile.TemporaryDirectory() as folder:
-        source, out = Path(folder, "in.csv"), Path(folder, "out.csv")
+        source = Path(folder, "in.csv")
+        out = Path(folder, "out.csv")
         for rows in (1, 30_000, 300_000):  # One row shows the time that starting takes.
             with source.open("w", newline="", encoding="utf-8") as file:
                 csv.writer(file).writerows([text] for text in ["text", *random.Random(0).choices(texts, k=rows)])

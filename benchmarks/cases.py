@@ -30,7 +30,8 @@ class Case:
 
 MINILM_L6 = ("sentence-transformers/all-MiniLM-L6-v2", "--blocks", "encoder.layer.4")
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-DINOV2, RESNET = "facebook/dinov2-small", "microsoft/resnet-50"
+DINOV2 = "facebook/dinov2-small"
+RESNET = "microsoft/resnet-50"
 CASES = {
     "banking77": Case("sentence-transformers/all-MiniLM-L12-v2", "banking77", 0.01, (), MINILM_L6, timed=1024),
     "sst2": Case(SST2, "sst2", 0.02, ("--no-labels",), MINILM_L6, timed=256),

@@ -55,15 +55,17 @@ def stepper(model, loss):
 
 def measure(side, classes, batch_size, steps, device):
     torch.manual_seed(0)
-    batch = torch.randn(batch_size, 3, side, side, device=device), torch.randint(classes, (batch_size,), device=device)
+    images = torch.randn(batch_size, 3, side, side, device=device)
+    labels = torch.randint(classes, (batch_size,), device=device)
     plain = resnet18(side, classes).to(device)
-    supervised, objective = hw.attach(copy.deepcopy(plain), batch[0][:2]), hw.objectives.DeepSupervision(alpha=0.3)
+    supervised = hw.attach(copy.deepcopy(plain), images[:2])
+    objective = hw.objectives.DeepSupervision(alpha=0.3)
 
     def deep_loss(outputs, labels):
         return objective(hw.losses.per_exit(outputs, labels, hw.losses.cross_entropy))
 
-    contenders = {"plain": stepper(plain, F.cross_entropy), "supervised": stepper(supervised, deep_loss)}
-    seconds = benchmark(contenders, [batch] * steps, device)
+    steppers = {"plain": stepper(plain, F.cross_entropy), "supervised": stepper(supervised, deep_loss)}
+    seconds = benchmark(steppers, [(images, labels)] * steps, device)
     added = [100 * (ours / base - 1) for base, ours in zip(seconds["plain"], seconds["supervised"], strict=True)]
     low, middle, high = quantiles(added)
     row = {f"{name}_ms": 1000 * median(values) for name, values in seconds.items()}
@@ -77,12 +79,8 @@ def main():
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     table = {name: measure(*case, options.steps, torch.device(options.device)) for name, case in CASES.items()}
-    record(
-        "companions",
-        f"python benchmarks/companions.py --steps {options.steps} --device {options.device}",
-        table,
-        options.device,
-    )
+    command = f"python benchmarks/companions.py --steps {options.steps} --device {options.device}"
+    record("companions", command, table, options.device)
 
 
 if __name__ == "__main__":

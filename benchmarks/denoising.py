@@ -8,6 +8,7 @@ DATA holds BSD68, packed or unpacked. PHOTOS is nature/ from Debian's mate-backg
 import sys
 import tempfile
 import time
+from itertools import cycle
 from pathlib import Path
 
 import bm3d
@@ -22,71 +23,69 @@ from haltwise.data.photos import from_unit
 from haltwise.experiments.denoise import SETS, read_set
 from haltwise.runtimes.timing import benchmark
 from haltwise.tasks.denoise.noise import Noise, Noisy, psnr
-from haltwise.tasks.denoise.patches import Examples
+from haltwise.tasks.denoise.patches import as_pixels, noised
 
 MIXED = (5, 15, 25, 35, 45, 55, 65, 75)
 #: BM3D takes seconds an image, so it meets this many images of each kind, at these sigmas.
-FEW, SIGMAS = 4, (5, 25, 50, 75)
+FEW = 4
+SIGMAS = (5, 25, 50, 75)
 CPU = torch.device("cpu")
 
 
 def pairs(images, sigmas, stored=True):
     """Each image with the next of the `sigmas`."""
     torch.manual_seed(0)
-    return [Examples(images).pair(k, Noise([sigmas[k % len(sigmas)]], stored)) for k in range(len(images))]
+    return [noised([image], Noise([sigma], stored)) for image, sigma in zip(images, cycle(sigmas))]
 
 
 def stopping(denoiser, images):
     """A fixed exit runs each image whole, so only the policy pays for halos."""
-    network, data = denoiser.original, pairs(images, MIXED)
-    field = {"stop": denoiser} | {
-        f"block-{t + 1}": denoiser.runtime.runner(Subset(network, [t]), hw.policies.Fixed())
-        for t in range(1, network.exits)
-    }
-    scores = {name: [] for name in field}
-
-    def scored(name):
-        return lambda pair: scores[name].append((id(pair), field[name](pair[0]).output, pair[1]))
-
-    seconds = {name: sum(times) for name, times in benchmark({name: scored(name) for name in field}, data, CPU).items()}
-    quality = {
-        name: np.mean(list({key: float(psnr(output, clean)) for key, output, clean in found}.values()))
-        for name, found in scores.items()
-    }
-    full = f"block-{network.exits}"
+    model = denoiser.model
+    data = pairs(images, MIXED)
+    methods = {"stop": denoiser}
+    for exit in range(1, model.original.exits):
+        methods[f"block-{exit + 1}"] = model.runtime.runner(*model.cut_at(exit))
+    times = benchmark(methods, [noisy for noisy, _ in data], CPU)
+    quality = {}
+    for name, method in methods.items():
+        quality[name] = np.mean([float(psnr(method(noisy).output, clean)) for noisy, clean in data])
+    full = f"block-{model.original.exits}"
     return {
         name: {
             "psnr": quality[name],
             "loss": quality[full] - quality[name],
-            "ms": 1000 * seconds[name] / len(data),
-            "speedup": seconds[full] / seconds[name],
+            "ms": 1000 * np.mean(times[name]),
+            "speedup": sum(times[full]) / sum(times[name]),
         }
-        for name in field
+        for name in methods
     }
+
+
+def classical(noisy, sigma):
+    pixels = noisy[0].permute(1, 2, 0).squeeze(2).double().numpy()
+    method = bm3d.bm3d if pixels.ndim == 2 else bm3d.bm3d_rgb
+    return torch.from_numpy(np.atleast_3d(method(pixels, sigma / 255))).permute(2, 0, 1)[None]
 
 
 def against_bm3d(denoiser, images):
     """The noise is not clipped, which is the noise that BM3D assumes, and BM3D is told its sigma."""
-
-    def classical(noisy, sigma):
-        pixels = noisy[0].permute(1, 2, 0).squeeze(2).double().numpy()
-        output = (bm3d.bm3d if pixels.ndim == 2 else bm3d.bm3d_rgb)(pixels, sigma / 255)
-        return torch.from_numpy(np.atleast_3d(output)).permute(2, 0, 1)[None]
-
+    methods = {"bm3d": classical, "haltwise": lambda noisy, _: denoiser(noisy).output}
     table = {}
     for sigma in SIGMAS:
-        found = {"bm3d": [], "haltwise": []}
+        seconds = {name: [] for name in methods}
+        quality = {name: [] for name in methods}
         for noisy, clean in pairs(images, [sigma], stored=False):
-            for name, run in (("bm3d", classical), ("haltwise", lambda noisy, _: denoiser(noisy).output)):
-                start, output = time.perf_counter(), run(noisy, sigma)
-                found[name].append((time.perf_counter() - start, float(psnr(output, clean))))
-        (slow, theirs), (fast, ours) = (np.mean(rows, 0) for rows in found.values())
+            for name, method in methods.items():
+                start = time.perf_counter()
+                output = method(noisy, sigma)
+                seconds[name].append(time.perf_counter() - start)
+                quality[name].append(float(psnr(output, clean)))
         table[sigma] = {
-            "bm3d": theirs,
-            "haltwise": ours,
-            "bm3d_ms": 1000 * slow,
-            "ms": 1000 * fast,
-            "speedup": slow / fast,
+            "bm3d": np.mean(quality["bm3d"]),
+            "haltwise": np.mean(quality["haltwise"]),
+            "bm3d_ms": 1000 * np.mean(seconds["bm3d"]),
+            "ms": 1000 * np.mean(seconds["haltwise"]),
+            "speedup": sum(seconds["bm3d"]) / sum(seconds["haltwise"]),
         }
     return table
 
@@ -94,12 +93,12 @@ def against_bm3d(denoiser, images):
 def fidelity(denoiser, images):
     """Clean images through the file's rounding; and tiles against the whole image, at the last exit."""
     clean = [float(psnr(denoiser.predict(image).output[None] / 255, image[None] / 255)) for image in images]
-    network = denoiser.original
-    tiled = denoiser.runtime.runner(Subset(network, [0, network.exits - 1]), hw.policies.Fixed())
-    losses = [
-        float(psnr(Subset(network, [network.exits - 1])(Noisy.of(noisy))[0], truth) - psnr(tiled(noisy).output, truth))
-        for noisy, truth in pairs(images[:16], MIXED)
-    ]
+    network = denoiser.model.original
+    tiled = denoiser.model.runtime.runner(Subset(network, [0, network.exits - 1]), hw.policies.Fixed())
+    losses = []
+    for noisy, truth in pairs(images[:16], MIXED):
+        whole = network(Noisy.of(noisy))[-1]
+        losses.append(float(psnr(whole, truth) - psnr(tiled(noisy).output, truth)))
     return {
         "clean_least": min(clean),
         "clean_median": np.median(clean),
@@ -108,24 +107,31 @@ def fidelity(denoiser, images):
     }
 
 
+def write_noisy(photo, path):
+    noisy, _ = noised([as_pixels(Image.open(photo).resize((6000, 4000)))], Noise([25]))
+    Image.fromarray(from_unit(noisy[0], torch.uint8).permute(1, 2, 0).numpy()).save(path)
+
+
 def large(photo):
     with tempfile.TemporaryDirectory() as folder:
-        noisy, _ = Examples([Image.open(photo).resize((6000, 4000))]).pair(0, Noise([25]))
-        Image.fromarray(from_unit(noisy[0], torch.uint8).permute(1, 2, 0).numpy()).save(path := Path(folder, "in.tif"))
-        del noisy
-        report = haltwise(
-            "predict", "denoiser", path, "--out", Path(folder, "out.tif"), "--depth-map", Path(folder, "depth.jpg")
-        )
+        work = Path(folder)
+        write_noisy(photo, work / "in.tif")
+        outputs = ["--out", work / "out.tif", "--depth-map", work / "depth.jpg"]
+        report = haltwise("predict", "denoiser", work / "in.tif", *outputs)
     return {name: report[name] for name in ("seconds", "peak_mb", "cost")}
 
 
+def thumbnail(path):
+    photo = Image.open(path).convert("RGB")
+    photo.thumbnail((480, 480), Image.Resampling.LANCZOS)
+    return as_pixels(photo)
+
+
 def main(data, folder):
-    denoiser, photos, colour = hw.load("denoiser", device="cpu"), sorted(folder.glob("*.jpg")), []
+    denoiser = hw.load("denoiser", device="cpu")
+    photos = sorted(folder.glob("*.jpg"))
     table = {"24-megapixels": large(photos[0])}
-    for path in photos:
-        (photo := Image.open(path).convert("RGB")).thumbnail((480, 480), Image.Resampling.LANCZOS)
-        colour.append(torch.from_numpy(np.array(photo)).permute(2, 0, 1))
-    for kind, images in (("grey", read_set(SETS[2], data)), ("colour", colour)):
+    for kind, images in (("grey", read_set(SETS[2], data)), ("colour", list(map(thumbnail, photos)))):
         table[f"{kind}-fidelity"] = fidelity(denoiser, images)
         table[f"{kind}-stopping"] = stopping(denoiser, images * (2 if kind == "colour" else 1))
         table[f"{kind}-bm3d"] = against_bm3d(denoiser, images[:: len(images) // FEW][:FEW])

@@ -26,8 +26,11 @@ from haltwise.tasks.fewshot.episodes import Shape, interval, mistakes
 from haltwise.tasks.fewshot.folders import read_classes
 from haltwise.tasks.fewshot.training import draws
 
-SHAPE, TASKS, TUNING_TASKS = Shape(5, (1, 10), "class", queries=15), 600, 60
-PHOTOS, SOURCE_CLASSES = 100, 60
+SHAPE = Shape(5, (1, 10), "class", queries=15)
+TASKS = 600
+TUNING_TASKS = 60
+PHOTOS = 100
+SOURCE_CLASSES = 60
 CPU = torch.device("cpu")
 
 
@@ -40,10 +43,11 @@ def logistic(strength, unit):
     def scores(episodes):
         rows = []
         for support, labels, queries in zip(*episodes, strict=True):
-            support, queries = (F.normalize(part) if unit else part for part in (support[labels >= 0], queries))
-            model = LogisticRegression(C=strength, class_weight="balanced", max_iter=500).fit(
-                support, labels[labels >= 0]
-            )
+            if unit:
+                support = F.normalize(support)
+                queries = F.normalize(queries)
+            model = LogisticRegression(C=strength, class_weight="balanced", max_iter=500)
+            model.fit(support[labels >= 0], labels[labels >= 0])
             rows.append(torch.from_numpy(model.decision_function(queries).T))
         return torch.stack(rows)
 
@@ -51,9 +55,8 @@ def logistic(strength, unit):
 
 
 def accuracies(method, pool, tasks, role):
-    return torch.cat(
-        [100 - 100 * mistakes(method(episodes), truth) for episodes, truth in draws(pool, SHAPE, tasks, CPU, role)]
-    )
+    errors = [mistakes(method(episodes), truth) for episodes, truth in draws(pool, SHAPE, tasks, CPU, role)]
+    return 100 - 100 * torch.cat(errors)
 
 
 def flowers(data):
@@ -61,10 +64,9 @@ def flowers(data):
     source = {k: list(map(tiny.fetch, tiny.places[tiny.labels == k].tolist())) for k in range(SOURCE_CLASSES)}
     learner = hw.fit("fewshot", source, backbone=DINOV2, image_size=112, shots=(1, 8))
     classes = read_classes(data / "flower_photos_2000.tar.gz")
-    tuning, test = (
-        learner.embedder.pool({name: images[part] for name, images in classes.items()})
-        for part in (slice(30), slice(30, 30 + PHOTOS))
-    )
+    embedder = learner.model.embedder
+    tuning = embedder.pool({name: images[:30] for name, images in classes.items()})
+    test = embedder.pool({name: images[30 : 30 + PHOTOS] for name, images in classes.items()})
     # The baseline is tuned on other photos of the very same flowers, which the learner never sees.
     grid = [(10.0**power, unit) for power in range(-3, 4) for unit in (False, True)]
     best = max(grid, key=lambda setting: accuracies(logistic(*setting), tuning, TUNING_TASKS, "tuning").mean())
@@ -75,14 +77,14 @@ def flowers(data):
         steps.extend(learner.steps(result.exit).tolist())
         return result.output
 
-    field = {
+    methods = {
         "fewshot": ours,
         "fewshot-full": lambda episodes: learner.runner(full=True)(episodes).output,
         "prototype-cosine": nearest_prototype,
         "prototype-euclidean": euclidean,
         "logistic": logistic(*best),
     }
-    found = {name: accuracies(method, test, TASKS, "test") for name, method in field.items()}
+    found = {name: accuracies(method, test, TASKS, "test") for name, method in methods.items()}
     table = {
         name: {
             "accuracy": float(each.mean()),
@@ -101,7 +103,8 @@ def omniglot(data):
     """Adapting is timed from the 100 decoded examples to the answers for 20 queries, with no step left out."""
     new = list(read_classes(data / "images_evaluation.zip").items())[::30][:20]
     support = {name: [open_image(image, "L") for image in images[:5]] for name, images in new}
-    queries, table = [open_image(images[5], "L") for _, images in new], {}
+    queries = [open_image(images[5], "L") for _, images in new]
+    table = {}
     # MAML's batches are cut short: its memory is that of one task, however many there are.
     for name, options in (
         ("fewshot", ("--epochs", 0.4)),
@@ -109,9 +112,11 @@ def omniglot(data):
     ):
         with tempfile.TemporaryDirectory() as folder:
             report = haltwise("fit", name, data / "images_background.zip", "--ways", 20, "--out", folder, *options)
-            learner, seconds = hw.load(folder, device="cpu"), []
+            learner = hw.load(folder, device="cpu")
+        seconds = []
         for _ in range(4):
-            start, answers = time.perf_counter(), learner.predict(queries, support=support, full=True)
+            start = time.perf_counter()
+            answers = learner.predict(queries, support=support, full=True)
             seconds.append(time.perf_counter() - start)
         table[f"omniglot-{name}"] = {
             "fit_seconds": report["seconds"],

@@ -9,7 +9,8 @@ from cases import CASES, DATA_HELP, record, splits
 
 import haltwise as hw
 
-FITTED_FOR, BATCH_SIZES = 1024, (1, 32, 256, 1024)
+FITTED_FOR = 1024
+BATCH_SIZES = (1, 32, 256, 1024)
 
 
 def main():
@@ -18,7 +19,8 @@ def main():
     parser.add_argument("--model", default=CASES["banking77"].model, help="A local copy, on a machine with no network.")
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
-    paths, table = splits("banking77", options.data, None), {}
+    paths = splits("banking77", options.data, None)
+    table = {}
     for precision in ("no", "bf16"):
         rows = []
         for seed in range(options.seeds):

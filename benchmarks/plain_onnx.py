@@ -5,8 +5,8 @@ import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from onnxruntime import quantization
@@ -16,11 +16,11 @@ from torch import Tensor, nn
 Inputs = Mapping[str, Tensor]
 
 
-def plain(model: nn.Module, example: Inputs, int8: bool, calibration: Sequence[Inputs] | None) -> onnx.ModelProto:
-    """`model`, which takes the keywords of `example` and returns logits: exported, optimised and perhaps quantised.
+def plain(model: nn.Module, example: Inputs, calibration: Sequence[Inputs] | None = None) -> onnx.ModelProto:
+    """`model`, which takes the keywords of `example` and returns logits: exported and optimised.
 
-    Only convolutional networks need `calibration`. If the optimiser does not recognise a transformer's attention,
-    a warning says so.
+    With `calibration` batches it is in int8, though only convolutional networks read them. If the optimiser does not
+    recognise a transformer's attention, a warning says so.
     """
     config = next((module.config for module in model.modules() if hasattr(module, "config")), None)
     heads = getattr(config, "num_attention_heads", None)
@@ -33,17 +33,19 @@ def plain(model: nn.Module, example: Inputs, int8: bool, calibration: Sequence[I
             if not optimised.get_nodes_by_op_type("Attention"):
                 warnings.warn(f"The optimiser did not fuse the attention of {config.model_type}.", stacklevel=2)
             optimised.save_model_to_file(str(path))
-        if int8 and not heads and any(isinstance(module, nn.Conv2d) for module in model.modules()):
+        # Without `reduce_range`, sums overflow on processors that lack VNNI.
+        if calibration and not heads and any(isinstance(module, nn.Conv2d) for module in model.modules()):
             unsigned = quantization.QuantType.QUInt8
             quantization.quantize_static(
-                path, path, _Reader(calibration or [example]), per_channel=True, activation_type=unsigned
+                path, path, _Reader(calibration), per_channel=True, reduce_range=True, activation_type=unsigned
             )
-        elif int8:
+        elif calibration:
             quantization.quantize_dynamic(
                 path,
                 path,
                 op_types_to_quantize=["Attention", "MatMul"],
                 per_channel=True,
+                reduce_range=True,
                 extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
             )
         return onnx.load(path)
@@ -75,9 +77,10 @@ def _export(model: nn.Module, example: Inputs, path: Path) -> None:
 class _Positional(nn.Module):
     def __init__(self, model: nn.Module, names: Sequence[str]) -> None:
         super().__init__()
-        self.model, self.names = model, names
+        self.model = model
+        self.names = names
 
-    def forward(self, *values: Tensor) -> Any:
+    def forward(self, *values: Tensor) -> object:
         return self.model(**dict(zip(self.names, values, strict=True)))
 
 
@@ -85,5 +88,5 @@ class _Reader:
     def __init__(self, batches: Sequence[Inputs]) -> None:
         self.feeds = ({name: value.numpy() for name, value in batch.items()} for batch in batches)
 
-    def get_next(self) -> dict[str, Any] | None:
+    def get_next(self) -> dict[str, np.ndarray] | None:
         return next(self.feeds, None)

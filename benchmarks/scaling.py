@@ -26,6 +26,7 @@ if __name__ == "__main__":
             for verb, report in reports.items():
                 table[f"{verb}-{size}"] = {name: report[name] for name in ("seconds", "peak_mb")}
     for verb in ("fit", "predict"):
-        small, large = table[f"{verb}-{USUAL}"], table[f"{verb}-{10 * USUAL}"]
+        small = table[f"{verb}-{USUAL}"]
+        large = table[f"{verb}-{10 * USUAL}"]
         table[f"{verb}-ratio"] = {name: large[name] / small[name] for name in small}
     record("scaling", "python benchmarks/scaling.py DATA", table)

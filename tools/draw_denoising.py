@@ -9,11 +9,13 @@ import haltwise as hw
 from haltwise.data.photos import from_unit
 from haltwise.tasks.denoise.denoiser import depth_picture
 from haltwise.tasks.denoise.noise import Noise
-from haltwise.tasks.denoise.patches import Examples
+from haltwise.tasks.denoise.patches import as_pixels, noised
 
 torch.manual_seed(0)
-denoiser, photo = hw.load("denoiser"), Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False))
-noisy = from_unit(Examples([photo]).pair(0, Noise([35]))[0][0], torch.uint8)
+denoiser = hw.load("denoiser")
+photo = Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False))
+batch, _ = noised([as_pixels(photo)], Noise([35]))
+noisy = from_unit(batch[0], torch.uint8)
 result = denoiser.denoise(noisy)
-row = torch.cat([noisy, result.output, depth_picture(result, len(denoiser.plan.kept))], 2)
+row = torch.cat([noisy, result.output, depth_picture(result, len(denoiser.kept))], 2)
 Image.fromarray(np.moveaxis(row.numpy(), 0, 2)).save("docs/denoising.jpg", quality=88, subsampling=0)

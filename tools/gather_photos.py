@@ -16,7 +16,10 @@ from PIL import Image, ImageDraw
 WALLPAPERS = ("aitzgorri", "friends", "life", "picosdeeuropa", "Picture_0B", "Picture_1A", "seeding", "sunset", "umang")
 WALLPAPERS += ("Wine",)
 SAMPLES = ("astronaut", "brick", "camera", "chelsea", "coffee", "grass", "gravel", "rocket", "text")
-SIDE, FLOWERS, CALIBRATION, DRAWINGS = 160, 1000, 600, 250
+SIDE = 160
+FLOWERS = 1000
+CALIBRATION = 600
+DRAWINGS = 250
 
 
 def pieces(image):
@@ -30,15 +33,17 @@ def pieces(image):
 
 def dead_leaves(colours):
     """Overlapping shapes of all sizes, which have the sharp, straight edges that flowers lack."""
-    size, palette = 3 * SIDE, np.asarray(colours.convert("RGB")).reshape(-1, 3)
+    size = 3 * SIDE
+    palette = np.asarray(colours.convert("RGB")).reshape(-1, 3)
     image = Image.new("RGB", (size, size), "white")
-    pen, tilt, smallest = ImageDraw.Draw(image), random.uniform(0, np.pi), random.uniform(4, 25)
+    pen = ImageDraw.Draw(image)
+    tilt = random.uniform(0, np.pi)
+    smallest = random.uniform(4, 25)
     for _ in range(int(2 * (size / smallest) ** 2 / 20)):
-        radius, centre = (
-            min(smallest / random.random() ** 0.6, size / 2),
-            complex(*np.array(random.sample(range(size), 2))),
-        )
-        fill, turn = tuple(random.choice(palette)), np.exp(1j * (tilt + random.choice((0, 0, random.random()))))
+        radius = min(smallest / random.random() ** 0.6, size / 2)
+        centre = complex(*random.sample(range(size), 2))
+        fill = tuple(random.choice(palette))
+        turn = np.exp(1j * (tilt + random.choice((0, 0, random.random()))))
         if random.random() < 0.3:
             pen.circle((centre.real, centre.imag), radius, fill)
             continue

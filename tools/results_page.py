@@ -29,15 +29,20 @@ def number(value):
 
 def cell(ours, published, column):
     parts = [number(ours[column])] if column in ours else []
-    parts += [f"± {number(ours[spread])}" for spread in [f"{column}_std"] if spread in ours]
-    return " ".join(parts + ([f"*({number(published[column])})*"] if column in published else []))
+    spread = ours.get(f"{column}_std")
+    if spread is not None:
+        parts.append(f"± {number(spread)}")
+    if column in published:
+        parts.append(f"*({number(published[column])})*")
+    return " ".join(parts)
 
 
 def table(name, columns):
     found = result(name)
     lines = [["", *columns], ["---"] * (len(columns) + 1)]
     for row in dict.fromkeys(row.removesuffix(" (published)") for row in found["table"]):
-        ours, published = (found["table"].get(key, {}) for key in (row, f"{row} (published)"))
+        ours = found["table"].get(row, {})
+        published = found["table"].get(f"{row} (published)", {})
         if (ours | published).keys() & columns:
             lines.append([f"`{row}`", *(cell(ours, published, column) for column in columns)])
     method = f"`{found['command']}`: {found['seconds'] / 60:.0f} minutes on {found['hardware']}."
@@ -51,10 +56,12 @@ def filled(page):
 def draw_headline(path):
     from matplotlib.figure import Figure
 
-    case, figure = result("speed")["banking77"], Figure(figsize=(7, 2.1), layout="constrained")
+    case = result("speed")["banking77"]
+    figure = Figure(figsize=(7, 2.1), layout="constrained")
     panel = figure.subplots()
     for label, (part, name) in BARS.items():
-        row, prefix = (case[part][name], "") if part == "baselines" else (case[part], f"{name}_")
+        row = case[part][name] if part == "baselines" else case[part]
+        prefix = "" if part == "baselines" else f"{name}_"
         bars = panel.barh(label, row[f"{prefix}ms_32"], color="#0b7a53" if prefix else "#9aa7b4")
         panel.bar_label(bars, [f"{row[f'{prefix}ms_32']:.0f} ms, {row[f'{prefix}accuracy']:.1f}%"], padding=4)
     panel.set(xticks=[], xlim=(0, 1.3 * panel.get_xlim()[1]))

@@ -5,34 +5,45 @@ python tools/train_denoiser.py PHOTOS OUT, where gather_photos.py made PHOTOS.
 
 import logging
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from haltwise.core.processes import Processes
+import haltwise as hw
 from haltwise.core.seeding import reseed
-from haltwise.deploy.choosing import certify, gather
 from haltwise.tasks.denoise.networks import TwoScales
 from haltwise.tasks.denoise.noise import Noise
-from haltwise.tasks.denoise.options import Options
-from haltwise.tasks.denoise.patches import Patches, read_examples
-from haltwise.tasks.denoise.recipe import draft_denoiser, set_aside
-from haltwise.tasks.denoise.training import FINE_TUNING, FROM_SCRATCH, PATCH, train_network
+from haltwise.tasks.denoise.patches import Patches, read_photos
+from haltwise.tasks.denoise.task import set_aside
+from haltwise.tasks.denoise.training import FROM_SCRATCH, PATCH, DenoiseOptions, train_network
 from haltwise.training.muon import muon_recipe
 
+PRETRAINING_STEPS = 12_000
+EPOCHS = 5
 SEEN = "These calibration photos also served in working out the recipe, which lowers the confidence."
+
+
+def with_caveat(fitted, caveat):
+    """On the certificate, and on the calibration data, so that `calibrate` keeps it."""
+    record = fitted.record
+    certificate = replace(fitted.certificate, caveats=(*fitted.certificate.caveats, caveat))
+    decision = replace(record.decision, certificate=certificate)
+    calibration = replace(record.calibration, caveats=(*record.calibration.caveats, caveat))
+    ledger = replace(record.ledger, caveats=[list(calibration.caveats)])
+    return replace(fitted, record=replace(record, decision=decision, calibration=calibration, ledger=ledger))
 
 
 def main(photos, out):
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     reseed(0)
-    data, unseen = (read_examples(photos / part) for part in ("train", "calibration"))
-    network, options = TwoScales(), Options(epochs=5, out=out)
-    patches = Patches(set_aside(data, unseen, options.budget())[0], Noise(), PATCH)
-    train_network(network, patches, muon_recipe(12_000, FROM_SCRATCH), photos / "pretraining")
-    trial = draft_denoiser(network, FINE_TUNING, data, unseen, options, Processes.join())
-    trial.caveats += (SEEN,)
-    fitted = certify(gather(trial)[0], options.budget(), trial)
+    data = read_photos(photos / "train")
+    unseen = read_photos(photos / "calibration")
+    training, _, _ = set_aside(data, unseen, DenoiseOptions().limit())
+    network = TwoScales()
+    patches = Patches(training, Noise(), PATCH)
+    train_network(network, patches, muon_recipe(PRETRAINING_STEPS, FROM_SCRATCH), photos / "pretraining")
+    fitted = with_caveat(hw.fit(network, data, calibration=unseen, epochs=EPOCHS, out=out), SEEN)
     fitted.save(out)
-    print(fitted.verdict, fitted.speedup, fitted.plan.exit_shares, fitted.certificate)
+    print(fitted.verdict, fitted.speedup, fitted.record.decision.exit_shares, fitted.certificate)
 
 
 if __name__ == "__main__":
