@@ -20,6 +20,7 @@ from haltwise.selection.shortlist import Candidate
 from haltwise.stopping.rules import Rule
 from haltwise.tasks.pretrained.split import set_aside
 
+RUNS = 500
 RULES = 20
 CANDIDATES = [Candidate(Rule((0, 1), hw.policies.Fixed()), cost) for cost in np.linspace(0.7, 0.2, RULES)]
 
@@ -98,5 +99,5 @@ def means(simulation, runs):
 if __name__ == "__main__":
     from cases import record
 
-    table = {simulation.__name__: {"runs": 2000, **means(simulation, 2000)} for simulation in (repeats, rare_class)}
+    table = {simulation.__name__: {"runs": RUNS, **means(simulation, RUNS)} for simulation in (repeats, rare_class)}
     record("guarantee", "python benchmarks/guarantee.py", table)
