@@ -17,7 +17,13 @@ def on_a_phone(path):
     if CHROMIUM is None and "CI" not in os.environ:
         pytest.skip("needs Chromium on the PATH")
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM) as browser:
-        page, asked = browser.new_page(viewport=PHONE, offline=True), []
-        page.on("request", lambda request: request.url == path.as_uri() or asked.append(request.url))
+        page = browser.new_page(viewport=PHONE, offline=True)
+        asked = []
+
+        def note(request):
+            if request.url != path.as_uri():
+                asked.append(request.url)
+
+        page.on("request", note)
         page.goto(path.as_uri())
         yield page, asked

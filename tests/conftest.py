@@ -1,3 +1,4 @@
+import logging
 import warnings
 
 import fitting
@@ -8,12 +9,14 @@ import haltwise as hw
 
 # With many threads, tiny models spend their time waiting on each other, and `fit` would judge their exits by that.
 torch.set_num_threads(min(torch.get_num_threads(), 2))
+# pytest gives a handler to every logger that does not propagate, and one on this makes torch log each step of an export.
+logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(scope="session")
 def bert(tmp_path_factory):
     """The folder of a tiny Hugging Face text model without a head."""
-    return fitting.save_bert(tmp_path_factory.mktemp("bert"))
+    return fitting.save_bert(tmp_path_factory.mktemp("bert"), num_hidden_layers=2)
 
 
 @pytest.fixture(scope="session")
@@ -24,8 +27,11 @@ def text_model(bert):
 
 @pytest.fixture(scope="session")
 def parity_model():
-    data, calibration = fitting.parity_data(600), fitting.parity_data(400, seed=1)
-    return hw.fit(fitting.parity(), data, calibration=calibration, tolerance=0.02, blocks=["first"])
+    data = fitting.parity_data(250)
+    calibration = fitting.parity_data(400, seed=1)
+    with warnings.catch_warnings(action="ignore", category=hw.HaltwiseWarning):
+        fitted = hw.fit(fitting.parity(), data, calibration=calibration, tolerance=0.02, blocks=["first"])
+    return fitting.by_estimate(fitted)
 
 
 @pytest.fixture(scope="session", autouse=True)

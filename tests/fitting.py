@@ -2,17 +2,20 @@
 
 import csv
 import random
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
 import torch
-import transformers
 from PIL import Image
 from torch import nn
+from typer.testing import CliRunner
 
 import haltwise as hw
+from haltwise.cli.main import app
+from haltwise.selection.decision import estimated, select
 from haltwise.selection.speedup import Speedup
-from haltwise.stopping.rules import Rule, top_probability
+from haltwise.stopping.rules import Rule
 
 TOPICS = {"cards": ["card", "pin", "lost"], "loans": ["loan", "rate", "debt"], "NA": ["hello", "thanks", "bye"]}
 FILLER = ["my", "the", "is", "a", "please"]
@@ -39,6 +42,16 @@ def parity():
     with torch.random.fork_rng():
         torch.manual_seed(0)
         return Parity().eval()
+
+
+def small(outputs=2):
+    """Quick to fit, for tests that need no verdict. With one output or two, it is right on `parity_data`."""
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.Linear(2, outputs)).requires_grad_(False)
+    for layer in model:
+        nn.init.eye_(layer.weight)
+        nn.init.zeros_(layer.bias)
+    model[2].weight.copy_(torch.tensor([[4, 2], [-4, -2], [1, -1]])[:outputs].flip(0))
+    return model.eval()
 
 
 def parity_data(samples, seed=0):
@@ -69,12 +82,14 @@ def write_texts(path, samples, seed=0):
     return path
 
 
-def save_bert(folder, kind=transformers.BertModel, **settings):
+def save_bert(folder, kind=None, **settings):
+    import transformers  # It takes seconds, which a subprocess that needs only `parity` is spared.
+
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *FILLER, *(word for row in TOPICS.values() for word in row)]
     sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 64}
     torch.manual_seed(0)
-    config = transformers.BertConfig(vocab_size=len(words), max_position_embeddings=24, **sizes, **settings)
-    kind(config).save_pretrained(folder)
+    config = transformers.BertConfig(vocab_size=len(words), max_position_embeddings=24, **sizes | settings)
+    (kind or transformers.BertModel)(config).save_pretrained(folder)
     transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(folder)
     return folder
 
@@ -100,8 +115,35 @@ def with_rule(fitted, policy, kept=None):
 
 
 def with_exits(fitted, data):
-    """`fitted` with a confidence rule under which about half of `data` leave at the first exit."""
-    first = with_rule(fitted, hw.policies.Fixed(0)).predict(data).output
-    top = top_probability(first).sort().values[len(first) // 4 : -len(first) // 4]
-    widest = int(top.diff().argmax())
-    return with_rule(fitted, hw.policies.Confidence(float(top[widest : widest + 2].mean())))
+    """`fitted` with a rule of its output's first family, under which about half of `data` leave at the first exit."""
+    whole = with_rule(fitted, hw.policies.Fixed()).model
+    logits = [with_rule(fitted, hw.policies.Fixed(), [t]).predict(data).output for t in range(whole.reference + 1)]
+    family = whole.output.families(whole.output.trace(logits, logits[-1], None, whole.costs))[0]
+    quarter = len(family.scores) // 4
+    middle = family.scores[:, 0].sort().values[quarter:-quarter]
+    widest = int(middle.diff().argmax())
+    return with_rule(fitted, family.policy(float(middle[widest : widest + 2].mean())))
+
+
+def by_estimate(fitted):
+    """`fitted`, decided by its rules' costs and not by a timing, whose interval a busy machine widens."""
+    record = fitted.record
+    candidates = record.shortlist.sequence(record.limit, record.calibration.design.distinct)
+    decision = select(candidates, record.calibration, estimated, record.limit, record.ledger)
+    return type(fitted)(fitted.model, replace(record, decision=decision))
+
+
+def fresh(fitted):
+    """`fitted` with a ledger and an audit of its own, so that other tests do not see this one's attempts."""
+    return type(fitted)(fitted.model, replace(fitted.record, ledger=deepcopy(fitted.record.ledger)))
+
+
+def assert_same(one, other, atol=1e-4):
+    assert torch.equal(one.exit, other.exit)
+    torch.testing.assert_close(one.output, other.output, atol=atol, rtol=atol)
+    torch.testing.assert_close(one.cost, other.cost)
+
+
+def haltwise(*args):
+    """The command line, in this process."""
+    return CliRunner().invoke(app, [str(arg) for arg in args], catch_exceptions=False)

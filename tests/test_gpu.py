@@ -55,7 +55,8 @@ def test_compiled_stages_give_the_same_exits():
 
 def test_a_model_fitted_on_the_cpu_gives_the_same_exits(text_model, tmp_path):
     text_model.save(tmp_path)
-    moved, expected = hw.load(tmp_path, device="cuda").predict(TEXTS), text_model.predict(TEXTS)
+    moved = hw.load(tmp_path, device="cuda").predict(TEXTS)
+    expected = text_model.predict(TEXTS)
     assert (moved.label, moved.exit.tolist()) == (expected.label, expected.exit.tolist())
 
 
@@ -63,7 +64,8 @@ def test_a_model_fitted_on_the_cpu_gives_the_same_exits(text_model, tmp_path):
     ("train", "precision"), [("heads", "no"), ("heads", "fp16"), ("joint", "bf16"), ("oracle", "no")]
 )
 def test_fitting_on_the_gpu(bert, tmp_path, train, precision):
-    data, (texts, labels) = fitting.texts(600), fitting.texts(100, seed=3)
+    data = fitting.texts(600)
+    texts, labels = fitting.texts(100, seed=3)
     options = {"train": train, "precision": precision, "tolerance": 0.05}
     fitted = hw.fit(bert, data, test=(texts, labels), device="cuda", out=tmp_path, **options)
     assert fitted.evaluation["quality"]["adaptive"] >= 0.9
@@ -89,22 +91,21 @@ def test_the_trainer_learns_in_each_precision(precision):
 
 
 def test_timing_a_learned_policy_leaves_it_fit_to_replay(text_model, tmp_path):
-    fitting.with_rule(text_model, hw.policies.CostAware(0.1, [1.0] * 3)).save(tmp_path)
+    fitting.with_rule(text_model, hw.policies.CostAware(0.1, [1.0] * 2)).save(tmp_path)
     loaded = hw.load(tmp_path, device="cuda")
     loaded.predict(TEXTS)
-    assert all(weight.is_cpu for weight in loaded.plan.policy.parameters())
+    assert all(weight.is_cpu for weight in loaded.rule.policy.parameters())
 
 
 @pytest.mark.parametrize("name", ["vamp", "lista"])
 def test_a_sparse_solver_fitted_on_the_gpu_serves_on_either(name, tmp_path):
     torch.manual_seed(0)
-    matrix, x = torch.randn(60, 100), torch.randn(600, 100) * (torch.rand(600, 100) < 0.08)
+    matrix = torch.randn(60, 100)
+    x = torch.randn(600, 100) * (torch.rand(600, 100) < 0.08)
     options = {"snr": 30, "epochs": 0.3, "test": {"x": x[:50]}, "out": tmp_path}
     fitted = hw.fit(name, {"A": matrix, "x": x[50:]}, device="cuda", **options)
     assert fitted.evaluation["quality"]["adaptive"] < -12
     b = x[:50] @ matrix.T
-    there, here = (
-        fitted.predict(b.cuda(), full=True).output,
-        hw.load(tmp_path, device="cpu").predict(b, full=True).output,
-    )
+    there = fitted.predict(b.cuda(), full=True).output
+    here = hw.load(tmp_path, device="cpu").predict(b, full=True).output
     torch.testing.assert_close(there.cpu(), here, atol=1e-2, rtol=1e-2)

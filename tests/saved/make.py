@@ -1,4 +1,4 @@
-"""Save a tiny model of each task in the present format, with what it answers. Run it once for each new format.
+"""Save a tiny model of each kind in the present format, with what it answers. Run it once for each new format.
 
 PYTHONPATH=tests python tests/saved/make.py
 """
@@ -10,77 +10,114 @@ import torch
 from safetensors.torch import save_file
 
 import haltwise as hw
-from haltwise.core.processes import Processes
-from haltwise.deploy.choosing import certify, gather
-from haltwise.deploy.folder import FORMAT, LOCK
 from haltwise.models.networks import MnistCnn
 from haltwise.selection.shortlist import Candidate
+from haltwise.selection.speedup import Speedup
+from haltwise.stopping.cost_aware import CostAwareScore
 from haltwise.stopping.rules import Rule
+from haltwise.storage.folder import LOCK
+from haltwise.storage.formats import FORMAT
 from haltwise.tasks.denoise.networks import TwoScales
-from haltwise.tasks.denoise.options import Options
-from haltwise.tasks.denoise.patches import Examples
-from haltwise.tasks.denoise.recipe import draft_denoiser
 from haltwise.tasks.fewshot.backbones import ConvNet
 from haltwise.tasks.fewshot.maml import Maml
 
 
-def answer(fitted, inputs):
+def answer(fitted, inputs, full=False, support=None):
+    """A few-shot learner's four examples are by default the first of the `inputs`."""
     if fitted.task == "fewshot":
-        return fitted.predict(inputs, support=(inputs[:4], [0, 0, 1, 1]))
-    return fitted(inputs) if fitted.task == "denoise" else fitted.predict(inputs)
+        examples = inputs[:4] if support is None else support
+        return fitted.predict(inputs, support=(examples, [0, 0, 1, 1]), full=full)
+    return fitted(inputs, full=full) if fitted.task == "denoise" else fitted.predict(inputs, full=full)
+
+
+def following(fitted, rule):
+    shares = [1 / len(rule.kept)] * len(rule.kept)
+    decision = replace(fitted.record.decision, rule=rule, exit_shares=shares, speedups={rule: Speedup.estimated(1.0)})
+    return type(fitted)(fitted.model, replace(fitted.record, decision=decision))
 
 
 def exits_by_rule(fitted, inputs):
-    return torch.stack([answer(fitted.following(rule), inputs).exit for rule in fitted.plan.shortlist.rules[-4:]])
+    return torch.stack([answer(following(fitted, rule), inputs).exit for rule in fitted.record.shortlist.rules[-4:]])
 
 
-def with_every_policy(classifier):
-    """With one of each kind on its shortlist, certified on new data."""
-    policies = [hw.policies.Confidence(0.2), hw.policies.Entropy(0.99), hw.policies.Patience(2)]
-    kept = tuple(range(classifier.exiting.exits))
-    policies.append(hw.policies.CostAware(0.5, [1.0] * kept[-1]))
+def images(samples):
+    return torch.randint(256, (samples, 16, 16), dtype=torch.uint8)
+
+
+def with_policies(fitted, policies, data):
+    """With these on its shortlist, and calibrated on `data`. It still counts one attempt on those."""
+    kept = tuple(range(fitted.model.reference + 1))
     family = [Candidate(Rule(kept, policy), 0.5, 0.1, 0.1) for policy in policies]
-    plan = replace(classifier.plan, shortlist=replace(classifier.plan.shortlist, families=[family]))
-    data = torch.randint(256, (30, 16, 16), dtype=torch.uint8), torch.arange(30) % 6
-    evidence = hw.calibrate(replace(classifier, plan=plan), data).plan.evidence
-    return replace(classifier, plan=replace(plan, evidence=evidence))
+    shortlist = replace(fitted.record.shortlist, families=[family])
+    return hw.calibrate(type(fitted)(fitted.model, replace(fitted.record, shortlist=shortlist)), data)
+
+
+def with_network(fitted, network, **changes):
+    """With a smaller network, which takes less room in the repository."""
+    network.eval().requires_grad_(False)
+    return type(fitted)(replace(fitted.model, original=network, exiting=network, **changes), fitted.record)
+
+
+def classifier():
+    fitted = hw.fit(MnistCnn("012345", 1, 16, 0.05), (images(90), torch.arange(90) % 6), tolerance=0.5)
+    policies = [hw.policies.Confidence(0.2), hw.policies.Entropy(0.99), hw.policies.Patience(2)]
+    policies.append(hw.policies.CostAware(0.5, [1.0] * fitted.model.reference))
+    repeats = torch.arange(45) % 30
+    return with_policies(fitted, policies, (images(30)[repeats], repeats % 6))
+
+
+def scorer(label):
+    """With a new head, for what `label` makes of an image's brightness."""
+
+    def data(samples):
+        brightness = torch.rand(samples)
+        return (images(samples) * brightness[:, None, None]).byte(), list(map(label, brightness.tolist()))
+
+    fitted = hw.fit(MnistCnn("012", 1, 16, 0.05), data(90), output="score", tolerance=0.5)
+    return with_policies(fitted, [CostAwareScore(0.5, [1.0] * fitted.model.reference)], data(30))
 
 
 def tiny_models():
-    """Each with inputs for it, and the number of features that its policy reads."""
-    pixels, labels = torch.randint(256, (90, 16, 16), dtype=torch.uint8), torch.arange(90) % 6
-    yield "classify", hw.fit(MnistCnn("012345", 1, 16, 0.05), (pixels, labels), tolerance=0.5), pixels[:8], 6
-    matrix, x = torch.randn(15, 20), torch.randn(300, 20) * (torch.rand(300, 20) < 0.1)
+    """Each with inputs for it, and the number of features that a learned policy reads of it."""
+    yield "classify", classifier(), images(8), 6
+    yield "score", scorer(lambda brightness: 100 + 50 * brightness), images(8), 1
+    yield "yes-no", scorer(lambda brightness: "light" if brightness > 0.5 else "dark"), images(8), 1
+
+    matrix = torch.randn(15, 20)
+    x = torch.randn(300, 20) * (torch.rand(300, 20) < 0.1)
     for name in ("vamp", "lista"):
         solver = hw.fit(name, {"A": matrix, "x": x}, snr=40, epochs=0.5, steps=6)
-        yield name, solver, x[:8] @ matrix.T, solver.original.features
-    trial = draft_denoiser(TwoScales(4, 3), 0.01, Examples(pixels[:6]), None, Options(epochs=0.01), Processes.join())
-    denoiser = certify(gather(trial)[0], Options().budget(), trial)
-    yield "denoiser", denoiser, torch.rand(4, 3, 10, 13), denoiser.original.features
-    learner = hw.fit("fewshot", (pixels, labels), epochs=0.01, steps=2, image_size=16)
-    embedder = replace(learner.embedder, backbone=ConvNet(1, 2).eval())
-    yield "fewshot", replace(learner, embedder=embedder), pixels[:8], learner.original.features
-    maml = Maml(2, 1, 16, 3, 0.1, width=4).requires_grad_(False)
-    yield (
-        "maml",
-        replace(learner, original=maml, exiting=maml, embedder=replace(embedder, backbone=None)),
-        pixels[:8],
-        maml.features,
-    )
+        yield name, solver, x[:8] @ matrix.T, solver.model.original.features
+
+    denoiser = hw.fit("denoiser", images(6), epochs=0.01)
+    network = TwoScales(4, denoiser.model.original.exits)
+    yield "denoiser", with_network(denoiser, network), torch.rand(4, 3, 10, 13), network.features
+
+    learner = hw.fit("fewshot", (images(90), torch.arange(90) % 6), epochs=0.01, steps=2, image_size=16)
+    adapter = learner.model.original
+    embedder = replace(learner.model.embedder, backbone=ConvNet(1, 2).eval())
+    yield "fewshot", with_network(learner, adapter, embedder=embedder), images(8), adapter.features
+    maml = Maml(2, 1, 16, 3, 0.1, width=4)
+    yield "maml", with_network(learner, maml, embedder=replace(embedder, backbone=None)), images(8), maml.features
+
+
+def save(folder, fitted, inputs, features):
+    last = fitted.model.exiting.exits - 1
+    trace = hw.Trace(torch.zeros(9, 2), [torch.randn(9, features)] * 2, torch.ones(2))
+    rule = Rule((0, last), hw.policies.LearnedPolicy.for_trace(trace).using("cumulative"))
+    fitted = following(type(fitted)(replace(fitted.model, reference=last), fitted.record), rule)
+    fitted.save(folder)
+    (folder / LOCK).unlink(missing_ok=True)
+
+    result = answer(fitted, inputs)
+    expected = {"inputs": inputs, "output": result.output, "exit": result.exit}
+    expected["exits_by_rule"] = exits_by_rule(fitted, inputs)
+    if hasattr(result, "score"):
+        expected["score"] = result.score
+    save_file({key: value.contiguous().clone() for key, value in expected.items()}, folder / "expected.safetensors")
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for name, fitted, inputs, features in tiny_models():
-        last = fitted.exiting.exits - 1
-        trace = hw.Trace(torch.zeros(9, 2), [torch.randn(9, features)] * 2, torch.ones(2))
-        rule = Rule((0, last), hw.policies.LearnedPolicy.for_trace(trace).using("cumulative"))
-        plan = replace(fitted.plan, rule=rule, reference=last, exit_shares=[0.5, 0.5])
-        fitted, folder = replace(fitted, plan=plan), Path(__file__).with_name(f"format-{FORMAT}") / name
-        fitted = with_every_policy(fitted) if name == "classify" else fitted
-        fitted.save(folder)
-        (folder / LOCK).unlink(missing_ok=True)
-        result = answer(fitted, inputs)
-        expected = {"inputs": inputs, "output": result.output, "exit": result.exit}
-        expected["exits_by_rule"] = exits_by_rule(fitted, inputs)
-        save_file({key: value.contiguous().clone() for key, value in expected.items()}, folder / "expected.safetensors")
+    for name, *made in tiny_models():
+        save(Path(__file__).with_name(f"format-{FORMAT}") / name, *made)

@@ -12,7 +12,7 @@ from haltwise.core.staged import Staged
 from haltwise.runtimes.timing import clock
 
 MIN_PASSES = 4
-MAX_PASSES = 60
+MAX_PASSES = 24
 SECONDS_PER_SIZE = 1.0
 
 Floats = NDArray[np.float64]

@@ -1,17 +1,18 @@
-import copy
 import json
+import re
 import warnings
 
 import fitting
 import numpy as np
 import pytest
 import torch
-from photos import haltwise
+from fitting import haltwise
 
 import haltwise as hw
-from haltwise.inference.audit import FALSE_ALARMS, Audit, Watch
+from haltwise.inference.audit import FALSE_ALARMS, Audit, RateTest
 
-SHARES, CHANGING = [0.6, 0.25, 0.15], 0.03
+SHARES = [0.6, 0.25, 0.15]
+CHANGING = 0.03
 
 
 def watched(chance, samples, batches, shares=SHARES, changing=CHANGING, audit=None):
@@ -27,10 +28,11 @@ def watched(chance, samples, batches, shares=SHARES, changing=CHANGING, audit=No
 
 
 def test_a_rate_just_at_its_limit_rarely_fires_however_long_it_is_watched():
-    chance, fired = np.random.default_rng(0), 0
+    chance = np.random.default_rng(0)
+    fired = 0
     for _ in range(300):
-        watch = Watch(0.1, level=0.2)
-        fired += any(watch.update(events, 100) for events in chance.binomial(100, 0.1, 30))
+        test = RateTest(0.1, level=0.2)
+        fired += any(test.update(events, 100) for events in chance.binomial(100, 0.1, 30))
     assert 0 < fired <= 0.2 * 300
 
 
@@ -41,21 +43,29 @@ def test_false_alarms_stay_within_their_rate_over_draws_of_the_calibration_data(
 
 @pytest.mark.parametrize(
     ("drift", "message"),
-    [({"changing": 0.2}, "differ from the reference's"), ({"shares": [0.45, 0.25, 0.3]}, "inputs leave after")],
+    [
+        ({"changing": 0.2}, "^Quality has fallen. More early answers differ from the reference's"),
+        (
+            {"shares": [0.45, 0.25, 0.3]},
+            "^The inputs have moved. (Fewer.* after a|More.* after c) .* No loss of quality",
+        ),
+    ],
 )
 def test_drift_after_a_long_calm_is_noticed_soon_and_told_once(drift, message):
     chance = np.random.default_rng(0)
     audit = watched(chance, 2500, 500)
     assert not audit.alarms
     [alarm] = watched(chance, 2500, 15, audit=audit, **drift).alarms
-    assert message in alarm
+    assert re.search(message, alarm)
 
 
 def test_it_rechecks_early_leavers_only_and_changes_no_answer(parity_model, recwarn):
-    model, inputs = copy.deepcopy(parity_model), fitting.parity_data(1000, seed=4)[0]
+    model = fitting.fresh(parity_model)
+    inputs, _ = fitting.parity_data(1000, seed=4)
     plain = model.predict(inputs)
     assert torch.equal(model.predict(inputs, audit=1).output, plain.output)
-    assert model.audit["audited"] == (early := int((plain.exit == 0).sum())) < 1000
+    early = int((plain.exit == 0).sum())
+    assert model.audit["audited"] == early < 1000
     model.predict(inputs, audit=0.2)
     assert model.audit["audited"] - early == pytest.approx(0.2 * early, abs=70)
     assert (model.audit["samples"], model.audit["alarms"]) == (2000, [])

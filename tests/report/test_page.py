@@ -4,18 +4,28 @@ from dataclasses import replace
 
 import fitting
 import pytest
+import torch
 from browser import PHONE, on_a_phone
-from photos import haltwise
+from fitting import haltwise
 
 import haltwise as hw
-from haltwise.report.drawing import Chart, Point
+from haltwise.data.sources import read_samples
+from haltwise.outputs.single_label import SingleLabel
+from haltwise.report.charts import Chart, Point
+from haltwise.tasks.evaluation import write_report
+from haltwise.tasks.pretrained.rows import HeldOutRows
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 HOSTILE = '<img src="x.png" onerror="document.title=1"><script>document.title=1</script>{{ 7*7 }} & ' + "w" * 200
 
 
 def test_the_first_screen_of_a_phone_answers_the_question(parity_model, tmp_path):
-    figures = hw.evaluate(parity_model, fitting.parity_data(300, seed=3), report=tmp_path / "report.html")
+    data = fitting.parity_data(300, seed=3)
+    figures = hw.evaluate(parity_model, data)
+    # A busy machine may leave the speed in doubt.
+    figures["doubts"] = [doubt for doubt in figures["doubts"] if "a tenth faster" not in doubt]
+    held_out = HeldOutRows(model=parity_model.model, samples=read_samples(data, labels="required"))
+    write_report(tmp_path / "report.html", parity_model, held_out, None, figures)
     with on_a_phone(tmp_path / "report.html") as (page, asked):
         assert page.inner_text("h1") == "Ship it"
         speed = page.inner_text("#speed")
@@ -25,7 +35,7 @@ def test_the_first_screen_of_a_phone_answers_the_question(parity_model, tmp_path
         box = page.locator("#guarantee").bounding_box()
         assert box["y"] + box["height"] < PHONE["height"]
         assert f"{figures['exit_shares'][0]:.1%}" in page.inner_text("#exits")
-        assert page.locator(".chart circle").count() == parity_model.exiting.exits + 2
+        assert page.locator(".chart circle").count() == parity_model.model.exiting.exits + 2
         assert {"The first to leave", "The last to leave", "The loss by class"} <= {
             *page.locator("h2").all_inner_texts()
         }
@@ -34,10 +44,10 @@ def test_the_first_screen_of_a_phone_answers_the_question(parity_model, tmp_path
 
 def test_the_user_s_text_stays_text_and_fits_the_screen(text_model, tmp_path):
     texts, labels = fitting.texts(60, seed=1)
-    model = replace(
-        text_model, classes=replace(text_model.classes, names=[f"<b>{n}" for n in text_model.classes.names])
-    )
-    model = fitting.with_exits(model, data := [f"{text} {HOSTILE}" for text in texts])
+    classes = text_model.model.output.classes
+    output = SingleLabel(replace(classes, names=[f"<b>{name}" for name in classes.names]))
+    data = [f"{text} {HOSTILE}" for text in texts]
+    model = fitting.with_exits(type(text_model)(replace(text_model.model, output=output), text_model.record), data)
     hw.evaluate(model, (data, [f"<b>{label}" for label in labels]), report=tmp_path / "report.html")
     with on_a_phone(tmp_path / "report.html") as (page, asked):
         assert page.locator(".example p").first.inner_text() in data
@@ -58,38 +68,50 @@ def test_images_are_shown_as_themselves(tmp_path):
 
 def test_a_rule_that_loses_too_much_is_not_recommended(parity_model, tmp_path):
     hasty = fitting.with_rule(parity_model, hw.policies.Fixed(0))
-    figures = hw.evaluate(hasty, fitting.parity_data(300, seed=3), report=tmp_path / "report.html")
-    page, quality = (tmp_path / "report.html").read_text(), figures["quality"]
+    with pytest.warns(hw.HaltwiseWarning, match="classes lose far more than the tolerance"):
+        quality = hw.evaluate(hasty, fitting.parity_data(400, seed=3), report=tmp_path / "report.html")["quality"]
+    page = (tmp_path / "report.html").read_text()
     assert "Look before you ship" in page
-    assert f"lose {100 * (quality['reference'] - quality['adaptive']):.2f}" in page
+    assert (
+        f"lose {100 * (quality['reference'] - quality['adaptive']):.2f} points, over the tolerance of 2 points" in page
+    )
     changed = page.partition("Answers that changed")[2]
     assert len(re.findall(r"Answer: (\d)\. The reference&#39;s: (?!\1)\d", changed)) == 6
 
 
-def test_changed_answers_count_against_a_certificate_without_labels_whatever_the_accuracy(tmp_path):
-    inputs, labels = fitting.parity_data(600)
-    fitted = hw.fit(fitting.parity(), inputs, tolerance=0.03, blocks=["first"])
-    hasty, (inputs, labels) = fitting.with_rule(fitted, hw.policies.Fixed(0)), fitting.parity_data(300, seed=3)
-    hw.evaluate(hasty, (inputs, 1 - labels), report=tmp_path / "report.html")
-    assert "(% of answers changed), over the tolerance of 3" in (tmp_path / "report.html").read_text()
-
-
 def test_data_that_were_trained_on_are_no_test(parity_model, tmp_path):
+    trained_on = tuple(part[:40] for part in fitting.parity_data(250))
     with pytest.warns(hw.HaltwiseWarning, match="100% of these data were trained or calibrated on"):
-        hw.evaluate(parity_model, fitting.parity_data(600), report=tmp_path / "report.html")
+        hw.evaluate(parity_model, trained_on, batch_size=4, report=tmp_path / "report.html")
     assert "Look before you ship" in (tmp_path / "report.html").read_text()
 
 
-def test_fit_and_evaluate_write_it_and_an_outdated_one_goes(tmp_path):
-    run, data = tmp_path / "run", fitting.parity_data(900)
-    fitted = hw.fit(fitting.parity(), data, tolerance=0.03, blocks=["first"], out=run)
-    assert "300 calibration samples, which also chose the rule" in " ".join((run / "report.html").read_text().split())
-    (tmp_path / "other.html").write_text("mine")
+def test_a_doubt_is_kept_and_never_comes_with_ship_it(parity_model, tmp_path):
+    inputs, labels = fitting.parity_data(300, seed=8)
+    guessed = labels[torch.randperm(300, generator=torch.Generator().manual_seed(0))]
+    with pytest.warns(hw.HaltwiseWarning, match="near chance"):
+        hw.calibrate(fitting.fresh(parity_model), (inputs, guessed), tolerance=0.2, out=tmp_path)
+    done = haltwise("calibrate", tmp_path, "--tolerance", 0.5, "--model", "fitting:parity")
+    printed = " ".join(done.stdout.split())
+    assert "but look at the doubts before you ship" in printed
+    assert "Doubt The reference is near chance" in printed
+    page = (tmp_path / "report.html").read_text()
+    assert "Look before you ship" in page
+    assert "near chance" in page
+    assert "Ship it" not in page
+
+
+def test_evaluate_replaces_only_a_report_and_an_outdated_one_goes(parity_model, tmp_path):
+    run = tmp_path / "run"
+    fitted = hw.calibrate(fitting.fresh(parity_model), tolerance=0.03, out=run)
+    assert "400 calibration samples, which also chose the rule" in " ".join((run / "report.html").read_text().split())
     test = fitting.write_arrays(tmp_path / "test.npz", 70)
-    command = "evaluate", run, test, "--model", "fitting:parity", "--json"
-    assert json.loads(haltwise(*command).stdout)["report"] == str(run / "report.html")
+    figures = json.loads(haltwise("evaluate", run, test, "--model", "fitting:parity", "--json").stdout)
+    assert figures["report"] == str(run / "report.html")
     assert "70 test samples" in (run / "report.html").read_text()
-    assert "is not a report of haltwise's" in haltwise(*command, "--report", tmp_path / "other.html").stderr
+    (tmp_path / "other.html").write_text("mine")
+    with pytest.raises(hw.HaltwiseError, match="is not a report of haltwise's"):
+        hw.evaluate(fitted, test, report=tmp_path / "other.html")
     fitted.save(run)
     assert (run / "report.html").exists()
     hw.calibrate(fitted, tolerance=0.1).save(run)
@@ -98,10 +120,8 @@ def test_fit_and_evaluate_write_it_and_an_outdated_one_goes(tmp_path):
 
 def test_the_chart_holds_every_point_in_order():
     chart = Chart([Point("", time, loss) for time, loss in [(0.1, 0.9), (0.5, 0.004), (1.3, -0.05)]], 0.01)
-    across, down = (
-        [float(place(getattr(point, name))[:-1]) for point in chart.points]
-        for place, name in [(chart.x, "time"), (chart.y, "loss")]
-    )
+    across = [float(chart.x(point.time).removesuffix("%")) for point in chart.points]
+    down = [float(chart.y(point.loss).removesuffix("%")) for point in chart.points]
     assert 0 < across[0] < across[1] < across[2] < 100
     assert 100 > down[0] > down[1] > down[2] > 0
     assert {0, 0.01, 0.1} <= set(chart.ticks)

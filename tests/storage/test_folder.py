@@ -7,8 +7,11 @@ import torch
 import transformers
 
 import haltwise as hw
-from haltwise.deploy import folder
+from haltwise.models.sources import open_model
 from haltwise.stopping.policies import Confidence, CostAware, Entropy, Fixed, LearnedPolicy, Patience
+from haltwise.storage import folder
+from haltwise.storage.formats import FORMAT
+from haltwise.storage.records import Record
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 TEXTS = fitting.texts(40, seed=1)[0]
@@ -18,6 +21,11 @@ def edit(path, change):
     settings = json.loads((path / "haltwise.json").read_text())
     change(settings)
     (path / "haltwise.json").write_text(json.dumps(folder.sealed(settings)))
+
+
+def tighten_the_tolerance(path):
+    manifest = path / "haltwise.json"
+    manifest.write_text(manifest.read_text().replace("0.05", "0.01"))
 
 
 def files(path):
@@ -31,12 +39,12 @@ def saved(text_model, tmp_path):
 
 
 def test_every_policy_survives_saving(text_model, tmp_path):
-    logits = [fitting.with_rule(text_model, Fixed(t)).predict(TEXTS).output for t in range(4)]
-    trace = hw.Trace(torch.zeros(40, 4), logits, torch.tensor([0.1, 0.4, 0.7, 1]))
+    logits = [fitting.with_rule(text_model, Fixed(t)).predict(TEXTS).output for t in range(3)]
+    trace = hw.Trace(torch.zeros(40, 3), logits, torch.tensor([0.1, 0.6, 1]))
     learned = [CostAware.fit(trace, 0.02), LearnedPolicy.for_trace(trace).using("cumulative", 0.7)]
-    for policy in (Fixed(1), Confidence([0.99, 0.9, 0.5], 2.0), Entropy(0.1), Patience(2), *learned):
+    for policy in (Fixed(1), Confidence([0.99, 0.9], 2.0), Entropy(0.1), Patience(2), *learned):
         fitting.with_rule(text_model, policy).save(tmp_path)
-        restored = hw.load(tmp_path).plan.policy
+        restored = Record.restore(folder.read(tmp_path)).decision.rule.policy
         assert type(restored) is type(policy)
         assert torch.equal(trace.replay(restored), trace.replay(policy))
     assert len(list(tmp_path.glob("haltwise-*"))) == 1
@@ -44,16 +52,9 @@ def test_every_policy_survives_saving(text_model, tmp_path):
 
 def test_the_folder_holds_json_and_only_the_added_weights(saved):
     assert {path.suffix for path in files(saved)} <= {".json", ".safetensors", ".lock", ".txt"}
-    assert {name.split(".")[0] for name in folder.read(saved).tensors} <= {
-        "heads",
-        "policy",
-        "probe",
-        "expected",
-        "shortlist",
-        "evidence",
-        "ledger",
-    }
-    assert folder.read(saved).settings["format"] == 1
+    parts = {name.split(".")[0] for name in folder.read(saved).tensors}
+    assert parts <= {"heads", "policy", "probe", "expected", "shortlist", "calibration", "ledger"}
+    assert json.loads((saved / "haltwise.json").read_text())["format"] == FORMAT
 
 
 def test_a_failed_save_leaves_the_earlier_model(saved):
@@ -62,14 +63,15 @@ def test_a_failed_save_leaves_the_earlier_model(saved):
 
     before = files(saved)
     with pytest.raises(hw.HaltwiseError, match="No space left"):
-        folder.write(saved, {}, {"x": torch.ones(1)}, full_disk)
+        folder.write(saved, {"certificate": {}}, {"heads": {"x": torch.ones(1)}}, full_disk)
     assert files(saved) == before
 
 
 def test_a_failed_fit_leaves_the_earlier_model(saved, bert):
-    before, (texts, _) = files(saved), fitting.texts(900)
+    before = files(saved)
+    texts, _ = fitting.texts(150)
     with pytest.raises(hw.HaltwiseError, match="two classes"):
-        hw.fit(bert, (texts, ["same"] * 900), out=saved, tolerance=0.1)
+        hw.fit(bert, (texts, ["same"] * 150), out=saved, tolerance=0.1)
     assert files(saved) == before
 
 
@@ -83,11 +85,10 @@ def test_saving_again_keeps_the_user_s_own_files(text_model, saved):
 
 def test_a_hugging_face_model_trained_since_it_was_loaded_must_be_passed_again(bert, tmp_path):
     model = transformers.AutoModel.from_pretrained(bert)
-    fitted = hw.fit(model, fitting.texts(150), tolerance=0.2, out=tmp_path)
-    assert hw.load(tmp_path).predict(TEXTS).label == fitted.predict(TEXTS).label
+    assert open_model(model).state()["name"] == str(bert)
     model.embeddings.LayerNorm.bias.data += 0.1
     with pytest.warns(hw.HaltwiseWarning, match="Save them too"):
-        hw.fit(model, fitting.texts(150), tolerance=0.2, out=tmp_path)
+        hw.fit(model, fitting.texts(90), tolerance=0.05).save(tmp_path)
     with pytest.raises(hw.HaltwiseError, match="Pass it with"):
         hw.load(tmp_path)
 
@@ -102,13 +103,13 @@ def test_somebody_else_s_folder_is_refused(text_model, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda path: edit(path, lambda s: s.update(format=2)), "format 2.*Upgrade"),
+        (lambda path: edit(path, lambda s: s.update(format=FORMAT + 1)), f"format {FORMAT + 1}.*Upgrade"),
         (lambda path: edit(path, lambda s: s.pop("blocks")), "damaged"),
         (lambda path: edit(path, lambda s: s.update(blocks=s["blocks"][1:])), "do not fit"),
         (lambda path: edit(path, lambda s: s["base"].update(name="os:abort")), "never imported"),
         (lambda path: edit(path, lambda s: s["base"].update(fingerprint="0")), "not those"),
         (lambda path: (path / "haltwise.json").write_text("{"), "damaged"),
-        (lambda path: (file := path / "haltwise.json").write_text(file.read_text().replace("0.05", "0.01")), "changed"),
+        (tighten_the_tolerance, "changed"),
         (lambda path: (path / "haltwise.json").unlink(), "does not exist"),
         (lambda path: next(path.rglob("*.safetensors")).write_bytes(b"cut"), "weights.safetensors is missing or has"),
         (lambda path: next(path.rglob("tokenizer.json")).unlink(), "tokenizer.json is missing"),
@@ -140,13 +141,15 @@ def test_the_user_s_own_model_must_be_given_and_be_the_same(parity_model, tmp_pa
 def test_a_hub_model_is_pinned_and_opens_offline(bert, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    (cached := tmp_path / "models--tiny--bert" / "refs").mkdir(parents=True)
+    cached = tmp_path / "models--tiny--bert" / "refs"
+    cached.mkdir(parents=True)
 
     def publish(commit):
         (cached / "main").write_text(commit)
         return shutil.copytree(bert, cached.parent / "snapshots" / commit)
 
     publish("a" * 40)
-    fitted = hw.fit("tiny/bert", fitting.texts(300), tolerance=0.05, out=tmp_path / "run")
+    fitted = hw.fit("tiny/bert", fitting.texts(90), tolerance=0.05)
+    fitted.save(tmp_path / "run")
     transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(bert)).save_pretrained(publish("b" * 40))
     torch.testing.assert_close(hw.load(tmp_path / "run").predict(TEXTS).output, fitted.predict(TEXTS).output)

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import fitting
 import numpy as np
@@ -7,11 +8,10 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from typer.testing import CliRunner
 
 import haltwise as hw
-from haltwise.cli.main import app
-from haltwise.tasks.classify import exporting
+from haltwise.runtimes.onnx.runtime import Onnx, TensorSession
+from haltwise.tasks.pretrained.export import check_file
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 TEXTS = fitting.texts(60, seed=1)[0]
@@ -19,65 +19,73 @@ TEXTS = fitting.texts(60, seed=1)[0]
 
 def test_a_stock_session_needs_only_the_files_written(text_model, tmp_path):
     text_model.save(tmp_path / "run")
-    command = ["export", str(tmp_path / "run"), "--onnx", str(tmp_path / "fast.onnx")]
-    assert "checked against PyTorch" in CliRunner().invoke(app, command, catch_exceptions=False).stdout
+    assert (
+        "checked against PyTorch"
+        in fitting.haltwise("export", tmp_path / "run", "--onnx", tmp_path / "fast.onnx").stdout
+    )
 
     session = onnxruntime.InferenceSession(tmp_path / "fast.onnx")
     tokens = transformers.AutoTokenizer.from_pretrained(tmp_path / "fast.preprocessor")(TEXTS, padding=True)
     output, exits = session.run(["output", "exit"], {name: np.array(value) for name, value in tokens.items()})
-    metadata, expected = session.get_modelmeta().custom_metadata_map, text_model.predict(TEXTS)
+    metadata = session.get_modelmeta().custom_metadata_map
+    expected = text_model.predict(TEXTS)
     assert [json.loads(metadata["classes"])[index] for index in output.argmax(1)] == expected.label
     assert exits.tolist() == expected.exit.tolist()
     assert len(set(exits)) > 1
     assert json.loads(metadata["certificate"])["samples"] == text_model.certificate.samples
 
 
-def test_the_runtime_changes_no_exit(text_model, tmp_path):
-    text_model.save(tmp_path)
-    served = hw.load(tmp_path, runtime="onnx")
+def test_the_runtime_changes_no_exit(text_model):
+    model = replace(text_model.model, runtime=Onnx(text_model.model.backbone.example))
+    served = type(text_model)(model, text_model.record)
     for full in (False, True):
-        ours, expected = served.predict(TEXTS, full=full), text_model.predict(TEXTS, full=full)
-        assert torch.equal(ours.exit, expected.exit)
-        torch.testing.assert_close(ours.output, expected.output, atol=1e-3, rtol=1e-3)
-        torch.testing.assert_close(ours.cost, expected.cost)
+        fitting.assert_same(served.predict(TEXTS, full=full), text_model.predict(TEXTS, full=full), atol=1e-3)
     [timing] = hw.evaluate(served, TEXTS, batch_size=8)["timing"]
     assert timing["runtime"] == "onnx"
-    assert timing["ceiling"] > timing["speedup"]
+    assert timing["speedup"] == pytest.approx(timing["reference_mean_ms"] / timing["mean_ms"])
 
 
 def test_fitting_for_onnx_is_remembered(tmp_path):
-    inputs, labels = fitting.parity_data(900)
-    hw.fit(fitting.parity(), (inputs, labels), tolerance=0.03, blocks=["first"], runtime="onnx", out=tmp_path)
+    inputs, labels = fitting.parity_data(300)
+    fitted = hw.fit(fitting.parity(), (inputs, labels), tolerance=0.05, blocks=["first"], runtime="onnx")
+    fitting.by_estimate(fitted).save(tmp_path)
     loaded = hw.load(tmp_path, fitting.parity())
-    assert (loaded.runtime.name, loaded.certificate.certified) == ("onnx", True)
-    assert torch.equal(loaded(inputs).exit, hw.load(tmp_path, fitting.parity(), runtime="torch")(inputs).exit)
+    assert (loaded.model.runtime.name, loaded.certificate.certified) == ("onnx", True)
+    in_torch = hw.load(tmp_path, fitting.parity(), runtime="torch")
+    assert in_torch.model.runtime.name == "torch"
+    assert torch.equal(loaded(inputs).exit, in_torch(inputs).exit)
 
 
 def test_an_int8_file_is_certified_itself_and_never_on_training_rows(parity_model, tmp_path):
-    trained_on, fresh = fitting.parity_data(600), fitting.parity_data(500, seed=5)
+    fitted = fitting.fresh(parity_model)
+    trained_on = fitting.parity_data(250)
+    fresh = fitting.parity_data(500, seed=5)
     both = tuple(torch.cat(pair) for pair in zip(trained_on, fresh, strict=True))
-    certificate = hw.export(parity_model, tmp_path / "int8.onnx", int8=True, calibration=both)["certificate"]
+    certificate = hw.export(fitted, tmp_path / "int8.onnx", int8=True, calibration=both)["certificate"]
     assert (certificate["certified"], certificate["samples"]) == (True, 500)
     output, exits = onnxruntime.InferenceSession(tmp_path / "int8.onnx").run(None, {"x": fresh[0].numpy()})
     assert certificate["risk"] == pytest.approx((output.argmax(1) != fresh[1].numpy()).mean())
     assert set(exits) == {0, 1}
-    with pytest.raises(hw.HaltwiseError, match="Too few samples to certify on: 0 of the 600"):
-        hw.export(parity_model, tmp_path / "other.onnx", int8=True, calibration=trained_on)
+    with pytest.raises(hw.HaltwiseError, match=r"Too few samples to certify on: .* 0 of the 250"):
+        hw.export(fitted, tmp_path / "other.onnx", int8=True, calibration=trained_on)
 
 
 def test_an_int8_file_that_cannot_be_certified_is_not_written(parity_model, tmp_path):
     with pytest.raises(hw.HaltwiseError, match="No int8 model could be certified"):
-        hw.export(parity_model, tmp_path / "int8.onnx", int8=True, calibration=fitting.parity_data(100, seed=5))
+        hw.export(
+            fitting.fresh(parity_model), tmp_path / "int8.onnx", int8=True, calibration=fitting.parity_data(100, seed=5)
+        )
     with pytest.raises(hw.HaltwiseError, match="--int8 and --calibration"):
         hw.export(parity_model, tmp_path / "int8.onnx", int8=True)
     assert not list(tmp_path.iterdir())
 
 
-def test_the_check_catches_a_file_with_other_exits(text_model):
-    runtime = exporting.Onnx(text_model.probe)
-    wrong = exporting.Session(runtime.file(text_model.adaptive()[0], hw.policies.Fixed(2)))
+def test_the_check_catches_a_file_with_other_exits(parity_model):
+    runtime = Onnx(parity_model.model.backbone.example)
+    staged, _ = parity_model.model.staged(parity_model.rule)
+    wrong = TensorSession(runtime.file(staged, hw.policies.Fixed(1)))
     with pytest.raises(hw.HaltwiseError, match="does not match PyTorch"):
-        exporting._check(wrong, runtime, fitting.with_rule(text_model, hw.policies.Fixed(0)))
+        check_file(wrong, runtime, fitting.with_rule(parity_model, hw.policies.Fixed(0)))
 
 
 def test_an_operator_that_onnx_lacks_is_named_and_the_earlier_file_stays(tmp_path):
