@@ -89,9 +89,8 @@ def tiny_models():
         solver = hw.fit(name, {"A": matrix, "x": x}, snr=40, epochs=0.5, steps=6)
         yield name, solver, x[:8] @ matrix.T, solver.model.original.features
 
-    denoiser = hw.fit("denoiser", images(6), epochs=0.01)
-    network = TwoScales(4, denoiser.model.original.exits)
-    yield "denoiser", with_network(denoiser, network), torch.rand(4, 3, 10, 13), network.features
+    denoiser = hw.fit(TwoScales(4, 3), images(6)[:, None], epochs=0.01)
+    yield "denoiser", denoiser, torch.rand(4, 3, 10, 13), denoiser.model.original.features
 
     learner = hw.fit("fewshot", (images(90), torch.arange(90) % 6), epochs=0.01, steps=2, image_size=16)
     adapter = learner.model.original

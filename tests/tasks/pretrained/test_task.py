@@ -21,39 +21,43 @@ from haltwise.tasks.pretrained import frozen
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning", "ignore:The PyTorch API of nested tensors")
 
 
-def test_exits_pay_by_the_clock_on_a_transformer_whose_deep_layer_is_slow():
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
-    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=64, **sizes)).eval()
-    deep = model.bert.encoder.layer[1]
-    deep.intermediate.dense = nn.Linear(8, 16384)
-    deep.output.dense = nn.Linear(16384, 8)
-    with torch.no_grad():
-        # The first token names the class, but in one row of eight only the deep layer's attention brings it there.
-        words = model.bert.embeddings.word_embeddings.weight
-        words[:, :4] = 0
-        words[1, :2] = torch.tensor([1, -1])
-        words[2, :2] = torch.tensor([-1, 1])
-        model.bert.embeddings.position_embeddings.weight.zero_()
-        model.bert.embeddings.token_type_embeddings.weight.zero_()
-        for layer in (deep.attention.self.value, deep.attention.output.dense, model.bert.pooler.dense):
-            nn.init.eye_(layer.weight)
-        deep.output.dense.weight.zero_()
-        deep.output.dense.bias.zero_()
-        model.classifier.weight.copy_(5 * torch.eye(2, 8))
+@torch.no_grad()
+def lopsided_bert():
+    """Its answer is its first token: plain to see in the tokens 1 and 2, and too faint for an exit in 3 and 4.
 
+    The layers change nothing, and the second does a thousand times the arithmetic of the first.
+    """
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=64, **sizes))
+    layers = model.bert.encoder.layer
+    layers[1].intermediate.dense = nn.Linear(8, 16384)
+    layers[1].output.dense = nn.Linear(16384, 8)
+    for layer in layers:
+        for parameter in (*layer.attention.output.dense.parameters(), *layer.output.dense.parameters()):
+            parameter.zero_()
+    embeddings = model.bert.embeddings
+    embeddings.position_embeddings.weight.zero_()
+    embeddings.token_type_embeddings.weight.zero_()
+    words = embeddings.word_embeddings.weight
+    words[1:5] = torch.eye(8)[2]
+    words[1:5, 0] = torch.tensor([1, -1, 1e-4, -1e-4])
+    nn.init.eye_(model.bert.pooler.dense.weight)
+    model.classifier.weight.copy_(5 * torch.eye(2, 8))
+    return model.eval()
+
+
+def test_exits_pay_by_the_clock_on_a_transformer_whose_deep_layer_is_slow():
     def data(samples):
-        ids = torch.randint(3, 64, (samples, 6))
         labels = torch.randint(2, (samples,))
-        is_plain = torch.rand(samples) < 7 / 8
-        ids[:, 0] = torch.where(is_plain, 1 + labels, ids[:, 0])
-        ids[:, 1] = 1 + labels
-        ids[:, 2] = torch.where(is_plain, ids[:, 2], 1 + labels)
-        ids[:, 3] = torch.where(is_plain, ids[:, 3], 2 - labels)
+        is_faint = torch.rand(samples) < 0.15
+        ids = torch.randint(5, 64, (samples, 8))
+        ids[:, 0] = 1 + labels + 2 * is_faint
         return {"input_ids": ids}, labels
 
-    fitted = hw.fit(model, data(250), calibration=data(500), tolerance=0.02, blocks=["bert.encoder.layer.0"])
-    assert (fitted.verdict, fitted.certificate.certified) == ("exits", True), fitted.certificate
+    torch.manual_seed(0)
+    options = {"tolerance": 0.02, "batch_size": 16, "blocks": ["bert.encoder.layer.0"]}
+    fitted = hw.fit(lopsided_bert(), data(250), calibration=data(400), **options)
+    assert (fitted.verdict, fitted.certificate.certified) == ("exits", True)
     assert "p50_ms" in fitted.timing
 
 
