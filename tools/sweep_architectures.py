@@ -4,14 +4,17 @@
     python tools/sweep_architectures.py Bart ViT    # Again, those whose class names begin so
 
 Each is "fitted", "refused" with a message, or "not built". "differs" and "crashed" are faults of haltwise.
+The list in docs/models.md is then written again.
 """
 
 import gc
 import json
 import random
+import re
 import string
 import sys
 import tempfile
+import textwrap
 import traceback
 import warnings
 from contextlib import suppress
@@ -28,6 +31,7 @@ import haltwise as hw
 from haltwise.inference.errors import first_line
 
 RESULTS = Path(__file__).parents[1] / "results" / "architectures.json"
+PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 SPECIAL = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
 WORDS = list(string.ascii_letters)  # Single letters, which a model's own class of tokenizer reads too.
 SIDE = 32
@@ -108,7 +112,7 @@ OWN_SETTINGS = {
 def architectures():
     """The model type of each classifier, by its class name."""
     found = {}
-    for mapping in ("SEQUENCE", "IMAGE"):
+    for mapping in ("IMAGE", "SEQUENCE"):
         for model_type, names in getattr(modeling_auto, f"MODEL_FOR_{mapping}_CLASSIFICATION_MAPPING_NAMES").items():
             for name in [names] if isinstance(names, str) else names:
                 found.setdefault(name, model_type)
@@ -210,6 +214,30 @@ def sweep(name, folder):
     }
 
 
+def group_of(name, outcome):
+    if outcome["result"] != "fitted":
+        return outcome["result"].capitalize()
+    if outcome["runs"] == "hooks":
+        return "Fitted, but run through hooks"
+    if outcome["padding"] == "none":
+        return "Fitted, in batches of texts of one length"
+    return "Fitted, for images" if "Image" in name else "Fitted, for texts"
+
+
+def with_list(page):
+    """The manual's page with the list of the recorded results."""
+    groups = {}
+    record = json.loads(RESULTS.read_text())
+    outcomes = {name: {"result": "not yet run"} for name in record["to run"]} | record["architectures"]
+    for name, outcome in outcomes.items():
+        short = name.replace("ForSequenceClassification", "").replace("ForImageClassification", "")
+        groups.setdefault(group_of(name, outcome), []).append(short)
+    lines = []
+    for group, names in sorted(groups.items()):
+        lines.append(textwrap.fill(f"- **{group} ({len(names)}):** {', '.join(names)}.", 130, subsequent_indent="  "))
+    return re.sub(r"(?<=<!-- list -->\n).*?(?=<!-- end -->)", "\n".join(lines) + "\n", page, flags=re.DOTALL)
+
+
 def main(again):
     gc.set_threshold(200_000)  # Exporting makes so many objects that collecting them takes a fifth of the time.
     warnings.simplefilter("ignore")
@@ -222,9 +250,12 @@ def main(again):
         if name.startswith(again) if again else name not in results:
             with tempfile.TemporaryDirectory() as folder:
                 results[name] = sweep(name, Path(folder))
+            gc.collect()
             print(name, results[name], flush=True)
             record = {"transformers": transformers.__version__, "architectures": dict(sorted(results.items()))}
+            record["to run"] = sorted(architectures().keys() - results.keys())
             RESULTS.write_text(json.dumps(record, indent=1) + "\n")
+    PAGE.write_text(with_list(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
 
 
 if __name__ == "__main__":

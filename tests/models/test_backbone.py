@@ -296,3 +296,8 @@ def test_a_sample_of_the_sweep(name, tmp_path, monkeypatch):
     monkeypatch.setitem(sweep.OWN_SETTINGS, "bart", {"encoder_layers": 1, "decoder_layers": 1})
     outcome = sweep.sweep(name, tmp_path)
     assert outcome["result"] == "fitted", outcome
+
+
+def test_the_manual_lists_the_results_of_the_sweep():
+    page = sweep.PAGE.read_text(encoding="utf-8")
+    assert sweep.with_list(page) == page

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +25,7 @@ _EXPORTING = threading.RLock()
 
 def attach(
     model: nn.Module,
-    example: Any,
+    example: object,
     outputs: int | None = None,
     *,
     blocks: Sequence[str] | None = None,
@@ -52,7 +52,8 @@ def attach(
             "add a final head, or dense=True for an answer at every position."
         )
     size = outputs or own.shape[0 if own.kind == "map" else -1]
-    if dense and (odd := [tap.path for tap in taps if tap.kind != own.kind]):
+    odd = [tap.path for tap in taps if tap.kind != own.kind]
+    if dense and odd:
         raise HaltwiseError(f"Dense exits need blocks laid out like the output, but {odd} are not. Name the others.")
     read = taps if outputs else taps[:-1]
     heads = [DenseHead(tap, size) if dense else Head(tap, size, hidden) for tap in read]
@@ -68,7 +69,8 @@ class Attached(Staged):
 
     def __init__(self, model: nn.Module, taps: Sequence[Tap], heads: Sequence[nn.Module], example: Inputs) -> None:
         super().__init__(len(taps))
-        self.model, self.taps = model, list(taps)
+        self.model = model
+        self.taps = list(taps)
         self.heads = nn.ModuleList(heads).to(device_of(example)).train(model.training)
         self.training = model.training
         self.names = positional_names(model)
@@ -94,14 +96,15 @@ class Attached(Staged):
     def eager(self) -> "Attached":
         """The same model and heads, always run through the model's own code."""
         other = copy(self)
-        other.cuts, other.obstacle = [], "it was asked not to be"
+        other.cuts = []
+        other.obstacle = "it was asked not to be"
         return other
 
     def strip(self) -> nn.Module:
         """The plain model, with whatever it has learned and no trace of its companions."""
         return self.model
 
-    def start(self, inputs: Any) -> State:
+    def start(self, inputs: object) -> State:
         inputs = name_inputs(inputs, self.names)
         cut = None if self.training or torch.is_grad_enabled() else self.cut_for(inputs)
         mask = self.padding.mask(inputs) if self.padding else None
@@ -133,7 +136,7 @@ class Attached(Staged):
         read: tuple[Tensor, Tensor | None] = state.shared[0].read(t, state)
         return read
 
-    def tapped(self, inputs: Any) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def tapped(self, inputs: object) -> Iterator[tuple[Tensor, Tensor | None]]:
         """The `features` at every exit in turn."""
         state = self.start(inputs)
         for t in range(self.exits):
@@ -158,7 +161,8 @@ class Attached(Staged):
             with torch.inference_mode(False), torch.autocast(device_of(inputs).type, enabled=False):
                 self.cuts.append(Cut(self.model, self.taps, self.three_rows(inputs), self.padding, trims=pooled))
         except CannotCut as obstacle:
-            self.obstacle, self.couples_rows = str(obstacle), isinstance(obstacle, CouplesRows)
+            self.obstacle = str(obstacle)
+            self.couples_rows = isinstance(obstacle, CouplesRows)
             warn(
                 f"The model cannot be cut into stages, because {obstacle}. It runs through hooks instead: rows cannot "
                 "leave a batch, so a batch takes as long as its slowest row. Batches of one lose nothing."
@@ -170,8 +174,9 @@ class Attached(Staged):
         """Rows to export and check on: distinct if possible, and with the most padded one among them."""
         first = next(iter(inputs.values()))
         index = torch.arange(3, device=first.device) % len(first)
-        if self.padding and (mask := self.padding.mask(inputs)) is not None and (shortest := mask.sum(1).argmin()) > 2:
-            index[2] = shortest
+        mask = self.padding.mask(inputs) if self.padding else None
+        if mask is not None and mask.sum(1).argmin() > 2:
+            index[2] = mask.sum(1).argmin()
         rows: Inputs = take_rows(inputs, index)
         for name, value in rows.items():
             if value.is_floating_point() and "mask" not in name:
@@ -186,7 +191,7 @@ class Attached(Staged):
             self.cuts = []
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**nn.Module.__getstate__(self), "cuts": []}
 
 

@@ -29,6 +29,7 @@ from haltwise.models.preprocessors import (
     check_preprocessor,
     choose_pooling,
     choose_preprocessor,
+    own_pad_id,
     preprocess_fixed_items,
 )
 from haltwise.models.sources import Source, restore_source
@@ -220,7 +221,7 @@ def trainable_copy(attached: Attached) -> Attached:
 def _set_up(source: Source, feed: Feed, example: Inputs) -> nn.Module:
     """The part of the model that is fed, told how its inputs are padded and sized."""
     model = source.model.get_submodule(feed.part)
-    if source.is_hugging_face and isinstance(feed.preprocessor, TextPreprocessor):
+    if source.is_hugging_face and isinstance(feed.preprocessor, TextPreprocessor) and own_pad_id(source) is None:
         source.config.get_text_config().pad_token_id = feed.preprocessor.pad_id
     if feed.preprocessor.takes == "image":
         allow_image_size(model, next(iter(example.values())).shape[-1])

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -76,9 +76,10 @@ class Call:
 
 def find_taps(model: nn.Module, inputs: Inputs, blocks: Sequence[str] | None, replaces_head: bool = False) -> list[Tap]:
     """A tap after each block, named or found, and a last one on the model's output."""
-    rows = rows_in(inputs)
     # Two batch sizes tell the batch axis from an axis that happens to have its length.
-    root, other = (_watch(model, take_rows(inputs, torch.arange(n, device=device_of(inputs)) % rows)) for n in (2, 3))
+    index = torch.arange(3, device=device_of(inputs)) % rows_in(inputs)
+    root = _watch(model, take_rows(inputs, index[:2]))
+    other = _watch(model, take_rows(inputs, index))
     other_shapes = {call.path: call.shape for call in other.walk()}
 
     def tap(call: Call) -> Tap | None:
@@ -87,7 +88,7 @@ def find_taps(model: nn.Module, inputs: Inputs, blocks: Sequence[str] | None, re
     if (output := tap(root)) is None:
         raise HaltwiseError(
             f"Expected the model to return a floating-point tensor with one row per sample and at least two axes, but "
-            f"a sample gave the shape {root.shape}. Wrap it to return one; for a single logit, (0, logit)."
+            f"a sample gave the shape {root.shape}. Wrap it to return one; a single logit as (rows, 1)."
         )
     if blocks is None:
         every = [each for each in map(tap, _merge(_blocks(root, root.matrices), root)) if each]
@@ -111,30 +112,38 @@ def find_taps(model: nn.Module, inputs: Inputs, blocks: Sequence[str] | None, re
 def _watch(model: nn.Module, inputs: Inputs) -> Call:
     """Run the model once, and return the tree of its calls."""
     paths = {module: path for path, module in model.named_modules()}
-    stack, seen = [Call("", model)], []
-    work, channels_last = 0, True
+    stack = [Call("", model)]
+    seen = []
+    work = 0
+    width = 0
+    channels_last = True
 
-    def enter(module: nn.Module, args: Any) -> None:
+    def enter(module: nn.Module, args: object) -> None:
         seen.append(main_tensor(args))  # Held, so that no id is used twice.
         stack.append(Call(paths[module], module, input_id=None if seen[-1] is None else id(seen[-1])))
         stack[-2].children.append(stack[-1])
 
-    def leave(module: nn.Module, args: Any, output: Any) -> None:
-        nonlocal work, channels_last
-        done, tensor = stack.pop(), main_tensor(output)
+    def leave(module: nn.Module, args: object, output: object) -> None:
+        nonlocal work, width, channels_last
+        done = stack.pop()
+        tensor = main_tensor(output)
         if tensor is not None and tensor.is_floating_point() and tensor.ndim > 1:
             done.shape = tuple((tensor.to_padded_tensor(0.0) if tensor.is_nested else tensor).shape)
-            if weights := [] if done.children else list(module.parameters()):
+            weights = [] if done.children else list(module.parameters())
+            if weights:
                 # The last layer with weights says which axis holds the channels, until a permutation moves them.
                 channels_last = not isinstance(module, CHANNELS_FIRST)
-                width.append(done.shape[-1 if channels_last else 1])
+                width = done.shape[-1 if channels_last else 1]
             if not isinstance(module, nn.Embedding) and weights:
-                work += tensor.numel() // width[-1] * sum(weight.numel() for weight in weights if weight.ndim > 1)
-            first, last = done.shape[1] == width[-1], done.shape[-1] == width[-1]
-            done.channels_last = last if first != last else channels_last if first else tensor.ndim == 3
+                work += tensor.numel() // width * sum(weight.numel() for weight in weights if weight.ndim > 1)
+            first = done.shape[1] == width
+            last = done.shape[-1] == width
+            if first != last:
+                done.channels_last = last
+            else:
+                done.channels_last = channels_last if first else tensor.ndim == 3
         done.work = work
 
-    width = [0]
     with ExitStack() as hooks, evaluating(model):
         for module in paths:
             if not isinstance(module, torch.jit.ScriptModule):

@@ -14,7 +14,7 @@ from haltwise.core.modules import evaluating
 from haltwise.core.staged import State, take_rows
 from haltwise.inference.errors import HaltwiseError, first_line
 from haltwise.models.blocks import Tap
-from haltwise.models.inputs import Inputs, Padding, call, device_of, main_tensor
+from haltwise.models.inputs import Inputs, Padding, call, device_of, main_tensor, rows_in
 from haltwise.models.stages import Stage, export, size_bounds, split
 
 
@@ -34,12 +34,13 @@ class Hooked:
     """
 
     def __init__(self, model: nn.Module, taps: Sequence[Tap]) -> None:
-        self.model, self.taps = model, taps
+        self.model = model
+        self.taps = taps
 
     def start(self, inputs: Inputs, mask: Tensor | None) -> State:
-        model, first = self.model, next(iter(inputs.values()))
+        model = self.model  # The pass must not refer to `self`, or it would never be freed.
         self.forward_pass = greenlet(lambda: call(model, inputs))
-        return State({"wanted": torch.arange(len(first), device=first.device), "mask": mask}, (self,))
+        return State({"wanted": torch.arange(rows_in(inputs), device=device_of(inputs)), "mask": mask}, (self,))
 
     def step(self, t: int, state: State) -> State:
         tap = self.taps[t]
@@ -48,23 +49,25 @@ class Hooked:
             raise HaltwiseError(
                 f"The model did not run block {tap.path!r} on these inputs. Name blocks that always run."
             )
-        self.output, mask = tap.arrange(output), state.rows["mask"]
+        self.output = tap.arrange(output)
+        mask = state.rows["mask"]
         if output.is_nested and mask is not None:
             self.output = F.pad(self.output, (0, 0, 0, mask.shape[1] - self.output.shape[1]))
         return state
 
     def read(self, t: int, state: State) -> tuple[Tensor, Tensor | None]:
-        wanted, features = state.rows["wanted"], self.output
+        wanted = state.rows["wanted"]
+        features = self.output
         # Indexing also copies, which shields the head's backward pass from the model's later in-place steps.
         if len(wanted) < len(features) or features.requires_grad:
             features = features[wanted]
         return features, state.rows["mask"]
 
-    def _resume(self, path: str) -> Any:
+    def _resume(self, path: str) -> object:
         # By id: a paused pass that referred to itself would never be freed.
         own_pass = id(self.forward_pass)
 
-        def pause(module: nn.Module, args: Any, output: Any) -> None:
+        def pause(module: nn.Module, args: object, output: object) -> None:
             if id(getcurrent()) == own_pass:  # Another thread may be using the model.
                 getcurrent().parent.switch(output)  # type: ignore[union-attr]
 
@@ -77,7 +80,8 @@ class CutState(State):
     """`rows` is (values, mask), and `shared` begins with the cut and the stage that made the values."""
 
     def take(self, index: Tensor) -> State:
-        (values, mask), (cut, stage, *_) = self.rows, self.shared
+        values, mask = self.rows
+        cut, stage, *_ = self.shared
         # On a GPU, reading the length back would cost a second wait for the device.
         if cut.trims and mask is not None and mask.is_cpu:
             length = max(int(mask[index].any(0).cumsum(0).argmax()) + 1, cut.shortest)
@@ -99,7 +103,8 @@ class Cut:
     ) -> None:
         self.taps = [replace(tap, batch_axis=0) for tap in taps]
         self.ragged = _ragged_inputs(example, padding)
-        self.trims, self.shortest = False, 1
+        self.trims = False
+        self.shortest = 1
 
         def mask(inputs: Inputs) -> Tensor | None:
             return padding.mask(inputs) if padding else None
@@ -110,13 +115,14 @@ class Cut:
                 state = hooked.start(inputs, mask(inputs))
                 return [_masked(tap, *hooked.read(t, hooked.step(t, state))) for t, tap in enumerate(taps)]
 
-        expected, alone = eager(example), take_rows(example, torch.tensor([1], device=device_of(example)))
+        expected = eager(example)
+        alone = take_rows(example, torch.tensor([1], device=device_of(example)))
         if not all(_agree(a[1:2], b) for a, b in zip(expected, eager(alone), strict=True)):
             raise CouplesRows("a row's answer changes with the other rows of its batch")
         try:
             program = export(model, taps, example, self.ragged)
             self.stages: list[Stage] = split(program)
-            self.steps: list[Callable[..., Any]] = [stage.graph.forward for stage in self.stages]
+            self.steps: list[Callable[..., tuple[Tensor, ...]]] = [stage.graph.forward for stage in self.stages]
             bounds = size_bounds(program)
             self.signature = {n: (x.dtype, x.device, b) for (n, x), b in zip(example.items(), bounds, strict=True)}
             self._check(example, mask, expected)
@@ -146,8 +152,8 @@ class Cut:
         return State(([inputs[name] for name in self.signature], mask), (self, None))
 
     def step(self, t: int, state: State) -> State:
-        (values, mask), stage = state.rows, self.stages[t]
-        return CutState((self.steps[t](*values), mask), (self, stage, *state.shared[2:]))
+        values, mask = state.rows
+        return CutState((self.steps[t](*values), mask), (self, self.stages[t], *state.shared[2:]))
 
     def read(self, t: int, state: State) -> tuple[Tensor, Tensor | None]:
         values, mask = state.rows
@@ -167,7 +173,8 @@ class Cut:
             if not _agree(expected[t][rows], features):
                 raise CannotCut(f"its exported graph and the model itself disagree at {tap.path or 'the output'!r}")
             index = takes[t % len(takes)]
-            state, rows = state.take(torch.tensor(index, device=features.device)), [rows[i] for i in index]
+            state = state.take(torch.tensor(index, device=features.device))
+            rows = [rows[i] for i in index]
 
     def _check_other_lengths(
         self, example: Inputs, mask: Callable[[Inputs], Tensor | None], eager: Callable[[Inputs], list[Tensor]]
@@ -185,7 +192,8 @@ class Cut:
         if mask is None or not self.ragged or bool(mask[:, -1].all()):
             return False
         self.shortest = max(self.signature[name][2][1][0] for name in self.ragged)
-        self.trims, shortest_row = True, int(mask.sum(1).argmin())
+        self.trims = True
+        shortest_row = int(mask.sum(1).argmin())
         try:
             order = [shortest_row, 0, 1]
             batch = take_rows(example, torch.tensor(order, device=mask.device))
@@ -219,7 +227,8 @@ def _masked(tap: Tap, features: Tensor, mask: Tensor | None) -> Tensor:
 def _agree(expected: Tensor, actual: Tensor) -> bool:
     if expected.ndim == actual.ndim == 3:  # Either may have lost trailing padding.
         length = min(expected.shape[1], actual.shape[1])
-        expected, actual = expected[:, :length], actual[:, :length]
+        expected = expected[:, :length]
+        actual = actual[:, :length]
     return difference(expected, actual) <= rounding(expected.dtype, expected.device)
 
 

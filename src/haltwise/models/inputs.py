@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -57,14 +56,14 @@ def device_of(inputs: Inputs) -> torch.device:
     return next(iter(inputs.values())).device
 
 
-def call(model: nn.Module, inputs: Inputs) -> Any:
+def call(model: nn.Module, inputs: Inputs) -> object:
     unnamed = [name for name in inputs if name.startswith(UNNAMED) and name.removeprefix(UNNAMED).isdigit()]
     if unnamed and unnamed[0] not in positional_names(model):
         return model(*inputs.values())
     return model(**inputs)
 
 
-def main_tensor(output: Any) -> Tensor | None:
+def main_tensor(output: object) -> Tensor | None:
     """The answer within a module's output: the one that it names so, or else its first tensor."""
     if isinstance(output, Tensor):
         return output
@@ -74,7 +73,7 @@ def main_tensor(output: Any) -> Tensor | None:
     return next((part for part in parts if part is not None), None)
 
 
-def check_output(output: Any) -> None:
+def check_output(output: object) -> None:
     if isinstance(output, Mapping) and not any(key in output for key in ANSWERS):
         keys = [key for key, value in output.items() if isinstance(value, Tensor) and value.ndim > 1]
         if len(keys) > 1:

@@ -43,8 +43,11 @@ class Recogniser(nn.Module):
     def __init__(self, class_names: Sequence[str], channels: int, side: int, width: float = 1.0) -> None:
         super().__init__()
         self.arguments = {"class_names": list(class_names), "channels": channels, "side": side, "width": width}
-        self.class_names, self.shape, self.width = list(class_names), (channels, side, side), width
-        self.normalise, self.blocks = Normalise(channels), nn.Sequential()
+        self.class_names = list(class_names)
+        self.shape = (channels, side, side)
+        self.width = width
+        self.normalise = Normalise(channels)
+        self.blocks = nn.Sequential()
         for name, layers in self.layers(channels, side, len(class_names)).items():
             self.blocks.add_module(name, nn.Sequential(*layers))
         for layer in self.modules():
@@ -77,10 +80,13 @@ class Recogniser(nn.Module):
 class MnistCnn(Recogniser):
     """The paper gives no padding. Here there is none."""
 
-    tapped, usual_side, least_side = ("conv1", "conv2"), 28, 16
+    tapped = ("conv1", "conv2")
+    usual_side = 28
+    least_side = 16
 
     def layers(self, channels: int, side: int, classes: int) -> dict[str, list[nn.Module]]:
-        (first, second, dense), left = self.scaled(32, 64, 500), ((side - 4) // 2 - 4) // 2
+        first, second, dense = self.scaled(32, 64, 500)
+        left = ((side - 4) // 2 - 4) // 2
         return {
             "conv1": [nn.Conv2d(channels, first, 5), nn.MaxPool2d(2), nn.ReLU()],
             "conv2": [nn.Conv2d(first, second, 5), nn.MaxPool2d(2), nn.ReLU()],
@@ -92,7 +98,9 @@ class MnistCnn(Recogniser):
 class NetworkInNetwork(Recogniser):
     """Lin, Chen and Yan (2014), as in the code of deeply-supervised nets: companions come before the ReLU."""
 
-    tapped, usual_side, least_side = ("conv1", "conv2", "conv3"), 32, 8
+    tapped = ("conv1", "conv2", "conv3")
+    usual_side = 32
+    least_side = 8
 
     def layers(self, channels: int, side: int, classes: int) -> dict[str, list[nn.Module]]:
         wide, middle, narrow = self.scaled(192, 160, 96)
@@ -118,12 +126,14 @@ class AlexNet8(Recogniser):
     """Five convolutions and three dense layers, in one column and without local response normalisation."""
 
     tapped: ClassVar[Sequence[str]] = ("conv2", "conv4")
-    usual_side, least_side = 227, 67
+    usual_side = 227
+    least_side = 67
     #: The convolutions that a second one of the same width follows.
     doubled: ClassVar[Sequence[int]] = ()
 
     def layers(self, channels: int, side: int, classes: int) -> dict[str, list[nn.Module]]:
-        *widths, dense = channels, *self.scaled(96, 256, 384, 384, 256, 4096)
+        widths = [channels, *self.scaled(96, 256, 384, 384, 256)]
+        [dense] = self.scaled(4096)
         found: dict[str, list[nn.Module]] = {}
         for k, (kernel, stride) in enumerate([(11, 4), (5, 1), (3, 1), (3, 1), (3, 1)], 1):
             padding = kernel // 2 if stride == 1 else 0
@@ -144,22 +154,25 @@ class AlexNet8(Recogniser):
 class AlexNet11(AlexNet8):
     """The paper gives no shapes for the three added convolutions. Here the last three are each followed by a twin."""
 
-    tapped, doubled = ("conv2", "conv3b", "conv4b"), (3, 4, 5)
+    tapped = ("conv2", "conv3b", "conv4b")
+    doubled = (3, 4, 5)
 
 
 class Vgg16(Recogniser):
     """With batch normalisation, and the six internal classifiers of Shallow-Deep Networks."""
 
-    tapped, usual_side, least_side = tuple(f"conv{k}" for k in (2, 4, 6, 7, 9, 10)), 32, 32
+    tapped = ("conv2", "conv4", "conv6", "conv7", "conv9", "conv10")
+    usual_side = 32
+    least_side = 32
 
     def layers(self, channels: int, side: int, classes: int) -> dict[str, list[nn.Module]]:
-        widths = channels, *self.scaled(*[64] * 2, *[128] * 2, *[256] * 3, *[512] * 6)
+        widths = [channels, *self.scaled(64, 64, 128, 128, 256, 256, 256, 512, 512, 512, 512, 512, 512)]
         found: dict[str, list[nn.Module]] = {}
         for k in range(1, 14):
             convolution = nn.Conv2d(widths[k - 1], widths[k], 3, padding=1, bias=False)
             pool = [nn.MaxPool2d(2)] if k in (2, 4, 7, 10, 13) else []
             found[f"conv{k}"] = [convolution, nn.BatchNorm2d(widths[k]), nn.ReLU(inplace=True), *pool]
-        first, second = self.scaled(*((2048, 1024) if side >= 64 else (512, 512)))
+        first, second = self.scaled(2048, 1024) if side >= 64 else self.scaled(512, 512)
         dense = [nn.Flatten(), nn.Linear(widths[-1] * (side // 32) ** 2, first), nn.ReLU(), nn.Dropout(0.5)]
         return found | {
             "dense": [*dense, nn.Linear(first, second), nn.Dropout(0.5)],
@@ -209,14 +222,14 @@ class MixedPool(nn.Module):
     def __init__(self, tap: Tap, classes: int) -> None:
         super().__init__()
         channels, side, _ = tap.shape
-        self.kernel, self.mix = max(side // 4, 1), nn.Parameter(torch.rand(()))
+        self.kernel = max(side // 4, 1)
+        self.mix = nn.Parameter(torch.rand(()))
         self.classifier = nn.Linear(channels * (side // self.kernel) ** 2, classes)
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Tensor:
         average = F.avg_pool2d(features, self.kernel)
-        scores: Tensor = self.classifier(
-            (average + self.mix * (F.max_pool2d(features, self.kernel) - average)).flatten(1)
-        )
+        mixed = average + self.mix * (F.max_pool2d(features, self.kernel) - average)
+        scores: Tensor = self.classifier(mixed.flatten(1))
         return scores
 
 

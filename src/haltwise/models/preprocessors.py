@@ -114,15 +114,20 @@ def _positions(source: Source) -> int:
     return positions
 
 
+def own_pad_id(source: Source) -> int | None:
+    """The id that a Hugging Face model takes for padding. A decoder reads the last token that is not this one."""
+    config = source.config.get_text_config()
+    stated: int | None = getattr(config, "pad_token_id", None)
+    return stated if stated is not None and 0 <= stated < getattr(config, "vocab_size", NO_LIMIT) else None
+
+
 def _pad_id(source: Source, tokenizer: HuggingFace) -> int:
-    """The id that the model looks for. A decoder reads the last token that is not this one."""
     if not source.is_hugging_face:
         return int(tokenizer.pad_token_id or 0)
-    config = source.config.get_text_config()
-    size = getattr(config, "vocab_size", None) or len(tokenizer)
-    if (own := getattr(config, "pad_token_id", None)) is not None and 0 <= own < size:
-        return int(own)
-    ending = tokenizer("a")["input_ids"][-1:]
+    if (own := own_pad_id(source)) is not None:
+        return own
+    size = getattr(source.config.get_text_config(), "vocab_size", len(tokenizer))
+    ending = tokenizer("a")["input_ids"][-1:]  # Taken for padding, this would be skipped.
     candidates = [tokenizer.pad_token_id, *tokenizer.all_special_ids]
     return int(next((each for each in candidates if each in range(size) and each not in ending), size - 1))
 
@@ -202,7 +207,8 @@ def allow_image_size(model: nn.Module, side: int) -> None:
             vars(module.patch_embed).update(strict_img_size=False, flatten=False, output_fmt="NHWC")
             return
         if "interpolate_pos_encoding" in inspect.signature(module.forward).parameters:
-            if getattr(getattr(module, "config", None), "image_size", side) != side:
+            config = getattr(module, "config", None)
+            if getattr(getattr(config, "vision_config", config), "image_size", side) != side:
                 module.register_forward_pre_hook(_interpolating, with_kwargs=True)
             return
 

@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import SymInt, Tensor, fx, nn
@@ -66,12 +65,13 @@ def split(program: ExportedProgram) -> list[Stage]:
 class _Tapping(nn.Module):
     def __init__(self, model: nn.Module, taps: Sequence[Tap]) -> None:
         super().__init__()
-        self.model, self.paths = model, [tap.path for tap in taps]
+        self.model = model
+        self.paths = [tap.path for tap in taps]
 
     def forward(self, inputs: Inputs) -> list[Tensor]:
         tapped: list[Tensor] = []
 
-        def keep(path: str, module: nn.Module, args: Any, output: Any) -> None:
+        def keep(path: str, module: nn.Module, args: object, output: object) -> None:
             if len(tapped) < len(self.paths) and path == self.paths[len(tapped)]:
                 tensor = main_tensor(output)
                 assert tensor is not None
@@ -107,7 +107,7 @@ class _Graph:
             if node.target is not aten.sym_size.int and self.from_inputs.intersection(node.all_input_nodes):
                 self.from_inputs.add(node)
 
-    def axes(self, node: fx.Node, symbols: set[Any]) -> list[int]:
+    def axes(self, node: fx.Node, symbols: set[object]) -> list[int]:
         value = node.meta.get("val")
         sizes = value.shape if isinstance(value, Tensor) else ()
         return [axis for axis, size in enumerate(sizes) if _symbols(size) & symbols]
@@ -115,7 +115,8 @@ class _Graph:
     def stage(self, t: int, outputs: list[fx.Node]) -> tuple[Stage, list[fx.Node]]:
         """Stage `t`, and the nodes it takes from the stage before."""
         begin, end = self.spans[t]
-        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        graph = fx.Graph()
+        copies: dict[fx.Node, fx.Node] = {}
         taken: list[fx.Node] = []
 
         def take(node: fx.Node) -> fx.Node:
@@ -177,7 +178,9 @@ class _Graph:
 
     def _length_axes(self, node: fx.Node) -> tuple[int, ...]:
         rows, per_row = self._fold(node)
-        return tuple(axis + (axis < rows) + (per_row > 1) for axis in self.axes(node, self.length))
+        added = 1 if per_row > 1 else 0
+        moved = [axis + 1 if axis < rows else axis for axis in self.axes(node, self.length)]
+        return tuple(axis + added for axis in moved)
 
 
 def _user_inputs(program: ExportedProgram) -> list[fx.Node]:
@@ -185,7 +188,7 @@ def _user_inputs(program: ExportedProgram) -> list[fx.Node]:
     return [node for node in program.graph.nodes if node.op == "placeholder" and node.name in names]
 
 
-def _symbols(size: int | SymInt) -> set[Any]:
+def _symbols(size: int | SymInt) -> set[object]:
     return set(size.node.expr.free_symbols) if isinstance(size, SymInt) else set()
 
 
