@@ -75,7 +75,7 @@ def test_a_pretrained_backbone_is_named_not_copied(tmp_path):
     queries = drawings([21], 2, seed=1)["sign 21"]
     assert torch.equal(hw.load(tmp_path / "run")(queries, support).output, fitted(queries, support).output)
     transformers.Dinov2Model(config).save_pretrained(base)
-    with pytest.raises(hw.HaltwiseError, match="not those of the .* that was certified"):
+    with pytest.raises(hw.HaltwiseError, match=r"not those of the .* that was certified"):
         hw.load(tmp_path / "run")
 
 
