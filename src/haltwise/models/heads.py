@@ -48,7 +48,7 @@ class Head(nn.Module):
             mask = torch.ones_like(features[..., 0], dtype=torch.bool)
         # Both as one weighted sum, over the real tokens, wherever the padding is.
         real = mask.to(features.dtype)
-        seen = mask.cumsum(1)
+        seen = mask.long().cumsum(1)
         mean = real / seen[:, -1:].clamp(min=1)
         if self.pooling == "max":
             largest = features.where(mask[..., None], features.amin(1, keepdim=True)).amax(1)
