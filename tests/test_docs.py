@@ -82,6 +82,14 @@ def for_classifiers(request):
     }
 
 
+def for_scores(request):
+    shutil.copytree(request.getfixturevalue("text_files") / MINILM, MINILM)
+    texts, _ = fitting.texts(90)
+    rows = [f"{text},{texts[0]},{len(text) / 10}" for text in texts]
+    Path("pairs.csv").write_text("\n".join(["sentence1,sentence2,score", *rows]))
+    return {}
+
+
 def for_training(request):
     net = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 10))
     x = torch.randn(32, 1, 8, 8)
@@ -140,6 +148,7 @@ def for_classes(request):
 SETTINGS = {
     **dict.fromkeys(["architecture", "attach", "deep-supervision", "learning-to-stop", "trainer"], for_training),
     **dict.fromkeys(["few-shot", "recognition"], for_classes),
+    "scores": for_scores,
     "sparse": for_signals,
     "denoising": for_photos,
 }
