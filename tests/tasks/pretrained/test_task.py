@@ -236,34 +236,34 @@ def test_a_model_that_answers_otherwise_once_it_is_opened_again_stops_the_fit(tm
         hw.fit(Moody(*fitting.small()), fitting.parity_data(90), out=tmp_path)
 
 
+def test_a_single_logit_without_labels_is_a_score():
+    inputs, _ = fitting.parity_data(90)
+    fitted = hw.fit(fitting.small(1), inputs, blocks=["0"])
+    assert fitted.certificate.loss == "absolute difference, as a share of the range"
+    torch.testing.assert_close(fitted.predict(inputs, full=True).score, fitting.small(1)(inputs)[:, 0])
+
+
 class Ending(nn.Sequential):
-    def __init__(self, finish, outputs):
-        super().__init__(*fitting.small(outputs))
+    def __init__(self, finish):
+        super().__init__(*fitting.small())
         self.finish = finish
 
     def forward(self, x):
         return self.finish(super().forward(x))
 
 
-@pytest.mark.parametrize("finish", [lambda x: x, lambda x: x[:, 0]], ids=["column", "flat"])
-def test_a_single_logit_without_labels_is_a_score(finish):
-    inputs, _ = fitting.parity_data(90)
-    fitted = hw.fit(Ending(finish, 1), inputs, blocks=["0"])
-    assert fitted.certificate.loss == "absolute difference, as a share of the range"
-    torch.testing.assert_close(fitted.predict(inputs, full=True).score, fitting.small(1)(inputs)[:, 0])
-
-
 @pytest.mark.parametrize(
     ("finish", "message"),
     [
         (lambda x: (x + 9).sigmoid(), "multi-label"),
+        (lambda x: x[:, 0], r"a single logit as \(rows, 1\)"),
         (lambda x: {"embedding": 2 * x, "classes": x}, "Name that one 'logits'"),
         (lambda x: x.softmax(0), "differently alone and in a batch"),
     ],
 )
 def test_an_output_that_cannot_be_certified_is_refused_by_name(finish, message):
     with pytest.raises(hw.HaltwiseError, match=message):
-        hw.fit(Ending(finish, 2), fitting.parity_data(100)[0])
+        hw.fit(Ending(finish), fitting.parity_data(100)[0])
 
 
 @pytest.mark.parametrize("outputs", [2, 3])
