@@ -35,12 +35,14 @@ for folder in Path(sys.argv.pop(1)).iterdir():
 runpy.run_module("haltwise", run_name="__main__")
 """
 
-#: Runs each of a list of commands.
+#: Runs a list of commands, each once all processes have finished the one before.
 COMMANDS = """
 import json, sys
+import torch.distributed
 from haltwise.cli.main import app
 for command in json.loads(sys.argv[1]):
     assert not app(command, standalone_mode=False)
+    torch.distributed.barrier()
 """
 
 

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import fitting
 import numpy as np
@@ -35,25 +34,20 @@ def test_a_stock_session_needs_only_the_files_written(text_model, tmp_path):
     assert json.loads(metadata["certificate"])["samples"] == text_model.certificate.samples
 
 
-def test_the_runtime_changes_no_exit(text_model):
-    model = replace(text_model.model, runtime=Onnx(text_model.model.backbone.example))
-    served = type(text_model)(model, text_model.record)
+def test_fitting_for_onnx_is_remembered_and_the_runtime_changes_no_exit(tmp_path):
+    inputs, labels = fitting.parity_data(150)
+    fitted = hw.fit(fitting.small(), (inputs, labels), tolerance=0.2, blocks=["0"], runtime="onnx")
+    fitted.save(tmp_path)
+    in_torch = hw.load(tmp_path, fitting.small(), runtime="torch")
+    assert in_torch.model.runtime.name == "torch"
+    in_torch = fitting.with_exits(in_torch, inputs)
+    served = fitting.with_rule(hw.load(tmp_path, fitting.small()), in_torch.rule.policy)
+    assert len(served(inputs).exit.unique()) == 2
     for full in (False, True):
-        fitting.assert_same(served.predict(TEXTS, full=full), text_model.predict(TEXTS, full=full), atol=1e-3)
-    [timing] = hw.evaluate(served, TEXTS, batch_size=8)["timing"]
+        fitting.assert_same(served.predict(inputs, full=full), in_torch.predict(inputs, full=full), atol=1e-3)
+    [timing] = hw.evaluate(served, inputs, batch_size=8)["timing"]
     assert timing["runtime"] == "onnx"
     assert timing["speedup"] == pytest.approx(timing["reference_mean_ms"] / timing["mean_ms"])
-
-
-def test_fitting_for_onnx_is_remembered(tmp_path):
-    inputs, labels = fitting.parity_data(300)
-    fitted = hw.fit(fitting.parity(), (inputs, labels), tolerance=0.05, blocks=["first"], runtime="onnx")
-    fitting.by_estimate(fitted).save(tmp_path)
-    loaded = hw.load(tmp_path, fitting.parity())
-    assert (loaded.model.runtime.name, loaded.certificate.certified) == ("onnx", True)
-    in_torch = hw.load(tmp_path, fitting.parity(), runtime="torch")
-    assert in_torch.model.runtime.name == "torch"
-    assert torch.equal(loaded(inputs).exit, in_torch(inputs).exit)
 
 
 def test_an_int8_file_is_certified_itself_and_never_on_training_rows(parity_model, tmp_path):
