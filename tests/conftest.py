@@ -9,7 +9,7 @@ import haltwise as hw
 
 # With many threads, tiny models spend their time waiting on each other, and `fit` would judge their exits by that.
 torch.set_num_threads(min(torch.get_num_threads(), 2))
-# pytest gives a handler to every logger that does not propagate, and one on this makes torch log each step of an export.
+# pytest gives a handler to each logger that does not propagate. One here would make torch log every step of an export.
 logging.getLogger("torch.__trace").propagate = True
 
 
