@@ -40,7 +40,7 @@ def pairs(rows, seed=0):
 
 @pytest.fixture(scope="module")
 def fitted():
-    return hw.fit("vamp", problem(1500), epochs=1, tolerance=0.3, batch_size=256)
+    return hw.fit("vamp", problem(1500), epochs=0.4, tolerance=0.3, batch_size=128)
 
 
 @pytest.fixture(scope="module")

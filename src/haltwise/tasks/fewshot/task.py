@@ -142,9 +142,8 @@ class FewShotTask(Task[FewShotOptions, ImagesByClass, Learner]):
         def gaps(reference: Trace, role: str) -> Trace:
             return (reference if exiting is network else traced(exiting, role)).against(reference, last)
 
-        families = stop_rules(
-            gaps(traced(network, "policy"), "policy"), options.tolerance, min(tasks, 300), options.seed
-        )
+        policy_trace = gaps(traced(network, "policy"), "policy")
+        families = stop_rules(policy_trace, options.tolerance, min(tasks, 300), options.seed)
         runtime = Torch(device, differentiates=True)
         size = options.batch_size
         batches = [episodes for episodes, _ in draws(tuning, shape, 2 * size, device, size=size)]

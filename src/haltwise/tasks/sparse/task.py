@@ -28,23 +28,12 @@ from haltwise.tasks.held_out import Findings, HeldOut
 from haltwise.tasks.sparse.problems import Sensing, capped_decibels, nmse, with_doubles
 from haltwise.tasks.sparse.signals import Signals, hashes_of, read_signals
 from haltwise.tasks.sparse.solver import Network, Solver, SparseModel, diagnostics
-from haltwise.tasks.sparse.training import (
-    TRAINING_BATCH,
-    Pairs,
-    SparseOptions,
-    gaps,
-    record,
-    stop_rules,
-    train_solver,
-    tune_by_oracle,
-)
+from haltwise.tasks.sparse.training import Pairs, SparseOptions, gaps, record, stop_rules, train_solver, tune_by_oracle
 
 MIN_TRAINING = 20
 MIN_CALIBRATION = 10
 #: At most this many signals tune, and as many calibrate.
 MAX_HELD = 2000
-#: The policy learns from as many rows as the solver did, up to this many.
-POLICY_ROWS = 6000
 #: A solver copes if it reaches this NMSE, or beats the best linear estimate by `GAIN` dB.
 GOOD = -10.0
 GAIN = 1.5
@@ -114,17 +103,14 @@ class SparseTask(Task[SparseOptions, Signals, Solver]):
             return training.take(torch.randint(len(training), (rows,))).measured(snr, device)
 
         name = str(model)
-        arrays = [
-            part.contiguous().numpy().data for part in (training.matrix, training.x, training.b) if part is not None
-        ]
+        arrays = [part.contiguous().numpy().data for part in vars(training).values() if part is not None]
         folder = work_folder(options.out, *arrays, f"{name} {replace(options, out=None)}")
         network = train_solver(name, Sensing.of(training.matrix).to(device), draw, options, folder)
         plain = record(network, tuning)
         last = int(plain.losses.mean(0).argmin())
         _check_recovery(name, network.sensing, _answers(network, last, tuning[0]), tuning)
         exiting = tune_by_oracle(network, draw, options, folder) if options.train == "oracle" else network
-        rows = min(TRAINING_BATCH * options.batches, POLICY_ROWS)
-        rules = stop_rules(gaps(exiting, network, last, draw(rows)), options)
+        rules = stop_rules(gaps(exiting, network, last, draw(options.policy_rows)), options)
 
         runtime = Torch(device)
         batches = _batches_to_time(tuning[0], options.batch_size)
@@ -133,7 +119,7 @@ class SparseTask(Task[SparseOptions, Signals, Solver]):
         trace = original if exiting is network else record(exiting, tuning).against(plain, last)
         shortlist = Search(trace, profile, options.limit(), len(held)).shortlist([rules], original)
 
-        b = torch.cat([tuning[0], draw(min(rows, MAX_HELD))[0]])
+        b = torch.cat([tuning[0], draw(min(options.policy_rows, MAX_HELD))[0]])
         worst = diagnostics(network.sensing.matrix, b, _answers(network, last, b)).nanquantile(0.999, dim=0).cpu()
         costs = profile.shares(last)
         trained = SparseModel(

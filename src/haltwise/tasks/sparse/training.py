@@ -37,6 +37,7 @@ POLICY_BETA = 0.05
 SILENT = 200.0
 BATCHES_PER_EPOCH = 64
 TRAINING_BATCH = 64
+MAX_POLICY_ROWS = 6000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +69,10 @@ class SparseOptions(Options):
     def batches(self) -> int:
         """An epoch is a number of batches, since noise is drawn afresh and examples are often few."""
         return math.ceil(BATCHES_PER_EPOCH * self.epochs)
+
+    @property
+    def policy_rows(self) -> int:
+        return min(TRAINING_BATCH * self.batches, MAX_POLICY_ROWS)
 
 
 def train_solver(
