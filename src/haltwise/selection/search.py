@@ -152,7 +152,8 @@ class Search:
         """A cautious mean and variance for each row of `losses`."""
         cap = self.limit.loss.cap
         losses = losses.clamp(max=cap)
-        variance = losses.var(1).nan_to_num(0).double().numpy() + cap**2 / len(self.trace)
+        spread = losses.var(1, correction=min(len(self.trace) - 1, 1))  # One unit has no variance to correct.
+        variance = spread.nan_to_num(0).double().numpy() + cap**2 / len(self.trace)
         # The best of many rules looks better on tuning data than it is, and most so when its losses vary.
         mean = losses.mean(1).double().clamp(min=0).numpy() + np.sqrt(variance / len(self.trace))
         return mean, variance
