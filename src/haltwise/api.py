@@ -12,15 +12,14 @@ import numpy as np
 from haltwise.core.processes import Processes
 from haltwise.core.seeding import generators_restored, seeded
 from haltwise.inference.certificate import Json
-from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.progress import Steps
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.calibration import Ledger, short_hashes
 from haltwise.selection.decision import Latency, bound_loss, recorded, select
-from haltwise.selection.shortlist import WORTHWHILE
 from haltwise.storage import folder as folders
 from haltwise.storage.records import Record
-from haltwise.tasks.evaluation import evaluation, warn_of_decision, write_report
+from haltwise.tasks.evaluation import evaluation, harm_on_test_data, warn_of_decision, write_report
 from haltwise.tasks.fitted import Fitted, ModelSource
 from haltwise.tasks.registry import AnyTask, fitted_type, shipped_as, task_of, task_to_fit
 
@@ -110,7 +109,7 @@ def fit(
     folder = _destination(out)
     task = task_to_fit(model).with_options(given | {"out": folder})
     folder = folder if processes.is_main else None
-    progress = Steps(3 + (folder is not None) + (test is not None))
+    progress = Steps(3 + (folder is not None) + 2 * (test is not None))
 
     with folders.reserved(folder) if folder else nullcontext():
         with seeded(seed, processes.device):
@@ -128,16 +127,12 @@ def fit(
         warn_of_decision(fitted)
         if folder:
             progress.begin("saving, and checking the saved model")
-            fitted.save(folder)
-            task.check_saved(fitted, folder, splits)
+            fitted.write(folder, lambda saved: task.check_saved(fitted, saved, splits))
             shutil.rmtree(folder / folders.WORK, ignore_errors=True)
             if splits.test is None:
                 write_report(folder / folders.REPORT, fitted, held_out, findings)
     if splits.test is not None and processes.is_main:
-        progress.begin("evaluating on test data")
-        fitted.evaluation = evaluate(
-            fitted, task.test_data(fitted, splits.test), report=folder and folder / folders.REPORT
-        )
+        _test(task, fitted, task.test_data(fitted, splits.test), folder, progress)
     return fitted
 
 
@@ -189,7 +184,10 @@ def evaluate(
         raise HaltwiseError(f"Expected positive whole batch sizes, but got {sizes}.")
     if report:
         folders.check_report(Path(report))
+    progress = Steps(2)
+    progress.begin("scoring the model and its reference")
     quality, held_out = task.evaluate(model, task.choose_split(data, "test", "validation"))
+    progress.begin("timing them")
     figures = evaluation(model, quality, held_out, sizes)
     if not report:
         return figures
@@ -248,12 +246,15 @@ def calibrate(
             speedups = {**model.record.decision.speedups, **record.decision.speedups}
             record = replace(record, decision=replace(record.decision, speedups=speedups))
         else:
+            progress = Steps(2)
+            progress.begin("trying the stop rules on the new data")
             held_out = task.hold_out(model, task.choose_split(data, "validation"), limit)
             findings = held_out.trace(record.shortlist.rules)
             record = replace(record, calibration=held_out.calibration(findings, model.certificate.seed))
             limit = replace(limit, loss=findings.loss)
             if budget is None:
                 limit.check_enough(record.calibration.design.distinct)
+            progress.begin("certifying and timing them")
             record = _decide_again(record, held_out.latency(record.shortlist.batch_size), limit, budget)
     fitted = type(model)(held_out.model if held_out else model.model, record)
     warn_of_decision(fitted)
@@ -281,6 +282,21 @@ def export(
     return _task_for_data(model, locals()).export(model, Path(onnx), int8, calibration)
 
 
+def _test(task: AnyTask, fitted: Fitted, data: object, folder: Path | None, progress: Steps) -> None:
+    """Give `fitted` its evaluation. A class that it harms on these data stays on its record as a doubt."""
+    progress.begin("scoring on test data")
+    quality, held_out = task.evaluate(fitted, data)
+    if quality.harm:
+        fitted.record = fitted.record.doubting(harm_on_test_data(fitted, quality.harm))
+        if folder:
+            fitted.save(folder)
+    progress.begin("timing on test data")
+    fitted.evaluation = evaluation(fitted, quality, held_out, [fitted.record.shortlist.batch_size])
+    if folder:
+        write_report(folder / folders.REPORT, fitted, held_out, None, fitted.evaluation)
+        fitted.evaluation["report"] = str(folder / folders.REPORT)
+
+
 def _decide_again(record: Record, latency: Latency, limit: RiskLimit, budget: float | None) -> Record:
     shortlist = record.shortlist
     if budget is None:
@@ -288,9 +304,6 @@ def _decide_again(record: Record, latency: Latency, limit: RiskLimit, budget: fl
         return replace(record, decision=select(candidates, record.calibration, latency, limit, record.ledger))
     # Tuning data alone choose the rule, so the calibration data are left to bound its loss.
     decision = bound_loss(shortlist.safest_within(budget), budget, record.calibration, latency, limit, record.ledger)
-    share = 1 / decision.speedup.value
-    if share > WORTHWHILE * budget:
-        warn(f"By the clock this rule takes {share:.0%} of the reference's time. Lower the budget.")
     return replace(record, decision=decision)
 
 

@@ -63,6 +63,20 @@ def calibrate(folder: Path, data: Path | None, out: Path | None, loading: Json, 
     return _summary(fitted, out or folder, loading["model"])
 
 
+def export(folder: Path, model: str | None, options: Json) -> Json:
+    """An int8 file is certified, so `folder` learns of that attempt, whether or not it succeeds."""
+    if not (options["int8"] and _is_writable(folder)):
+        return api.export(api.load(folder, model, device="cpu"), **options)
+    with folders.reserved(folder):
+        fitted = api.load(folder, model, device="cpu")
+        attempts = len(fitted.record.ledger.attempts)
+        try:
+            return api.export(fitted, **options)
+        finally:
+            if len(fitted.record.ledger.attempts) > attempts:
+                fitted.save(folder)
+
+
 def demo(out: Path | None) -> Json:
     from haltwise.experiments.demo import run_demo
 

@@ -249,13 +249,10 @@ def export(
 ) -> None:
     """Write one ONNX file, with stages, heads and policy, that a stock ONNX Runtime session runs."""
     with reporting(json):
-        from haltwise import api
-        from haltwise.cli import summary
+        from haltwise.cli import commands, summary
 
-        fitted = api.load(folder, model, device="cpu")
-        report = api.export(
-            fitted, onnx, int8=int8, calibration=calibration, text=text or (), label=label, encoding=encoding
-        )
+        reading = {"text": text or (), "label": label, "encoding": encoding}
+        report = commands.export(folder, model, {"onnx": onnx, "int8": int8, "calibration": calibration, **reading})
         show(report, summary.print_export, json)
 
 

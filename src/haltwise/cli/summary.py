@@ -96,6 +96,8 @@ def _speed(timing: Json) -> str:
     speed = f"{timing['speedup']:.2f}x at batch {timing['batch_size']}"
     if "p50_ms" not in timing:
         return f"{speed}, estimated: evaluate measures it"
+    if timing["speedup_low"] == timing["speedup_high"]:
+        return speed
     return f"{speed} (95% interval: {timing['speedup_low']:.2f}x to {timing['speedup_high']:.2f}x)"
 
 

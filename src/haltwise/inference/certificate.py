@@ -59,7 +59,7 @@ def guarantee(certificate: Certificate) -> str:
         f"{certificate.samples:,} calibration samples. On those it was {measured}."
     )
     if certificate.rows:
-        text += f" It also passed on {certificate.rows:,} rows as they come, repeats kept."
+        text += f" It also passed on {certificate.rows:,} rows with their repeats kept."
     if certificate.attempts > 1:
         text += f" The confidence allows for these data having been tried {certificate.attempts} times."
     return text

@@ -131,9 +131,8 @@ class ScoreDecoder(Decoder):
         return 1
 
     def scores(self, logits: Logits) -> Logits:
-        values = logits[:, 0]
-        if self.sigmoid:
-            values = 0.5 + 0.5 * np.tanh(values / 2)  # Unlike exp, tanh cannot overflow.
+        logit = logits[:, 0]
+        values = 0.5 + 0.5 * np.tanh(logit / 2) if self.sigmoid else logit  # Unlike exp, tanh cannot overflow.
         scores = np.asarray(self.scale * values + self.offset, np.float32)
         return scores.clip(0, 1) if self.names else scores
 
@@ -153,7 +152,7 @@ class ScoreDecoder(Decoder):
         theirs = self.scores(reference)
         if self.names:
             return np.asarray((ours > 0.5) != (theirs > 0.5))
-        return np.asarray(np.abs(ours - theirs) > NOTICEABLE * self.range)
+        return ~np.isclose(ours, theirs, rtol=0, atol=NOTICEABLE * self.range)
 
     def metadata(self) -> Json:
         return {"score": asdict(self)}

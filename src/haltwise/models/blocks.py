@@ -87,8 +87,8 @@ def find_taps(model: nn.Module, inputs: Inputs, blocks: Sequence[str] | None, re
 
     if (output := tap(root)) is None:
         raise HaltwiseError(
-            f"Expected the model to return a floating-point tensor with one row per sample and at least two axes, but "
-            f"a sample gave the shape {root.shape}. Wrap it to return one; a single logit as (rows, 1)."
+            f"Expected the model to return a floating-point tensor with one row per sample, but two samples gave the "
+            f"shape {root.shape}. Wrap it to return one."
         )
     if blocks is None:
         every = [each for each in map(tap, _merge(_blocks(root, root.matrices), root)) if each]

@@ -66,7 +66,8 @@ def call(model: nn.Module, inputs: Inputs) -> object:
 def main_tensor(output: object) -> Tensor | None:
     """The answer within a module's output: the one that it names so, or else its first tensor."""
     if isinstance(output, Tensor):
-        return output
+        is_single_logit = output.ndim < 2 and output.is_floating_point()
+        return output.reshape(-1, 1) if is_single_logit else output
     if isinstance(output, Mapping):
         output = [*map(output.get, ANSWERS), *output.values()]
     parts = map(main_tensor, output) if isinstance(output, tuple | list) else ()

@@ -131,8 +131,10 @@ class Classes:
                 moves[int(row)] = int(column)
         hits = sum(int(counts[row, column]) for row, column in moves.items())
         total = int(counts[list(moves)].sum())
-        # One class that is mistaken for another is a weakness of the model. Two or more are a pattern.
-        if len(moves) > 1 and hits >= MISMATCHED * total and bdtrc(hits - 1, total, 0.5) < 1e-3:
+        # Classes that are mistaken for others are a weakness of the model. One that takes another's place is a pattern.
+        vacated = {lookup[distinct[row]] for row in moves}
+        is_pattern = any(int(answered[column]) in vacated for column in moves.values())
+        if is_pattern and hits >= MISMATCHED * total and bdtrc(hits - 1, total, 0.5) < 1e-3:
             pairs = [f"{distinct[row]} for {self.names[answered[column]]}" for row, column in moves.items()]
             raise HaltwiseError(
                 f"Expected labels that mean what they did in training, but these look renumbered: they say "

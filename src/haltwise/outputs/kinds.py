@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from haltwise.inference.decoding import Label
-from haltwise.inference.errors import HaltwiseError, suggest
+from haltwise.inference.errors import HaltwiseError, suggest, warn
 from haltwise.inference.progress import log
 from haltwise.outputs.base import Output, OwnHead
 from haltwise.outputs.classes import count_classes
@@ -15,7 +15,7 @@ from haltwise.outputs.single_label import SingleLabel
 OUTPUTS: dict[str, type[Output]] = {kind.name: kind for kind in (SingleLabel, Score, YesNo)}
 #: What `--output` takes.
 CHOICES = (SingleLabel.name, Score.name)
-#: More distinct labels than this, all of them numbers and some not whole, are no classes.
+#: More distinct labels than this, all of them numbers and some not whole, may be no classes.
 MAX_FRACTIONAL_CLASSES = 20
 
 
@@ -56,7 +56,13 @@ def choose_output(
 
 
 def _are_measurements(labels: Sequence[Label]) -> bool:
+    """Whether `labels` are numbers to regress. Those that a file repeats may be codes, such as 401.9 or version 2.1."""
     distinct = set(map(str, labels))
     numbers = [re.fullmatch(r"[-+]?\d*([.,]\d*)?([eE][-+]?\d+)?", label) for label in distinct]
     fractions = [number and (number[1] or "").strip(".,0") for number in numbers]
-    return len(distinct) > MAX_FRACTIONAL_CLASSES and all(numbers) and any(fractions)
+    if len(distinct) <= MAX_FRACTIONAL_CLASSES or not all(numbers) or not any(fractions):
+        return False
+    if isinstance(labels[0], float) or len(distinct) > len(labels) / 2:
+        return True
+    warn(f"The labels are {len(distinct)} numbers, taken for classes. To regress them, pass --output score.")
+    return False

@@ -54,7 +54,10 @@ class Score(Output):
         if not decoder.range > 0:
             raise HaltwiseError(f"Expected scores that differ, but every one is {values[0]:g}. Check the data.")
         own = decoder if labels is None else head and _in_units_of(values, head.logits, decoder)
-        return cls(own or decoder, bool(own), float(values.mean()))
+        centre = float(values.mean())
+        if abs(centre) > decoder.range:  # In half precision, a logit this far from zero could not tell scores apart.
+            decoder = replace(decoder, offset=centre)
+        return cls(own or decoder, bool(own), centre)
 
     def settings(self) -> Json:
         return {"decoder": asdict(self.decoder), "own": self.own, "centre": self.centre}

@@ -88,6 +88,9 @@ class Calibration:
     caveats: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
 
+    def tests(self, per_class: bool) -> dict[str, Tensor]:
+        return self.design.tests(self.classes if per_class else None)
+
     def harm(self, rule: Rule, tolerance: float) -> str | None:
         if self.classes is None:
             return None
@@ -127,6 +130,10 @@ class Ledger:
     def knows(self, hashes: Sequence[bytes]) -> Tensor:
         """Which of these inputs the model learned from."""
         return torch.isin(short_hashes(hashes), self.trained_on)
+
+    def share_within(self, hashes: Sequence[bytes]) -> float:
+        """How much of what the model learned from is among these inputs."""
+        return float(torch.isin(self.trained_on, short_hashes(hashes)).double().mean())
 
     def has_seen(self, hashes: Sequence[bytes]) -> Tensor:
         """Which of them it learned from or was calibrated on."""

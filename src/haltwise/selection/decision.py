@@ -19,7 +19,7 @@ from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.metrics import ERROR, CertifiedLoss
 from haltwise.selection.bounds import Losses, RiskLimit
 from haltwise.selection.calibration import HARM, HARMED_ROWS, Calibration, Design, Ledger, Tally, short_hashes
-from haltwise.selection.shortlist import Candidate
+from haltwise.selection.shortlist import WORTHWHILE, Candidate
 from haltwise.selection.speedup import NONE, Speedup
 from haltwise.stopping.rules import Rule
 
@@ -122,11 +122,19 @@ def bound_loss(
                 f"on {len(losses):,} {units}, which bounds nothing. Raise the budget, or pass more data."
             )
         bounds.append(bound)
+    [speedup] = latency([candidate])
+    doubts = list(calibration.doubts)
     if harm := calibration.harm(candidate.rule, max(bounds)):
-        doubts = (*calibration.doubts, HARM.format(harm))
-        calibration = replace(calibration, doubts=doubts)
+        doubts.append(HARM.format(harm))
+    if not speedup.beats(NONE):
+        doubts.append(f"At {speedup.value:.2f}x, this rule is not clearly a tenth faster. Lower the budget.")
+    elif 1 / speedup.value > WORTHWHILE * budget:
+        doubts.append(
+            f"By the clock this rule takes {1 / speedup.value:.0%} of the reference's time. Lower the budget."
+        )
+    calibration = replace(calibration, doubts=tuple(doubts))
     attempt = _Attempt(calibration, replace(limit, tolerance=max(bounds)), ledger, budget)
-    return attempt.take(candidate.rule, {candidate.rule: latency([candidate])[0]})
+    return attempt.take(candidate.rule, {candidate.rule: speedup})
 
 
 @dataclass(frozen=True)
@@ -139,7 +147,7 @@ class _Attempt:
     def losses(self, rule: Rule) -> dict[str, Losses]:
         """Of each test that `rule` must pass."""
         calibration = self.calibration
-        tests = calibration.design.tests(calibration.classes if self.limit.per_class else None)
+        tests = calibration.tests(self.limit.per_class)
         losses = calibration.tallies[rule].losses
         return {name: self.limit.shuffled(losses[units], calibration.seed) for name, units in tests.items()}
 

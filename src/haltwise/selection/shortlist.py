@@ -87,8 +87,10 @@ class Shortlist:
 
     def expected_speedup(self, limit: RiskLimit, samples: int) -> float:
         """That of the fastest rule that tuning data expect to pass."""
+        if samples < limit.fewest_samples:
+            return 1.0
         likely = [each.cost for each in self.sequence(limit, samples) if each.margin(limit, samples) > 0]
-        return 1 / min(likely, default=1) if samples >= limit.fewest_samples else 1.0
+        return 1 / min(likely, default=1)
 
     def thinned(self, limit: RiskLimit, samples: int) -> "Shortlist":
         """Without the families and thresholds that no tolerance near this one would test."""

@@ -74,6 +74,7 @@ def measure_speedups(
 ) -> list[Speedup]:
     """If the times are noisy, all batches run twice more, and each counts at its median."""
     contenders: Mapping[int, Callable[[Batch], object]] = dict(enumerate([reference, *runners]))
+    # An interval needs several times, so a few batches run again. It then covers the clock's noise alone.
     batches = list(batches) * math.ceil(MIN_BATCHES / len(batches))
 
     def seconds() -> list[list[float]]:

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from haltwise.inference.certificate import Json
+from haltwise.inference.certificate import Certificate, Json
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.files import flush, replacing
 from haltwise.storage.formats import FORMAT, Parts, Saved, upgraded
@@ -79,12 +79,18 @@ def work_folder(out: Path | None, *identity: bytes | memoryview | str) -> Path |
     return out / WORK / digest.hexdigest()[:12]
 
 
-def write(folder: Path, settings: Json, parts: Parts, write_files: Callable[[Path], None]) -> None:
+def write(
+    folder: Path,
+    settings: Json,
+    parts: Parts,
+    write_files: Callable[[Path], None],
+    check: Callable[[Saved], None] | None = None,
+) -> None:
     """Save a model. Until the last step, a model already in `folder` is untouched. An outdated report then goes too."""
     _claim(folder)
     with FileLock(folder / LOCK, is_singleton=True):
         payload = folder / f"haltwise-{secrets.token_hex(8)}"
-        is_outdated = _certificate_in(folder) != json.dumps(settings["certificate"])
+        is_outdated = _certificate_in(folder) != Certificate.from_json(settings["certificate"])
         try:
             payload.mkdir()
             _write_weights(payload / WEIGHTS, parts)
@@ -93,9 +99,13 @@ def write(folder: Path, settings: Json, parts: Parts, write_files: Callable[[Pat
             for path in filter(Path.is_file, payload.rglob("*")):
                 flush(path)
                 files[path.relative_to(payload).as_posix()] = _checksum(path)
-            manifest = {"format": FORMAT, **settings, "folder": payload.name, "files": files}
+            manifest = json.dumps(
+                sealed({"format": FORMAT, **settings, "folder": payload.name, "files": files}), indent=2
+            )
+            if check:
+                check(Saved(json.loads(manifest), load_file(payload / WEIGHTS), payload))
             with replacing(folder / MANIFEST) as scratch:
-                scratch.write_text(json.dumps(sealed(manifest), indent=2) + "\n", encoding="utf-8")
+                scratch.write_text(manifest + "\n", encoding="utf-8")
         except (OSError, SafetensorError, HaltwiseError) as error:
             shutil.rmtree(payload, ignore_errors=True)
             _remove_if_empty(folder / WORK)
@@ -168,9 +178,9 @@ def _is_foreign_report(path: Path) -> bool:
         return REPORT_MARK.encode() not in file.read(200)
 
 
-def _certificate_in(folder: Path) -> str | None:
+def _certificate_in(folder: Path) -> Certificate | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return json.dumps(json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["certificate"])
+        return Certificate.from_json(json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["certificate"])
     return None
 
 

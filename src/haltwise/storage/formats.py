@@ -60,18 +60,18 @@ def upgraded(saved: Saved) -> Saved:
 
 
 def _from_format_1(saved: Saved) -> Saved:
-    settings = saved.settings | {"format": 2}
+    settings: Json = {**saved.settings, "format": 2}
     plan = settings.pop("plan")
     evidence = settings.pop("evidence")
-    certificate = settings["certificate"]
-    caveats = certificate["caveats"]
+    doubts = []
     if settings["task"] == "classify":
         settings["task"] = "pretrained"
         settings["output"] = {"name": "single-label", "settings": settings.pop("classes")}
-        caveats = [*caveats, UNCHECKED]
+        doubts.append(UNCHECKED)
 
     def with_interval(timing: Json) -> Json:
-        return Speedup.estimated(timing["speedup"]).to_json() | timing
+        speedup = timing["speedup"]
+        return Speedup(speedup, low=speedup, high=speedup).to_json() | timing  # Format 1 kept no interval.
 
     settings["reference"] = plan["reference"]
     settings["costs"] = plan["costs"]
@@ -93,8 +93,8 @@ def _from_format_1(saved: Saved) -> Saved:
         "reference": evidence["reference"],
         "distinct": saved.tensors["evidence.losses"].shape[1],
         "classes": None,
-        "caveats": caveats,
-        "doubts": [],
+        "caveats": settings["certificate"]["caveats"],
+        "doubts": doubts,
     }
     tensors = saved.tensors | {f"calibration.{name}": tensor for name, tensor in saved.part("evidence").items()}
     return replace(saved, settings=settings, tensors=tensors)

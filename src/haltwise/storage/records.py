@@ -48,14 +48,24 @@ class Record:
         certificate = self.decision.certificate
         return RiskLimit(self.calibration.loss, certificate.tolerance, certificate.confidence, certificate.per_class)
 
+    def doubting(self, doubt: str) -> "Record":
+        """With one more doubt, which later decisions on these calibration data inherit."""
+        decision = self.decision
+        certificate = replace(decision.certificate, caveats=(doubt, *decision.certificate.caveats))
+        return replace(
+            self,
+            decision=replace(decision, certificate=certificate, doubts=(doubt, *decision.doubts)),
+            calibration=replace(self.calibration, doubts=(doubt, *self.calibration.doubts)),
+        )
+
     def tradeoff(self) -> list[Json]:
         """The speed-up that tuning data expect at tolerances near the present one. No calibration loss is looked at."""
         limit = self.limit
+        samples = min(map(len, self.calibration.tests(limit.per_class).values()))
         rows = []
         for tolerance in (float(f"{factor * limit.tolerance:.2g}") for factor in (0.5, 1, 2, 3, 5, 10)):
             if tolerance < limit.loss.cap:
-                other = replace(limit, tolerance=tolerance)
-                speedup = self.shortlist.expected_speedup(other, self.calibration.design.distinct)
+                speedup = self.shortlist.expected_speedup(replace(limit, tolerance=tolerance), samples)
                 rows.append({"tolerance": tolerance, "speedup": speedup})
         return rows
 

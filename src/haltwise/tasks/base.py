@@ -18,6 +18,7 @@ from haltwise.inference.errors import HaltwiseError, suggest
 from haltwise.inference.metrics import CertifiedLoss, Metric
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.shortlist import Shortlist
+from haltwise.storage.formats import Saved
 from haltwise.tasks.fitted import Fitted, Model, ModelSource
 from haltwise.tasks.held_out import HeldOut
 
@@ -129,6 +130,8 @@ class Quality:
     #: The task's own figures, and the same for people.
     figures: Json
     note: str
+    #: The classes that lose far more than the tolerance, and what speaks against the reference.
+    harm: str | None = None
     doubts: Sequence[str] = ()
 
 
@@ -184,8 +187,8 @@ class Task(ABC, Generic[O, Data, F]):
         """What `fit` evaluates on, now that the model is known."""
         return test
 
-    def check_saved(self, fitted: F, folder: Path, splits: Splits[Data]) -> None:
-        """Refuse a saved `folder` that does not answer as `fitted` does."""
+    def check_saved(self, fitted: F, saved: Saved, splits: Splits[Data]) -> None:
+        """Refuse what was `saved` if it does not answer as `fitted` does."""
 
     def export(self, fitted: F, path: Path, int8: bool, calibration: object) -> Json:
         raise HaltwiseError(

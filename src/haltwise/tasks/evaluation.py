@@ -10,6 +10,7 @@ from haltwise.inference.certificate import Json
 from haltwise.inference.errors import warn
 from haltwise.report.page import write_page
 from haltwise.runtimes.timing import hardware
+from haltwise.selection.calibration import HARM
 from haltwise.selection.speedup import NONE, Speedup, measure_speedups
 from haltwise.tasks.base import Quality
 from haltwise.tasks.fitted import Fitted, Model
@@ -27,6 +28,8 @@ def evaluation(fitted: Fitted, quality: Quality, held_out: HeldOut[Model], batch
     timing = [_timing(fitted, held_out, min(size, quality.samples)) for size in batch_sizes]
     seen_before = float(fitted.record.ledger.has_seen(held_out.hashes()).double().mean())
     doubts = list(quality.doubts)
+    if quality.harm:
+        doubts.append(harm_on_test_data(fitted, quality.harm))
     if seen_before > FAMILIAR:
         doubts.append(f"{seen_before:.0%} of these data were trained or calibrated on, so they flatter the model.")
     for doubt in doubts:
@@ -45,8 +48,15 @@ def evaluation(fitted: Fitted, quality: Quality, held_out: HeldOut[Model], batch
         "hardware": hardware(fitted.device),
         "certificate": asdict(fitted.certificate),
         "seen_before": seen_before,
-        "doubts": [*fitted.record.decision.doubts, *doubts],
+        "doubts": list(dict.fromkeys([*fitted.record.decision.doubts, *doubts])),
     }
+
+
+def harm_on_test_data(fitted: Fitted, harm: str) -> str:
+    limit = fitted.record.limit
+    return (
+        f"{HARM.format(harm)} That was on test data, at a tolerance of {limit.loss.format_tolerance(limit.tolerance)}."
+    )
 
 
 def write_report(

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -131,12 +131,16 @@ class Fitted(ABC, Generic[M]):
 
     def save(self, folder: str | Path) -> None:
         """Write the model to `folder`. One that is already there stays whole until this one is complete."""
+        self.write(Path(folder), check=None)
+
+    def write(self, folder: Path, check: Callable[[Saved], None] | None) -> None:
+        """As `save`, provided that `check` raises nothing for what was written."""
         model = self.model
         model_settings, model_parts = model.state()
         record_settings, record_parts = self.record.state()
         shared = {"task": self.task, "runtime": model.runtime.name, "reference": model.reference, "costs": model.costs}
         settings = shared | model_settings | record_settings
-        folders.write(Path(folder), settings, {**model_parts, **record_parts}, model.write_files)
+        folders.write(folder, settings, {**model_parts, **record_parts}, model.write_files, check)
 
     @classmethod
     def refuse_foreign(cls, given: Mapping[str, object], allowed: Iterable[str]) -> Json:

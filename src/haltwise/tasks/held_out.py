@@ -60,6 +60,8 @@ class HeldOut(ABC, Generic[M]):
     model: M
     #: Reasons to doubt that these data stand for future ones.
     caveats: tuple[str, ...] = ()
+    #: Reasons not to ship that are known before these data are looked at.
+    doubts: tuple[str, ...] = ()
     #: By default, every unit is distinct.
     design: Design | None = None
 
@@ -114,7 +116,7 @@ class HeldOut(ABC, Generic[M]):
             hashes=short_hashes(self.hashes()).unique(),
             seed=seed,
             caveats=self.caveats,
-            doubts=tuple(self.check_reference()),
+            doubts=tuple(dict.fromkeys([*self.doubts, *self.check_reference()])),
         )
 
     def breakdown(self, findings: Findings, fixed: Sequence[Rule], rule: Rule | None) -> Breakdown:

@@ -38,11 +38,26 @@ def test_a_frequent_input_is_tested_as_often_as_it_comes_wherever_it_lands(seed)
 def test_later_data_are_tested_whole_and_by_their_new_inputs(extra, seed):
     rows = [(str(text), label) for text, label in [*((text, 0) for text in range(40)), *extra]]
     data = Samples("text", *map(list, zip(*rows, strict=True)))
-    samples, design = draw_units(data, Ledger(short_hashes(texts(range(5)).hashes())), seed, None)
+    samples, design = draw_units(data, Ledger(short_hashes(texts(range(-20, 5)).hashes())), seed, None)
     units = list(zip(samples.items, samples.labels, strict=True))
     assert len(set(units)) == len(units)
     assert sorted(text for text, _ in units[: design.distinct]) == sorted({text for text, _ in rows if int(text) >= 5})
     assert sorted(units[unit] for unit in design.rows) == sorted(rows)
+
+
+def test_the_data_of_fit_give_the_same_test_again_without_their_training_rows():
+    data = texts(range(300))
+    training, units = set_aside(data, None, LIMIT, seed=0)
+    samples, design = draw_units(data, Ledger(short_hashes(training.hashes())), 0, None)
+    assert design == Design(100)
+    assert sorted(samples.items) == sorted(units.samples.items)
+
+
+def test_a_frequent_input_keeps_its_share_when_the_data_of_fit_come_again():
+    data = texts(range(1400), ["often"] * 600)
+    training, _ = set_aside(data, None, LIMIT, seed=0)
+    samples, design = draw_units(data, Ledger(short_hashes(training.hashes())), 0, None)
+    assert list(samples.take(design.rows).items).count("often") / len(design.rows) == pytest.approx(0.3, abs=0.05)
 
 
 def test_without_repeats_there_is_one_test():

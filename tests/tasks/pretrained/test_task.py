@@ -256,7 +256,7 @@ class Ending(nn.Sequential):
     ("finish", "message"),
     [
         (lambda x: (x + 9).sigmoid(), "multi-label"),
-        (lambda x: x[:, 0], r"a single logit as \(rows, 1\)"),
+        (lambda x: x.sum(), "one row per sample"),
         (lambda x: {"embedding": 2 * x, "classes": x}, "Name that one 'logits'"),
         (lambda x: x.softmax(0), "differently alone and in a batch"),
     ],
@@ -264,6 +264,13 @@ class Ending(nn.Sequential):
 def test_an_output_that_cannot_be_certified_is_refused_by_name(finish, message):
     with pytest.raises(hw.HaltwiseError, match=message):
         hw.fit(Ending(finish), fitting.parity_data(100)[0])
+
+
+def test_a_single_logit_without_its_axis_is_a_score():
+    model = Ending(lambda x: x[:, :1].squeeze())
+    inputs = fitting.parity_data(100)[0]
+    result = hw.fit(model, inputs).predict(inputs[:5], full=True)
+    torch.testing.assert_close(result.scores, model(inputs[:5]).detach())
 
 
 @pytest.mark.parametrize("outputs", [2, 3])

@@ -120,17 +120,19 @@ def _quantised(fitted: FastModel, data: Samples, steps: Steps) -> tuple[Onnx, Fa
     record = fitted.record
     seed = fitted.certificate.seed
     # Scales are learned too, so they come from rows that take no part in the test: old ones if there are any.
-    group = model.group if model.group in data.columns else None
+    group = model.group_in(data)
     shuffled = data.take(random.Random(seed).sample(range(len(data)), len(data)))
-    scales = shuffled.take((~is_known(shuffled, record.ledger, group)).argsort(stable=True)[:SAMPLES_FOR_SCALES])
+    old_first = (~is_known(shuffled, record.ledger, group)).argsort(stable=True)
+    scales = shuffled.take(old_first[:SAMPLES_FOR_SCALES])
     learned = torch.cat([record.ledger.trained_on, short_hashes(learned_hashes(scales, group))])
     log.info("%d rows set the scales, and count as learned from.", len(scales))
-    units = draw_units(data, replace(record.ledger, trained_on=learned), seed, model.group)
-    held_out = _Int8Rows.of(model, units, record.ledger)
+    rest = shuffled.take(old_first[SAMPLES_FOR_SCALES:])
+    units = draw_units(rest, replace(record.ledger, trained_on=learned), seed, group)
+    held_out = _Int8Rows.of(model, units, record)
     held_out.int8 = Onnx(model.backbone.example, [inputs for _, inputs in model.backbone.feed.batches(scales, 16)])
 
     steps.begin("quantising, and trying the stop rules in int8")
-    candidates = _int8_candidates(fitted, units.design.distinct)
+    candidates = _int8_candidates(fitted, held_out.distinct)
     calibration = held_out.calibration(held_out.trace([each.rule for each in candidates]), seed)
     steps.begin("certifying and timing them")
     latency = held_out.latency(record.shortlist.batch_size)

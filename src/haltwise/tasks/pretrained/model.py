@@ -51,6 +51,10 @@ class PretrainedModel(Model):
     def exit_name(self, exit: int) -> str:
         return self.original.taps[exit].path or "output"
 
+    def group_in(self, samples: Samples) -> str | None:
+        """The column that `fit` grouped rows by, if these samples have it."""
+        return self.group if self.group in samples.columns else None
+
     def state(self) -> tuple[Json, Parts]:
         settings, parts = self.backbone.state()
         output = {"name": self.output.name, "settings": self.output.settings()}

@@ -17,15 +17,17 @@ from haltwise.models.inputs import Inputs
 from haltwise.report.breakdown import Example
 from haltwise.runtimes.base import Runner, Torch
 from haltwise.runtimes.timing import benchmark
-from haltwise.selection.calibration import Ledger
 from haltwise.selection.speedup import MIN_BATCHES
 from haltwise.stopping.rules import Fixed, Rule
+from haltwise.storage.formats import UNCHECKED
+from haltwise.storage.records import Record
 from haltwise.tasks.held_out import Findings, HeldOut, Outcome
 from haltwise.tasks.pretrained.model import PretrainedModel
 from haltwise.tasks.pretrained.split import Units
 
 #: The batches that are timed take at most this much memory.
 MAX_BYTES = 2**29
+UNGROUPED = "fit grouped rows by {!r}, which these data lack. The certificate takes them to be unrelated."
 
 
 @dataclass(eq=False, kw_only=True)
@@ -35,10 +37,14 @@ class HeldOutRows(HeldOut[PretrainedModel]):
     seconds: float = 4.0
 
     @classmethod
-    def of(cls, model: PretrainedModel, units: Units, ledger: Ledger) -> Self:
+    def of(cls, model: PretrainedModel, units: Units, earlier: Record) -> Self:
         """Later calibration data, which inherit the caveats of any earlier ones that they overlap."""
         held_out = cls(model=model, samples=units.samples, design=units.design)
-        held_out.caveats = ledger.caveats_of(held_out.hashes())
+        held_out.caveats = earlier.ledger.caveats_of(held_out.hashes())
+        if units.samples.labels is None:  # Nothing in these data can lay an earlier doubt to rest.
+            held_out.doubts = tuple(doubt for doubt in earlier.calibration.doubts if doubt != UNCHECKED)
+        if model.group != model.group_in(units.samples):
+            held_out.doubts += (UNGROUPED.format(model.group),)
         return held_out
 
     def hashes(self) -> list[bytes]:

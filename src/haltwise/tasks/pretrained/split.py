@@ -11,7 +11,7 @@ import torch
 
 from haltwise.data.samples import Samples
 from haltwise.data.tables import as_text
-from haltwise.inference.errors import HaltwiseError, suggest, warn
+from haltwise.inference.errors import HaltwiseError, suggest
 from haltwise.inference.progress import log
 from haltwise.outputs.base import Groups
 from haltwise.selection.bounds import RiskLimit
@@ -21,6 +21,8 @@ MIN_TRAINING = 30
 MIN_CALIBRATION = 15
 #: The sample of the rows as they come is at most this many times as large as that of distinct inputs.
 ROWS_PER_DISTINCT = 3
+#: Data that hold more than this share of what a model learned from are taken for those that it was fitted on.
+TRAINING_DATA = 0.5
 
 
 class Units(NamedTuple):
@@ -46,12 +48,11 @@ def set_aside(
         held = [row for rows in related[:size] for row in rows]
         held_keys = {*(hashes[row] for row in held), *(groups[row] for row in held)}
         rows = [rows[0] for rows in related[:size]]
-        distinct = _one_of_each(rows, hashes)
+        distinct = one_of_each(rows, hashes)
         if not group:
             # A frequent input usually lands in training, but future rows will hold it all the same. Each first copy
             # was drawn with this chance, so with the other copies drawn alike, every row has the same.
-            chance = random.Random(f"copies {seed}")
-            rows += [row for copies in related for row in copies[1:] if chance.random() < size / len(related)]
+            rows += _drawn([row for copies in related for row in copies[1:]], size / len(related), seed)
         units = _units(data, hashes, distinct, rows, seed)
         related = related[size:]
     else:
@@ -74,19 +75,21 @@ def set_aside(
 
 def draw_units(samples: Samples, ledger: Ledger | None, seed: int, group: str | None) -> Units:
     """From data that are all for calibration. The distinct units leave out what the `ledger` says was learned from."""
-    if ledger and group and group not in samples.columns:
-        warn(f"fit grouped rows by {group!r}, which these data lack. The certificate takes them to be unrelated.")
-        group = None
     hashes = samples.hashes()
     if group:
         rows = [rows[0] for rows in _related(_column(samples, group), seed)]
         log.info("Each of %d groups counts by one of its rows.", len(rows))
     else:
         rows = random.Random(seed).sample(range(len(samples)), len(samples))
-    distinct = _one_of_each(rows, hashes)
+    distinct = one_of_each(rows, hashes)
     if ledger:
         known = is_known(samples.take(distinct), ledger, group)
-        distinct = [distinct[place] for place in unlearned(known, "samples", MIN_CALIBRATION)]
+        new = [distinct[place] for place in unlearned(known, "samples", MIN_CALIBRATION)]
+        if ledger.share_within(learned_hashes(samples, group)) > TRAINING_DATA:
+            # These are the data of fit, in which a learned input is no new draw. Its copies count as in `set_aside`.
+            copies = sorted({*rows} - {*distinct})
+            rows = new + _drawn(copies, len(new) / len(distinct), seed)
+        distinct = new
     return _units(samples, hashes, distinct, rows, seed)
 
 
@@ -98,7 +101,7 @@ def learned_hashes(samples: Samples, group: str | None) -> list[bytes]:
 
 def is_known(samples: Samples, ledger: Ledger, group: str | None) -> torch.Tensor:
     """Whether each sample's input, or its group, was learned from."""
-    return ledger.knows(learned_hashes(samples, group)).view(-1, len(samples)).any(0)
+    return ledger.knows(learned_hashes(samples, group)).view(2 if group else 1, len(samples)).any(0)
 
 
 def check_class_sizes(design: Design, classes: Groups, expected: Iterable[int], limit: RiskLimit) -> None:
@@ -130,17 +133,22 @@ def _units(data: Samples, hashes: Sequence[bytes], distinct: list[int], rows: li
     if len(rows) > most:
         rows = random.Random(f"rows {seed}").sample(rows, most)
     keys = list(zip(hashes, data.labels or hashes, strict=True))
-    places = _one_of_each([*distinct, *rows], keys)
+    places = one_of_each([*distinct, *rows], keys)
     unit_of = {keys[row]: unit for unit, row in enumerate(places)}
     return Units(data.take(places), Design(len(distinct), torch.tensor([unit_of[keys[row]] for row in rows])))
 
 
-def _one_of_each(rows: Iterable[int], keys: Sequence[Hashable]) -> list[int]:
+def one_of_each(rows: Iterable[int], keys: Sequence[Hashable]) -> list[int]:
     """The first of `rows` for each key: copies would pass for evidence that they are not."""
     first: dict[Hashable, int] = {}
     for row in rows:
         first.setdefault(keys[row], row)
     return list(first.values())
+
+
+def _drawn(copies: Iterable[int], share: float, seed: int) -> list[int]:
+    chance = random.Random(f"copies {seed}")
+    return [row for row in copies if chance.random() < share]
 
 
 def _related(keys: Iterable[Hashable], seed: int) -> list[list[int]]:

@@ -26,16 +26,17 @@ from haltwise.outputs.base import Output, OwnHead
 from haltwise.outputs.kinds import choose_output
 from haltwise.runtimes.base import Torch, check_runtime, choose_runtime
 from haltwise.selection.bounds import RiskLimit
-from haltwise.selection.calibration import HARM, class_harm
+from haltwise.selection.calibration import class_harm
 from haltwise.selection.search import Search
 from haltwise.stopping.rules import Rule
 from haltwise.storage import folder as folders
+from haltwise.storage.formats import Saved
 from haltwise.tasks.base import Quality, Splits, Task, Trained
 from haltwise.tasks.fitted import ModelSource
 from haltwise.tasks.pretrained.frozen import OutOfFold, fit_heads, folds
 from haltwise.tasks.pretrained.model import FastModel, PretrainedModel
 from haltwise.tasks.pretrained.rows import HeldOutRows
-from haltwise.tasks.pretrained.split import Units, check_class_sizes, draw_units, learned_hashes, set_aside
+from haltwise.tasks.pretrained.split import Units, check_class_sizes, draw_units, learned_hashes, one_of_each, set_aside
 from haltwise.tasks.pretrained.training import PretrainedOptions, fine_tune, imitation_rules, train_from_scratch
 
 MAY_HAVE_SEEN = (
@@ -122,8 +123,7 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         held_out = HeldOutRows(model=trained, samples=units.samples, design=units.design, caveats=caveats)
         return Trained(held_out, shortlist, learned_hashes(training, options.group), limit)
 
-    def check_saved(self, fitted: FastModel, folder: Path, splits: Splits[Samples]) -> None:
-        saved = folders.read(folder)
+    def check_saved(self, fitted: FastModel, saved: Saved, splits: Splits[Samples]) -> None:
         own_code = None if saved.settings["base"]["name"] else fitted.model.backbone.source.model
         reopened = PretrainedModel.restore(saved, fitted.device, own_code, "torch")
         few = splits.data.take(range(8))
@@ -132,7 +132,7 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         )
         if not all(torch.allclose(a, b, rtol=1e-2, atol=1e-3) for a, b in zip(found, expected, strict=True)):
             raise HaltwiseError(
-                f"The model in {folder} answers otherwise once it is opened again, so do not use it. Look for a part "
+                "The model answers otherwise once it is opened again. Look for a part "
                 "of the model or of its tokenizer that is changed after loading, and save that change with them."
             )
 
@@ -141,8 +141,8 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         ledger = fitted.record.ledger
         fitted_with_labels = ledger.attempts[0]["loss"] == model.output.labelled[1].name
         samples = self._read(source, "required" if fitted_with_labels and not self.options.no_labels else "ignored")
-        units = draw_units(samples, ledger, fitted.certificate.seed, model.group)
-        held_out = HeldOutRows.of(model, units, ledger)
+        units = draw_units(samples, ledger, fitted.certificate.seed, model.group_in(samples))
+        held_out = HeldOutRows.of(model, units, fitted.record)
         if limit.per_class and (covered := fitted.record.calibration.classes):
             classes = model.output.groups(held_out.truth, samples.labels is not None)
             check_class_sizes(units.design, classes, covered.index[covered.index >= 0].unique().tolist(), limit)
@@ -185,10 +185,13 @@ def _attach(
 ) -> tuple[Backbone, Output]:
     feed = open_feed(source, training, options.tokenizer, options.image_size, device)
     head = None
+    labels = training.labels
     if own_width(source, feed, training, options.blocks) is not None:
-        few = training.take(range(min(len(training), SAMPLES_TO_MATCH_ON)))
-        head = OwnHead(own_outputs(source, feed, few), source.class_names)
-    output = choose_output(options.output, training.labels, head, source.problem_type)
+        # Distinct inputs, or one that repeats would speak for the whole head. Their labels go first.
+        rows = one_of_each(range(len(training)), training.hashes())[:SAMPLES_TO_MATCH_ON]
+        head = OwnHead(own_outputs(source, feed, training.take(rows)), source.class_names)
+        labels = training.take([*rows, *sorted({*range(len(training))} - {*rows})]).labels
+    output = choose_output(options.output, labels, head, source.problem_type)
     return Backbone.attach(source, feed, training, output.decoder.width, not output.own, options.blocks), output
 
 
@@ -207,12 +210,13 @@ def _check_data(
         output.check_reference(own_outputs(backbone.source, backbone.feed, few), few.labels or ())
     if not limit.per_class:
         limit.warn_if_too_few(units.design.distinct)
-    elif training.labels is not None and units.samples.labels is not None:
-        classes = output.groups(output.targets(units.samples.labels), labelled)
-        check_class_sizes(units.design, classes, output.targets(training.labels).unique().tolist(), limit)
+        return
+    expected = output.targets(training.labels).unique().tolist() if training.labels else []
+    if units.samples.labels:
+        truth = output.targets(units.samples.labels)
     else:
-        answers = output.answers(own_outputs(backbone.source, backbone.feed, units.samples))
-        check_class_sizes(units.design, output.groups(answers, labelled), (), limit)
+        truth = output.answers(own_outputs(backbone.source, backbone.feed, units.samples))
+    check_class_sizes(units.design, output.groups(truth, labelled), expected, limit)
 
 
 @torch.no_grad()
@@ -297,13 +301,13 @@ def _quality(fitted: FastModel, samples: Samples) -> Quality:
 
     limit = fitted.record.limit
     groups = output.groups(truth, labelled)
-    doubts = []
-    if groups.are_classes and (harm := class_harm(groups, output.losses(adaptive, reference, labels), limit.tolerance)):
-        doubts.append(HARM.format(harm))
+    harm = (
+        class_harm(groups, output.losses(adaptive, reference, labels), limit.tolerance) if groups.are_classes else None
+    )
     try:
-        doubts += output.check_reference(reference, samples.labels) if samples.labels else []
+        doubts = output.check_reference(reference, samples.labels) if samples.labels else []
     except HaltwiseError as mismatch:  # Test labels certify nothing, and the times still stand.
-        doubts.append(str(mismatch))
+        doubts = [str(mismatch)]
     by_labels = labelled and limit.loss == output.labelled[1]
     gaps = output.losses(adaptive, reference, labels if by_labels else None)
     return Quality(
@@ -318,5 +322,6 @@ def _quality(fitted: FastModel, samples: Samples) -> Quality:
         loss=output.measures(by_labels)[1],
         figures=figures,
         note=note,
+        harm=harm,
         doubts=doubts,
     )
