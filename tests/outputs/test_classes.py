@@ -105,6 +105,12 @@ def test_labels_that_fit_the_reference_only_once_renumbered_are_refused():
         classes.check_answers(answers, list("abcdefghji") * 20)
 
 
+def test_classes_that_the_reference_merely_mistakes_are_not_refused():
+    classes = Classes(list("abcdefghij"), own=False)
+    answers = torch.tensor([0, 1, 2, 3, 4, 5, 6, 7] * 20)
+    assert classes.check_answers(answers, list("abcdefij") * 20) == []
+
+
 def test_a_reference_near_chance_is_doubted_however_accurate_it_looks():
     classes = Classes(["common", "rare"], own=True)
     labels = ["common"] * 950 + ["rare"] * 50

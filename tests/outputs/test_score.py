@@ -28,6 +28,7 @@ def output_for(labels, head=None, choice=None, problem_type=None):
         (VALUES, TWO, None, "score", False),
         (VALUES.flip(0), OwnHead(LOGITS), None, "score", False),
         (VALUES.round().long(), None, "score", "score", False),
+        ([f"{code}.9" for code in range(400, 430)] * 10, None, None, "single-label", False),
         (["0.5", "1.0", "1.5"] * 100, None, None, "single-label", False),
         (YES, OwnHead(LOGITS), None, "yes-no", True),
         (YES, None, "score", "yes-no", False),
@@ -114,3 +115,13 @@ def test_the_policy_stops_where_the_score_has_settled():
     exits = trace.replay(family.policy(float(family.scores.quantile(0.6))))
     assert (exits == 0).float().mean() == pytest.approx(0.4, abs=0.02)
     assert trace.loss_at(exits).mean() < 0.02 * trace.losses[:, 0].mean()
+
+
+def test_a_new_head_s_logits_are_near_zero_however_far_the_scores_are():
+    output = output_for(VALUES + 2000)
+    logits = (VALUES + 2000 - output.decoder.offset)[:, None] / output.decoder.scale
+    assert output.errors(logits.bfloat16(), VALUES + 2000).max() < 0.01
+
+
+def test_a_score_that_is_not_a_number_has_changed():
+    assert output_for(VALUES).changed(torch.tensor([[torch.nan], [1.0]]), torch.ones(2, 1)).tolist() == [True, False]

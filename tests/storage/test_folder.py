@@ -63,8 +63,27 @@ def test_a_failed_save_leaves_the_earlier_model(saved):
 
     before = files(saved)
     with pytest.raises(hw.HaltwiseError, match="No space left"):
-        folder.write(saved, {"certificate": {}}, {"heads": {"x": torch.ones(1)}}, full_disk)
+        folder.write(saved, folder.read(saved).settings, {"heads": {"x": torch.ones(1)}}, full_disk)
     assert files(saved) == before
+
+
+def test_a_model_that_fails_its_check_does_not_replace_the_earlier_one(text_model, saved):
+    def refuse(written):
+        assert written.part("heads")
+        raise hw.HaltwiseError("It answers otherwise.")
+
+    before = files(saved)
+    with pytest.raises(hw.HaltwiseError, match="is as it was: It answers otherwise"):
+        text_model.write(saved, refuse)
+    assert files(saved) == before
+
+
+def test_a_doubt_outlives_saving_and_another_tolerance(text_model, tmp_path):
+    record = fitting.fresh(text_model).record.doubting("A class is harmed.")
+    type(text_model)(text_model.model, record).save(tmp_path / "run")
+    with pytest.warns(hw.HaltwiseWarning, match="A class is harmed"):
+        again = hw.calibrate(hw.load(tmp_path / "run"), tolerance=0.3)
+    assert "A class is harmed." in again.certificate.caveats
 
 
 def test_a_failed_fit_leaves_the_earlier_model(saved, bert):

@@ -60,8 +60,17 @@ def test_an_int8_file_is_certified_itself_and_never_on_training_rows(parity_mode
     output, exits = onnxruntime.InferenceSession(tmp_path / "int8.onnx").run(None, {"x": fresh[0].numpy()})
     assert certificate["risk"] == pytest.approx((output.argmax(1) != fresh[1].numpy()).mean())
     assert set(exits) == {0, 1}
-    with pytest.raises(hw.HaltwiseError, match=r"Too few samples to certify on: .* 0 of the 250"):
+    with pytest.raises(hw.HaltwiseError, match=r"Too few samples to certify on: .* 0 of the 186"):
         hw.export(fitted, tmp_path / "other.onnx", int8=True, calibration=trained_on)
+
+
+def test_the_command_records_an_int8_attempt_even_if_it_fails(parity_model, tmp_path):
+    fitting.fresh(parity_model).save(tmp_path / "run")
+    fitting.write_arrays(tmp_path / "few.npz", 350)
+    options = ["--model", "fitting:parity", "--int8", "--calibration", tmp_path / "few.npz"]
+    fitting.haltwise("export", tmp_path / "run", "--onnx", tmp_path / "int8.onnx", *options)
+    attempts = hw.load(tmp_path / "run", fitting.parity()).record.ledger.attempts
+    assert len(attempts) == len(parity_model.record.ledger.attempts) + 1
 
 
 def test_an_int8_file_that_cannot_be_certified_is_not_written(parity_model, tmp_path):

@@ -229,7 +229,7 @@ def test_a_model_that_answers_otherwise_once_it_is_opened_again_stops_the_fit(tm
         """It changes once it has been saved, and only on real inputs: no other is exactly zero."""
 
         def forward(self, x):
-            is_saved = (tmp_path / "haltwise.json").exists()
+            is_saved = any(tmp_path.rglob("*.safetensors"))
             return super().forward(x + 5 * is_saved * (x == 0))
 
     with pytest.raises(hw.HaltwiseError, match="answers otherwise once it is opened again"):
@@ -270,7 +270,7 @@ def test_a_single_logit_without_its_axis_is_a_score():
     model = Ending(lambda x: x[:, :1].squeeze())
     inputs = fitting.parity_data(100)[0]
     result = hw.fit(model, inputs).predict(inputs[:5], full=True)
-    torch.testing.assert_close(result.scores, model(inputs[:5]).detach())
+    torch.testing.assert_close(result.score, model(inputs[:5]).detach())
 
 
 @pytest.mark.parametrize("outputs", [2, 3])
