@@ -134,7 +134,7 @@ def for_photos(request):
 
 def for_classes(request):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8, "image_size": 16}
-    for part in (transformers.Dinov2Model(transformers.Dinov2Config(**sizes)), transformers.BitImageProcessorPil()):
+    for part in (transformers.Dinov2Model(transformers.Dinov2Config(**sizes)), transformers.BitImageProcessor()):
         part.save_pretrained("facebook/dinov2-small")
     for folder, names, each in [("characters", 6, 3), ("photos", 6, 10), ("other_classes", 20, 2)]:
         classes_of_images(folder, range(names), each)

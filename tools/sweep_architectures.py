@@ -95,9 +95,8 @@ OWN_SETTINGS = {
         "num_latents": 8,
         "num_self_attends_per_block": 2,
         "num_cross_attention_heads": 1,
-        "image_size": 224,
     },
-    "pp_lcnet": {"scale": 0.25},
+    "pp_lcnet": {"scale": 0.25, "initializer_range": 0.3},
     "reformer": {"axial_pos_embds_dim": [16, 16], "attn_layers": ["local", "local"]},
     "regnet": STAGES | {"groups_width": 8},
     "roc_bert": {"shape_vocab_size": 8, "pronunciation_vocab_size": 8},
@@ -184,8 +183,8 @@ def original_logits(name, folder, inputs):
         if "Perceiver" in name:  # It calls its input by another name.
             batch["inputs"] = batch.pop("pixel_values" if "Image" in name else "input_ids")
         logits.append(model(**batch)[0])
-    if not torch.cat(logits).isfinite().all():
-        raise ValueError("its random weights give NaN")
+    if not 0 < torch.cat(logits).norm() < torch.inf:
+        raise ValueError("its random weights give NaN or nothing but zeros")
     return torch.cat(logits)
 
 

@@ -20,7 +20,7 @@ import haltwise as hw
 from haltwise.data.samples import Samples
 from haltwise.inference.preprocessing import PixelPreprocessor
 from haltwise.models.backbone import Backbone, open_feed, own_outputs, own_width
-from haltwise.models.sources import open_model, restore_source
+from haltwise.models.sources import Source, open_model, restore_source
 
 sys.path.append(str(Path(__file__).parents[2] / "tools"))
 import sweep_architectures as sweep
@@ -296,6 +296,13 @@ def test_a_sample_of_the_sweep(name, tmp_path, monkeypatch):
     monkeypatch.setitem(sweep.OWN_SETTINGS, "bart", {"encoder_layers": 1, "decoder_layers": 1})
     outcome = sweep.sweep(name, tmp_path)
     assert outcome["result"] == "fitted", outcome
+
+
+def test_a_head_whose_configuration_names_no_classes():
+    config = transformers.PvtConfig(**sweep.STAGES | {"sequence_reduction_ratios": [1] * 4})
+    model = transformers.PvtForImageClassification(config)
+    model.config.id2label = None
+    assert Source(model).class_names is None
 
 
 def test_the_manual_lists_the_results_of_the_sweep():

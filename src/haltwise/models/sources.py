@@ -67,7 +67,8 @@ class Source:
             return self.model.class_names
         if not (self.is_hugging_face and CLASSIFIER.search(type(self.model).__name__)):
             return None
-        return [self.config.id2label[index] for index in range(len(self.config.id2label))]
+        names = self.config.id2label or {}  # PVT's configuration has none unless it was given some.
+        return [names[index] for index in range(len(names))] or None
 
     @property
     def problem_type(self) -> str | None:

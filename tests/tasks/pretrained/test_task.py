@@ -118,7 +118,7 @@ def test_a_folder_of_images_with_a_hugging_face_model(tmp_path):
     torch.manual_seed(0)
     config = transformers.Dinov2Config(**zoo.LAYERS | {"num_hidden_layers": 2}, image_size=32, patch_size=4)
     transformers.Dinov2Model(config).save_pretrained(tmp_path / "model")
-    processor = transformers.BitImageProcessorPil(size={"shortest_edge": 36}, crop_size={"height": 32, "width": 32})
+    processor = transformers.BitImageProcessor(size={"shortest_edge": 36}, crop_size={"height": 32, "width": 32})
     processor.save_pretrained(tmp_path / "model")
     photos = fitting.write_images(tmp_path / "photos")
     hw.fit(tmp_path / "model", photos, tolerance=0.2, image_size=16).save(tmp_path / "run")
