@@ -291,7 +291,7 @@ def test_images_for_timm_are_those_of_its_own_transform(crop_mode):
 
 
 @pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
-@pytest.mark.parametrize("name", ["BartForSequenceClassification", "FNetForSequenceClassification"])
+@pytest.mark.parametrize("name", ["BartForSequenceClassification", "SqueezeBertForSequenceClassification"])
 def test_a_sample_of_the_sweep(name, tmp_path, monkeypatch):
     monkeypatch.setitem(sweep.OWN_SETTINGS, "bart", {"encoder_layers": 1, "decoder_layers": 1})
     outcome = sweep.sweep(name, tmp_path)

@@ -92,6 +92,7 @@ def find_taps(model: nn.Module, inputs: Inputs, blocks: Sequence[str] | None, re
         )
     if blocks is None:
         every = [each for each in map(tap, _merge(_blocks(root, root.matrices), root)) if each]
+        every = [each for each in every if not _is_transposed(each, inputs)]
         found = [each for each in every if each.work <= (1 - MIN_WORK_LEFT) * output.work]
         if replaces_head and output.kind == "vector":
             # Scores for other classes can be poor features, so a new head gets the last block's too.
@@ -107,6 +108,12 @@ def find_taps(model: nn.Module, inputs: Inputs, blocks: Sequence[str] | None, re
     if unusable := [call.path for call in named if tap(call) is None]:
         raise HaltwiseError(f"Block {unusable[0]!r} does not return floats with one row per sample. Name another.")
     return [*filter(None, map(tap, named)), output]
+
+
+def _is_transposed(tap: Tap, inputs: Inputs) -> bool:
+    """Whether what looks like its width is the length of the text, as in SqueezeBERT. No head fits every length."""
+    length = inputs["input_ids"].shape[-1] if "input_ids" in inputs else None
+    return tap.kind == "tokens" and tap.shape[0] != tap.shape[1] == length
 
 
 def _watch(model: nn.Module, inputs: Inputs) -> Call:
