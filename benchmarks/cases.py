@@ -1,4 +1,4 @@
-"""The benchmark's models and data, and one `haltwise fit` of each."""
+"""The benchmark's models and data, and one `haltwise fit` of each, with exits alone."""
 
 import json
 import os
@@ -100,7 +100,7 @@ def once(path: Path, compute):
 
 def fit(case, paths, seed, out, smaller=False):
     model, *options = case.smaller if smaller else (case.model, *case.options)
-    options += ["--tolerance", case.tolerance, "--seed", seed, "--out", out]
+    options += ["--student", "none", "--tolerance", case.tolerance, "--seed", seed, "--out", out]
     options += ["--calibration", paths["calibration"]] if "calibration" in paths else []
     return once(out.with_suffix(".json"), lambda: haltwise("fit", model, paths["train"], *options))
 

@@ -91,6 +91,23 @@ def rare_class(seed, rows=6000, tolerance=0.01, per_class_tolerance=0.25):
     }
 
 
+def partial_labels(seed, rows=6000, tolerance=0.01):
+    """Four in ten changed answers are for the better. All rows have labels, or half, those asked for, or none."""
+    chance = np.random.default_rng(seed)
+    changing = np.linspace(0.2, 8, RULES) * tolerance
+    changed = chance.random(rows) < changing[:, None]
+    true = changed * np.where(chance.random(rows) < 0.4, -1, 1)
+    risks = np.r_[0, 0.2 * changing]
+    limit = RiskLimit(ACCURACY_DROP, tolerance)
+    labelled = {"all": True, "half": chance.random(rows) < 0.5, "asked": changed.any(0), "no": False}
+    figures = {"share_asked": changed.any(0).mean()}
+    for name, has_label in labelled.items():
+        rule = chosen(calibrate(np.arange(rows), np.where(has_label, true, changed), limit, seed), limit)
+        figures[f"broken_with_{name}_labels"] = risks[rule] > tolerance
+        figures[f"changed_with_{name}_labels"] = np.r_[0, changing][rule]
+    return figures
+
+
 def means(simulation, runs):
     results = [simulation(seed) for seed in range(runs)]
     return {name: float(np.mean([result[name] for result in results])) for name in results[0]}
@@ -99,5 +116,6 @@ def means(simulation, runs):
 if __name__ == "__main__":
     from cases import record
 
-    table = {simulation.__name__: {"runs": RUNS, **means(simulation, RUNS)} for simulation in (repeats, rare_class)}
+    simulations = (repeats, rare_class, partial_labels)
+    table = {simulation.__name__: {"runs": RUNS, **means(simulation, RUNS)} for simulation in simulations}
     record("guarantee", "python benchmarks/guarantee.py", table)

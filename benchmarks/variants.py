@@ -26,10 +26,11 @@ class Eager(nn.Module):
 
     def __init__(self, model):
         super().__init__()
-        original = model.original
+        original = model.backbone.attached
+        last = model.own_reference
         self.model = original.model
-        self.tap = original.taps[model.reference]
-        self.head = original.heads[model.reference] if model.reference < len(original.heads) else None
+        self.tap = original.taps[last]
+        self.head = original.heads[last] if last < len(original.heads) else None
 
     def forward(self, **inputs):
         seen = []

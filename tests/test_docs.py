@@ -42,6 +42,7 @@ def text_files(bert, tmp_path_factory):
     shutil.copytree(model, folder / MINILM)
     fitting.write_texts(folder / "train.csv", 500)
     fitting.write_texts(folder / "test.csv", 100, seed=1)
+    (folder / "logs.txt").write_text("\n".join(fitting.texts(100, seed=2)[0]))
     fitted = hw.fit(model, fitting.texts(300), tolerance=0.05)
     fitting.with_exits(fitted, fitting.texts(60, seed=1)[0]).save(folder / "run")
     return folder

@@ -13,7 +13,7 @@ from haltwise.core.processes import Processes
 from haltwise.core.seeding import generators_restored, seeded
 from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.progress import Steps
+from haltwise.inference.progress import Steps, log
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.calibration import Ledger, short_hashes
 from haltwise.selection.decision import Latency, bound_loss, recorded, select
@@ -24,7 +24,7 @@ from haltwise.tasks.fitted import Fitted, ModelSource
 from haltwise.tasks.registry import AnyTask, fitted_type, shipped_as, task_of, task_to_fit
 
 #: The options that say how to read held-out data.
-DATA_OPTIONS = ("no_labels", "text", "label", "encoding", "snr", "sigma", "ways", "shots", "vary")
+DATA_OPTIONS = ("no_labels", "text", "label", "labels", "encoding", "snr", "sigma", "ways", "shots", "vary")
 
 
 def fit(
@@ -39,6 +39,9 @@ def fit(
     per_class: bool = False,
     no_labels: bool = False,
     output: str | None = None,
+    student: str | Path | None = None,
+    unlabelled: object = None,
+    time_limit: float | None = None,
     batch_size: int | None = None,
     seed: int = 0,
     device: str = "auto",
@@ -82,6 +85,10 @@ def fit(
         per_class: Certify the tolerance within every class, not only on average.
         no_labels: Learn from the model's own answers, even if the data have labels.
         output: "single-label" or "score". By default it is read from the model and the labels.
+        student: "auto", the default, puts cheaper models before a large one for texts or images, and keeps those that
+            pay. "none" gives it exits alone. A name or folder is a pretrained text encoder for a student to start from.
+        unlabelled: More texts for students to learn from. The model itself labels them.
+        time_limit: The minutes that students may take (10), the model's answers for them included.
         batch_size, device, runtime, precision: How the model will be served. Exits are chosen by their cost there.
             `runtime` is "torch" (the default) or "onnx"; `precision` is "no" (the default), or
             "bf16" or "fp16" for autocast.
@@ -116,11 +123,11 @@ def fit(
             progress.begin("reading the data")
             splits = task.read_splits(data, calibration, test)
             progress.begin("training, and ranking stop rules on tuning data")
-            held_out, shortlist, learned, limit = task.train(model, splits, processes)
+            held_out, shortlist, learned, limit, distilled = task.train(model, splits, processes)
             progress.begin("certifying on calibration data")
             findings = held_out.trace(shortlist.rules)
             tested = held_out.calibration(findings, seed)
-            ledger = Ledger(short_hashes(learned))
+            ledger = Ledger(short_hashes(learned), distilled_on=short_hashes(distilled))
             candidates = shortlist.sequence(limit, tested.design.distinct)
             decision = select(candidates, tested, held_out.latency(shortlist.batch_size), limit, ledger)
         fitted: Fitted = task.fitted_type(held_out.model, Record(decision, shortlist, tested, ledger))
@@ -205,6 +212,8 @@ def calibrate(
     budget: float | None = None,
     confidence: float | None = None,
     out: str | Path | None = None,
+    to_label: str | Path | None = None,
+    labels: object = None,
     no_labels: bool = False,
     text: Sequence[str | int] = (),
     label: str | int | None = None,
@@ -224,6 +233,9 @@ def calibrate(
         budget: In place of a tolerance, the share of the reference's time that may be spent. The certificate's
             `tolerance` is then an upper confidence bound on the quality lost.
         out: A folder to save into, with a report.
+        to_label: A table to write, of the rows of `data` whose labels would decide the certificate. Nothing is tested
+            or saved then, and the result is `model` itself.
+        labels: That table with its labels filled in, or a label or None for each row of `data`.
     """
     task = _task_for_data(model, locals(), has_data=data is not None)
     _check_aim(tolerance, budget, confidence, has_data=data is not None)
@@ -235,6 +247,9 @@ def calibrate(
         limit = replace(limit, tolerance=tolerance)
     if confidence is not None:
         limit = replace(limit, confidence=confidence)
+    if to_label is not None:
+        _ask_for_labels(task, model, data, limit, Path(to_label), is_alone=budget is None and out is None)
+        return model
     folder = _destination(out)
     processes = Processes.join(model.device)
 
@@ -271,6 +286,7 @@ def export(
     *,
     int8: bool = False,
     calibration: object = None,
+    labels: object = None,
     text: Sequence[str | int] = (),
     label: str | int | None = None,
     encoding: str | None = None,
@@ -278,6 +294,7 @@ def export(
     """Write the model as the one ONNX file `onnx`, with its preprocessing in a folder beside it.
 
     `int8` quantises it, and needs `calibration` data on which to choose and certify its stop rule again.
+    `labels` are for those data, as in `calibrate`.
     """
     return _task_for_data(model, locals()).export(model, Path(onnx), int8, calibration)
 
@@ -295,6 +312,16 @@ def _test(task: AnyTask, fitted: Fitted, data: object, folder: Path | None, prog
     if folder:
         write_report(folder / folders.REPORT, fitted, held_out, None, fitted.evaluation)
         fitted.evaluation["report"] = str(folder / folders.REPORT)
+
+
+def _ask_for_labels(task: AnyTask, model: Fitted, data: object, limit: RiskLimit, path: Path, is_alone: bool) -> None:
+    if data is None or not is_alone:
+        raise HaltwiseError("--to-label takes DATA and a tolerance, and saves no model. Leave out --budget and --out.")
+    if path.exists():  # It may hold hours of somebody's labelling.
+        raise HaltwiseError(f"{path} exists, and --to-label does not replace it. Name another file, or remove it.")
+    if Processes.join(model.device).is_main:
+        rows = task.to_label(model, task.choose_split(data, "validation"), limit, path)
+        log.info("Wrote the %d rows whose labels would decide into %s. Fill in its column 'label'.", rows, path)
 
 
 def _decide_again(record: Record, latency: Latency, limit: RiskLimit, budget: float | None) -> Record:

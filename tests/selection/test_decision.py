@@ -75,6 +75,12 @@ def test_a_rare_class_does_not_vanish():
     assert min(shares["certified"], shares["per_class_certified"]) > 0.9
 
 
+def test_missing_labels_keep_the_promise_and_those_asked_for_are_as_good_as_all():
+    shares = SIMULATIONS["means"](SIMULATIONS["partial_labels"], 20)
+    assert max(value for name, value in shares.items() if name.startswith("broken")) <= 0.1
+    assert shares["changed_with_asked_labels"] == shares["changed_with_all_labels"] > shares["changed_with_no_labels"]
+
+
 def test_the_first_failure_ends_the_sequence():
     candidates = policies(3)
     decision = decide(candidates, [np.zeros(500), np.ones(500), np.zeros(500)])

@@ -1,5 +1,7 @@
 """The rules, and their ranking under latency profiles that the tests set, so that nothing here depends on a clock."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -114,6 +116,31 @@ def test_an_exit_that_costs_more_than_it_saves_is_dropped():
     trace = noisy_trace([2, 1, 0.5])
     assert any(1 in c.rule.kept for c in rank(trace, profile([1, 1, 4, 4], [0, 0, 0, 0])))
     assert not any(1 in c.rule.kept for c in rank(trace, profile([1, 1, 4, 4], [0, 6, 0, 0])))
+
+
+def test_a_model_s_exits_cost_nothing_of_the_models_that_a_rule_leaves_out():
+    costs = replace(profile([1, 10, 20, 100, 200], [0] * 5), starts=[0, 1, 3])
+    assert [costs.fixed(exit) for exit in range(5)] == [1, 10, 30, 100, 300]
+    assert costs.seconds([1, 4], CostAware, np.array([1, 0.5])) == 10 + 300 / 2
+    without_the_second = costs.of_models([True, False, True])
+    assert [without_the_second.fixed(exit) for exit in range(3)] == [1, 100, 300]
+
+
+def test_a_student_that_is_good_enough_alone_ends_the_rule_and_is_no_truncation():
+    costs = replace(profile([1, 5, 50, 50], [0] * 4), starts=[0, 2])
+    shortlist = search(noisy_trace([1, 0.01, 3]), costs, 0.02)
+    fastest = shortlist.sequence(RiskLimit(CHANGED, 0.02), 2000)
+    assert (0, 1) in {candidate.rule.kept for candidate in fastest}
+    assert shortlist.truncation == 3
+
+
+def test_the_list_runs_on_to_rules_that_tuning_data_may_overstate():
+    sequence = search(noisy_trace([1.5]), profile([1, 9], [0, 0]), 0.01).sequence(RiskLimit(CHANGED, 0.01), 2000)
+    assert 0.04 < max(candidate.risk for candidate in sequence) <= 0.05
+
+
+def test_a_row_that_goes_on_is_expected_to_pay_for_the_next_exit_and_a_part_of_the_rest():
+    assert CostAware(0.1, [10.0, 9.0, 5.0]).expecting_exits().remaining == pytest.approx([2.65, 5.5, 5])
 
 
 def test_a_fixed_exit_that_is_as_good_wins():

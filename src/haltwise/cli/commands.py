@@ -1,6 +1,7 @@
 """What each command does with a saved folder, around the verb of the same name. Each returns its summary."""
 
 import os
+import shlex
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -61,6 +62,16 @@ def calibrate(folder: Path, data: Path | None, out: Path | None, loading: Json, 
         if out and keeps_count:
             loaded.save(folder)
     return _summary(fitted, out or folder, loading["model"])
+
+
+def to_label(folder: Path, data: Path | None, out: Path | None, loading: Json, options: Json) -> Json:
+    api.calibrate(api.load(folder, **loading), data, out=out, **options)
+    words = ["haltwise", "calibrate", folder, data, "--labels", options["to_label"]]
+    for name in ("tolerance", "confidence", "text", "label", "encoding", "model"):
+        given = (loading | options).get(name)
+        for value in given if isinstance(given, list | tuple) else [given]:
+            words += [] if value is None else [f"--{name}", value]
+    return {"to_label": str(options["to_label"]), "next": shlex.join(map(str, words))}
 
 
 def export(folder: Path, model: str | None, options: Json) -> Json:

@@ -38,6 +38,7 @@ Ways = Annotated[int | None, Option(help="For a few-shot learner: the classes in
 Shots = Annotated[list[int] | None, Option(help="Examples of each class in a task; twice for a range (1 to 5).")]
 Vary = Annotated[str | None, Option(help="Whether the shots vary by class (the default) or by task.")]
 Group = Annotated[str | None, Option(help="A column whose rows belong together, such as a customer.")]
+Labels = Annotated[Path | None, Option(help="The table from calibrate --to-label, with its labels filled in.")]
 NoLabels = Annotated[bool, Option("--no-labels", help="Go by the model's own answers, not by labels.")]
 
 
@@ -88,6 +89,11 @@ def fit(
     per_class: Annotated[bool, Option("--per-class", help="Certify the tolerance within every class.")] = False,
     no_labels: NoLabels = False,
     output: Annotated[str | None, Option(help="single-label or score. Default: read from MODEL and DATA.")] = None,
+    student: Annotated[
+        str | None, Option(help="auto (the default), none, or a pretrained text encoder for a student to start from.")
+    ] = None,
+    unlabelled: Annotated[Path | None, Option(help="More texts for students to learn from.")] = None,
+    time_limit: Annotated[float | None, Option(help="The minutes that students may take (10).")] = None,
     batch_size: Annotated[
         int | None, Option(help="The batch size at which the model will be served (32; to denoise or few-shot, 1).")
     ] = None,
@@ -210,6 +216,10 @@ def calibrate(
     ] = None,
     confidence: Annotated[float | None, Option(help="Default: that of the present certificate.")] = None,
     out: Annotated[Path | None, Option(help="The folder to save into. Default: DIR.")] = None,
+    to_label: Annotated[
+        Path | None, Option(help="Write the few rows of DATA whose labels would decide into this table. No attempt.")
+    ] = None,
+    labels: Labels = None,
     no_labels: NoLabels = False,
     model: OwnModel = None,
     device: Device = "auto",
@@ -232,6 +242,9 @@ def calibrate(
         from haltwise.cli import commands, summary
 
         loading = {"model": model, "device": device}
+        if to_label:
+            show(commands.to_label(folder, data, out, loading, options), summary.print_next, json)
+            return
         show(commands.calibrate(folder, data, out, loading, options), summary.print_fit, json)
 
 
@@ -241,6 +254,7 @@ def export(
     onnx: Annotated[Path, Option(help="The file to write.")],
     int8: Annotated[bool, Option("--int8", help="Quantise, and certify the quantised file.")] = False,
     calibration: Annotated[Path | None, Option(help="For --int8. Rows that fit trained on are left out.")] = None,
+    labels: Labels = None,
     model: OwnModel = None,
     text: Text = None,
     label: Label = None,

@@ -27,6 +27,7 @@ def of_fit(fitted: Fitted, out: Path | None) -> Json:
         "verdict": fitted.verdict,
         "exits": fitted.exit_names,
         "exit_shares": list(decision.exit_shares),
+        "exit_costs": fitted.exit_costs,
         "policy": policy_settings(fitted.rule.policy if fitted.rule else Fixed()),
         "certificate": asdict(fitted.certificate),
         "doubts": list(decision.doubts),
@@ -73,7 +74,8 @@ def print_fit(report: Json) -> None:
     for caveat in certificate.caveats:
         if caveat not in report["doubts"]:
             lines.add_row("Caveat", caveat)
-    shares = [f"{share:6.1%}  {name}" for name, share in zip(report["exits"], report["exit_shares"], strict=True)]
+    exits = zip(report["exits"], report["exit_shares"], report["exit_costs"], strict=True)
+    shares = [f"{share:6.1%}  {name}, at {cost:.0%} of the reference's time" for name, share, cost in exits]
     lines.add_row("Leave after", "\n".join(shares))
     if report["verdict"] == "exits" and "policy" in report:
         lines.add_row("Policy", report["policy"]["kind"])
@@ -89,6 +91,10 @@ def print_fit(report: Json) -> None:
     console.print("", lines)
     if "timing" in report:
         console.print(_timing_table(report["timing"]))
+    print_next(report)
+
+
+def print_next(report: Json) -> None:
     print(f"Next: {report['next']}")
 
 

@@ -120,6 +120,7 @@ def choose_columns(
     """The one or two text columns and the label column."""
     if len(text) > 2:
         raise HaltwiseError(f"Expected one text column or a pair, but got {len(text)}. Pass --text at most twice.")
+    need = "required" if need == "partial" else need
     names = list(head)
     texts = [_named(name, names, where) for name in text]
     if need == "ignored":  # unused, so it need not exist; but it is never the text

@@ -17,8 +17,10 @@ from haltwise.inference.images import Packed
 #: One input, or a collection of inputs, in any of the forms in which a user's code may give it.
 Data = Any
 Kind = Literal["text", "image", "tensor"]
-Labels = Sequence[str] | Sequence[int] | Sequence[float]
-Need = Literal["required", "optional", "ignored"]
+#: All names or all numbers, and None for a row that has none.
+Labels = Sequence[Any]
+#: How many rows must have a label: all; at least one; any number; all or none; or they are not read.
+Need = Literal["required", "partial", "any", "optional", "ignored"]
 Role = Literal["train", "validation", "test"]
 
 #: The names that people give to the splits of a data set.
@@ -76,6 +78,11 @@ class Samples:
         columns = {name: pick(values) for name, values in self.columns.items()}
         return Samples(self.kind, Lazy(self.items.__getitem__, chosen), labels, columns)
 
+    @property
+    def is_labelled(self) -> bool:
+        """Whether every sample has a label."""
+        return self.labels is not None and None not in self.labels
+
     def hashes(self) -> list[bytes]:
         """A hash of each item's content, equal for duplicates."""
         return [_hash(item) for item in self.items]
@@ -99,13 +106,20 @@ def _hash(item: Data) -> bytes:
     return hashlib.blake2b(content, digest_size=16).digest()
 
 
-def as_labels(values: object, count: int) -> Labels:
-    """One label per sample: all names, all ints if every number is whole, or else all floats."""
+def as_labels(values: object, count: int, partial: bool = False) -> Labels:
+    """One label per sample: all names, all ints if every number is whole, or else all floats.
+
+    If they may be `partial`, a missing one is None.
+    """
     listed = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(listed, str | Mapping) or not isinstance(listed, Collection):
         raise HaltwiseError(f"Expected a label for each sample, but got {values!r:.60}. Pass (inputs, labels).")
     if len(listed) != count:
         raise HaltwiseError(f"Expected {count} labels, one for each input, but got {len(listed)}. Check the pairing.")
+    if partial and any(map(_is_missing, listed)):
+        present = [value for value in listed if not _is_missing(value)]
+        checked = iter(as_labels(present, len(present)))
+        return [None if _is_missing(value) else next(checked) for value in listed]
     labels = [_label(value, row) for row, value in enumerate(listed)]
     names = [label for label in labels if isinstance(label, str)]
     numbers = [label for label in labels if not isinstance(label, str)]
@@ -116,6 +130,12 @@ def as_labels(values: object, count: int) -> Labels:
     if any(number % 1 for number in numbers):
         return [float(number) for number in numbers]
     return [int(number) for number in numbers]
+
+
+def _is_missing(value: object) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _label(value: object, row: int) -> str | float:

@@ -15,7 +15,7 @@ from haltwise.data import arrays, images, tables
 from haltwise.data.archives import extension, open_bytes
 from haltwise.data.columns import SCORE_NAMES, Head, choose_columns, guess_text, plain_name
 from haltwise.data.objects import ObjectReader
-from haltwise.data.samples import Data, Need, Samples
+from haltwise.data.samples import Data, Labels, Need, Samples
 from haltwise.data.splits import Shards, documents_in, joined, locate, tables_in
 from haltwise.data.tables import Row, Table, as_text
 from haltwise.data.textfiles import TextFile, check_encoding
@@ -40,19 +40,21 @@ def read_samples(
     """Read and check a path, a Dataset, a DataLoader, `(inputs, labels)` or inputs alone.
 
     `text` gives one column or a pair, and `label` one; they are guessed where that is clear. With `labels="optional"`
-    the labels are None if the source has none, and with `"ignored"` always. `encoding` is that of files of text.
+    the labels are None if the source has none, and with `"ignored"` always. With `"partial"`, some rows may lack one.
+    `encoding` is that of files of text.
     """
     samples = Reader(labels, text, label, encoding).read(source)
     where = source if isinstance(source, str | os.PathLike | Shards) else "the data"
     if not len(samples):
         raise HaltwiseError(f"Expected samples in {where}, but it is empty. Pass data with at least one row.")
-    if labels == "required" and samples.labels is None:
+    has_labels = any(label is not None for label in samples.labels or ())
+    if labels in ("required", "partial") and not has_labels:
         raise HaltwiseError(
             f"Expected labels in {where}, but found inputs alone. Labels come from a subfolder per class, a table of "
             "file names and labels, an array y in a .npz file, an IDX labels file beside the images, or "
             "(inputs, labels). To do without, pass --no-labels."
         )
-    return replace(samples, labels=None) if labels == "ignored" and samples.labels else samples
+    return replace(samples, labels=None) if samples.labels and (labels == "ignored" or not has_labels) else samples
 
 
 def stream_samples(source: Data, rows: int, *, text: Texts = (), encoding: str | None = None) -> Iterator[Samples]:
@@ -266,25 +268,25 @@ def _image(table: Table, at: int, cell: object) -> Path | Packed:
     return found[0]
 
 
-def _labels(table: Table, rows: list[Row], name: str, need: Need) -> list[str] | None:
+def _labels(table: Table, rows: list[Row], name: str, need: Need) -> Labels | None:
     each = [_label_names(_cell(row, name)) for _, row in rows]
-    if need == "optional" and not any(each):
+    if need in ("optional", "any") and not any(each):
         return None
-    if [] in each:
+    if [] in each and not (need in ("partial", "any") and any(each)):
         raise HaltwiseError(
             f"Expected a label in column {name!r} on every row of {table.path}, but found {each.count([])} empty, the "
             f"first at {table.unit} {rows[each.index([])][0]}. Fill in blanks and error cells, or remove those rows."
         )
-    labels = [names[0] for names in each]
+    labels = [names[0] if names else None for names in each]
     # A label joins several if each of its parts is a number, or also stands alone.
-    parts = {label: re.split(r"['\" ]*[,;|]['\" ]*", label.strip("[]'\"")) for label in set(labels)}
+    parts = {label: re.split(r"['\" ]*[,;|]['\" ]*", label.strip("[]'\"")) for label in set(labels) if label}
     alone = {names[0] for names in parts.values() if len(names) == 1}
     alone |= {name for names in parts.values() if all(map(str.isdecimal, names)) for name in names}
     joint = {label for label, names in parts.items() if len(names) > 1 and alone.issuperset(names)}
     if _have_decimal_commas(name, joint):
         joint = set()
     for (at, _), names in zip(rows, each, strict=True):
-        if len(names) > 1 or names[0] in joint:
+        if len(names) > 1 or joint.intersection(names):
             raise HaltwiseError(
                 f"Expected at most one label in column {name!r} at {table.unit} {at} of {table.path}, but found "
                 f"{', '.join(names)[:60]!r}. These are multi-label data, which are not supported: keep one label a "

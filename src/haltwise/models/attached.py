@@ -106,10 +106,15 @@ class Attached(Staged):
 
     def start(self, inputs: object) -> State:
         inputs = name_inputs(inputs, self.names)
-        cut = None if self.training or torch.is_grad_enabled() else self.cut_for(inputs)
+        return self.begin(inputs, self.mask(inputs))
+
+    def mask(self, inputs: Inputs) -> Tensor | None:
+        """True (rows, length) at real tokens. None if nothing is padded, which spares each head several operations."""
         mask = self.padding.mask(inputs) if self.padding else None
-        if mask is not None and mask.is_cpu and mask.all():
-            mask = None  # Nothing is padded, which spares each head several operations.
+        return None if mask is not None and mask.is_cpu and mask.all() else mask
+
+    def begin(self, inputs: Inputs, mask: Tensor | None) -> State:
+        cut = None if self.training or torch.is_grad_enabled() else self.cut_for(inputs)
         state = (cut or Hooked(self.model, self.taps)).start(inputs, mask)
         if self.dense:
             size = [round(size * scale) for size, scale in zip(_space(inputs), self.scale, strict=False)]

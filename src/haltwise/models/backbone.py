@@ -100,7 +100,7 @@ class Backbone:
         widest = max(pooled_width(tap) for tap in taps[:-1])
         allowed = min(HEAD_SHARE * taps[-1].work, HEAD_WEIGHTS)
         hidden = next((width for width in HIDDEN_WIDTHS if width * widest <= allowed and width >= outputs), 0)
-        attached = _with_heads(model, example, taps, outputs if new_head else None, hidden, choose_pooling(source))
+        attached = with_heads(model, example, taps, outputs if new_head else None, hidden, choose_pooling(source))
         attached.cut_for(example)
         if attached.couples_rows:
             raise HaltwiseError(
@@ -151,7 +151,7 @@ class Backbone:
             "pooling": self.attached.taps[0].pooling,
             "hidden": self.attached.hidden,
             "inputs": list(self.example),
-            "rounding": self._rounding(),
+            "rounding": self.rounding(),
         }
         parts = {
             "base": self.source.model.state_dict() if self.source.name in BUILT_IN else {},
@@ -175,27 +175,27 @@ class Backbone:
         new_head_outputs: int | None,
     ) -> "Backbone":
         """From `state`, with each tensor named "part.name". It refuses a model that is not the saved one."""
-        source = restore_source(settings["base"], model, _part(tensors, "base."))
+        source = restore_source(settings["base"], model, part_of(tensors, "base."))
         preprocessor = load_preprocessor(settings["preprocessing"], preprocessor_folder)
-        check_preprocessor(preprocessor, _part(tensors, "expected.inputs."))
+        check_preprocessor(preprocessor, part_of(tensors, "expected.inputs."))
         source.move_to(device)
         feed = Feed.of(source.model, preprocessor, device, settings.get("part", ""))
         example = feed.place({name: tensors[f"probe.{name}"] for name in settings["inputs"]})
         fed = _set_up(source, feed, example)
         blocks = [present_name(fed, path) for path in settings["blocks"]]
         taps = find_taps(fed, example, blocks)
-        attached = _with_heads(
+        attached = with_heads(
             fed, example, taps, new_head_outputs, settings["hidden"], settings.get("pooling", "first")
         )
-        _load_weights(attached.heads, _part(tensors, "heads."))
+        load_weights(attached.heads, part_of(tensors, "heads."))
         backbone = cls(source, feed, attached.eval(), example)
-        if tuned := _part(tensors, "tuned."):
+        if tuned := part_of(tensors, "tuned."):
             backbone.tuned = trainable_copy(attached).to(feed.dtype)
-            _load_weights(backbone.tuned.heads, _part(tuned, "heads."))
-            _load_weights(backbone.tuned.model, present_weights(fed, _part(tuned, "model.")))
+            load_weights(backbone.tuned.heads, part_of(tuned, "heads."))
+            load_weights(backbone.tuned.model, present_weights(fed, part_of(tuned, "model.")))
             backbone.tuned.eval()
 
-        allowed = max(settings.get("rounding", FORMAT_1_ROUNDING), backbone._rounding())
+        allowed = max(settings.get("rounding", FORMAT_1_ROUNDING), backbone.rounding())
         if not difference(tensors["expected.outputs"], backbone._example_outputs()) <= allowed:
             raise HaltwiseError(
                 f"{settings['base']['class']} has the saved weights but gives other outputs than when it was saved, so "
@@ -203,7 +203,7 @@ class Backbone:
             )
         return backbone
 
-    def _rounding(self) -> float:
+    def rounding(self) -> float:
         """How far the outputs may move on another machine."""
         return max(rounding(self.feed.dtype, self.feed.device), 1e-3)
 
@@ -265,7 +265,7 @@ def _check_reference(attached: Attached, feed: Feed, samples: Samples) -> None:
         )
 
 
-def _with_heads(
+def with_heads(
     model: nn.Module, example: Inputs, taps: list[Tap], new_outputs: int | None, hidden: int, pooling: Pooling
 ) -> Attached:
     """The model with logits at every exit, even if it ends in a softmax. With `new_outputs`, the last head is new."""
@@ -284,11 +284,11 @@ def _output(model: nn.Module, inputs: Inputs) -> Tensor:
     return cast(Tensor, main_tensor(call(model, inputs)))
 
 
-def _part(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+def part_of(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
-def _load_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
+def load_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
     try:
         module.load_state_dict(weights)
     except RuntimeError as error:

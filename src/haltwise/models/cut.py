@@ -84,7 +84,7 @@ class CutState(State):
         cut, stage, *_ = self.shared
         # On a GPU, reading the length back would cost a second wait for the device.
         if cut.trims and mask is not None and mask.is_cpu:
-            length = max(int(mask[index].any(0).cumsum(0).argmax()) + 1, cut.shortest)
+            length = max(needed_length(mask[index]), cut.shortest)
             if length < mask.shape[1]:
                 mask = mask[:, :length]
                 values = [_shorten(value, axes, length) for value, axes in zip(values, stage.length_axes, strict=True)]
@@ -201,6 +201,11 @@ class Cut:
         except Exception:
             return False
         return True
+
+
+def needed_length(mask: Tensor) -> int:
+    """Up to the last real token of any row of `mask` (rows, length)."""
+    return int(mask.any(0).cumsum(0).argmax()) + 1
 
 
 def _ragged_inputs(example: Inputs, padding: Padding | None) -> list[str]:

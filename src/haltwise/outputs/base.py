@@ -14,6 +14,7 @@ from haltwise.core.trace import Trace
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Decoder, Label
 from haltwise.inference.metrics import CertifiedLoss, Metric
+from haltwise.stopping.cost_aware import CostAware
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Family(NamedTuple):
 
     scores: Tensor
     policy: Callable[[float], Policy]
+
+    @classmethod
+    def of_prices(cls, learned: CostAware, trace: Trace) -> "Family":
+        return cls(-learned.break_even(trace), lambda threshold: learned.at_price(-threshold))
 
 
 @dataclass(frozen=True)
@@ -131,6 +136,10 @@ class Output(ABC):
     def temperature(self, logits: Tensor, targets: Tensor) -> float:
         """What a head's logits should be divided by, going by these out-of-fold ones."""
         return 1.0
+
+    def softened(self, logits: Tensor) -> Tensor:
+        """A teacher's logits, as a student learns best from them."""
+        return logits
 
     def figures(self, logits: Tensor, targets: Tensor) -> dict[str, float]:
         """What users of this kind expect beside the metric."""

@@ -106,7 +106,7 @@ class Score(Output):
 
     def families(self, trace: Trace) -> list[Family]:
         learned = CostAwareScore.fit(self.trace(trace.features, trace.features[-1], None, trace.costs.tolist()))
-        return [Family(-learned.break_even(trace), lambda threshold: learned.at_price(-threshold))]
+        return [Family.of_prices(learned, trace)]
 
     def groups(self, targets: Tensor, labelled: bool) -> Groups:
         digits = 2 - math.floor(math.log10(self.decoder.range))

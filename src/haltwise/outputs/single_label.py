@@ -21,6 +21,8 @@ from haltwise.stopping.cost_aware import CostAware
 from haltwise.stopping.rules import Confidence, Entropy, Patience, fit_temperature, normalised_entropy, top_probability
 
 SMOOTHING = 0.1
+#: A teacher's logits are scaled so that its first class typically leads by no more than this.
+TEACHER_MARGIN = 3.0
 
 
 class SingleLabel(Output):
@@ -80,6 +82,11 @@ class SingleLabel(Output):
     def temperature(self, logits: Tensor, targets: Tensor) -> float:
         return fit_temperature(logits, targets)
 
+    def softened(self, logits: Tensor) -> Tensor:
+        """Probabilities that are all near 0 or 1 would hide which inputs the teacher finds hard."""
+        first, second = logits.topk(2).values.T
+        return logits / max(float((first - second).nanmedian()) / TEACHER_MARGIN, 1)
+
     def policies(self, exits: int) -> list[Policy]:
         return [Confidence(0.5), Entropy(0.5), Patience(2), CostAware(0.1, [1.0] * exits)]
 
@@ -92,9 +99,10 @@ class SingleLabel(Output):
         families = [
             Family(self.certainty(trace), Confidence),
             Family(-entropies, lambda threshold: Entropy(-threshold)),
-            Family(-learned.break_even(trace), lambda threshold: learned.at_price(-threshold)),
+            Family.of_prices(learned, trace),
         ]
         if trace.exits > 2:
+            families.append(Family.of_prices(learned.expecting_exits(), trace))
             families.append(Family(_streaks(trace), lambda threshold: Patience(math.ceil(threshold))))
         return families
 

@@ -15,7 +15,6 @@ from haltwise.core.modules import PRECISIONS
 from haltwise.core.staged import Staged, State, Subset
 from haltwise.inference.decoding import Result
 from haltwise.inference.errors import HaltwiseError, require, suggest
-from haltwise.models.attached import Attached
 from haltwise.models.inputs import Inputs
 from haltwise.runtimes.profile import LatencyProfile, measure_profile
 from haltwise.runtimes.timing import clock
@@ -73,7 +72,7 @@ class Runtime(Protocol):
         """The share of the runner's time that goes to the model's own stages."""
 
     def profile(
-        self, model: Attached, batches: Sequence[Inputs], batch_size: int, policies: Sequence[Policy]
+        self, model: Staged, batches: Sequence[Inputs], batch_size: int, policies: Sequence[Policy]
     ) -> LatencyProfile:
         """What each stage, head and kind of policy costs."""
 

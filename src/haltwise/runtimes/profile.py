@@ -1,7 +1,7 @@
 """Timing each part of a run, so that stop rules can be ranked by the clock without running each of them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -29,9 +29,23 @@ class LatencyProfile:
     leaving: Floats
     #: (len(rows),) for each kind of policy. Any other kind is taken to cost as much as the slowest.
     policies: Mapping[type[Policy], Floats]
+    #: The stages that start a model, and so need none before them.
+    starts: Sequence[int] = (0,)
+
+    def start_of(self, exit: int) -> int:
+        return max(start for start in self.starts if start <= exit)
 
     def fixed(self, exit: int) -> float:
-        return float(self.stages[: exit + 1, -1].sum() + self.heads[exit, -1])
+        return float(self.stages[self.start_of(exit) : exit + 1, -1].sum() + self.heads[exit, -1])
+
+    def of_models(self, kept: Sequence[bool]) -> "LatencyProfile":
+        """Without the models that are not `kept`."""
+        sizes = np.diff([*self.starts, len(self.stages)])
+        exits = np.repeat(kept, sizes)
+        starts = [0, *np.cumsum(sizes[list(kept)])[:-1].tolist()]
+        return replace(
+            self, stages=self.stages[exits], heads=self.heads[exits], leaving=self.leaving[exits], starts=starts
+        )
 
     def shares(self, reference: int) -> list[float]:
         """The time to reach each exit, as a share of the `reference` exit's, and at most all of it."""
@@ -42,7 +56,7 @@ class LatencyProfile:
         batch = self.rows[-1]
         total = np.zeros(reaching.shape[:-1])
         for k, exit in enumerate(kept):
-            first = kept[k - 1] + 1 if k else 0
+            first = max(kept[k - 1] + 1 if k else 0, self.start_of(exit))
             curve = self.stages[first : exit + 1].sum(0) + self.heads[exit]
             if exit != kept[-1]:
                 deciding = self.policies[policy] if policy in self.policies else max(self.policies.values(), key=sum)

@@ -126,18 +126,23 @@ class Ledger:
     #: Of each set.
     caveats: list[list[str]] = field(default_factory=list)
     attempts: list[Json] = field(default_factory=list)
+    #: The unlabelled inputs that students learned from, beside the training data.
+    distilled_on: Tensor = field(default_factory=lambda: short_hashes([]))
 
     def knows(self, hashes: Sequence[bytes]) -> Tensor:
         """Which of these inputs the model learned from."""
-        return torch.isin(short_hashes(hashes), self.trained_on)
+        return torch.isin(short_hashes(hashes), torch.cat([self.trained_on, self.distilled_on]))
 
     def share_within(self, hashes: Sequence[bytes]) -> float:
-        """How much of what the model learned from is among these inputs."""
-        return float(torch.isin(self.trained_on, short_hashes(hashes)).double().mean())
+        """How much of the training data, or of the unlabelled inputs if that is more, is among these inputs."""
+        given = short_hashes(hashes)
+        return max(
+            float(torch.isin(each, given).sum()) / max(len(each), 1) for each in (self.trained_on, self.distilled_on)
+        )
 
     def has_seen(self, hashes: Sequence[bytes]) -> Tensor:
         """Which of them it learned from or was calibrated on."""
-        return torch.isin(short_hashes(hashes), torch.cat([self.trained_on, *self.sets]))
+        return torch.isin(short_hashes(hashes), torch.cat([self.trained_on, self.distilled_on, *self.sets]))
 
     def caveats_of(self, hashes: Sequence[bytes]) -> tuple[str, ...]:
         """Those of the calibration sets that share an input with these."""

@@ -11,10 +11,11 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from haltwise.core.loop import Policy
 from haltwise.core.trace import Trace
+from haltwise.models.cascade import costs_along
 from haltwise.outputs.base import Output
 from haltwise.runtimes.profile import Floats, LatencyProfile
 from haltwise.selection.bounds import RiskLimit
-from haltwise.selection.shortlist import Candidate, Shortlist
+from haltwise.selection.shortlist import WIDER, Candidate, Shortlist
 from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.rules import Fixed, Rule
 from haltwise.training.methods import imitate
@@ -85,8 +86,9 @@ class Search:
         ranked = [self._given(rules) for rules in families if rules]
         if output is not None and self.trace.exits > 1:
             ranked += self._families_of(output)
-        within = (original.losses.mean(0) <= self.limit.tolerance).nonzero()
-        truncation = int(within[0]) if len(within) else original.exits - 1
+        first = self.profile.starts[-1]
+        within = (original.losses[:, first:].mean(0) <= self.limit.tolerance).nonzero()
+        truncation = first + int(within[0]) if len(within) else original.exits - 1
         per_exit = 1.0 if output is None else PER_EXIT
         shortlist = Shortlist(self._fixed(), ranked, truncation, self.profile.rows[-1], per_exit)
         return shortlist.thinned(self.limit, self.samples)
@@ -104,14 +106,26 @@ class Search:
         return self._candidates(rules[0].kept, [rule.policy for rule in rules], exits)
 
     def _families_of(self, output: Output) -> list[list[Candidate]]:
-        certainty = output.certainty(self.trace)
-        subsets = {self._best_exits(certainty, saving / self.limit.tolerance) for saving in SAVINGS}
+        subsets = set()
+        for last in self._last_exits():
+            certainty = output.certainty(self._subset(range(last + 1)))
+            subsets |= {self._best_exits(certainty, saving / self.limit.tolerance) for saving in SAVINGS}
         families = []
         for kept in sorted(subsets):
-            for family in output.families(self.trace.subset(kept)):
+            for family in output.families(self._subset(kept)):
                 thresholds, exits = _sweep(family.scores)
                 families.append(self._candidates(kept, list(map(family.policy, thresholds.tolist())), exits))
         return families
+
+    def _last_exits(self) -> list[int]:
+        """Where a rule may end: at the reference, or at the end of a student that may be good enough alone."""
+        ends = [start - 1 for start in self.profile.starts if start > 1]
+        good = [end for end in ends if self.trace.losses[:, end].mean() <= WIDER[1] * self.limit.tolerance]
+        return [*good, self.trace.exits - 1]
+
+    def _subset(self, kept: Sequence[int]) -> Trace:
+        costs = costs_along(kept, self.trace.costs.tolist(), self.profile.starts)
+        return replace(self.trace.subset(kept), costs=torch.tensor(costs))
 
     def _best_exits(self, certainty: Tensor, cost_per_loss: float) -> tuple[int, ...]:
         """Add or drop one exit at a time while that pays, judging by the best threshold on `certainty`."""
@@ -123,7 +137,7 @@ class Search:
             mean, variance = self._estimates(losses)
             return float((costs + cost_per_loss * (mean + np.sqrt(variance / self.samples))).min())
 
-        last = self.trace.exits - 1
+        last = certainty.shape[1]
         kept: tuple[int, ...] = (last,)
         least = math.inf
         while True:

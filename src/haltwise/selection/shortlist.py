@@ -15,8 +15,10 @@ from haltwise.stopping.rules import Rule
 WORTHWHILE = 1.1
 #: Every test is a chance to end the sequence, so candidates are kept this many standard errors apart, or more.
 SPACING = 0.1
-#: A candidate with a margin below this is not worth a test.
+#: A candidate with a margin below this is not worth a test, unless it loses at most `OVERSTATED` tolerances.
 HOPELESS = -4.0
+#: Tuning data may overstate a loss this many times: if they have no labels, or if the reference was trained on them.
+OVERSTATED = 5
 #: A family is kept if it is the best at any of these multiples of the tolerance, for `calibrate` to turn to.
 WIDER = (1, 3, 10)
 
@@ -92,6 +94,13 @@ class Shortlist:
         likely = [each.cost for each in self.sequence(limit, samples) if each.margin(limit, samples) > 0]
         return 1 / min(likely, default=1)
 
+    def likely_exits(self, limit: RiskLimit, samples: int) -> set[int]:
+        """Those of the policies that will be tested, and the fixed ones that are expected to pass."""
+        likely = [
+            each for each in self.sequence(limit, samples) if not each.is_fixed or each.margin(limit, samples) > 0
+        ]
+        return {exit for each in likely for exit in each.rule.kept}
+
     def thinned(self, limit: RiskLimit, samples: int) -> "Shortlist":
         """Without the families and thresholds that no tolerance near this one would test."""
         best = {}
@@ -129,7 +138,8 @@ def _frontier(candidates: Sequence[Candidate], limit: RiskLimit, samples: int) -
             margin = margins[candidate]
             apart = margins[frontier[-1]] - margin >= SPACING * max(margin / 2, 1)
             faster = candidate.effective_cost < frontier[-1].effective_cost
-            if not (faster and margin > HOPELESS and (apart or candidate.is_fixed)):
+            has_a_chance = margin > HOPELESS or candidate.risk <= OVERSTATED * limit.tolerance
+            if not (faster and has_a_chance and (apart or candidate.is_fixed)):
                 continue
         frontier.append(candidate)
     return frontier

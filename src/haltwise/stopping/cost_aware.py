@@ -17,6 +17,8 @@ from haltwise.core.trace import Trace
 FIRST_CUES = 3
 CUES = 5
 HIDDEN = 8
+#: The chance that a row that nearly stopped at one exit goes on past the next.
+GOING_ON = 0.3
 FLOOR = -12.0  # Log-probabilities below this say nothing more.
 
 #: What the last exit gave, and the sum of what all exits so far gave.
@@ -67,6 +69,15 @@ class CostAware(Policy):
         """The same networks at another price: the higher, the sooner rows stop."""
         other = copy.copy(self)
         other.price = price
+        return other
+
+    def expecting_exits(self) -> Self:
+        """The same networks, weighed against the cost that a row is likely to have ahead, not against all of it."""
+        remaining = list(self.remaining)
+        for t in reversed(range(len(remaining) - 1)):
+            remaining[t] = self.remaining[t] - self.remaining[t + 1] + GOING_ON * remaining[t + 1]
+        other = copy.copy(self)
+        other.remaining = remaining
         return other
 
     def break_even(self, trace: Trace) -> Tensor:

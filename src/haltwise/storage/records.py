@@ -104,15 +104,16 @@ class Record:
             "policy": nn.ModuleDict({str(owner): rules[owner].policy for owner in owners}).state_dict(),
             "shortlist": {"tuning": torch.tensor(tuning, dtype=torch.float64)},
             "calibration": self._calibration_tensors(),
-            "ledger": {"trained_on": self.ledger.trained_on, **sets},
+            "ledger": {"trained_on": self.ledger.trained_on, "distilled_on": self.ledger.distilled_on, **sets},
         }
         return settings, parts
 
     @classmethod
     def restore(cls, saved: Saved) -> "Record":
         hashes = saved.part("ledger")
-        sets = [hashes[str(place)] for place in range(len(hashes) - 1)]
+        sets = [hashes[str(place)] for place in range(len(saved.settings["ledger"]["caveats"]))]
         ledger = Ledger(hashes["trained_on"], sets, **saved.settings["ledger"])
+        ledger.distilled_on = hashes.get("distilled_on", ledger.distilled_on)
         certificate = Certificate.from_json(saved.settings["certificate"])
         shortlist = _restore_shortlist(saved)
         calibration = _restore_calibration(saved, shortlist.rules, certificate, ledger)

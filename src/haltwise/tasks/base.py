@@ -110,6 +110,8 @@ class Trained(NamedTuple):
     shortlist: Shortlist
     learned: Sequence[bytes]
     limit: RiskLimit
+    #: Of the unlabelled inputs that students saw.
+    distilled: Sequence[bytes] = ()
 
 
 @dataclass(frozen=True)
@@ -182,6 +184,10 @@ class Task(ABC, Generic[O, Data, F]):
     @abstractmethod
     def evaluate(self, fitted: F, source: object) -> tuple[Quality, HeldOut[Model]]:
         """`source` may also be what `test_data` gave."""
+
+    def to_label(self, fitted: F, source: object, limit: RiskLimit, path: Path) -> int:
+        """Write the rows of `source` whose labels would decide a certificate, and count them."""
+        raise HaltwiseError(f"--to-label does not apply to {fitted.noun}. Leave it out.")
 
     def test_data(self, fitted: F, test: Data) -> Data:
         """What `fit` evaluates on, now that the model is known."""

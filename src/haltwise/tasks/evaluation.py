@@ -43,6 +43,7 @@ def evaluation(fitted: Fitted, quality: Quality, held_out: HeldOut[Model], batch
         "verdict": fitted.verdict,
         "exits": fitted.exit_names,
         "exit_shares": shares,
+        "exit_costs": fitted.exit_costs,
         "truncation": fitted.model.exit_name(fitted.record.shortlist.truncation),
         "timing": timing,
         "hardware": hardware(fitted.device),

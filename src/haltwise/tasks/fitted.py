@@ -174,6 +174,11 @@ class Fitted(ABC, Generic[M]):
         return [self.model.exit_name(exit) for exit in self.kept]
 
     @property
+    def exit_costs(self) -> list[float]:
+        """What an input that leaves at each kept exit has cost, as a share of the reference's time."""
+        return list(self.model.staged(self.rule)[0].costs)
+
+    @property
     def device(self) -> torch.device:
         return self.model.device
 
@@ -222,7 +227,7 @@ class Fitted(ABC, Generic[M]):
         with write_table(options.out) if is_main and not is_inline else nullcontext() as write:
             for inputs, answers, result in parts:
                 answers = {**answers, "exit": result.exit.tolist()}
-                columns = {**_out_of_the_way(inputs, answers, announce=not exits), **answers}
+                columns = {**out_of_the_way(inputs, answers, announce=not exits), **answers}
                 exits.update(result.exit.tolist())
                 cost += float(result.cost.sum())
                 if write:
@@ -253,7 +258,7 @@ def _is_unset(value: object) -> bool:
     return value is None or value is False or (isinstance(value, tuple) and not value)
 
 
-def _out_of_the_way(columns: Table, added: Table, announce: bool) -> Table:
+def out_of_the_way(columns: Table, added: Table, announce: bool) -> Table:
     """The input's columns, with any that has the name of an added one renamed rather than lost."""
     renamed = {}
     for name, values in columns.items():

@@ -82,7 +82,7 @@ class HeldOut(ABC, Generic[M]):
     def runner(self, rule: Rule) -> Runner:
         return self.model.runner(rule)
 
-    def check_reference(self) -> list[str]:
+    def check_reference(self, findings: Findings) -> list[str]:
         """What these data say against relying on the reference."""
         return []
 
@@ -116,7 +116,7 @@ class HeldOut(ABC, Generic[M]):
             hashes=short_hashes(self.hashes()).unique(),
             seed=seed,
             caveats=self.caveats,
-            doubts=tuple(dict.fromkeys([*self.doubts, *self.check_reference()])),
+            doubts=tuple(dict.fromkeys([*self.doubts, *self.check_reference(findings)])),
         )
 
     def breakdown(self, findings: Findings, fixed: Sequence[Rule], rule: Rule | None) -> Breakdown:

@@ -14,7 +14,6 @@ from torch import Tensor
 from haltwise.core.loop import Policy
 from haltwise.core.staged import Staged, State, Subset
 from haltwise.inference.decoding import Result
-from haltwise.models.attached import Attached
 from haltwise.models.inputs import Inputs
 from haltwise.runtimes.onnx.conversion import Layout, convert_policy
 from haltwise.runtimes.onnx.graph import Graph, routing_only, take
@@ -97,7 +96,7 @@ class Onnx:
         return float(np.clip((with_stages - without) / total, 0.01, 1))
 
     def profile(
-        self, model: Attached, batches: Sequence[Inputs], batch_size: int, policies: Sequence[Policy]
+        self, model: Staged, batches: Sequence[Inputs], batch_size: int, policies: Sequence[Policy]
     ) -> LatencyProfile:
         graph = self._convert(Subset(model, range(model.exits)))
         profile = measure_profile(_Sessions(graph), batches, batch_size, [], CPU)

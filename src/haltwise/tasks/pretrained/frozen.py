@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -23,7 +23,9 @@ from haltwise.models.backbone import Backbone
 from haltwise.models.feed import collect
 from haltwise.models.heads import Head
 from haltwise.models.inputs import Inputs
+from haltwise.models.sources import fingerprint
 from haltwise.outputs.base import Output
+from haltwise.storage.folder import work_folder
 from haltwise.training.recipe import Recipe
 from haltwise.training.trainer import train
 
@@ -52,6 +54,8 @@ class OutOfFold:
     targets: Tensor
     #: Heads that never saw the first fold.
     first_fold: list[Head]
+    #: The logits of the model's own head on every sample, if it has one and they were asked for.
+    teacher: Tensor | None = None
 
 
 def folds(samples: int) -> list[range]:
@@ -60,8 +64,29 @@ def folds(samples: int) -> list[range]:
     return [range(k * size, (k + 1) * size) for k in range(min(FOLDS, math.ceil(TUNING_ROWS / size)))]
 
 
-def fit_heads(backbone: Backbone, output: Output, samples: Samples, seed: int, folder: Path | None) -> OutOfFold:
-    """Train the heads on all `samples`. Features that are kept in `folder` outlive an interrupted run."""
+@torch.no_grad()
+def feature_folder(backbone: Backbone, training: Samples, out: Path | None) -> Path | None:
+    if out is None:
+        return None
+    # The example's features stand for the model's code and precision.
+    features = [values.float().cpu().numpy().tobytes() for values, _ in backbone.attached.tapped(backbone.example)]
+    return work_folder(out, *training.hashes(), fingerprint(backbone.attached.model), *features)
+
+
+def fit_heads(
+    backbone: Backbone,
+    output: Output,
+    samples: Samples,
+    seed: int,
+    folder: Path | None,
+    *,
+    teaches: bool = False,
+    teacher: Tensor | None = None,
+) -> OutOfFold:
+    """Train the heads on all `samples`. Features that are kept in `folder` outlive an interrupted run.
+
+    A model that `teaches` students keeps its own logits for them. A student follows those of its `teacher`.
+    """
     heads = cast(Sequence[Head], backbone.attached.heads)
     labels = None if samples.labels is None else output.targets(samples.labels)
     device = backbone.feed.device
@@ -69,7 +94,9 @@ def fit_heads(backbone: Backbone, output: Output, samples: Samples, seed: int, f
         features = _Features(len(samples), [head.width for head in heads] + [output.decoder.width], folder, stack)
         features.compute(backbone, samples)
         with torch.autocast(device.type, enabled=False), torch.no_grad():
-            found = _Training(features, output, labels, device, seed).fit(heads)
+            found = _Training(features, output, labels, device, seed, teacher).fit(heads)
+        if teaches and output.own:
+            found = replace(found, teacher=features.take(len(heads), range(len(samples))))
     backbone.attached.requires_grad_(False)
     return found
 
@@ -80,6 +107,7 @@ class _Features:
     def __init__(self, rows: int, widths: Sequence[int], folder: Path | None, stack: ExitStack) -> None:
         size = max(1, min(MAX_SHARD_ROWS, SHARD_BYTES // (4 * sum(widths))))
         self.rows = rows
+        self.columns = len(widths)
         self.shards = [range(start, min(start + size, rows)) for start in range(0, rows, size)]
         self.held: Sequence[Tensor] = ()
         self.folder = folder
@@ -135,17 +163,16 @@ class _Training:
     labels: Tensor | None
     device: torch.device
     seed: int
-    #: The column of the model's own logits, if it has a head.
-    teacher: int | None = None
+    #: Logits to follow in place of the model's own.
+    teacher: Tensor | None
 
     def fit(self, heads: Sequence[Head]) -> OutOfFold:
         """Each head's temperature is fitted on out-of-fold logits, and folded into its weights."""
         features = self.features
         held_out = folds(features.rows)
-        self.teacher = len(heads) if self.output.own else None
         targets = self.labels
         if targets is None:
-            targets = torch.cat([self.output.answers(features.get(len(heads), shard)) for shard in features.shards])
+            targets = torch.cat([self.output.answers(self._teacher(shard)) for shard in features.shards])
         logits = []
         first_fold = []
         for t, head in enumerate(track(heads, "Training heads")):
@@ -159,13 +186,18 @@ class _Training:
                 parameter.div_(temperature)
             logits.append(unseen / temperature)
             first_fold.append(trained[0])
-        if self.teacher is not None:
-            logits.append(features.take(self.teacher, range(held_out[-1].stop)))
+        if self.output.own:
+            logits.append(features.take(len(heads), range(held_out[-1].stop)))
         return OutOfFold(logits, targets, first_fold)
 
     def soft_targets(self, shard: range) -> Tensor:
-        teacher = None if self.teacher is None else self.features.get(self.teacher, shard)
+        teacher = self._teacher(shard) if self.output.own else None
         return self.output.soft_targets(teacher, None if self.labels is None else self.labels[shard.start : shard.stop])
+
+    def _teacher(self, shard: range) -> Tensor:
+        if self.teacher is None:
+            return self.features.get(self.features.columns - 1, shard)
+        return self.teacher[shard.start : shard.stop]
 
     def _train(self, head: Head, t: int, held_out: range) -> Head:
         batches = _Batches(self, t, held_out)

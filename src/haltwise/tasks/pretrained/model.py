@@ -13,6 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from haltwise.core.processes import Processes
+from haltwise.core.staged import Staged, Subset
 from haltwise.data.samples import Samples
 from haltwise.data.sources import read_samples, stream_samples
 from haltwise.inference.audit import Audit, check_share
@@ -25,8 +26,10 @@ from haltwise.inference.preprocessing import WINDOW, Preprocessor
 from haltwise.inference.progress import track
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
+from haltwise.models.cascade import Cascade, costs_along
 from haltwise.models.feed import answer
 from haltwise.models.inputs import name_inputs, rows_in
+from haltwise.models.students import network_of, restore_student, student_state
 from haltwise.outputs.base import Output
 from haltwise.outputs.kinds import OUTPUTS
 from haltwise.runtimes.base import choose_runtime, pool_size
@@ -36,8 +39,8 @@ from haltwise.tasks.fitted import Fitted, Model, ModelSource, PredictOptions, Ta
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class PretrainedModel(Model):
-    original: Attached
-    exiting: Attached
+    original: Attached | Cascade
+    exiting: Attached | Cascade
     backbone: Backbone
     output: Output
     precision: str
@@ -48,8 +51,20 @@ class PretrainedModel(Model):
     def device(self) -> torch.device:
         return self.backbone.feed.device
 
+    @property
+    def members(self) -> list[Attached]:
+        """The models that have exits: any students, and then the user's."""
+        return self.exiting.models if isinstance(self.exiting, Cascade) else [self.exiting]
+
+    @property
+    def own_reference(self) -> int:
+        """The reference's exit among those of the user's model."""
+        return self.reference - sum(student.exits for student in self.members[:-1])
+
     def exit_name(self, exit: int) -> str:
-        return self.original.taps[exit].path or "output"
+        names = [network_of(student).exit_name(tap) for student in self.members[:-1] for tap in student.taps]
+        names += [tap.path or "output" for tap in self.backbone.attached.taps]
+        return names[exit]
 
     def group_in(self, samples: Samples) -> str | None:
         """The column that `fit` grouped rows by, if these samples have it."""
@@ -58,7 +73,16 @@ class PretrainedModel(Model):
     def state(self) -> tuple[Json, Parts]:
         settings, parts = self.backbone.state()
         output = {"name": self.output.name, "settings": self.output.settings()}
-        return settings | {"output": output, "group": self.group, "precision": self.precision}, parts
+        students = []
+        for place, student in enumerate(self.members[:-1]):
+            arguments, parts[f"student.{place}"] = student_state(student, self.backbone)
+            students.append(arguments)
+        return settings | {
+            "students": students,
+            "output": output,
+            "group": self.group,
+            "precision": self.precision,
+        }, parts
 
     def write_files(self, folder: Path) -> None:
         self.backbone.feed.preprocessor.write(folder / PREPROCESSOR)
@@ -69,9 +93,14 @@ class PretrainedModel(Model):
         output = OUTPUTS[settings["output"]["name"]].restore(settings["output"]["settings"])
         new_head = None if output.own else output.decoder.width
         backbone = Backbone.restore(settings, saved.tensors, saved.folder / PREPROCESSOR, model, device, new_head)
+        students = []
+        for place, student in enumerate(settings.get("students", ())):
+            tensors = saved.part(f"student.{place}")
+            students.append(restore_student(student, tensors, backbone, output.decoder.width, settings["rounding"]))
+        original, exiting = networks(backbone, students)
         return cls(
-            original=backbone.attached,
-            exiting=backbone.tuned or backbone.attached,
+            original=original,
+            exiting=exiting,
             reference=settings["reference"],
             costs=settings["costs"],
             runtime=choose_runtime(runtime, backbone.example, device, settings["precision"]),
@@ -80,6 +109,21 @@ class PretrainedModel(Model):
             precision=settings["precision"],
             group=settings["group"],
         )
+
+    def _subset(self, network: Staged, kept: Sequence[int]) -> Subset:
+        if not isinstance(network, Cascade):
+            return super()._subset(network, kept)
+        subset = network.only(kept)
+        subset.costs = costs_along(kept, self.costs, network.starts)
+        return subset
+
+
+def networks(backbone: Backbone, students: Sequence[Attached]) -> tuple[Attached | Cascade, Attached | Cascade]:
+    """The one that holds the reference, and the one with the exits."""
+    if not students:
+        return backbone.attached, backbone.tuned or backbone.attached
+    cascade = Cascade.of([*students, backbone.attached])
+    return cascade, cascade
 
 
 class FastModel(Fitted[PretrainedModel]):
@@ -168,8 +212,9 @@ class FastModel(Fitted[PretrainedModel]):
 
     def compile(self, **options: object) -> None:
         """Compile each stage with `torch.compile(**options)`. The loop between them stays in Python."""
-        for cut in self.model.exiting.cuts:
-            cut.compile(**options)
+        for member in self.model.members:
+            for cut in member.cuts:
+                cut.compile(**options)
 
     def _read(self, inputs: object, text: Sequence[str | int], encoding: str | None) -> Samples:
         # An array (height, width, 3) could also be read as many grey images, each three pixels wide.
@@ -187,7 +232,7 @@ class FastModel(Fitted[PretrainedModel]):
         if size < 1:
             raise HaltwiseError(f"Expected a batch size of at least 1, but got {size}.")
         # Through hooks, a pool would only run as long as its slowest row.
-        pools = self.verdict == "exits" and not full and self.model.exiting.obstacle is None
+        pools = self.verdict == "exits" and not full and not any(each.obstacle for each in self.model.members)
         runner = self.runner(full, size if pools else None)
 
         def run(inputs: object) -> Result[np.ndarray]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import Self
 
 import torch
@@ -11,9 +12,12 @@ from torch.utils._pytree import tree_leaves
 
 from haltwise.core.staged import Subset
 from haltwise.data.samples import Samples
+from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.images import open_image
 from haltwise.models.feed import collect
 from haltwise.models.inputs import Inputs
+from haltwise.outputs.base import Groups, Output
+from haltwise.outputs.classes import UNKNOWN
 from haltwise.report.breakdown import Example
 from haltwise.runtimes.base import Runner, Torch
 from haltwise.runtimes.timing import benchmark
@@ -27,6 +31,10 @@ from haltwise.tasks.pretrained.split import Units
 
 #: The batches that are timed take at most this much memory.
 MAX_BYTES = 2**29
+PARTIAL = "Only some calibration rows have labels. A changed answer without one counts as lost."
+#: A row is easy if no rule changes it, of those that change at most this share of all rows.
+PLAUSIBLE = 0.25
+FEWEST_CHECKED = 10
 UNGROUPED = "fit grouped rows by {!r}, which these data lack. The certificate takes them to be unrelated."
 
 
@@ -36,12 +44,15 @@ class HeldOutRows(HeldOut[PretrainedModel]):
     #: Past this much of the reference's time at one batch size, a random part of the samples is timed.
     seconds: float = 4.0
 
+    def __post_init__(self) -> None:
+        self.caveats += partial_caveats(self.samples, self.model.output)
+
     @classmethod
     def of(cls, model: PretrainedModel, units: Units, earlier: Record) -> Self:
         """Later calibration data, which inherit the caveats of any earlier ones that they overlap."""
         held_out = cls(model=model, samples=units.samples, design=units.design)
-        held_out.caveats = earlier.ledger.caveats_of(held_out.hashes())
-        if units.samples.labels is None:  # Nothing in these data can lay an earlier doubt to rest.
+        held_out.caveats += tuple(each for each in earlier.ledger.caveats_of(held_out.hashes()) if each != PARTIAL)
+        if not units.samples.is_labelled:  # Nothing in these data can lay an earlier doubt to rest.
             held_out.doubts = tuple(doubt for doubt in earlier.calibration.doubts if doubt != UNCHECKED)
         if model.group != model.group_in(units.samples):
             held_out.doubts += (UNGROUPED.format(model.group),)
@@ -52,7 +63,6 @@ class HeldOutRows(HeldOut[PretrainedModel]):
 
     def trace(self, rules: Sequence[Rule]) -> Findings:
         output = self.model.output
-        labelled = self.samples.labels is not None
         outcomes = {}
         for kept in dict.fromkeys(rule.kept for rule in rules):
             logits = self.logits(kept)
@@ -61,16 +71,23 @@ class HeldOutRows(HeldOut[PretrainedModel]):
             for rule in (rule for rule in rules if rule.kept == kept):
                 exits = trace.replay(rule.policy)
                 outcomes[rule] = Outcome(exits, trace.loss_at(exits), exits, changes.gather(1, exits[:, None])[:, 0])
-        metric, loss = output.measures(labelled)
-        quality = output.quality(self.reference[: self.distinct], self.truth[: self.distinct])
-        return Findings(
-            {rule: outcomes[rule] for rule in rules}, loss, metric, quality, output.groups(self.truth, labelled)
-        )
+        _, loss = output.measures(self.samples.labels is not None)
+        # Rows that were picked for labelling are the hard ones, and so say nothing of the reference's quality.
+        metric, _ = output.measures(self.samples.is_labelled)
+        quality = output.quality(self.reference[: self.distinct], self._judged_by[: self.distinct])
+        return Findings({rule: outcomes[rule] for rule in rules}, loss, metric, quality, self.groups)
 
-    def check_reference(self) -> list[str]:
-        if self.samples.labels is None:
+    def check_reference(self, findings: Findings) -> list[str]:
+        labels = self.samples.labels or ()
+        rows = [row for row, label in enumerate(labels[: self.distinct]) if label is not None]
+        if not self.samples.is_labelled:
+            # The reference is often wrong on the rows whose labels were asked for, so only the easy ones can tell.
+            for outcome in findings.outcomes.values():
+                if outcome.changed is not None and outcome.changed.float().mean() <= PLAUSIBLE:
+                    rows = [*compress(rows, (~outcome.changed[rows]).tolist())]
+        if len(rows) < FEWEST_CHECKED:
             return []
-        return self.model.output.check_reference(self.reference[: self.distinct], self.samples.labels[: self.distinct])
+        return self.model.output.check_reference(self.reference[rows], [labels[row] for row in rows])
 
     def batches(self, size: int) -> tuple[Runner, list[Inputs]]:
         """Of all rows as they come, or of a random part of them that takes the reference about `seconds`."""
@@ -92,7 +109,7 @@ class HeldOutRows(HeldOut[PretrainedModel]):
         caption = f"Answer: {self._answer(given)}."
         if output.changed(given, reference):
             caption += f" The reference's: {self._answer(reference)}."
-        if self.samples.labels is not None:
+        if self.samples.labels and self.samples.labels[unit] is not None:
             caption += f" Label: {self.samples.labels[unit]}."
 
         item = self.samples.items[unit]
@@ -115,8 +132,24 @@ class HeldOutRows(HeldOut[PretrainedModel]):
 
     @cached_property
     def truth(self) -> Tensor:
-        labels = self.samples.labels
-        return self.model.output.answers(self.reference) if labels is None else self.model.output.targets(labels)
+        """The reference's answer stands in for a missing label, so that any other answer counts as lost."""
+        output = self.model.output
+        truth = output.answers(self.reference)
+        labels = {row: label for row, label in enumerate(self.samples.labels or ()) if label is not None}
+        if labels:
+            targets = output.targets(list(labels.values())).to(truth.dtype)
+            if not self.samples.is_labelled:  # A misspelt label would make both answers wrong, and so lose nothing.
+                targets = targets.where(targets != UNKNOWN, truth[list(labels)])
+            truth[list(labels)] = targets
+        return truth
+
+    @property
+    def groups(self) -> Groups:
+        return self.model.output.groups(self._judged_by, self.samples.is_labelled)
+
+    @property
+    def _judged_by(self) -> Tensor:
+        return self.truth if self.samples.is_labelled else self.model.output.answers(self.reference)
 
     @property
     def distinct(self) -> int:
@@ -133,13 +166,30 @@ class HeldOutRows(HeldOut[PretrainedModel]):
     def _reference_runners(self) -> list[Runner]:
         """In torch, the reference's exported stages and its own code, which may have fast paths."""
         model = self.model
-        if model.runtime.name != "torch" or model.original.obstacle:
+        own = model.backbone.attached
+        if model.runtime.name != "torch" or own.obstacle:
             return [model.runner(None)]
-        return [model.runner(None), model.runtime.runner(Subset(model.original.eager(), [model.reference]), Fixed())]
+        return [model.runner(None), model.runtime.runner(Subset(own.eager(), [model.own_reference]), Fixed())]
 
     def _answer(self, logits: Tensor) -> str:
         [answer] = self.model.output.decoder.columns(logits.numpy())["prediction"]
         return f"{answer:.4g}" if isinstance(answer, float) else str(answer)
+
+
+def partial_caveats(samples: Samples, output: Output) -> tuple[str, ...]:
+    """What goes with `samples` of which only some have a label. A kind of output that needs them all refuses those."""
+    if samples.labels is None or samples.is_labelled:
+        return ()
+    check_partial(output)
+    return (PARTIAL,)
+
+
+def check_partial(output: Output) -> None:
+    if not output.unlabelled[1].binary:
+        raise HaltwiseError(
+            "Expected a label on every calibration row, since every score moves and so needs one. Fill in the missing "
+            "labels, or pass --no-labels."
+        )
 
 
 def _tensor_example(caption: str, values: Tensor) -> Example:

@@ -41,7 +41,7 @@ def set_aside(
     calibration samples is among the training data.
     """
     hashes = data.hashes()
-    groups: Sequence[Hashable] = _column(data, group) if group else hashes
+    groups: Sequence[Hashable] = groups_of(data, group) if group else hashes
     related = _related(groups, seed)
     if calibration is None:
         size = _calibration_size(len(related), limit)
@@ -56,7 +56,7 @@ def set_aside(
         units = _units(data, hashes, distinct, rows, seed)
         related = related[size:]
     else:
-        held_keys = {*calibration.hashes(), *(_column(calibration, group) if group else ())}
+        held_keys = {*calibration.hashes(), *(groups_of(calibration, group) if group else ())}
         units = draw_units(calibration, None, seed, group)
 
     rest = [row for rows in related for row in rows]
@@ -77,7 +77,7 @@ def draw_units(samples: Samples, ledger: Ledger | None, seed: int, group: str | 
     """From data that are all for calibration. The distinct units leave out what the `ledger` says was learned from."""
     hashes = samples.hashes()
     if group:
-        rows = [rows[0] for rows in _related(_column(samples, group), seed)]
+        rows = [rows[0] for rows in _related(groups_of(samples, group), seed)]
         log.info("Each of %d groups counts by one of its rows.", len(rows))
     else:
         rows = random.Random(seed).sample(range(len(samples)), len(samples))
@@ -95,7 +95,7 @@ def draw_units(samples: Samples, ledger: Ledger | None, seed: int, group: str | 
 
 def learned_hashes(samples: Samples, group: str | None) -> list[bytes]:
     """What marks later data as known: each input, and each group."""
-    names = [(group, str(value)) for value in _column(samples, group)] if group else []
+    names = [(group, str(value)) for value in groups_of(samples, group)] if group else []
     return samples.hashes() + Samples("text", names).hashes()
 
 
@@ -160,7 +160,7 @@ def _related(keys: Iterable[Hashable], seed: int) -> list[list[int]]:
     return [chance.sample(each, len(each)) for each in chance.sample(list(rows.values()), len(rows))]
 
 
-def _column(samples: Samples, name: str) -> Sequence[Hashable]:
+def groups_of(samples: Samples, name: str) -> Sequence[Hashable]:
     if name not in samples.columns:
         raise HaltwiseError(
             f"Expected a column {name!r} to group by, but got {list(samples.columns)}.{suggest(name, samples.columns)}"

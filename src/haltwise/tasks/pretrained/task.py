@@ -3,14 +3,13 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from haltwise.core.processes import Processes
-from haltwise.core.staged import Subset
-from haltwise.core.trace import Trace
+from haltwise.core.staged import Staged
 from haltwise.data.samples import Need, Samples
 from haltwise.data.sources import read_samples
 from haltwise.data.splits import choose_split
@@ -18,26 +17,35 @@ from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.progress import log
 from haltwise.models.backbone import Backbone, open_feed, own_outputs, own_width
-from haltwise.models.blocks import MIN_WORK_LEFT
-from haltwise.models.feed import answer, collect
+from haltwise.models.cascade import Cascade
+from haltwise.models.feed import Feed, answer, collect
 from haltwise.models.networks import RECOGNISERS
-from haltwise.models.sources import Source, fingerprint, open_model
+from haltwise.models.sources import Source, open_model
 from haltwise.outputs.base import Output, OwnHead
 from haltwise.outputs.kinds import choose_output
-from haltwise.runtimes.base import Torch, check_runtime, choose_runtime
+from haltwise.runtimes.base import Runtime, Torch, check_runtime, choose_runtime
+from haltwise.runtimes.profile import LatencyProfile
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.calibration import class_harm
-from haltwise.selection.search import Search
-from haltwise.stopping.rules import Rule
-from haltwise.storage import folder as folders
 from haltwise.storage.formats import Saved
 from haltwise.tasks.base import Quality, Splits, Task, Trained
 from haltwise.tasks.fitted import ModelSource
-from haltwise.tasks.pretrained.frozen import OutOfFold, fit_heads, folds
-from haltwise.tasks.pretrained.model import FastModel, PretrainedModel
-from haltwise.tasks.pretrained.rows import HeldOutRows
-from haltwise.tasks.pretrained.split import Units, check_class_sizes, draw_units, learned_hashes, one_of_each, set_aside
-from haltwise.tasks.pretrained.training import PretrainedOptions, fine_tune, imitation_rules, train_from_scratch
+from haltwise.tasks.pretrained.distillation import Distillation, choose_students, dispensable
+from haltwise.tasks.pretrained.frozen import feature_folder, fit_heads, folds
+from haltwise.tasks.pretrained.labelling import with_labels, write_to_label
+from haltwise.tasks.pretrained.model import FastModel, PretrainedModel, networks
+from haltwise.tasks.pretrained.rows import HeldOutRows, check_partial, partial_caveats
+from haltwise.tasks.pretrained.split import (
+    Units,
+    check_class_sizes,
+    draw_units,
+    groups_of,
+    learned_hashes,
+    one_of_each,
+    set_aside,
+)
+from haltwise.tasks.pretrained.training import PretrainedOptions, train_from_scratch
+from haltwise.tasks.pretrained.tuning import Tuning, best_reference
 
 MAY_HAVE_SEEN = (
     "The calibration data come from the data given to fit. If the model was trained on those, it is too sure of them "
@@ -45,8 +53,6 @@ MAY_HAVE_SEEN = (
 )
 #: The model's own head is compared with the labels on this many samples.
 SAMPLES_TO_MATCH_ON = 256
-#: An earlier exit replaces a new final head as the reference only if it is better by this many standard errors.
-CLEARLY = 2.5
 #: `evaluate` times about this much of the reference's work.
 TIMING_SECONDS = 20.0
 #: The report's breakdown keeps every exit's logits, so past this many samples it is of a random part.
@@ -64,7 +70,7 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         return self._read(source, "required" if isinstance(source, str | Path) else "optional")
 
     def read_calibration(self, source: object, training: Samples) -> Samples:
-        return self._read(source, "ignored" if training.labels is None else "required")
+        return self._read(source, "ignored" if training.labels is None else "partial")
 
     def read_test(self, source: object, training: Samples) -> Samples:
         return self._read(source, "optional")
@@ -77,6 +83,8 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
                 "--epochs and --learning-rate are for fine-tuning. Add --train joint, or leave them out."
             )
         training, units = set_aside(splits.data, splits.calibration, options.limit(), options.seed, options.group)
+        held_back = [units.samples, *filter(None, (splits.calibration, splits.test))]
+        unlabelled = self._unlabelled(training, held_back)
         # Half of the first fold is kept from any network trained here, which would be too sure of it to rank on.
         held = len(folds(len(training))[0]) // 2
         if is_built_in:
@@ -88,32 +96,45 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         caveats = (MAY_HAVE_SEEN,) if output.own and splits.calibration is None and not is_built_in else ()
         for caveat in caveats:
             warn(caveat)
-        original = backbone.attached
-        log.info(
-            "%d exits; %d samples to train on, %d to calibrate.", original.exits, len(training), units.design.distinct
-        )
+        samples = units.design.distinct
+        log.info("%d exits; %d samples to train on, %d to calibrate.", backbone.attached.exits, len(training), samples)
+        students = []
+        student = str(options.student)
+        if student != "none" and options.train == "heads" and not (is_built_in and student == "auto"):
+            with dispensable(student):
+                students = choose_students(backbone, output, training, student)
+        if len(unlabelled) and not students:
+            warn("--unlabelled is for students, and this model gets none, so those inputs are not used.")
 
         runtime = choose_runtime(options.runtime, backbone.example, processes.device, options.precision)
-        batches = backbone.feed.some_batches(training, options.batch_size, rows=max(64, 8 * options.batch_size))
-        profile = runtime.profile(original, batches, options.batch_size, output.policies(original.exits))
-        profile = processes.broadcast(profile)
-        del batches
-
+        profile = partial(_profile, runtime, backbone.feed, output, training, options.batch_size, processes)
+        own_profile = profile(backbone.attached)  # What the runtime refuses is refused before any training.
+        distillation = Distillation(backbone, output, students, options, processes)
         with Torch(processes.device, options.precision).autocast():
-            folder = _feature_folder(backbone, training, options.out if processes.is_main else None)
-            out_of_fold = fit_heads(backbone, output, training, options.seed, folder)
-        reference = original.exits - 1 if output.own else _best_reference(backbone, output, out_of_fold)
-        original.costs = profile.shares(reference)
-        tuning = _Tuning(backbone, output, training, out_of_fold, reference)
-        plain = tuning.trace(out_of_fold.logits[: reference + 1], slice(held if is_built_in else None))
-        trace, rules = (plain, []) if options.train == "heads" else tuning.fine_tune(held, options)
-        shortlist = Search(trace, profile, limit, units.design.distinct).shortlist([rules], plain, output)
+            used = distillation.subsample(training)
+            folder = feature_folder(backbone, used, options.out if processes.is_main else None)
+            out_of_fold = fit_heads(backbone, output, used, options.seed, folder, teaches=bool(students))
+        reference = backbone.attached.exits - 1 if output.own else best_reference(backbone, output, out_of_fold)
+        tuning = Tuning(backbone, output, used, out_of_fold, reference, limit, samples)
+        ranked = None
+        distilled: list[bytes] = []
+        if students:
+            with dispensable(student):
+                unseen = {each for part in held_back for each in part.hashes()}
+                logits, seen = distillation.run(training, out_of_fold, reference, unlabelled, unseen)
+                distilled = learned_hashes(seen, options.group) if len(seen) else []
+                cascade = Cascade.of([*students, backbone.attached])
+                ranked = tuning.with_students(students, logits, replace(profile(cascade), starts=cascade.starts))
+        elif options.train != "heads":
+            ranked = tuning.fine_tuned(own_profile, held if is_built_in else None, held, options)
+        ranked = ranked or tuning.own_exits(own_profile, held if is_built_in else None)
 
+        original, exiting = networks(backbone, ranked.students)
         trained = PretrainedModel(
             original=original,
-            exiting=backbone.tuned or original,
-            reference=reference,
-            costs=original.costs,
+            exiting=exiting,
+            reference=len(ranked.shortlist.fixed) - 1,
+            costs=ranked.costs,
             runtime=runtime,
             backbone=backbone,
             output=output,
@@ -121,7 +142,7 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
             group=options.group,
         )
         held_out = HeldOutRows(model=trained, samples=units.samples, design=units.design, caveats=caveats)
-        return Trained(held_out, shortlist, learned_hashes(training, options.group), limit)
+        return Trained(held_out, ranked.shortlist, learned_hashes(training, options.group), limit, distilled)
 
     def check_saved(self, fitted: FastModel, saved: Saved, splits: Splits[Samples]) -> None:
         own_code = None if saved.settings["base"]["name"] else fitted.model.backbone.source.model
@@ -139,14 +160,23 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
     def hold_out(self, fitted: FastModel, source: object, limit: RiskLimit) -> HeldOutRows:
         model = fitted.model
         ledger = fitted.record.ledger
-        fitted_with_labels = ledger.attempts[0]["loss"] == model.output.labelled[1].name
-        samples = self._read(source, "required" if fitted_with_labels and not self.options.no_labels else "ignored")
+        samples = self._read_later(fitted, source)
         units = draw_units(samples, ledger, fitted.certificate.seed, model.group_in(samples))
         held_out = HeldOutRows.of(model, units, fitted.record)
         if limit.per_class and (covered := fitted.record.calibration.classes):
-            classes = model.output.groups(held_out.truth, samples.labels is not None)
-            check_class_sizes(units.design, classes, covered.index[covered.index >= 0].unique().tolist(), limit)
+            check_class_sizes(units.design, held_out.groups, covered.index[covered.index >= 0].unique().tolist(), limit)
         return held_out
+
+    def to_label(self, fitted: FastModel, source: object, limit: RiskLimit, path: Path) -> int:
+        model = fitted.model
+        check_partial(model.output)
+        samples = self._read_later(fitted, source, may_lack_labels=True)
+        units = draw_units(samples, fitted.record.ledger, fitted.certificate.seed, model.group_in(samples))
+        limit = replace(limit, loss=model.output.labelled[1])
+        limit.check_enough(units.design.distinct)
+        candidates = fitted.record.shortlist.sequence(limit, units.design.distinct)
+        held_out = HeldOutRows(model=model, samples=units.samples, design=units.design)
+        return write_to_label(path, samples, held_out, [candidate.rule for candidate in candidates])
 
     def test_data(self, fitted: FastModel, test: Samples) -> Samples:
         is_foreign = self.options.no_labels and not fitted.model.output.recognises(test.labels or ())
@@ -172,8 +202,47 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         from haltwise.tasks.pretrained.export import export_onnx  # It needs the onnx extra.
 
         labelled = fitted.record.calibration.loss == fitted.model.output.labelled[1]
-        need: Need = "required" if labelled else "ignored"
-        return export_onnx(fitted, path, self._read(choose_split(calibration, "validation"), need) if int8 else None)
+        labels = self.options.labels
+        if labels is not None and not (int8 and labelled):
+            raise HaltwiseError("--labels is for --int8, and a model that was certified with labels. Leave it out.")
+        if not int8:
+            return export_onnx(fitted, path, None)
+        source = choose_split(calibration, "validation")
+        if labels is None:
+            return export_onnx(fitted, path, self._read(source, "partial" if labelled else "ignored"))
+        return export_onnx(fitted, path, with_labels(self._read(source, "any"), labels, self.options.encoding))
+
+    def _unlabelled(self, training: Samples, held_back: Sequence[Samples]) -> Samples:
+        """The texts of that option, shuffled, without the rows of any group that is `held_back`."""
+        options = self.options
+        if options.unlabelled is None:
+            return Samples("text", [])
+        samples = self._read(options.unlabelled, "ignored")
+        expected, found = map(_kind_of_input, (training, samples))
+        if training.kind != "text" or found != expected:
+            raise HaltwiseError(
+                f"Expected --unlabelled texts like those of the data, but they are {found} and the data {expected}."
+            )
+        rows = random.Random(options.seed).sample(range(len(samples)), len(samples))
+        if group := options.group:
+            held = {each for part in held_back if group in part.columns for each in groups_of(part, group)}
+            groups = groups_of(samples, group)
+            rows = [row for row in rows if groups[row] not in held]
+        return samples.take(rows)
+
+    def _read_later(self, fitted: FastModel, source: object, may_lack_labels: bool = False) -> Samples:
+        """Calibration data for `calibrate`. A model that was fitted without labels goes by them only if told to."""
+        options = self.options
+        if options.no_labels and options.labels is not None:
+            raise HaltwiseError("Expected either --labels or --no-labels, but got both. Leave one out.")
+        had_labels = fitted.record.ledger.attempts[0]["loss"] == fitted.model.output.labelled[1].name
+        if options.no_labels or not (had_labels or options.label is not None):
+            samples = self._read(source, "ignored")
+        elif may_lack_labels or options.labels is not None:
+            samples = self._read(source, "any")
+        else:
+            samples = self._read(source, "partial")
+        return samples if options.labels is None else with_labels(samples, options.labels, options.encoding)
 
     def _read(self, source: object, need: Need) -> Samples:
         options = self.options
@@ -195,6 +264,18 @@ def _attach(
     return Backbone.attach(source, feed, training, output.decoder.width, not output.own, options.blocks), output
 
 
+def _kind_of_input(samples: Samples) -> str:
+    is_pair = samples.kind == "text" and not isinstance(samples.items[0], str)
+    return "pairs of texts" if is_pair else f"{samples.kind}s"
+
+
+def _profile(
+    runtime: Runtime, feed: Feed, output: Output, samples: Samples, batch_size: int, processes: Processes, model: Staged
+) -> LatencyProfile:
+    batches = feed.some_batches(samples, batch_size, rows=max(64, 8 * batch_size))
+    return processes.broadcast(runtime.profile(model, batches, batch_size, output.policies(model.exits)))
+
+
 def _check_data(
     backbone: Backbone, output: Output, training: Samples, units: Units, test: Samples | None, limit: RiskLimit
 ) -> None:
@@ -204,79 +285,22 @@ def _check_data(
         with torch.no_grad():
             answer(backbone.attached.eager(), backbone.feed.example(samples), backbone.example)
         if labelled and samples.labels is not None:
-            output.targets(samples.labels)
-    if output.own and units.samples.labels is not None:
+            output.targets([label for label in samples.labels if label is not None])
+    partial_caveats(units.samples, output)
+    if output.own and units.samples.is_labelled:
         few = units.samples.take(range(min(units.design.distinct, SAMPLES_TO_MATCH_ON)))
         output.check_reference(own_outputs(backbone.source, backbone.feed, few), few.labels or ())
     if not limit.per_class:
         limit.warn_if_too_few(units.design.distinct)
         return
     expected = output.targets(training.labels).unique().tolist() if training.labels else []
-    if units.samples.labels:
+    if units.samples.labels and units.samples.is_labelled:
         truth = output.targets(units.samples.labels)
-    else:
+    elif output.own:
         truth = output.answers(own_outputs(backbone.source, backbone.feed, units.samples))
+    else:
+        raise HaltwiseError("--per-class with a new head needs a label on every calibration row. Fill them in.")
     check_class_sizes(units.design, output.groups(truth, labelled), expected, limit)
-
-
-@torch.no_grad()
-def _feature_folder(backbone: Backbone, training: Samples, out: Path | None) -> Path | None:
-    if out is None:
-        return None
-    # The example's features stand for the model's code and precision.
-    features = [values.float().cpu().numpy().tobytes() for values, _ in backbone.attached.tapped(backbone.example)]
-    return folders.work_folder(out, *training.hashes(), fingerprint(backbone.attached.model), *features)
-
-
-def _best_reference(backbone: Backbone, output: Output, out_of_fold: OutOfFold) -> int:
-    """The better exit at full depth, or the best one of all if that is clearly better still."""
-    taps = backbone.attached.taps
-    errors = torch.stack([output.errors(logits, out_of_fold.targets[: len(logits)]) for logits in out_of_fold.logits])
-    means = errors.double().mean(1).tolist()
-    full_depth = [t for t, tap in enumerate(taps) if tap.work >= (1 - MIN_WORK_LEFT) * taps[-1].work]
-    deepest = min(reversed(full_depth), key=means.__getitem__)
-    best = min(range(len(taps)), key=means.__getitem__)
-    gain = errors[deepest] - errors[best]
-    if gain.mean() > CLEARLY * gain.std() / len(gain) ** 0.5:
-        log.info("The exit after %s beats the full depth, so it is the reference.", taps[best].path)
-        return best
-    return deepest
-
-
-class _Tuning:
-    """Traces of the first training samples, by networks that did not train on them."""
-
-    def __init__(self, backbone: Backbone, output: Output, training: Samples, found: OutOfFold, reference: int) -> None:
-        self.backbone = backbone
-        self.output = output
-        self.training = training
-        self.found = found
-        self.reference = reference
-
-    def trace(self, logits: Sequence[Tensor], rows: slice) -> Trace:
-        reference = self.found.logits[self.reference]
-        targets = None if self.training.labels is None else self.found.targets[: len(reference)][rows]
-        return self.output.trace(
-            [each[rows] for each in logits], reference[rows], targets, self.backbone.attached.costs
-        )
-
-    def fine_tune(self, held: int, options: PretrainedOptions) -> tuple[Trace, list[Rule]]:
-        """Tune a copy on all but the first `held` samples. Gives its trace on those, and any rules of Stage II."""
-        backbone = self.backbone
-        targets = self.found.targets
-        rest = self.training.take(range(held, len(self.training)))
-        heads = self.found.first_fold
-        backbone.tuned = fine_tune(backbone, self.output, heads, self.reference, rest, targets[held:], options)
-        with Torch(backbone.feed.device, options.precision).autocast():
-            network = Subset(backbone.tuned, range(self.reference + 1))
-            logits = collect(network, backbone.feed, self.training.take(range(held)), "Tracing")
-        if options.train != "oracle":
-            return self.trace(logits, slice(held)), []
-        # Stage II learns from one half, and the rules are ranked on the other.
-        half = held // 2
-        first = [each[:half] for each in logits]
-        rules = imitation_rules(self.output, first, targets[:half], backbone.attached.costs, options.seed)
-        return self.trace(logits, slice(half, held)), rules
 
 
 def _quality(fitted: FastModel, samples: Samples) -> Quality:

@@ -3,7 +3,8 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
+from numbers import Integral, Real
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -73,10 +74,17 @@ class PretrainedOptions(Options):
     group: str | None = None
     tokenizer: object = None
     image_size: int | None = None
+    student: str | Path = "auto"
+    unlabelled: object = None
+    time_limit: float = 10
+    labels: object = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_positive(Integral, "image_size")
+        self.check_positive(Real, "time_limit")
+        if self.train != "heads" and self.student not in ("auto", "none"):
+            raise HaltwiseError(f"--train {self.train} tunes a copy of the model, and builds no student. Drop one.")
         check_choice(self.output)
         check_runtime(self.runtime, self.precision)
 
@@ -153,7 +161,7 @@ def fine_tune(
     )
     weights = fingerprint(backbone.attached.model)
     folder = work_folder(options.out, *samples.hashes(), targets.numpy().tobytes(), options.train, weights)
-    train(model, loss, _Epoch(feed, samples, targets), recipe, folder=folder)
+    train(model, loss, Epoch(feed, samples, targets, TUNING_BATCH), recipe, folder=folder)
     tuned.to(backbone.feed.dtype).eval().requires_grad_(False)
     tuned.cut_for(backbone.example)  # The example has padding, which a sorted batch may lack, to check trimming on.
     return tuned
@@ -168,16 +176,17 @@ def imitation_rules(
 
 
 @dataclass(frozen=True)
-class _Epoch:
+class Epoch:
     """Shuffled batches of (inputs, targets), each of texts of like length."""
 
     feed: Feed
     samples: Samples
     targets: Tensor
+    batch_size: int
 
     def __iter__(self) -> Iterator[tuple[Inputs, Tensor]]:
         for chosen in torch.randperm(len(self.samples)).split(SHUFFLED):
-            batches = list(self.feed.batches(self.samples.take(chosen), TUNING_BATCH))
+            batches = list(self.feed.batches(self.samples.take(chosen), self.batch_size))
             random.shuffle(batches)
             for rows, inputs in batches:
                 if len(rows) > 1:  # A lone row would break batch normalisation.

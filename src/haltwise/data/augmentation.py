@@ -1,0 +1,50 @@
+"""New texts made from the user's. They need keep no label, since the reference is asked about each."""
+
+import random
+from collections.abc import Sequence
+
+#: A text, or a pair of texts.
+Item = str | tuple[str, ...]
+#: The share of the words that an edit drops or replaces.
+EDITED = 0.2
+
+
+def augmented(items: Sequence[Item], chance: random.Random) -> Item:
+    """A random item, edited with the words of another. Of a pair, one side is edited."""
+    item = chance.choice(items)
+    other = chance.choice(items)
+    if isinstance(item, str):
+        return _edited(item, str(other), chance)
+    side = chance.randrange(len(item))
+    return (*item[:side], _edited(item[side], other[side], chance), *item[side + 1 :])
+
+
+def _edited(text: str, other: str, chance: random.Random) -> str:
+    # Scripts such as Chinese put no spaces between words.
+    gap = " " if " " in text or text.isascii() else ""
+    words = text.split() if gap else list(text)
+    others = other.split() if gap else list(other)
+    if not words or not others:
+        return text
+    edit = chance.choice([_dropped, _replaced, _spliced, _cropped])
+    return gap.join(edit(words, others, chance))
+
+
+def _dropped(words: list[str], others: list[str], chance: random.Random) -> list[str]:
+    return [word for word in words if chance.random() > EDITED] or words
+
+
+def _replaced(words: list[str], others: list[str], chance: random.Random) -> list[str]:
+    return [word if chance.random() > EDITED else chance.choice(others) for word in words]
+
+
+def _spliced(words: list[str], others: list[str], chance: random.Random) -> list[str]:
+    """The start of one and the end of the other, which often lands between two classes."""
+    share = chance.uniform(0.2, 0.8)
+    return words[: round(share * len(words))] + others[round(share * len(others)) :] or words
+
+
+def _cropped(words: list[str], others: list[str], chance: random.Random) -> list[str]:
+    length = chance.randint((len(words) + 1) // 2, len(words))
+    start = chance.randint(0, len(words) - length)
+    return words[start : start + length]

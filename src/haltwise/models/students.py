@@ -1,0 +1,231 @@
+"""The cheap models that answer before the user's. Each takes that model's inputs.
+
+The networks for texts are our own, so that a saved student does not depend on the names in another library.
+"""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
+from haltwise.inference.preprocessing import Settings
+from haltwise.models.attached import Attached
+from haltwise.models.backbone import Backbone, load_weights, part_of, with_heads
+from haltwise.models.blocks import Tap, find_taps
+from haltwise.models.cut import difference
+from haltwise.models.heads import Head
+from haltwise.models.inputs import Inputs, call
+from haltwise.models.preprocessors import allow_image_size
+
+#: Pairs of tokens share this many vectors, by a hash. It is a prime, as is the factor that mixes the two ids.
+PAIRS = 32_749
+MIXER = 7919
+TOKEN_DROPOUT = 0.15
+NGRAM_HIDDEN = 256
+
+
+class Student(nn.Module, ABC):
+    #: The name under which it is saved.
+    kind: ClassVar[str]
+    #: What rebuilds it.
+    arguments: Settings
+
+    @abstractmethod
+    def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
+        """With untrained heads of `outputs` logits each."""
+
+    @abstractmethod
+    def exit_name(self, tap: Tap) -> str: ...
+
+    def own_weights(self) -> dict[str, Tensor]:
+        """Those that the user's model does not hold."""
+        return self.state_dict()
+
+
+class NGrams(Student):
+    """The mean and the maximum of a vector for each token and for each pair of neighbouring tokens."""
+
+    kind = "n-grams"
+
+    def __init__(self, vocabulary: int, width: int) -> None:
+        super().__init__()
+        self.arguments = {"vocabulary": vocabulary, "width": width}
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.pairs = nn.Embedding(PAIRS, width)
+        nn.init.zeros_(self.pairs.weight)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **others: Tensor) -> Tensor:
+        """(rows, 2 * width) for ids (rows, length)."""
+        real = torch.ones_like(input_ids) if attention_mask is None else attention_mask.long()
+        previous = F.pad(input_ids * real, (1, -1))
+        pairs = (previous * MIXER + input_ids) % PAIRS
+        vectors = F.embedding(input_ids, self.tokens.weight, sparse=self.training)
+        vectors = vectors + F.embedding(pairs, self.pairs.weight, sparse=self.training)
+        weights = real[..., None].to(vectors.dtype)
+        if self.training:
+            weights = weights * (torch.rand_like(weights) > TOKEN_DROPOUT)
+        vectors = vectors * weights
+        mean = vectors.sum(1) / weights.sum(1).clamp(min=1)
+        # Without the floor at zero, padding would change the maximum.
+        return torch.cat([mean, vectors.amax(1).relu()], dim=1)
+
+    def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
+        tap = Tap("", "vector", (2 * self.tokens.embedding_dim,), batch_axis=0, channels_last=True, work=0)
+        return Attached(self, [tap], [Head(tap, outputs, NGRAM_HIDDEN)], backbone.example)
+
+    def exit_name(self, tap: Tap) -> str:
+        return "student: n-grams"
+
+
+class Encoder(Student):
+    """A transformer laid out as BERT is. `origin` names the pretrained one that it started from."""
+
+    kind = "encoder"
+
+    def __init__(
+        self, origin: str, vocabulary: int, positions: int, width: int, heads: int, inner: int, depth: int, eps: float
+    ) -> None:
+        super().__init__()
+        self.arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.positions = nn.Embedding(positions, width)
+        self.types = nn.Embedding(2, width)
+        self.norm = nn.LayerNorm(width, eps)
+        self.layers = nn.ModuleList(_Layer(width, heads, inner, eps) for _ in range(depth))
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        **others: Tensor,
+    ) -> Tensor:
+        """(rows, length, width) for ids (rows, length), padded on either side."""
+        real = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        types = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids.clamp(max=1)
+        positions = (real.long().cumsum(1) - 1).clamp(0, self.positions.num_embeddings - 1)
+        values: Tensor = self.norm(self.tokens(input_ids) + self.types(types) + self.positions(positions))
+        visible = real.bool()[:, None, None]
+        for layer in self.layers:
+            values = layer(values, visible)
+        return values
+
+    def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
+        shape = (backbone.example["input_ids"].shape[1], self.tokens.embedding_dim)
+        paths = [*(f"layers.{index}" for index in range(len(self.layers) - 1)), ""]
+        taps = [
+            Tap(path, "tokens", shape, batch_axis=0, channels_last=True, work=index) for index, path in enumerate(paths)
+        ]
+        return Attached(self, taps, [Head(tap, outputs) for tap in taps], backbone.example)
+
+    def exit_name(self, tap: Tap) -> str:
+        return f"student: layer {tap.work + 1} of {len(self.layers)}"
+
+
+class _Layer(nn.Module):
+    """Its weights are in the order of those of BERT, RoBERTa and DistilBERT, by which they are copied."""
+
+    def __init__(self, width: int, heads: int, inner: int, eps: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.mix = nn.Linear(width, width)
+        self.first_norm = nn.LayerNorm(width, eps)
+        self.widen = nn.Linear(width, inner)
+        self.narrow = nn.Linear(inner, width)
+        self.second_norm = nn.LayerNorm(width, eps)
+
+    def forward(self, values: Tensor, visible: Tensor) -> Tensor:
+        query, key, value = (
+            part(values).unflatten(2, (self.heads, -1)).transpose(1, 2) for part in (self.query, self.key, self.value)
+        )
+        attended = F.scaled_dot_product_attention(query, key, value, visible).transpose(1, 2).flatten(2)
+        values = self.first_norm(values + self.mix(attended))
+        output: Tensor = self.second_norm(values + self.narrow(F.gelu(self.widen(values))))
+        return output
+
+
+class Downsized(Student):
+    """The user's own `model`, on images that are shrunk to `height` by `width` first."""
+
+    kind = "downsized"
+
+    def __init__(self, model: nn.Module, height: int, width: int) -> None:
+        super().__init__()
+        self.arguments = {"height": height, "width": width}
+        self.size = (height, width)
+        # A copy with the same weights, since some models change themselves to suit the size of an image.
+        self.model = deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+        self.training = model.training
+        allow_image_size(self.model, width)
+
+    def forward(self, **inputs: Tensor) -> object:
+        return call(self.model, {name: F.interpolate(x, self.size, mode="bilinear") for name, x in inputs.items()})
+
+    def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
+        """Where the user's model has them. It keeps its own last head if that does."""
+        reference = backbone.attached
+        taps = find_taps(self, backbone.example, [f"model.{path}" for path in reference.blocks])
+        new_head = outputs if len(reference.heads) == reference.exits else None
+        return with_heads(self, backbone.example, taps, new_head, reference.hidden, reference.taps[0].pooling)
+
+    def exit_name(self, tap: Tap) -> str:
+        return f"at {self.size[0]} x {self.size[1]}: {tap.path.removeprefix('model.') or 'output'}"
+
+    def own_weights(self) -> dict[str, Tensor]:
+        return {}
+
+
+def network_of(student: Attached) -> Student:
+    assert isinstance(student.model, Student)
+    return student.model
+
+
+def cuts_quietly(student: Attached, example: Inputs) -> bool:
+    """Whether it can be cut into stages. The usual warning would seem to be about the user's model."""
+    with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
+        return student.eval().cut_for(example) is not None
+
+
+def student_state(student: Attached, backbone: Backbone) -> tuple[Settings, dict[str, Tensor]]:
+    network = network_of(student)
+    tensors = {f"network.{name}": value for name, value in network.own_weights().items()}
+    tensors |= {f"heads.{name}": value for name, value in student.heads.state_dict().items()}
+    tensors["expected"] = _outputs(student, backbone)
+    return {"kind": network.kind, **network.arguments}, tensors
+
+
+def restore_student(
+    settings: Settings, tensors: Mapping[str, Tensor], backbone: Backbone, outputs: int, allowed: float
+) -> Attached:
+    """From `student_state`. Its outputs may have moved by as much as is `allowed`."""
+    arguments = dict(settings)
+    kind = arguments.pop("kind")
+    network: Student
+    if kind == Downsized.kind:
+        network = Downsized(backbone.attached.model, **arguments)
+    else:
+        network = NGrams(**arguments) if kind == NGrams.kind else Encoder(**arguments)
+        load_weights(network.to(backbone.feed.device), part_of(tensors, "network."))
+    student = network.with_exits(backbone, outputs).eval()
+    load_weights(student.heads, part_of(tensors, "heads."))
+    cuts_quietly(student, backbone.example)
+    if not difference(tensors["expected"], _outputs(student, backbone)) <= max(backbone.rounding(), allowed):
+        raise HaltwiseError(
+            f"The {kind} student gives other outputs than when it was saved, so the certificate does not hold. Use the "
+            "library versions of that time, or fit again."
+        )
+    return student
+
+
+@torch.no_grad()
+def _outputs(student: Attached, backbone: Backbone) -> Tensor:
+    return torch.stack([each.float().cpu() for each in student(backbone.example)])

@@ -1,0 +1,400 @@
+"""Choosing students for the user's model, and training them to imitate it within a limit of time."""
+
+import json
+import math
+import random
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple, TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import OneCycleLR
+
+from haltwise.core.processes import Processes
+from haltwise.core.staged import Subset
+from haltwise.data.augmentation import augmented
+from haltwise.data.samples import Samples
+from haltwise.inference.errors import HaltwiseError, HaltwiseWarning, first_line, warn
+from haltwise.inference.files import replacing
+from haltwise.inference.preprocessing import TextPreprocessor
+from haltwise.inference.progress import log
+from haltwise.models.attached import Attached
+from haltwise.models.backbone import Backbone
+from haltwise.models.encoders import depth_within, encoder_for, load_encoder, vocabulary_size
+from haltwise.models.feed import BATCH, collect
+from haltwise.models.heads import Head
+from haltwise.models.inputs import UNNAMED, Inputs, rows_in
+from haltwise.models.sources import fingerprint
+from haltwise.models.students import Downsized, Encoder, NGrams, Student, cuts_quietly, network_of
+from haltwise.outputs.base import Output
+from haltwise.runtimes.timing import clock
+from haltwise.storage.folder import work_folder
+from haltwise.tasks.pretrained.frozen import TUNING_ROWS, OutOfFold, feature_folder, fit_heads
+from haltwise.tasks.pretrained.split import one_of_each
+from haltwise.tasks.pretrained.training import Epoch, PretrainedOptions
+from haltwise.training.losses import per_exit
+from haltwise.training.objectives import DeepSupervision
+from haltwise.training.recipe import Recipe
+from haltwise.training.trainer import train
+
+T = TypeVar("T")
+
+#: An image student's side, as a share of the reference's. Below the least side, little is left to see.
+SIDE_SHARE = 0.625
+LEAST_SIDE = 56
+NGRAM_WIDTH = 128
+#: A student needs a vector for every token, so a model with a larger vocabulary gets none.
+MOST_TOKENS = 300_000
+#: Text students do not see this share of the training rows, up to a limit, so that rules can be ranked on those.
+HELD_SHARE = 0.2
+MOST_HELD = 4000
+#: Shares of the time limit. What is left covers the estimates' errors.
+ENCODER_TIME = 0.8
+NGRAM_TIME = 0.1
+ENCODER_EPOCHS = 2
+NGRAM_EPOCHS = 8
+#: For each real text, at most this many are made by augmentation.
+MOST_AUGMENTED = 8
+ENCODER_BATCH = 32
+NGRAM_BATCH = 64
+#: The encoder's batches have fewer rows if they would hold more tokens than this.
+BATCH_TOKENS = 4096
+ENCODER_RATE = 1e-4
+HEAD_RATE = 2e-3
+TABLE_RATE = 1e-2
+#: A time for each row is estimated from this many batches, or from fewer if they take this long.
+TIMED_BATCHES = 6
+TIMED_SECONDS = 5
+
+
+def choose_students(backbone: Backbone, output: Output, training: Samples, name: str) -> list[Attached]:
+    """Untrained, and cheapest first. `name` is "auto" or that of a pretrained encoder."""
+    preprocessor = backbone.feed.preprocessor
+    networks: list[Student] = []
+    if isinstance(preprocessor, TextPreprocessor) and "input_ids" in backbone.example:
+        networks = _text_students(backbone, preprocessor, training, name)
+    elif name != "auto":
+        raise HaltwiseError(f"--student {name} names an encoder for texts, but the data are {training.kind}s. Drop it.")
+    try:
+        if preprocessor.takes == "image":
+            networks = _image_students(backbone)
+        students = [each.to(backbone.feed.device).with_exits(backbone, output.decoder.width) for each in networks]
+    except HaltwiseError as error:
+        log.info("There is no student, since the model takes no smaller image (%s).", first_line(error))
+        return []
+    return [student for student in students if cuts_quietly(student, backbone.example) or backbone.attached.obstacle]
+
+
+@contextmanager
+def dispensable(name: str) -> Iterator[None]:
+    """Students that the user did not name must not cost them the fit."""
+    try:
+        yield
+    except Exception as error:
+        if name != "auto":
+            raise
+        warn(f"The model gets exits alone, since its students failed with {first_line(error)}.")
+
+
+def _text_students(backbone: Backbone, preprocessor: TextPreprocessor, training: Samples, name: str) -> list[Student]:
+    work = backbone.attached.taps[-1].work / backbone.example["input_ids"].shape[1]
+    if name != "auto":
+        encoder = load_encoder(name, preprocessor, work)
+    elif depth_within(work) < 2 or len(preprocessor.tokenizer) > MOST_TOKENS:
+        return []
+    else:
+        texts = [item if isinstance(item, str) else " ".join(item) for item in training.items[:200]]
+        try:
+            name = encoder_for(preprocessor, texts)
+            log.info("A student starts from %s, which is downloaded unless it is in the cache.", name)
+            encoder = load_encoder(name, preprocessor, work)
+        except HaltwiseError as error:
+            warn(f"The only student is one of n-grams, since no pretrained encoder could be had: {error}")
+            return [_ngrams(_own_vectors(backbone, vocabulary_size(preprocessor)))]
+    return [_ngrams(encoder.tokens.weight), encoder]
+
+
+def _own_vectors(backbone: Backbone, vocabulary: int) -> Tensor:
+    tables = [module.weight for module in backbone.attached.model.modules() if isinstance(module, nn.Embedding)]
+    fitting = [table[:vocabulary].float().cpu() for table in tables if len(table) >= vocabulary]
+    return fitting[0] if fitting else torch.randn(vocabulary, NGRAM_WIDTH)
+
+
+@torch.no_grad()
+def _ngrams(vectors: Tensor) -> NGrams:
+    """Starting from the principal components of pretrained `vectors`, so that unseen words mean something too."""
+    centred = vectors - vectors.mean(0)
+    _, directions = torch.linalg.eigh(centred.T @ centred)
+    components = centred @ directions[:, -NGRAM_WIDTH:]
+    network = NGrams(*components.shape)
+    network.tokens.weight.copy_(components / components.std())
+    return network
+
+
+def _image_students(backbone: Backbone) -> list[Student]:
+    name, images = next(iter(backbone.example.items()))
+    if len(backbone.example) > 1 or images.ndim != 4 or name.startswith(UNNAMED):
+        return []
+    # The first convolution of a vision transformer cuts the image into patches, of which none may be left over.
+    strides = [module.stride[0] for module in backbone.attached.model.modules() if isinstance(module, nn.Conv2d)]
+    step = strides[0] if strides and strides[0] > 4 else 16
+    height, width = (round(SIDE_SHARE * side / step) * step for side in images.shape[2:])
+    return [Downsized(backbone.attached.model, height, width)] if min(height, width) >= LEAST_SIDE else []
+
+
+class Plan(NamedTuple):
+    """What the time allows: how many further inputs the reference is asked about, and each student's steps."""
+
+    further: int
+    steps: list[int]
+
+
+@dataclass
+class Distillation:
+    """Of the model in `backbone` into `students`."""
+
+    backbone: Backbone
+    output: Output
+    students: Sequence[Attached]
+    options: PretrainedOptions
+    processes: Processes
+
+    def subsample(self, training: Samples) -> Samples:
+        """As many rows as the reference answers in half the limit. A new head gets all, being part of the reference."""
+        if not (self.students and self.output.own) or len(training) <= TUNING_ROWS:
+            return training
+
+        def count() -> int:
+            return int(self._seconds / 2 / self._seconds_per_row(self.backbone.attached, training))
+
+        rows = max(self._settled(training, "rows", count), TUNING_ROWS)
+        if rows < len(training):
+            log.info("To keep to the time limit, the exits learn from %d of those samples.", rows)
+        return training.take(range(min(rows, len(training))))
+
+    def run(
+        self, training: Samples, found: OutOfFold, reference: int, unlabelled: Samples, unseen: set[bytes]
+    ) -> tuple[list[list[Tensor]], Samples]:
+        """Train the students, on nothing whose hash is `unseen`. `found` is of the first `training` rows.
+
+        Gives each student's logits at each exit, on first rows that it did not learn from; and those of the
+        `unlabelled` inputs that were used.
+        """
+        used = training.take(range(len(found.targets)))
+        if self.backbone.feed.preprocessor.takes == "image":
+            return [self._train_heads(student, used, found) for student in self.students], unlabelled
+        more = Samples("text", [*unlabelled.items, *training.items[len(used) :]])
+        # That long texts are cut has been said once already.
+        with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
+            logits, more = self._distil(used, found, reference, more, unseen)
+        seen = {*more.hashes()}
+        return logits, unlabelled.take(row for row, each in enumerate(unlabelled.hashes()) if each in seen)
+
+    def _distil(
+        self, training: Samples, found: OutOfFold, reference: int, unlabelled: Samples, unseen: set[bytes]
+    ) -> tuple[list[list[Tensor]], Samples]:
+        held = min(round(HELD_SHARE * len(training)), MOST_HELD)
+        hashes = training.hashes()
+        unseen = unseen | {*hashes[:held]}
+        rows = [row for row in range(held, len(training)) if hashes[row] not in unseen]
+        known = training.take(rows)
+        unlabelled = _distinct(unlabelled, unseen | {*hashes})
+        teacher = Subset(self.backbone.attached, [reference])
+        plan = Plan(*self._settled(training, "plan", lambda: self._plan(teacher, known, unlabelled)))
+
+        unlabelled = unlabelled.take(range(min(plan.further, len(unlabelled))))
+        real = [*known.items, *unlabelled.items]
+        chance = random.Random(self.options.seed)
+        made = Samples("text", [augmented(real, chance) for _ in range(plan.further - len(unlabelled))])
+        made = _distinct(made, unseen | {*hashes, *unlabelled.hashes()})
+        log.info(
+            "Students learn from %d training rows, %d more inputs and %d augmented ones.",
+            *map(len, (known, unlabelled, made)),
+        )
+        further = Samples("text", [*unlabelled.items, *made.items])
+        inputs = Samples("text", [*known.items, *further.items])
+        targets = self._targets(found, rows, training.labels is not None, self._answers(teacher, further))
+        tuning = training.take(range(held))
+        logits = []
+        for student, steps in zip(self.students, plan.steps, strict=True):
+            self._train(student, inputs, targets, steps)
+            logits.append(self._calibrated(student, tuning, found.targets[:held]))
+        return logits, unlabelled
+
+    def _plan(self, teacher: Subset, known: Samples, unlabelled: Samples) -> Plan:
+        """As many further inputs as let the last student see every input `ENCODER_EPOCHS` times."""
+        typical = Samples("text", [*known.items, *unlabelled.items[: len(known)]])
+        asking = self._seconds_per_row(teacher, typical)
+        learning = [self._seconds_per_row(partial(_one_step, deepcopy(each)), typical) for each in self.students]
+        epochs = [ENCODER_EPOCHS if _is_encoder(each) else NGRAM_EPOCHS for each in self.students]
+        seconds = ENCODER_TIME * self._seconds
+        per_row = epochs[-1] * learning[-1]
+        affordable = (seconds - len(known) * per_row) / (asking + per_row)
+        available = len(unlabelled) + MOST_AUGMENTED * (len(known) + len(unlabelled))
+        further = int(min(max(affordable, 0), available))
+        steps = []
+        for student, passes, cost in zip(self.students, epochs, learning, strict=True):
+            allowed = seconds - further * asking if student is self.students[-1] else NGRAM_TIME * self._seconds
+            seen = min(passes * (len(known) + further), allowed / cost)
+            steps.append(max(math.ceil(seen / self._batch_size(student)), 20))
+        return Plan(further, steps)
+
+    def _targets(self, found: OutOfFold, rows: list[int], labelled: bool, further: Tensor) -> Tensor:
+        """Of the training `rows`, and then of the inputs for which the reference gave the `further` logits."""
+        output = self.output
+        labels = found.targets[rows] if labelled else None
+        if found.teacher is None:
+            return torch.cat([output.soft_targets(None, labels), output.soft_targets(further, None)])
+        softened = output.softened(torch.cat([found.teacher[rows], further]))
+        own, further = softened.split([len(rows), len(further)])
+        return torch.cat([output.soft_targets(own, labels), output.soft_targets(further, None)])
+
+    def _answers(self, teacher: Subset, inputs: Samples) -> Tensor:
+        """The reference's logits, which outlive an interrupted run."""
+        if not len(inputs):
+            return torch.zeros(0, self.output.decoder.width)
+        heads = fingerprint(self.backbone.attached.heads)
+        folder = self._folder(*inputs.hashes(), heads)
+        if folder and (folder / "answers.npy").exists():
+            return torch.from_numpy(np.load(folder / "answers.npy"))
+        [logits] = collect(teacher, self.backbone.feed, inputs, "Asking the reference")
+        if folder:
+            with replacing(folder / "answers.npy") as scratch:
+                np.save(scratch, logits.numpy())
+        return logits
+
+    def _train(self, student: Attached, inputs: Samples, targets: Tensor, steps: int) -> None:
+        """By deep supervision: every exit learns the same targets."""
+        supervision = DeepSupervision(alpha=2 / max(student.exits - 1, 2))
+        spread, centre = self.output.logit_scale()
+
+        def loss(batch: tuple[Inputs, Tensor], progress: float) -> Tensor:
+            logits = [each * spread + centre for each in student(batch[0])]
+            return supervision(per_exit(logits, batch[1], self.output.training_loss))
+
+        feed = self.backbone.feed
+        recipe = Recipe(
+            steps=steps, lr=ENCODER_RATE, optimizer=_optimizers, schedule=_warm_up_and_down, seed=self.options.seed
+        )
+        if _is_encoder(student):
+            precision = None if self.options.precision == "no" else self.options.precision
+            recipe = replace(recipe, clip=1.0, device=feed.device, precision=precision)
+            folder = self._folder(*inputs.hashes(), fingerprint(student), str(steps))
+        else:  # N-grams take seconds, and not every GPU has sparse gradients.
+            recipe = replace(recipe, device="cpu", precision="no", local=True)
+            folder = None
+        log.info("Training the %s student, for %d batches.", network_of(student).kind, steps)
+        train(student, loss, Epoch(feed, inputs, targets, self._batch_size(student)), recipe, folder=folder)
+        student.to(feed.device).eval().requires_grad_(False)
+        for head in cast(Sequence[Head], student.heads):
+            head.classifier.weight.mul_(spread)
+            head.classifier.bias.mul_(spread).add_(centre)
+
+    def _calibrated(self, student: Attached, tuning: Samples, targets: Tensor) -> list[Tensor]:
+        """Its logits on `tuning` rows, once each head's temperature is in its weights."""
+        logits = collect(student, self.backbone.feed, tuning, "Tracing")
+        for head, own in zip(cast(Sequence[Head], student.heads), logits, strict=True):
+            temperature = self.output.temperature(own, targets)
+            for values in (*head.classifier.parameters(), own):
+                values.div_(temperature)
+        return logits
+
+    def _train_heads(self, student: Attached, training: Samples, found: OutOfFold) -> list[Tensor]:
+        """A frozen student's, on as many rows as the time allows."""
+
+        def count() -> int:
+            return int(self._seconds / 2 / self._seconds_per_row(student, training))
+
+        rows = min(max(self._settled(training, "student rows", count), 30), len(training))
+        training = training.take(range(rows))
+        backbone = replace(self.backbone, attached=student)
+        folder = feature_folder(backbone, training, self._out)
+        log.info("Training the exits of the model on smaller images, on %d rows.", rows)
+        return fit_heads(backbone, self.output, training, self.options.seed, folder, teacher=found.teacher).logits
+
+    @torch.no_grad()
+    def _seconds_per_row(self, compute: Callable[[Inputs], object], samples: Samples) -> float:
+        feed = self.backbone.feed
+        size = self._batch_size(self.students[-1])
+        batches = feed.some_batches(samples, size, rows=TIMED_BATCHES * size)
+        compute(self.backbone.example)
+        start = clock(feed.device)
+        rows = 0
+        for batch in batches:
+            compute(batch)
+            rows += rows_in(batch)
+            if clock(feed.device) - start > TIMED_SECONDS:
+                break
+        return (clock(feed.device) - start) / rows
+
+    def _batch_size(self, student: Attached) -> int:
+        if not _is_encoder(student):
+            return NGRAM_BATCH if isinstance(student.model, NGrams) else BATCH
+        return min(max(BATCH_TOKENS // self.backbone.example["input_ids"].shape[1], 2), ENCODER_BATCH)
+
+    def _settled(self, training: Samples, name: str, measure: Callable[[], T]) -> T:
+        """What `measure` gives by the clock. Every process, and a resumed run, gets the first result."""
+        folder = self._folder(*training.hashes(), name, str(self.options.student), str(self._seconds))
+        if folder and (folder / "settled.json").exists():
+            value: T = json.loads((folder / "settled.json").read_text())
+        else:
+            value = measure()
+        if folder:
+            with replacing(folder / "settled.json") as scratch:
+                scratch.write_text(json.dumps(value))
+        return self.processes.broadcast(value)
+
+    def _folder(self, *identity: bytes | str) -> Path | None:
+        return work_folder(self._out, self._reference_hash, *identity)
+
+    @cached_property
+    def _reference_hash(self) -> str:
+        return fingerprint(self.backbone.attached.model)
+
+    @property
+    def _out(self) -> Path | None:
+        return self.options.out if self.processes.is_main else None
+
+    @property
+    def _seconds(self) -> float:
+        return 60 * self.options.time_limit
+
+
+def _distinct(samples: Samples, unseen: set[bytes]) -> Samples:
+    hashes = samples.hashes()
+    return samples.take(one_of_each((row for row in range(len(samples)) if hashes[row] not in unseen), hashes))
+
+
+def _is_encoder(student: Attached) -> bool:
+    return isinstance(student.model, Encoder)
+
+
+@torch.enable_grad()
+def _one_step(student: Attached, inputs: Inputs) -> None:
+    torch.stack(student(inputs)).mean().backward()
+    student.zero_grad()
+
+
+def _optimizers(named: list[tuple[str, nn.Parameter]], lr: float) -> list[Optimizer]:
+    """Tables of n-grams get sparse steps, pretrained layers small ones, and new heads larger ones."""
+    tables = [weight for name, weight in named if name in ("model.tokens.weight", "model.pairs.weight")]
+    heads = [weight for name, weight in named if name.startswith("heads.")]
+    taken = set(chain(tables, heads))
+    layers = [weight for _, weight in named if weight not in taken]
+    groups = [{"params": layers, "lr": lr}, {"params": heads, "lr": HEAD_RATE}]
+    dense = torch.optim.AdamW(groups, fused=True)
+    return [dense, torch.optim.SparseAdam(tables, TABLE_RATE)] if tables else [dense]
+
+
+def _warm_up_and_down(optimizer: Optimizer, steps: int) -> OneCycleLR:
+    rates = [group["lr"] for group in optimizer.param_groups]
+    return OneCycleLR(optimizer, rates, steps, pct_start=0.1, anneal_strategy="linear", cycle_momentum=False)

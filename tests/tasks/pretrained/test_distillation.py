@@ -1,0 +1,83 @@
+from pathlib import Path
+
+import fitting
+import pytest
+import torch
+
+import haltwise as hw
+from haltwise.data.samples import Samples
+from haltwise.models.backbone import Backbone, open_feed
+from haltwise.models.encoders import ENGLISH
+from haltwise.models.sources import open_model
+from haltwise.models.students import NGrams
+from haltwise.outputs.single_label import SingleLabel
+from haltwise.tasks.pretrained.distillation import choose_students
+
+pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
+
+
+def test_a_student_that_pays_is_kept_and_learns_from_no_held_out_input(bert, tmp_path):
+    # Its one exit is so much slower than n-grams that those pay on every machine.
+    large = fitting.save_bert(tmp_path / "large", hidden_size=256, intermediate_size=2048, num_hidden_layers=2)
+    calibration = fitting.texts(150, seed=1)
+    test = fitting.texts(20, seed=2)
+    logs = fitting.texts(50, seed=3)[0]
+    options = {"student": bert, "time_limit": 0.05, "tolerance": 0.2, "blocks": ["encoder.layer.0"]}
+    fitted = hw.fit(
+        large,
+        fitting.texts(300),
+        calibration=calibration,
+        test=test,
+        unlabelled=[*logs, *calibration[0], *test[0]],
+        out=tmp_path / "run",
+        **options,
+    )
+    assert fitted.exit_names[0].startswith("student")
+    assert fitted.evaluation["quality"]["adaptive"] > 0.8
+    assert fitted.evaluation["truncation"] in ("encoder.layer.0", "output")
+    assert "student" in (tmp_path / "run" / "report.html").read_text()
+
+    loaded = hw.load(tmp_path / "run")
+    fitting.assert_same(loaded.predict(test[0]), fitted.predict(test[0]))
+    ledger = loaded.record.ledger
+    assert ledger.knows(Samples("text", logs).hashes()).any()
+    assert not ledger.knows(Samples("text", [*calibration[0], *test[0]]).hashes()).any()
+    assert isinstance(loaded.model.members[0].model, NGrams)
+
+
+def test_without_a_pretrained_encoder_n_grams_start_from_the_model_s_own_vectors(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path(ENGLISH).mkdir(parents=True)  # A folder goes before the hub, and this one holds nothing.
+    large = fitting.save_bert(tmp_path / "large", hidden_size=64, intermediate_size=60_000, num_hidden_layers=1)
+    samples = Samples("text", *fitting.texts(30))
+    source = open_model(large)
+    feed = open_feed(source, samples, None, None, torch.device("cpu"))
+    backbone = Backbone.attach(source, feed, samples, 3, new_head=True, blocks=None)
+    with pytest.warns(hw.HaltwiseWarning, match="The only student is one of n-grams"):
+        [student] = choose_students(backbone, SingleLabel.of(samples.labels, None), samples, "auto")
+    assert isinstance(student.model, NGrams)
+
+
+def test_unlabelled_rows_need_the_column_that_groups_the_data(bert):
+    texts, labels = fitting.texts(200)
+    data = {"text": texts, "label": labels, "customer": list(range(200))}
+    with pytest.raises(hw.HaltwiseError, match="a column 'customer' to group by"):
+        hw.fit(bert, data, group="customer", unlabelled=texts)
+
+
+def test_a_small_model_gets_no_student_and_downloads_nothing(text_model):
+    assert len(text_model.model.members) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"student": "some/encoder"}, "names an encoder for texts, but the data are tensors"),
+        ({"student": "some/encoder", "train": "joint"}, "builds no student"),
+        ({"unlabelled": ["a text"]}, "they are texts and the data tensors"),
+        ({"time_limit": 0}, "positive time limit"),
+    ],
+)
+def test_options_that_cannot_apply_are_refused(options, message):
+    with pytest.raises(hw.HaltwiseError, match=message):
+        hw.fit(fitting.small(), fitting.parity_data(90), **options)
