@@ -115,7 +115,14 @@ class Search:
             for family in output.families(self._subset(kept)):
                 thresholds, exits = _sweep(family.scores)
                 families.append(self._candidates(kept, list(map(family.policy, thresholds.tolist())), exits))
-        return families
+        return families + self._paired(families)
+
+    def _paired(self, families: Sequence[list[Candidate]]) -> list[list[Candidate]]:
+        """Rules that end at a student are fast but may all fail, so each family of them gets a safer one before it."""
+        last = self.trace.exits - 1
+        backed = [family for family in families if family[0].rule.kept[-1] == last]
+        alone = [family for family in families if family[0].rule.kept[-1] != last]
+        return [safer + faster for safer in backed for faster in alone]
 
     def _last_exits(self) -> list[int]:
         """Where a rule may end: at the reference, or at the end of a student that may be good enough alone."""

@@ -181,6 +181,11 @@ class Distillation:
             log.info("To keep to the time limit, the exits learn from %d of those samples.", rows)
         return training.take(range(min(rows, len(training))))
 
+    def tuning_rows(self, training: Samples) -> int | None:
+        """Where a new head's folds must lie. Without a third of the rows it would be too easy for students to match."""
+        has_text_students = self.students and self.backbone.feed.preprocessor.takes == "text"
+        return _held(training) if has_text_students and not self.output.own else None
+
     def run(
         self, training: Samples, found: OutOfFold, reference: int, unlabelled: Samples, unseen: set[bytes]
     ) -> tuple[list[list[Tensor]], Samples]:
@@ -202,7 +207,7 @@ class Distillation:
     def _distil(
         self, training: Samples, found: OutOfFold, reference: int, unlabelled: Samples, unseen: set[bytes]
     ) -> tuple[list[list[Tensor]], Samples]:
-        held = min(round(HELD_SHARE * len(training)), MOST_HELD)
+        held = _held(training)
         hashes = training.hashes()
         unseen = unseen | {*hashes[:held]}
         rows = [row for row in range(held, len(training)) if hashes[row] not in unseen]
@@ -367,6 +372,10 @@ class Distillation:
     @property
     def _seconds(self) -> float:
         return 60 * self.options.time_limit
+
+
+def _held(training: Samples) -> int:
+    return min(round(HELD_SHARE * len(training)), MOST_HELD)
 
 
 def _distinct(samples: Samples, unseen: set[bytes]) -> Samples:

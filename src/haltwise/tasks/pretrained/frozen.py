@@ -82,10 +82,12 @@ def fit_heads(
     *,
     teaches: bool = False,
     teacher: Tensor | None = None,
+    tuning_rows: int | None = None,
 ) -> OutOfFold:
     """Train the heads on all `samples`. Features that are kept in `folder` outlive an interrupted run.
 
-    A model that `teaches` students keeps its own logits for them. A student follows those of its `teacher`.
+    A model that `teaches` students keeps its own logits for them. A student follows those of its `teacher`. The folds
+    lie within the first `tuning_rows`, if those are given.
     """
     heads = cast(Sequence[Head], backbone.attached.heads)
     labels = None if samples.labels is None else output.targets(samples.labels)
@@ -94,7 +96,9 @@ def fit_heads(
         features = _Features(len(samples), [head.width for head in heads] + [output.decoder.width], folder, stack)
         features.compute(backbone, samples)
         with torch.autocast(device.type, enabled=False), torch.no_grad():
-            found = _Training(features, output, labels, device, seed, teacher).fit(heads)
+            found = _Training(features, output, labels, device, seed, teacher).fit(
+                heads, folds(tuning_rows or len(samples))
+            )
         if teaches and output.own:
             found = replace(found, teacher=features.take(len(heads), range(len(samples))))
     backbone.attached.requires_grad_(False)
@@ -166,10 +170,9 @@ class _Training:
     #: Logits to follow in place of the model's own.
     teacher: Tensor | None
 
-    def fit(self, heads: Sequence[Head]) -> OutOfFold:
+    def fit(self, heads: Sequence[Head], held_out: Sequence[range]) -> OutOfFold:
         """Each head's temperature is fitted on out-of-fold logits, and folded into its weights."""
         features = self.features
-        held_out = folds(features.rows)
         targets = self.labels
         if targets is None:
             targets = torch.cat([self.output.answers(self._teacher(shard)) for shard in features.shards])

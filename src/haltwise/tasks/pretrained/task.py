@@ -113,7 +113,10 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         with Torch(processes.device, options.precision).autocast():
             used = distillation.subsample(training)
             folder = feature_folder(backbone, used, options.out if processes.is_main else None)
-            out_of_fold = fit_heads(backbone, output, used, options.seed, folder, teaches=bool(students))
+            rows = distillation.tuning_rows(used)
+            out_of_fold = fit_heads(
+                backbone, output, used, options.seed, folder, teaches=bool(students), tuning_rows=rows
+            )
         reference = backbone.attached.exits - 1 if output.own else best_reference(backbone, output, out_of_fold)
         tuning = Tuning(backbone, output, used, out_of_fold, reference, limit, samples)
         ranked = None
