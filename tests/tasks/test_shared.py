@@ -179,8 +179,8 @@ class TestEveryKind:
         report = tmp_path / "report.html"
         figures = json.loads(json.dumps(hw.evaluate(case.exits, case.test, report=report), allow_nan=False))
         assert set(figures) == {
-            *("samples", "quality", "verdict", "exits", "exit_shares", "truncation", "timing", "hardware"),
-            *("certificate", "seen_before", "doubts", "report"),
+            *("samples", "quality", "verdict", "exits", "exit_shares", "exit_costs", "truncation", "timing"),
+            *("hardware", "certificate", "seen_before", "doubts", "report"),
         }
         quality = figures["quality"]
         assert set(quality) >= {"metric", "adaptive", "reference", "truncated", "changed", "gap", "note"}
