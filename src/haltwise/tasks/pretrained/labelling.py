@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from unicodedata import normalize
 
 import torch
 
@@ -99,4 +100,4 @@ def _check_same_rows(data: Samples, file: Samples, rows: Sequence[int], source: 
 
 
 def _letters(value: object) -> str:
-    return re.sub(r"[\W_]", "", as_text(value))
+    return re.sub(r"[\W_]", "", normalize("NFKC", as_text(value)))
