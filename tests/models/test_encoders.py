@@ -35,7 +35,7 @@ def test_a_student_starts_as_the_pretrained_encoder_on_either_side_of_its_paddin
 
 def test_the_tokens_of_another_vocabulary_get_the_vectors_of_their_pieces(tmp_path):
     model, theirs = save(tmp_path, "bert")
-    words = ["<pad>", "<unk>", "</s>", "<s>", "<mask>", "CARD", "my card", "loan"]
+    words = ["<pad>", "<unk>", "</s>", "<s>", "<mask>", " card", "my card", "loan"]
     roles = {"pad_token": "<pad>", "unk_token": "<unk>", "sep_token": "</s>", "cls_token": "<s>"}
     ours = transformers.BertTokenizer({word: index for index, word in enumerate(words)}, mask_token="<mask>", **roles)
     table = load_encoder(str(tmp_path), TextPreprocessor(ours, 24), 1e12).tokens.weight
