@@ -35,7 +35,7 @@ def measure(name, checkout, train, test):
     folder = WORK / name
     file = folder.with_suffix(".onnx")
     commands = {
-        "fit": ["fit", MODEL, train, "--out", folder],
+        "fit": ["fit", MODEL, train, "--out", folder, *(["--student", "none"] if name == "present" else [])],
         "evaluate": ["evaluate", folder, test, "--batch-size", 1, "--batch-size", 32],
         "export": ["export", folder, "--onnx", file, "--int8", "--calibration", train],
     }

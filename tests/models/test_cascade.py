@@ -11,8 +11,8 @@ from haltwise.data.samples import Samples
 from haltwise.models.cascade import costs_along
 from haltwise.models.students import Downsized, NGrams, restore_student, student_state
 from haltwise.runtimes.onnx.runtime import Onnx
-from haltwise.tasks.pretrained.distillation import choose_students
 from haltwise.tasks.pretrained.model import networks
+from haltwise.tasks.pretrained.student_choice import choose_students
 
 TEXTS = fitting.texts(40, seed=5)[0]
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")

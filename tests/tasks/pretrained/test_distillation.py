@@ -11,7 +11,7 @@ from haltwise.models.encoders import ENGLISH
 from haltwise.models.sources import open_model
 from haltwise.models.students import NGrams
 from haltwise.outputs.single_label import SingleLabel
-from haltwise.tasks.pretrained.distillation import choose_students
+from haltwise.tasks.pretrained.student_choice import choose_students
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 

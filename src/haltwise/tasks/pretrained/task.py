@@ -30,7 +30,7 @@ from haltwise.selection.calibration import class_harm
 from haltwise.storage.formats import Saved
 from haltwise.tasks.base import Quality, Splits, Task, Trained
 from haltwise.tasks.fitted import ModelSource
-from haltwise.tasks.pretrained.distillation import Distillation, choose_students, dispensable
+from haltwise.tasks.pretrained.distillation import Distillation
 from haltwise.tasks.pretrained.frozen import feature_folder, fit_heads, folds
 from haltwise.tasks.pretrained.labelling import with_labels, write_to_label
 from haltwise.tasks.pretrained.model import FastModel, PretrainedModel, networks
@@ -44,6 +44,7 @@ from haltwise.tasks.pretrained.split import (
     one_of_each,
     set_aside,
 )
+from haltwise.tasks.pretrained.student_choice import choose_students, dispensable
 from haltwise.tasks.pretrained.training import PretrainedOptions, train_from_scratch
 from haltwise.tasks.pretrained.tuning import Tuning, best_reference
 

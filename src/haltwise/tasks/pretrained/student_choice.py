@@ -1,0 +1,100 @@
+"""Which students suit the user's model, and the weights that they start from."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from haltwise.data.samples import Samples
+from haltwise.inference.errors import HaltwiseError, first_line, warn
+from haltwise.inference.preprocessing import TextPreprocessor
+from haltwise.inference.progress import log
+from haltwise.models.attached import Attached
+from haltwise.models.backbone import Backbone
+from haltwise.models.encoders import depth_within, encoder_for, load_encoder, vocabulary_size
+from haltwise.models.inputs import UNNAMED
+from haltwise.models.students import Downsized, NGrams, Student, cuts_quietly
+from haltwise.outputs.base import Output
+
+#: An image student's side, as a share of the reference's. Below the least side, little is left to see.
+SIDE_SHARE = 0.625
+LEAST_SIDE = 56
+NGRAM_WIDTH = 128
+#: A student needs a vector for every token, so a model with a larger vocabulary gets none.
+MOST_TOKENS = 300_000
+
+
+def choose_students(backbone: Backbone, output: Output, training: Samples, name: str) -> list[Attached]:
+    """Untrained, and cheapest first. `name` is "auto" or that of a pretrained encoder."""
+    preprocessor = backbone.feed.preprocessor
+    networks: list[Student] = []
+    if isinstance(preprocessor, TextPreprocessor) and "input_ids" in backbone.example:
+        networks = _text_students(backbone, preprocessor, training, name)
+    elif name != "auto":
+        raise HaltwiseError(f"--student {name} names an encoder for texts, but the data are {training.kind}s. Drop it.")
+    try:
+        if preprocessor.takes == "image":
+            networks = _image_students(backbone)
+        students = [each.to(backbone.feed.device).with_exits(backbone, output.decoder.width) for each in networks]
+    except HaltwiseError as error:
+        log.info("There is no student, since the model takes no smaller image (%s).", first_line(error))
+        return []
+    return [student for student in students if cuts_quietly(student, backbone.example) or backbone.attached.obstacle]
+
+
+@contextmanager
+def dispensable(name: str) -> Iterator[None]:
+    """Students that the user did not name must not cost them the fit."""
+    try:
+        yield
+    except Exception as error:
+        if name != "auto":
+            raise
+        warn(f"The model gets exits alone, since its students failed with {first_line(error)}.")
+
+
+def _text_students(backbone: Backbone, preprocessor: TextPreprocessor, training: Samples, name: str) -> list[Student]:
+    work = backbone.attached.taps[-1].work / backbone.example["input_ids"].shape[1]
+    if name != "auto":
+        encoder = load_encoder(name, preprocessor, work)
+    elif depth_within(work) < 2 or len(preprocessor.tokenizer) > MOST_TOKENS:
+        return []
+    else:
+        texts = [item if isinstance(item, str) else " ".join(item) for item in training.items[:200]]
+        try:
+            name = encoder_for(preprocessor, texts)
+            log.info("A student starts from %s, which is downloaded unless it is in the cache.", name)
+            encoder = load_encoder(name, preprocessor, work)
+        except HaltwiseError as error:
+            warn(f"The only student is one of n-grams, since no pretrained encoder could be had: {error}")
+            return [_ngrams(_own_vectors(backbone, vocabulary_size(preprocessor)))]
+    return [_ngrams(encoder.tokens.weight), encoder]
+
+
+def _own_vectors(backbone: Backbone, vocabulary: int) -> Tensor:
+    tables = [module.weight for module in backbone.attached.model.modules() if isinstance(module, nn.Embedding)]
+    fitting = [table[:vocabulary].float().cpu() for table in tables if len(table) >= vocabulary]
+    return fitting[0] if fitting else torch.randn(vocabulary, NGRAM_WIDTH)
+
+
+@torch.no_grad()
+def _ngrams(vectors: Tensor) -> NGrams:
+    """Starting from the principal components of pretrained `vectors`, so that unseen words mean something too."""
+    centred = vectors - vectors.mean(0)
+    _, directions = torch.linalg.eigh(centred.T @ centred)
+    components = centred @ directions[:, -NGRAM_WIDTH:]
+    network = NGrams(*components.shape)
+    network.tokens.weight.copy_(components / components.std())
+    return network
+
+
+def _image_students(backbone: Backbone) -> list[Student]:
+    name, images = next(iter(backbone.example.items()))
+    if len(backbone.example) > 1 or images.ndim != 4 or name.startswith(UNNAMED):
+        return []
+    # The first convolution of a vision transformer cuts the image into patches, of which none may be left over.
+    strides = [module.stride[0] for module in backbone.attached.model.modules() if isinstance(module, nn.Conv2d)]
+    step = strides[0] if strides and strides[0] > 4 else 16
+    height, width = (round(SIDE_SHARE * side / step) * step for side in images.shape[2:])
+    return [Downsized(backbone.attached.model, height, width)] if min(height, width) >= LEAST_SIDE else []
