@@ -273,10 +273,12 @@ def export(
 @app.command()
 def reproduce(
     name: Annotated[str, Argument(help="The experiment, such as sparse or dsn-depth.")],
-    preset: Annotated[str, Option(help="smoke (seconds), cpu (the recorded figures) or paper (full size).")] = "cpu",
+    preset: Annotated[str, Option(help="smoke (seconds), cpu (an hour), gpu (minutes) or paper (in full).")] = "cpu",
     data: Annotated[Path | None, Option(help="The folder with the experiment's data.")] = None,
     out: Annotated[Path, Option(help="The folder for NAME.json.")] = Path("results"),
     setting: Annotated[str | None, Option(help="For fewshot: another of the paper's settings, such as mini.")] = None,
+    workers: Annotated[int, Option(help="Processes that share the experiment's parts, also on one GPU.")] = 1,
+    time_limit: Annotated[float | None, Option(metavar="MINUTES", help="Stop after this long, to go on later.")] = None,
     json: Json = False,
 ) -> None:
     """Run one of the papers' experiments."""
@@ -284,7 +286,8 @@ def reproduce(
         from haltwise.cli import summary
         from haltwise.experiments import reproduce as experiments
 
-        show(experiments.reproduce(name, preset, data, out, setting), summary.print_experiment, json)
+        result = experiments.reproduce(name, preset, data, out, setting, workers, time_limit)
+        show(result, summary.print_experiment, json)
 
 
 def _set(arguments: Mapping[str, object], *others: str) -> dict[str, object]:

@@ -75,22 +75,22 @@ class Processes:
                 tensor.copy_(sent)
 
     @torch.no_grad()
-    def all_reduce_gradients(self, parameters: Sequence[Tensor], loss: Tensor, share: float) -> float:
+    def all_reduce_gradients(self, parameters: Sequence[Tensor], loss: Tensor, share: float) -> Tensor:
         """Give each process the whole batch's gradients and return its loss. This one had `share` of the rows.
 
         A parameter that no process used keeps no gradient, so the optimiser skips it as it would in one process.
         """
         if self.size == 1:
-            return float(loss)
+            return loss
         used = loss.new_tensor([parameter.grad is not None for parameter in parameters])
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
         packed = torch.cat([part.flatten() for part in (loss, used, *gradients)]).mul_(share).to(self.backend_device)
         distributed.all_reduce(packed)
         head, *totals = packed.split([1 + len(parameters), *(parameter.numel() for parameter in parameters)])
-        whole_loss, *users = head.tolist()
+        users = head[1:].tolist()
         for parameter, total, users_share in zip(parameters, totals, users, strict=True):
             parameter.grad = torch.empty_like(parameter).copy_(total.view(parameter.shape)) if users_share else None
-        return float(whole_loss)
+        return head[0].clone()
 
     def rows(self, total: int) -> tuple[slice, float]:
         """This process's rows of a batch, and their share. Short of rows, it repeats one, which counts for nothing."""

@@ -1,4 +1,4 @@
-"""Labelled images of one size that stay on disk until a batch needs them, and transforms of such batches.
+"""Labelled images of one size, on disk until a batch needs them or else on a device, and transforms of their batches.
 
 A batch is (rows, channels, height, width), from 0 to 1.
 """
@@ -28,6 +28,8 @@ class ImageSet(Dataset[Any]):
     fetch: Callable[[int], ImageArray]
     places: Tensor
     labels: Tensor
+    #: After `to`, the images (places, height, width, channels) on their device.
+    resident: Tensor | None = None
 
     @classmethod
     def spooled(cls, images: Iterable[tuple[ImageArray, int]], source: object) -> "ImageSet":
@@ -52,8 +54,17 @@ class ImageSet(Dataset[Any]):
 
     def __getitems__(self, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Images (rows, channels, height, width) from 0 to 1, and their labels."""
-        pixels = np.stack([self.fetch(place) for place in self.places[indices].tolist()])
-        return torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255, self.labels[indices]
+        return _unit(self._pixels(self.places[indices])), self.labels[indices]
+
+    def _pixels(self, places: Tensor) -> Tensor:
+        if self.resident is not None:
+            return self.resident[places]
+        return torch.from_numpy(np.stack([self.fetch(place) for place in places.tolist()]))
+
+    def to(self, device: torch.device) -> "ImageSet":
+        """The same images, all held in the memory of `device`. Their batches are made there."""
+        resident = self._pixels(self.places).to(device)
+        return replace(self, places=torch.arange(len(self)), resident=resident)
 
     @property
     def classes(self) -> int:
@@ -75,14 +86,43 @@ class ImageSet(Dataset[Any]):
             images, labels = self.__getitems__(indices.tolist())
             yield transform(images), labels
 
-    def shuffled(self, transform: Transform, size: int, workers: int = 0) -> DataLoader[Any]:
-        """Full batches, for the trainer."""
+    def shuffled(self, transform: Transform, size: int, workers: int = 0, seed: int = 0) -> "DataLoader[Any] | Epochs":
+        """Full batches, for the trainer. It seeds a loader itself, and `seed` orders a resident set."""
 
         def collate(batch: Any) -> tuple[Tensor, Tensor]:
             return transform(batch[0]), batch[1]
 
         size = min(size, len(self))
+        if self.resident is not None:
+            return Epochs(self._pixels(self.places), self.labels, transform, size, seed)
         return DataLoader(self, size, shuffle=True, drop_last=True, collate_fn=collate, num_workers=workers)
+
+
+class Epochs:
+    """A function from a step to its batch, which waits for the device of the `pixels` only once in an epoch."""
+
+    def __init__(self, pixels: Tensor, labels: Tensor, transform: Transform, size: int, seed: int) -> None:
+        self.pixels = pixels
+        self.labels = labels.to(pixels.device)
+        self.transform = transform
+        self.size = size
+        self.seed = seed
+        self.orders: dict[int, Tensor] = {}
+
+    def __len__(self) -> int:
+        return len(self.pixels) // self.size
+
+    def __call__(self, step: int) -> tuple[Tensor, Tensor]:
+        epoch, batch = divmod(step, len(self))
+        if epoch not in self.orders:
+            order = np.random.default_rng([self.seed, epoch]).permutation(len(self.pixels))
+            self.orders = {epoch: torch.from_numpy(order).to(self.pixels.device)}
+        rows = self.orders[epoch][batch * self.size : (batch + 1) * self.size]
+        return self.transform(_unit(self.pixels[rows])), self.labels[rows]
+
+
+def _unit(pixels: Tensor) -> Tensor:
+    return pixels.permute(0, 3, 1, 2) / 255
 
 
 def global_contrast(images: Tensor, scale: float = 55.0) -> Tensor:
@@ -94,7 +134,7 @@ def global_contrast(images: Tensor, scale: float = 55.0) -> Tensor:
 
 def local_contrast(images: Tensor) -> Tensor:
     """Each channel less its 7 x 7 Gaussian blur, over its local size or else the mean size, as for maxout on SVHN."""
-    bell = (-torch.arange(-3, 4).square() / 8).exp().to(images)
+    bell = (-torch.arange(-3, 4, dtype=images.dtype, device=images.device).square() / 8).exp()
     kernel = (bell[:, None] * bell / bell.sum() ** 2).expand(images.shape[1], 1, 7, 7)
     blurred = F.conv2d(images, kernel, padding=3, groups=len(kernel))
     size = F.conv2d(images.square(), kernel, padding=3, groups=len(kernel)).sqrt()
@@ -124,16 +164,19 @@ def pad_crop_flip(images: Tensor, pad: int = 4, flip: bool = True, side: int | N
     """A random crop of each image, padded with zeros: of `side`, or else of the old size. Half are mirrored."""
     padded = F.pad(images, (pad,) * 4)
     height, width = (side, side) if side else images.shape[2:]
-    tops = torch.randint(padded.shape[2] - height + 1, (len(images),))
-    lefts = torch.randint(padded.shape[3] - width + 1, (len(images),))
-    places = zip(padded, tops.tolist(), lefts.tolist(), strict=True)
-    crops = torch.stack([image[:, top : top + height, left : left + width] for image, top, left in places])
-    return torch.where(torch.rand(len(crops), 1, 1, 1) < 0.5, crops.flip(3), crops) if flip else crops
+    rows = len(images)
+    tops = torch.randint(padded.shape[2] - height + 1, (rows,), device=images.device)
+    lefts = torch.randint(padded.shape[3] - width + 1, (rows,), device=images.device)
+    windows = padded.unfold(2, height, 1).unfold(3, width, 1)
+    crops = windows[torch.arange(rows, device=images.device), :, tops, lefts]
+    if not flip:
+        return crops
+    return torch.where(torch.rand(rows, 1, 1, 1, device=images.device) < 0.5, crops.flip(3), crops)
 
 
 def colour_jitter(images: Tensor) -> Tensor:
     """Brightness, contrast and saturation, each scaled by a factor from 0.8 to 1.2."""
-    brightness, contrast, saturation = 0.8 + 0.4 * torch.rand(3, len(images), 1, 1, 1)
+    brightness, contrast, saturation = 0.8 + 0.4 * torch.rand(3, len(images), 1, 1, 1, device=images.device)
     images = brightness * images
     images = images.mean((1, 2, 3), keepdim=True).lerp(images, contrast)
     return images.mean(1, keepdim=True).lerp(images, saturation).clamp(0, 1)

@@ -2,32 +2,27 @@
 
 import copy
 import math
-import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from scipy.stats import linregress
 from torch import Tensor
 
 from haltwise.core.seeding import reseed
 from haltwise.core.staged import Staged, Subset
 from haltwise.core.trace import Trace
-from haltwise.experiments.datasets import PublicDataset, members
+from haltwise.experiments.fewshot_settings import MIXED, SETTINGS, Setting, read_pools, synthetic_pools
 from haltwise.experiments.workspace import Json, Table, Workspace
-from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.progress import log
 from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.rules import Fixed, Rule
 from haltwise.tasks.fewshot.adapter import Adapter, nearest_prototype
-from haltwise.tasks.fewshot.backbones import ConvNet, Embedder, pixels_for
-from haltwise.tasks.fewshot.episodes import Batch, Pool, Shape, interval, mistakes
-from haltwise.tasks.fewshot.folders import ImagesByClass, mini_imagenet, read_classes
+from haltwise.tasks.fewshot.backbones import ConvNet
+from haltwise.tasks.fewshot.episodes import Batch, Pool, interval, mistakes
 from haltwise.tasks.fewshot.maml import PublishedMaml, Scorer
 from haltwise.tasks.fewshot.training import (
     draws,
@@ -44,92 +39,12 @@ from haltwise.training.muon import muon_recipe
 from haltwise.training.objectives import BestExit, FinalOnly, Objective, Oracle, ReverseKL, SampledOracle, cost_prior
 from haltwise.training.recipe import Recipe
 
-OMNIGLOT = [
-    PublicDataset(f"Omniglot's {name}", (name, f"omniglot/{name}"), "github.com/brendenlake/omniglot")
-    for name in ("images_background", "images_evaluation")
-]
-MINI = PublicDataset("mini-ImageNet", ("mini-imagenet", "miniImageNet"), "github.com/renmengye/few-shot-ssl-public")
-SPLITS = ("train", "val", "test")
 #: A policy may lose this share of the queries on validation tasks, against its network's best fixed number of steps.
 ALLOWED = 0.001
 #: What all of MAML's steps cost its policy, as a share of the queries.
 COST_WEIGHT = 0.02
 #: The oracle's temperature, which keeps the policy from settling on one step for all tasks.
 POLICY_BETA = 0.01
-
-
-class Setting(NamedTuple):
-    data: str
-    shape: Shape
-    #: MAML's most steps and their rate; Stage I's temperature; and the tasks in, and the rate of, an outer step.
-    steps: int
-    rate: float
-    beta: float
-    tasks: int
-    outer_rate: float
-    #: The published accuracies of MAML and of MAML-stop.
-    accuracies: tuple[float, float]
-    #: Whether Stage I draws a step, or sums over all as the authors' code does.
-    sampled: bool = True
-
-    @property
-    def published(self) -> Table:
-        return {row: {"accuracy": value} for row, value in zip(("maml", "maml-stop"), self.accuracies, strict=True)}
-
-
-def _shape(ways: int, low: int, high: int, queries: int) -> Shape:
-    return Shape(ways, (low, high), "task", queries)
-
-
-#: The first is the default. MAML's 99.9 is as its own paper has it.
-SETTINGS = {
-    "omniglot": Setting("omniglot", _shape(20, 1, 5, 1), 10, 0.1, 0.01, 10, 1e-3, (97.96, 98.45)),
-    "omniglot-5way-1shot": Setting("omniglot", _shape(5, 1, 1, 1), 3, 0.05, 0.001, 32, 1e-3, (98.7, 99.62), False),
-    "omniglot-5way-5shot": Setting("omniglot", _shape(5, 5, 5, 5), 3, 0.05, 0.001, 32, 1e-3, (99.9, 99.68), False),
-    "omniglot-20way-1shot": Setting("omniglot", _shape(20, 1, 1, 1), 5, 0.1, 0.1, 10, 1e-3, (95.8, 96.05)),
-    "omniglot-20way-5shot": Setting("omniglot", _shape(20, 5, 5, 5), 7, 0.1, 0.01, 10, 1e-3, (98.9, 98.94)),
-    "mini": Setting("mini", _shape(5, 1, 10, 5), 10, 0.01, 0.01, 1, 1e-4, (57.20, 60.67)),
-    "mini-5way-1shot": Setting("mini", _shape(5, 1, 1, 15), 14, 0.01, 0.001, 4, 1e-3, (48.70, 49.56)),
-    "mini-5way-5shot": Setting("mini", _shape(5, 5, 5, 15), 10, 0.01, 0.001, 2, 1e-3, (63.11, 63.41)),
-}
-
-
-def read_pools(setting: Setting, folder: Path | None) -> list[Pool]:
-    """Training, validation and test classes. In each, as in the paper, a quarter turn makes another class."""
-    parts = _omniglot(folder) if setting.data == "omniglot" else _mini(folder)
-    side = 28 if setting.data == "omniglot" else 84
-    pixels = Embedder(pixels_for(parts[0], side), None, torch.device("cpu"))
-    for split, part in zip(SPLITS, parts, strict=True):
-        setting.shape.check(list(part), [len(images) for images in part.values()], f"in the {split} split")
-    return [pixels.pool(part, views=4) for part in parts]
-
-
-def synthetic_pools(setting: Setting) -> list[Pool]:
-    """Noisy copies of random patterns, for a run without data."""
-    size = setting.shape.shots[1] + setting.shape.queries
-    patterns = F.interpolate(torch.rand(18, 1 if setting.data == "omniglot" else 3, 4, 4), 16)
-    images = patterns.repeat_interleave(size, 0)
-    return [Pool(part, [size] * 6, 4) for part in (200 * images + 55 * torch.rand_like(images)).byte().chunk(3)]
-
-
-def _omniglot(folder: Path | None) -> list[ImagesByClass]:
-    """The paper's 1,100, 100 and 423 characters, but by a shuffle of our own."""
-    classes = {name: images for part in OMNIGLOT for name, images in read_classes(part.find(folder)).items()}
-    names = random.Random(0).sample(sorted(classes), len(classes))
-    first = len(names) * 1100 // 1623
-    second = len(names) * 1200 // 1623
-    return [{name: classes[name] for name in part} for part in (names[:first], names[first:second], names[second:])]
-
-
-def _mini(folder: Path | None) -> list[ImagesByClass]:
-    source = MINI.find(folder)
-    if (source / "train").is_dir():
-        return [read_classes(source / split) for split in SPLITS]
-    files = members(source, lambda name: name.suffix == ".pkl")
-    found = {name.stem.rpartition("-")[2]: mini_imagenet(content, source / name) for name, content in files}
-    if missing := [split for split in SPLITS if split not in found]:
-        raise HaltwiseError(f"Expected mini-imagenet-cache-{missing[0]}.pkl in {source}, but it is not there.")
-    return [found[split] for split in SPLITS]
 
 
 @dataclass(frozen=True)
@@ -151,8 +66,16 @@ PRESETS = {
 }
 
 
+def cifar_fs(workspace: Workspace) -> Table:
+    return _table(workspace, MIXED)
+
+
 def run(workspace: Workspace) -> Table:
-    experiment = _Experiment(workspace)
+    return _table(workspace, SETTINGS[str(workspace.setting)])
+
+
+def _table(workspace: Workspace, setting: Setting) -> Table:
+    experiment = _Experiment(workspace, setting)
     rows = workspace.rows({"fewshot": experiment.fewshot, "maml": experiment.maml, "maml-stop": experiment.maml_stop})
     table = {name: _figures(row) for name, row in rows.items()}
     tasks = experiment.tasks(experiment.pools[2], "test")
@@ -174,9 +97,9 @@ def run(workspace: Workspace) -> Table:
 class _Experiment:
     """Each public method gives some rows: for every test task, the share of mistakes and the steps taken."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, setting: Setting) -> None:
         self.preset = PRESETS[workspace.preset]
-        self.setting = SETTINGS[str(workspace.setting)]
+        self.setting = setting
         self.device = workspace.device
         self.folder = workspace.folder
         self.as_published = workspace.is_paper

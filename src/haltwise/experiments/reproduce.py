@@ -1,12 +1,20 @@
 """Running an experiment by name and recording where its figures came from."""
 
+import _thread
+import multiprocessing
 import subprocess
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
+import torch
+
+from haltwise.core.processes import Processes
 from haltwise.experiments import (
     denoise,
+    denoise_mixed,
     dsn_depth,
     dsn_imagenet,
     dsn_mnist,
@@ -14,15 +22,17 @@ from haltwise.experiments import (
     fewshot,
     optimal_stopping,
     sparse,
+    sparse_mixed,
     vgg_stop,
 )
 from haltwise.experiments.workspace import Json, Table, Workspace
-from haltwise.inference.errors import HaltwiseError, require, suggest
+from haltwise.inference.errors import HaltwiseError, require, suggest, warn
 from haltwise.runtimes.timing import hardware
 
 #: What runs each experiment, and the figures that others measured. Those of `fewshot` depend on its setting.
 EXPERIMENTS: dict[str, tuple[Callable[[Workspace], Table], Table]] = {
     "denoise": (denoise.run, denoise.PUBLISHED),
+    "denoise-mixed": (denoise_mixed.run, {}),
     "dsn-cifar10": (dsn_nin.cifar10, dsn_nin.PUBLISHED_CIFAR10),
     "dsn-cifar100": (dsn_nin.cifar100, dsn_nin.PUBLISHED_CIFAR100),
     "dsn-depth": (dsn_depth.run, {}),
@@ -30,12 +40,14 @@ EXPERIMENTS: dict[str, tuple[Callable[[Workspace], Table], Table]] = {
     "dsn-mnist": (dsn_mnist.run, dsn_mnist.PUBLISHED),
     "dsn-svhn": (dsn_nin.svhn, dsn_nin.PUBLISHED_SVHN),
     "fewshot": (fewshot.run, {}),
+    "fewshot-cifar-fs": (fewshot.cifar_fs, {}),
     "optimal-stopping": (optimal_stopping.run, optimal_stopping.PUBLISHED),
     "sparse": (sparse.run, sparse.PUBLISHED),
+    "sparse-mixed": (sparse_mixed.run, {}),
     "vgg-stop": (vgg_stop.run, vgg_stop.PUBLISHED),
 }
-PLOTTED = ("dsn-depth", "dsn-mnist", "fewshot", "sparse")
-PRESETS = ("smoke", "cpu", "paper")
+PLOTTED = ("dsn-depth", "dsn-mnist", "fewshot", "fewshot-cifar-fs", "sparse")
+PRESETS = ("smoke", "cpu", "gpu", "paper")
 
 
 def reproduce(
@@ -44,11 +56,14 @@ def reproduce(
     data: str | Path | None = None,
     out: str | Path = Path("results"),
     setting: str | None = None,
+    workers: int = 1,
+    time_limit: float | None = None,
 ) -> Json:
     """Run an experiment, or resume it, and write what this returns to `out`/`name`.json.
 
     The result has `command`, `commit`, `hardware`, `seconds` and `table`, which maps row to column to number.
-    Rows whose names end in "(published)" were measured by others.
+    Rows whose names end in "(published)" were measured by others. `workers` processes share the experiment's parts.
+    After `time_limit` minutes it stops with an error, and the same call goes on from there.
     """
     if name not in EXPERIMENTS:
         raise HaltwiseError(
@@ -58,6 +73,8 @@ def reproduce(
         raise HaltwiseError(f"Expected a preset among {list(PRESETS)}, but got {preset!r}.{suggest(preset, PRESETS)}")
     if data is not None and not Path(data).is_dir():
         raise HaltwiseError(f"Expected --data to be a folder, but {data} is not one.")
+    if workers < 1 or not (time_limit is None or time_limit > 0):
+        raise HaltwiseError(f"Expected positive --workers and --time-limit, but got {workers} and {time_limit}.")
     run, published = EXPERIMENTS[name]
     settings = fewshot.SETTINGS if name == "fewshot" else {}
     if setting is not None and setting not in settings:
@@ -75,14 +92,17 @@ def reproduce(
         label += f"-{setting}"
         options += f" --setting {setting}"
     workspace = Workspace(label, preset, None if data is None else Path(data), Path(out), commit(), setting)
+    if workspace.is_gpu and workspace.device.type == "cpu":
+        warn("The gpu preset is running on the CPU, where it may take days. The cpu preset takes an hour or two.")
+    if workers > 1:
+        options += f" --workers {workers}"
     try:
-        table = run(workspace)
-    except HaltwiseError:
+        with _limited(time_limit), _helped(run, workspace, workers - 1):
+            table = run(workspace)
+    except (HaltwiseError, KeyboardInterrupt):
+        workspace.save()
         if workspace.is_empty():  # Or a mistaken --data would stand in the way of the right one.
             workspace.clear()
-        raise
-    except KeyboardInterrupt:
-        workspace.save()
         raise
     result = {
         "command": f"haltwise reproduce {name} --preset {preset}{options}",
@@ -94,6 +114,55 @@ def reproduce(
     workspace.write(workspace.out / f"{label}.json", result)
     workspace.clear()
     return result
+
+
+@contextmanager
+def _limited(minutes: float | None) -> Iterator[None]:
+    """After that long, interrupts as Ctrl-C would."""
+    if minutes is None:
+        yield
+        return
+    timer = threading.Timer(60 * minutes, _thread.interrupt_main)
+    timer.start()
+    try:
+        yield
+    except KeyboardInterrupt:
+        if not timer.finished.wait(0.1):
+            raise
+        raise HaltwiseError(
+            f"The experiment is not finished after {minutes:g} minutes. Run the same command again to go on."
+        ) from None
+    finally:
+        timer.cancel()
+
+
+@contextmanager
+def _helped(run: Callable[[Workspace], Table], workspace: Workspace, count: int) -> Iterator[None]:
+    """Meanwhile, `count` more processes run the experiment. The first worker does any part that they fail at."""
+    if count and workspace.processes.size > 1:
+        raise HaltwiseError("Expected either --workers or `accelerate launch`, but got both. Leave one out.")
+    threads = torch.get_num_threads()
+    share = max(threads // (count + 1), 1)
+    context = multiprocessing.get_context("spawn")  # A forked process cannot use a GPU.
+    others = [context.Process(target=_help, args=(run, workspace, share)) for _ in range(count)]
+    torch.set_num_threads(share)
+    try:
+        for other in others:
+            other.start()
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        for other in filter(lambda each: each.is_alive(), others):
+            other.terminate()
+            other.join()
+
+
+def _help(run: Callable[[Workspace], Table], workspace: Workspace, threads: int) -> None:
+    torch.set_num_threads(threads)
+    workspace.is_first_worker = False
+    workspace.processes = Processes.join()  # Opens the device in this process.
+    with suppress(HaltwiseError, KeyboardInterrupt):  # The first worker meets the same, and reports it.
+        run(workspace)
 
 
 def commit() -> str:

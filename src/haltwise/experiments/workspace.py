@@ -3,10 +3,12 @@
 import json
 import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+from filelock import FileLock, Timeout
 
 from haltwise.core.processes import Processes
 from haltwise.inference.errors import HaltwiseError, first_line
@@ -19,10 +21,15 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Json: TypeAlias = dict[str, Any]
 Table = dict[str, dict[str, float]]
+#: Computes one part of an experiment, as JSON. It is given a folder for the trainer's checkpoints.
+Part: TypeAlias = Callable[[Path], T]
 
 
 class Workspace:
-    """Unfinished work lies in a hidden folder of `out`, which `clear` removes once the result is written."""
+    """Unfinished work lies in a hidden folder of `out`, which `clear` removes once the result is written.
+
+    Several workers may run one experiment on it. They share out its parts, and only the first keeps the record.
+    """
 
     def __init__(
         self, name: str, preset: str, data: Path | None, out: Path, commit: str, setting: str | None = None
@@ -34,20 +41,22 @@ class Workspace:
         self.setting = setting
         self.is_smoke = preset == "smoke"
         self.is_paper = preset == "paper"
+        self.is_gpu = preset == "gpu"
+        self.is_first_worker = True
         self.processes = Processes.join()
         self.device = self.processes.device
         self.folder = out / f".unfinished-{name}-{preset}"
         self._started = time.monotonic()
         source = None if data is None else str(data.resolve())
-        earlier = self.processes.broadcast(self._read()) or {"data": source, "seconds": 0.0, "commits": [], "done": {}}
-        if earlier["data"] != source:
+        fresh = {"data": source, "seconds": 0.0, "commits": []}
+        self._earlier = self._read("progress", *fresh) or fresh
+        if self._earlier["data"] != source:
             raise HaltwiseError(
-                f"{self.folder} holds an unfinished run on {earlier['data'] or 'the default data'}, but this one is "
-                f"on {source or 'the default data'}. Give the same --data, or delete that folder to start again."
+                f"{self.folder} holds an unfinished run on {self._earlier['data'] or 'the default data'}, but this one "
+                f"is on {source or 'the default data'}. Give the same --data, or delete that folder to start again."
             )
-        self._earlier: Json = earlier
         #: Every commit that has had a part in this run.
-        self.commits: list[str] = list(dict.fromkeys([*earlier["commits"], commit]))
+        self.commits: list[str] = list(dict.fromkeys([*self._earlier["commits"], commit]))
         self.save()
 
     @property
@@ -55,19 +64,42 @@ class Workspace:
         """The time spent so far, over all attempts."""
         return float(self._earlier["seconds"]) + time.monotonic() - self._started
 
-    def once(self, key: str, compute: Callable[[Path], T]) -> T:
-        """`compute(folder)`, unless an earlier attempt finished it. It returns JSON; `folder` is for the trainer."""
-        done = self._earlier["done"]
-        if key not in done:
-            log.info("%s: %s", self.name, key)
-            done[key] = json.loads(json.dumps(compute(self.folder / key)))
-            self.save()
-        value: T = done[key]
+    def once(self, key: str, part: Part[T], wait: bool = True) -> T:
+        """What `part` gives, unless an earlier attempt or another worker has finished it."""
+        with self.lock(key, wait):
+            done = self._read(key, "value")
+            if done is None:
+                log.info("%s: %s", self.name, key)
+                done = json.loads(json.dumps({"value": part(self.folder / key)}))
+                self.write(self.folder / f"{key}.json", done)
+                self.save()
+        value: T = done["value"]
         return value
 
-    def rows(self, parts: dict[str, Callable[[Path], dict[str, T]]]) -> dict[str, T]:
-        """The rows that all `parts` give, each part being computed `once`."""
-        return {name: row for key, part in parts.items() for name, row in self.once(key, part).items()}
+    def prepare(self, key: str, work: Callable[[], object]) -> None:
+        """`once`, for work that leaves only its checkpoints behind."""
+
+        def part(_: Path) -> None:
+            work()
+
+        self.once(key, part)
+
+    def each(self, parts: Mapping[str, Part[T]]) -> dict[str, T]:
+        """All `parts`, `once` each. A worker waits for the others only when it finds no part free."""
+        for key, part in parts.items():
+            with suppress(Timeout):
+                self.once(key, part, wait=False)
+        return {key: self.once(key, part) for key, part in parts.items()}
+
+    def rows(self, parts: Mapping[str, Part[dict[str, T]]]) -> dict[str, T]:
+        """The rows that all `parts` give."""
+        return {name: row for rows in self.each(parts).values() for name, row in rows.items()}
+
+    def lock(self, key: str, wait: bool = True) -> AbstractContextManager[object]:
+        """Keeps other workers out. The processes of an `accelerate launch` job do every part together."""
+        if self.processes.size > 1:
+            return nullcontext()
+        return FileLock(self.folder / f"{key}.lock", blocking=wait)
 
     @contextmanager
     def figure(self, width: float, height: float) -> Iterator["Figure"]:
@@ -76,12 +108,14 @@ class Workspace:
 
         figure = Figure(figsize=(width, height), layout="constrained")
         yield figure
-        if self.processes.is_main:
+        if self.processes.is_main and self.is_first_worker:
             with replacing(self.out / f"{self.name}.png") as scratch:
                 figure.savefig(scratch, dpi=110)
 
     def save(self) -> None:
-        self.write(self.folder / "progress.json", self._earlier | {"seconds": self.seconds, "commits": self.commits})
+        if self.is_first_worker:
+            record = self._earlier | {"seconds": self.seconds, "commits": self.commits}
+            self.write(self.folder / "progress.json", record)
 
     def write(self, path: Path, content: Json) -> None:
         if self.processes.is_main:
@@ -90,20 +124,21 @@ class Workspace:
 
     def is_empty(self) -> bool:
         """Whether there is neither a finished part nor a checkpoint."""
-        return not self._earlier["done"] and not any(self.folder.rglob("*.safetensors"))
+        finished = [path for path in self.folder.glob("*.json") if path.stem != "progress"]
+        return not finished and not any(self.folder.rglob("*.safetensors"))
 
     def clear(self) -> None:
         if self.processes.is_main:
             shutil.rmtree(self.folder)
 
-    def _read(self) -> Json | None:
-        path = self.folder / "progress.json"
-        if not path.exists():
+    def _read(self, name: str, *keys: str) -> Json | None:
+        """Those `keys` of the file `name`.json, if the main process has it."""
+        path = self.folder / f"{name}.json"
+        content = self.processes.broadcast(path.read_bytes() if path.exists() else None)
+        if content is None:
             return None
         try:
-            found = json.loads(path.read_text(encoding="utf-8"))
-            return {key: found[key] for key in ("data", "seconds", "commits", "done")}
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise HaltwiseError(
-                f"Could not read {path} ({first_line(error)}). Delete its folder to start again."
-            ) from error
+            found = json.loads(content)
+            return {key: found[key] for key in keys}
+        except (ValueError, KeyError, TypeError) as error:
+            raise HaltwiseError(f"Could not read {path} ({first_line(error)}). Delete it, and run again.") from error

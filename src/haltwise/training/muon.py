@@ -4,6 +4,7 @@ torch's own takes only matrices, and works in bfloat16, which most processors em
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -28,31 +29,39 @@ class Muon(Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
+            # Kernels of one shape are orthogonalised together, since so small a product is all overhead.
+            by_shape: dict[torch.Size, dict[Tensor, Tensor]] = defaultdict(dict)
             for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                gradient = weight.grad.flatten(1)
-                velocity = self.state[weight].setdefault("velocity", torch.zeros_like(gradient))
-                velocity.lerp_(gradient, 1 - group["momentum"])
-                update = orthogonalised(gradient.lerp(velocity, group["momentum"]))
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(update.reshape(weight.shape), alpha=group["lr"])
+                if weight.grad is not None:
+                    by_shape[weight.shape][weight] = self._direction(weight, weight.grad.flatten(1), group["momentum"])
+            for directions in by_shape.values():
+                updates = orthogonalised(torch.stack(list(directions.values())))
+                for weight, update in zip(directions, updates, strict=True):
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                    weight.sub_(update.reshape(weight.shape), alpha=group["lr"])
+
+    def _direction(self, weight: Tensor, gradient: Tensor, momentum: float) -> Tensor:
+        state = self.state[weight]
+        if not state:
+            state["velocity"] = torch.zeros_like(gradient)
+        return gradient.lerp(state["velocity"].lerp_(gradient, 1 - momentum), momentum)
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """Newton-Schulz iterations, done on the Gram matrix, which for a kernel is a ninth of the size."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """Newton-Schulz iterations on (count, rows, columns), by the Gram matrix, which is a ninth of a kernel's size."""
+    _, rows, columns = matrices.shape
+    if rows > columns:
+        return orthogonalised(matrices.mT).mT
     a, b, c = COEFFICIENTS
-    matrix = matrix / (matrix.norm() + 1e-20)
-    gram = matrix @ matrix.T
-    identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+    matrices = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-20)
+    gram = matrices @ matrices.mT
+    identity = torch.eye(rows, dtype=gram.dtype, device=gram.device)
     product = identity
     for _ in range(ITERATIONS):
-        factor = torch.addmm(a * identity + b * gram, gram, gram, alpha=c)
+        factor = torch.baddbmm(torch.add(a * identity, gram, alpha=b), gram, gram, alpha=c)
         product = factor @ product
         gram = factor @ gram @ factor
-    return product @ matrix
+    return product @ matrices
 
 
 def muon_and_adam(named: Sequence[tuple[str, nn.Parameter]], lr: float) -> list[Optimizer]:

@@ -23,6 +23,8 @@ from haltwise.training.recipe import Recipe
 from haltwise.training.state import Report, TrainingState, read_checkpoint, write_checkpoint
 
 Validate = Callable[[], float | Tensor | Mapping[str, float]]
+#: Reading a loss waits for an accelerator, so there the losses of this many steps are read together.
+STEPS_AHEAD = 50
 
 
 def train(
@@ -62,18 +64,22 @@ def train(
         model.zero_grad()
         remaining = range(state.step + 1, steps + 1)
         stream = batches.starting_at(state.step)
-        recent = []
+        recent: list[float] = []
+        unread = []
+        patience = 1 if processes.device.type == "cpu" else STEPS_AHEAD
         for step in track(remaining, "Training") if processes.is_main else remaining:
             batch, share = next(stream)
             reseed(recipe.seed, "step", step, processes.rank, device=processes.device)
             with state.autocast():
                 value = _checked(loss(batch, (step - 1) / steps))
             state.scaler.scale(value).backward()
-            recent.append(processes.all_reduce_gradients(state.parameters, value.detach(), share))
-            if not math.isfinite(recent[-1]):
-                raise _diverged(f"The loss is {recent[-1]} at step {step}", state.step, checkpoint)
+            unread.append(processes.all_reduce_gradients(state.parameters, value.detach(), share).flatten())
+            is_report = step % every == 0 or step == steps
+            if is_report or len(unread) == patience:
+                recent += _finite(torch.cat(unread).tolist(), step, state.step, checkpoint)
+                unread.clear()
             state.unscale()
-            if step % every and step < steps:
+            if not is_report:
                 state.update(recipe.clip)
                 continue
 
@@ -125,6 +131,14 @@ def _checked(loss: object) -> Tensor:
     if not loss.requires_grad:
         raise HaltwiseError("The loss depends on no trainable parameter. Look for detach, no_grad or frozen weights.")
     return loss
+
+
+def _finite(losses: list[float], step: int, saved_step: int, checkpoint: Path | None) -> list[float]:
+    """The `losses` of the steps up to `step`, provided that all are finite."""
+    for at, loss in enumerate(losses, step - len(losses) + 1):
+        if not math.isfinite(loss):
+            raise _diverged(f"The loss is {loss} at step {at}", saved_step, checkpoint)
+    return losses
 
 
 def _validated(state: TrainingState, validate: Validate | None, processes: Processes) -> Report:

@@ -101,6 +101,6 @@ def test_an_image_does_not_depend_on_its_batch(shipped):
 def test_muon_evens_out_the_singular_values(shape):
     matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * torch.logspace(-1, 0, shape[1])
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    values = left.T @ orthogonalised(matrix) @ right.T
+    values = left.T @ orthogonalised(torch.stack([matrix, 100 * matrix.flip(0)]))[0] @ right.T
     torch.testing.assert_close(values, torch.eye(8), atol=0.35, rtol=0)
     torch.testing.assert_close(values, values.diag().diag(), atol=1e-3, rtol=0)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
+from typing import Protocol
 
 from torch import Tensor
 
@@ -65,6 +66,10 @@ class DenoiseOptions(Options):
         return math.ceil(BATCHES_PER_EPOCH * self.epochs)
 
 
+class PatchSource(Protocol):
+    def draw(self, rows: int) -> Batch: ...
+
+
 def relative_error(output: Tensor, targets: tuple[Tensor, Tensor]) -> Tensor:
     """The squared error over what is usual at that noise. So every level counts alike, and small changes are in dB."""
     clean, noise = targets
@@ -73,12 +78,14 @@ def relative_error(output: Tensor, targets: tuple[Tensor, Tensor]) -> Tensor:
 
 
 def train_network(
-    network: Network, patches: Patches, recipe: Recipe, folder: Path | None, objective: Objective | None = None
+    network: Network, patches: PatchSource, recipe: Recipe, folder: Path | None, objective: Objective | None = None
 ) -> None:
     """By default with deep supervision, in which the early exits together count half as much as the last."""
 
     def draw(step: int) -> Batch:
-        return patches.draw(recipe.batch_size, colour=network.colour and patches.has_colour and step % 2 == 1)
+        if network.colour and isinstance(patches, Patches) and patches.has_colour and step % 2 == 1:
+            return patches.draw(recipe.batch_size, colour=True)
+        return patches.draw(recipe.batch_size)
 
     objective = objective or DeepSupervision(alpha=0.5 / (network.exits - 1))
     train_exits(network.requires_grad_(), objective, relative_error, draw, recipe, folder=folder)

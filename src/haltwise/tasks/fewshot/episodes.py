@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from haltwise.core.modules import UNLABELLED
 from haltwise.inference.errors import HaltwiseError
@@ -15,7 +14,7 @@ from haltwise.inference.errors import HaltwiseError
 class Episodes(NamedTuple):
     """A row is a task: `support` (rows, examples, ...), their `labels` (rows, examples), and `queries` (rows, n, ...).
 
-    Labels run from 0. Tasks with fewer examples are padded, with the label -100.
+    Labels run from 0. Tasks with fewer examples are padded at the end, with the label -100.
     """
 
     support: Tensor
@@ -73,7 +72,9 @@ class Pool:
     def embedded(self, embed: Callable[[Tensor], Tensor]) -> "Pool":
         """The same classes, as features."""
         batches = self.items.split(256)
-        views = [torch.cat([embed(_seen(batch, view)).cpu() for batch in batches]) for view in range(self.views)]
+        views = [
+            torch.cat([embed(_turned(batch, view) / 255).cpu() for batch in batches]) for view in range(self.views)
+        ]
         return replace(self, items=torch.stack(views))
 
     def sample(self, rows: int, ways: int, each: int) -> Tensor:
@@ -87,24 +88,30 @@ class Pool:
         places = places + (sizes.cumsum(0) - sizes)[classes, None]
         if self.items.is_floating_point():
             return self.items[views[..., None], places]
-        images = torch.empty(*places.shape, *self.items.shape[1:])
-        for view in range(self.views):
-            images[views == view] = _seen(self.items[places[views == view]], view)
-        return images
+        stored = self.items[self._moved(places)]
+        views = self._moved(views).view(rows, ways, 1, 1, 1, 1)
+        images = stored
+        for view in range(1, self.views):
+            images = torch.where(views == view, _turned(stored, view), images)
+        return images / 255
 
     def draw(self, rows: int, shape: Shape) -> Batch:
         low, high = shape.shots
         ways = shape.ways
         drawn = self.sample(rows, ways, high + shape.queries)
         shots = torch.randint(low, high + 1, (rows, ways if shape.vary == "class" else 1, 1))
-        used = (torch.arange(high) < shots).expand(rows, ways, high)
-        labels = torch.arange(ways)[:, None]
-        episodes = Episodes(
-            pad_sequence([task[:, :high][mask] for task, mask in zip(drawn, used, strict=True)], batch_first=True),
-            pad_sequence([labels.expand(ways, high)[mask] for mask in used], True, UNLABELLED),
-            drawn[:, :, high:].flatten(1, 2),
-        )
-        return episodes, labels.expand(rows, ways, shape.queries).flatten(1)
+        unused = (torch.arange(high) >= shots).expand(rows, ways, high).flatten(1)
+        examples = int((~unused).sum(1).max())
+        is_padding, places = [self._moved(part[:, :examples]) for part in unused.sort(stable=True)]
+        support = drawn[:, :, :high].flatten(1, 2)[self._moved(torch.arange(rows))[:, None], places]
+        support[is_padding] = 0
+        labels = (places // high).masked_fill(is_padding, UNLABELLED)
+        truth = self._moved(torch.arange(ways).repeat_interleave(shape.queries).repeat(rows, 1))
+        return Episodes(support, labels, drawn[:, :, high:].flatten(1, 2)), truth
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        """Choices are made on the CPU, so that a seed gives the same tasks wherever the `items` are."""
+        return tensor.to(self.items.device, non_blocking=self.items.is_cuda)
 
 
 def mistakes(scores: Tensor, targets: Tensor) -> Tensor:
@@ -117,5 +124,5 @@ def interval(values: Tensor) -> float:
     return float(1.96 * values.double().std() / len(values) ** 0.5)
 
 
-def _seen(images: Tensor, view: int) -> Tensor:
-    return (images.flip(-1) if view >= 4 else images).rot90(view % 4, (-2, -1)) / 255
+def _turned(images: Tensor, view: int) -> Tensor:
+    return (images.flip(-1) if view >= 4 else images).rot90(view % 4, (-2, -1))

@@ -1,6 +1,7 @@
 """MAML (Finn, Abbeel and Levine, 2017) as a staged model: a row is a task, and a step is one gradient update."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from haltwise.core.staged import Staged, State
+from haltwise.core.staged import Staged, State, take_rows
 from haltwise.inference.errors import HaltwiseError
 from haltwise.tasks.fewshot.episodes import Episodes
 
@@ -30,9 +31,8 @@ class Adapted(NamedTuple):
 class Maml(Staged):
     """Four blocks of convolution, batch normalisation, ReLU and pooling, and a linear head for up to `ways` classes.
 
-    Tasks run one by one, since each has its own weights and batch statistics. The scale and shift of the normalisation
-    do not adapt. Queries are normalised by their own statistics if `transductive`, as published, and otherwise by the
-    support set's.
+    Each task has its own weights and batch statistics. The scale and shift of the normalisation do not adapt. Queries
+    are normalised by their own statistics if `transductive`, as published, and otherwise by the support set's.
     """
 
     first_step = 1
@@ -63,19 +63,29 @@ class Maml(Staged):
         self.bias = nn.Parameter(torch.zeros(ways))
         self.features = 2 * width + 2
 
-    def embed(self, images: Tensor, weights: Weights | None = None, support: int | None = None) -> Tensor:
-        """Features (n, d). The first `support` images, or else all, give the batch statistics."""
-        hidden = images
-        for kernel, scale, shift in zip((weights or list(self.blocks))[:BLOCKS], self.scales, self.shifts, strict=True):
+    def embed(self, images: Tensor, weights: Weights, support: int | None = None) -> Tensor:
+        """Features (tasks, n, d) of `images` (tasks, n, ...), by each task's own `weights`.
+
+        A task's first `support` images, or else all, give its batch statistics.
+        """
+        tasks = len(images)
+        hidden = images.transpose(0, 1).flatten(1, 2)  # Each task is a group of channels.
+        layers = zip(weights[:BLOCKS], self.scales.repeat(1, tasks), self.shifts.repeat(1, tasks), strict=True)
+        for kernels, scale, shift in layers:
+            hidden = F.conv2d(hidden, kernels.flatten(0, 1), padding=1, groups=tasks)
             # Channels last, since pooling is then several times as fast. `torch.func` allows no `memory_format`.
-            hidden = F.conv2d(hidden, kernel, padding=1).movedim(1, 3).contiguous().movedim(3, 1)
+            hidden = hidden.movedim(1, 3).contiguous().movedim(3, 1)
             if support is None:
                 hidden = F.batch_norm(hidden, None, None, scale, shift, training=True)
             else:
                 variance, mean = torch.var_mean(hidden[:support], (0, 2, 3), correction=0, keepdim=True)
                 hidden = (hidden - mean) * (scale[:, None, None] / (variance + 1e-5).sqrt()) + shift[:, None, None]
             hidden = F.max_pool2d(hidden, 2).relu()
-        return hidden.flatten(1)
+        return hidden.reshape(len(hidden), tasks, -1).transpose(0, 1)
+
+    def embed_unadapted(self, images: Tensor) -> Tensor:
+        """Features (n, d) by the initial weights."""
+        return self.embed(images[None], [kernel[None] for kernel in self.blocks])[0]
 
     def start(self, inputs: Episodes) -> State:
         rows = len(inputs.labels)
@@ -91,51 +101,71 @@ class Maml(Staged):
 
     def step(self, t: int, state: State) -> State:
         old: Adapted = state.rows
-        differentiate = torch.func.grad_and_value(self._loss, has_aux=True)
-        updated = []
-        seen = []
-        for support, labels, _, weights in self._tasks(old):
+        differentiate = torch.func.grad(self._loss, has_aux=True)
+
+        def update(tasks: Episodes, weights: Weights) -> list[Tensor]:
             # With first order, the update is a constant, through which no gradient goes back.
             with torch.set_grad_enabled(torch.is_grad_enabled() and not self.first_order):
-                gradients, (loss, (features, scores)) = differentiate(weights, support, labels)
-            updated.append([torch.sub(*pair, alpha=self.rate) for pair in zip(weights, gradients, strict=True)])
-            padded = F.pad(scores, (0, 0, 0, old.episodes.labels.shape[1] - len(scores)))
-            seen.append([each.detach() for each in (self._pooled(features), loss[None], padded)])
-        stacked = [torch.stack(each) for each in zip(*updated, strict=True)]
-        return State(Adapted(old.episodes, stacked, *map(torch.stack, zip(*seen, strict=True))))
+                gradients, (features, losses, scores) = differentiate(weights, tasks.support, tasks.labels)
+            updated = [torch.sub(*pair, alpha=self.rate) for pair in zip(weights, gradients, strict=True)]
+            padded = F.pad(scores, (0, 0, 0, old.episodes.labels.shape[1] - scores.shape[1]))
+            return [*updated, self._pooled(features.detach()), losses.detach(), padded.detach()]
+
+        *weights, pooled, losses, scores = _by_group(update, old)
+        return State(Adapted(old.episodes, weights, pooled, losses, scores))
 
     def read(self, t: int, state: State) -> Tensor:
         """Scores (rows, ways, queries)."""
-        return torch.stack([F.linear(features, *head).T for features, head in self._queries(state.rows)])
+        return _scores(self._queries(state.rows), state.rows.weights).mT
 
     @torch.no_grad()
     def observe(self, t: int, state: State, output: Tensor) -> Tensor:
         """The pooled features of the support set and of the queries, the support loss, and the number of examples."""
         now: Adapted = state.rows
-        queries = torch.stack([self._pooled(features) for features, _ in self._queries(now)])
         examples = (now.episodes.labels >= 0).sum(1, keepdim=True)
-        return torch.cat([now.pooled, queries, (now.loss + 1e-6).log(), examples.log()], 1)
+        return torch.cat([now.pooled, self._pooled(self._queries(now)), (now.loss + 1e-6).log(), examples.log()], 1)
 
-    def _loss(self, weights: Weights, support: Tensor, labels: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    def _loss(self, weights: Weights, support: Tensor, labels: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor]]:
+        """The sum of the tasks' losses, whose gradient in each task's weights is that task's own."""
         features = self.embed(support, weights)
-        scores = F.linear(features, *weights[BLOCKS:])
-        return F.cross_entropy(scores, labels), (features, scores)
+        scores = _scores(features, weights)
+        losses = F.cross_entropy(scores.mT, labels, reduction="none").mean(1, keepdim=True)
+        return losses.sum(), (features, losses, scores)
 
-    def _queries(self, now: Adapted) -> Iterator[tuple[Tensor, Weights]]:
-        for support, _, queries, weights in self._tasks(now):
+    def _queries(self, now: Adapted) -> Tensor:
+        def features(tasks: Episodes, weights: Weights) -> list[Tensor]:
             if self.transductive:
-                yield self.embed(queries, weights), weights[BLOCKS:]
-            else:
-                # Recomputed for the backward pass, or the graphs of all exits would be held at once.
-                both = checkpoint(self.embed, torch.cat([support, queries]), weights, len(support), use_reentrant=False)
-                yield both[len(support) :], weights[BLOCKS:]
+                return [self.embed(tasks.queries, weights)]
+            examples = tasks.labels.shape[1]
+            # Recomputed for the backward pass, or the graphs of all exits would be held at once.
+            both = torch.cat([tasks.support, tasks.queries], 1)
+            return [checkpoint(self.embed, both, weights, examples, use_reentrant=False)[:, examples:]]
 
-    def _tasks(self, now: Adapted) -> Iterator[tuple[Tensor, Tensor, Tensor, Weights]]:
-        for support, labels, queries, *weights in zip(*now.episodes, *now.weights, strict=True):
-            yield support[labels >= 0], labels[labels >= 0], queries, weights
+        return _by_group(features, now)[0]
 
     def _pooled(self, features: Tensor) -> Tensor:
-        return F.softplus(features).reshape(-1, self.width).mean(0)
+        return F.softplus(features).reshape(len(features), -1, self.width).mean(1)
+
+
+def _scores(features: Tensor, weights: Weights) -> Tensor:
+    head, bias = weights[BLOCKS:]
+    return torch.baddbmm(bias[:, None], features, head.mT)
+
+
+def _by_group(compute: Callable[[Episodes, Weights], list[Tensor]], now: Adapted) -> list[Tensor]:
+    """What `compute` gives for each task, without its padding.
+
+    An accelerator takes all tasks of one size at once. A processor is quicker with one, which fits its cache.
+    """
+    sizes, order = (now.episodes.labels >= 0).sum(1).sort()
+    runs = [(size, len(list(same))) for size, same in groupby(sizes.tolist())]
+    if order.is_cpu:
+        runs = [(size, 1) for size in sizes.tolist()]
+    results = []
+    for (size, _), rows in zip(runs, order.split([count for _, count in runs]), strict=True):
+        (support, labels, queries), weights = take_rows((now.episodes, now.weights), rows)
+        results.append(compute(Episodes(support[:, :size], labels[:, :size], queries), weights))
+    return [torch.cat(parts)[order.argsort()] for parts in zip(*results, strict=True)]
 
 
 class PublishedMaml(Maml):

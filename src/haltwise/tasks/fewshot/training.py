@@ -1,6 +1,7 @@
 """Training few-shot learners: by prototypes, by meta-training, and their stopping policies."""
 
 import copy
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -142,13 +143,13 @@ def warm_start(maml: Maml, pool: Pool, recipe: Recipe, folder: Path | None = Non
 
     def stepped(queries: Tensor, examples: Tensor) -> Tensor:
         head = torch.zeros_like(examples)
-        truth = torch.eye(len(examples)).to(examples)
+        truth = torch.eye(len(examples), device=examples.device)
         for _ in range(min(maml.exits, WARM_STEPS)):
             head = head + maml.rate / len(maml.bias) * (truth - (head @ examples.T).softmax(0)) @ examples
         return queries @ head.T
 
     nn.init.constant_(maml.scales[-1], (len(maml.bias) / maml.rate / maml.head.shape[1]) ** 0.5)
-    _by_prototypes(maml, maml.embed, stepped, pool, recipe, folder)
+    _by_prototypes(maml, maml.embed_unadapted, stepped, pool, recipe, folder)
     for kernel in maml.blocks:
         kernel.data *= KERNEL_SCALE
 
@@ -175,8 +176,10 @@ def _by_prototypes(
 
 def _jittered(images: Tensor) -> Tensor:
     """Each image a little turned, stretched and moved."""
-    spread = images.new_tensor([0.07, 0.07, 0.05])
-    transforms = torch.eye(2, 3).to(images) + spread * torch.randn(len(images), 2, 3).to(images)
+    changes = torch.randn(len(images), 2, 3, device=images.device)
+    changes[..., :2] *= 0.07
+    changes[..., 2] *= 0.05
+    transforms = torch.eye(2, 3, device=images.device) + changes
     grid = F.affine_grid(transforms, list(images.shape), align_corners=False)
     return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
@@ -196,10 +199,22 @@ def meta_recipe(steps: int, tasks: int) -> Recipe:
 def train_maml(
     maml: Maml, objective: Objective, pool: Pool, shape: Shape, recipe: Recipe, folder: Path | None = None
 ) -> None:
-    """A task's graph is freed before the next one's is built, so memory is that of one task, whatever the batch."""
+    """A task's graph is freed before the next one's is built, so memory is that of one task, whatever the batch.
+
+    A `pool` on an accelerator trains on a whole batch at once instead. Its tasks then share their number of shots.
+    """
     weights = list(maml.requires_grad_().parameters())
+    together = not pool.items.is_cpu
+
+    def draw(step: int) -> Batch:
+        if not together:
+            return pool.draw(recipe.batch_size, shape)
+        shots = random.randint(*shape.shots)
+        return pool.draw(recipe.batch_size, replace(shape, shots=(shots, shots)))
 
     def loss(batch: Batch, progress: float) -> Tensor:
+        if together:
+            return _task_loss(maml, objective, *batch)
         terms = []
         for row in torch.arange(len(batch[1]), device=batch[1].device).split(1):
             value = _task_loss(maml, objective, *take_rows(batch, row))
@@ -208,7 +223,7 @@ def train_maml(
             terms.append(value.detach() + linear - torch.as_tensor(linear).detach())  # The same value and gradient.
         return torch.stack(terms).mean()
 
-    train(maml, loss, lambda _: pool.draw(recipe.batch_size, shape), replace(recipe, precision="no"), folder=folder)
+    train(maml, loss, draw, replace(recipe, precision="no"), folder=folder)
     maml.eval().requires_grad_(False)
 
 
@@ -217,7 +232,7 @@ def _task_loss(maml: Maml, objective: Objective, episodes: Episodes, targets: Te
         return per_exit(Subset(maml, exits)(episodes), targets, cross_entropy)
 
     every = range(maml.exits)
-    if isinstance(objective, SampledOracle) and not maml.first_order:
+    if isinstance(objective, SampledOracle) and not maml.first_order and len(targets) == 1:
         with torch.no_grad():
             exit = int(objective.draw(losses(every)))
         return losses(every[exit : exit + 1]).mean()

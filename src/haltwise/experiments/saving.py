@@ -1,0 +1,135 @@
+"""What stopping saves: the cost of the cheapest fixed depth that is as good, over a stop rule's own.
+
+A unit is a problem, an image or a task. A depth between two others is a lottery among them.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from haltwise.core.loop import Policy
+from haltwise.core.staged import Nest, Staged, Subset
+from haltwise.runtimes.base import Runner
+from haltwise.runtimes.timing import benchmark
+from haltwise.stopping.rules import Fixed, Rule
+
+T = TypeVar("T")
+
+RESAMPLES = 2000
+#: The stop rule's name among the depths that are timed.
+OWN = -1
+
+
+class Account(NamedTuple):
+    """Each unit's loss and cost: (units,) under a stop rule, or (units, depths) at every fixed depth."""
+
+    losses: Tensor
+    costs: Tensor
+
+    def mean(self) -> "Account":
+        return Account(self.losses.double().mean(0), self.costs.double().mean(0))
+
+    def take(self, units: Tensor | slice) -> "Account":
+        return Account(self.losses[units], self.costs[units])
+
+
+@torch.no_grad()
+def work(model: Staged, rule: Rule, example: Nest) -> Tensor:
+    """The multiply-adds (kept exits,) up to each exit, with the heads and the policy on the way.
+
+    `example` is one row. Only matrix products and convolutions count; the clock sees the rest.
+    """
+    subset = Subset(model, rule.kept)
+    totals = []
+    memory = None
+    with FlopCounterMode(display=False) as counter:
+        state = subset.start(example)
+        for t in range(subset.exits):
+            state = subset.step(t, state)
+            output = subset.read(t, state)
+            if t < subset.exits - 1:
+                _, memory = _asked(rule.policy, t, subset.observe(t, state, output), memory)
+            totals.append(counter.get_total_flops() / 2)
+    return torch.tensor(totals)
+
+
+def _asked(policy: Policy, t: int, features: Tensor, memory: Nest) -> tuple[Tensor, Nest]:
+    weight = next(iter(policy.state_dict().values()), features)
+    return policy.goes_on(t, features.to(weight.device), memory)
+
+
+def fixed_rules(model: Staged) -> list[Rule]:
+    return [Rule((exit,), Fixed()) for exit in range(model.exits)]
+
+
+def fixed_work(model: Staged, example: Nest) -> Tensor:
+    """The multiply-adds (exits,) of each fixed depth, which reads no other exit and asks no policy."""
+    return torch.cat([work(model, rule, example) for rule in fixed_rules(model)])
+
+
+def cheapest_within(allowed: float, candidates: Sequence[T], account: Callable[[T], Account], fixed: Account) -> T:
+    """The cheapest candidate that loses at most `allowed` against the best fixed depth, or else the best."""
+    limit = float(fixed.mean().losses.min()) + allowed
+
+    def rank(candidate: T) -> tuple[float, float]:
+        loss, cost = account(candidate).mean()
+        return max(float(loss), limit), float(cost)
+
+    return min(candidates, key=rank)
+
+
+def as_good(loss: Tensor, fixed: Account) -> Tensor:
+    """The chances (depths,) of the cheapest lottery whose mean is at most `loss`, or else of the best depth.
+
+    `fixed` holds means (depths,).
+    """
+    losses, costs = fixed
+    loss = loss.maximum(losses.min())
+    # Row i, column j: the least chance of depth j, beside depth i, that reaches the loss.
+    excess = (losses - loss).clamp(min=0)[:, None]
+    chance = (excess / (losses[:, None] - losses)).nan_to_num(0)
+    paid = costs[:, None] + chance * (costs - costs[:, None])
+    first, second = divmod(int(paid.masked_fill(losses > loss, torch.inf).argmin()), len(losses))
+    chances = torch.zeros_like(losses)
+    chances[first] += 1 - chance[first, second]
+    chances[second] += chance[first, second]
+    return chances
+
+
+def saving(own: Account, fixed: Account) -> float:
+    loss, cost = own.mean()
+    means = fixed.mean()
+    return float(as_good(loss, means) @ means.costs / cost)
+
+
+def figures(own: Account, fixed: Account) -> dict[str, float]:
+    """`saving`, the low end of its 95% interval by a paired bootstrap, and the loss saved over the best depth."""
+    units = len(own.losses)
+    draws = torch.randint(units, (RESAMPLES, units), generator=torch.Generator().manual_seed(0))
+    resampled = torch.tensor([saving(own.take(drawn), fixed.take(drawn)) for drawn in draws])
+    found = {
+        "saving": saving(own, fixed),
+        "saving_low": float(resampled.quantile(0.025)),
+        "over_best_depth": float(fixed.mean().losses.min() - own.mean().losses),
+    }
+    return {name: round(value, 3) for name, value in found.items()}
+
+
+def clock(
+    runner: Callable[[Rule], Runner],
+    rule: Rule,
+    own: Account,
+    fixed: Account,
+    batches: Sequence[Nest],
+    device: torch.device,
+) -> float:
+    """`saving` in seconds on `batches`."""
+    chances = as_good(own.mean().losses, fixed.mean())
+    depths = chances.nonzero()[:, 0].tolist()
+    runners = {depth: runner(Rule((depth,), Fixed())) for depth in depths}
+    seconds = benchmark(runners | {OWN: runner(rule)}, batches, device)
+    lottery = sum(float(chances[depth]) * sum(seconds[depth]) for depth in depths)
+    return round(lottery / sum(seconds[OWN]), 3)
