@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST ?= .venv-lowest
 
-.PHONY: demo test test-wheel test-git test-zoo test-lowest
+.PHONY: demo test test-wheel test-git test-gpu test-zoo test-lowest
 
 demo: .venv/installed
 	$(BIN)/haltwise demo
@@ -16,6 +16,12 @@ test: .venv/installed
 
 test-wheel test-git: test-%:
 	PYTHON=$(PYTHON) tools/check_package.sh $*
+
+# Needs a GPU, and downloads nothing. It uses the Python at hand, since that one's torch is built for the GPU.
+test-gpu:
+	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "Expected a GPU, but this torch sees none."'
+	$(PYTHON) -m pytest tests/test_gpu.py
+	$(PYTHON) benchmarks/gpu.py
 
 # torchvision needs a newer torch than the pinned one, so the model zoos get an environment of their own.
 test-zoo: .venv-zoo/installed

@@ -20,7 +20,7 @@ from PIL import Image
 import haltwise as hw
 from haltwise.core.staged import Subset
 from haltwise.data.photos import from_unit
-from haltwise.experiments.denoise import SETS, read_set
+from haltwise.experiments.grey_images import SETS, read_set
 from haltwise.runtimes.timing import benchmark
 from haltwise.tasks.denoise.noise import Noise, Noisy, psnr
 from haltwise.tasks.denoise.patches import as_pixels, noised

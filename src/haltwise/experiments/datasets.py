@@ -62,10 +62,12 @@ FASHION = PublicDataset(
     "Fashion-MNIST's four IDX files", ("fashion-mnist",), "github.com/zalandoresearch/fashion-mnist"
 )
 CIFAR_HOME = "cs.toronto.edu/~kriz/cifar.html"
-CIFAR10 = PublicDataset(
-    "CIFAR-10", ("cifar-10-python", "cifar-10-batches-py", "cifar10-jpeg", "cifar10-jpeg-full"), CIFAR_HOME
-)
-CIFAR100 = PublicDataset("CIFAR-100", ("cifar-100-python",), CIFAR_HOME)
+CIFAR = {
+    10: PublicDataset(
+        "CIFAR-10", ("cifar-10-python", "cifar-10-batches-py", "cifar10-jpeg", "cifar10-jpeg-full"), CIFAR_HOME
+    ),
+    100: PublicDataset("CIFAR-100", ("cifar-100-python", "cifar100-jpeg", "cifar100-jpeg-full"), CIFAR_HOME),
+}
 SVHN = PublicDataset("SVHN's three _32x32.mat files", ("svhn", "SVHN"), "ufldl.stanford.edu/housenumbers")
 TINY = PublicDataset("Tiny ImageNet", ("tiny-imagenet-200",), "cs231n.stanford.edu/tiny-imagenet-200.zip")
 IMAGENET_TRAIN = PublicDataset("ImageNet's ILSVRC2012_img_train", ("ILSVRC2012_img_train", "train"), "image-net.org")
@@ -99,10 +101,18 @@ def read_fashion_mnist(folder: Path | None) -> Sets:
     return read_mnist(folder or (DEBIAN_FASHION if DEBIAN_FASHION.is_dir() else None), FASHION)
 
 
-def read_cifar(source: Path, classes: int) -> Sets:
-    """The Python version or, for CIFAR-10, a copy with a folder for each class under train/ and test/."""
-    if "jpeg" in source.name:
-        return _from_folders(source)
+def read_cifar(folder: Path | None, classes: int) -> tuple[ImageSet, ImageSet, bool]:
+    """The sets, and whether they are a lossy copy, with a folder for each class under train/ and test/."""
+    published = CIFAR[classes]
+    source = published.find(folder)
+    if "jpeg" not in source.name:
+        return *read_cifar_batches(source, classes), False
+    warn(f"{source.name} is a JPEG copy of {published.title}, so errors on it cannot be compared with published ones.")
+    return *_from_folders(source), True
+
+
+def read_cifar_batches(source: Path, classes: int) -> Sets:
+    """The Python version."""
     train = [f"data_batch_{k}" for k in range(1, 6)] if classes == 10 else ["train"]
     test = ["test_batch"] if classes == 10 else ["test"]
     label_key = "labels" if classes == 10 else "fine_labels"
@@ -117,15 +127,6 @@ def read_cifar(source: Path, classes: int) -> Sets:
         return ImageSet.spooled(_labelled(images, labels, (32, 32, 3), source), source)
 
     return joined(train), joined(test)
-
-
-def read_cifar10(folder: Path | None) -> tuple[ImageSet, ImageSet, bool]:
-    """The sets, and whether they are a lossy copy."""
-    source = CIFAR10.find(folder)
-    is_jpeg = "jpeg" in source.name
-    if is_jpeg:
-        warn(f"{source.name} is a JPEG copy of CIFAR-10, so errors on it cannot be compared with published ones.")
-    return *read_cifar(source, 10), is_jpeg
 
 
 def read_svhn(folder: Path | None) -> tuple[ImageSet, ImageSet, ImageSet]:

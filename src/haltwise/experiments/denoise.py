@@ -1,51 +1,41 @@
 """Denoising on BSD68: DnCNN and DnCNN-stop as in Learning to Stop, and haltwise's own denoiser."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.lr_scheduler import StepLR
 from torch.optim.swa_utils import update_bn
-from torch.utils._pytree import tree_map
 
 from haltwise.core.loop import Policy
 from haltwise.core.loop import run as run_staged
 from haltwise.core.seeding import reseed
 from haltwise.core.staged import Subset
 from haltwise.core.trace import Trace
-from haltwise.data.photos import from_unit, to_unit
-from haltwise.experiments.datasets import PublicDataset, members
+from haltwise.experiments import saving
+from haltwise.experiments.denoise_mixed import accounts
+from haltwise.experiments.grey_images import Crops, Sigmas, noised, read_sets
 from haltwise.experiments.workspace import Table, Workspace
-from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.images import Packed, open_image
-from haltwise.runtimes.base import Runner
 from haltwise.stopping.learned import LearnedPolicy
-from haltwise.stopping.rules import Fixed, Rule
-from haltwise.tasks.denoise.networks import DnCNN, PublishedDnCNN, TwoScales, convolutional_scorer
-from haltwise.tasks.denoise.noise import Noise, Noisy, psnr
-from haltwise.tasks.denoise.patches import Patches, PhotoSet
-from haltwise.tasks.denoise.photos import Pair, outcomes, tile_gaps
-from haltwise.tasks.denoise.tiles import Tiled
+from haltwise.stopping.rules import Fixed
+from haltwise.tasks.denoise.networks import DnCNN, Network, PublishedDnCNN, TwoScales, convolutional_scorer
+from haltwise.tasks.denoise.noise import Noisy, psnr
+from haltwise.tasks.denoise.photos import tile_gaps
+from haltwise.tasks.denoise.tiles import UNDECIDED, Tiled
 from haltwise.tasks.denoise.training import FROM_SCRATCH, PATCH, stop_rules, train_network
-from haltwise.tasks.held_out import Outcome
 from haltwise.training.losses import squared_error
 from haltwise.training.methods import prune, train_exits, train_jointly, train_policy
 from haltwise.training.muon import muon_recipe
 from haltwise.training.objectives import BestExit, FinalOnly, Joint, MeanOverExits, Objective, Oracle
 from haltwise.training.recipe import Recipe
 
-HOME = "github.com/cszn/DnCNN"
-SETS = [PublicDataset(names[0], names, HOME) for names in (["Train400"], ["Set12"], ["BSD68", "Set68"])]
-SCALES = (1, 0.9, 0.8, 0.7)
 SIGMAS = (35, 45, 55, 65, 75)
-NOISE = Noise((35, 45, 55), stored=False)
+TRAINED = SIGMAS[:3]
 PUBLISHED: Table = {
     "dncnn": {"35": 27.60, "45": 26.56, "55": 25.71, "65": 22.19, "75": 17.90},
     "dncnn-stop": {"35": 27.61, "45": 26.59, "55": 25.79, "65": 23.56, "75": 18.62},
@@ -77,6 +67,10 @@ def _published(steps: int, batch_size: int, lr: float, on_patches: bool) -> Reci
     return replace(recipe, optimizer=partial(torch.optim.Adam, weight_decay=1e-5))
 
 
+def _mixed(steps: int, lr: float, batch_size: int) -> Recipe:
+    return replace(muon_recipe(steps, lr, batch_size), precision="bf16")
+
+
 PRESETS = {
     "smoke": Preset(
         muon_recipe(2, 0.01, 2), (4, 4), 16, 16, muon_recipe(2, 0.01), muon_recipe(1, 0.01), (muon_recipe(2, 0.01),) * 3
@@ -89,6 +83,15 @@ PRESETS = {
         muon_recipe(2000, 0.02, 10),
         muon_recipe(300, 0.01, 10),
         (muon_recipe(400, 0.005, 10), muon_recipe(150, 0.01, 6), muon_recipe(60, 0.001, 6)),
+    ),
+    "gpu": Preset(
+        _mixed(5000, FROM_SCRATCH, 64),
+        (64, 20),
+        50,
+        120,
+        _mixed(2500, 0.02, 128),
+        _mixed(800, 0.01, 64),
+        (_mixed(600, 0.003, 64), _mixed(200, 0.01, 16), _mixed(100, 0.0005, 16)),
     ),
     # Fifty epochs of 403,200 patches, and a hundred of 320 images.
     "paper": Preset(
@@ -109,53 +112,50 @@ def run(workspace: Workspace) -> Table:
 
 
 class _Experiment:
-    """Train400 trains, Set12 chooses, and BSD68 is only scored. `cost` is a row's mean share of its full depth."""
+    """`cost` is a row's mean share of its full depth."""
 
     def __init__(self, workspace: Workspace) -> None:
         self.preset = PRESETS[workspace.preset]
         self.device = workspace.device
         self.as_published = workspace.is_paper
-        reseed("denoise")
-        if workspace.is_smoke:
-            self.training, validation, self.test = [blobs(count, 24) for count in (5, 2, 2)]
-        else:
-            self.training, validation, self.test = [read_set(published, workspace.data) for published in SETS]
-        self.validation = noised(validation, NOISE.sigmas, "validation", self.device)
+        self.training, validation, test = read_sets(workspace)
+        self.validation = noised(validation, _levels(TRAINED), "validation", self.device)
+        self.test = noised(test, _levels(SIGMAS), "test", self.device)
 
     def denoiser(self, folder: Path) -> Table:
         reseed("denoiser")
         network = TwoScales(colour=False)
-        runtime = Tiled(self.device)
-        train_network(network, Patches(PhotoSet(rescaled(self.training)), NOISE, PATCH), self.preset.denoiser, folder)
-        last = network.exits - 1
-        pairs = noised(self.training, NOISE.sigmas, "policy", self.device)
-        families = stop_rules(tile_gaps(network, network, last, pairs, runtime.tile), 0.1, len(self.training), 0)
-        fixed = [Rule((t,), Fixed()) for t in range(network.exits)]
-        learned = [rule for family in families for rule in family]
-        tried = [outcomes(network, network, last, pair, runtime, fixed + learned)[1] for pair in self.validation]
+        train_network(network, Crops(self.training, _any_trained, PATCH, self.device), self.preset.denoiser, folder)
+        return self._priced("denoiser", network, Tiled(self.device))
+
+    def _priced(self, name: str, network: Network, runtime: Tiled) -> Table:
+        """A policy that is charged for its multiply-adds, which are these rows' `cost`, beside the fixed depths."""
+        reseed("policy")
+        pairs = noised(self.training, _levels(TRAINED), "policy", self.device)
+        trace = tile_gaps(network, network, network.exits - 1, pairs, runtime.tile)
+        learned = [rule for family in stop_rules(trace, 0.1, len(self.training), 0) for rule in family]
+        fixed = saving.fixed_rules(network)
+        depths, tried = accounts(network, runtime, fixed + learned, self.validation)
         costs = {}
-        for rule, per_image in zip(fixed + learned, zip(*tried, strict=True), strict=True):
-            exits, gaps, *_ = Outcome.joined(per_image)
-            if gaps.view(-1, len(NOISE.sigmas)).mean(0).max() <= ALLOWED:
-                costs[rule] = float(torch.tensor(network.costs)[list(rule.kept)][exits].mean())
-
-        def cheapest(rules: list[Rule]) -> dict[str, float]:
-            best = min(rules, key=lambda rule: costs.get(rule, torch.inf))
-            return self._row(runtime.runner(Subset(network, best.kept), best.policy))
-
-        full = fixed[-1:]
-        return {
-            "denoiser": cheapest(full),
-            "denoiser-stop": cheapest(learned + full),
-            "denoiser-fixed": cheapest(fixed),
-        }
+        for rule, account in zip(fixed + learned, tried, strict=True):
+            gaps = account.losses - depths.losses[:, -1]
+            if gaps.view(-1, len(TRAINED)).mean(0).max() <= ALLOWED:
+                costs[rule] = float(account.mean().costs)
+        families = {name: fixed[-1:], f"{name}-stop": learned + fixed[-1:], f"{name}-fixed": fixed}
+        chosen = [min(rules, key=lambda rule: costs.get(rule, torch.inf)) for rules in families.values()]
+        depths, own = accounts(network, runtime, chosen, self.test)
+        found = dict(zip(families, own, strict=True))
+        found[f"{name}-stop-equal-cost"] = saving.as_costly(found[f"{name}-stop"], depths)
+        table = {row: _figures(-losses, paid / depths.mean().costs[-1]) for row, (losses, paid) in found.items()}
+        table[f"{name}-stop"] |= saving.figures(found[f"{name}-stop"], depths)
+        return table
 
     def dncnn(self, folder: Path) -> Table:
         """The plain net trains on for as many batches as the heads and Stage I get, so that both have one budget."""
         reseed("dncnn")
         preset = self.preset
         network = PublishedDnCNN(*preset.shape)
-        patches = Patches(PhotoSet(rescaled(self.training)), NOISE, preset.patch)
+        patches = Crops(self.training, _any_trained, preset.patch, self.device)
         last = network.exits - 1
 
         def train(model: DnCNN | Subset, objective: Objective, recipe: Recipe, name: str, seed: int) -> None:
@@ -167,23 +167,27 @@ class _Experiment:
         if preset.heads:
             train(plain, FinalOnly(), preset.heads, "plain-heads", 1)
             train(network, MeanOverExits(), preset.heads, "heads", 1)
+        supervised = self._summarising(network)
         train(plain, FinalOnly(), preset.stages[0], "plain-on", 2)
         train(network, Oracle(BETA, entropy=not self.as_published), preset.stages[0], "one", 2)
-        for model in (plain, network):
+        for model in (plain, network, supervised):
             self._settle(model, patches)
         whole = [(Noisy.of(noisy), clean) for noisy, clean in self.validation]
         best = int(self._trace(network, whole).losses.log().mean(0).argmin())
         rows = {"dncnn": self._whole(plain, Fixed()), "dncnn-stop-fixed": self._whole(Subset(network, [best]), Fixed())}
-        return rows | self._stopping(network, folder)
+        rows |= self._stopping(network, folder)
+        if preset.heads:  # Stage I leaves the early exits behind, so a price is put on the net from before it.
+            rows |= self._priced("dncnn-priced", supervised.eval(), Tiled(self.device, tile=UNDECIDED))
+        return rows
 
     def _stopping(self, network: DnCNN, folder: Path) -> Table:
         """Stages II and III learn on four fifths of the training images, and the rest say which exits to keep."""
         _, second, third = self.preset.stages
         cut = len(self.training) * 4 // 5
-        crops = Patches(PhotoSet(self.training[:cut]), NOISE, self.preset.crop)
-        held = Patches(PhotoSet(self.training[cut:]), NOISE, self.preset.crop)
-        reseed("pruning")
-        draws = tree_map(lambda part: part.to(self.device), list(map(_draws(held, second), range(cut // 16 + 1))))
+        crops = Crops(self.training[:cut], _any_trained, self.preset.crop, self.device, [1])
+        held = Crops(self.training[cut:], _any_trained, self.preset.crop, self.device, [1])
+        reseed("pruning", device=self.device)
+        draws = list(map(_draws(held, second), range(cut // 16 + 1)))
         pruned, _ = prune(network.eval(), self._trace(network, draws), 1e-6)
         policy = LearnedPolicy(convolutional_scorer(self.preset.shape[0])).to(self.device)
         train_policy(pruned, policy, BestExit(BETA), error, _draws(crops, second), second, folder=folder / "two")
@@ -194,31 +198,44 @@ class _Experiment:
         self._settle(pruned, crops)
         return rows | {"dncnn-stop-tuned": self._whole(pruned, policy)}
 
-    def _settle(self, model: DnCNN | Subset, patches: Patches) -> None:
+    def _settle(self, model: DnCNN | Subset, patches: Crops) -> None:
         """Running batch statistics remember only the last few batches, whose mix of sigmas is a matter of chance."""
-        reseed("statistics")
-        batches = (patches.draw(self.preset.plain.batch_size)[0] for _ in range(len(self.training) // 4))
-        update_bn(([Noisy(*(part.to(self.device) for part in noisy))] for noisy in batches), model)
+        reseed("statistics", device=self.device)
+        update_bn(([patches.draw(self.preset.plain.batch_size)[0]] for _ in range(len(self.training) // 4)), model)
 
     def _trace(self, network: DnCNN, batches: list[tuple[Noisy, Tensor]]) -> Trace:
-        plain = DnCNN(*self.preset.shape).to(self.device)  # Its features are small enough to keep.
-        plain.load_state_dict(network.state_dict())
-        return Trace.record(plain.eval(), batches, error)
+        return Trace.record(self._summarising(network).eval(), batches, error)
+
+    def _summarising(self, network: DnCNN) -> DnCNN:
+        """A copy that shows its policy a few numbers in place of maps."""
+        other = DnCNN(*self.preset.shape).to(self.device)
+        other.load_state_dict(network.state_dict())
+        return other
 
     def _whole(self, model: Subset, policy: Policy) -> dict[str, float]:
-        return self._row(lambda noisy: run_staged(model.eval(), policy.eval(), Noisy.of(noisy)))
-
-    def _row(self, runner: Runner) -> dict[str, float]:
-        row = {}
+        scores = []
         costs = []
-        for sigma in SIGMAS:
-            scores = []
-            for noisy, clean in noised(self.test, [sigma], "test", self.device):
-                result = runner(noisy)
-                scores.append(psnr(result.output, clean))
-                costs.append(result.cost)
-            row[str(sigma)] = round(float(torch.cat(scores).mean()), 3)
-        return row | {"cost": round(float(torch.cat(costs).mean()), 3)}
+        for noisy, clean in self.test:
+            result = run_staged(model.eval(), policy.eval(), Noisy.of(noisy))
+            scores.append(psnr(result.output, clean))
+            costs.append(result.cost)
+        return _figures(torch.cat(scores), torch.cat(costs))
+
+
+def _figures(scores: Tensor, costs: Tensor) -> dict[str, float]:
+    """From the PSNR and the cost of each test image at each of the `SIGMAS` in turn."""
+    means = scores.view(-1, len(SIGMAS)).mean(0).tolist()
+    row = {str(sigma): round(mean, 3) for sigma, mean in zip(SIGMAS, means, strict=True)}
+    return row | {"cost": round(float(costs.mean()), 3)}
+
+
+def _levels(sigmas: Sequence[float]) -> list[Sigmas]:
+    return [partial(torch.full_like, fill_value=sigma) for sigma in sigmas]
+
+
+def _any_trained(clean: Tensor) -> Tensor:
+    """One of the evenly spaced `TRAINED` sigmas (rows, 1, 1, 1) for each image."""
+    return TRAINED[0] + (TRAINED[1] - TRAINED[0]) * torch.randint_like(clean[:, :1, :1, :1], len(TRAINED))
 
 
 def _third_stage(losses: Tensor, log_q: Tensor) -> Tensor:
@@ -226,42 +243,9 @@ def _third_stage(losses: Tensor, log_q: Tensor) -> Tensor:
     return Joint(1e-9)(losses / 2, log_q) + BestExit(BETA)(losses, log_q)
 
 
-def _draws(patches: Patches, recipe: Recipe) -> Callable[[int], tuple[Noisy, Tensor]]:
+def _draws(patches: Crops, recipe: Recipe) -> Callable[[int], tuple[Noisy, Tensor]]:
     def draw(_: int) -> tuple[Noisy, Tensor]:
         noisy, (clean, _noise) = patches.draw(recipe.batch_size)
         return noisy, clean
 
     return draw
-
-
-def read_set(published: PublicDataset, folder: Path | None) -> list[Tensor]:
-    """Its 8-bit images (1, height, width)."""
-    source = published.find(folder)
-    files = dict(members(source, lambda name: name.suffix.lower() == ".png"))
-    if not files:
-        raise HaltwiseError(f"Expected the PNG files of {published.title} in {source}, but found none. Get it again.")
-    images = (open_image(Packed(str(source / name), files[name]), "L") for name in sorted(files))
-    return [torch.from_numpy(np.array(image))[None] for image in images]
-
-
-def blobs(count: int, side: int) -> list[Tensor]:
-    """Smooth random images, for a run without data."""
-    return list(from_unit(F.interpolate(torch.rand(count, 1, 4, 4), side, mode="bicubic"), torch.uint8))
-
-
-def rescaled(images: Sequence[Tensor]) -> list[Tensor]:
-    """Each image at all of the paper's `SCALES`."""
-    units = [to_unit(image)[None] for image in images]
-    resized = (F.interpolate(unit, scale_factor=scale, mode="bicubic") for scale in SCALES for unit in units)
-    return [from_unit(image[0], torch.uint8) for image in resized]
-
-
-def noised(images: Iterable[Tensor], sigmas: Sequence[float], role: str, device: torch.device) -> list[Pair]:
-    """Every image at every sigma, neither clipped nor rounded. All rows of the table see the same noise."""
-    pairs = []
-    for number, image in enumerate(images):
-        for sigma in sigmas:
-            reseed(role, number, sigma)
-            clean = to_unit(image)[None]
-            pairs.append((Noise([sigma], stored=False)(clean).to(device), clean.to(device)))
-    return pairs

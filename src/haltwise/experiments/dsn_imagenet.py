@@ -41,11 +41,14 @@ class Preset(NamedTuple):
     crop: int
     epochs: int
     workers: int
+    precision: str | None = None
 
 
 PRESETS = {
     "smoke": Preset(0.02, 72, 67, 2, 0),
     "cpu": Preset(0.25, 76, 67, 2, 1),
+    # ImageNet does not fit into a GPU's memory, so its images are read as they are needed.
+    "gpu": Preset(1.0, 256, 227, 30, min(os.cpu_count() or 1, 16), "bf16"),
     "paper": Preset(1.0, 256, 227, 100, min(os.cpu_count() or 1, 8)),
 }
 
@@ -75,6 +78,7 @@ def run(workspace: Workspace) -> Table:
         optimizer=recognition.sgd,
         schedule=lambda optimizer, _: ReduceLROnPlateau(optimizer, patience=3, min_lr=1e-5),
         every=per_epoch,
+        precision=preset.precision,
     )
 
     def trained(name: str, folder: Path) -> tuple[Recogniser, Json]:

@@ -1,18 +1,22 @@
 """Deeply-supervised nets on MNIST: both losses, with and without companions, from 500 samples to all."""
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.optim import AdamW
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
+from haltwise.data.imagesets import ImageSet
 from haltwise.experiments import recognition
 from haltwise.experiments.datasets import read_mnist
-from haltwise.experiments.recognition import Data, Method, spread, sweep
+from haltwise.experiments.recognition import Data, Method, gain, least, repeated, spread, sweep
 from haltwise.experiments.workspace import Json, Table, Workspace
 from haltwise.models.networks import MnistCnn
 from haltwise.training.losses import cross_entropy, hinge
@@ -29,14 +33,24 @@ PUBLISHED: Table = {
 ALPHA = 0.3
 GAMMA = 0.1
 DECAYING = DeepSupervision(10 * ALPHA, schedule=linear_decay)
-METHODS = {
+LOSSES = {
     "cnn-softmax": Method(cross_entropy),
     "cnn-l2svm": Method(hinge),
     "dsn-softmax": Method(cross_entropy, DECAYING),
     "dsn-l2svm": Method(hinge, DECAYING),
-    "layerwise": Method(cross_entropy, layerwise=True),
 }
+METHODS = LOSSES | {"layerwise": Method(cross_entropy, layerwise=True)}
 GATED = Method(hinge, DeepSupervision(ALPHA, gamma=GAMMA))
+
+
+class Longest(NamedTuple):
+    """For the two rows that get the published recipe on all data: the steps of a trial, and of a run."""
+
+    trial: int
+    steps: int
+    seeds: int
+    rates: tuple[float, ...] = (0.03, 0.1)
+    decays: tuple[float, ...] = (5e-4, 1.5e-3)
 
 
 class Preset(NamedTuple):
@@ -46,6 +60,7 @@ class Preset(NamedTuple):
     full_seeds: int
     rates: tuple[float, ...]
     recipe: Recipe
+    longest: Longest
     width: float = 1.0
 
 
@@ -53,56 +68,119 @@ class Preset(NamedTuple):
 PUBLISHED_RECIPE = Recipe(steps=1, batch_size=128, optimizer=recognition.sgd, schedule=CosineAnnealingLR, clip=2.0)
 #: In few steps, this gets further on validation images.
 QUICK_RECIPE = Recipe(steps=1, optimizer=partial(AdamW, weight_decay=0.1, fused=True), schedule=triangle, clip=1.0)
+QUICK_RATES = (0.0005, 0.0015, 0.005, 0.015)
+QUICK_STEPS = {500: 400, 1000: 500, 5000: 900, 60_000: 18_000}
 PRESETS = {
-    "smoke": Preset({10: 2, 20: 2, 60: 2}, 2, 1, (0.001, 0.003), QUICK_RECIPE, 0.1),
-    "cpu": Preset({500: 400, 1000: 500, 5000: 900, 60_000: 18_000}, 5, 1, (0.0005, 0.0015, 0.005, 0.015), QUICK_RECIPE),
+    "smoke": Preset({10: 2, 20: 2, 60: 2}, 2, 1, (0.001, 0.003), QUICK_RECIPE, Longest(1, 2, 1, (0.03,), (5e-4,)), 0.1),
+    "cpu": Preset(QUICK_STEPS, 5, 1, QUICK_RATES, QUICK_RECIPE, Longest(1500, 30_000, 1)),
+    "gpu": Preset(QUICK_STEPS, 5, 1, QUICK_RATES, replace(QUICK_RECIPE, precision="bf16"), Longest(5000, 50_000, 3)),
     "paper": Preset(
-        {500: 4000, 1000: 5000, 5000: 10_000, 60_000: 100_000}, 5, 5, (0.003, 0.01, 0.03, 0.1, 0.3), PUBLISHED_RECIPE
+        {500: 4000, 1000: 5000, 5000: 10_000, 60_000: 100_000},
+        5,
+        5,
+        (0.003, 0.01, 0.03, 0.1, 0.3),
+        PUBLISHED_RECIPE,
+        Longest(50_000, 100_000, 5),
     ),
 }
 
 
 def run(workspace: Workspace) -> Table:
-    preset = PRESETS[workspace.preset]
-    everything, test = recognition.synthetic(10, 8, 1, 16) if workspace.is_smoke else read_mnist(workspace.data)
-    pool, validation = everything.hold_out(500)
-    *few, full = preset.steps
+    experiment = _Experiment(workspace)
+    chosen = experiment.chosen()
+    by_size, sweeps = experiment.by_size()
+    return by_size | chosen | sweeps
 
-    def fit(method: Method, size: int, seed: int, is_sweep: bool, rate: float, folder: Path) -> Json:
-        training = everything if size == full else pool.hold_out(size // 10, seed)[1]
-        data = Data(training, validation if is_sweep else test, lambda images: (images - 0.13) / 0.31)
-        network = recognition.build(MnistCnn, data, preset.width, seed)
-        steps = preset.steps[size]
-        every = math.ceil(steps / 10) if size == full else steps
-        recipe = replace(preset.recipe, steps=steps, lr=rate, seed=seed, every=every)
+
+class _Experiment:
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.preset = PRESETS[workspace.preset]
+        sets = recognition.synthetic(10, 8, 1, 16) if workspace.is_smoke else read_mnist(workspace.data)
+        self.everything, self.test = recognition.placed(workspace, *sets)
+        self.pool, self.validation = self.everything.hold_out(500)
+        *self.few, self.full = self.preset.steps
+
+    def by_size(self) -> tuple[Table, Table]:
+        """Every method at every number of samples; and the sweeps that chose their rates."""
+        preset = self.preset
+        methods = METHODS | {"dsn-l2svm-gate": GATED}
+
+        def trial(name: str, rate: float, folder: Path) -> Json:
+            return self._sized(methods[name], self.few[-1], self.validation, rate, 0, folder)
+
+        errors = sweep(self.workspace, {name: partial(trial, name) for name in methods}, preset.rates)
+
+        def runs(names: Iterable[str], sizes: Sequence[int], seeds: int) -> dict[str, list[Json]]:
+            fits = {
+                f"{name}-{size}": partial(self._sized, methods[name], size, self.test, least(errors[name]))
+                for name, size in product(names, sizes)
+            }
+            return repeated(self.workspace, fits, seeds)
+
+        found = runs(METHODS, [self.full], preset.full_seeds)
+        found |= runs(METHODS, self.few[:-1], preset.seeds) | runs(methods, self.few[-1:], preset.seeds)
+        table: Table = {name: {} for name in methods}
+        for name, row in table.items():
+            for size in preset.steps if name in METHODS else self.few[-1:]:
+                row |= spread(str(size), [each["error"] for each in found[f"{name}-{size}"]])
+            row["lr"] = least(errors[name])
+        fewest = str(self.few[0])
+        ratio = table["dsn-l2svm"][fewest] / max(table["cnn-softmax"][fewest], 1e-9)
+        table["dsn-l2svm"]["gain_at_fewest"] = round(100 * (1 - ratio), 1)
+        reports = {name: found[f"{name}-{self.full}"][0]["reports"] for name in METHODS}
+        _plot(self.workspace, reports, preset.steps[self.full])
+        sweeps = {f"{name}-sweep": {f"lr={lr}": error for lr, error in errors[name].items()} for name in LOSSES}
+        return table, sweeps
+
+    def chosen(self) -> Table:
+        """The published recipe, with companions and without, at the loss, rate and decay that validate best."""
+        longest = self.preset.longest
+
+        def fit(name: str, decay: float, is_trial: bool, rate: float, seed: int, folder: Path) -> Json:
+            steps = longest.trial if is_trial else longest.steps
+            optimizer = partial(recognition.sgd, decay=decay)
+            recipe = replace(PUBLISHED_RECIPE, steps=steps, lr=rate, optimizer=optimizer, seed=seed)
+            data = Data(self.pool, self.validation, _scaled) if is_trial else Data(self.everything, self.test, _scaled)
+            network = recognition.build(MnistCnn, data, self.preset.width, seed)
+            return recognition.train_row(network, METHODS[name], data, recipe, folder)
+
+        def trial(name: str, decay: float, rate: float, folder: Path) -> Json:
+            return fit(name, decay, True, rate, 0, folder)
+
+        trials = {f"{name}-{decay}": partial(trial, name, decay) for name, decay in product(LOSSES, longest.decays)}
+        errors = sweep(self.workspace, trials, longest.rates)
+        table: Table = {}
+        fits = {}
+        for kind in ("dsn", "cnn"):
+            settings = product([name for name in LOSSES if name.startswith(kind)], longest.decays, longest.rates)
+            tried = {(name, decay, rate): errors[f"{name}-{decay}"][rate] for name, decay, rate in settings}
+            name, decay, rate = least(tried)
+            table[f"{kind}-chosen"] = {"l2svm": int(name.endswith("l2svm")), "lr": rate, "decay": decay}
+            fits[f"{kind}-chosen"] = partial(fit, name, decay, False, rate)
+        runs = repeated(self.workspace, fits, longest.seeds)
+        table["dsn-chosen"] |= gain(runs["dsn-chosen"], runs["cnn-chosen"])
+        return {name: spread(str(self.full), [run["error"] for run in runs[name]]) | table[name] for name in table}
+
+    def _sized(self, method: Method, size: int, scored: ImageSet, rate: float, seed: int, folder: Path) -> Json:
+        is_full = size == self.full
+        training = self.everything if is_full else self.pool.hold_out(size // 10, seed)[1]
+        data = Data(training, scored, _scaled)
+        network = recognition.build(MnistCnn, data, self.preset.width, seed)
+        steps = self.preset.steps[size]
+        every = math.ceil(steps / 10) if is_full else steps
+        recipe = replace(self.preset.recipe, steps=steps, lr=rate, seed=seed, every=every)
 
         def curves() -> dict[str, float]:
             """The score is NaN, so that no checkpoint is chosen by these."""
-            sets = {"train": training.take(torch.arange(min(len(training), 5000))), "test": test}
+            sets = {"train": training.take(torch.arange(min(len(training), 5000))), "test": self.test}
             return {"score": math.nan} | {name: recognition.error(network, data, each) for name, each in sets.items()}
 
-        return recognition.train_row(network, method, data, recipe, folder, curves if size == full else None)
+        return recognition.train_row(network, method, data, recipe, folder, curves if is_full else None)
 
-    table: Table = {}
-    sweeps: Table = {}
-    reports = {}
-    for name, method in (METHODS | {"dsn-l2svm-gate": GATED}).items():
-        errors = sweep(workspace, name, preset.rates, partial(fit, method, few[-1], 0, True))
-        rate = min(errors, key=errors.__getitem__)
-        if name in METHODS and not method.layerwise:
-            sweeps[f"{name}-sweep"] = {f"lr={lr}": error for lr, error in errors.items()}
-        table[name] = {}
-        for size in preset.steps if name in METHODS else few[-1:]:
-            seeds = range(preset.full_seeds if size == full else preset.seeds)
-            runs = [workspace.once(f"{name}-{size}-{k}", partial(fit, method, size, k, False, rate)) for k in seeds]
-            table[name] |= spread(str(size), [each["error"] for each in runs])
-            if size == full:
-                reports[name] = runs[0]["reports"]
-        table[name]["lr"] = rate
-    ratio = table["dsn-l2svm"][str(few[0])] / max(table["cnn-softmax"][str(few[0])], 1e-9)
-    table["dsn-l2svm"]["gain_at_fewest"] = round(100 * (1 - ratio), 1)
-    _plot(workspace, reports, preset.steps[full])
-    return table | sweeps
+
+def _scaled(images: Tensor) -> Tensor:
+    return (images - 0.13) / 0.31
 
 
 def _plot(workspace: Workspace, reports: dict[str, list[Json]], total_steps: int) -> None:

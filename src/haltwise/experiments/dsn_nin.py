@@ -17,12 +17,12 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from haltwise.data.imagesets import ImageSet, Transform, Zca, global_contrast, local_contrast, pad_crop_flip
 from haltwise.experiments import recognition
-from haltwise.experiments.datasets import CIFAR100, read_cifar, read_cifar10, read_svhn
-from haltwise.experiments.recognition import Data, Method, spread, sweep, synthetic
+from haltwise.experiments.datasets import read_cifar, read_svhn
+from haltwise.experiments.recognition import Data, Method, gain, least, placed, repeated, spread, sweep, synthetic
 from haltwise.experiments.workspace import Json, Table, Workspace
 from haltwise.models.networks import NetworkInNetwork
 from haltwise.training.losses import Loss, cross_entropy, hinge
-from haltwise.training.muon import muon_recipe
+from haltwise.training.muon import muon_recipe, triangle
 from haltwise.training.objectives import DeepSupervision, linear_decay
 from haltwise.training.recipe import Recipe
 
@@ -42,8 +42,9 @@ class Preset(NamedTuple):
     recipe: Recipe
     companions: DeepSupervision
     seeds: int
-    #: The rates to try, each for a sixteenth of the steps.
+    #: The rates to try, each for this share of the steps.
     rates: tuple[float, ...] = ()
+    trial: float = 1 / 16
 
 
 def _phases(optimizer: Optimizer, steps: int) -> LambdaLR:
@@ -53,6 +54,14 @@ def _phases(optimizer: Optimizer, steps: int) -> LambdaLR:
 PRESETS = {
     "smoke": Preset(0.03, muon_recipe(2, 0.01, 8), DeepSupervision(), 2, (0.01, 0.02)),
     "cpu": Preset(0.25, muon_recipe(5000, 0.03, 64), DeepSupervision(3.0, schedule=linear_decay), 2, (0.015, 0.03)),
+    "gpu": Preset(
+        1.0,
+        Recipe(steps=10_000, batch_size=128, optimizer=recognition.sgd, schedule=triangle, clip=5, precision="bf16"),
+        DeepSupervision(3.0, schedule=linear_decay),
+        3,
+        (0.05, 0.1, 0.2),
+        1 / 4,
+    ),
     # The authors' code removes the companions after a quarter of the steps.
     "paper": Preset(
         1.0,
@@ -64,23 +73,28 @@ PRESETS = {
 
 
 def cifar10(workspace: Workspace) -> Table:
-    everything, test, is_jpeg = (*synthetic(10, 6, 3, 8), False) if workspace.is_smoke else read_cifar10(workspace.data)
-    training, validation = (everything, everything) if workspace.is_paper else everything.hold_out(200)
-    if workspace.preset == "cpu":
+    if workspace.preset in ("cpu", "gpu"):
         methods = _methods(workspace, cross_entropy)
     else:
         methods = _methods(workspace, partial(hinge, one_vs_rest=True))
         methods |= {f"{name}-augmented": method for name, method in methods.items()}
         methods["layerwise"] = methods["cnn"]._replace(layerwise=True)
-    table = _rows(workspace, methods, Data(training, test, _whitening(training)), validation)
-    return {name: row | {"jpeg_copy": float(is_jpeg)} for name, row in table.items()}
+    return _cifar(workspace, methods, 10)
 
 
 def cifar100(workspace: Workspace) -> Table:
-    everything, test = synthetic(20, 4, 3, 8) if workspace.is_smoke else read_cifar(CIFAR100.find(workspace.data), 100)
-    training, validation = (everything, everything) if workspace.is_paper else everything.hold_out(20)
-    data = Data(training, test, _whitening(training))
-    return _rows(workspace, _methods(workspace, cross_entropy), data, validation)
+    return _cifar(workspace, _methods(workspace, cross_entropy), 100)
+
+
+def _cifar(workspace: Workspace, methods: Mapping[str, Method], classes: int) -> Table:
+    if workspace.is_smoke:
+        everything, test, is_jpeg = *synthetic(min(classes, 20), 5, 3, 8), False
+    else:
+        everything, test, is_jpeg = read_cifar(workspace.data, classes)
+    everything, test = placed(workspace, everything, test)
+    training, validation = (everything, everything) if workspace.is_paper else everything.hold_out(2000 // classes)
+    table = _rows(workspace, methods, Data(training, test, _whitening(training)), validation)
+    return {name: row | {"jpeg_copy": float(is_jpeg)} for name, row in table.items()}
 
 
 def svhn(workspace: Workspace) -> Table:
@@ -88,7 +102,7 @@ def svhn(workspace: Workspace) -> Table:
         everything, test = synthetic(10, 6, 3, 8)
         training, validation = everything.hold_out(1)
     else:
-        training, validation, test = read_svhn(workspace.data)
+        training, validation, test = placed(workspace, *read_svhn(workspace.data))
     data = Data(training, test, lambda images: local_contrast(global_contrast(images, 1)))
     return _rows(workspace, _methods(workspace, cross_entropy), data, validation)
 
@@ -110,20 +124,30 @@ def _rows(workspace: Workspace, methods: Mapping[str, Method], data: Data, valid
     def augment(images: Tensor) -> Tensor:
         return pad_crop_flip(data.prepare(images))
 
-    def fit(name: str, seed: int, is_sweep: bool, rate: float, folder: Path) -> Json:
-        steps = math.ceil((preset.recipe.steps or 1) / (16 if is_sweep else 1))
-        recipe = replace(preset.recipe, steps=steps, lr=rate, seed=seed, every=math.ceil(steps / 50))
-        scored = validation if is_sweep else data.scored
+    def fit(name: str, is_trial: bool, rate: float, seed: int, folder: Path) -> Json:
+        steps = math.ceil((preset.recipe.steps or 1) * (preset.trial if is_trial else 1))
+        recipe = replace(
+            preset.recipe, steps=steps, lr=rate, seed=seed, every=math.ceil(steps / (2 if is_trial else 20))
+        )
+        scored = validation if is_trial else data.scored
         own = data._replace(scored=scored, augment=augment if name.endswith("-augmented") else None)
         network = recognition.build(NetworkInNetwork, own, preset.width, seed)
         return recognition.train_row(network, methods[name], own, recipe, folder)
 
+    def trial(name: str, rate: float, folder: Path) -> Json:
+        return fit(name, True, rate, 0, folder)
+
+    errors = sweep(workspace, {name: partial(trial, name) for name in methods}, preset.rates)
+    rates = {name: least(errors[name]) if preset.rates else preset.recipe.lr for name in methods}
+    runs = repeated(workspace, {name: partial(fit, name, False, rates[name]) for name in methods}, preset.seeds)
     table: Table = {}
-    for name in methods:
-        errors = sweep(workspace, name, preset.rates, partial(fit, name, 0, True))
-        rate = min(errors, key=errors.__getitem__, default=preset.recipe.lr)
-        runs = [workspace.once(f"{name}-{seed}", partial(fit, name, seed, False, rate)) for seed in range(preset.seeds)]
-        variance = float(f"{fmean(run['variance'] for run in runs):.3g}")
-        table[name] = spread("error", [run["error"] for run in runs]) | {"gradient_variance": variance, "lr": rate}
+    for name, own in runs.items():
+        variance = float(f"{fmean(run['variance'] for run in own):.3g}")
+        table[name] = spread("error", [run["error"] for run in own]) | {
+            "gradient_variance": variance,
+            "lr": rates[name],
+        }
+        if name.startswith("dsn"):
+            table[name] |= gain(own, runs["cnn-augmented" if name.endswith("-augmented") else "cnn"])
     table["dsn"]["variance_ratio"] = round(table["dsn"]["gradient_variance"] / table["cnn"]["gradient_variance"], 2)
     return table

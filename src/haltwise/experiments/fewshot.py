@@ -57,11 +57,14 @@ class Preset:
     most_steps: int
     #: Tasks to learn MAML's policy on, to choose on, and to test on. `fewshot` gets ten times the first two.
     tasks: tuple[int, int, int]
+    #: The classes in a batch of the warm start, the tasks in an outer step, and the tasks that are traced together.
+    batches: tuple[int, int, int] = (48, 4, 16)
 
 
 PRESETS = {
     "smoke": Preset(3, 2, 1, 4, 2, (2, 2, 4)),
     "cpu": Preset(3000, 2500, 60, 32, 10, (300, 200, 600)),
+    "gpu": Preset(2000, 2000, 300, 64, 10, (4000, 3000, 4000), (256, 16, 500)),
     "paper": Preset(30_000, 0, 60_000, 64, 14, (20_000, 1000, 600)),
 }
 
@@ -101,16 +104,18 @@ class _Experiment:
         self.preset = PRESETS[workspace.preset]
         self.setting = setting
         self.device = workspace.device
-        self.folder = workspace.folder
+        self.workspace = workspace
         self.as_published = workspace.is_paper
         reseed("fewshot")
         self.pools = synthetic_pools(self.setting) if workspace.is_smoke else read_pools(self.setting, workspace.data)
+        if workspace.is_gpu:
+            self.pools = [replace(pool, items=pool.items.to(self.device)) for pool in self.pools]
         # A mirrored character is one more class to learn from.
         self.mirrored = replace(self.pools[0], views=8 if self.setting.data == "omniglot" else 4)
 
     def tasks(self, pool: Pool, role: str, times: int = 1) -> Iterable[Batch]:
         count = self.preset.tasks[("policy", "validation", "test").index(role)]
-        return draws(pool, self.setting.shape, times * count, self.device, role)
+        return draws(pool, self.setting.shape, times * count, self.device, role, size=self.preset.batches[2])
 
     def fewshot(self, folder: Path) -> Json:
         reseed("backbone")
@@ -155,14 +160,16 @@ class _Experiment:
         sizes = (self.setting.shape.ways, channels, side, steps, self.setting.rate, self.preset.width)
         maml = PublishedMaml(*sizes, first_order=not self.as_published, transductive=True)
         if self.preset.warm:
-            warm_start(maml, self.mirrored, muon_recipe(self.preset.warm, 0.02, 48), self.folder / "warm")
+            recipe = muon_recipe(self.preset.warm, 0.02, self.preset.batches[0])
+            with self.workspace.lock("warm"):
+                warm_start(maml, self.mirrored, recipe, self.workspace.folder / "warm")
         else:
             torch.nn.init.kaiming_uniform_(maml.head, 5**0.5)
         return maml
 
     def _trained(self, objective: Objective, folder: Path) -> PublishedMaml:
         maml = copy.deepcopy(self._start)
-        recipe = meta_recipe(self.preset.outer, 4)
+        recipe = meta_recipe(self.preset.outer, self.preset.batches[1])
         if self.as_published:
             recipe = Recipe(
                 steps=self.preset.outer, batch_size=self.setting.tasks, lr=self.setting.outer_rate, every=500

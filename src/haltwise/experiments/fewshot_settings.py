@@ -69,7 +69,7 @@ MIXED = SETTINGS["mini"]._replace(data="cifar-fs")
 
 
 def read_pools(setting: Setting, folder: Path | None) -> list[Pool]:
-    """Training, validation and test classes. As in the paper a quarter turn makes another, but CIFAR-FS tests upright."""
+    """Training, validation and test classes. A quarter turn makes another class, but CIFAR-FS tests upright."""
     parts = {"omniglot": _omniglot, "mini": _mini, "cifar-fs": _cifar_fs}[setting.data](folder)
     pixels = Embedder(pixels_for(parts[0], SIDES[setting.data]), None, torch.device("cpu"))
     for split, part in zip(SPLITS, parts, strict=True):

@@ -40,6 +40,7 @@ class Preset(NamedTuple):
 PRESETS = {
     "smoke": Preset(5_000, 1_000, 10_000, 5),
     "cpu": Preset(500_000, 200_000, 1_000_000, 1_000),
+    "gpu": Preset(2_000_000, 500_000, 2_000_000, 2_000),
     "paper": Preset(4_000_000, 1_000_000, 4_000_000, 10_000),
 }
 STAGE_TWO: dict[str, type] = {"forward-kl": ForwardKL, "best-exit": BestExit, "reverse-kl": ReverseKL}
@@ -47,23 +48,24 @@ BETAS = (0.03, 0.3, 3.0)
 THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 
-def simulate(paths: int, seed: int) -> Trace:
+def simulate(paths: int, seed: int, device: torch.device | None = None) -> Trace:
     """Risk-neutral paths. A policy sees the two prices, sorted, and the payoff."""
     period = YEARS / DATES
-    shocks = torch.randn(paths, DATES, 2, generator=torch.Generator().manual_seed(seed))
+    shocks = torch.randn(paths, DATES, 2, generator=torch.Generator().manual_seed(seed)).to(device)
     returns = (RATE - DIVIDEND - VOLATILITY**2 / 2) * period + VOLATILITY * math.sqrt(period) * shocks
     prices = (SPOT * returns.cumsum(1).exp()).sort(2).values
     payoffs = (prices[..., -1] - STRIKE).relu()
-    times = period * torch.arange(1, DATES + 1)
+    times = period * torch.arange(1, DATES + 1, device=device)
     features = torch.cat([prices, payoffs[..., None]], dim=2).unbind(1)
     return Trace(-payoffs * torch.exp(-RATE * times), features, times / YEARS)
 
 
 def run(workspace: Workspace) -> Table:
     preset = PRESETS[workspace.preset]
-    fitting = simulate(preset.fitting_paths, 0)
-    tuning = simulate(preset.tuning_paths, 1)
-    test = simulate(preset.test_paths, 2)
+    device = workspace.device if workspace.is_gpu else None
+    fitting = simulate(preset.fitting_paths, 0, device)
+    tuning = simulate(preset.tuning_paths, 1, device)
+    test = simulate(preset.test_paths, 2, device)
 
     def stage_two(name: str, folder: Path) -> dict[str, float]:
         candidates: dict[tuple[float, float], LearnedPolicy] = {}
@@ -77,9 +79,9 @@ def run(workspace: Workspace) -> Table:
         beta, threshold = min(candidates, key=lambda key: float(tuning.loss_at(tuning.replay(candidates[key])).mean()))
         return _row(test, test.replay(candidates[beta, threshold])) | {"beta": beta, "threshold": threshold}
 
+    parts = {"max-call": lambda _: _row(test, test.replay(backward_induction(fitting)))}
     return {
-        "max-call": workspace.once("max-call", lambda _: _row(test, test.replay(backward_induction(fitting)))),
-        **{name: workspace.once(name, partial(stage_two, name)) for name in STAGE_TWO},
+        **workspace.each(parts | {name: partial(stage_two, name) for name in STAGE_TWO}),
         "fixed-date": _row(test, tuning.losses.mean(0).argmin().expand(len(test))),
         "hindsight": _row(test, test.losses.argmin(1)),
     }

@@ -1,15 +1,16 @@
 """What the experiments on deeply-supervised nets share: one way to train a row, and to sum up its seeds."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
+from scipy import stats
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
@@ -18,25 +19,32 @@ from haltwise.data.imagesets import ImageSet, Transform
 from haltwise.experiments.workspace import Json, Workspace
 from haltwise.models.networks import Recogniser
 from haltwise.training import diagnostics
-from haltwise.training.losses import Loss, cross_entropy, per_exit
+from haltwise.training.losses import Loss, cross_entropy, per_exit, self_distilled
 from haltwise.training.methods import train_layerwise
 from haltwise.training.objectives import Objective
 from haltwise.training.recipe import Recipe
-from haltwise.training.trainer import Validate, train
+from haltwise.training.trainer import Diverged, Validate, train
+
+T = TypeVar("T")
 
 
 class Method(NamedTuple):
-    """Without `companions`, the network is trained plainly: after greedy pre-training, if `layerwise`."""
+    """Without `companions`, the network is trained plainly: after greedy pre-training, if `layerwise`.
+
+    Companions that are `distilled` learn from the last classifier's answers as well as from the labels.
+    """
 
     loss: Loss = cross_entropy
     companions: Objective | None = None
     layerwise: bool = False
+    distilled: bool = False
 
     def batch_loss(self, model: nn.Module, batch: tuple[Tensor, Tensor], progress: float) -> Tensor:
         images, labels = batch
         if self.companions is None:
             return self.loss(model(images), labels).mean()
-        return self.companions(per_exit(model(images), labels, self.loss), progress)
+        losses = self_distilled if self.distilled else per_exit
+        return self.companions(losses(model(images), labels, self.loss), progress)
 
 
 class Data(NamedTuple):
@@ -52,11 +60,16 @@ class Data(NamedTuple):
         return ((inputs.to(device), labels.to(device)) for inputs, labels in images.batches(self.prepare))
 
 
-def sgd(named: Sequence[tuple[str, nn.Parameter]], lr: float) -> Optimizer:
+def placed(workspace: Workspace, *sets: ImageSet) -> list[ImageSet]:
+    """The `gpu` preset keeps its images on the device."""
+    return [images.to(workspace.device) if workspace.is_gpu else images for images in sets]
+
+
+def sgd(named: Sequence[tuple[str, nn.Parameter]], lr: float, decay: float = 5e-4) -> Optimizer:
     """The paper's: momentum 0.9, and decay on the weights but not on the biases."""
     weights = [parameter for _, parameter in named if parameter.ndim > 1]
     biases = [parameter for _, parameter in named if parameter.ndim <= 1]
-    return SGD([{"params": weights, "weight_decay": 5e-4}, {"params": biases, "weight_decay": 0.0}], lr, momentum=0.9)
+    return SGD([{"params": weights, "weight_decay": decay}, {"params": biases, "weight_decay": 0.0}], lr, momentum=0.9)
 
 
 def build(kind: type[Recogniser], data: Data, width: float, seed: int) -> Recogniser:
@@ -72,7 +85,7 @@ def train_row(
     network: Recogniser, method: Method, data: Data, recipe: Recipe, folder: Path, validate: Validate | None = None
 ) -> Json:
     """The error in percent on `data.scored`, the first layer's gradient variance, and the trainer's reports."""
-    loader = data.training.shuffled(data.augment or data.prepare, recipe.batch_size, data.workers)
+    loader = data.training.shuffled(data.augment or data.prepare, recipe.batch_size, data.workers, recipe.seed)
     if method.layerwise:  # It takes half of the steps, so that every method has one budget.
         steps = recipe.steps or math.ceil((recipe.epochs or 1) * len(loader))
         exits = len(network.tapped) + 1
@@ -88,20 +101,50 @@ def train_row(
 
 
 @torch.no_grad()
-def error(network: Recogniser, data: Data, images: ImageSet, top: int = 1) -> float:
+def error(network: nn.Module, data: Data, images: ImageSet, top: int = 1) -> float:
     """In percent."""
     wrong = 0
     for inputs, labels in data.batches(images, next(network.eval().parameters()).device):
-        answers = network(inputs).topk(min(top, len(network.class_names))).indices
+        scores = network(inputs)
+        answers = scores.topk(min(top, scores.shape[1])).indices
         wrong += int((answers != labels[:, None]).all(1).sum())
     return 100 * wrong / len(images)
 
 
 def sweep(
-    workspace: Workspace, name: str, rates: Sequence[float], fit: Callable[[float, Path], Json]
-) -> dict[float, float]:
-    """The validation error at each rate. Every method tries the same rates."""
-    return {rate: workspace.once(f"{name}-trial-{rate}", partial(fit, rate))["error"] for rate in rates}
+    workspace: Workspace, trials: Mapping[str, Callable[[float, Path], Json]], rates: Sequence[float]
+) -> dict[str, dict[float, float]]:
+    """Each row's validation error at each rate. Every row tries the same rates, and one that diverges is all wrong."""
+
+    def tried(name: str, rate: float, folder: Path) -> float:
+        try:
+            return float(trials[name](rate, folder)["error"])
+        except Diverged:
+            return 100.0
+
+    errors = workspace.each({f"{name}-trial-{rate}": partial(tried, name, rate) for name in trials for rate in rates})
+    return {name: {rate: errors[f"{name}-trial-{rate}"] for rate in rates} for name in trials}
+
+
+def repeated(
+    workspace: Workspace, runs: Mapping[str, Callable[[int, Path], Json]], seeds: int
+) -> dict[str, list[Json]]:
+    """Each row at each seed. A seed gives every row the same first weights and the same batches."""
+    found = workspace.each({f"{name}-{seed}": partial(runs[name], seed) for name in runs for seed in range(seeds)})
+    return {name: [found[f"{name}-{seed}"] for seed in range(seeds)] for name in runs}
+
+
+def least(errors: Mapping[T, float]) -> T:
+    return min(errors, key=errors.__getitem__)
+
+
+def gain(runs: Sequence[Json], controls: Sequence[Json]) -> dict[str, float]:
+    """The points of error that `runs` save, seed by seed, and half the width of their mean's 95% interval."""
+    gains = [control["error"] - run["error"] for run, control in zip(runs, controls, strict=True)]
+    if len(gains) == 1:
+        return {"gain": round(gains[0], 3)}
+    half = stats.t.ppf(0.975, len(gains) - 1) * stdev(gains) / len(gains) ** 0.5
+    return {"gain": round(fmean(gains), 3), "gain_interval": round(float(half), 3)}
 
 
 def spread(name: str, values: Sequence[float]) -> dict[str, float]:

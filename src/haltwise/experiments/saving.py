@@ -6,6 +6,7 @@ A unit is a problem, an image or a task. A depth between two others is a lottery
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
@@ -97,6 +98,13 @@ def as_good(loss: Tensor, fixed: Account) -> Tensor:
     chances[first] += 1 - chance[first, second]
     chances[second] += chance[first, second]
     return chances
+
+
+def as_costly(own: Account, fixed: Account) -> Account:
+    """The lottery between the two depths around the mean cost of `own`, or else the deepest."""
+    costs = fixed.mean().costs
+    chances = torch.tensor([np.interp(own.mean().costs, costs, depth) for depth in np.eye(len(costs))])
+    return Account(fixed.losses.double() @ chances, fixed.costs.double() @ chances)
 
 
 def saving(own: Account, fixed: Account) -> float:

@@ -80,6 +80,10 @@ def _published(steps: int, batch_size: int, lr: float, every: int) -> Recipe:
 PRESETS = {
     "smoke": Preset((20, 40), 4, 90, _cosine(2, 12, 0.03), _cosine(2, 12, 3e-3), _cosine(1, 12, 1e-3), 0.05),
     "cpu": Preset((250, 500), 20, 3000, _cosine(700, 48, 0.06), _cosine(300, 96, 3e-3), _cosine(200, 96, 2e-3), 5),
+    # In single precision, since half of it cannot hold an error of -40 dB.
+    "gpu": Preset(
+        (250, 500), 20, 3000, _cosine(4000, 3072, 5e-4), _cosine(1500, 768, 1e-3), _cosine(1000, 3072, 2e-5), 5
+    ),
     # The authors' code has no Stage III for this task, so its recipe is ours.
     "paper": Preset(
         (250, 500),
@@ -117,9 +121,11 @@ class _Experiment:
     def __init__(self, workspace: Workspace) -> None:
         self.preset = PRESETS[workspace.preset]
         self.device = workspace.device
-        self.dense = workspace.is_paper
-        reseed("sparse")
+        self.dense = workspace.is_paper or workspace.is_gpu
+        reseed("sparse", device=self.device)
         self.matrix = paper_matrix(*self.preset.shape)
+        #: The matrix, where problems are drawn.
+        self.measuring = self.matrix.to(self.device) if workspace.is_gpu else self.matrix
         self.validation = self._draw(self.preset.samples)
         self.test = self._draw(self.preset.samples)
         self.scores = Scores(self.test[1].square().sum(1).cpu())
@@ -224,8 +230,9 @@ class _Experiment:
         return lambda _: self._draw(recipe.batch_size)
 
     def _draw(self, rows: int) -> Pairs:
-        signals = paper_signals(rows, self.matrix.shape[1])
-        return measure(self.matrix, signals, SNRS).to(self.device), signals.to(self.device)
+        with self.measuring.device:
+            signals = paper_signals(rows, self.matrix.shape[1])
+        return measure(self.measuring, signals, SNRS).to(self.device), signals.to(self.device)
 
 
 def _expected_error(policy: LearnedPolicy, trace: Trace) -> Tensor:

@@ -18,8 +18,8 @@ from haltwise.core.staged import Staged, State
 from haltwise.core.trace import Trace
 from haltwise.data.imagesets import ImageSet, colour_jitter, pad_crop_flip
 from haltwise.experiments import recognition
-from haltwise.experiments.datasets import TINY, read_cifar10, read_tiny_imagenet
-from haltwise.experiments.recognition import Data, Method, spread
+from haltwise.experiments.datasets import TINY, read_cifar, read_tiny_imagenet
+from haltwise.experiments.recognition import Data, Method, repeated, spread
 from haltwise.experiments.workspace import Table, Workspace
 from haltwise.models.attached import Attached
 from haltwise.models.networks import Vgg16
@@ -69,6 +69,13 @@ PRESETS = {
     "cpu": Preset(
         0.25, muon_recipe(2000, 0.015, 64), muon_recipe(500, 0.015, 64), Recipe(steps=300, batch_size=128, lr=3e-3), 2
     ),
+    "gpu": Preset(
+        1.0,
+        replace(muon_recipe(3000, 0.015, 256), precision="bf16"),
+        replace(muon_recipe(800, 0.015, 256), precision="bf16"),
+        Recipe(steps=300, batch_size=128, lr=3e-3),
+        2,
+    ),
     "paper": Preset(
         1.0,
         Recipe(
@@ -92,12 +99,13 @@ def run(workspace: Workspace) -> Table:
     `chosen` is the policy, of any training, that validation images favour.
     """
     experiment = _Experiment(workspace)
+    seeds = experiment.preset.seeds
+    plain = repeated(workspace, {"final-only": partial(experiment.rows, "final-only", None)}, seeds)["final-only"]
+    floors = [found["final-only-last"]["validation"] - ALLOWED for found in plain]
+    others = repeated(workspace, {name: partial(experiment.rows, name, floors) for name in ("sdn", "stage1")}, seeds)
     runs = []
-    for seed in range(experiment.preset.seeds):
-        found = workspace.once(f"final-only-{seed}", partial(experiment.rows, "final-only", seed, None))
-        floor = found["final-only-last"]["validation"] - ALLOWED
-        for name in ("sdn", "stage1"):
-            found = found | workspace.once(f"{name}-{seed}", partial(experiment.rows, name, seed, floor))
+    for seed, floor in enumerate(floors):
+        found = plain[seed] | others["sdn"][seed] | others["stage1"][seed]
         policies = [row for name, row in found.items() if not name.endswith(("-last", "-fixed", "-hindsight"))]
         runs.append(found | {"chosen": min(policies, key=partial(_merit, floor))})
     table: Table = {row: {} for row in runs[0]}
@@ -120,7 +128,8 @@ class _Experiment:
             if workspace.is_smoke:
                 everything, test = recognition.synthetic(4, 12, 3, 32)
             else:
-                everything, test, self.is_jpeg = read_cifar10(workspace.data)
+                everything, test, self.is_jpeg = read_cifar(workspace.data, 10)
+            everything, test = recognition.placed(workspace, everything, test)
             training, validation = everything.hold_out(600)
         #: One half trains the policies, and the other sets their thresholds.
         self.fitting, self.tuning = map(validation.take, torch.arange(len(validation)).chunk(2))
@@ -134,11 +143,11 @@ class _Experiment:
 
         self.data = Data(training, test, prepare, augment)
 
-    def rows(self, name: str, seed: int, floor: float | None, folder: Path) -> Table:
+    def rows(self, name: str, floors: Sequence[float] | None, seed: int, folder: Path) -> Table:
         model = self._trained(name, seed, folder).eval()
         fitting, tuning, test = [self._trace(model, part) for part in (self.fitting, self.tuning, self.data.scored)]
         classes = test.features[-1].shape[1]
-        floor = _accuracy(tuning.losses[:, -1]) - ALLOWED if floor is None else floor
+        floor = _accuracy(tuning.losses[:, -1]) - ALLOWED if floors is None else floors[seed]
         examples = [torch.zeros(2, *tap.shape, device=self.device) for tap in model.taps]
         heads = list(map(_work, model.heads, examples))
         whole = model.taps[-1].work
@@ -192,7 +201,7 @@ class _Experiment:
         network = recognition.build(Vgg16, self.data, self.preset.width, seed)
         model = network.supervised()
         recipe = replace(self.preset.network, seed=seed)
-        loader = self.data.training.shuffled(self.data.augment or self.data.prepare, recipe.batch_size)
+        loader = self.data.training.shuffled(self.data.augment or self.data.prepare, recipe.batch_size, seed=seed)
         if name != "final-only":
             sdn = RampedWeights(model.costs)
             oracle = Oracle(1.0, entropy=not self.preset.as_published)

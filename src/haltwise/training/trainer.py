@@ -27,6 +27,10 @@ Validate = Callable[[], float | Tensor | Mapping[str, float]]
 STEPS_AHEAD = 50
 
 
+class Diverged(HaltwiseError):
+    """The loss or the weights are no longer finite."""
+
+
 def train(
     model: nn.Module,
     loss: Callable[[Nest, float], Tensor],
@@ -158,9 +162,9 @@ def _validated(state: TrainingState, validate: Validate | None, processes: Proce
     return figures
 
 
-def _diverged(what: str, saved_step: int, checkpoint: Path | None) -> HaltwiseError:
+def _diverged(what: str, saved_step: int, checkpoint: Path | None) -> Diverged:
     kept = f" The last good checkpoint, from step {saved_step}, is {checkpoint}." if checkpoint and saved_step else ""
-    return HaltwiseError(
+    return Diverged(
         f"{what}, so training stopped.{kept} Look for NaN or infinity in the data, lower the learning rate, "
         "or clip the gradient."
     )
