@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -53,6 +54,8 @@ CLASSICAL = {
     "fista-100": (100, 0.05, 4.5, True),
 }
 BETA = 0.28
+#: Stage III's. `BETA` exceeds a problem's whole error, so there the entropy term would spread the stops over poor exits.
+COLD = 0.001
 error = partial(squared_error, summed=True)
 
 
@@ -79,7 +82,7 @@ def _published(steps: int, batch_size: int, lr: float, every: int) -> Recipe:
 
 PRESETS = {
     "smoke": Preset((20, 40), 4, 90, _cosine(2, 12, 0.03), _cosine(2, 12, 3e-3), _cosine(1, 12, 1e-3), 0.05),
-    "cpu": Preset((250, 500), 20, 3000, _cosine(700, 48, 0.06), _cosine(300, 96, 3e-3), _cosine(200, 96, 2e-3), 5),
+    "cpu": Preset((250, 500), 20, 3000, _cosine(700, 48, 0.06), _cosine(300, 96, 3e-3), _cosine(300, 96, 6e-3), 5),
     # In single precision, since half of it cannot hold an error of -40 dB.
     "gpu": Preset(
         (250, 500), 20, 3000, _cosine(4000, 3072, 5e-4), _cosine(1500, 768, 1e-3), _cosine(1000, 3072, 2e-5), 5
@@ -138,7 +141,10 @@ class _Experiment:
 
     def control(self, name: str, objective: Objective, folder: Path) -> Json:
         network = self._trained(objective, lambda losses: losses[:, -1], folder)
-        return {name: self.scores.fixed(self._errors(network), -1)}
+        rows = {name: self.scores.fixed(self._errors(network), -1)}
+        joint = replace(self.preset.joint, seed=1)  # Stage III's batches, so that its row has a control too.
+        train_exits(network, objective, error, self._data(joint), joint, folder=folder / "on")
+        return rows | {f"{name}-tuned": self.scores.fixed(self._errors(network), -1)}
 
     def stages(self, folder: Path) -> Json:
         network = self._trained(Oracle(BETA), lambda losses: losses.amin(1), folder / "one")
@@ -157,11 +163,14 @@ class _Experiment:
             train_policy(pruned, policy, objective, error, data, recipe, validate=validate, folder=folder / name)
             rows |= self._stopping(name, pruned, policy)
         joint = replace(self.preset.joint, seed=1)
-        return rows | self._jointly("lista-stop-tuned", pruned, policy, joint, folder / "three")
+        for name, beta in (("lista-stop-tuned", COLD), ("lista-stop-tuned-warm", BETA)):
+            rows |= self._jointly(name, *deepcopy((pruned, policy)), beta, joint, folder / name)
+        return rows
 
     def aevb(self, folder: Path) -> Json:
         whole = Subset(self._network(), range(self.preset.layers))
-        return self._jointly("lista-stop-aevb", whole, self._policy(self._trace(whole)), self.preset.network, folder)
+        policy = self._policy(self._trace(whole))
+        return self._jointly("lista-stop-aevb", whole, policy, BETA, self.preset.network, folder)
 
     def vamp(self, _: Path) -> Json:
         """Trained and certified as by `haltwise fit vamp`, but with steps for a cost, so that no clock chooses."""
@@ -188,13 +197,15 @@ class _Experiment:
         train_exits(network, objective, error, self._data(recipe), recipe, validate=validate, folder=folder)
         return network
 
-    def _jointly(self, name: str, model: Subset, policy: LearnedPolicy, recipe: Recipe, folder: Path) -> Json:
+    def _jointly(
+        self, name: str, model: Subset, policy: LearnedPolicy, beta: float, recipe: Recipe, folder: Path
+    ) -> Json:
         def validate() -> Tensor:
             return _expected_error(policy, self._trace(model))
 
         data = self._data(recipe)
         train_jointly(
-            model, policy, Joint(BETA), error, data, recipe, detach_features=True, validate=validate, folder=folder
+            model, policy, Joint(beta), error, data, recipe, detach_features=True, validate=validate, folder=folder
         )
         return self._stopping(name, model, policy)
 

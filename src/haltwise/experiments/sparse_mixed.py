@@ -21,7 +21,7 @@ from haltwise.experiments.workspace import Table, Workspace
 from haltwise.runtimes.base import Runner, Torch
 from haltwise.stopping.rules import Rule
 from haltwise.tasks.sparse.problems import Sensing, log_power, measure, paper_matrix
-from haltwise.tasks.sparse.training import Pairs, SparseOptions, gaps, record, stop_rules, train_solver
+from haltwise.tasks.sparse.training import Pairs, SparseOptions, gaps, record, stop_rules, train_solver, tune_by_oracle
 
 #: The share of the entries that are not zero, and the signal-to-noise ratio in dB, are uniform on these ranges.
 DENSITIES = (0.02, 0.22)
@@ -82,27 +82,37 @@ class _Experiment:
         self.validation = self._draw(self.preset.samples)
         self.test = self._draw(self.preset.samples)
 
-    def trained(self, solver: str) -> Staged:
-        """As by `haltwise fit`."""
+    def trained(self, solver: str) -> tuple[Staged, Staged]:
+        """As by `haltwise fit --train oracle`: with deep supervision, and a copy after Stage I."""
         reseed(solver)
         sensing = Sensing.of(self.matrix).to(self.device)
-        return train_solver(solver, sensing, self._draw, self.options, self.folder / solver)
+        supervised = train_solver(solver, sensing, self._draw, self.options, self.folder / solver)
+        return supervised, tune_by_oracle(supervised, self._draw, self.options, self.folder / solver)
 
     def rows(self, solver: str, _: Path) -> Table:
-        network = self.trained(solver)
-        reseed("policy")
-        fitting = gaps(network, network, network.exits - 1, self._draw(self.options.policy_rows))
-        learned = stop_rules(fitting, self.options) or saving.fixed_rules(network)
-        by_hand = [Rule(tuple(range(network.exits)), Settled(change)) for change in CHANGES]
-        rows = {"stop": self._stopping(network, learned), "settled": self._stopping(Moving(network), by_hand)}
-        losses = record(network, self.test).losses
-        best = int(record(network, self.validation).losses.mean(0).argmin())
+        supervised, tuned = self.trained(solver)
+        by_hand = [Rule(tuple(range(supervised.exits)), Settled(change)) for change in CHANGES]
+        rows = {
+            "stop": self._stopping(tuned, self._learned(tuned), supervised),
+            "supervised-stop": self._stopping(supervised, self._learned(supervised), supervised),
+            "settled": self._stopping(Moving(supervised), by_hand, supervised),
+        }
+        losses = record(supervised, self.test).losses
+        best = int(record(supervised, self.validation).losses.mean(0).argmin())
         rows["fixed"] = _row(losses[:, best], torch.tensor(best))
         rows["hindsight"] = _row(losses.amin(1), losses.argmin(1))
         return rows
 
-    def _stopping(self, model: Staged, rules: Sequence[Rule]) -> dict[str, float]:
-        """The row of the rule that is cheapest on validation problems."""
+    def _learned(self, network: Staged) -> list[Rule]:
+        reseed("policy")
+        fitting = gaps(network, network, network.exits - 1, self._draw(self.options.policy_rows))
+        return stop_rules(fitting, self.options) or saving.fixed_rules(network)
+
+    def _stopping(self, model: Staged, rules: Sequence[Rule], supervised: Staged) -> dict[str, float]:
+        """The row of the rule that is cheapest on validation problems.
+
+        Stage I neglects the depths at which few problems stop, so `saving_strict` counts those of `supervised` too.
+        """
         example = self.test[0][:1]
         depths = saving.fixed_work(model, example)
         work = cache(lambda kept: saving.work(model, next(rule for rule in rules if rule.kept == kept), example))
@@ -124,6 +134,8 @@ class _Experiment:
         own = account(test, rule)
         batches = self.test[0].split(self.preset.batch_size) * 3
         row = _row(own.losses, torch.tensor(rule.kept)[rule.replay(test)[0]]) | saving.figures(own, fixed(test))
+        either = Account(*map(torch.hstack, zip(fixed(test), fixed(record(supervised, self.test)), strict=True)))
+        row["saving_strict"] = round(saving.saving(own, either), 3)
         return row | {"clock": saving.clock(runner, rule, own, fixed(test), batches, self.device)}
 
     def _draw(self, rows: int) -> Pairs:
