@@ -76,17 +76,32 @@ def test_cifar(tmp_path, kind):
         write(folder / "cifar-10-batches-py" / name, pickle.dumps(batch, 2))
     if kind:
         pack(folder, kind)
-    train, test = recognition.read_cifar(source := recognition.CIFAR10.find(tmp_path), 10)
+    source = recognition.CIFAR[10].find(tmp_path)
+    train, test, is_jpeg = recognition.read_cifar(tmp_path, 10)
+    assert not is_jpeg
     assert len(train) == 10
     assert np.array_equal(contents(test)[0], images)
     with pytest.raises(HaltwiseError, match=f"Expected train in {source}"):
-        recognition.read_cifar(source, 100)
+        recognition.read_cifar_batches(source, 100)
     with pytest.raises(HaltwiseError, match=r"Expected CIFAR-100 .* Get it from cs\.toronto"):
-        recognition.CIFAR100.find(tmp_path)
+        recognition.read_cifar(tmp_path, 100)
     if kind:
         source.write_bytes(source.read_bytes()[:3000])
         with pytest.raises(HaltwiseError, match=f"Could not read {source}"):
-            recognition.read_cifar(source, 10)
+            recognition.read_cifar(tmp_path, 10)
+
+
+def test_images_on_a_device_give_the_same_batches_and_each_epoch_has_every_image():
+    pixels = RANDOM.integers(0, 256, (12, 4, 4, 3), np.uint8)
+    stored = imagesets.ImageSet.spooled(zip(pixels, range(12), strict=True), "").take(torch.arange(2, 12))
+    resident = stored.to(torch.device("cpu")).take(torch.arange(1, 10))
+    assert np.array_equal(contents(resident)[0], pixels[3:])
+    batches = resident.shuffled(torch.clone, 3, seed=1)
+    orders = [torch.cat([batches(step)[1] for step in range(start, start + 3)]).tolist() for start in (0, 3, 0)]
+    assert orders[0] == orders[2] != orders[1]
+    assert sorted(orders[1]) == list(range(3, 12))
+    images, labels = batches(4)
+    assert np.array_equal((255 * images).round().permute(0, 2, 3, 1), pixels[labels])
 
 
 def test_svhn_validates_as_the_paper_does(tmp_path):

@@ -9,7 +9,7 @@ from photos import drawings, write_classes
 
 from haltwise import HaltwiseError
 from haltwise.experiments import fewshot
-from haltwise.experiments.fewshot import SETTINGS, read_pools
+from haltwise.experiments.fewshot_settings import SETTINGS, read_pools
 from haltwise.experiments.reproduce import reproduce
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")

@@ -1,14 +1,19 @@
 import json
 import logging
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
+import torch
 from scipy import integrate, stats
 
 from haltwise import HaltwiseError
-from haltwise.experiments import dsn_depth, optimal_stopping, sparse
+from haltwise.experiments import denoise_mixed, dsn_depth, dsn_nin, optimal_stopping, saving, sparse, sparse_mixed
 from haltwise.experiments.reproduce import reproduce
 from haltwise.experiments.workspace import Workspace
+from haltwise.tasks.sparse.problems import paper_matrix
 
 
 def skip_rendering(monkeypatch):
@@ -51,10 +56,10 @@ class Interrupter(logging.Handler):
 
 def test_dsn_depth_resumes_and_shows_the_gradient_vanish(tmp_path, caplog, monkeypatch):
     pytest.importorskip("matplotlib")
-    monkeypatch.setitem(dsn_depth.PRESETS, "smoke", dsn_depth.PRESETS["smoke"]._replace(steps=2, rates=(1e-3,)))
+    monkeypatch.setitem(dsn_depth.PRESETS, "smoke", dsn_depth.PRESETS["smoke"]._replace(depths=(24,)))
     caplog.set_level(logging.INFO, "haltwise")
     logger = logging.getLogger("haltwise")
-    interrupter = Interrupter("dsn-depth: dsn")
+    interrupter = Interrupter("dsn-depth: dsn-0")
     logger.addHandler(interrupter)
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -63,11 +68,52 @@ def test_dsn_depth_resumes_and_shows_the_gradient_vanish(tmp_path, caplog, monke
         logger.removeHandler(interrupter)
     caplog.clear()
     table = reproduce("dsn-depth", "smoke", out=tmp_path)["table"]
-    assert caplog.messages[0] == "dsn-depth: dsn"
+    assert caplog.messages[0] == "dsn-depth: dsn-0"
     skip_rendering(monkeypatch)
     assert table == reproduce("dsn-depth", "smoke", out=tmp_path / "unbroken")["table"]
     assert table["dsn"]["first_layer_gradient"] > 100 * table["plain"]["first_layer_gradient"]
+    assert table["plain-he"] == table["depth-24-plain"]
+    gain = table["plain-he"]["error"] - table["depth-24-distilled"]["error"]
+    assert table["depth-24-distilled"]["gain"] == pytest.approx(gain, abs=0.01)
     assert (tmp_path / "dsn-depth.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_workers_give_the_table_of_one_process(tmp_path):
+    alone = reproduce("dsn-cifar100", "smoke", out=tmp_path / "alone")
+    shared = reproduce("dsn-cifar100", "smoke", out=tmp_path / "shared", workers=2)
+    assert shared["table"] == alone["table"]
+    assert shared["command"].endswith("--workers 2")
+
+
+def test_a_worker_takes_a_free_part_before_it_waits(tmp_path):
+    first, second = (Workspace("name", "cpu", None, tmp_path, "commit") for _ in range(2))
+    holding = threading.Event()
+    helped = threading.Event()
+
+    def slow(folder):
+        holding.set()
+        return "first" if helped.wait(20) else "left waiting"
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(first.once, "a", slow)
+        holding.wait(20)
+        assert second.each({"a": lambda _: "second", "b": lambda _: helped.set()}) == {"a": "first", "b": None}
+
+
+def test_a_time_limit_stops_a_run_that_the_same_call_finishes(tmp_path, monkeypatch):
+    smoke = dsn_nin.PRESETS["smoke"]
+    endless = replace(smoke.recipe, steps=10**7)
+    monkeypatch.setitem(dsn_nin.PRESETS, "smoke", smoke._replace(recipe=endless, trial=1e-7))
+    with pytest.raises(HaltwiseError, match="Run the same command again"):
+        reproduce("dsn-cifar100", "smoke", out=tmp_path, time_limit=0.02)
+    monkeypatch.setitem(dsn_nin.PRESETS, "smoke", smoke)
+    assert "dsn" in reproduce("dsn-cifar100", "smoke", out=tmp_path, time_limit=60)["table"]
+
+
+def test_a_rate_that_diverges_loses_the_sweep(tmp_path, monkeypatch):
+    preset = dsn_nin.PRESETS["smoke"]._replace(rates=(1e30, 0.01), trial=2, seeds=1)
+    monkeypatch.setitem(dsn_nin.PRESETS, "smoke", preset)
+    assert reproduce("dsn-cifar100", "smoke", out=tmp_path)["table"]["cnn"]["lr"] == 0.01
 
 
 def test_unfinished_work_remembers_its_commits_and_its_data(tmp_path):
@@ -83,7 +129,7 @@ def test_unfinished_work_remembers_its_commits_and_its_data(tmp_path):
     ("name", "preset", "data", "message"),
     [
         ("dsn_depth", "cpu", ".", "Did you mean 'dsn-depth'"),
-        ("dsn-depth", "gpu", ".", "preset among"),
+        ("dsn-depth", "tpu", ".", "preset among"),
         ("dsn-depth", "cpu", "absent", "be a folder"),
         ("dsn-depth", "cpu", ".", "four IDX files in"),
     ],
@@ -95,11 +141,11 @@ def test_mistakes_are_named_and_leave_nothing_behind(tmp_path, name, preset, dat
 
 
 @pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
-@pytest.mark.parametrize("networks", ["smoke", "paper"])
+@pytest.mark.parametrize("networks", ["smoke", "gpu"])
 def test_sparse_orders_its_rows_as_it_must(tmp_path, monkeypatch, networks):
     pytest.importorskip("matplotlib")
-    monkeypatch.setitem(sparse.PRESETS, "paper", sparse.PRESETS["smoke"])  # The published networks, at a tiny size.
-    if networks == "paper":
+    monkeypatch.setitem(sparse.PRESETS, "gpu", sparse.PRESETS["smoke"])  # The published networks, at a tiny size.
+    if networks == "gpu":
         skip_rendering(monkeypatch)
     table = reproduce("sparse", networks, out=tmp_path)["table"]
     mixed = {row: columns["mixed"] for row, columns in table.items()}
@@ -116,8 +162,33 @@ def test_denoise_has_its_rows(tmp_path):
     table = reproduce("denoise", "smoke", out=tmp_path)["table"]
     for row in ("dncnn", "dncnn-stop", "dncnn-stop-fixed", "denoiser", "denoiser-stop"):
         assert table[row]["35"] > table[row]["55"] > table[row]["75"]
+    assert table["denoiser-stop-equal-cost"]["cost"] == min(table["denoiser-stop"]["cost"], 1)
     with pytest.raises(HaltwiseError, match=r"Expected Train400 .* github\.com"):
         reproduce("denoise", "cpu", tmp_path, tmp_path)
     (tmp_path / "Train400.zip").write_bytes(b"PK\x03\x04 cut short")
     with pytest.raises(HaltwiseError, match=r"Could not read .*Train400\.zip"):
         reproduce("denoise", "cpu", tmp_path, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
+@pytest.mark.parametrize("name", ["sparse-mixed", "denoise-mixed", "fewshot-cifar-fs"])
+def test_a_mixed_workload_reports_its_saving(tmp_path, monkeypatch, name):
+    pytest.importorskip("matplotlib")
+    skip_rendering(monkeypatch)
+    monkeypatch.setattr(saving, "RESAMPLES", 50)
+    monkeypatch.setattr(sparse_mixed, "SOLVERS", {"": "vamp"})
+    row = reproduce(name, "smoke", out=tmp_path)["table"]["stop"]
+    assert 0 < row["saving_low"] <= row["saving"]
+    assert row["clock"] > 0
+
+
+def test_the_mixed_workloads_span_their_ranges():
+    torch.manual_seed(0)
+    matrix = paper_matrix()
+    b, x = sparse_mixed.problems(matrix, 2000)
+    clean = x @ matrix.T
+    snrs = 20 * (clean.norm(dim=1) / (b - clean).norm(dim=1)).log10()
+    assert [float(each) for each in (x != 0).double().mean(1).aminmax()] == pytest.approx([0.02, 0.22], abs=0.003)
+    assert snrs.quantile(torch.tensor([0.0, 0.5, 1])).tolist() == pytest.approx([15, 32.5, 50], abs=1.2)
+    sigmas = denoise_mixed.varying(torch.zeros(9, 1, 20, 30)).flatten(1)
+    torch.testing.assert_close(torch.stack(sigmas.aminmax(dim=1), 1), torch.tensor([5.0, 75]).expand(9, 2))

@@ -54,7 +54,7 @@ CLASSICAL = {
     "fista-100": (100, 0.05, 4.5, True),
 }
 BETA = 0.28
-#: Stage III's. `BETA` exceeds a problem's whole error, so there the entropy term would spread the stops over poor exits.
+#: Stage III's. `BETA` exceeds a problem's whole error, so its entropy term would spread the stops over poor exits.
 COLD = 0.001
 error = partial(squared_error, summed=True)
 

@@ -12,6 +12,7 @@ from photos import haltwise
 from scipy import io, sparse
 
 import haltwise as hw
+from haltwise.experiments.sparse_mixed import problems
 from haltwise.selection.shortlist import Candidate
 from haltwise.selection.speedup import Speedup
 from haltwise.stopping.rules import Rule
@@ -65,6 +66,15 @@ def solver(fitted):
 def run(solver, tmp_path):
     solver.save(tmp_path / "run")
     return tmp_path / "run"
+
+
+def test_signals_of_mixed_density_and_noise_are_recovered():
+    torch.manual_seed(0)
+    b, x = problems(MATRIX, 1000)
+    fitted = hw.fit("vamp", {"A": MATRIX, "x": x[:800], "b": b[:800]}, epochs=0.3, steps=12, tolerance=0.3)
+    errors = decibels(fitted.predict(b[800:]).output, x[800:])
+    is_dense = x[800:].count_nonzero(1) > 12
+    assert errors[~is_dense].mean() < errors[is_dense].mean() < -22
 
 
 def test_vamp_recovers_within_its_tolerance(fitted):
