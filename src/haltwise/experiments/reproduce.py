@@ -2,6 +2,7 @@
 
 import _thread
 import multiprocessing
+import os
 import subprocess
 import threading
 from collections.abc import Callable, Iterator
@@ -47,6 +48,8 @@ EXPERIMENTS: dict[str, tuple[Callable[[Workspace], Table], Table]] = {
     "vgg-stop": (vgg_stop.run, vgg_stop.PUBLISHED),
 }
 PLOTTED = ("dsn-depth", "dsn-mnist", "fewshot", "fewshot-cifar-fs", "sparse")
+#: The trainer heeds this variable, so a result records it.
+MIXED_PRECISION = "ACCELERATE_MIXED_PRECISION"
 PRESETS = ("smoke", "cpu", "gpu", "paper")
 
 
@@ -104,8 +107,10 @@ def reproduce(
         if workspace.is_empty():  # Or a mistaken --data would stand in the way of the right one.
             workspace.clear()
         raise
+    precision = os.environ.get(MIXED_PRECISION, "no")
+    environment = "" if precision == "no" else f"{MIXED_PRECISION}={precision} "
     result = {
-        "command": f"haltwise reproduce {name} --preset {preset}{options}",
+        "command": f"{environment}haltwise reproduce {name} --preset {preset}{options}",
         "commit": "+".join(workspace.commits),
         "hardware": hardware(workspace.device),
         "seconds": round(workspace.seconds, 1),
