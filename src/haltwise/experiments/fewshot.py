@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +16,8 @@ from haltwise.core.seeding import reseed
 from haltwise.core.staged import Staged, Subset
 from haltwise.core.trace import Trace
 from haltwise.experiments.fewshot_settings import MIXED, SETTINGS, Setting, read_pools, synthetic_pools
-from haltwise.experiments.workspace import Json, Table, Workspace
+from haltwise.experiments.fewshot_stop import accuracy_row, stop_rows
+from haltwise.experiments.workspace import Json, Part, Table, Workspace
 from haltwise.inference.progress import log
 from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.rules import Fixed, Rule
@@ -59,31 +60,37 @@ class Preset:
     tasks: tuple[int, int, int]
     #: The classes in a batch of the warm start, the tasks in an outer step, and the tasks that are traced together.
     batches: tuple[int, int, int] = (48, 4, 16)
+    #: The row `stop` gets this many times the `tasks`.
+    more: int = 4
 
 
 PRESETS = {
     "smoke": Preset(3, 2, 1, 4, 2, (2, 2, 4)),
     "cpu": Preset(3000, 2500, 60, 32, 10, (300, 200, 600)),
-    "gpu": Preset(2000, 2000, 300, 64, 10, (4000, 3000, 4000), (256, 16, 500)),
+    "gpu": Preset(2000, 1500, 200, 64, 10, (1500, 1000, 2000), (256, 16, 250), 5),
     "paper": Preset(30_000, 0, 60_000, 64, 14, (20_000, 1000, 600)),
 }
 
 
 def cifar_fs(workspace: Workspace) -> Table:
-    return _table(workspace, MIXED)
+    experiment = _Experiment(workspace, MIXED)
+    table = _table(experiment, {"maml": experiment.maml, "maml-stop": experiment.maml_stop})
+    return workspace.once("stop", experiment.stop) | table
 
 
 def run(workspace: Workspace) -> Table:
-    return _table(workspace, SETTINGS[str(workspace.setting)])
+    experiment = _Experiment(workspace, SETTINGS[str(workspace.setting)])
+    parts = {"fewshot": experiment.fewshot, "maml": experiment.maml, "maml-stop": experiment.maml_stop}
+    return _table(experiment, parts)
 
 
-def _table(workspace: Workspace, setting: Setting) -> Table:
-    experiment = _Experiment(workspace, setting)
-    rows = workspace.rows({"fewshot": experiment.fewshot, "maml": experiment.maml, "maml-stop": experiment.maml_stop})
-    table = {name: _figures(row) for name, row in rows.items()}
+def _table(experiment: "_Experiment", parts: Mapping[str, Part[Json]]) -> Table:
+    rows = experiment.workspace.rows(parts)
+    table = {name: accuracy_row(*map(torch.tensor, (row["mistakes"], row["steps"]))) for name, row in rows.items()}
+    policies = [name for name in rows if name.endswith("-stop")]
     tasks = experiment.tasks(experiment.pools[2], "test")
     shots = torch.cat([(episodes.labels == 0).sum(1) for episodes, _ in tasks]).float().cpu()
-    for name in ("maml-stop", "fewshot-stop"):
+    for name in policies:
         steps = torch.tensor(rows[name]["steps"]).float()
         table[name] |= _paired("gain", rows[name], rows[f"{name}-equal-cost"])
         if shots.var() > 0:
@@ -93,7 +100,7 @@ def _table(workspace: Workspace, setting: Setting) -> Table:
         if table[name]["gain"] <= table[name]["gain_interval"]:
             log.info("%s does not beat the fixed number of steps of equal mean cost.", name)
     table["maml-stop"] |= _paired("over_maml", rows["maml-stop"], rows["maml"])
-    _plot(workspace, shots, {name: rows[name]["steps"] for name in ("maml-stop", "fewshot-stop")})
+    _plot(experiment.workspace, shots, {name: rows[name]["steps"] for name in policies})
     return table
 
 
@@ -137,9 +144,9 @@ class _Experiment:
         errors = self._trace(Subset(maml, [best]), self.pools[2], "test").losses[:, 0]
         return {"maml": _fixed_row(errors, best + 1)}
 
-    def maml_stop(self, folder: Path) -> Json:
+    def maml_stop(self, _: Path) -> Json:
         beta = self.setting.beta
-        maml = self._trained(SampledOracle(beta) if self.setting.sampled else Oracle(beta, entropy=False), folder)
+        maml = self._after_stage_one()
         # The paper imitates the step of least cross-entropy. That is nearly always the last, unless steps have a cost.
         loss = cross_entropy if self.as_published else mistakes
         fitting = Trace.record(maml, self.tasks(self.pools[1], "policy"), loss)
@@ -151,6 +158,19 @@ class _Experiment:
         rules = [Rule(tuple(range(maml.exits)), variant) for variant in variants]
         tuning = self._trace(maml, self.pools[1], "validation")
         return _stopping("maml-stop", rules, tuning, self._trace(maml, self.pools[2], "test"), maml.first_step)
+
+    def stop(self, _: Path) -> Table:
+        """On more tasks than the other rows, since numbers of steps differ by tenths of a point."""
+
+        def tasks(role: str) -> Iterable[Batch]:
+            return self.tasks(self.pools[2 if role == "test" else 1], role, self.preset.more)
+
+        return stop_rows(self._after_stage_one(), tasks, min(self.preset.tasks[0], 300))
+
+    def _after_stage_one(self) -> PublishedMaml:
+        beta = self.setting.beta
+        objective = SampledOracle(beta) if self.setting.sampled else Oracle(beta, entropy=False)
+        return self._trained(objective, self.workspace.folder / "maml-stop")
 
     @cached_property
     def _start(self) -> PublishedMaml:
@@ -214,13 +234,6 @@ def _stopping(name: str, rules: Sequence[Rule], tuning: Trace, test: Trace, firs
 
 def _fixed_row(errors: Tensor, steps: float) -> Json:
     return {"mistakes": errors.tolist(), "steps": [steps] * len(errors)}
-
-
-def _figures(row: Json) -> dict[str, float]:
-    accuracy = 100 - 100 * torch.tensor(row["mistakes"]).double()
-    steps = torch.tensor(row["steps"]).double()
-    figures = {"accuracy": float(accuracy.mean()), "interval": interval(accuracy), "steps": float(steps.mean())}
-    return {name: round(value, 2) for name, value in figures.items()}
 
 
 def _paired(name: str, row: Json, other: Json) -> dict[str, float]:
