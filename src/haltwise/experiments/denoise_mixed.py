@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from haltwise.core.seeding import reseed
@@ -22,7 +23,7 @@ from haltwise.experiments.workspace import Table, Workspace
 from haltwise.runtimes.base import Runner
 from haltwise.stopping.rules import Rule
 from haltwise.tasks.denoise.networks import Network, TwoScales
-from haltwise.tasks.denoise.noise import Noisy
+from haltwise.tasks.denoise.noise import Noisy, decibels
 from haltwise.tasks.denoise.photos import Pair, outcomes, tile_gaps
 from haltwise.tasks.denoise.tiles import Tiled, Tiles
 from haltwise.tasks.denoise.training import FROM_SCRATCH, PATCH, stop_rules, train_network
@@ -33,6 +34,9 @@ LEAST_SIGMA = 5
 GREATEST_SIGMA = 75
 #: What the rule may lose on validation images against the best fixed depth, in dB. It is `fit`'s default.
 ALLOWED = 0.1
+#: The sides of the tiles of the `hindsight` rows, and the dB that a further exit must gain there.
+CEILINGS = (32, 64, 128)
+PRICE = 0.1
 
 
 class Preset(NamedTuple):
@@ -47,10 +51,10 @@ class Preset(NamedTuple):
 
 PRESETS = {
     "smoke": Preset(4, 3, muon_recipe(2, 0.01, 2), (20,), 1, 1),
-    "cpu": Preset(32, 8, muon_recipe(8000, FROM_SCRATCH), (128, 176), 80, 2),
-    "gpu": Preset(64, 8, replace(muon_recipe(6000, FROM_SCRATCH, 64), precision="bf16"), (128, 176), 200, 4),
+    "cpu": Preset(32, 8, muon_recipe(8000, FROM_SCRATCH), (128, 256), 60, 2),
+    "gpu": Preset(64, 8, replace(muon_recipe(6000, FROM_SCRATCH, 64), precision="bf16"), (128, 256), 100, 4),
     # The paper has no such workload.
-    "paper": Preset(64, 12, muon_recipe(200_000, FROM_SCRATCH / 2, 32), (96, 128, 176), 1000, 8),
+    "paper": Preset(64, 12, muon_recipe(200_000, FROM_SCRATCH / 2, 32), (128, 176, 256), 1000, 8),
 }
 
 
@@ -113,6 +117,8 @@ class _Experiment:
         table["stop"]["clock"] = saving.clock(runner, rule, own, fixed, [noisy for noisy, _ in pairs], self.device)
         for depth in range(network.exits):
             table[f"fixed-{depth + 1}"] = _row(Account(fixed.losses[:, depth], fixed.costs[:, depth]), whole)
+        for side, ceiling in zip(CEILINGS, _in_hindsight(network, pairs, fixed), strict=True):
+            table[f"hindsight-{side}"] = _row(ceiling, whole) | saving.figures(ceiling, fixed)
         return table
 
     def _chosen(self, network: Network) -> tuple[Tiled, Rule]:
@@ -164,6 +170,24 @@ def accounts(
     depths = network.exits
     own = [Account(losses[:, column], costs[:, column]) for column in range(depths, len(every))]
     return Account(losses[:, :depths], costs[:, :depths]), own
+
+
+@torch.no_grad()
+def _in_hindsight(network: Network, pairs: Sequence[Pair], fixed: Account) -> list[Account]:
+    """For each of the `CEILINGS`: the clean image chooses every tile's exit, and tiles need no overlap."""
+    losses = torch.empty(len(CEILINGS), len(pairs))
+    costs = torch.empty_like(losses)
+    for image, (noisy, clean) in enumerate(pairs):
+        squares = (torch.cat(network(Noisy.of(noisy))).clamp(0, 1) - clean).square().cpu()
+        maps = torch.cat([squares, torch.ones_like(squares[:1])]) / clean.numel()
+        for row, side in enumerate(CEILINGS):
+            sums = F.avg_pool2d(maps, side, ceil_mode=True, divisor_override=1).flatten(1)
+            errors, areas = sums[:-1], sums[-1]
+            in_decibels = 10 / math.log(10) * errors / errors[-1].sum()
+            exits = (in_decibels + PRICE * torch.arange(network.exits)[:, None] * areas).argmin(0)
+            losses[row, image] = decibels(errors.gather(0, exits[None]).sum())
+            costs[row, image] = fixed.costs[image, exits] @ areas
+    return list(map(Account, losses, costs))
 
 
 def _row(account: Account, whole: Tensor) -> dict[str, float]:

@@ -45,10 +45,10 @@ class Preset(NamedTuple):
 
 PRESETS = {
     "smoke": Preset((20, 40), 4, 0.05, 60, 30),
-    "cpu": Preset((250, 500), 30, 8, 6000, 500),
+    "cpu": Preset((250, 500), 30, 8, 6000, 2000),
     "gpu": Preset((250, 500), 30, 8, 60_000, 20_000),
     # The paper has no such workload.
-    "paper": Preset((250, 500), 30, 50, 60_000, 500),
+    "paper": Preset((250, 500), 30, 50, 60_000, 2000),
 }
 
 
