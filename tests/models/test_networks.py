@@ -105,6 +105,7 @@ def test_diagnostics():
         ),
         ("dsn-cifar10", ["cnn", "dsn", "layerwise", "dsn-augmented"], "gradient_variance"),
         ("dsn-cifar100", ["cnn", "dsn"], "error"),
+        ("dsn-mnist-chosen", ["cnn", "dsn"], "error_std"),
         ("dsn-svhn", ["cnn", "dsn"], "error"),
         ("dsn-imagenet", ["cnn-8", "dsn-8", "cnn-11", "dsn-11"], "epochs"),
         ("vgg-stop", ["final-only-last", "sdn-maps", "stage1-cost-aware", "stage1-hindsight"], "cost"),

@@ -58,7 +58,7 @@ class ImageSet(Dataset[Any]):
 
     def _pixels(self, places: Tensor) -> Tensor:
         if self.resident is not None:
-            return self.resident[places]
+            return self.resident.index_select(0, places.to(self.resident.device))
         return torch.from_numpy(np.stack([self.fetch(place) for place in places.tolist()]))
 
     def to(self, device: torch.device) -> "ImageSet":
@@ -118,7 +118,7 @@ class Epochs:
             order = np.random.default_rng([self.seed, epoch]).permutation(len(self.pixels))
             self.orders = {epoch: torch.from_numpy(order).to(self.pixels.device)}
         rows = self.orders[epoch][batch * self.size : (batch + 1) * self.size]
-        return self.transform(_unit(self.pixels[rows])), self.labels[rows]
+        return self.transform(_unit(self.pixels.index_select(0, rows))), self.labels[rows]
 
 
 def _unit(pixels: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 from haltwise.data.imagesets import ImageSet
 from haltwise.experiments import recognition
 from haltwise.experiments.datasets import read_mnist
-from haltwise.experiments.recognition import Data, Method, gain, least, repeated, spread, sweep
+from haltwise.experiments.recognition import Data, Method, least, repeated, spread, sweep
 from haltwise.experiments.workspace import Json, Table, Workspace
 from haltwise.models.networks import MnistCnn
 from haltwise.training.losses import cross_entropy, hinge
@@ -43,16 +43,6 @@ METHODS = LOSSES | {"layerwise": Method(cross_entropy, layerwise=True)}
 GATED = Method(hinge, DeepSupervision(ALPHA, gamma=GAMMA))
 
 
-class Longest(NamedTuple):
-    """For the two rows that get the published recipe on all data: the steps of a trial, and of a run."""
-
-    trial: int
-    steps: int
-    seeds: int
-    rates: tuple[float, ...] = (0.03, 0.1)
-    decays: tuple[float, ...] = (5e-4, 1.5e-3)
-
-
 class Preset(NamedTuple):
     #: The steps for each number of samples. The last is all of them, and rates are tried at the one before.
     steps: dict[int, int]
@@ -60,7 +50,6 @@ class Preset(NamedTuple):
     full_seeds: int
     rates: tuple[float, ...]
     recipe: Recipe
-    longest: Longest
     width: float = 1.0
 
 
@@ -71,25 +60,21 @@ QUICK_RECIPE = Recipe(steps=1, optimizer=partial(AdamW, weight_decay=0.1, fused=
 QUICK_RATES = (0.0005, 0.0015, 0.005, 0.015)
 QUICK_STEPS = {500: 400, 1000: 500, 5000: 900, 60_000: 18_000}
 PRESETS = {
-    "smoke": Preset({10: 2, 20: 2, 60: 2}, 2, 1, (0.001, 0.003), QUICK_RECIPE, Longest(1, 2, 1, (0.03,), (5e-4,)), 0.1),
-    "cpu": Preset(QUICK_STEPS, 5, 1, QUICK_RATES, QUICK_RECIPE, Longest(1500, 30_000, 1)),
-    "gpu": Preset(QUICK_STEPS, 5, 1, QUICK_RATES, replace(QUICK_RECIPE, precision="bf16"), Longest(5000, 50_000, 3)),
+    "smoke": Preset({10: 2, 20: 2, 60: 2}, 2, 1, (0.001, 0.003), QUICK_RECIPE, 0.1),
+    "cpu": Preset(QUICK_STEPS, 5, 1, QUICK_RATES, QUICK_RECIPE),
+    "gpu": Preset(QUICK_STEPS, 5, 1, QUICK_RATES, replace(QUICK_RECIPE, precision="bf16")),
     "paper": Preset(
         {500: 4000, 1000: 5000, 5000: 10_000, 60_000: 100_000},
         5,
         5,
         (0.003, 0.01, 0.03, 0.1, 0.3),
         PUBLISHED_RECIPE,
-        Longest(50_000, 100_000, 5),
     ),
 }
 
 
 def run(workspace: Workspace) -> Table:
-    experiment = _Experiment(workspace)
-    chosen = experiment.chosen()
-    by_size, sweeps = experiment.by_size()
-    return by_size | chosen | sweeps
+    return _Experiment(workspace).table()
 
 
 class _Experiment:
@@ -101,7 +86,7 @@ class _Experiment:
         self.pool, self.validation = self.everything.hold_out(500)
         *self.few, self.full = self.preset.steps
 
-    def by_size(self) -> tuple[Table, Table]:
+    def table(self) -> Table:
         """Every method at every number of samples; and the sweeps that chose their rates."""
         preset = self.preset
         methods = METHODS | {"dsn-l2svm-gate": GATED}
@@ -131,41 +116,12 @@ class _Experiment:
         reports = {name: found[f"{name}-{self.full}"][0]["reports"] for name in METHODS}
         _plot(self.workspace, reports, preset.steps[self.full])
         sweeps = {f"{name}-sweep": {f"lr={lr}": error for lr, error in errors[name].items()} for name in LOSSES}
-        return table, sweeps
-
-    def chosen(self) -> Table:
-        """The published recipe, with companions and without, at the loss, rate and decay that validate best."""
-        longest = self.preset.longest
-
-        def fit(name: str, decay: float, is_trial: bool, rate: float, seed: int, folder: Path) -> Json:
-            steps = longest.trial if is_trial else longest.steps
-            optimizer = partial(recognition.sgd, decay=decay)
-            recipe = replace(PUBLISHED_RECIPE, steps=steps, lr=rate, optimizer=optimizer, seed=seed)
-            data = Data(self.pool, self.validation, _scaled) if is_trial else Data(self.everything, self.test, _scaled)
-            network = recognition.build(MnistCnn, data, self.preset.width, seed)
-            return recognition.train_row(network, METHODS[name], data, recipe, folder)
-
-        def trial(name: str, decay: float, rate: float, folder: Path) -> Json:
-            return fit(name, decay, True, rate, 0, folder)
-
-        trials = {f"{name}-{decay}": partial(trial, name, decay) for name, decay in product(LOSSES, longest.decays)}
-        errors = sweep(self.workspace, trials, longest.rates)
-        table: Table = {}
-        fits = {}
-        for kind in ("dsn", "cnn"):
-            settings = product([name for name in LOSSES if name.startswith(kind)], longest.decays, longest.rates)
-            tried = {(name, decay, rate): errors[f"{name}-{decay}"][rate] for name, decay, rate in settings}
-            name, decay, rate = least(tried)
-            table[f"{kind}-chosen"] = {"l2svm": int(name.endswith("l2svm")), "lr": rate, "decay": decay}
-            fits[f"{kind}-chosen"] = partial(fit, name, decay, False, rate)
-        runs = repeated(self.workspace, fits, longest.seeds)
-        table["dsn-chosen"] |= gain(runs["dsn-chosen"], runs["cnn-chosen"])
-        return {name: spread(str(self.full), [run["error"] for run in runs[name]]) | table[name] for name in table}
+        return table | sweeps
 
     def _sized(self, method: Method, size: int, scored: ImageSet, rate: float, seed: int, folder: Path) -> Json:
         is_full = size == self.full
         training = self.everything if is_full else self.pool.hold_out(size // 10, seed)[1]
-        data = Data(training, scored, _scaled)
+        data = Data(training, scored, scaled)
         network = recognition.build(MnistCnn, data, self.preset.width, seed)
         steps = self.preset.steps[size]
         every = math.ceil(steps / 10) if is_full else steps
@@ -179,7 +135,7 @@ class _Experiment:
         return recognition.train_row(network, method, data, recipe, folder, curves if is_full else None)
 
 
-def _scaled(images: Tensor) -> Tensor:
+def scaled(images: Tensor) -> Tensor:
     return (images - 0.13) / 0.31
 
 

@@ -61,7 +61,7 @@ class Preset:
     #: The classes in a batch of the warm start, the tasks in an outer step, and the tasks that are traced together.
     batches: tuple[int, int, int] = (48, 4, 16)
     #: The row `stop` gets this many times the `tasks`.
-    more: int = 4
+    more: int = 6
 
 
 PRESETS = {

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from haltwise.core.loop import Policy
 from haltwise.core.staged import Nest, Staged, Subset
+from haltwise.inference.progress import log
 from haltwise.runtimes.base import Runner
 from haltwise.runtimes.timing import benchmark
 from haltwise.stopping.rules import Fixed, Rule
@@ -138,6 +139,9 @@ def clock(
     chances = as_good(own.mean().losses, fixed.mean())
     depths = chances.nonzero()[:, 0].tolist()
     runners = {depth: runner(Rule((depth,), Fixed())) for depth in depths}
+    log.info("Timing the rule. Nothing else should run meanwhile.")
     seconds = benchmark(runners | {OWN: runner(rule)}, batches, device)
     lottery = sum(float(chances[depth]) * sum(seconds[depth]) for depth in depths)
-    return round(lottery / sum(seconds[OWN]), 3)
+    ratio = round(lottery / sum(seconds[OWN]), 3)
+    log.info("By the clock it saves %.2fx.", ratio)
+    return ratio

@@ -87,11 +87,10 @@ class MnistCnn(Recogniser):
     def layers(self, channels: int, side: int, classes: int) -> dict[str, list[nn.Module]]:
         first, second, dense = self.scaled(32, 64, 500)
         left = ((side - 4) // 2 - 4) // 2
-        flattened = nn.Sequential(nn.Flatten(), nn.Dropout(0.5))  # Nested, since saved weights are named by position.
         return {
             "conv1": [nn.Conv2d(channels, first, 5), nn.MaxPool2d(2), nn.ReLU()],
             "conv2": [nn.Conv2d(first, second, 5), nn.MaxPool2d(2), nn.ReLU()],
-            "dense": [flattened, nn.Linear(second * left**2, dense), nn.ReLU(), nn.Dropout(0.5)],
+            "dense": [nn.Flatten(), nn.Linear(second * left**2, dense), nn.ReLU(), nn.Dropout(0.5)],
             "classifier": [nn.Linear(dense, classes)],
         }
 
