@@ -139,3 +139,11 @@ def test_a_budget_gets_a_bound(strict):
 def test_calibrating_for_nothing_is_refused(strict):
     with pytest.raises(hw.HaltwiseError, match="got none"):
         hw.calibrate(strict)
+
+
+def test_a_strict_fit_says_what_would_gain_most(too_strict, parity_model):
+    gains = too_strict[0].gains()
+    assert [row["speedup"] for row in gains] == sorted((row["speedup"] for row in gains), reverse=True)
+    assert "a tolerance of 0.8 points" in [row["change"] for row in gains]
+    assert all(row["speedup"] > 1.1 for row in gains)
+    assert not any("labels" in row["change"] for row in parity_model.gains())

@@ -47,6 +47,8 @@ def fit(
     device: str = "auto",
     runtime: str | None = None,
     precision: str | None = None,
+    int8: bool = False,
+    reference_ms: float | None = None,
     blocks: Sequence[str] | None = None,
     text: Sequence[str | int] = (),
     label: str | int | None = None,
@@ -73,7 +75,8 @@ def fit(
         model: A module, which is copied and left as it is; a Hugging Face name or folder; `timm:NAME`;
             `torchvision:NAME`; `module:factory`; "mnist-cnn", "nin", "alexnet8", "alexnet11" or "vgg16", to train from
             scratch; the sparse solver "vamp" or "lista"; "denoiser" or "dncnn"; or the few-shot
-            learner "fewshot" or "maml".
+            learner "fewshot" or "maml". Or a reference that a student defers to: a function from a list of inputs to
+            a list of classes, "call:module:function", or "logged" if the labels of `data` are its answers.
         data: A path, a Dataset, a DataLoader, `(inputs, labels)`, or inputs alone. For a sparse solver, a file or
             a mapping with the matrix `A`, signals `x` and perhaps their measurements `b`. For a denoiser, clean images
             or `(noisy, clean)`. For a few-shot learner, a folder for each class or `(images, labels)`.
@@ -92,6 +95,8 @@ def fit(
         batch_size, device, runtime, precision: How the model will be served. Exits are chosen by their cost there.
             `runtime` is "torch" (the default) or "onnx"; `precision` is "no" (the default), or
             "bf16" or "fp16" for autocast.
+        int8: With the runtime "onnx", quantise the most promising exits, and take them if tuning data favour that.
+        reference_ms: What a function or a logged answer takes for one input. By default it is measured, or else 1000.
         blocks: The submodules to exit after, if not the ones that haltwise finds.
         text, label: A table's columns, by name or by number from 1, if they cannot be guessed.
         encoding: That of text files, if it is none of UTF-8, UTF-16, UTF-32 and Windows-1252.
@@ -148,7 +153,8 @@ def load(
 ) -> Fitted:
     """Open a saved model, or the "denoiser" that comes with haltwise.
 
-    One from your own code needs that `model` again. `runtime` defaults to the one fitted for.
+    One from your own code needs that `model` again, and a student the function to defer to.
+    `runtime` defaults to the one fitted for.
     """
     saved = folders.read(shipped_as(folder) or Path(folder))
     try:

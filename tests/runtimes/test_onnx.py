@@ -152,7 +152,7 @@ class Window(nn.Module):
 def test_a_sliding_window_is_not_taken_for_padding():
     attached = hw.attach(Window().eval(), zoo.tokens()).eval()
     model = Subset(attached, [attached.exits - 1])
-    file = Graph(model, zoo.tokens()).adaptive(Fixed())
+    file = Graph.of(model, zoo.tokens()).adaptive(Fixed())
     assert count(file, "If") == 0
     assert_same(file, model, Fixed(), {name: value.repeat(1, 3) for name, value in zoo.tokens().items()})
 
@@ -371,12 +371,12 @@ class Zeta(nn.Module):
 def test_an_operator_without_a_translation_is_named():
     model = nn.Sequential(nn.Linear(8, 8), Zeta(), nn.Linear(8, 3)).eval()
     with pytest.raises(HaltwiseError, match=r"operator \w+\.(special_)?zeta"):
-        Graph(*subset(model, torch.randn(4, 8), kept=[0, 1]))
+        Graph.of(*subset(model, torch.randn(4, 8), kept=[0, 1]))
 
 
 def test_a_model_that_cannot_be_cut_says_why():
     with pytest.warns(HaltwiseWarning), pytest.raises(HaltwiseError, match=r"torch\.export cannot follow it"):
-        Graph(*prepared("branching"))
+        Graph.of(*prepared("branching"))
 
 
 def test_random_stopping_is_refused():

@@ -1,4 +1,4 @@
-"""Save a tiny model of each kind in the present format, with what it answers. Run it once for each new format.
+"""Save a tiny model of each kind in the present format, with what it answers. Those that exist stay.
 
 PYTHONPATH=tests python tests/saved/make.py
 """
@@ -83,6 +83,10 @@ def tiny_models():
     yield "score", scorer(lambda brightness: 100 + 50 * brightness), images(8), 1
     yield "yes-no", scorer(lambda brightness: "light" if brightness > 0.5 else "dark"), images(8), 1
 
+    student = MnistCnn("01", 1, 16, 0.05)
+    logged = hw.fit("logged", (images(90), torch.arange(90) % 6), student=student, tolerance=0.5)
+    yield "deferring", logged, images(8), 6
+
     matrix = torch.randn(15, 20)
     x = torch.randn(300, 20) * (torch.rand(300, 20) < 0.1)
     for name in ("vamp", "lista"):
@@ -101,7 +105,7 @@ def tiny_models():
 
 
 def save(folder, fitted, inputs, features):
-    last = fitted.model.exiting.exits - 1
+    last = max(fitted.model.exiting.exits - 1, fitted.model.reference)
     trace = hw.Trace(torch.zeros(9, 2), [torch.randn(9, features)] * 2, torch.ones(2))
     rule = Rule((0, last), hw.policies.LearnedPolicy.for_trace(trace).using("cumulative"))
     fitted = following(type(fitted)(replace(fitted.model, reference=last), fitted.record), rule)
@@ -119,4 +123,6 @@ def save(folder, fitted, inputs, features):
 if __name__ == "__main__":
     torch.manual_seed(0)
     for name, *made in tiny_models():
-        save(Path(__file__).with_name(f"format-{FORMAT}") / name, *made)
+        folder = Path(__file__).with_name(f"format-{FORMAT}") / name
+        if not folder.exists():
+            save(folder, *made)

@@ -22,7 +22,9 @@ app = typer.Typer(
 Folder = Annotated[Path, Argument(metavar="DIR", help="A saved model, or the shipped `denoiser`.")]
 Data = Annotated[Path, Argument(help="A table of texts, a folder of images, or an array file.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, alone, on standard output.")]
-OwnModel = Annotated[str | None, Option("--model", help="module:factory, for a model from your own code.")]
+OwnModel = Annotated[
+    str | None, Option("--model", help="module:factory for a model from your own code, or call:module:function.")
+]
 Device = Annotated[str, Option(help="auto, cpu, cuda, ...")]
 Runtime = Annotated[str | None, Option(help="torch or onnx. Default: the one that the model was fitted for.")]
 Text = Annotated[
@@ -72,8 +74,9 @@ def fit(
     model: Annotated[
         str,
         Argument(
-            help="A Hugging Face name or folder, timm:NAME, torchvision:NAME, module:factory; to train from "
-            "scratch, mnist-cnn, nin, alexnet8, alexnet11 or vgg16; the solvers vamp and lista; "
+            help="A Hugging Face name or folder, timm:NAME, torchvision:NAME, module:factory; "
+            "call:module:function or logged, for a student that defers; to train from scratch, "
+            "mnist-cnn, nin, alexnet8, alexnet11 or vgg16; the solvers vamp and lista; "
             "denoiser or dncnn; the few-shot learners fewshot and maml."
         ),
     ],
@@ -102,6 +105,10 @@ def fit(
     runtime: Annotated[str | None, Option(help="torch (the default) or onnx: whose costs choose the exits.")] = None,
     precision: Annotated[
         str | None, Option(help="bf16 or fp16, to serve and certify under autocast. Default: no.")
+    ] = None,
+    int8: Annotated[bool, Option("--int8", help="With --runtime onnx: serve in int8, where that pays.")] = False,
+    reference_ms: Annotated[
+        float | None, Option(help="What a function or a logged answer takes for one input. Default: measured, or 1000.")
     ] = None,
     blocks: Annotated[
         list[str] | None, Option("--blocks", help="A submodule to exit after; repeat it. Default: found.")
@@ -266,7 +273,9 @@ def export(
         from haltwise.cli import commands, summary
 
         reading = {"text": text or (), "label": label, "encoding": encoding}
-        report = commands.export(folder, model, {"onnx": onnx, "int8": int8, "calibration": calibration, **reading})
+        report = commands.export(
+            folder, model, {"onnx": onnx, "int8": int8, "calibration": calibration, "labels": labels, **reading}
+        )
         show(report, summary.print_export, json)
 
 

@@ -33,6 +33,7 @@ def of_fit(fitted: Fitted, out: Path | None) -> Json:
         "doubts": list(decision.doubts),
         "calibration_timing": fitted.timing,
         "tradeoff": fitted.record.tradeoff(),
+        "gains": fitted.gains(),
         "report": str(out / REPORT) if out and (out / REPORT).exists() else None,
         "hardware": hardware(fitted.device),
         **(fitted.evaluation or {}),
@@ -83,14 +84,17 @@ def print_fit(report: Json) -> None:
         loss = LOSSES[certificate.loss]
         rows = [f"{row['speedup']:5.2f}x  at {loss.format_tolerance(row['tolerance'])}" for row in report["tradeoff"]]
         lines.add_row("Tolerances", "\n".join([*rows, "as tuning data expect, which costs no attempt"]))
+    if gains := report.get("gains"):
+        rows = [f"{row['speedup']:5.2f}x  with " if row["speedup"] else "    ?   with " for row in gains]
+        lines.add_row("To gain more", "\n".join(row + gain["change"] for row, gain in zip(rows, gains, strict=True)))
     for title, key in (("Hardware", "hardware"), ("Saved in", "out"), ("Report", "report")):
         if report.get(key):
             lines.add_row(title, report[key])
 
     console = Console(markup=False, highlight=False)
     console.print("", lines)
-    if "timing" in report:
-        console.print(_timing_table(report["timing"]))
+    if timed := [row for row in report.get("timing", ()) if "p50_ms" in row]:
+        console.print(_timing_table(timed))
     print_next(report)
 
 
@@ -101,7 +105,7 @@ def print_next(report: Json) -> None:
 def _speed(timing: Json) -> str:
     speed = f"{timing['speedup']:.2f}x at batch {timing['batch_size']}"
     if "p50_ms" not in timing:
-        return f"{speed}, estimated: evaluate measures it"
+        return f"{speed}, estimated from the times of the stages"
     if timing["speedup_low"] == timing["speedup_high"]:
         return speed
     return f"{speed} (95% interval: {timing['speedup_low']:.2f}x to {timing['speedup_high']:.2f}x)"

@@ -90,7 +90,7 @@ class Processes:
         users = head[1:].tolist()
         for parameter, total, users_share in zip(parameters, totals, users, strict=True):
             parameter.grad = torch.empty_like(parameter).copy_(total.view(parameter.shape)) if users_share else None
-        return head[0].clone()
+        return torch.clone(head[0])
 
     def rows(self, total: int) -> tuple[slice, float]:
         """This process's rows of a batch, and their share. Short of rows, it repeats one, which counts for nothing."""

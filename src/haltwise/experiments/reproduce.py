@@ -27,6 +27,7 @@ from haltwise.experiments import (
     sparse_mixed,
     vgg_stop,
 )
+from haltwise.experiments.fewshot_settings import SETTINGS
 from haltwise.experiments.workspace import Json, Table, Workspace
 from haltwise.inference.errors import HaltwiseError, require, suggest, warn
 from haltwise.runtimes.timing import hardware
@@ -81,7 +82,7 @@ def reproduce(
     if workers < 1 or not (time_limit is None or time_limit > 0):
         raise HaltwiseError(f"Expected positive --workers and --time-limit, but got {workers} and {time_limit}.")
     run, published = EXPERIMENTS[name]
-    settings = fewshot.SETTINGS if name == "fewshot" else {}
+    settings = SETTINGS if name == "fewshot" else {}
     if setting is not None and setting not in settings:
         known = f"among {list(settings)}" if settings else f"only for an experiment that has several, unlike {name}"
         raise HaltwiseError(f"Expected a --setting {known}, but got {setting!r}.{suggest(setting, settings)}")

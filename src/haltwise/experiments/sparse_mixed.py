@@ -64,7 +64,7 @@ def run(workspace: Workspace) -> Table:
     experiment = _Experiment(workspace)
     for solver in SOLVERS.values():
         workspace.prepare(solver, partial(experiment.trained, solver))
-    table = {}
+    table: Table = {}
     for prefix, solver in SOLVERS.items():
         rows = workspace.once(f"{solver}-rules", partial(experiment.rows, solver))
         table |= {prefix + name: row for name, row in rows.items()}

@@ -48,7 +48,7 @@ class Workspace:
         self.folder = out / f".unfinished-{name}-{preset}"
         self._started = time.monotonic()
         source = None if data is None else str(data.resolve())
-        fresh = {"data": source, "seconds": 0.0, "commits": []}
+        fresh: Json = {"data": source, "seconds": 0.0, "commits": []}
         self._earlier = self._read("progress", *fresh) or fresh
         if self._earlier["data"] != source:
             raise HaltwiseError(

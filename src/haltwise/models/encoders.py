@@ -30,11 +30,13 @@ def depth_within(reference_work: float, layer_work: float = LAYER_WORK) -> int:
     return min(int(MAX_SHARE * reference_work / layer_work), MAX_DEPTH)
 
 
-def encoder_for(preprocessor: TextPreprocessor, texts: Sequence[str]) -> str:
-    """The name of the encoder that suits the language of `texts`."""
+def encoder_for(tokenizer: HuggingFace | None, items: Sequence[str | Sequence[str]]) -> str:
+    """The name of the encoder that suits the language of these texts or pairs, going by a `tokenizer` that does."""
+    tokenizer = tokenizer or load_pretrained("AutoTokenizer", MULTILINGUAL)
+    texts = [item if isinstance(item, str) else " ".join(item) for item in items[:200]]
     english = load_pretrained("AutoTokenizer", ENGLISH)
-    ids = [each for row in english(list(texts), verbose=False)["input_ids"] for each in row]
-    own = sum(map(len, preprocessor.tokenizer(list(texts), verbose=False)["input_ids"]))
+    ids = [each for row in english(texts, verbose=False)["input_ids"] for each in row]
+    own = sum(map(len, tokenizer(texts, verbose=False)["input_ids"]))
     suits = len(ids) <= MAX_TOKEN_RATIO * own and ids.count(english.unk_token_id) <= MAX_UNKNOWN * len(ids)
     return ENGLISH if suits else MULTILINGUAL
 

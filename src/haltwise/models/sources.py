@@ -4,10 +4,12 @@ import hashlib
 import importlib
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +24,9 @@ from haltwise.models.networks import BUILT_IN, Recogniser
 
 FACTORY = re.compile(r"(?P<module>.+):(?P<name>[A-Za-z_]\w*)")
 ZOOS = ("timm:", "torchvision:")
+#: What names a function as the reference, and what stands for its logged answers.
+CALL = "call:"
+LOGGED = "logged"
 
 
 @dataclass(frozen=True)
@@ -249,7 +254,25 @@ def _from_zoo(zoo: str, name: str) -> nn.Module:
     return model
 
 
+def imported(module_name: str, name: str) -> Callable[..., Any]:
+    """The user's function `name`, from a module or a .py file."""
+    with _users_code(module_name, name) as function:
+        return function
+
+
 def _from_factory(module_name: str, name: str) -> nn.Module:
+    with _users_code(module_name, name) as factory:
+        model = deepcopy(factory) if isinstance(factory, nn.Module) else factory()
+    if not isinstance(model, nn.Module):
+        raise HaltwiseError(
+            f"Expected {module_name}:{name} to return a torch.nn.Module, but got {type(model).__name__}. For a "
+            f"function that answers inputs, write {CALL}{module_name}:{name}."
+        )
+    return model
+
+
+@contextmanager
+def _users_code(module_name: str, name: str) -> Iterator[Callable[..., Any]]:
     file = Path(module_name)
     # A console script, unlike `python -m`, does not look for modules in the working folder.
     folder = Path()
@@ -260,9 +283,9 @@ def _from_factory(module_name: str, name: str) -> nn.Module:
     try:
         importlib.invalidate_caches()
         module = importlib.import_module(module_name)
-        if not callable(factory := getattr(module, name, None)):
+        if not callable(function := getattr(module, name, None)):
             raise HaltwiseError(f"{module_name} has no function named {name!r}.{suggest(name, dir(module))}")
-        model = deepcopy(factory) if isinstance(factory, nn.Module) else factory()
+        yield function
     except HaltwiseError:
         raise
     except Exception as error:
@@ -270,8 +293,3 @@ def _from_factory(module_name: str, name: str) -> nn.Module:
         raise HaltwiseError(f"Could not run {module_name}:{name} ({first_line(error)}).{nearest}") from error
     finally:
         sys.path.remove(str(folder.resolve()))
-    if not isinstance(model, nn.Module):
-        raise HaltwiseError(
-            f"Expected {module_name}:{name} to return a torch.nn.Module, but got {type(model).__name__}."
-        )
-    return model

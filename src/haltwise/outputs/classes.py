@@ -52,6 +52,11 @@ class Classes:
     def recognise(self, labels: Sequence[Label]) -> bool:
         return any(index != UNKNOWN for index in self._lookup(labels).values())
 
+    def spelt(self, label: Label) -> Label:
+        """As its class is named, if it is of one."""
+        index = self._lookup([label])[label]
+        return label if index == UNKNOWN else self.names[index]
+
     def indices(self, labels: Sequence[Label]) -> Tensor:
         """Each label's class (samples,). A label that is no class is `UNKNOWN`, and so never predicted."""
         lookup = self._lookup(labels)

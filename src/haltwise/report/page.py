@@ -25,9 +25,19 @@ VERDICTS = {
 
 
 def write_page(
-    path: Path, record: Record, names: Sequence[str], runtime: str, breakdown: Breakdown | None, evaluation: Json | None
+    path: Path,
+    record: Record,
+    names: Sequence[str],
+    costs: Sequence[float],
+    runtime: str,
+    breakdown: Breakdown | None,
+    evaluation: Json | None,
+    gains: Sequence[Json],
 ) -> None:
-    """On the test data of an `evaluation`, or else on the calibration data. `names` are of all exits."""
+    """On the test data of an `evaluation`, or else on the calibration data.
+
+    `names` are of all exits, and `costs` of the kept ones.
+    """
     check_report(path)
     decision = record.decision
     certificate = decision.certificate
@@ -57,6 +67,8 @@ def write_page(
         timings=[row for row in figures["timing"] if "p50_ms" in row],
         hardware=figures["hardware"],
         exit_names=[names[exit] for exit in decision.rule.kept] if decision.rule else names[-1:],
+        costs=costs,
+        gains=gains,
         shares=figures["exit_shares"],
         chart=Chart(_points(record, names, breakdown, timing["speedup"]), certificate.tolerance),
         loss=breakdown.loss,

@@ -47,6 +47,17 @@ class LatencyProfile:
             self, stages=self.stages[exits], heads=self.heads[exits], leaving=self.leaving[exits], starts=starts
         )
 
+    def with_opaque(self, seconds: float) -> "LatencyProfile":
+        """Followed by a model of one exit, which takes that long for each row."""
+        nothing = np.zeros(len(self.rows))
+        return replace(
+            self,
+            stages=np.vstack([self.stages, seconds * np.array(self.rows)]),
+            heads=np.vstack([self.heads, nothing]),
+            leaving=np.vstack([self.leaving, nothing]),
+            starts=[*self.starts, len(self.stages)],
+        )
+
     def shares(self, reference: int) -> list[float]:
         """The time to reach each exit, as a share of the `reference` exit's, and at most all of it."""
         return [min(self.fixed(exit) / self.fixed(reference), 1.0) for exit in range(len(self.stages))]

@@ -94,6 +94,14 @@ class Shortlist:
         likely = [each.cost for each in self.sequence(limit, samples) if each.margin(limit, samples) > 0]
         return 1 / min(likely, default=1)
 
+    def discounted(self, share: float) -> "Shortlist":
+        """As if every rule lost only that share of its risk."""
+
+        def lighter(candidates: Sequence[Candidate]) -> list[Candidate]:
+            return [replace(each, risk=share * each.risk) for each in candidates]
+
+        return replace(self, fixed=lighter(self.fixed), families=list(map(lighter, self.families)))
+
     def likely_exits(self, limit: RiskLimit, samples: int) -> set[int]:
         """Those of the policies that will be tested, and the fixed ones that are expected to pass."""
         likely = [

@@ -18,6 +18,7 @@ Parts = Mapping[str, Mapping[str, Tensor]]
 
 FORMAT = 2
 PREPROCESSOR = "preprocessor"
+INT8 = "int8"
 UNCHECKED = (
     "These calibration results come from an earlier haltwise, which kept no classes and counted a repeated input "
     "once. To check both, run calibrate with data."

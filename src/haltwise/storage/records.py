@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import accumulate, pairwise
+from operator import itemgetter
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from haltwise.outputs.base import Groups
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.calibration import Calibration, Design, Ledger, Tally
 from haltwise.selection.decision import Decision
-from haltwise.selection.shortlist import Candidate, Shortlist
+from haltwise.selection.shortlist import WORTHWHILE, Candidate, Shortlist
 from haltwise.selection.speedup import Speedup
 from haltwise.stopping.cost_aware import CostAwareScore
 from haltwise.stopping.policies import Confidence, CostAware, Entropy, Fixed, LearnedPolicy, Patience
@@ -32,6 +33,9 @@ POLICIES: dict[str, tuple[Callable[..., Policy], tuple[str, ...]]] = {
     "cost-aware score": (CostAwareScore, ("price", "remaining")),
     "learned": (LearnedPolicy, ("rule", "threshold")),
 }
+#: Many changed answers change for the better, so accuracy usually falls by about this share of them.
+LOST_SHARE = 1 / 3
+LABELS = "labels from calibrate --to-label, if accuracy falls by a third of the changed answers"
 
 
 @dataclass(frozen=True)
@@ -61,13 +65,33 @@ class Record:
     def tradeoff(self) -> list[Json]:
         """The speed-up that tuning data expect at tolerances near the present one. No calibration loss is looked at."""
         limit = self.limit
-        samples = min(map(len, self.calibration.tests(limit.per_class).values()))
+        samples = self._samples
         rows = []
         for tolerance in (float(f"{factor * limit.tolerance:.2g}") for factor in (0.5, 1, 2, 3, 5, 10)):
             if tolerance < limit.loss.cap:
                 speedup = self.shortlist.expected_speedup(replace(limit, tolerance=tolerance), samples)
                 rows.append({"tolerance": tolerance, "speedup": speedup})
         return rows
+
+    def gains(self, may_label: bool) -> list[Json]:
+        """The changes to the test after which tuning data expect a clearly greater speed-up, from the greatest."""
+        limit = self.limit
+        shortlist = self.shortlist
+        samples = self._samples
+        expected = {f"{4 * samples:,} calibration samples": shortlist.expected_speedup(limit, 4 * samples)}
+        if 2 * limit.tolerance < limit.loss.cap:
+            wider = replace(limit, tolerance=2 * limit.tolerance)
+            change = f"a tolerance of {limit.loss.format_tolerance(wider.tolerance)}"
+            expected[change] = shortlist.expected_speedup(wider, samples)
+        if may_label and limit.loss.binary:
+            expected[LABELS] = shortlist.discounted(LOST_SHARE).expected_speedup(limit, samples)
+        least = WORTHWHILE * shortlist.expected_speedup(limit, samples)
+        gains = [{"change": change, "speedup": speedup} for change, speedup in expected.items() if speedup >= least]
+        return sorted(gains, key=itemgetter("speedup"), reverse=True)
+
+    @property
+    def _samples(self) -> int:
+        return min(map(len, self.calibration.tests(self.limit.per_class).values()))
 
     def state(self) -> tuple[Json, Parts]:
         """Each policy's weights are there once: a shortlist is mostly one policy at many thresholds."""

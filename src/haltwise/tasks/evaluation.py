@@ -25,7 +25,7 @@ def evaluation(fitted: Fitted, quality: Quality, held_out: HeldOut[Model], batch
     counts = quality.exits.bincount(minlength=len(fitted.kept))
     shares = (counts.double() / counts.sum()).tolist()
     warn_of_shares(shares)
-    timing = [_timing(fitted, held_out, min(size, quality.samples)) for size in batch_sizes]
+    timing = [_timing(fitted, held_out, min(size, quality.samples), shares) for size in batch_sizes]
     seen_before = float(fitted.record.ledger.has_seen(held_out.hashes()).double().mean())
     doubts = list(quality.doubts)
     if quality.harm:
@@ -70,7 +70,16 @@ def write_report(
         findings = findings or held_out.trace([*fixed, fitted.rule] if fitted.rule else fixed)
         breakdown = held_out.breakdown(findings, fixed, fitted.rule)
     names = [fitted.model.exit_name(exit) for exit in range(fitted.model.reference + 1)]
-    write_page(path, fitted.record, names, fitted.model.runtime.name, breakdown, figures)
+    write_page(
+        path,
+        fitted.record,
+        names,
+        fitted.exit_costs,
+        fitted.model.runtime_for(fitted.rule).name,
+        breakdown,
+        figures,
+        fitted.gains(),
+    )
 
 
 def warn_of_decision(fitted: Fitted) -> None:
@@ -80,7 +89,7 @@ def warn_of_decision(fitted: Fitted) -> None:
     warn_of_shares(decision.exit_shares)
     if decision.verdict == "keep":
         warn(f"No input leaves early: the reference model is kept. {decision.certificate.advice}")
-    if decision.verdict == "truncate":
+    if decision.verdict == "truncate" and fitted.early_exits:
         warn(f"Every input leaves after {fitted.exit_names[0]}: no policy beats cutting the model there.")
 
 
@@ -91,12 +100,15 @@ def warn_of_shares(shares: Sequence[float]) -> None:
         warn("Every input left early: none reached the last exit. A shorter model may serve these data as well.")
 
 
-def _timing(fitted: Fitted, held_out: HeldOut[Model], batch_size: int) -> Json:
+def _timing(fitted: Fitted, held_out: HeldOut[Model], batch_size: int, shares: Sequence[float]) -> Json:
+    runtime = fitted.model.runtime_for(fitted.rule)
+    if not fitted.model.can_be_timed:
+        cost = sum(share * cost for share, cost in zip(shares, fitted.exit_costs, strict=True))
+        return {"runtime": runtime.name, "batch_size": batch_size, **Speedup.estimated(1 / cost).to_json()}
     reference, batches = held_out.batches(batch_size)
     truncated = fitted.truncated_runner()
     runners = [fitted.runner(), truncated] if truncated else [fitted.runner()]
     speedup, *others = measure_speedups(runners, reference, batches, fitted.device)
-    runtime = fitted.model.runtime
     return {
         "runtime": runtime.name,
         "batch_size": batch_size,

@@ -38,6 +38,9 @@ EVERYWHERE = {"runtime": "torch", "precision": "no"}
 class Model(ABC):
     """A trained model with exits, which any rule can run. Where a rule is None, the reference runs."""
 
+    #: Whether haltwise may run the reference as often as a timing takes.
+    can_be_timed: ClassVar[bool] = True
+
     #: The network that holds the reference, and the one with the exits. They are the same unless a copy was tuned.
     original: Staged
     exiting: Staged
@@ -76,7 +79,14 @@ class Model(ABC):
         return self._subset(self.original, [exit]), Fixed()
 
     def runner(self, rule: Rule | None, pooled: int | None = None) -> Runner:
-        return self.runtime.runner(*self.staged(rule), pooled)
+        return self.runtime_for(rule).runner(*self.staged(rule), pooled)
+
+    def runtime_for(self, rule: Rule | None) -> Runtime:
+        return self.runtime
+
+    def lacks(self) -> list[str]:
+        """What would make its exits better, as far as its training showed."""
+        return []
 
     def _subset(self, network: Staged, kept: Sequence[int]) -> Subset:
         subset = Subset(network, kept)
@@ -110,6 +120,8 @@ class Fitted(ABC, Generic[M]):
     model_type: ClassVar[type[Model]]
     #: The options of `load` and of the command `predict` that apply, beside `out` and `full`.
     options: ClassVar[tuple[str, ...]]
+    #: Whether labels can take the place of the reference's answers in a certificate.
+    takes_labels: ClassVar[bool] = False
 
     model: M
     record: Record
@@ -196,6 +208,11 @@ class Fitted(ABC, Generic[M]):
         is_original = self.rule is None or self.model.exiting is self.model.original
         ends_in_reference = is_original and self.kept[-1] == self.model.reference
         return len(self.kept) - 1 if ends_in_reference else len(self.kept)
+
+    def gains(self) -> list[Json]:
+        """What would make it faster, from the most, each with the `speedup` that tuning data expect if they can."""
+        unknown = [{"change": change, "speedup": None} for change in self.model.lacks()]
+        return self.record.gains(self.takes_labels) + unknown
 
     def runner(self, full: bool = False, pooled: int | None = None) -> Runner:
         if (full, pooled) not in self._runners:

@@ -5,7 +5,10 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from torch import nn
+
 from haltwise.inference.errors import HaltwiseError
+from haltwise.models.sources import CALL, LOGGED
 from haltwise.storage.folder import MANIFEST
 from haltwise.tasks.base import Task
 from haltwise.tasks.fitted import Fitted
@@ -26,6 +29,7 @@ class Entry:
 
 TASKS = {
     "pretrained": Entry("pretrained.model:FastModel", "pretrained.task:PretrainedTask"),
+    "deferring": Entry("pretrained.deferring:Deferrer", "pretrained.deferring_task:DeferringTask"),
     "sparse": Entry("sparse.solver:Solver", "sparse.task:SparseTask", ("lista", "vamp")),
     "denoise": Entry(
         "denoise.denoiser:Denoiser", "denoise.task:DenoiseTask", ("denoiser", "dncnn"), "denoise.networks"
@@ -50,6 +54,10 @@ def fitted_type(name: str) -> type[Fitted]:
 
 
 def task_to_fit(model: object) -> type[AnyTask]:
+    if isinstance(model, str) and model == LOGGED:
+        return _resolved("pretrained.deferring_task:LoggedTask")
+    if model.startswith(CALL) if isinstance(model, str) else callable(model) and not isinstance(model, nn.Module):
+        return _task_type("deferring")
     for name, entry in TASKS.items():
         is_built_in = isinstance(model, str) and model in entry.models
         if is_built_in or type(model).__module__ == f"haltwise.tasks.{entry.networks}":
@@ -64,5 +72,9 @@ def task_of(fitted: object) -> type[AnyTask]:
 
 
 def _task_type(name: str) -> type[AnyTask]:
-    found: type[AnyTask] = resolve_name(f"haltwise.tasks.{TASKS[name].task}")
+    return _resolved(TASKS[name].task)
+
+
+def _resolved(path: str) -> type[AnyTask]:
+    found: type[AnyTask] = resolve_name(f"haltwise.tasks.{path}")
     return found

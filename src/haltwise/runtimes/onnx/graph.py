@@ -1,7 +1,7 @@
 """A model's segments in ONNX, and the files that can be put together from them."""
 
 from collections.abc import Sequence
-from copy import copy
+from dataclasses import dataclass
 
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
@@ -16,18 +16,28 @@ from haltwise.runtimes.onnx.int8 import quantise
 from haltwise.runtimes.onnx.writer import Writer, int64, new_model, open_session
 
 
+@dataclass(eq=False)
 class Graph:
-    """`model`, a subset of an attached model's exits, converted once for inputs like `example`."""
+    """The `names` of a model's inputs and, for each kept exit, its stage and its head."""
 
-    def __init__(self, model: Subset, example: Inputs) -> None:
-        self.names, parts = segments(model, example)
-        self.layouts = [segment.layout for segment in parts]
+    names: Sequence[str]
+    layouts: Sequence[Layout]
+    stages: list[ModelProto]
+    heads: list[ModelProto]
+    is_int8: bool = False
+
+    @classmethod
+    def of(cls, model: Subset, example: Inputs) -> "Graph":
+        """`model`, a subset of an attached model's exits, converted for inputs like `example`."""
+        names, parts = segments(model, example)
         with evaluating(model):
             converted = convert([part for segment in parts for part in (segment.stage, segment.head)], "the model")
-        self.stages = converted[::2]
-        self.heads = converted[1::2]
-        #: The number of values in one row's output.
-        self.width: int = self.heads[0].graph.output[0].type.tensor_type.shape.dim[1].dim_value
+        return cls(names, [segment.layout for segment in parts], converted[::2], converted[1::2])
+
+    @property
+    def width(self) -> int:
+        """The number of values in one row's output."""
+        return int(self.heads[0].graph.output[0].type.tensor_type.shape.dim[1].dim_value)
 
     def adaptive(self, policy: Policy) -> ModelProto:
         """The model that gives each row's `output` and `exit`, and runs a stage only for the rows that reach it."""
@@ -55,9 +65,7 @@ class Graph:
                 f"Expected int8 calibration batches with the inputs {self.names}, but got "
                 f"{sorted({tuple(batch) for batch in calibration}) or 'none'}. Give batches like the example."
             )
-        graph = copy(self)
-        graph.stages = []
-        graph.heads = []
+        graph = Graph(self.names, self.layouts, [], [], is_int8=True)
         batches = [self._arrays(batch) for batch in calibration]
         for stage, head, layout in zip(self.stages, self.heads, self.layouts, strict=True):
             graph.stages.append(quantise(stage, batches))

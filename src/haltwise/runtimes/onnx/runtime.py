@@ -2,17 +2,19 @@
 
 import timeit
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 from torch import Tensor
 
 from haltwise.core.loop import Policy
 from haltwise.core.staged import Staged, State, Subset
+from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Result
 from haltwise.models.inputs import Inputs
 from haltwise.runtimes.onnx.conversion import Layout, convert_policy
@@ -110,8 +112,46 @@ class Onnx:
         return replace(profile, stages=stages, heads=heads, leaving=leaving, policies=deciding)
 
     def _convert(self, model: Subset) -> Graph:
-        graph = Graph(model, self.example)
+        graph = Graph.of(model, self.example)
         return graph if self.calibration is None else graph.quantised(self.calibration)
+
+
+class Int8(Onnx):
+    """Runs the exits `kept`, always in one `quantised` graph, which takes this `share` of the float one's time."""
+
+    name = "onnx int8"
+
+    def __init__(self, quantised: Graph, kept: Sequence[int], share: float = 1.0) -> None:
+        super().__init__({})
+        self.quantised = quantised
+        self.kept = tuple(kept)
+        self.share = share
+
+    def graph(self, model: Subset) -> Graph:
+        return self.quantised
+
+    def unrolled(self) -> TensorSession:
+        return TensorSession(self.quantised.unrolled())
+
+    def settings(self) -> Json:
+        layouts = list(map(asdict, self.quantised.layouts))
+        return {"exits": self.kept, "share": self.share, "inputs": self.quantised.names, "layouts": layouts}
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir()
+        for t, (stage, head) in enumerate(zip(self.quantised.stages, self.quantised.heads, strict=True)):
+            onnx.save(stage, folder / f"stage-{t}.onnx")
+            onnx.save(head, folder / f"head-{t}.onnx")
+
+    @classmethod
+    def read(cls, folder: Path, settings: Json) -> "Int8":
+        def parts(name: str) -> list[ModelProto]:
+            paths = (folder / f"{name}-{t}.onnx" for t in range(len(settings["exits"])))
+            return [onnx.load(path, load_external_data=False) for path in paths]
+
+        layouts = [Layout(**layout) for layout in settings["layouts"]]
+        graph = Graph(settings["inputs"], layouts, parts("stage"), parts("head"), is_int8=True)
+        return cls(graph, settings["exits"], settings["share"])
 
 
 def survivors(exits: Tensor, branches: int) -> Inputs:

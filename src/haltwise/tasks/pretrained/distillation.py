@@ -83,6 +83,8 @@ class Distillation:
     students: Sequence[Attached]
     options: PretrainedOptions
     processes: Processes
+    #: After `run` on texts, whether "time" or "inputs" limited what the students saw.
+    lacked: str | None = None
 
     def subsample(self, training: Samples) -> Samples:
         """As many rows as the reference answers in half the limit. A new head gets all, being part of the reference."""
@@ -132,6 +134,7 @@ class Distillation:
         teacher = Subset(self.backbone.attached, [reference])
         plan = Plan(*self._settled(training, "plan", lambda: self._plan(teacher, known, unlabelled)))
 
+        self.lacked = "time" if plan.further < len(unlabelled) or not plan.further else "inputs"
         unlabelled = unlabelled.take(range(min(plan.further, len(unlabelled))))
         real = [*known.items, *unlabelled.items]
         chance = random.Random(self.options.seed)

@@ -27,10 +27,10 @@ from haltwise.selection.shortlist import Candidate
 from haltwise.stopping.rules import Fixed, Rule
 from haltwise.tasks.evaluation import warn_of_shares
 from haltwise.tasks.pretrained.model import FastModel
+from haltwise.tasks.pretrained.quantisation import SAMPLES_FOR_SCALES
 from haltwise.tasks.pretrained.rows import HeldOutRows
 from haltwise.tasks.pretrained.split import draw_units, is_known, learned_hashes
 
-SAMPLES_FOR_SCALES = 64
 #: How far a float file's logits may be from PyTorch's, and the share of exits that may differ, as rounding explains.
 ROUNDING = 2e-3
 BORDERLINE = 0.05
@@ -42,16 +42,17 @@ def export_onnx(fitted: FastModel, path: Path, calibration: Samples | None) -> J
     steps = Steps(2 if calibration is None else 4)
     with replacing(path) as scratch:
         scratch.touch()  # A place that cannot be written is refused before the long work.
-        runtime = Onnx(backbone.example)
+        runtime: Onnx = (fitted.rule and fitted.model.int8_for(fitted.kept)) or Onnx(backbone.example)
         if calibration is not None:
             runtime, fitted = _quantised(fitted, calibration, steps)
         steps.begin("writing the ONNX file")
-        file = runtime.file(*fitted.model.staged(fitted.rule))
+        model, policy = fitted.model.staged(fitted.rule)
+        file = runtime.file(model, policy)
         facts = {
             **fitted.model.output.decoder.metadata(),
             "exits": fitted.exit_names,
             "certificate": asdict(fitted.certificate),
-            "precision": "float32" if calibration is None else "int8",
+            "precision": "int8" if runtime.graph(model).is_int8 else "float32",
             "preprocessing": backbone.feed.preprocessor.settings(),
         }
         helper.set_model_props(file, {name: json.dumps(value) for name, value in facts.items()})
@@ -75,7 +76,7 @@ def check_file(file: TensorSession, runtime: Onnx, fitted: FastModel) -> None:
     logits = torch.stack(TensorSession(runtime.graph(model).unrolled())(batch))
     output, exits = file(batch)
     alone, exit_alone = file(take_rows(batch, torch.tensor([1], device=fitted.device)))
-    if runtime.calibration:
+    if runtime.graph(model).is_int8:
         # An int8 file is not meant to equal PyTorch, and has its own certificate; rounding also moves its logits more.
         exact = logits
         rounding = 50 * ROUNDING

@@ -5,20 +5,21 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from haltwise.core.loop import Policy
 from haltwise.core.processes import Processes
 from haltwise.core.staged import Staged, Subset
 from haltwise.data.samples import Samples
 from haltwise.data.sources import read_samples, stream_samples
 from haltwise.inference.audit import Audit, check_share
 from haltwise.inference.certificate import Json
-from haltwise.inference.decoding import Result
+from haltwise.inference.decoding import Columns, Result
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.images import open_image
 from haltwise.inference.predictor import Predictor, read_ahead
@@ -32,9 +33,18 @@ from haltwise.models.inputs import name_inputs, rows_in
 from haltwise.models.students import network_of, restore_student, student_state
 from haltwise.outputs.base import Output
 from haltwise.outputs.kinds import OUTPUTS
-from haltwise.runtimes.base import choose_runtime, pool_size
-from haltwise.storage.formats import PREPROCESSOR, Parts, Saved
+from haltwise.runtimes.base import Runtime, check_runtime, choose_runtime, pool_size
+from haltwise.stopping.rules import Rule
+from haltwise.storage.formats import INT8, PREPROCESSOR, Parts, Saved
 from haltwise.tasks.fitted import Fitted, Model, ModelSource, PredictOptions, Table
+
+if TYPE_CHECKING:
+    from haltwise.runtimes.onnx.runtime import Int8
+
+LACKS = {
+    "time": "a longer --time-limit, since the students had more inputs than time for them",
+    "inputs": "more --unlabelled inputs, since the students had time for all that there were",
+}
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -46,6 +56,10 @@ class PretrainedModel(Model):
     precision: str
     #: The column whose rows belong together, for whatever is certified later too.
     group: str | None
+    #: Where one set of exits was quantised. All rules on those exits are certified and served in it.
+    int8: "Int8 | None" = None
+    #: Whether "time" or "inputs" limited what its students saw.
+    students_lacked: str | None = None
 
     @property
     def device(self) -> torch.device:
@@ -66,6 +80,21 @@ class PretrainedModel(Model):
         names += [tap.path or "output" for tap in self.backbone.attached.taps]
         return names[exit]
 
+    def int8_for(self, kept: Sequence[int]) -> "Int8 | None":
+        return self.int8 if self.int8 and self.int8.kept == tuple(kept) else None
+
+    def runtime_for(self, rule: Rule | None) -> Runtime:
+        return (rule and self.int8_for(rule.kept)) or self.runtime
+
+    def staged(self, rule: Rule | None) -> tuple[Subset, Policy]:
+        subset, policy = super().staged(rule)
+        if rule and (int8 := self.int8_for(rule.kept)):
+            subset.costs = [int8.share * cost for cost in subset.costs]
+        return subset, policy
+
+    def lacks(self) -> list[str]:
+        return [LACKS[self.students_lacked]] if self.students_lacked else []
+
     def group_in(self, samples: Samples) -> str | None:
         """The column that `fit` grouped rows by, if these samples have it."""
         return self.group if self.group in samples.columns else None
@@ -82,14 +111,19 @@ class PretrainedModel(Model):
             "output": output,
             "group": self.group,
             "precision": self.precision,
+            "int8": self.int8 and self.int8.settings(),
+            "students_lacked": self.students_lacked,
         }, parts
 
     def write_files(self, folder: Path) -> None:
         self.backbone.feed.preprocessor.write(folder / PREPROCESSOR)
+        if self.int8:
+            self.int8.write(folder / INT8)
 
     @classmethod
     def restore(cls, saved: Saved, device: torch.device, model: ModelSource | None, runtime: str) -> Self:
         settings = saved.settings
+        int8 = _restore_int8(saved, runtime)
         output = OUTPUTS[settings["output"]["name"]].restore(settings["output"]["settings"])
         new_head = None if output.own else output.decoder.width
         backbone = Backbone.restore(settings, saved.tensors, saved.folder / PREPROCESSOR, model, device, new_head)
@@ -108,6 +142,8 @@ class PretrainedModel(Model):
             output=output,
             precision=settings["precision"],
             group=settings["group"],
+            int8=int8,
+            students_lacked=settings.get("students_lacked"),
         )
 
     def _subset(self, network: Staged, kept: Sequence[int]) -> Subset:
@@ -116,6 +152,17 @@ class PretrainedModel(Model):
         subset = network.only(kept)
         subset.costs = costs_along(kept, self.costs, network.starts)
         return subset
+
+
+def _restore_int8(saved: Saved, runtime: str) -> "Int8 | None":
+    if not saved.settings.get("int8"):
+        return None
+    if runtime != "onnx":
+        raise HaltwiseError(f"This model was certified in int8, which only onnx runs, but got --runtime {runtime}.")
+    check_runtime(runtime, "no")
+    from haltwise.runtimes.onnx.runtime import Int8
+
+    return Int8.read(saved.folder / INT8, saved.settings["int8"])
 
 
 def networks(backbone: Backbone, students: Sequence[Attached]) -> tuple[Attached | Cascade, Attached | Cascade]:
@@ -131,8 +178,9 @@ class FastModel(Fitted[PretrainedModel]):
 
     task = "pretrained"
     noun = "a classifier or a scorer"
-    model_type = PretrainedModel
-    options = ("model", "runtime", "batch_size", "text", "encoding", "audit")
+    model_type: ClassVar[type[PretrainedModel]] = PretrainedModel
+    options: ClassVar[tuple[str, ...]] = ("model", "runtime", "batch_size", "text", "encoding", "audit")
+    takes_labels = True
 
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Result:
         """Answer the tensors that the original model takes, on the device that they came from."""
@@ -192,7 +240,7 @@ class FastModel(Fitted[PretrainedModel]):
                     exits = processes.gather(result.exit.tolist())
                     changed = processes.gather(self._recheck(own, result, options.audit))
                     self.auditor.update([*chain(*exits)], [*chain(*changed)])
-                yield from processes.gather((own.columns, self.model.output.decoder.columns(result.output), result))
+                yield from processes.gather((own.columns, self._columns(result), result))
 
         summary = self.write_answers(parts(), options)
         return summary | {"audit": self.audit} if options.audit else summary
@@ -215,6 +263,9 @@ class FastModel(Fitted[PretrainedModel]):
         for member in self.model.members:
             for cut in member.cuts:
                 cut.compile(**options)
+
+    def _columns(self, result: Result[np.ndarray]) -> Columns:
+        return self.model.output.decoder.columns(result.output)
 
     def _read(self, inputs: object, text: Sequence[str | int], encoding: str | None) -> Samples:
         # An array (height, width, 3) could also be read as many grey images, each three pixels wide.

@@ -122,6 +122,8 @@ class HeldOutRows(HeldOut[PretrainedModel]):
 
     def logits(self, kept: Sequence[int]) -> list[Tensor]:
         """At each of these exits, (samples, width)."""
+        if self.model.int8_for(kept):
+            return self._in_int8
         return [self._every_exit[exit] for exit in kept]
 
     @cached_property
@@ -162,6 +164,11 @@ class HeldOutRows(HeldOut[PretrainedModel]):
     @cached_property
     def _every_exit(self) -> list[Tensor]:
         return self.collect(Subset(self.model.exiting, range(self.model.reference + 1)), "Trying every exit")
+
+    @cached_property
+    def _in_int8(self) -> list[Tensor]:
+        assert self.model.int8 is not None
+        return collect(self.model.int8.unrolled(), self.model.backbone.feed, self.samples, "Running in int8")
 
     def _reference_runners(self) -> list[Runner]:
         """In torch, the reference's exported stages and its own code, which may have fast paths."""

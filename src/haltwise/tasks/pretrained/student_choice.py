@@ -61,9 +61,8 @@ def _text_students(backbone: Backbone, preprocessor: TextPreprocessor, training:
     elif depth_within(work) < 2 or len(preprocessor.tokenizer) > MOST_TOKENS:
         return []
     else:
-        texts = [item if isinstance(item, str) else " ".join(item) for item in training.items[:200]]
         try:
-            name = encoder_for(preprocessor, texts)
+            name = encoder_for(preprocessor.tokenizer, training.items)
             log.info("A student starts from %s, which is downloaded unless it is in the cache.", name)
             encoder = load_encoder(name, preprocessor, work)
         except HaltwiseError as error:

@@ -144,13 +144,19 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
             output=output,
             precision=options.precision,
             group=options.group,
+            students_lacked=distillation.lacked,
         )
+        shortlist = ranked.shortlist
+        if options.int8:
+            from haltwise.tasks.pretrained.quantisation import in_best_precision  # It needs the onnx extra.
+
+            trained, shortlist = in_best_precision(trained, shortlist, used, limit, samples)
         held_out = HeldOutRows(model=trained, samples=units.samples, design=units.design, caveats=caveats)
-        return Trained(held_out, ranked.shortlist, learned_hashes(training, options.group), limit, distilled)
+        return Trained(held_out, shortlist, learned_hashes(training, options.group), limit, distilled)
 
     def check_saved(self, fitted: FastModel, saved: Saved, splits: Splits[Samples]) -> None:
         own_code = None if saved.settings["base"]["name"] else fitted.model.backbone.source.model
-        reopened = PretrainedModel.restore(saved, fitted.device, own_code, "torch")
+        reopened = PretrainedModel.restore(saved, fitted.device, own_code, fitted.model.runtime.name)
         few = splits.data.take(range(8))
         expected, found = (
             HeldOutRows(model=model, samples=few).logits(fitted.kept) for model in (fitted.model, reopened)
@@ -193,6 +199,8 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
 
     def export(self, fitted: FastModel, path: Path, int8: bool, calibration: object) -> Json:
         check_runtime("onnx", fitted.model.precision)
+        if calibration is None and fitted.rule and fitted.model.int8_for(fitted.kept):
+            int8 = False  # It is quantised and certified already.
         if int8 != (calibration is not None):
             raise HaltwiseError(
                 "--int8 and --calibration go together: quantising changes the scores, so the file needs data to be "

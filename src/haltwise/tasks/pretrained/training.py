@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -57,7 +58,7 @@ PRICE = 1.0
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainedOptions(Options):
-    methods = ("heads", "joint", "oracle")
+    methods: ClassVar[tuple[str, ...]] = ("heads", "joint", "oracle")
     loss = ACCURACY_DROP
 
     tolerance: float = 0.01
@@ -78,15 +79,21 @@ class PretrainedOptions(Options):
     unlabelled: object = None
     time_limit: float = 10
     labels: object = None
+    int8: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_positive(Integral, "image_size")
         self.check_positive(Real, "time_limit")
-        if self.train != "heads" and self.student not in ("auto", "none"):
-            raise HaltwiseError(f"--train {self.train} tunes a copy of the model, and builds no student. Drop one.")
+        self.check_student()
         check_choice(self.output)
         check_runtime(self.runtime, self.precision)
+        if self.int8 and self.runtime != "onnx":
+            raise HaltwiseError(f"Only ONNX Runtime runs int8, but the runtime is {self.runtime}. Add --runtime onnx.")
+
+    def check_student(self) -> None:
+        if self.train != "heads" and self.student not in ("auto", "none"):
+            raise HaltwiseError(f"--train {self.train} tunes a copy of the model, and builds no student. Drop one.")
 
     def limit(self) -> RiskLimit:
         return replace(super().limit(), per_class=self.per_class)

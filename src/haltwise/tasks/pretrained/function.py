@@ -1,0 +1,126 @@
+"""A function as the reference, asked about each input once."""
+
+import json
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from haltwise.data.samples import Samples, as_labels
+from haltwise.inference.decoding import Label
+from haltwise.inference.errors import HaltwiseError, first_line, warn
+from haltwise.inference.progress import track
+from haltwise.models.sources import CALL, FACTORY, imported
+
+#: The inputs in one call.
+BATCH = 16
+#: After this many inputs in a row have failed, the function is taken to be down.
+FAILURES = 2 * BATCH
+#: Between uses it remembers this many answers.
+REMEMBERED = 200_000
+
+
+class Function:
+    """`model` is a callable from a list of inputs to a list of answers, or "call:module:function"."""
+
+    def __init__(self, model: object) -> None:
+        self.call: Callable[[list[Any]], Any]
+        named = FACTORY.fullmatch(model.removeprefix(CALL)) if isinstance(model, str) else None
+        if named:
+            self.call = imported(named["module"], named["name"])
+        elif callable(model):
+            self.call = model
+        else:
+            raise HaltwiseError(f"Expected a function or call:module:function as the reference, but got {model!r:.60}.")
+        self.name: str = model if isinstance(model, str) else getattr(model, "__qualname__", type(model).__name__)
+        #: By each input's hash, its answer and the seconds that it took.
+        self.known: dict[str, tuple[Label, float]] = {}
+        self.journal: Path | None = None
+
+    @property
+    def seconds(self) -> float:
+        """The mean time for one input."""
+        return math.fsum(seconds for _, seconds in self.known.values()) / len(self.known)
+
+    @contextmanager
+    def journalled(self, path: Path | None) -> Iterator[None]:
+        """Meanwhile each answer goes into that file at once, and those that an interrupted run left there count."""
+        if path is not None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            for line in path.read_text(encoding="utf-8").splitlines() if path.exists() else ():
+                with suppress(ValueError):  # The interruption may have cut a line short.
+                    name, key, answer, seconds = json.loads(line)
+                    if name == self.name:
+                        self.known[key] = answer, seconds
+        self.journal = path
+        try:
+            yield
+        finally:
+            self.journal = None
+
+    def answers(self, samples: Samples) -> list[Label | None]:
+        """None stands for an input on which the function fails."""
+        keys = [each.hex() for each in samples.hashes()]
+        new = list({key: row for row, key in enumerate(keys) if key not in self.known}.items())
+        failures: list[Exception] = []
+        streak = 0
+        starts = range(0, len(new), BATCH)
+        for start in track(starts, "Asking the reference") if len(starts) > 1 else starts:
+            batch = {key: samples.items[row] for key, row in new[start : start + BATCH]}
+            errors = self._ask(batch)
+            failures += errors
+            streak = streak + len(batch) if len(errors) == len(batch) else 0
+            if streak >= FAILURES:
+                raise HaltwiseError(
+                    f"The reference failed on {streak} inputs in a row, with {first_line(errors[-1])}. Mend it, and "
+                    "run the same command again: with --out, its answers so far are kept."
+                ) from errors[-1]
+        if failures:
+            warn(f"The reference failed on {len(failures):,} inputs, first with {first_line(failures[0])}.")
+        found = [self.known[key][0] if key in self.known else None for key in keys]
+        if len(self.known) > REMEMBERED and self.journal is None:
+            self.known = dict(list(self.known.items())[-REMEMBERED // 2 :])
+        return found
+
+    def _ask(self, batch: Mapping[str, object]) -> list[Exception]:
+        """One error for each input that got no answer. A call that raises is made again for each input alone."""
+        start = time.perf_counter()
+        try:
+            given = self.call(list(batch.values()))
+        except Exception as error:
+            if len(batch) == 1:
+                return [error]
+            return [each for key, item in batch.items() for each in self._ask({key: item})]
+        seconds = (time.perf_counter() - start) / len(batch)
+        answers = _as_answers(given, len(batch))
+        self._learn({key: (each, seconds) for key, each in zip(batch, answers, strict=True) if each is not None})
+        return [ValueError("an empty answer")] * answers.count(None)
+
+    def _learn(self, answered: Mapping[str, tuple[Label, float]]) -> None:
+        self.known |= answered
+        if self.journal is not None:
+            with self.journal.open("a", encoding="utf-8") as file:
+                file.writelines(f"\n{json.dumps([self.name, key, *each])}" for key, each in answered.items())
+
+
+def _as_answers(given: object, count: int) -> list[Label | None]:
+    """Also from what a transformers pipeline returns."""
+
+    def top(answer: object) -> object:
+        if isinstance(answer, list) and answer and isinstance(answer[0], Mapping):
+            answer = answer[0]
+        if isinstance(answer, Mapping) and "labels" in answer:
+            return answer["labels"][0]
+        return answer.get("label", answer) if isinstance(answer, Mapping) else answer
+
+    if isinstance(given, Sequence) and not isinstance(given, str):
+        given = list(map(top, given))
+    try:
+        return list(as_labels(given, count, partial=True))
+    except HaltwiseError as error:
+        raise HaltwiseError(
+            f"Expected the reference to return a list with one class for each of its {count} inputs, but got "
+            f"{given!r:.100}. Wrap it in a function that does."
+        ) from error

@@ -1,0 +1,66 @@
+"""`fit --runtime onnx --int8`."""
+
+from dataclasses import replace
+
+import fitting
+import pytest
+import torch
+
+import haltwise as hw
+from haltwise.selection.shortlist import Candidate
+from haltwise.stopping.rules import Rule
+
+pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
+onnxruntime = pytest.importorskip("onnxruntime")
+INPUTS, LABELS = fitting.parity_data(200, seed=2)
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    """In int8, whatever the clock said of so small a model."""
+    from haltwise.runtimes.onnx.runtime import Int8
+
+    options = {"runtime": "onnx", "int8": True, "tolerance": 0.05, "blocks": ["first"]}
+    found = hw.fit(fitting.parity(), fitting.parity_data(600), **options)
+    rule = Rule((0, 1), hw.policies.Confidence(0.8))
+    graph = found.model.runtime.graph(found.model.staged(rule)[0]).quantised([{"x": INPUTS[:64]}])
+    shortlist = replace(found.record.shortlist, families=[[Candidate(rule, 0.2, 0.001, 0.001)]])
+    model = replace(found.model, int8=Int8(graph, rule.kept, 0.5))
+    forced = type(found)(model, replace(found.record, shortlist=shortlist))
+    return fitting.by_estimate(hw.calibrate(forced, fitting.parity_data(300, seed=1)))
+
+
+def test_the_folder_holds_the_certified_graph_and_the_reference_stays_exact(fitted, tmp_path):
+    fitted.save(tmp_path)
+    loaded = hw.load(tmp_path, fitting.parity())
+    assert torch.equal(loaded(INPUTS).output, fitted(INPUTS).output)
+    in_float = type(fitted)(replace(fitted.model, int8=None), fitted.record)
+    assert 1e-4 < (loaded(INPUTS).output - in_float(INPUTS).output).abs().median() < 0.5
+    assert loaded.exit_costs == pytest.approx([cost / 2 for cost in in_float.exit_costs])
+    torch.testing.assert_close(loaded.predict(INPUTS, full=True).output, fitting.parity()(INPUTS))
+    with pytest.raises(hw.HaltwiseError, match="certified in int8"):
+        hw.load(tmp_path, fitting.parity(), runtime="torch")
+
+
+def test_what_is_certified_is_what_is_served(fitted):
+    from haltwise.tasks.pretrained.rows import HeldOutRows
+
+    rows = HeldOutRows(model=fitted.model, samples=fitted._read(INPUTS, (), None))
+    served = fitted(INPUTS)
+    traced = torch.stack(rows.logits(fitted.kept))[served.exit, torch.arange(len(INPUTS))]
+    torch.testing.assert_close(traced, served.output)
+    assert hw.evaluate(fitted, (INPUTS[:32], LABELS[:32]))["timing"][0]["runtime"] == "onnx int8"
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_it_exports_that_graph_without_another_attempt(fitted, tmp_path, int8):
+    attempts = len(fitted.record.ledger.attempts)
+    assert hw.export(fitted, tmp_path / "fast.onnx", int8=int8)["precision"] == "int8"
+    output, _ = onnxruntime.InferenceSession(tmp_path / "fast.onnx").run(None, {"x": INPUTS.numpy()})
+    assert torch.equal(torch.from_numpy(output), fitted(INPUTS).output)
+    assert len(fitted.record.ledger.attempts) == attempts
+
+
+def test_int8_needs_onnx():
+    with pytest.raises(hw.HaltwiseError, match="Add --runtime onnx"):
+        hw.fit(fitting.small(), fitting.parity_data(100), int8=True)
