@@ -1,7 +1,7 @@
 """Denoising on BSD68: DnCNN and DnCNN-stop as in Learning to Stop, and haltwise's own denoiser."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,6 @@ from torch.optim.lr_scheduler import StepLR
 from torch.optim.swa_utils import update_bn
 
 from haltwise.core.loop import Policy
-from haltwise.core.loop import run as run_staged
 from haltwise.core.seeding import reseed
 from haltwise.core.staged import Subset
 from haltwise.core.trace import Trace
@@ -21,17 +20,19 @@ from haltwise.experiments import saving
 from haltwise.experiments.denoise_mixed import accounts
 from haltwise.experiments.grey_images import Crops, Sigmas, noised, read_sets
 from haltwise.experiments.workspace import Table, Workspace
+from haltwise.inference.progress import track
+from haltwise.runtimes.base import Torch
 from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.rules import Fixed
 from haltwise.tasks.denoise.networks import DnCNN, Network, PublishedDnCNN, TwoScales, convolutional_scorer
 from haltwise.tasks.denoise.noise import Noisy, psnr
 from haltwise.tasks.denoise.photos import tile_gaps
-from haltwise.tasks.denoise.tiles import UNDECIDED, Tiled
+from haltwise.tasks.denoise.tiles import Tiled
 from haltwise.tasks.denoise.training import FROM_SCRATCH, PATCH, stop_rules, train_network
 from haltwise.training.losses import squared_error
 from haltwise.training.methods import prune, train_exits, train_jointly, train_policy
 from haltwise.training.muon import muon_recipe
-from haltwise.training.objectives import BestExit, FinalOnly, Joint, MeanOverExits, Objective, Oracle
+from haltwise.training.objectives import BestExit, DeepSupervision, FinalOnly, Joint, Objective, Oracle
 from haltwise.training.recipe import Recipe
 
 SIGMAS = (35, 45, 55, 65, 75)
@@ -77,12 +78,12 @@ PRESETS = {
     ),
     "cpu": Preset(
         muon_recipe(10_000, FROM_SCRATCH),
-        (16, 20),
-        32,
+        (64, 20),
+        40,
         64,
-        muon_recipe(2000, 0.02, 10),
-        muon_recipe(300, 0.01, 10),
-        (muon_recipe(400, 0.005, 10), muon_recipe(150, 0.01, 6), muon_recipe(60, 0.001, 6)),
+        muon_recipe(2400, 0.015, 8),
+        muon_recipe(150, 0.004, 8),
+        (muon_recipe(350, 0.003, 8), muon_recipe(60, 0.01, 4), muon_recipe(40, 0.0003, 4)),
     ),
     "gpu": Preset(
         _mixed(5000, FROM_SCRATCH, 64),
@@ -117,6 +118,7 @@ class _Experiment:
     def __init__(self, workspace: Workspace) -> None:
         self.preset = PRESETS[workspace.preset]
         self.device = workspace.device
+        self.runtime = Torch(self.device, workspace.precision)
         self.as_published = workspace.is_paper
         self.training, validation, test = read_sets(workspace)
         self.validation = noised(validation, _levels(TRAINED), "validation", self.device)
@@ -126,9 +128,9 @@ class _Experiment:
         reseed("denoiser")
         network = TwoScales(colour=False)
         train_network(network, Crops(self.training, _any_trained, PATCH, self.device), self.preset.denoiser, folder)
-        return self._priced("denoiser", network, Tiled(self.device))
+        return self._priced(network, Tiled(self.device))
 
-    def _priced(self, name: str, network: Network, runtime: Tiled) -> Table:
+    def _priced(self, network: Network, runtime: Tiled) -> Table:
         """A policy that is charged for its multiply-adds, which are these rows' `cost`, beside the fixed depths."""
         reseed("policy")
         pairs = noised(self.training, _levels(TRAINED), "policy", self.device)
@@ -141,13 +143,13 @@ class _Experiment:
             gaps = account.losses - depths.losses[:, -1]
             if gaps.view(-1, len(TRAINED)).mean(0).max() <= ALLOWED:
                 costs[rule] = float(account.mean().costs)
-        families = {name: fixed[-1:], f"{name}-stop": learned + fixed[-1:], f"{name}-fixed": fixed}
+        families = {"denoiser": fixed[-1:], "denoiser-stop": learned + fixed[-1:], "denoiser-fixed": fixed}
         chosen = [min(rules, key=lambda rule: costs.get(rule, torch.inf)) for rules in families.values()]
         depths, own = accounts(network, runtime, chosen, self.test)
         found = dict(zip(families, own, strict=True))
-        found[f"{name}-stop-equal-cost"] = saving.as_costly(found[f"{name}-stop"], depths)
+        found["denoiser-stop-equal-cost"] = saving.as_costly(found["denoiser-stop"], depths)
         table = {row: _figures(-losses, paid / depths.mean().costs[-1]) for row, (losses, paid) in found.items()}
-        table[f"{name}-stop"] |= saving.figures(found[f"{name}-stop"], depths)
+        table["denoiser-stop"] |= saving.figures(found["denoiser-stop"], depths)
         return table
 
     def dncnn(self, folder: Path) -> Table:
@@ -166,22 +168,22 @@ class _Experiment:
         plain = Subset(copy.deepcopy(network), [last])
         if preset.heads:
             train(plain, FinalOnly(), preset.heads, "plain-heads", 1)
-            train(network, MeanOverExits(), preset.heads, "heads", 1)
-        supervised = self._summarising(network)
+            train(network, DeepSupervision(1 / last), preset.heads, "heads", 1)
         train(plain, FinalOnly(), preset.stages[0], "plain-on", 2)
         train(network, Oracle(BETA, entropy=not self.as_published), preset.stages[0], "one", 2)
-        for model in (plain, network, supervised):
+        for model in (plain, network):
             self._settle(model, patches)
         whole = [(Noisy.of(noisy), clean) for noisy, clean in self.validation]
         best = int(self._trace(network, whole).losses.log().mean(0).argmin())
-        rows = {"dncnn": self._whole(plain, Fixed()), "dncnn-stop-fixed": self._whole(Subset(network, [best]), Fixed())}
-        rows |= self._stopping(network, folder)
-        if preset.heads:  # Stage I leaves the early exits behind, so a price is put on the net from before it.
-            rows |= self._priced("dncnn-priced", supervised.eval(), Tiled(self.device, tile=UNDECIDED))
-        return rows
+        fixed = self._whole(Subset(network, [best]), Fixed())
+        rows = {"dncnn": self._whole(plain, Fixed()), "dncnn-stop-fixed": fixed}
+        return rows | self._stopping(network, {(best,): fixed}, folder)
 
-    def _stopping(self, network: DnCNN, folder: Path) -> Table:
-        """Stages II and III learn on four fifths of the training images, and the rest say which exits to keep."""
+    def _stopping(self, network: DnCNN, scored: Mapping[tuple[int, ...], dict[str, float]], folder: Path) -> Table:
+        """Stages II and III learn on four fifths of the training images, and the rest say which exits to keep.
+
+        Where only one is kept, there is no policy, and its row may be among those `scored` already.
+        """
         _, second, third = self.preset.stages
         cut = len(self.training) * 4 // 5
         crops = Crops(self.training[:cut], _any_trained, self.preset.crop, self.device, [1])
@@ -191,7 +193,7 @@ class _Experiment:
         pruned, _ = prune(network.eval(), self._trace(network, draws), 1e-6)
         policy = LearnedPolicy(convolutional_scorer(self.preset.shape[0])).to(self.device)
         train_policy(pruned, policy, BestExit(BETA), error, _draws(crops, second), second, folder=folder / "two")
-        rows = {"dncnn-stop": self._whole(pruned, policy) | {"exits": pruned.exits}}
+        rows = {"dncnn-stop": (scored.get(pruned.kept) or self._whole(pruned, policy)) | {"exits": pruned.exits}}
         data = _draws(crops, third)
         recipe = replace(third, seed=1)
         train_jointly(pruned, policy, _third_stage, error, data, recipe, detach_features=True, folder=folder / "three")
@@ -204,19 +206,17 @@ class _Experiment:
         update_bn(([patches.draw(self.preset.plain.batch_size)[0]] for _ in range(len(self.training) // 4)), model)
 
     def _trace(self, network: DnCNN, batches: list[tuple[Noisy, Tensor]]) -> Trace:
-        return Trace.record(self._summarising(network).eval(), batches, error)
-
-    def _summarising(self, network: DnCNN) -> DnCNN:
-        """A copy that shows its policy a few numbers in place of maps."""
-        other = DnCNN(*self.preset.shape).to(self.device)
-        other.load_state_dict(network.state_dict())
-        return other
+        plain = DnCNN(*self.preset.shape).to(self.device)  # Its features are small enough to keep.
+        plain.load_state_dict(network.state_dict())
+        with self.runtime.autocast():
+            return Trace.record(plain.eval(), batches, error)
 
     def _whole(self, model: Subset, policy: Policy) -> dict[str, float]:
+        runner = self.runtime.runner(model.eval(), policy.eval())
         scores = []
         costs = []
-        for noisy, clean in self.test:
-            result = run_staged(model.eval(), policy.eval(), Noisy.of(noisy))
+        for noisy, clean in track(self.test, "Scoring"):
+            result = runner(Noisy.of(noisy))
             scores.append(psnr(result.output, clean))
             costs.append(result.cost)
         return _figures(torch.cat(scores), torch.cat(costs))

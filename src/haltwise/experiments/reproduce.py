@@ -2,7 +2,6 @@
 
 import _thread
 import multiprocessing
-import os
 import subprocess
 import threading
 from collections.abc import Callable, Iterator
@@ -28,7 +27,7 @@ from haltwise.experiments import (
     vgg_stop,
 )
 from haltwise.experiments.fewshot_settings import SETTINGS
-from haltwise.experiments.workspace import Json, Table, Workspace
+from haltwise.experiments.workspace import MIXED_PRECISION, Json, Table, Workspace
 from haltwise.inference.errors import HaltwiseError, require, suggest, warn
 from haltwise.runtimes.timing import hardware
 
@@ -51,8 +50,6 @@ EXPERIMENTS: dict[str, tuple[Callable[[Workspace], Table], Table]] = {
     "vgg-stop": (vgg_stop.run, vgg_stop.PUBLISHED),
 }
 PLOTTED = ("dsn-depth", "dsn-mnist", "fewshot", "fewshot-cifar-fs", "sparse")
-#: The trainer heeds this variable, so a result records it.
-MIXED_PRECISION = "ACCELERATE_MIXED_PRECISION"
 PRESETS = ("smoke", "cpu", "gpu", "paper")
 
 
@@ -110,8 +107,7 @@ def reproduce(
         if workspace.is_empty():  # Or a mistaken --data would stand in the way of the right one.
             workspace.clear()
         raise
-    precision = os.environ.get(MIXED_PRECISION, "no")
-    environment = "" if precision == "no" else f"{MIXED_PRECISION}={precision} "
+    environment = "" if workspace.is_gpu or workspace.precision == "no" else f"{MIXED_PRECISION}={workspace.precision} "
     result = {
         "command": f"{environment}haltwise reproduce {name} --preset {preset}{options}",
         "commit": "+".join(workspace.commits),

@@ -1,6 +1,7 @@
 """What an experiment is handed: its preset, its data, a place that survives an interruption, and a figure."""
 
 import json
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -23,6 +24,8 @@ Json: TypeAlias = dict[str, Any]
 Table = dict[str, dict[str, float]]
 #: Computes one part of an experiment, as JSON. It is given a folder for the trainer's checkpoints.
 Part: TypeAlias = Callable[[Path], T]
+#: The trainer heeds this variable, so a result records it.
+MIXED_PRECISION = "ACCELERATE_MIXED_PRECISION"
 
 
 class Workspace:
@@ -42,6 +45,7 @@ class Workspace:
         self.is_smoke = preset == "smoke"
         self.is_paper = preset == "paper"
         self.is_gpu = preset == "gpu"
+        self.precision = "bf16" if self.is_gpu else os.environ.get(MIXED_PRECISION, "no")
         self.is_first_worker = True
         self.processes = Processes.join()
         self.device = self.processes.device
