@@ -18,6 +18,7 @@ from torch import nn
 
 import haltwise as hw
 from haltwise import api
+from haltwise.models.encoders import ENGLISH, MULTILINGUAL
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 ROOT = Path(__file__).parents[1]
@@ -91,6 +92,15 @@ def for_scores(request):
     return {}
 
 
+def for_functions(request):
+    for_classifiers(request)
+    for name in (ENGLISH, MULTILINGUAL):
+        shutil.copytree(MINILM, name)
+    Path("logs.csv").write_text(Path("test.csv").read_text().replace("category", "answer"))
+    Path("my_module.py").write_text("def ask(texts): return ['pin' in text for text in texts]")
+    return {"my_llm": lambda text: "cards" if "pin" in text else "other"}
+
+
 def for_training(request):
     net = nn.Sequential(nn.Conv2d(1, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 10))
     x = torch.randn(32, 1, 8, 8)
@@ -149,6 +159,7 @@ def for_classes(request):
 SETTINGS = {
     **dict.fromkeys(["architecture", "attach", "deep-supervision", "learning-to-stop", "trainer"], for_training),
     **dict.fromkeys(["few-shot", "recognition"], for_classes),
+    "functions": for_functions,
     "scores": for_scores,
     "sparse": for_signals,
     "denoising": for_photos,

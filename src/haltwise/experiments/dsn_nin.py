@@ -59,7 +59,7 @@ PRESETS = {
         Recipe(steps=10_000, batch_size=128, optimizer=recognition.sgd, schedule=triangle, clip=5, precision="bf16"),
         DeepSupervision(3.0, schedule=linear_decay),
         3,
-        (0.05, 0.1, 0.2),
+        (0.01, 0.03, 0.1),
         1 / 4,
     ),
     # The authors' code removes the companions after a quarter of the steps.
