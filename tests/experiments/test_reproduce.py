@@ -101,18 +101,18 @@ def test_a_worker_takes_a_free_part_before_it_waits(tmp_path):
 
 
 def test_a_time_limit_stops_a_run_that_the_same_call_finishes(tmp_path, monkeypatch):
-    smoke = dsn_nin.PRESETS["smoke"]
+    smoke = dsn_nin.CIFAR100_PRESETS["smoke"]
     endless = replace(smoke.recipe, steps=10**7)
-    monkeypatch.setitem(dsn_nin.PRESETS, "smoke", smoke._replace(recipe=endless, trial=1e-7))
+    monkeypatch.setitem(dsn_nin.CIFAR100_PRESETS, "smoke", smoke._replace(recipe=endless, trial=1e-7))
     with pytest.raises(HaltwiseError, match="Run the same command again"):
         reproduce("dsn-cifar100", "smoke", out=tmp_path, time_limit=0.02)
-    monkeypatch.setitem(dsn_nin.PRESETS, "smoke", smoke)
+    monkeypatch.setitem(dsn_nin.CIFAR100_PRESETS, "smoke", smoke)
     assert "dsn" in reproduce("dsn-cifar100", "smoke", out=tmp_path, time_limit=60)["table"]
 
 
 def test_a_rate_that_diverges_loses_the_sweep(tmp_path, monkeypatch):
-    preset = dsn_nin.PRESETS["smoke"]._replace(rates=(1e30, 0.01), trial=2, seeds=1)
-    monkeypatch.setitem(dsn_nin.PRESETS, "smoke", preset)
+    preset = dsn_nin.CIFAR100_PRESETS["smoke"]._replace(rates=(1e30, 0.01), trial=2, seeds=1)
+    monkeypatch.setitem(dsn_nin.CIFAR100_PRESETS, "smoke", preset)
     assert reproduce("dsn-cifar100", "smoke", out=tmp_path)["table"]["cnn"]["lr"] == 0.01
 
 

@@ -29,7 +29,7 @@ class Preset(NamedTuple):
 
 PRESETS = {
     "smoke": Preset(1, 2, 2, (0.03,), width=0.1),
-    "cpu": Preset(1000, 20_000, 1),
+    "cpu": Preset(400, 15_000, 1),
     "gpu": Preset(5000, 50_000, 3, decays=(5e-4, 1.5e-3)),
     "paper": Preset(50_000, 100_000, 5, (0.01, 0.03, 0.1), (2e-4, 5e-4, 1.5e-3)),
 }

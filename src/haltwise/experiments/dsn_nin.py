@@ -72,6 +72,10 @@ PRESETS = {
 }
 
 
+#: With a hundred classes the companions are ten times as large, and three seeds must fit into the same time.
+CIFAR100_PRESETS = PRESETS | {"cpu": PRESETS["cpu"]._replace(recipe=muon_recipe(1500, 0.03, 64), seeds=3, rates=())}
+
+
 def cifar10(workspace: Workspace) -> Table:
     if workspace.preset in ("cpu", "gpu"):
         methods = _methods(workspace, cross_entropy)
@@ -79,21 +83,21 @@ def cifar10(workspace: Workspace) -> Table:
         methods = _methods(workspace, partial(hinge, one_vs_rest=True))
         methods |= {f"{name}-augmented": method for name, method in methods.items()}
         methods["layerwise"] = methods["cnn"]._replace(layerwise=True)
-    return _cifar(workspace, methods, 10)
+    return _cifar(workspace, PRESETS[workspace.preset], methods, 10)
 
 
 def cifar100(workspace: Workspace) -> Table:
-    return _cifar(workspace, _methods(workspace, cross_entropy), 100)
+    return _cifar(workspace, CIFAR100_PRESETS[workspace.preset], _methods(workspace, cross_entropy), 100)
 
 
-def _cifar(workspace: Workspace, methods: Mapping[str, Method], classes: int) -> Table:
+def _cifar(workspace: Workspace, preset: Preset, methods: Mapping[str, Method], classes: int) -> Table:
     if workspace.is_smoke:
         everything, test, is_jpeg = *synthetic(min(classes, 20), 5, 3, 8), False
     else:
         everything, test, is_jpeg = read_cifar(workspace.data, classes)
     everything, test = placed(workspace, everything, test)
     training, validation = (everything, everything) if workspace.is_paper else everything.hold_out(2000 // classes)
-    table = _rows(workspace, methods, Data(training, test, _whitening(training)), validation)
+    table = _rows(workspace, preset, methods, Data(training, test, _whitening(training)), validation)
     return {name: row | {"jpeg_copy": float(is_jpeg)} for name, row in table.items()}
 
 
@@ -104,7 +108,7 @@ def svhn(workspace: Workspace) -> Table:
     else:
         training, validation, test = placed(workspace, *read_svhn(workspace.data))
     data = Data(training, test, lambda images: local_contrast(global_contrast(images, 1)))
-    return _rows(workspace, _methods(workspace, cross_entropy), data, validation)
+    return _rows(workspace, PRESETS[workspace.preset], _methods(workspace, cross_entropy), data, validation)
 
 
 def _methods(workspace: Workspace, loss: Loss) -> dict[str, Method]:
@@ -117,9 +121,10 @@ def _whitening(training: ImageSet) -> Transform:
     return lambda images: zca(global_contrast(images))
 
 
-def _rows(workspace: Workspace, methods: Mapping[str, Method], data: Data, validation: ImageSet) -> Table:
+def _rows(
+    workspace: Workspace, preset: Preset, methods: Mapping[str, Method], data: Data, validation: ImageSet
+) -> Table:
     """A row whose name ends in -augmented trains on padded crops and flips."""
-    preset = PRESETS[workspace.preset]
 
     def augment(images: Tensor) -> Tensor:
         return pad_crop_flip(data.prepare(images))
