@@ -7,8 +7,11 @@ from torch import nn
 
 import haltwise as hw
 from haltwise.experiments import saving
+from haltwise.experiments.fewshot_stop import Adapting
 from haltwise.experiments.saving import Account
 from haltwise.stopping.rules import Rule
+from haltwise.tasks.fewshot.episodes import Episodes
+from haltwise.tasks.fewshot.maml import Maml
 
 # Half of the units are done after one step, and the others after four.
 FIXED = Account(torch.tensor([[0.0, 0, 0, 0], [3, 2, 1, 0]]).repeat(50, 1), torch.arange(1.0, 5).repeat(100, 1))
@@ -43,7 +46,20 @@ def test_a_rule_saves_only_if_it_tells_the_units_apart():
 def test_a_rule_pays_for_the_heads_and_the_policy_that_it_passes():
     example = torch.zeros(1, 4)
     net = nn.Sequential(nn.Linear(4, 10), nn.Linear(10, 10), nn.Linear(10, 3))
-    model = hw.attach(net, example, blocks=["0"]).eval()
+    model = hw.attach(net, example, blocks=["0"]).eval().eager()
     rule = Rule((0, 1), hw.policies.LearnedPolicy(nn.Linear(3, 1)))
     assert saving.fixed_work(model, example).tolist() == [40 + 30, 40 + 100 + 30]
     assert saving.work(model, rule, example).tolist() == [40 + 30 + 3, 40 + 30 + 3 + 100 + 30]
+
+
+def test_maml_pays_for_its_gradients_and_answers_alike_with_its_queries_put_off():
+    torch.manual_seed(0)
+    maml = Maml(2, 1, 16, steps=3, rate=0.1, width=4, transductive=True).eval().requires_grad_(False)
+    episodes = Episodes(torch.rand(1, 4, 1, 16, 16), torch.tensor([[0, 0, 1, 1]]), torch.rand(1, 4, 1, 16, 16))
+    adapting = Adapting(maml)
+    steps = saving.fixed_work(adapting, episodes)
+    queries = saving.fixed_work(maml, episodes) - steps
+    assert (steps / steps[0]).tolist() == [1, 2, 3]
+    assert 2 < steps[0] / queries[0] <= 3  # One pass forward and two back, of which the first layer needs one.
+    answer = adapting.runner(Rule((0, 1, 2), hw.policies.Fixed(1)))(episodes)
+    torch.testing.assert_close(answer.output, maml(episodes)[1])
