@@ -82,8 +82,8 @@ PRESETS = {
         40,
         64,
         muon_recipe(2400, 0.015, 8),
-        muon_recipe(150, 0.004, 8),
-        (muon_recipe(350, 0.003, 8), muon_recipe(60, 0.01, 4), muon_recipe(40, 0.0003, 4)),
+        muon_recipe(80, 0.003, 8),
+        (muon_recipe(160, 0.002, 8), muon_recipe(40, 0.01, 4), muon_recipe(20, 0.0003, 4)),
     ),
     "gpu": Preset(
         _mixed(5000, FROM_SCRATCH, 64),

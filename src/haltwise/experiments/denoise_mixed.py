@@ -51,7 +51,7 @@ class Preset(NamedTuple):
 
 PRESETS = {
     "smoke": Preset(4, 3, muon_recipe(2, 0.01, 2), (20,), 1, 1),
-    "cpu": Preset(32, 8, muon_recipe(8000, FROM_SCRATCH), (128, 256), 60, 2),
+    "cpu": Preset(32, 8, muon_recipe(8000, FROM_SCRATCH), (256,), 50, 2),
     "gpu": Preset(64, 8, replace(muon_recipe(6000, FROM_SCRATCH, 64), precision="bf16"), (128, 256), 100, 4),
     # The paper has no such workload.
     "paper": Preset(64, 12, muon_recipe(200_000, FROM_SCRATCH / 2, 32), (128, 176, 256), 1000, 8),
