@@ -1,6 +1,7 @@
 import json
 import logging
 import math
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -102,10 +103,14 @@ def test_a_worker_takes_a_free_part_before_it_waits(tmp_path):
 
 def test_a_time_limit_stops_a_run_that_the_same_call_finishes(tmp_path, monkeypatch):
     smoke = dsn_nin.CIFAR100_PRESETS["smoke"]
-    endless = replace(smoke.recipe, steps=10**7)
-    monkeypatch.setitem(dsn_nin.CIFAR100_PRESETS, "smoke", smoke._replace(recipe=endless, trial=1e-7))
-    with pytest.raises(HaltwiseError, match="Run the same command again"):
-        reproduce("dsn-cifar100", "smoke", out=tmp_path, time_limit=0.02)
+    endless = replace(smoke.recipe, steps=10**4)
+    monkeypatch.setitem(dsn_nin.CIFAR100_PRESETS, "smoke", smoke._replace(recipe=endless, trial=1e-4))
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As in a shell's background job.
+    try:
+        with pytest.raises(HaltwiseError, match="Run the same command again"):
+            reproduce("dsn-cifar100", "smoke", out=tmp_path, time_limit=0.02)
+    finally:
+        signal.signal(signal.SIGINT, before)
     monkeypatch.setitem(dsn_nin.CIFAR100_PRESETS, "smoke", smoke)
     assert "dsn" in reproduce("dsn-cifar100", "smoke", out=tmp_path, time_limit=60)["table"]
 

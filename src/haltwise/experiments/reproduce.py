@@ -2,6 +2,7 @@
 
 import _thread
 import multiprocessing
+import signal
 import subprocess
 import threading
 from collections.abc import Callable, Iterator
@@ -127,6 +128,7 @@ def _limited(minutes: float | None) -> Iterator[None]:
         yield
         return
     timer = threading.Timer(60 * minutes, _thread.interrupt_main)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores Ctrl-C.
     timer.start()
     try:
         yield
@@ -138,6 +140,7 @@ def _limited(minutes: float | None) -> Iterator[None]:
         ) from None
     finally:
         timer.cancel()
+        signal.signal(signal.SIGINT, before)
 
 
 @contextmanager
