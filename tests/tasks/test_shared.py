@@ -143,7 +143,8 @@ def text_of(page):
 
 
 def test_every_task_is_here():
-    assert {kind.task for kind in KINDS.values()} == set(TASKS)
+    """But for the one whose reference has no logits and no clock, which pretrained/test_deferring.py covers."""
+    assert {kind.task for kind in KINDS.values()} == set(TASKS) - {"deferring"}
 
 
 @pytest.mark.parametrize("name", KINDS)

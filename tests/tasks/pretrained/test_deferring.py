@@ -144,6 +144,11 @@ def test_a_fine_tuned_student_defers_too(bert, tmp_path):
     assert hw.load(tmp_path).predict(["pin card lost", DEFERRED]).label == ["cards", None]
 
 
+def test_a_student_that_could_not_be_opened_again_is_refused(tmp_path):
+    with pytest.raises(hw.HaltwiseError, match="fetched again by name"):
+        hw.fit("logged", fitting.parity_data(200), student=fitting.small(), out=tmp_path)
+
+
 @pytest.mark.parametrize(
     "answer", ["a", {"label": "a", "score": 1}, [{"label": "a"}, {"label": "b"}], {"labels": ["a", "b"]}]
 )

@@ -116,6 +116,11 @@ class DeferringTask(Task[DeferringOptions, Samples, Deferrer]):
         # All that can be refused is, before any answer is paid for.
         set_aside(splits.data, splits.calibration, limit, options.seed, options.group)
         source = open_model(self._student(splits.data))
+        if options.out and source.name is None:
+            raise HaltwiseError(
+                "Expected a student that can be fetched again by name, but got your own code, which is not saved. "
+                "Name a pretrained model or its folder with --student."
+            )
         feed = open_feed(source, splits.data, options.tokenizer, options.image_size, processes.device)
         function, answered = self.ask(model, splits)
         training, units = set_aside(answered.data, answered.calibration, limit, options.seed, options.group)
