@@ -210,5 +210,5 @@ def test_the_results_page_is_that_of_the_results():
     tool = runpy.run_path(str(ROOT / "tools/results_page.py"))
     page = tool["PAGE"].read_text(encoding="utf-8")
     assert tool["filled"](page) == page
-    experiments = {path.stem for path in ROOT.glob("results/*.json") if '"haltwise reproduce' in path.read_text()}
+    experiments = {path.stem for path in ROOT.glob("results/*.json") if "haltwise reproduce" in path.read_text()}
     assert {block[1] for block in tool["BLOCK"].findall(page)} == experiments
