@@ -39,6 +39,7 @@ def fit(
     per_class: bool = False,
     no_labels: bool = False,
     output: str | None = None,
+    top_k: int | None = None,
     student: str | Path | None = None,
     unlabelled: object = None,
     time_limit: float | None = None,
@@ -51,7 +52,7 @@ def fit(
     reference_ms: float | None = None,
     blocks: Sequence[str] | None = None,
     text: Sequence[str | int] = (),
-    label: str | int | None = None,
+    label: str | int | Sequence[str | int] | None = None,
     encoding: str | None = None,
     group: str | None = None,
     tokenizer: object = None,
@@ -84,10 +85,13 @@ def fit(
         calibration: Data that the model has never seen, to certify on. By default, part of `data` is set aside.
         test: Data to `evaluate` on at the end, which choose nothing. The result is the model's `evaluation`.
         tolerance: The net drop in accuracy or, without labels, the share of answers that may change (0.01). For a
-            score, the rise in its error as a share of its range. For a solver or a denoiser, the loss in dB (0.1).
+            score, the rise in its error as a share of its range. For labels and entities, the drop in F1, and for a
+            ranking in nDCG. For a solver or a denoiser, the loss in dB (0.1).
         per_class: Certify the tolerance within every class, not only on average.
         no_labels: Learn from the model's own answers, even if the data have labels.
-        output: "single-label" or "score". By default it is read from the model and the labels.
+        output: "single-label", "multi-label", "score", "ranking" or "tokens". By default it is read from the model
+            and the data.
+        top_k: How many of a ranking's first documents the certificate covers (10).
         student: "auto", the default, puts cheaper models before a large one for texts or images, and keeps those that
             pay. "none" gives it exits alone. A name or folder is a pretrained text encoder for a student to start from.
         unlabelled: More texts for students to learn from. The model itself labels them.
@@ -98,7 +102,8 @@ def fit(
         int8: With the runtime "onnx", quantise the most promising exits, and take them if tuning data favour that.
         reference_ms: What a function or a logged answer takes for one input. By default it is measured, or else 1000.
         blocks: The submodules to exit after, if not the ones that haltwise finds.
-        text, label: A table's columns, by name or by number from 1, if they cannot be guessed.
+        text, label: A table's columns, by name or by number from 1, if they cannot be guessed. Several `label`
+            columns each hold 0 or 1 for one label.
         encoding: That of text files, if it is none of UTF-8, UTF-16, UTF-32 and Windows-1252.
         group: A column, such as a customer's id, whose rows belong together and count as one calibration sample.
         tokenizer: A Hugging Face tokenizer or its name, for a model that comes without one.
@@ -126,6 +131,7 @@ def fit(
     with folders.reserved(folder) if folder else nullcontext():
         with seeded(seed, processes.device):
             progress.begin("reading the data")
+            task.expect(model)
             splits = task.read_splits(data, calibration, test)
             progress.begin("training, and ranking stop rules on tuning data")
             held_out, shortlist, learned, limit, distilled = task.train(model, splits, processes)
@@ -177,7 +183,7 @@ def evaluate(
     report: str | Path | None = None,
     no_labels: bool = False,
     text: Sequence[str | int] = (),
-    label: str | int | None = None,
+    label: str | int | Sequence[str | int] | None = None,
     encoding: str | None = None,
     snr: float | Sequence[float] | None = None,
     sigma: float | Sequence[float] | None = None,
@@ -222,7 +228,7 @@ def calibrate(
     labels: object = None,
     no_labels: bool = False,
     text: Sequence[str | int] = (),
-    label: str | int | None = None,
+    label: str | int | Sequence[str | int] | None = None,
     encoding: str | None = None,
     snr: float | Sequence[float] | None = None,
     sigma: float | Sequence[float] | None = None,
@@ -294,7 +300,7 @@ def export(
     calibration: object = None,
     labels: object = None,
     text: Sequence[str | int] = (),
-    label: str | int | None = None,
+    label: str | int | Sequence[str | int] | None = None,
     encoding: str | None = None,
 ) -> Json:
     """Write the model as the one ONNX file `onnx`, with its preprocessing in a folder beside it.
@@ -344,6 +350,7 @@ def _task_for_data(model: Fitted, arguments: Json, has_data: bool = True) -> Any
     """The model's task, with those of a verb's `arguments` that say how to read data."""
     given = {name: arguments.get(name) for name in DATA_OPTIONS}
     task = task_of(model).with_options(given)
+    task.expect(model)
     for name in model.refuse_foreign(given, DATA_OPTIONS):
         if not has_data:
             raise HaltwiseError(f"--{name.replace('_', '-')} is for new data, but got none. Pass them too.")

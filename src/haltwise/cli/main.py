@@ -30,7 +30,9 @@ Runtime = Annotated[str | None, Option(help="torch or onnx. Default: the one tha
 Text = Annotated[
     list[str] | None, Option(help="The column of texts, by name or number; twice for pairs. Default: guessed.")
 ]
-Label = Annotated[str | None, Option(help="The column of labels, by name or number. Default: guessed.")]
+Label = Annotated[
+    list[str] | None, Option(help="The column of labels; repeat it for columns of 0 and 1. Default: guessed.")
+]
 Encoding = Annotated[str | None, Option(help="Of text files, such as shift_jis. Default: UTF or Windows-1252.")]
 Snr = Annotated[list[float] | None, Option(help="For signals without measurements: the SNR in dB; repeat it to mix.")]
 Sigma = Annotated[
@@ -86,12 +88,18 @@ def fit(
     test: Annotated[Path | None, Option(help="Data to evaluate on at the end. They choose nothing.")] = None,
     tolerance: Annotated[
         float | None,
-        Option(help="The share of accuracy, answers or a score's range that may be lost (0.01). Else, dB (0.1)."),
+        Option(
+            help="The share of accuracy, F1, nDCG, answers or a score's range that may be lost (0.01). Else, dB (0.1)."
+        ),
     ] = None,
     confidence: Annotated[float, Option(help="The probability with which the tolerance holds.")] = 0.9,
     per_class: Annotated[bool, Option("--per-class", help="Certify the tolerance within every class.")] = False,
     no_labels: NoLabels = False,
-    output: Annotated[str | None, Option(help="single-label or score. Default: read from MODEL and DATA.")] = None,
+    output: Annotated[
+        str | None,
+        Option(help="single-label, multi-label, score, ranking or tokens. Default: read from MODEL and DATA."),
+    ] = None,
+    top_k: Annotated[int | None, Option(help="How many of a ranking's first documents are certified (10).")] = None,
     student: Annotated[
         str | None, Option(help="auto (the default), none, or a pretrained text encoder for a student to start from.")
     ] = None,
@@ -172,7 +180,7 @@ def predict(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Answer each input, in input order: with its class, its score, its recovered signal or its denoised image."""
+    """Answer each input, in input order: with its class, labels, score, entities, ranking, signal or image."""
     options = _set(locals(), "folder", "input", "model", "device", "runtime", "json")
     with reporting(json):
         from haltwise.cli import commands, summary

@@ -13,6 +13,12 @@ from haltwise.inference.errors import HaltwiseError
 class Policy(nn.Module, ABC):
     """Decides, row by row, whether to stop at an exit. It sees neither labels nor later exits."""
 
+    #: The name of an input that it gets as its memory at the first exit.
+    context: str | None = None
+
+    def first_memory(self, inputs: Nest) -> Nest:
+        return inputs[self.context] if self.context else None
+
     @abstractmethod
     def forward(self, t: int, features: Tensor, memory: Nest) -> tuple[Tensor, Nest]:
         """Return which rows stop at exit `t`, as booleans (rows,), and the memory for the next exit.
@@ -45,7 +51,7 @@ def flat(values: Tensor) -> Tensor:
 def run(model: Staged, policy: Policy, inputs: Nest) -> Result:
     """Answer each row at the first exit where `policy` stops it. Later stages get only the rows that go on."""
     state = model.start(inputs)
-    memory = None
+    memory = policy.first_memory(inputs)
     result: Result | None = None
     alive: Tensor | None = None  # Where the state's rows sit in the batch; None until a row has left.
     for t in range(model.exits):

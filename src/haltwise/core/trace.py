@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +12,7 @@ from haltwise.core.loop import Policy
 from haltwise.core.modules import evaluating
 from haltwise.core.staged import Nest, Staged, unroll
 from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.ragged import Indices, Ragged
 
 #: From an exit's output and the targets to one number per row.
 Loss = Callable[[Tensor, Nest], Tensor]
@@ -60,12 +63,11 @@ class Trace:
         return Trace(trace.losses - reference.losses[:, last, None], trace.features, trace.costs / trace.costs[-1])
 
     @torch.no_grad()
-    def replay(self, policy: Policy) -> Tensor:
-        """The exit (samples,) at which `run` would stop each sample."""
+    def replay(self, policy: Policy, memory: Nest = None) -> Tensor:
+        """The exit (samples,) at which `run` would stop each sample, for a policy that starts from `memory`."""
         device = self.losses.device
-        exits = torch.zeros(len(self), dtype=torch.long, device=device)
-        alive = torch.ones(len(self), dtype=torch.bool, device=device)
-        memory = None
+        exits = torch.zeros(len(self.features[0]), dtype=torch.long, device=device)
+        alive = torch.ones(len(exits), dtype=torch.bool, device=device)
         for t, features in enumerate(self.features[:-1]):
             going, memory = policy.goes_on(t, features, memory)
             alive &= going
@@ -73,8 +75,53 @@ class Trace:
         return exits
 
     def loss_at(self, exits: Tensor) -> Tensor:
-        """Each sample's loss (samples,) at its own exit."""
-        return self.losses.gather(1, exits[:, None])[:, 0]
+        """Each sample's loss (..., samples) at its own exit, for one set of `exits` (..., samples) or several."""
+        return self.losses.T.gather(0, torch.atleast_2d(exits)).view(exits.shape)
+
+
+@dataclass(frozen=True)
+class JointTrace(Trace):
+    """Of samples that the model reads in several rows, which may leave at different exits.
+
+    `features` and exits are those of the rows, and `losses` those of samples whose rows all leave together. For the
+    others, `judge(logits, exits, samples)` gives the losses of those `samples`, whose positions left at those `exits`.
+    """
+
+    logits: Sequence[Ragged]
+    judge: Callable[[Ragged, Indices, Indices], Tensor]
+
+    def __post_init__(self) -> None:
+        """There are more rows than samples."""
+
+    def subset(self, kept: Sequence[int]) -> "JointTrace":
+        features = [self.features[t] for t in kept]
+        logits = [self.logits[t] for t in kept]
+        return JointTrace(self.losses[:, list(kept)], features, self.costs[list(kept)], logits, self.judge)
+
+    def loss_at(self, exits: Tensor) -> Tensor:
+        if exits.ndim > 1:
+            return torch.stack([self.loss_at(each) for each in exits])
+        layout = self.logits[0]
+        owners = torch.from_numpy(layout.owners[layout.opens])
+        deepest = torch.zeros(len(self), dtype=torch.long).scatter_reduce(0, owners, exits, "amax")
+        losses = super().loss_at(deepest)
+        mixed = owners[exits != deepest[owners]].unique_consecutive().numpy()
+        if len(mixed):
+            logits, taken = self.served(exits, mixed)
+            losses[mixed] = self.judge(logits, taken, mixed)
+        return losses
+
+    def served(self, exits: Tensor, samples: Indices) -> tuple[Ragged, Indices]:
+        """Those samples' logits if their rows leave at `exits` (rows,), and the exit of each of their positions."""
+        layout = self.logits[0]
+        places = layout.places(samples)
+        taken = exits.numpy()[layout.rows[places]]
+        values = torch.from_numpy(self._stacked[taken, places])
+        return Ragged(values, layout.sizes[samples], layout.opens[places]), taken
+
+    @cached_property
+    def _stacked(self) -> np.ndarray:
+        return np.stack([each.values for each in self.logits])
 
 
 def losses_and_features(

@@ -2,19 +2,24 @@
 
 import random
 from collections.abc import Sequence
+from typing import Any
 
-#: A text, or a pair of texts.
-Item = str | tuple[str, ...]
+from haltwise.inference.ranking import Query
+
+#: A text, a pair of texts, or a query.
+Item = Any
 #: The share of the words that an edit drops or replaces.
 EDITED = 0.2
 
 
 def augmented(items: Sequence[Item], chance: random.Random) -> Item:
-    """A random item, edited with the words of another. Of a pair, one side is edited."""
+    """A random item, edited with the words of another. Of a pair, one side is edited, and of a query its text."""
     item = chance.choice(items)
     other = chance.choice(items)
     if isinstance(item, str):
         return _edited(item, str(other), chance)
+    if isinstance(item, Query):
+        return item._replace(text=_edited(item.text, other.text, chance))
     side = chance.randrange(len(item))
     return (*item[:side], _edited(item[side], other[side], chance), *item[side + 1 :])
 

@@ -18,7 +18,7 @@ TEXT_NAMES = (
     {"utterance", "review", "comment", "message", "content", "body", "tweet", "query", "question", "input", "document"},
 )
 LABEL_NAMES = ({"label", "labels"}, {"category", "class", "target", "intent", "sentiment", "topic", "y"})
-SCORE_NAMES = {"score", "similarity", "similarityscore", "rating"}
+SCORE_NAMES = {"score", "similarity", "similarityscore", "rating", "relevance"}
 #: Where annotation tools keep their labels, as a list or a record.
 ANNOTATION_NAMES = {"accept", "annotation", "cats"}
 PAIRS = (
@@ -122,12 +122,12 @@ def choose_columns(
         raise HaltwiseError(f"Expected one text column or a pair, but got {len(text)}. Pass --text at most twice.")
     need = "required" if need == "partial" else need
     names = list(head)
-    texts = [_named(name, names, where) for name in text]
+    texts = [named(name, names, where) for name in text]
     if need == "ignored":  # unused, so it need not exist; but it is never the text
         unused = plain_name(by_number(label or "label", names))
         target = next((name for name in names if plain_name(name) == unused), None)
     else:
-        target = None if label is None else _named(label, names, where)
+        target = None if label is None else named(label, names, where)
     if target in texts and need != "ignored":
         raise HaltwiseError(f"Expected different columns for text and label, but both are {target!r}. Change one.")
     texts = texts or guess_text({name: head[name] for name in names if name != target})
@@ -137,25 +137,28 @@ def choose_columns(
     if need == "ignored":
         target = None
     elif target is None:
-        target = _guess_label(others, where, any_name=need == "required" or all(map(_is_unnamed, names)))
+        target = _guess_label(others, where, any_name=need == "required" or all(map(is_unnamed, names)))
     if target is None and need == "required":
-        fix = "Pass --label with its name or number, or pass --no-labels"
-        if sum(set(map(str, values)) <= {"0", "1"} for name, values in others.items() if not _is_id(name)) > 1:
-            fix += ". A column of 0 and 1 for each class is multi-label data, which are not supported"
-        raise _unclear("label", names, where, fix)
+        raise _unclear("label", names, where, "Pass --label with its name or number, or pass --no-labels")
     if not text or (target and not label):
         labels = f" and labels from {target!r}" if target else ""
         log.info("%s: reading text from %s%s.", where, " and ".join(map(repr, texts)), labels)
     return texts, target
 
 
-def _named(name: str, names: list[str], where: str) -> str:
+def named(name: str, names: list[str], where: str) -> str:
     name = by_number(name, names)
     matches = [name] if name in names else [known for known in names if plain_name(known) == plain_name(name)]
     if len(matches) != 1:
         fix = f" Numbers go from 1 to {len(names)}." if name.lstrip("-").isdecimal() else suggest(name, names)
         raise HaltwiseError(f"Expected a column {name!r} in {where}, but its columns are {_listed(names)}.{fix}")
     return matches[0]
+
+
+def first_named(names: Collection[str], usual: Sequence[str]) -> str | None:
+    """The one of `names` that comes first among the `usual` plain names."""
+    spelled = {plain_name(str(name)): name for name in reversed(list(names))}
+    return next((spelled[name] for name in usual if name in spelled), None)
 
 
 def _usual(names: Collection[str], groups: Sequence[set[str]]) -> list[str]:
@@ -172,15 +175,15 @@ def guess_text(head: Head) -> list[str]:
     for pair in PAIRS:
         if all(name in spelled for name in pair):
             return [spelled[name] for name in pair]
-    others = [name for name in head if not _usual([name], LABEL_NAMES) and not _is_id(name)]
+    others = [name for name in head if not _usual([name], LABEL_NAMES) and not is_id(name)]
     if len(head) == 1:
         return others
     prose = [name for name in others if _is_prose(head[name])]
-    if all(map(_is_unnamed, head)):
+    if all(map(is_unnamed, head)):
         # Long names of classes are prose too, but few.
         found = [name for name in prose if 10 * len(set(map(str, head[name]))) > len(head[name])]
         return found if len(found) <= 2 else []
-    found = _usual(head, TEXT_NAMES) or [name for name in prose if "." not in name and not _is_unnamed(name)] or prose
+    found = _usual(head, TEXT_NAMES) or [name for name in prose if "." not in name and not is_unnamed(name)] or prose
     return found if len(found) == 1 else []
 
 
@@ -198,10 +201,10 @@ def _guess_label(head: Head, where: str, *, any_name: bool) -> str | None:
     found = [name for name in head if name in ANNOTATION_NAMES and isinstance(head[name][0], list | dict)]
     if usual := usual_label(head, where, scores=not found):
         return usual
-    others = [name for name in head if not _is_id(name)]
-    if not all(map(_is_unnamed, head)):  # Among names, it must be the only other one.
-        named = [name for name in others if not _is_unnamed(name) and name.rpartition(".")[0] not in head]
-        others = named if len(named) == 1 else []
+    others = [name for name in head if not is_id(name)]
+    if not all(map(is_unnamed, head)):  # Among names, it must be the only other one.
+        titled = [name for name in others if not is_unnamed(name) and name.rpartition(".")[0] not in head]
+        others = titled if len(titled) == 1 else []
     if not found and any_name:
         found = [name for name in others if _could_label(head[name])]
     return found[0] if len(found) == 1 else None
@@ -221,11 +224,11 @@ def _is_number(cell: str) -> bool:
     return re.fullmatch(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?", cell.strip()) is not None
 
 
-def _is_unnamed(name: str) -> bool:
+def is_unnamed(name: str) -> bool:
     return re.fullmatch(r"(column )?\d+", name) is not None
 
 
-def _is_id(name: str) -> bool:
+def is_id(name: str) -> bool:
     return re.fullmatch(r"(.*[ _-])?(id|idx|index)|unnamed.*", name.lower()) is not None
 
 

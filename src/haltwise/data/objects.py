@@ -31,13 +31,11 @@ class ObjectReader:
     """Reads one source. `text` and `label` name keys, where samples are mappings. `read_table` reads a data frame."""
 
     need: Need
-    read_table: Callable[[Table, Need, Sequence[str], str | None], Samples]
+    read_table: Callable[[Table], Samples]
     text: Sequence[str] = ()
     label: str | None = None
 
     def read(self, source: Data) -> Samples:
-        if isinstance(source, list) and source and all(isinstance(item, str) for item in source):
-            return Samples("text", list(source))  # `predict` passes here for every call
         if isinstance(source, tuple) and source and not all(isinstance(part, str) for part in source):
             # Where labels are not asked for, a last part that could not be any is an input, such as a mask.
             is_input = self.need == "ignored" and _is_array(source[-1]) and prod(source[-1].shape[1:]) > 1
@@ -89,7 +87,7 @@ class ObjectReader:
             return self._labelled(Samples("tensor", _rows_of(np.stack(list(features.values()), 1))), labels)
         rows = _unbatch({name: values.tolist() for name, values in columns.items()})
         table = Table(Path("the data"), list(columns), lambda: enumerate(rows), "row")
-        return self.read_table(table, self.need, self.text, self.label)
+        return self.read_table(table)
 
     def _list(self, values: Sequence[Data], *, labelled: bool = False) -> Samples:
         """A list holds inputs, unless they are mappings or end in a class number."""

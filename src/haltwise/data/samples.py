@@ -1,14 +1,18 @@
 """What every reader returns: inputs of one kind, with their labels and the columns to write back."""
 
+import ast
 import hashlib
+import json
 import math
+import re
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, SupportsIndex
 
 import numpy as np
-import torch
 from PIL import Image
 
 from haltwise.inference.errors import HaltwiseError
@@ -17,7 +21,7 @@ from haltwise.inference.images import Packed
 #: One input, or a collection of inputs, in any of the forms in which a user's code may give it.
 Data = Any
 Kind = Literal["text", "image", "tensor"]
-#: All names or all numbers, and None for a row that has none.
+#: All names or all numbers, or a tuple of those for each row; and None for a row that is not labelled.
 Labels = Sequence[Any]
 #: How many rows must have a label: all; at least one; any number; all or none; or they are not read.
 Need = Literal["required", "partial", "any", "optional", "ignored"]
@@ -29,6 +33,13 @@ ROLES: dict[str, Role] = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+
+
+TAG = re.compile(r"O|[BIESLU]-\S+")
+
+
+class Tags(tuple[str, ...]):
+    """A label that has a tag for each word of a text."""
 
 
 class Lazy(Sequence[Data]):
@@ -55,8 +66,8 @@ class Lazy(Sequence[Data]):
 class Samples:
     """Inputs in their source's order.
 
-    An item is a text or a pair of texts; an image's path or a PIL image; or one row, with no batch axis, as a tensor,
-    a tuple of tensors (positional inputs) or a dict of tensors (keyword inputs). Rows may differ in length.
+    An item is a text, a pair of texts or a `Query`; an image's path or a PIL image; or one row, with no batch axis, as
+    a tensor, a tuple of tensors (positional inputs) or a dict of tensors (keyword inputs). Rows may differ in length.
     """
 
     kind: Kind
@@ -97,7 +108,11 @@ def _hash(item: Data) -> bytes:
         content = f"{item.mode}{item.size}{item.getpalette()}".encode() + item.tobytes()
     elif isinstance(item, np.ndarray):
         content = f"{item.dtype}{item.shape}".encode() + item.tobytes()
-    elif isinstance(item, torch.Tensor):
+    elif item is None or isinstance(item, float):
+        content = repr(item).encode()
+    elif hasattr(item, "detach"):
+        import torch  # Texts and images are read without it.
+
         # Bytes, as NumPy has no bfloat16; a fresh tensor, as viewing bytes needs a stride of 1.
         raw = torch.empty(item.numel(), dtype=item.dtype).copy_(item.detach().flatten()).view(torch.uint8)
         content = f"{item.dtype}{item.shape}".encode() + raw.numpy().tobytes()
@@ -107,7 +122,7 @@ def _hash(item: Data) -> bytes:
 
 
 def as_labels(values: object, count: int, partial: bool = False) -> Labels:
-    """One label per sample: all names, all ints if every number is whole, or else all floats.
+    """One label per sample: all names, all ints if every number is whole, or else all floats; or a tuple for each.
 
     If they may be `partial`, a missing one is None.
     """
@@ -116,10 +131,13 @@ def as_labels(values: object, count: int, partial: bool = False) -> Labels:
         raise HaltwiseError(f"Expected a label for each sample, but got {values!r:.60}. Pass (inputs, labels).")
     if len(listed) != count:
         raise HaltwiseError(f"Expected {count} labels, one for each input, but got {len(listed)}. Check the pairing.")
-    if partial and any(map(_is_missing, listed)):
-        present = [value for value in listed if not _is_missing(value)]
+    if partial and any(map(is_missing, listed)):
+        present = [value for value in listed if not is_missing(value)]
         checked = iter(as_labels(present, len(present)))
-        return [None if _is_missing(value) else next(checked) for value in listed]
+        return [None if is_missing(value) else next(checked) for value in listed]
+    listed = [value.tolist() if hasattr(value, "tolist") else value for value in listed]
+    if any(isinstance(value, list | tuple | set) and len(value) != 1 for value in listed):
+        return _several(listed)
     labels = [_label(value, row) for row, value in enumerate(listed)]
     names = [label for label in labels if isinstance(label, str)]
     numbers = [label for label in labels if not isinstance(label, str)]
@@ -132,7 +150,38 @@ def as_labels(values: object, count: int, partial: bool = False) -> Labels:
     return [int(number) for number in numbers]
 
 
-def _is_missing(value: object) -> bool:
+def _several(listed: Sequence[Data]) -> Labels:
+    labels: list[object] = []
+    for row, value in enumerate(listed):
+        parts = sorted(value, key=str) if isinstance(value, set) else value
+        labels.append(
+            tuple(_label(part, row) for part in parts) if isinstance(parts, list | tuple) else _label(parts, row)
+        )
+    parts = [part for label in labels for part in (label if isinstance(label, tuple) else [label])]
+    are_tags = "O" in parts and all(TAG.fullmatch(str(part)) for part in set(parts))
+    return [Tags(parts_of(label, None)) for label in labels] if are_tags else labels
+
+
+def parts_of(label: Data, separators: str | None = ",;|") -> Sequence[Data]:
+    """What a label lists, or joins in a text. Spaces part numbers and, with no `separators`, anything."""
+    if not isinstance(label, str):
+        return label if isinstance(label, tuple) else [label]
+    text = label.strip().removeprefix("[").removesuffix("]")
+    by_spaces = separators is None or re.fullmatch(r"[\d.\s]+", text)
+    parts = re.split(r"[\s,]+" if by_spaces else f"[{separators}]", text)
+    return [name for part in parts if (name := part.strip("'\" "))]
+
+
+def as_list(cell: Data) -> list[Data] | None:
+    """A cell's list, also if JSON or Python wrote it as a text; or None if it holds none."""
+    if isinstance(cell, str) and re.match(r"""\[\s*(["'{\d-]|]$)""", cell):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError), warnings.catch_warnings(action="ignore"):
+                cell = parse(cell) if isinstance(cell, str) else cell
+    return list(cell) if isinstance(cell, list | tuple | np.ndarray) else None
+
+
+def is_missing(value: object) -> bool:
     if isinstance(value, str):
         return not value.strip()
     return value is None or (isinstance(value, float) and math.isnan(value))
@@ -140,15 +189,13 @@ def _is_missing(value: object) -> bool:
 
 def _label(value: object, row: int) -> str | float:
     value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, list | tuple) and len(value) == 1:
-        return _label(value[0], row)
+    if isinstance(value, list | tuple | set) and len(value) == 1:
+        return _label(next(iter(value)), row)
     if isinstance(value, str) and value.strip():
         return value.strip()
     if isinstance(value, int | float) and math.isfinite(value):
         return value
-    if isinstance(value, list | tuple):
-        fix = "For one-hot labels pass labels.argmax(-1); multi-label data are not supported."
-    elif value is None or isinstance(value, str) or value != value:
+    if value is None or isinstance(value, str) or value != value:
         fix = "Fill in the missing label or remove the row."
     else:
         fix = "Pass class names or finite numbers."

@@ -1,33 +1,31 @@
 """The one place where data enter: any source becomes checked `Samples`."""
 
-import json
 import os
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import TypeGuard
-from unicodedata import normalize
 
-from haltwise.data import arrays, images, tables
+from haltwise.data import arrays, images, tables, tagged
 from haltwise.data.archives import extension, open_bytes
-from haltwise.data.columns import SCORE_NAMES, Head, choose_columns, guess_text, plain_name
-from haltwise.data.objects import ObjectReader
-from haltwise.data.samples import Data, Labels, Need, Samples
+from haltwise.data.columns import Head, choose_columns, first_named, guess_text, is_id, named, usual_label
+from haltwise.data.labels import SPREADSHEET_ERRORS, flag_columns, flagged_labels, read_labels
+from haltwise.data.queries import Queries, are_queries
+from haltwise.data.samples import TAG, Data, Need, Samples, as_list
 from haltwise.data.splits import Shards, documents_in, joined, locate, tables_in
-from haltwise.data.tables import Row, Table, as_text
+from haltwise.data.tables import Row, Table, as_text, cell_of, is_picture, plain_cell, with_class_names, with_fields
 from haltwise.data.textfiles import TextFile, check_encoding
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.images import Packed
+from haltwise.inference.progress import log
+from haltwise.inference.ranking import Query
 
 #: A column's name, or its number from 1.
 Column = str | int
 Texts = Column | Sequence[Column]
 
 IMAGE_ENDINGS = tuple(images.EXTENSIONS)
-SPREADSHEET_ERRORS = {"#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!"}
 NOT_READ = {
     **dict.fromkeys((".xz", ".bz2", ".7z", ".rar", ".zst"), "Of archives, zip and tar are read. Unpack it first."),
     **dict.fromkeys((".pt", ".pth", ".pkl", ".pickle"), "Pickles are never loaded. Save it with numpy.savez."),
@@ -35,20 +33,27 @@ NOT_READ = {
 
 
 def read_samples(
-    source: Data, *, labels: Need, text: Texts = (), label: Column | None = None, encoding: str | None = None
+    source: Data,
+    *,
+    labels: Need,
+    text: Texts = (),
+    label: Texts | None = None,
+    encoding: str | None = None,
+    output: str | None = None,
 ) -> Samples:
     """Read and check a path, a Dataset, a DataLoader, `(inputs, labels)` or inputs alone.
 
-    `text` gives one column or a pair, and `label` one; they are guessed where that is clear. With `labels="optional"`
-    the labels are None if the source has none, and with `"ignored"` always. With `"partial"`, some rows may lack one.
-    `encoding` is that of files of text.
+    `text` gives one column or a pair, and `label` one or several; they are guessed where that is clear. With
+    `labels="optional"` the labels are None if the source has none, and with `"ignored"` always. With `"partial"`, some
+    rows may lack one. `encoding` is that of files of text. `output` is the kind that the data are for, if it is known.
     """
-    samples = Reader(labels, text, label, encoding).read(source)
+    samples = Reader(labels, text, label, encoding, output).read(source)
     where = source if isinstance(source, str | os.PathLike | Shards) else "the data"
     if not len(samples):
         raise HaltwiseError(f"Expected samples in {where}, but it is empty. Pass data with at least one row.")
     has_labels = any(label is not None for label in samples.labels or ())
-    if labels in ("required", "partial") and not has_labels:
+    is_ranking = samples.kind == "text" and isinstance(samples.items[0], Query)
+    if not has_labels and (labels == "partial" or (labels == "required" and not is_ranking)):
         raise HaltwiseError(
             f"Expected labels in {where}, but found inputs alone. Labels come from a subfolder per class, a table of "
             "file names and labels, an array y in a .npz file, an IDX labels file beside the images, or "
@@ -57,47 +62,50 @@ def read_samples(
     return replace(samples, labels=None) if samples.labels and (labels == "ignored" or not has_labels) else samples
 
 
-def stream_samples(source: Data, rows: int, *, text: Texts = (), encoding: str | None = None) -> Iterator[Samples]:
+def stream_samples(
+    source: Data, rows: int, *, text: Texts = (), encoding: str | None = None, output: str | None = None
+) -> Iterator[Samples]:
     """The inputs in order, in windows of at most `rows`. Tables with a row per line take constant memory."""
     if rows < 1:
         raise HaltwiseError(f"Expected at least 1 row per window, but got {rows}. Pass a positive number.")
-    reader = Reader("ignored", text, None, encoding)
+    reader = Reader("ignored", text, None, encoding, output)
     if isinstance(source, str | os.PathLike) and (table := reader.table(locate(source))):
-        return _windows(table, rows, "ignored", reader.text, None)
-    samples = read_samples(source, labels="ignored", text=text, encoding=encoding)
+        return reader.windows(table, rows, "ignored", reader.text)
+    samples = read_samples(source, labels="ignored", text=text, encoding=encoding, output=output)
     return (samples.take(range(len(samples))[start : start + rows]) for start in range(0, len(samples), rows))
 
 
 class Reader:
     """What the user said about a source, and the ways of reading one."""
 
-    def __init__(self, need: Need, text: Texts, label: Column | None, encoding: str | None) -> None:
+    def __init__(self, need: Need, text: Texts, label: Texts | None, encoding: str | None, output: str | None) -> None:
         if encoding is not None:
             check_encoding(encoding)
         self.need = need
-        self.text = [str(text)] if isinstance(text, str | int) else [str(name) for name in text]
-        self.label = None if label is None else str(label)
+        self.text = _names(text)
+        self.labels = _names(() if label is None else label)
+        self.label = self.labels[0] if len(self.labels) == 1 else None
         self.encoding = encoding
+        self.output = output
 
     def read(self, source: Data) -> Samples:
-        objects = ObjectReader(self.need, _read_table, self.text, self.label)
         if not isinstance(source, str | os.PathLike | Shards):
-            return objects.read(source)
+            return self._in_memory(source)
         path = source if isinstance(source, Shards) else locate(source)
         if table := self.table(path):
-            return _read_table(table, self.need, self.text, self.label)
+            return self._whole(table)
         assert isinstance(path, Path)
         if path.is_dir():
             path = arrays.idx_images_in(path) or path
         if path.is_dir():
             return self._folder(path)
         if path.suffix.lower() in images.EXTENSIONS:
-            return objects.read([path])
+            return self._in_memory([path])
         if path.suffix.lower() in (".npy", ".npz"):
             inputs, labels = arrays.read_numpy(path, self.label)
-            return replace(objects, label=None).read(inputs if labels is None else (inputs, labels))
+            return self._objects(inputs if labels is None else (inputs, labels), None)
         if extension(path) not in NOT_READ and arrays.is_idx(path):
-            return objects.read(arrays.read_idx_pair(path, labelled=self.need != "ignored"))
+            return self._objects(arrays.read_idx_pair(path, labelled=self.need != "ignored"), self.label)
         raise HaltwiseError(
             "Expected a table (.csv, .tsv, .jsonl, .json, .txt, .parquet, .xlsx), arrays (.npz, .npy, IDX) or images, "
             f"but got {path}. {NOT_READ.get(extension(path), 'Convert it, or give it the extension of its format.')}"
@@ -111,8 +119,126 @@ class Reader:
             source = joined(files)
         if isinstance(source, Shards):
             return tables.arrow_table(source.paths)
-        wanted = [*self.text, self.label] if self.label else self.text
+        wanted = [*self.text, *self.labels]
         return tables.open_table(source, wanted, self.encoding) if extension(source) in tables.EXTENSIONS else None
+
+    def windows(self, table: Table, size: int | None, need: Need, text: Sequence[str]) -> Iterator[Samples]:
+        """The table in windows of `size` samples, or whole for None. There is always a first, if only an empty one."""
+        if self.output == "ranking" or (self.output is None and not text and are_queries(table.names)):
+            return Queries.of(table, need, text, self.label).windows(size, need)
+        words = named(text[0], list(table.names), table.path.name) if text else tagged.word_column(table.names)
+        if self.output in (None, "tokens") and words and _holds_lists(table, words):
+            return self._tagged(table, size, need, words)
+        return self._texts_or_images(table, size, need, text)
+
+    def _whole(self, table: Table) -> Samples:
+        return next(self.windows(table, None, self.need, self.text))
+
+    def _in_memory(self, source: Data) -> Samples:
+        is_list = isinstance(source, list) and len(source) > 0
+        if is_list and all(isinstance(item, Query) for item in source):
+            return Samples("text", source)
+        if is_list and self.output != "ranking" and all(isinstance(item, str) for item in source):
+            return Samples("text", list(source))  # `predict` passes here for every call
+        if is_list and all(isinstance(item, Path) for item in source):
+            images.check_images(source)
+            return Samples("image", source, None, {"file": list(map(str, source))})
+        rows = self._as_rows(source)
+        if rows is None:
+            return self._objects(source, self.label)
+        names = list({str(name): None for row in rows for name in row})
+        return self._whole(Table(Path("the data"), names, lambda: enumerate(rows), "row"))
+
+    def _objects(self, source: Data, label: str | None) -> Samples:
+        from haltwise.data.objects import ObjectReader  # It needs torch, which texts and image files do not.
+
+        return ObjectReader(self.need, self._whole, self.text, label).read(source)
+
+    def _as_rows(self, source: Data) -> list[Mapping[str, Data]] | None:
+        """Python's objects as a table's rows, if they hold queries, tagged words or a field for each label."""
+        if isinstance(source, tuple) and len(source) == 2 and isinstance(source[0], list) and source[0]:
+            inputs, labels = source
+            tags = as_list(labels[0]) if isinstance(labels, list) and labels else None
+            are_tags = self.output == "tokens" or (tags and all(TAG.fullmatch(str(tag)) for tag in tags))
+            if as_list(inputs[0]) is None or not (are_tags or self.output == "ranking") or len(inputs) != len(labels):
+                return None
+            if are_tags:
+                return [{"tokens": words, "ner_tags": own} for words, own in zip(inputs, labels, strict=True)]
+            source = [(*pair, label) for pair, label in zip(inputs, labels, strict=True)]
+        if isinstance(source, Mapping) and self._are_table_names(source):
+            is_one = isinstance(source.get("query"), str)
+            return (
+                [source]
+                if is_one
+                else [dict(zip(source, row, strict=True)) for row in zip(*source.values(), strict=False)]
+            )
+        is_records = isinstance(source, list) or hasattr(source, "features")
+        first = source[0] if is_records and len(source) else None
+        if isinstance(first, list | tuple) and self.output == "ranking":
+            return [dict(zip(("query", "document", "relevance"), row, strict=False)) for row in source]
+        if not (isinstance(first, Mapping) and self._are_table_names(first)):
+            return None
+        features = getattr(source, "features", {})  # As `datasets` names its classes.
+        classes = {name: getattr(getattr(kind, "feature", kind), "names", None) for name, kind in features.items()}
+        return [with_class_names(row, classes) for row in source]
+
+    def _are_table_names(self, record: Mapping[str, Data]) -> bool:
+        words = record.get(tagged.word_column(record) or "")
+        has_words = isinstance(words, list) and all(isinstance(word, str | list) for word in words[:1])
+        is_ranking = self.output == "ranking" or (self.output is None and are_queries(record))
+        return is_ranking or len(self.labels) > 1 or (has_words and "input_ids" not in record)
+
+    def _tagged(self, table: Table, size: int | None, need: Need, words: str) -> Iterator[Samples]:
+        tags = first_named(table.names, tagged.TAG_NAMES)
+        if need == "ignored":
+            tags = None
+        elif self.label:
+            tags = named(self.label, list(table.names), table.path.name)
+        for window in _in_windows(table.rows(), size):
+            samples = tagged.tagged_samples(window, words, tags, need, f"{table.unit} {{}} of the data")
+            yield replace(samples, columns={**_columns(table, window), **samples.columns})
+
+    def _texts_or_images(self, table: Table, size: int | None, need: Need, text: Sequence[str]) -> Iterator[Samples]:
+        head = _head(table)
+        has_rows = any(head.values())
+        need = need if has_rows else "ignored"  # An empty file is refused for being so, not for its columns.
+        flags = [] if need == "ignored" else self._flags(table, head, need)
+        others = {name: values for name, values in head.items() if name not in flags}
+        chosen = text or _image_column(head)
+        inputs, target = choose_columns(others, table.path.name, "ignored" if flags else need, chosen, self.label)
+        for name in inputs:
+            cells = (cell_of(row, name) for _, row in table.rows())
+            if has_rows and all(cell is None or cell != cell or not str(cell).strip() for cell in cells):
+                raise HaltwiseError(
+                    f"Expected inputs in column {name!r} of {table.path}, but it is empty. Check --text."
+                )
+        first = head[inputs[0]]
+        # A column that the user calls text is text, unless the files that it names are there.
+        names_files = _names_images(first) and (not text or bool(_find_image(table, str(first[0]))))
+        holds_images = any(map(is_picture, first))
+        for window in _in_windows(table.rows() if target in (None, "answer") else _accepted(table), size):
+            if names_files or holds_images:
+                items: Sequence[object] = [_image(table, at, cell_of(row, inputs[0])) for at, row in window]
+            else:
+                texts = [_texts(table, window, name) for name in inputs]
+                items = texts[0] if len(texts) == 1 else list(zip(*texts, strict=True))
+            labels = read_labels(table, window, target, need, self.output) if target else None
+            labels = flagged_labels(table, window, flags) if flags else labels
+            yield Samples("image" if names_files or holds_images else "text", items, labels, _columns(table, window))
+
+    def _flags(self, table: Table, head: Head, need: Need) -> list[str]:
+        """The columns that each say whether one label applies: those that were named, or failing any other label."""
+        if len(self.labels) > 1:
+            if self.output not in (None, "multi-label"):
+                raise HaltwiseError(f"Expected one --label for a {self.output} output, but got {len(self.labels)}.")
+            return [named(name, list(head), table.path.name) for name in self.labels]
+        may_guess = self.output == "multi-label" or (self.output is None and need == "required")
+        if self.label or not may_guess or usual_label(head, table.path.name, scores=True):
+            return []
+        found = flag_columns(table, [name for name in table.names if not is_id(name)])
+        if found:
+            log.info("%s: reading a label from each of the columns %s.", table.path.name, found)
+        return found
 
     def _folder(self, folder: Path) -> Samples:
         documents = documents_in(folder, tables_in(folder))
@@ -137,7 +263,7 @@ class Reader:
         if chosen and (table := self.table(joined(chosen))):
             files = [name for name, values in _head(table).items() if _names_images(values)]
             need = "optional" if has_classes and not self.label else self.need
-            samples = _read_table(table, need, files[:1], self.label) if files else None
+            samples = next(self.windows(table, None, need, files[:1])) if files else None
             if samples and samples.labels:
                 if unlisted := len(set(paths) - set(samples.items)):
                     warn(f"Leaving out {unlisted} images of {folder} that {table.path.name} does not list.")
@@ -147,62 +273,34 @@ class Reader:
         return None
 
 
-def _read_table(table: Table, need: Need, text: Sequence[str], label: str | None) -> Samples:
-    return next(_windows(table, None, need, text, label))
+def _names(columns: Texts) -> list[str]:
+    return [str(columns)] if isinstance(columns, str | int) else [str(name) for name in columns]
 
 
-def _windows(table: Table, size: int | None, need: Need, text: Sequence[str], label: str | None) -> Iterator[Samples]:
-    """The table in windows of `size` rows, or whole for None. There is always a first window, if only an empty one."""
-    head = _head(table)
-    has_rows = any(head.values())
-    need = need if has_rows else "ignored"  # An empty file is refused for being so, not for its columns.
-    inputs, target = choose_columns(head, table.path.name, need, text or _image_column(head), label)
-    for name in inputs:
-        cells = (_cell(row, name) for _, row in table.rows())
-        if has_rows and all(cell is None or cell != cell or not str(cell).strip() for cell in cells):
-            raise HaltwiseError(f"Expected inputs in column {name!r} of {table.path}, but it is empty. Check --text.")
-    first = head[inputs[0]]
-    # A column that the user calls text is text, unless the files that it names are there.
-    names_files = _names_images(first) and (not text or bool(_find_image(table, str(first[0]))))
-    holds_images = any(map(_is_picture, first))
-    rows = table.rows() if target in (None, "answer") else _accepted(table)
-    window = list(islice(rows, size))
-    while True:
-        if names_files or holds_images:
-            items: Sequence[object] = [_image(table, at, _cell(row, inputs[0])) for at, row in window]
-        else:
-            texts = [_texts(table, window, name) for name in inputs]
-            items = texts[0] if len(texts) == 1 else list(zip(*texts, strict=True))
-        labels = _labels(table, window, target, need) if target else None
-        columns = {name: [_plain(row.get(name)) for _, row in window] for name in table.names}
-        yield Samples("image" if names_files or holds_images else "text", items, labels, columns)
-        window = list(islice(rows, size))
-        if not window:
-            return
+def _in_windows(rows: Iterator[Row], size: int | None) -> Iterator[list[Row]]:
+    yield list(islice(rows, size))
+    while window := list(islice(rows, size)):
+        yield window
+
+
+def _columns(table: Table, rows: Sequence[Row]) -> dict[str, list[object]]:
+    return {name: [plain_cell(row.get(name)) for _, row in rows] for name in table.names}
+
+
+def _holds_lists(table: Table, name: str) -> bool:
+    top = [as_list(row.get(name)) for _, row in islice(table.rows(), 20)]
+    return any(top) and None not in top
 
 
 def _head(table: Table) -> Head:
-    top = [_with_fields(row) for _, row in islice(table.rows(), 200)]
+    top = [with_fields(row) for _, row in islice(table.rows(), 200)]
     fields = [name for row in top for name in row if "." in name]
     return {name: [row.get(name) for row in top] for name in dict.fromkeys([*table.names, *fields])}
 
 
-def _with_fields(row: Mapping[str, object]) -> dict[str, object]:
-    """The row's cells and, named `outer.inner`, the fields of those that are records."""
-    cells = dict(row)
-    for outer, record in row.items():
-        if isinstance(record, dict) and not _is_picture(record):
-            cells |= {f"{outer}.{inner}": value for inner, value in _with_fields(record).items()}
-    return cells
-
-
-def _cell(row: Mapping[str, object], name: str) -> object:
-    return row[name] if name in row else _with_fields(row).get(name)
-
-
 def _image_column(head: Head) -> list[str]:
     """Images that a table holds go before its texts, and those that it only names go after them."""
-    held = [name for name, values in head.items() if values and _is_picture(values[0])]
+    held = [name for name, values in head.items() if values and is_picture(values[0])]
     named = [name for name, values in head.items() if _names_images(values)]
     return held[:1] or ([] if guess_text(head) else named[:1])
 
@@ -233,14 +331,14 @@ def _accepted(table: Table) -> Iterator[Row]:
 def _texts(table: Table, rows: list[Row], name: str) -> list[str]:
     texts = []
     for at, row in rows:
-        value = _cell(row, name)
-        if isinstance(value, list | dict | bytes) or (value is None and name not in _with_fields(row)):
-            found = "no such key" if value is None else as_text(_plain(value))[:60]
+        value = cell_of(row, name)
+        if isinstance(value, list | dict | bytes) or (value is None and name not in with_fields(row)):
+            found = "no such key" if value is None else as_text(plain_cell(value))[:60]
             raise HaltwiseError(
                 f"Expected one value for {name!r} at {table.unit} {at} of {table.path}, but found {found}. "
                 "Give each sample a text."
             )
-        texts.append(as_text(_plain(value)))
+        texts.append(as_text(plain_cell(value)))
     # The reader of spreadsheets gives their error cells as empty ones.
     errors = SPREADSHEET_ERRORS | {""} if extension(table.path) in tables.SPREADSHEETS else SPREADSHEET_ERRORS
     if lost := [at for (at, _), text in zip(rows, texts, strict=True) if text in errors]:
@@ -260,71 +358,9 @@ def _find_image(table: Table, name: str) -> list[Path]:
 def _image(table: Table, at: int, cell: object) -> Path | Packed:
     place = f"in {table.unit} {at} of {table.path}"
     if not isinstance(cell, str):
-        return Packed(place, (cell["bytes"] if _is_picture(cell) else None) or b"")
+        return Packed(place, (cell["bytes"] if is_picture(cell) else None) or b"")
     found = _find_image(table, cell)
     if len(found) != 1:
         raise HaltwiseError(f"Expected one image for {cell!r} {place}, but found {len(found)}. Mend its path.")
     images.check_images(found)
     return found[0]
-
-
-def _labels(table: Table, rows: list[Row], name: str, need: Need) -> Labels | None:
-    each = [_label_names(_cell(row, name)) for _, row in rows]
-    if need in ("optional", "any") and not any(each):
-        return None
-    if [] in each and not (need in ("partial", "any") and any(each)):
-        raise HaltwiseError(
-            f"Expected a label in column {name!r} on every row of {table.path}, but found {each.count([])} empty, the "
-            f"first at {table.unit} {rows[each.index([])][0]}. Fill in blanks and error cells, or remove those rows."
-        )
-    labels = [names[0] if names else None for names in each]
-    # A label joins several if each of its parts is a number, or also stands alone.
-    parts = {label: re.split(r"['\" ]*[,;|]['\" ]*", label.strip("[]'\"")) for label in set(labels) if label}
-    alone = {names[0] for names in parts.values() if len(names) == 1}
-    alone |= {name for names in parts.values() if all(map(str.isdecimal, names)) for name in names}
-    joint = {label for label, names in parts.items() if len(names) > 1 and alone.issuperset(names)}
-    if _have_decimal_commas(name, joint):
-        joint = set()
-    for (at, _), names in zip(rows, each, strict=True):
-        if len(names) > 1 or joint.intersection(names):
-            raise HaltwiseError(
-                f"Expected at most one label in column {name!r} at {table.unit} {at} of {table.path}, but found "
-                f"{', '.join(names)[:60]!r}. These are multi-label data, which are not supported: keep one label a "
-                "row, or pass --no-labels. In a score, write a decimal point rather than a comma."
-            )
-    return labels
-
-
-def _have_decimal_commas(column: str, labels: set[str]) -> bool:
-    """Whether labels such as 4,5 are scores. As a pair of ids, nobody would write 4,05 or 4,4."""
-    if not all(re.fullmatch(r"\d+,\d+", label) for label in labels):
-        return False
-    return plain_name(column) in SCORE_NAMES or any(re.fullmatch(r"(\d+),(\1|0\d+)", label) for label in labels)
-
-
-def _label_names(value: object) -> list[str]:
-    """The labels in a cell, which annotation tools wrap in a list, in a record, or as a score for each class."""
-    if isinstance(value, dict) and all(isinstance(score, int | float) and 0 <= score <= 1 for score in value.values()):
-        value = [name for name, score in value.items() if score > 0.5]
-    if isinstance(value, dict) and value.keys() == {"choices"}:
-        value = value["choices"]
-    if isinstance(value, dict):
-        raise HaltwiseError(f"Expected a label, but found the record {value!r:.60}. Pass --label COLUMN.FIELD.")
-    if isinstance(value, list):
-        return [name for part in value for name in _label_names(part)]
-    name = normalize("NFC", as_text(_plain(value)).strip())
-    return [name] if name and name not in SPREADSHEET_ERRORS else []
-
-
-def _plain(value: object) -> object:
-    """A cell as a value that JSON can hold."""
-    if value is None or value != value:  # Python writes a missing value to JSON as NaN
-        return None
-    if _is_picture(value):
-        return str(value["path"] or "")
-    return value if isinstance(value, str | int | float) else json.loads(json.dumps(value, default=str))
-
-
-def _is_picture(value: object) -> TypeGuard[dict[str, Data]]:
-    """As Hugging Face `datasets` stores an image."""
-    return isinstance(value, dict) and value.keys() == {"bytes", "path"}

@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, TypeGuard
 
+from haltwise.data import tagged
 from haltwise.data.archives import extension
 from haltwise.data.columns import LONGEST_TITLE, has_header, header_evidence, header_verdict
 from haltwise.data.samples import Data
@@ -28,7 +29,7 @@ Write = Callable[[Columns], None]
 JSON_LINES = (".jsonl", ".ndjson")
 ARROW = (".parquet", ".pq", ".arrow", ".feather")
 SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-EXTENSIONS = (".csv", ".tsv", ".tab", ".txt", ".json", *JSON_LINES, *ARROW, *SPREADSHEETS)
+EXTENSIONS = (".csv", ".tsv", ".tab", ".txt", ".json", *JSON_LINES, *ARROW, *SPREADSHEETS, *tagged.EXTENSIONS)
 ROWS_TO_GUESS_FROM = 500
 FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
 TRAILING_LABEL = re.compile(r"(?P<text>.*\S)\s*(;|(?<=[.!?])@|(?<!\|)\|+)\s*(?P<label>[\w-]+)\s*")
@@ -57,6 +58,8 @@ def open_table(path: Path, wanted: Sequence[str], encoding: str | None) -> Table
     file = TextFile.open(path, encoding)
     if extension(path) in (".json", *JSON_LINES):
         return _json_table(file)
+    if separator := tagged.conll_separator(file):
+        return Table(path, ["tokens", "ner_tags"], partial(tagged.conll_rows, file, separator))
     if extension(path) == ".txt" and (table := _line_table(file, wanted)):
         return table
     way = sniff(file, wanted)
@@ -226,15 +229,30 @@ def arrow_table(paths: Sequence[Path]) -> Table:
             with _open_arrow(path) as (schema, batches):
                 stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
                 features = stored.get("info", {}).get("features", {})
-                classes = {name: dict(enumerate(kind["names"])) for name, kind in features.items() if "names" in kind}
+                classes = {
+                    name: kind.get("feature", kind).get("names")
+                    for name, kind in features.items()
+                    if isinstance(kind, dict)
+                }
                 for batch in batches:
                     for cells in zip(*map(_arrow_values, batch.columns), strict=True):
                         row = dict(zip(schema.names, cells, strict=True))
-                        yield row | {name: names.get(row[name]) for name, names in classes.items() if name in row}
+                        yield with_class_names(row, classes)
 
     with _open_arrow(paths[0]) as (schema, _):
         names = [name for name in schema.names if not name.startswith("__index_level_")]
     return Table(paths[0], names, lambda: enumerate(rows(), 1), "row")
+
+
+def with_class_names(row: Mapping[str, Data], classes: Mapping[str, Sequence[str] | None]) -> dict[str, Data]:
+    """With the names of those `classes` in place of their numbers, also within lists."""
+
+    def name_of(value: Data, names: Sequence[str] | None) -> Data:
+        if names and isinstance(value, list):
+            return [name_of(each, names) for each in value]
+        return (names[value] if value in range(len(names)) else None) if names else value
+
+    return {column: name_of(value, classes.get(column)) for column, value in row.items()}
 
 
 def _arrow_values(column: Data) -> list[object]:
@@ -309,6 +327,33 @@ def _delimited_writer(file: TextIO, separator: str) -> Write:
         writer.writerows(map(_cell, row) for row in _values({name: columns[name] for name in names}))
 
     return write
+
+
+def with_fields(row: Mapping[str, object]) -> dict[str, object]:
+    """The row's cells and, named `outer.inner`, the fields of those that are records."""
+    cells = dict(row)
+    for outer, record in row.items():
+        if isinstance(record, dict) and not is_picture(record):
+            cells |= {f"{outer}.{inner}": value for inner, value in with_fields(record).items()}
+    return cells
+
+
+def cell_of(row: Mapping[str, object], name: str) -> object:
+    return row[name] if name in row else with_fields(row).get(name)
+
+
+def plain_cell(value: object) -> object:
+    """A cell as a value that JSON can hold."""
+    if value is None or value != value:  # Python writes a missing value to JSON as NaN
+        return None
+    if is_picture(value):
+        return str(value["path"] or "")
+    return value if isinstance(value, str | int | float) else json.loads(json.dumps(value, default=str))
+
+
+def is_picture(value: object) -> TypeGuard[dict[str, Data]]:
+    """As Hugging Face `datasets` stores an image."""
+    return isinstance(value, dict) and value.keys() == {"bytes", "path"}
 
 
 def as_text(value: object) -> str:

@@ -1,6 +1,8 @@
 """How quality is measured, and which loss of it a certificate bounds. Summaries and reports ask these for words."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 
 @dataclass(frozen=True)
@@ -12,6 +14,8 @@ class Metric:
     #: A format string for one value, with its unit.
     template: str
     higher_is_better: bool = True
+    #: Whether the reference's answers take the place of labels.
+    is_agreement: bool = False
 
     def format(self, value: float) -> str:
         return self.template.format(value)
@@ -36,6 +40,7 @@ class CertifiedLoss:
     factor: float = 1.0
     cap: float = 1.0
     binary: bool = False
+    by_labels: bool = False
     #: How to read a tolerance.
     hint: str = "It is a fraction: 0.01 is one point of accuracy."
 
@@ -52,18 +57,64 @@ class CertifiedLoss:
         return "1 point" if text == "1 points" else text
 
 
+Measure = TypeVar("Measure", Metric, CertifiedLoss)
+
+
+class _Named(Generic[Measure]):
+    """Measures by name. Those of a ranking exist for every k, with which their names end."""
+
+    def __init__(self, fixed: Iterable[Measure], at_k: Callable[[int], Iterable[Measure]]) -> None:
+        self.fixed: list[Measure] = list(fixed)
+        self.at_k: Callable[[int], Iterable[Measure]] = at_k
+
+    def __getitem__(self, name: str) -> Measure:
+        k = name.rpartition("@")[2]
+        return {each.name: each for each in (self.at_k(int(k)) if k.isdecimal() else self.fixed)}[name]
+
+
+def ndcg_metrics(k: int) -> tuple[Metric, Metric]:
+    """With labels, and without."""
+    agreement = Metric(f"agreement by ndcg@{k}", f"agreement by nDCG@{k}", "{:.4f}", is_agreement=True)
+    return Metric(f"ndcg@{k}", f"nDCG@{k}", "{:.4f}"), agreement
+
+
+def ndcg_losses(k: int) -> tuple[CertifiedLoss, CertifiedLoss]:
+    """With labels, and without."""
+    hint = "It is a fraction: 0.01 is one point of nDCG."
+    drop = f"nDCG@{k} falls by at most {{}}"
+    gap = f"nDCG@{k}, with the reference's probabilities as gains, is at most {{}} under 1"
+    return (
+        CertifiedLoss(f"drop in nDCG@{k}", drop, " points", f"points of nDCG@{k}", 100, by_labels=True, hint=hint),
+        CertifiedLoss(f"gap to the reference's nDCG@{k}", gap, " points", f"points of nDCG@{k}", 100, hint=hint),
+    )
+
+
 ACCURACY = Metric("accuracy", "accuracy", "{:.2%}")
-AGREEMENT = Metric("agreement", "agreement", "{:.2%}")
+AGREEMENT = Metric("agreement", "agreement", "{:.2%}", is_agreement=True)
+F1 = Metric("f1", "mean F1", "{:.2%}")
+F1_AGREEMENT = Metric("agreement by f1", "agreement by F1", "{:.2%}", is_agreement=True)
 ERROR = Metric("error", "mean absolute error", "{:.2%} of the range", higher_is_better=False)
 DIFFERENCE = Metric("difference", "mean difference", "{:.2%} of the range", higher_is_better=False)
 NMSE = Metric("nmse", "NMSE", "{:.2f} dB", higher_is_better=False)
 MEAN_NMSE = Metric("mean nmse", "mean NMSE", "{:.2f} dB", higher_is_better=False)
 PSNR = Metric("psnr", "PSNR", "{:.2f} dB")
-METRICS = {metric.name: metric for metric in (ACCURACY, AGREEMENT, ERROR, DIFFERENCE, NMSE, MEAN_NMSE, PSNR)}
+METRICS = _Named((ACCURACY, AGREEMENT, F1, F1_AGREEMENT, ERROR, DIFFERENCE, NMSE, MEAN_NMSE, PSNR), ndcg_metrics)
 
-ACCURACY_DROP = CertifiedLoss("accuracy drop", "accuracy falls by at most {}", " points", "points of accuracy", 100)
+ACCURACY_DROP = CertifiedLoss(
+    "accuracy drop", "accuracy falls by at most {}", " points", "points of accuracy", 100, by_labels=True
+)
 CHANGED = CertifiedLoss(
     "share of changed answers", "at most {} of the answers change", "%", "% of answers changed", 100, binary=True
+)
+F1_DROP = CertifiedLoss(
+    "drop in F1", "the mean F1 of an input falls by at most {}", " points", "points of F1", 100, by_labels=True
+)
+F1_GAP = CertifiedLoss(
+    "gap to the reference's F1",
+    "the mean F1 against the reference's answers is at most {} under 1",
+    " points",
+    "points of F1",
+    100,
 )
 ERROR_RISE = CertifiedLoss(
     "rise in absolute error, as a share of the range",
@@ -71,6 +122,7 @@ ERROR_RISE = CertifiedLoss(
     "% of the range",
     "% of the scores' range",
     100,
+    by_labels=True,
 )
 SCORE_SHIFT = CertifiedLoss(
     "absolute difference, as a share of the range",
@@ -86,4 +138,4 @@ DECIBEL_GAP = CertifiedLoss(
     "dB, uncapped",
     hint="It is in dB.",
 )
-LOSSES = {loss.name: loss for loss in (ACCURACY_DROP, CHANGED, ERROR_RISE, SCORE_SHIFT, DECIBEL_GAP)}
+LOSSES = _Named((ACCURACY_DROP, CHANGED, F1_DROP, F1_GAP, ERROR_RISE, SCORE_SHIFT, DECIBEL_GAP), ndcg_losses)

@@ -9,8 +9,9 @@ import numpy as np
 
 from haltwise.inference.decoding import Decoder, Result
 from haltwise.inference.errors import warn
-from haltwise.inference.preprocessing import WINDOW, Batch, Preprocessor
+from haltwise.inference.preprocessing import WINDOW, WORD_MASK, Batch, Items, Preprocessor, at_positions
 from haltwise.inference.progress import track
+from haltwise.inference.ragged import laid_out
 
 T = TypeVar("T")
 
@@ -26,28 +27,38 @@ class Predictor:
 
     def predict(self, items: Sequence[object]) -> Result[np.ndarray]:
         """The decoded answers, in the order of `items`."""
-        batches: Iterable[Batch] = self._batches(items)
-        if len(items) > self.batch_size:  # A single batch is not worth a thread.
-            batches = track(read_ahead(batches), "Predicting", -(-len(items) // self.batch_size))
+        items = self.preprocessor.prepared(items)
+        layout = self.preprocessor.layout(items)
+        rows = len(items) if layout is None else int(layout.opens.sum())
+        batches: Iterable[Batch] = in_windows(self.preprocessor.served, items, self.batch_size)
+        if min(rows, len(items) * self.batch_size) > self.batch_size:  # A single batch is not worth a thread.
+            batches = track(read_ahead(batches), "Predicting", -(-rows // self.batch_size))
 
-        output = np.empty((len(items), self.decoder.width), np.float32)
-        exits = np.empty(len(items), np.int64)
-        costs = np.empty(len(items), np.float32)
-        for rows, inputs in batches:
+        positions = len(items) if layout is None else len(layout.values)
+        output = np.empty((positions, self.decoder.width), np.float32)
+        exits = np.empty(positions, np.int64)
+        costs = np.empty(positions, np.float32)
+        for places, inputs in batches:
             result = self.run(inputs)
-            output[rows] = result.output
-            exits[rows] = result.exit
-            costs[rows] = result.cost
+            words = inputs[WORD_MASK].sum(1) if WORD_MASK in self.preprocessor.context else 1
+            output[places] = at_positions(result.output, inputs)
+            exits[places] = result.exit.repeat(words)
+            costs[places] = result.cost.repeat(words)
 
         # Minus infinity is how a model rules a class out.
-        if broken := len(items) - np.count_nonzero(np.isfinite(output.max(1))):
+        if broken := positions - np.count_nonzero(np.isfinite(output.max(1))):
             warn(f"The scores of {broken} inputs are not finite, so their answers are void.")
-        return self.decoder.decode(Result(output, exits, costs))
+        return self.decoder.decode(Result(*(laid_out(each, layout) for each in (output, exits, costs))), items)
 
-    def _batches(self, items: Sequence[object]) -> Iterator[Batch]:
-        for start in range(0, len(items), WINDOW):
-            for rows, inputs in self.preprocessor.batches(items[start : start + WINDOW], self.batch_size, sort=True):
-                yield [start + row for row in rows], inputs
+
+def in_windows(batches: Callable[[Items, int], Iterable[Batch]], items: Items, size: int) -> Iterator[Batch]:
+    """The `batches` of `WINDOW` items at a time, with their positions counted from the very first."""
+    seen = 0
+    for start in range(0, len(items), WINDOW):
+        before = seen
+        for places, inputs in batches(items[start : start + WINDOW], size):
+            seen += len(places)
+            yield [before + place for place in places], inputs
 
 
 def read_ahead(items: Iterable[T]) -> Iterator[T]:

@@ -1,9 +1,9 @@
 """From raw texts or images to the batches of NumPy arrays that a model takes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from itertools import chain, groupby
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 
 from haltwise.inference.errors import HaltwiseError, first_line, require, warn
 from haltwise.inference.images import open_image
+from haltwise.inference.ragged import Ragged
 
 #: Rows are sorted by length within a window.
 WINDOW = 4096
@@ -23,18 +24,54 @@ HuggingFace: TypeAlias = Any
 Settings: TypeAlias = dict[str, Any]
 #: Texts, pairs of texts, images or rows of tensors.
 Items: TypeAlias = Sequence[Any]
-#: The positions of a batch's rows among the items, and the model's inputs for them: an array, or several.
+#: The positions that a batch answers, among those of all items, and the model's inputs: an array, or several.
 Batch: TypeAlias = tuple[list[int], Any]
+
+#: Inputs for haltwise's own stages and policies, which the user's model is not given. The first is 1 at each token
+#: that begins a word. The others give each candidate's query, its place in the retriever's order and its score there.
+WORD_MASK = "word_mask"
+QUERY_INDEX = "query_index"
+RETRIEVER_RANK = "retriever_rank"
+RETRIEVER_SCORE = "retriever_score"
+CONTEXT = (WORD_MASK, QUERY_INDEX, RETRIEVER_RANK, RETRIEVER_SCORE)
+
+
+def at_positions(values: Any, inputs: Any) -> Any:
+    """A batch's `values` with a row for each position. Those for every token (rows, length, ...) keep the words'."""
+    return values[inputs[WORD_MASK] == 1] if isinstance(inputs, Mapping) and WORD_MASK in inputs else values
 
 
 class Preprocessor(ABC):
     #: Its name in a saved folder.
     kind: ClassVar[str]
     takes: ClassVar[Literal["text", "image", "tensor"]]
+    #: The inputs of `CONTEXT` that it adds, and whether several batches gain from running as one.
+    context: ClassVar[tuple[str, ...]] = ()
+    pools: ClassVar[bool] = True
 
     @abstractmethod
     def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
         """Every item once, in batches of at most `size`. With `sort`, items of like length go together."""
+
+    def served(self, items: Items, size: int) -> Iterator[Batch]:
+        """The batches that a policy decides on."""
+        return self.batches(items, size, sort=True)
+
+    def prepared(self, items: Items) -> Items:
+        """Checked, and in the form in which the other methods and the decoder take them without further work."""
+        return items
+
+    def layout(self, items: Items) -> Ragged | None:
+        """The rows and positions of each item, unless it has one of each."""
+        return None
+
+    def default_context(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """For a caller who gives the model's own inputs alone."""
+        return {}
+
+    def plain(self, items: Items) -> tuple["Preprocessor", Items]:
+        """A preprocessor that makes one row of each item and adds no context, and what it takes for these."""
+        return self, items
 
     def alone(self, item: object) -> object:
         """The model's inputs for one item, as its owner would make them."""
@@ -80,22 +117,29 @@ class TextPreprocessor(Preprocessor):
         self.fill = {"input_ids": self.pad_id, "token_type_ids": self.tokenizer.pad_token_type_id}
 
     def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
-        texts = list(items)
-        if not texts:
-            return
-        encoded = self._tokenize(texts)
-        lengths = [len(ids) for ids in encoded["input_ids"]]
-        if cut := lengths.count(self.max_length):
+        if len(items):
+            yield from self._batched(self._encoded(list(items)), size, sort)
+
+    def plain(self, items: Items) -> tuple["TextPreprocessor", Items]:
+        return TextPreprocessor(*(getattr(self, field.name) for field in fields(TextPreprocessor))), items
+
+    def alone(self, item: object) -> object:
+        return self._tokenize([item], return_tensors="np")
+
+    def _encoded(self, texts: Items) -> dict[str, list[list[int]]]:
+        encoded: dict[str, list[list[int]]] = self._tokenize(texts)
+        if cut := list(map(len, encoded["input_ids"])).count(self.max_length):
             warn(f"{cut} of {len(texts)} texts reach the model's limit of {self.max_length} tokens, and are cut there.")
+        return encoded
+
+    def _batched(self, encoded: dict[str, list[list[int]]], size: int, sort: bool) -> Iterator[Batch]:
+        lengths = [len(ids) for ids in encoded["input_ids"]]
         length = lengths.__getitem__
-        order = sorted(range(len(texts)), key=length) if sort or self.padding == "none" else range(len(texts))
+        order = sorted(range(len(lengths)), key=length) if sort or self.padding == "none" else range(len(lengths))
         groups = [list(group) for _, group in groupby(order, length)] if self.padding == "none" else [order]
         for group in groups:
             for rows in _chunks(group, size):
                 yield rows, self._padded(encoded, rows)
-
-    def alone(self, item: object) -> object:
-        return self._tokenize([item], return_tensors="np")
 
     def _tokenize(self, texts: Items, **options: str) -> HuggingFace:
         sides = [texts] if isinstance(texts[0], str) else [list(side) for side in zip(*texts, strict=True)]

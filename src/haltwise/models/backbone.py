@@ -14,14 +14,22 @@ from torch import Tensor, nn
 from haltwise.core.staged import take_rows
 from haltwise.data.samples import Samples
 from haltwise.inference.errors import HaltwiseError, first_line
-from haltwise.inference.preprocessing import Settings, TextPreprocessor
+from haltwise.inference.preprocessing import (
+    CONTEXT,
+    QUERY_INDEX,
+    RETRIEVER_SCORE,
+    WORD_MASK,
+    Settings,
+    TextPreprocessor,
+)
 from haltwise.inference.progress import log
+from haltwise.inference.ragged import PerSample
 from haltwise.models.attached import Attached
 from haltwise.models.blocks import Pooling, Tap, find_taps
 from haltwise.models.cut import difference, rounding
 from haltwise.models.feed import Feed, batching_error, collect, load_preprocessor
 from haltwise.models.heads import Head, pooled_width
-from haltwise.models.huggingface import part_for, present_name, present_weights
+from haltwise.models.huggingface import TAGGER, part_for, present_name, present_weights
 from haltwise.models.inputs import Inputs, call, main_tensor
 from haltwise.models.networks import BUILT_IN
 from haltwise.models.preprocessors import (
@@ -45,7 +53,12 @@ LAYOUT = ("mask", "token_type_ids", "position_ids", "spatial_shapes")
 
 
 def open_feed(
-    source: Source, samples: Samples, tokenizer: object, image_size: int | None, device: torch.device
+    source: Source,
+    samples: Samples,
+    tokenizer: object,
+    image_size: int | None,
+    device: torch.device,
+    for_texts: type[TextPreprocessor] = TextPreprocessor,
 ) -> Feed:
     """Move the model to `device`, and work out how it wants `samples` prepared."""
     if source.unread_head:
@@ -55,7 +68,7 @@ def open_feed(
             "tokenizer=. For a new head, pass transformers.AutoModel.from_pretrained(NAME)."
         )
     source.move_to(device)
-    preprocessor = choose_preprocessor(source, samples, tokenizer, image_size)
+    preprocessor = choose_preprocessor(source, samples, tokenizer, image_size, for_texts)
     part = part_for(source.model, preprocessor.takes) if source.is_hugging_face and source.headless else ""
     feed = Feed.of(source.model, preprocessor, device, part)
     example = feed.example(samples)
@@ -67,13 +80,15 @@ def open_feed(
 
 def own_width(source: Source, feed: Feed, samples: Samples, blocks: Sequence[str] | None) -> int | None:
     """How many logits the model's own head gives, or None if it has no head."""
+    if WORD_MASK in feed.preprocessor.context:
+        return len(source.class_names) if source.class_names and TAGGER in type(source.model).__name__ else None
     if source.headless:
         return None
     output = find_taps(source.model, feed.example(samples), blocks)[-1]
     return output.shape[0] if output.kind == "vector" else None
 
 
-def own_outputs(source: Source, feed: Feed, samples: Samples) -> Tensor:
+def own_outputs(source: Source, feed: Feed, samples: Samples) -> PerSample:
     """The plain model's outputs (samples, width), on the CPU."""
     return collect(lambda inputs: [_output(source.model, inputs)], feed, samples, "Running the model")[0]
 
@@ -97,10 +112,12 @@ class Backbone:
         model = source.model.get_submodule(feed.part)
         example = feed.example(samples)
         taps = find_taps(model, example, blocks, replaces_head=new_head)
-        widest = max(pooled_width(tap) for tap in taps[:-1])
-        allowed = min(HEAD_SHARE * taps[-1].work, HEAD_WEIGHTS)
+        pooling = choose_pooling(source, feed.preprocessor)
+        answers = _check_tokens(taps, example) if pooling == "none" else 1
+        widest = max(pooled_width(replace(tap, pooling=pooling)) for tap in taps[:-1])
+        allowed = min(HEAD_SHARE * taps[-1].work / answers, HEAD_WEIGHTS)
         hidden = next((width for width in HIDDEN_WIDTHS if width * widest <= allowed and width >= outputs), 0)
-        attached = with_heads(model, example, taps, outputs if new_head else None, hidden, choose_pooling(source))
+        attached = with_heads(model, example, taps, outputs if new_head else None, hidden, pooling)
         attached.cut_for(example)
         if attached.couples_rows:
             raise HaltwiseError(
@@ -121,7 +138,7 @@ class Backbone:
         seeded = torch.Generator().manual_seed(0)
         batch = dict(like)
         for name, value in like.items():
-            if any(word in name.lower() for word in LAYOUT):
+            if any(word in name.lower() for word in LAYOUT) or (name in CONTEXT and name != RETRIEVER_SCORE):
                 continue
             low = float(value.min())
             high = float(value.max())
@@ -239,8 +256,23 @@ def _choose_padding(model: nn.Module, feed: Feed, preprocessor: TextPreprocessor
         with suppress(Exception):  # If it fails without padding too, that is reported when it is next run.
             if batching_error(plain, plain, feed, samples) <= allowed:
                 return
+    if QUERY_INDEX in preprocessor.context:
+        raise HaltwiseError(
+            "Padding changes this model's scores, so a query's candidates cannot share a batch. Pass --output score."
+        )
     preprocessor.padding = "none"
     log.info("Padding changes this model's answers, so only texts of one length will share a batch.")
+
+
+def _check_tokens(taps: Sequence[Tap], example: Inputs) -> int:
+    """The example's length, provided that every tap has a vector for each of its tokens."""
+    length = example[WORD_MASK].shape[1]
+    if odd := [tap.path or "the output" for tap in taps if tap.kind != "tokens" or tap.shape[0] != length]:
+        raise HaltwiseError(
+            f"Expected a vector for every token, to tag it by, but {odd[:4]} give none. Pass a tagger, or a model "
+            "without a head, such as transformers.AutoModel.from_pretrained(NAME)."
+        )
+    return length
 
 
 def _check_reference(attached: Attached, feed: Feed, samples: Samples) -> None:
@@ -275,7 +307,7 @@ def with_heads(
         log.info("The model returns probabilities. The fitted one returns their logarithms, as its exits give logits.")
         taps[-1] = replace(taps[-1], logarithm=True)
     read = taps if new_outputs else taps[:-1]
-    heads = [Head(tap, new_outputs or taps[-1].shape[0], hidden) for tap in read]
+    heads = [Head(tap, new_outputs or taps[-1].shape[-1], hidden) for tap in read]
     return Attached(model, taps, heads, example)
 
 

@@ -19,7 +19,8 @@ MAX_BLOCKS = 24
 #: An exit with less than this share of the work still ahead has nothing to save.
 MIN_WORK_LEFT = 0.02
 #: What a head reads of a sequence beside its mean: the first or last token, the maximum, or a mean by position.
-Pooling = Literal["first", "last", "max", "weighted"]
+#: With "none", it answers for every token.
+Pooling = Literal["first", "last", "max", "weighted", "none"]
 CHANNELS_FIRST = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)
 
 

@@ -22,6 +22,8 @@ MAX_SHARE = 0.55
 #: The English encoder suits texts for which it needs at most this many tokens for each of the reference's.
 MAX_TOKEN_RATIO = 1.2
 MAX_UNKNOWN = 0.01
+#: The size of the mark on a capitalised token, beside that of its vector.
+CAPITAL = 0.4
 ROLES = {"bos": "cls", "eos": "sep", "cls": "cls", "sep": "sep", "pad": "pad", "unk": "unk", "mask": "mask"}
 
 
@@ -114,4 +116,11 @@ def _translated(vectors: Tensor, tokenizer: HuggingFace, preprocessor: TextPrepr
     for index, ids in pieces.items():
         if ids:
             table[index] = vectors[ids].mean(0)
+    if tokenizer("A")["input_ids"] == tokenizer("a")["input_ids"]:
+        # The encoder ignores case and the reference may not, so capitals get a direction that training can pick up.
+        special = set(preprocessor.tokenizer.all_special_ids)
+        words = {index: token.lstrip("#▁Ġ") for token, index in ours.items() if index not in special}
+        capitals = [index for index, word in words.items() if word[:1].isupper() and word[:1].isascii()]
+        direction = torch.randn(vectors.shape[1], generator=torch.Generator().manual_seed(0))
+        table[capitals] += CAPITAL * vectors.std() * direction
     return table

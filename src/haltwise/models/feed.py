@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,9 +15,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import default_collate
 
 from haltwise.data.samples import Samples
+from haltwise.inference.entities import Windows
 from haltwise.inference.errors import HaltwiseError, HaltwiseWarning, first_line
+from haltwise.inference.predictor import in_windows
 from haltwise.inference.preprocessing import (
-    WINDOW,
     Batch,
     ImageProcessor,
     Items,
@@ -25,8 +26,11 @@ from haltwise.inference.preprocessing import (
     Preprocessor,
     Settings,
     TextPreprocessor,
+    at_positions,
 )
 from haltwise.inference.progress import track
+from haltwise.inference.ragged import PerSample, Ragged, laid_out
+from haltwise.inference.ranking import Candidates
 from haltwise.models.cut import difference
 from haltwise.models.inputs import Inputs, float_type, name_inputs, positional_names
 
@@ -36,6 +40,8 @@ BATCH = 32
 #: How many samples batches are compared with single inputs on, and how many those are chosen from.
 COMPARED = 8
 COMPARED_FROM = 128
+#: Samples of several rows are timed in at least this number.
+FEWEST_TIMED = 8
 
 
 class Rows(Preprocessor):
@@ -63,7 +69,7 @@ class Rows(Preprocessor):
 
 def load_preprocessor(settings: Settings, folder: Path) -> Preprocessor:
     """The preprocessor that gave these `settings` and wrote `folder`."""
-    kinds: list[type[Preprocessor]] = [TextPreprocessor, ImageProcessor, PixelPreprocessor, Rows]
+    kinds: list[type[Preprocessor]] = [TextPreprocessor, Windows, Candidates, ImageProcessor, PixelPreprocessor, Rows]
     options = dict(settings)
     name = options.pop("kind")
     return next(kind for kind in kinds if kind.kind == name).read(folder, options)
@@ -93,6 +99,8 @@ class Feed:
     def place(self, inputs: object) -> Inputs:
         """A tensor or NumPy array, or a tuple or mapping of them, as the model's named inputs."""
         named = name_inputs(inputs, self.names)
+        if not all(name in named for name in self.preprocessor.context):
+            named |= name_inputs(self.preprocessor.default_context(named) | named, [])
         if self.names[:1] == ["inputs"] and self.preprocessor.takes != "tensor":  # As Perceiver calls them.
             named = {"inputs" if name in ("input_ids", "pixel_values") else name: named[name] for name in named}
         return {name: self._placed(value) for name, value in named.items()}
@@ -102,25 +110,33 @@ class Feed:
         return value if value.dtype == dtype and value.device == self.device else value.to(self.device, dtype)
 
     def batches(self, samples: Samples, size: int, sort: bool = True) -> Iterator[tuple[list[int], Inputs]]:
-        """Each batch, with the places of its rows among `samples`. Texts of like length go together if `sort`."""
-        for start in range(0, len(samples), WINDOW):
-            for rows, inputs in self.preprocessor_for(samples).batches(
-                samples.items[start : start + WINDOW], size, sort
-            ):
-                yield [start + row for row in rows], self.place(inputs)
+        """Each batch, with its positions among those of `samples`. Texts of like length go together if `sort`."""
+        batches = partial(self.preprocessor_for(samples).batches, sort=sort)
+        return ((places, self.place(inputs)) for places, inputs in in_windows(batches, samples.items, size))
+
+    def layout(self, samples: Samples) -> Ragged | None:
+        return self.preprocessor_for(samples).layout(samples.items)
+
+    def rows_per_sample(self, samples: Samples) -> float:
+        layout = self.layout(samples.take(range(min(len(samples), 64))))
+        return 1.0 if layout is None else max(float(layout.opens.sum()) / len(layout), 1.0)
 
     def some_batches(self, samples: Samples, size: int, rows: int) -> list[Inputs]:
         """Full batches of about `rows` random samples to time, sorted by length within and shuffled between them."""
         chance = random.Random(0)
-        count = min(len(samples), max(rows // size, 1) * size)
+        count = max(rows // size, 1) * size
+        count = min(max(round(count / self.rows_per_sample(samples)), min(count, FEWEST_TIMED)), len(samples))
         chosen = samples.take(chance.sample(range(len(samples)), count))
-        batches = [inputs for _, inputs in self.batches(chosen, size)]
+        served = in_windows(self.preprocessor_for(samples).served, chosen.items, size)
+        batches = [self.place(inputs) for _, inputs in served]
         chance.shuffle(batches)
         return batches
 
     def example(self, samples: Samples) -> Inputs:
-        [(_, inputs)] = islice(self.batches(samples.take(range(min(8, len(samples)))), 8, sort=False), 1)
-        return inputs
+        for start in range(0, len(samples), 8):
+            for _, inputs in self.batches(samples.take(range(len(samples))[start : start + 8]), 8, sort=False):
+                return inputs
+        raise HaltwiseError("Expected something for the model to read, but every input is empty. Check the data.")
 
     def preprocessor_for(self, samples: Samples) -> Preprocessor:
         fitted = self.preprocessor.takes
@@ -135,15 +151,19 @@ class Feed:
 @torch.no_grad()
 def collect(
     compute: Callable[[Inputs], Iterable[Tensor]], feed: Feed, samples: Samples, description: str
-) -> list[Tensor]:
-    """Each of the (rows, width) tensors that `compute` gives for a batch, for all `samples`, in their order."""
+) -> list[PerSample]:
+    """Each of the (rows, ..., width) tensors that `compute` gives for a batch, for all `samples`, in their order."""
+    layout = feed.layout(samples)
+    rows, positions = (len(samples),) * 2 if layout is None else (int(layout.opens.sum()), len(layout.values))
+    if not positions:
+        feed.example(samples)
     columns: list[Tensor] = []
-    for rows, inputs in track(feed.batches(samples, BATCH), description, -(-len(samples) // BATCH)):
+    for places, inputs in track(feed.batches(samples, BATCH), description, -(-rows // BATCH)):
         for t, values in enumerate(compute(inputs)):
             if t == len(columns):
-                columns.append(torch.empty(len(samples), values.shape[1]))
-            columns[t][rows] = values.float().cpu()
-    return columns
+                columns.append(torch.empty(positions, values.shape[-1]))
+            columns[t][places] = at_positions(values, inputs).float().cpu()
+    return [laid_out(column, layout) for column in columns]
 
 
 def answer(model: Callable[[Inputs], T], batch: Inputs, example: Inputs) -> T:
@@ -167,7 +187,7 @@ def _compared(samples: Samples) -> Samples:
     """A few of the samples. Texts get a short one among them, so that there is padding whatever their lengths."""
     if samples.kind != "text":
         return samples.take(range(min(len(samples), COMPARED)))
-    texts = sorted(samples.items[:COMPARED_FROM], key=lambda item: len(str(item)), reverse=True)
+    texts = sorted(samples.items, key=lambda item: len(str(item)), reverse=True)
     short = "It is a test" if isinstance(texts[0], str) else ("It is", "a test")
     return Samples("text", [*texts[:: -(-len(texts) // COMPARED)][: COMPARED - 1], short])
 
@@ -177,13 +197,13 @@ def batching_error(
     batched: Callable[[Inputs], Tensor], single: Callable[[Inputs], Tensor], feed: Feed, samples: Samples
 ) -> float:
     """The `difference` between the outputs for our batches and those for each sample as its owner would prepare it."""
-    samples = _compared(samples)
-    preprocessor = feed.preprocessor_for(samples)
+    preprocessor, items = feed.preprocessor_for(samples).plain(samples.items[:COMPARED_FROM])
+    samples = _compared(Samples(samples.kind, items))
     expected = []
     found = []
     # That texts are cut is said when the data themselves are read.
     with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
-        batches = list(feed.batches(samples, COMPARED, sort=False))
+        batches = [(rows, feed.place(each)) for rows, each in preprocessor.batches(samples.items, COMPARED)]
     for rows, inputs in batches:
         for index, output in enumerate(batched(inputs)):
             alone = single(feed.place(preprocessor.alone(samples.items[rows[index]])))[0]

@@ -17,7 +17,10 @@ POOLS: dict[int, Callable[..., Tensor]] = {1: F.adaptive_avg_pool1d, 2: F.adapti
 
 
 class Head(nn.Module):
-    """Pools features of any kind to (rows, width), and maps them to (rows, outputs) through `layers`."""
+    """Pools features of any kind to (rows, width), and maps them to (rows, outputs) through its layers.
+
+    With no pooling, it maps each token: (rows, length, outputs).
+    """
 
     def __init__(self, tap: Tap, outputs: int, hidden: int = 0) -> None:
         super().__init__()
@@ -40,7 +43,7 @@ class Head(nn.Module):
             if features.is_mps:
                 return pool_by_slices(features, self.grid).flatten(1)
             return POOLS[len(self.grid)](features, self.grid).flatten(1)
-        if self.kind == "vector":
+        if self.kind == "vector" or self.pooling == "none":
             return features
         if mask is None or mask.shape[1] != features.shape[1]:
             if self.pooling == "first":
@@ -98,7 +101,7 @@ def pool_by_slices(features: Tensor, grid: tuple[int, ...]) -> Tensor:
 def pooled_width(tap: Tap) -> int:
     if tap.kind == "map":
         return tap.shape[0] * math.prod(_grid(tap.shape))
-    return tap.shape[-1] * (2 if tap.kind == "tokens" else 1)
+    return tap.shape[-1] * (2 if tap.kind == "tokens" and tap.pooling != "none" else 1)
 
 
 def _grid(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -26,6 +26,7 @@ WELL_KNOWN = (
 )
 #: The names of classes that give one answer for a whole input, and of those with any other head.
 CLASSIFIER = re.compile(r"(?<!Token)(?<!Frame)Classification")
+TAGGER = "ForTokenClassification"
 OTHER_HEAD = re.compile(r"For[A-Z]|Head")
 #: The names of a head's weights.
 HEAD_WEIGHT = re.compile(r"(classif\w*|score\w*|regress\w*|head|fc)\..*weight$")
@@ -79,13 +80,16 @@ def cached_revision(name: str) -> str | None:
     return None
 
 
-def load_model(checkpoint: Checkpoint, dtype: str, class_name: str | None) -> tuple[nn.Module, str | None]:
-    """The model, as the class named or else the one that it was saved from, and where any unread head is."""
+def load_model(checkpoint: Checkpoint, dtype: str, class_name: str | None, tags: bool) -> tuple[nn.Module, str | None]:
+    """The model, as the class named or else the one that it was saved from, and where any unread head is.
+
+    A tagger keeps its head only if it `tags` here too.
+    """
     with _loading(checkpoint.name) as transformers:
         config = checkpoint.load(transformers.AutoConfig)
         saved_as = (config.architectures or ["AutoModel"])[0]
         model, report = checkpoint.load(
-            _class(transformers, class_name or saved_as), dtype=dtype, output_loading_info=True
+            _class(transformers, class_name or saved_as, tags), dtype=dtype, output_loading_info=True
         )
     _settle_missing(checkpoint.name, model, list(report["missing_keys"]))
     if checkpoint.read("config_setfit.json"):
@@ -94,7 +98,7 @@ def load_model(checkpoint: Checkpoint, dtype: str, class_name: str | None) -> tu
     return model, f"{unread[0]}, of the class {saved_as}" if unread and not hasattr(transformers, saved_as) else None
 
 
-def load_adapter(adapter: Checkpoint, base: Checkpoint, dtype: str) -> HuggingFace:
+def load_adapter(adapter: Checkpoint, base: Checkpoint, dtype: str, tags: bool) -> HuggingFace:
     """A `peft.PeftModel`. An adapter that holds a head makes a classifier of its base."""
     purpose = f"{adapter.name}, an adapter for {base.name},"
     peft = require("peft", purpose, "hf")
@@ -109,8 +113,9 @@ def load_adapter(adapter: Checkpoint, base: Checkpoint, dtype: str) -> HuggingFa
             config.num_labels = min(len(weights[name]) for name in heads)
             is_image = task != "SEQ_CLS" and type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
             class_name = "AutoModelForImageClassification" if is_image else "AutoModelForSequenceClassification"
+            class_name = f"AutoModel{TAGGER}" if task == "TOKEN_CLS" and tags else class_name
         options = {"config": config, "dtype": dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
-        model, report = base.load(_class(transformers, class_name), **options)
+        model, report = base.load(_class(transformers, class_name, tags), **options)
         _settle_missing(purpose, model, [name for name in report["missing_keys"] if name not in weights])
         model.load_state_dict(weights, strict=False)  # peft keeps the head that it replaces, which would be random.
         return peft.PeftModel.from_pretrained(
@@ -145,9 +150,11 @@ def _loading(name: str) -> Iterator[HuggingFace]:
             ) from error
 
 
-def _class(transformers: HuggingFace, name: str) -> HuggingFace:
+def _class(transformers: HuggingFace, name: str, tags: bool) -> HuggingFace:
     """The class `name`, unless its head is for another task. For somebody's own class, the nearest of transformers."""
     kind = getattr(transformers, name, None)
+    if tags and TAGGER in name:
+        return kind or getattr(transformers, f"AutoModel{TAGGER}")
     if kind is not None and (CLASSIFIER.search(name) or not OTHER_HEAD.search(name)):
         return kind
     task = next((task for task in ("ForSequenceClassification", "ForImageClassification") if task in name), "")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.preprocessing import CONTEXT
 
 Inputs = dict[str, Tensor]
 
@@ -57,6 +58,10 @@ def device_of(inputs: Inputs) -> torch.device:
 
 
 def call(model: nn.Module, inputs: Inputs) -> object:
+    """Of the inputs of `CONTEXT`, the model gets those that it names."""
+    if not inputs.keys().isdisjoint(CONTEXT):
+        own = inspect.signature(model.forward).parameters
+        inputs = {name: value for name, value in inputs.items() if name not in CONTEXT or name in own}
     unnamed = [name for name in inputs if name.startswith(UNNAMED) and name.removeprefix(UNNAMED).isdigit()]
     if unnamed and unnamed[0] not in positional_names(model):
         return model(*inputs.values())
@@ -97,7 +102,7 @@ class Padding:
 
     @classmethod
     def find(cls, model: nn.Module, inputs: Inputs) -> "Padding | None":
-        sequences = {name: value for name, value in inputs.items() if value.ndim == 2}
+        sequences = {name: value for name, value in inputs.items() if value.ndim == 2 and name not in CONTEXT}
         for name, value in sequences.items():
             if "mask" in name.lower():
                 # torch's own layers flag the padding, as additive masks do; Hugging Face flags the real tokens.

@@ -15,6 +15,7 @@ from haltwise.data.samples import Samples
 from haltwise.inference.errors import HaltwiseError, HaltwiseWarning, require
 from haltwise.inference.images import open_image
 from haltwise.inference.preprocessing import (
+    WORD_MASK,
     HuggingFace,
     ImageProcessor,
     PixelPreprocessor,
@@ -24,6 +25,7 @@ from haltwise.inference.preprocessing import (
     load_pretrained,
 )
 from haltwise.inference.progress import log
+from haltwise.inference.ranking import Candidates
 from haltwise.models.blocks import Pooling
 from haltwise.models.cut import difference
 from haltwise.models.feed import Rows, holds_pixels
@@ -39,11 +41,20 @@ TEXTS = ("Hello", "My card, No. 42, isn't at the café!")
 POOLINGS: dict[str, Pooling] = {"lasttoken": "last", "max": "max", "weightedmean": "weighted"}
 
 
-def choose_preprocessor(source: Source, samples: Samples, tokenizer: object, image_size: int | None) -> Preprocessor:
+def choose_preprocessor(
+    source: Source,
+    samples: Samples,
+    tokenizer: object,
+    image_size: int | None,
+    for_texts: type[TextPreprocessor] = TextPreprocessor,
+) -> Preprocessor:
     """`tokenizer` is a Hugging Face tokenizer or its name, for a model that does not bring one."""
     convolution = next((module for module in source.model.modules() if isinstance(module, nn.Conv2d)), None)
     if samples.kind == "text":
-        return _text_preprocessor(source, _tokenizer(source, tokenizer))
+        preprocessor = _text_preprocessor(source, _tokenizer(source, tokenizer or source.tokenizer), for_texts)
+        if isinstance(preprocessor, Candidates):
+            preprocessor.scored = any(query.scores for query in samples.items)
+        return preprocessor
     if samples.kind == "tensor" and not (convolution and holds_pixels(samples)):
         if image_size:
             raise HaltwiseError(
@@ -59,8 +70,10 @@ def choose_preprocessor(source: Source, samples: Samples, tokenizer: object, ima
     return pixels
 
 
-def choose_pooling(source: Source) -> Pooling:
+def choose_pooling(source: Source, preprocessor: Preprocessor) -> Pooling:
     """What the heads read of a sequence beside its mean: what a sentence-transformers model was trained to pool."""
+    if WORD_MASK in preprocessor.context:
+        return "none"
     settings = source.checkpoint.read("1_Pooling/config.json") if source.checkpoint else {}
     modes = str(settings.get("pooling_mode") or [name for name, value in settings.items() if value is True])
     return next((pooling for mode, pooling in POOLINGS.items() if mode in modes), "first")
@@ -87,13 +100,13 @@ def _tokenizer(source: Source, given: object) -> HuggingFace:
     return load_pretrained("AutoTokenizer", holder.name, holder.revision)
 
 
-def _text_preprocessor(source: Source, tokenizer: HuggingFace) -> TextPreprocessor:
+def _text_preprocessor(source: Source, tokenizer: HuggingFace, kind: type[TextPreprocessor]) -> TextPreprocessor:
     sentence = source.checkpoint.read("sentence_bert_config.json") if source.checkpoint else {}
     prompts = source.checkpoint.read("config_sentence_transformers.json") if source.checkpoint else {}
     limit = min(sentence.get("max_seq_length") or tokenizer.model_max_length, _positions(source))
     if tokenizer.pad_token_id is None:
         tokenizer.pad_token = tokenizer.eos_token
-    return TextPreprocessor(
+    return kind(
         tokenizer,
         max_length=limit if limit < NO_LIMIT else USUAL_LENGTH,
         pad_id=_pad_id(source, tokenizer),
@@ -178,6 +191,7 @@ def preprocess_fixed_items(preprocessor: Preprocessor) -> dict[str, Tensor]:
     """What the preprocessor makes of two texts or an image, by which it is checked when it is loaded."""
     if preprocessor.takes == "tensor":
         return {}
+    preprocessor, _ = preprocessor.plain([])
     ramp = Image.linear_gradient("L")
     image = Image.merge("RGB", [ramp, ramp.rotate(90), Image.radial_gradient("L")]).resize((320, 200))
     with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from haltwise.inference.errors import HaltwiseError, first_line, require, sugges
 from haltwise.inference.preprocessing import HuggingFace, Settings
 from haltwise.inference.progress import log
 from haltwise.models import huggingface
-from haltwise.models.huggingface import CLASSIFIER, Checkpoint
+from haltwise.models.huggingface import CLASSIFIER, TAGGER, Checkpoint
 from haltwise.models.inputs import float_type
 from haltwise.models.networks import BUILT_IN, Recogniser
 
@@ -44,6 +44,9 @@ class Source:
     unread_head: str | None = None
     #: The fingerprint from before an adapter was merged, since machines round the merging differently.
     unmerged: str | None = None
+    #: What came with the module, as with a `CrossEncoder` of sentence-transformers.
+    tokenizer: HuggingFace = None
+    activation: str | None = None
 
     @property
     def config(self) -> HuggingFace:
@@ -70,7 +73,8 @@ class Source:
     def class_names(self) -> list[str] | None:
         if isinstance(self.model, Recogniser):
             return self.model.class_names
-        if not (self.is_hugging_face and CLASSIFIER.search(type(self.model).__name__)):
+        name = type(self.model).__name__
+        if not (self.is_hugging_face and (CLASSIFIER.search(name) or TAGGER in name)):
             return None
         names = self.config.id2label or {}  # PVT's configuration has none unless it was given some.
         return [names[index] for index in range(len(names))] or None
@@ -79,6 +83,13 @@ class Source:
     def problem_type(self) -> str | None:
         """What a Hugging Face head says it was trained for: "regression", "multi_label_classification" and so on."""
         return None if self.headless else getattr(self.config, "problem_type", None)
+
+    @property
+    def has_sigmoid(self) -> bool:
+        """Whether sentence-transformers was told to put one on this model's logit."""
+        stated = getattr(self.config, "sentence_transformers", {}).get("activation_fn")
+        stated = self.activation or stated or getattr(self.config, "sbert_ce_default_activation_function", None)
+        return str(stated).endswith("Sigmoid")
 
     def move_to(self, device: torch.device) -> None:
         self.model.to(device)
@@ -105,15 +116,35 @@ class Source:
         return state
 
 
-def open_model(model: nn.Module | str | Path, revision: str | None = None) -> Source:
-    """A module is copied, so that nothing done to either later touches the other."""
+def declared_output(model: object) -> str | None:
+    """ "tokens" or "multi-label", if a Hugging Face model's configuration says so. No weights are read."""
+    if isinstance(model, nn.Module):
+        problem = getattr(getattr(model, "config", None), "problem_type", None)
+        config = {"architectures": [type(model).__name__], "problem_type": problem}
+    elif str(model).startswith(ZOOS) or _factory(str(model)) or model in BUILT_IN:
+        return None
+    else:
+        checkpoint = Checkpoint(str(model))
+        config = checkpoint.read("config.json") or checkpoint.read("adapter_config.json")
+    if TAGGER in str(config.get("architectures")) or config.get("task_type") == "TOKEN_CLS":
+        return "tokens"
+    has_several = len(config.get("id2label") or "..") > 1
+    return "multi-label" if config.get("problem_type") == "multi_label_classification" and has_several else None
+
+
+def open_model(model: nn.Module | str | Path, revision: str | None = None, tags: bool = False) -> Source:
+    """A module is copied, so that nothing done to either later touches the other. See `load_model` for `tags`."""
+    if any(
+        kind.__name__ == "CrossEncoder" and "sentence_transformers" in kind.__module__ for kind in type(model).__mro__
+    ):
+        return _from_cross_encoder(model)
     if isinstance(model, nn.Module):
         return _frozen(_from_module(model))
     if not isinstance(model, str | Path):
         raise HaltwiseError(f"Expected a torch.nn.Module or a model's name, but got {type(model).__name__}.")
     if factory := _factory(str(model)):
         return _frozen(Source(_from_factory(factory["module"], factory["name"])))
-    return _fetch(str(model), revision)
+    return _fetch(str(model), revision, tags=tags)
 
 
 def restore_source(
@@ -202,6 +233,17 @@ def _frozen(source: Source) -> Source:
     return source
 
 
+def _from_cross_encoder(encoder: HuggingFace) -> Source:
+    parts = [type(part).__name__ for part in encoder.children() if part is not encoder.activation_fn]
+    if len(parts) > 1 or not CLASSIFIER.search(type(encoder.model).__name__):
+        raise HaltwiseError(
+            f"Expected a CrossEncoder of one sequence classifier, but this has {parts} around a "
+            f"{type(encoder.model).__name__}. Pass a module that returns its logits, with tokenizer=."
+        )
+    source = _frozen(_from_module(encoder.model))
+    return replace(source, tokenizer=encoder.tokenizer, activation=type(encoder.activation_fn).__name__)
+
+
 def _from_module(model: nn.Module) -> Source:
     model = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
     try:
@@ -216,7 +258,9 @@ def _from_module(model: nn.Module) -> Source:
     return Source(copy, built_in, copied=True)
 
 
-def _fetch(name: str, revision: str | None, dtype: str = "auto", class_name: str | None = None) -> Source:
+def _fetch(
+    name: str, revision: str | None, dtype: str = "auto", class_name: str | None = None, tags: bool = False
+) -> Source:
     """The model of a zoo, the hub or a folder. No code that it names is run."""
     if name.startswith(ZOOS):
         return _frozen(Source(_from_zoo(*name.split(":", 1)), name))
@@ -226,14 +270,15 @@ def _fetch(name: str, revision: str | None, dtype: str = "auto", class_name: str
             "For a model of your own, write a function that builds it and pass module:function."
         )
     checkpoint = Checkpoint(name, revision)
+    tags = tags or TAGGER in (class_name or "")
     unmerged = None
     unread = None
     if base := checkpoint.base():
-        adapted = huggingface.load_adapter(checkpoint, base, dtype)
+        adapted = huggingface.load_adapter(checkpoint, base, dtype, tags)
         unmerged = fingerprint(adapted)
         model = huggingface.merged(adapted)
     else:
-        model, unread = huggingface.load_model(checkpoint, dtype, class_name)
+        model, unread = huggingface.load_model(checkpoint, dtype, class_name, tags)
     revision = revision or huggingface.cached_revision(name)
     return _frozen(Source(model, _absolute(name), revision, dtype=dtype, unread_head=unread, unmerged=unmerged))
 

@@ -14,10 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
-from haltwise.inference.preprocessing import Settings
+from haltwise.inference.preprocessing import WORD_MASK, Settings
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone, load_weights, part_of, with_heads
-from haltwise.models.blocks import Tap, find_taps
+from haltwise.models.blocks import Pooling, Tap, find_taps
 from haltwise.models.cut import difference
 from haltwise.models.heads import Head
 from haltwise.models.inputs import Inputs, call
@@ -28,11 +28,15 @@ PAIRS = 32_749
 MIXER = 7919
 TOKEN_DROPOUT = 0.15
 NGRAM_HIDDEN = 256
+OVERLAP_WIDTH = 8
+OVERLAP_HIDDEN = 64
 
 
 class Student(nn.Module, ABC):
     #: The name under which it is saved.
     kind: ClassVar[str]
+    #: Whether its heads alone learn.
+    is_frozen: ClassVar[bool] = False
     #: What rebuilds it.
     arguments: Settings
 
@@ -119,8 +123,10 @@ class Encoder(Student):
     def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
         shape = (backbone.example["input_ids"].shape[1], self.tokens.embedding_dim)
         paths = [*(f"layers.{index}" for index in range(len(self.layers) - 1)), ""]
+        pooling: Pooling = "none" if WORD_MASK in backbone.example else "first"
         taps = [
-            Tap(path, "tokens", shape, batch_axis=0, channels_last=True, work=index) for index, path in enumerate(paths)
+            Tap(path, "tokens", shape, batch_axis=0, channels_last=True, work=index, pooling=pooling)
+            for index, path in enumerate(paths)
         ]
         return Attached(self, taps, [Head(tap, outputs) for tap in taps], backbone.example)
 
@@ -153,10 +159,56 @@ class _Layer(nn.Module):
         return output
 
 
+class Overlap(Student):
+    """What is known of a candidate before any layer runs: the retriever's verdict, and the tokens that it shares with
+    the query, which ends at the first `separator`. A token weighs by its `rarity` among the training documents.
+    """
+
+    kind = "overlap"
+    is_frozen = True
+    rarity: Tensor
+
+    def __init__(self, vocabulary: int, separator: int) -> None:
+        super().__init__()
+        self.arguments = {"vocabulary": vocabulary, "separator": separator}
+        self.separator = separator
+        self.register_buffer("rarity", torch.ones(vocabulary))
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        retriever_rank: Tensor,
+        retriever_score: Tensor,
+        **others: Tensor,
+    ) -> Tensor:
+        """(rows, `OVERLAP_WIDTH`) for ids (rows, length)."""
+        real = attention_mask.float()
+        in_query = ((input_ids == self.separator).long().cumsum(1) == 0).float() * real
+        in_document = real - in_query
+        same = (input_ids[:, :, None] == input_ids[:, None]).float() * in_document[:, None]
+        weights = F.embedding(input_ids, self.rarity[:, None])[..., 0] * in_query
+        found = same.amax(2) * weights
+        # A token that follows the same one in both texts.
+        phrases = (same * F.pad(same, (1, -1, 1, -1))).amax(2) * weights
+        total = weights.sum(1) + 1
+        counts = [total, in_document.sum(1), retriever_rank.float(), found.sum(1), (weights - found).amax(1)]
+        shares = [found.sum(1) / total, phrases.sum(1) / total]
+        return torch.stack([*((1 + each).log() for each in counts), *shares, retriever_score.float()], 1)
+
+    def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
+        tap = Tap("", "vector", (OVERLAP_WIDTH,), batch_axis=0, channels_last=True, work=0)
+        return Attached(self, [tap], [Head(tap, outputs, OVERLAP_HIDDEN)], backbone.example)
+
+    def exit_name(self, tap: Tap) -> str:
+        return "the retriever and shared words"
+
+
 class Downsized(Student):
     """The user's own `model`, on images that are shrunk to `height` by `width` first."""
 
     kind = "downsized"
+    is_frozen = True
 
     def __init__(self, model: nn.Module, height: int, width: int) -> None:
         super().__init__()
@@ -213,7 +265,7 @@ def restore_student(
     if kind == Downsized.kind:
         network = Downsized(backbone.attached.model, **arguments)
     else:
-        network = NGrams(**arguments) if kind == NGrams.kind else Encoder(**arguments)
+        network = {each.kind: each for each in (NGrams, Encoder, Overlap)}[kind](**arguments)
         load_weights(network.to(backbone.feed.device), part_of(tensors, "network."))
     student = network.with_exits(backbone, outputs).eval()
     load_weights(student.heads, part_of(tensors, "heads."))

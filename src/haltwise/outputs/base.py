@@ -3,18 +3,24 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from haltwise.core.loop import Policy
-from haltwise.core.trace import Trace
+from haltwise.core.trace import JointTrace, Trace
+from haltwise.data.samples import Labels
 from haltwise.inference.certificate import Json
-from haltwise.inference.decoding import Decoder, Label
+from haltwise.inference.decoding import Decoder
 from haltwise.inference.metrics import CertifiedLoss, Metric
+from haltwise.inference.preprocessing import Items, Preprocessor, TextPreprocessor
+from haltwise.inference.ragged import Indices, PerSample, Ragged, laid_out, values_of
 from haltwise.stopping.cost_aware import CostAware
+
+#: Some of the samples, or all.
+Chosen = Indices | slice
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,8 @@ class OwnHead:
 
     logits: Tensor
     names: Sequence[str] | None = None
+    #: Whether its owner's library puts a sigmoid on the logits.
+    sigmoid: bool = False
 
     @property
     def width(self) -> int:
@@ -42,12 +50,37 @@ class Family(NamedTuple):
 
 @dataclass(frozen=True)
 class Groups:
-    """Each unit's place (units,) among `names`, or -1 for none. Only groups that `are_classes` are guarded."""
+    """Each unit's place (units,) among `names`, or -1 for none. Only groups that `are_classes` are guarded.
+
+    Where a unit may be in several, `index` is (units, most), filled up with -1.
+    """
 
     title: str
     names: Sequence[str]
     index: Tensor
     are_classes: bool = False
+
+    @classmethod
+    def of_members(cls, title: str, names: Sequence[str], members: Tensor) -> "Groups":
+        """Classes, from whether each unit is in each (units, classes)."""
+        most = max(int(members.sum(1).max()), 1)
+        is_member, index = members.byte().topk(most)
+        return cls(title, names, index.where(is_member.bool(), -1), are_classes=True)
+
+    @property
+    def present(self) -> list[int]:
+        """The groups that have a unit."""
+        return list(self.index[self.index >= 0].unique().tolist())
+
+    def holds(self, group: int) -> Tensor:
+        """Which units (units,) are in it. Those of -1 are in no other."""
+        index = self.index.view(len(self.index), -1)
+        return (index == group).any(1) if group >= 0 else (index < 0).all(1)
+
+    def totals(self, values: Tensor) -> Tensor:
+        """Of `values` (units,), for each name."""
+        index = self.index.view(len(self.index), -1)
+        return index[index >= 0].bincount(values.double()[:, None].expand(index.shape)[index >= 0], len(self.names))
 
     @classmethod
     def quartiles(cls, title: str, values: Tensor, digits: int = 0) -> "Groups":
@@ -62,14 +95,29 @@ class Groups:
         return cls(title, names, torch.from_numpy(index))
 
 
+class ClassScore(NamedTuple):
+    """A label or a type of entity: how often it truly occurs, and its F1 over all samples."""
+
+    name: str
+    occurrences: int
+    f1: float
+
+
 class Output(ABC):
-    """`logits` are (samples, width). `targets` (samples, ...) come from labels or from the reference's logits."""
+    """`logits` are (samples, width). `targets` (samples, ...) come from labels or from the reference's logits.
+
+    Where a sample has several positions, both are `Ragged`. What heads learn from then has a row for each position.
+    """
 
     #: The name under which it is saved.
     name: ClassVar[str]
     #: The quality that is reported and the loss that is certified: with labels, and without.
-    labelled: ClassVar[tuple[Metric, CertifiedLoss]]
-    unlabelled: ClassVar[tuple[Metric, CertifiedLoss]]
+    labelled: tuple[Metric, CertifiedLoss]
+    unlabelled: tuple[Metric, CertifiedLoss]
+    #: What turns its texts into the model's inputs.
+    text_preprocessor: ClassVar[type[TextPreprocessor]] = TextPreprocessor
+    #: Whether an answer can be the reference's exactly, so that it needs no label to be known to lose nothing.
+    is_discrete: ClassVar[bool] = True
 
     decoder: Decoder
     #: Whether the last exit is the model's own head, and not one that haltwise fits.
@@ -77,7 +125,7 @@ class Output(ABC):
 
     @classmethod
     @abstractmethod
-    def of(cls, labels: Sequence[Label] | None, head: OwnHead | None) -> Self:
+    def of(cls, labels: Labels | None, head: OwnHead | None) -> Self:
         """For these training labels, and the model's own head if it has one. One of the two is given."""
 
     @abstractmethod
@@ -88,18 +136,19 @@ class Output(ABC):
     def restore(cls, settings: Json) -> Self: ...
 
     @abstractmethod
-    def targets(self, labels: Sequence[Label]) -> Tensor: ...
+    def targets(self, labels: Labels, items: Items = ()) -> PerSample:
+        """For the `labels` of those `items`."""
 
     @abstractmethod
-    def recognises(self, labels: Sequence[Label]) -> bool:
+    def recognises(self, labels: Labels) -> bool:
         """Whether `labels` can be meant for this model at all."""
 
     @abstractmethod
-    def answers(self, logits: Tensor) -> Tensor:
+    def answers(self, logits: PerSample) -> PerSample:
         """The targets that `logits` would get exactly right."""
 
     @abstractmethod
-    def errors(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def errors(self, logits: PerSample, targets: PerSample) -> Tensor:
         """Each sample's error (samples,), in the unit of the tolerance."""
 
     @abstractmethod
@@ -115,19 +164,31 @@ class Output(ABC):
         """One untrained policy of each type that `families` gives, to be timed."""
 
     @abstractmethod
-    def certainty(self, trace: Trace) -> Tensor:
-        """How safe it looks (samples, exits - 1) to stop, whichever other exits are kept. Features are logits."""
-
-    @abstractmethod
-    def families(self, trace: Trace) -> list[Family]:
+    def families(self, trace: Any) -> list[Family]:
         """The policies worth trying on the exits of `trace`. They learn from no label."""
 
     @abstractmethod
-    def groups(self, targets: Tensor, labelled: bool) -> Groups: ...
+    def groups(self, targets: PerSample, labelled: bool) -> Groups: ...
 
     @abstractmethod
-    def check_reference(self, logits: Tensor, labels: Sequence[Label]) -> list[str]:
+    def check_reference(self, logits: PerSample, labels: Labels, items: Items = ()) -> list[str]:
         """Doubts about a reference that gives these `logits`. Labels that cannot be meant for it are refused."""
+
+    def certainty(self, trace: Trace) -> Tensor:
+        """How safe it looks (rows, exits - 1) to stop, whichever other exits are kept."""
+        return self.families(trace)[0].scores
+
+    def use(self, preprocessor: Preprocessor) -> None:  # noqa: B027 - most outputs do not depend on it.
+        """Take note of the one that the model is fed by."""
+
+    def features(self, logits: PerSample) -> Tensor:
+        """What a policy sees (rows, ...)."""
+        features: Tensor = logits
+        return features
+
+    def running(self, policy: Policy) -> Policy:
+        """`policy`, which reads `features`, as it runs on a batch's logits."""
+        return policy
 
     def logit_scale(self) -> tuple[float, float]:
         """The usual spread and centre of a logit, from which heads start."""
@@ -141,28 +202,81 @@ class Output(ABC):
         """A teacher's logits, as a student learns best from them."""
         return logits
 
-    def figures(self, logits: Tensor, targets: Tensor) -> dict[str, float]:
+    def figures(self, logits: PerSample, targets: PerSample) -> dict[str, float]:
         """What users of this kind expect beside the metric."""
         return {}
+
+    def class_scores(self, logits: PerSample, targets: PerSample) -> list[ClassScore]:
+        """Where an answer holds several classes."""
+        return []
 
     def measures(self, labelled: bool) -> tuple[Metric, CertifiedLoss]:
         return self.labelled if labelled else self.unlabelled
 
-    def quality(self, logits: Tensor, targets: Tensor) -> float:
+    def quality(self, logits: PerSample, targets: PerSample) -> float:
         error = float(self.errors(logits, targets).double().mean())
         return 1 - error if self.labelled[0].higher_is_better else error
 
-    def losses(self, logits: Tensor, reference: Tensor, targets: Tensor | None) -> Tensor:
+    def losses(self, logits: PerSample, reference: PerSample, targets: PerSample | None) -> Tensor:
         """What each sample (samples,) loses against the `reference` logits."""
         truth = self.answers(reference) if targets is None else targets
         return self.errors(logits, truth) - self.errors(reference, truth)
 
-    def trace(
-        self, logits: Sequence[Tensor], reference: Tensor, targets: Tensor | None, costs: Sequence[float]
-    ) -> Trace:
-        """With each exit's `logits` as features, and its `losses`."""
-        losses = torch.stack([self.losses(each, reference, targets) for each in logits], dim=1)
-        return Trace(losses, logits, torch.tensor(costs[: len(logits)], dtype=torch.float32))
-
-    def changed(self, logits: Tensor, reference: Tensor) -> Tensor:
+    def changed(self, logits: PerSample, reference: PerSample) -> Tensor:
         return torch.from_numpy(self.decoder.changed(logits.numpy(), reference.numpy()))
+
+    def differs(self, logits: PerSample, reference: PerSample) -> Tensor:
+        """Whether anything that a label could count against it is not as in the reference's answer."""
+        return self.changed(logits, reference)
+
+    def trace(
+        self,
+        logits: Sequence[PerSample],
+        reference: PerSample,
+        targets: PerSample | None,
+        costs: Sequence[float],
+        lacks_label: Tensor | None = None,
+    ) -> Trace:
+        """Of each exit's `logits`. Where a sample `lacks_label`, any difference counts as the greatest loss."""
+        truth = self.answers(reference) if targets is None else targets
+        baseline = self.errors(reference, truth)
+
+        def judge(given: PerSample, samples: Chosen) -> Tensor:
+            losses = self.errors(given, truth[samples]) - baseline[samples]
+            if lacks_label is None:
+                return losses
+            return self.differs(given, reference[samples]).to(losses).where(lacks_label[samples], losses)
+
+        return self.judged(logits, judge, costs)
+
+    def judged(
+        self, logits: Sequence[PerSample], judge: Callable[[PerSample, Chosen], Tensor], costs: Sequence[float]
+    ) -> Trace:
+        """A trace whose losses are what `judge` gives for some samples' logits."""
+        losses = torch.stack([judge(each, slice(None)) for each in logits], dim=1)
+        features = list(map(self.features, logits))
+        shares = torch.tensor(costs[: len(logits)], dtype=torch.float32)
+        if not isinstance(logits[0], Ragged):
+            return Trace(losses, features, shares)
+
+        def judge_mixed(given: Ragged, exits: Indices, samples: Indices) -> Tensor:
+            return judge(as_tensors(self.decoder.settled(given.numpy(), exits)), samples)
+
+        return JointTrace(losses, features, shares, logits, judge_mixed)
+
+    def served(self, trace: Trace, exits: Tensor) -> PerSample:
+        """The logits that are answered if the rows of a `trace` leave at `exits`."""
+        if not isinstance(trace, JointTrace):
+            return torch.stack(list(trace.features))[exits, torch.arange(len(exits))]
+        logits, taken = trace.served(exits, np.arange(len(trace)))
+        return as_tensors(self.decoder.settled(logits.numpy(), taken))
+
+
+def as_tensors(arrays: PerSample) -> PerSample:
+    return laid_out(torch.from_numpy(values_of(arrays)), arrays)
+
+
+def f1(shared: Tensor, given: Tensor, wanted: Tensor) -> Tensor:
+    """Of two sets of those sizes, with so many `shared` members. Two empty sets have an F1 of 1."""
+    total = given + wanted
+    return (2 * shared / total.clamp(min=1)).where(total > 0, 1).float()

@@ -50,16 +50,16 @@ class Classes:
     aliases: Sequence[Label] = ()
 
     def recognise(self, labels: Sequence[Label]) -> bool:
-        return any(index != UNKNOWN for index in self._lookup(labels).values())
+        return any(index != UNKNOWN for index in self.lookup(labels).values())
 
     def spelt(self, label: Label) -> Label:
         """As its class is named, if it is of one."""
-        index = self._lookup([label])[label]
+        index = self.lookup([label])[label]
         return label if index == UNKNOWN else self.names[index]
 
     def indices(self, labels: Sequence[Label]) -> Tensor:
         """Each label's class (samples,). A label that is no class is `UNKNOWN`, and so never predicted."""
-        lookup = self._lookup(labels)
+        lookup = self.lookup(labels)
         unknown = sorted(str(label) for label, index in lookup.items() if index == UNKNOWN)
         if unknown:
             self._refuse_shifted(list(lookup))
@@ -101,7 +101,8 @@ class Classes:
             f"{chance:.1%}. Losing little against it says nothing. Check the labels and the model."
         ]
 
-    def _lookup(self, labels: Sequence[Label]) -> dict[Label, int]:
+    def lookup(self, labels: Sequence[Label]) -> dict[Label, int]:
+        """The class of each distinct label, or `UNKNOWN`."""
         first: dict[Label, int] = {}
         classes = [first.setdefault(name, index) for index, name in enumerate(self.names)]
         numbered = self.own and all(_number(name) in (None, index) for index, name in enumerate(self.names))
@@ -122,7 +123,7 @@ class Classes:
                 )
 
     def _refuse_renumbered(self, answers: Tensor, labels: Sequence[Label]) -> None:
-        lookup = self._lookup(labels)
+        lookup = self.lookup(labels)
         distinct = list({_key(label): label for label in lookup}.values())
         places = {_key(label): place for place, label in enumerate(distinct)}
         rows = torch.tensor([places[_key(label)] for label in labels])

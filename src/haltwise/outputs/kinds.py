@@ -3,18 +3,25 @@
 import re
 from collections.abc import Sequence
 
+from haltwise.data.samples import Samples, Tags
 from haltwise.inference.decoding import Label
 from haltwise.inference.errors import HaltwiseError, suggest, warn
 from haltwise.inference.progress import log
+from haltwise.inference.ranking import Query
 from haltwise.outputs.base import Output, OwnHead
 from haltwise.outputs.classes import count_classes
+from haltwise.outputs.multi_label import MultiLabel, is_one_hot
+from haltwise.outputs.ranking import Ranking
 from haltwise.outputs.score import Score, YesNo
 from haltwise.outputs.single_label import SingleLabel
+from haltwise.outputs.tokens import Tokens
 
 #: By the name under which each is saved.
-OUTPUTS: dict[str, type[Output]] = {kind.name: kind for kind in (SingleLabel, Score, YesNo)}
+OUTPUTS: dict[str, type[Output]] = {
+    kind.name: kind for kind in (SingleLabel, Score, YesNo, MultiLabel, Ranking, Tokens)
+}
 #: What `--output` takes.
-CHOICES = (SingleLabel.name, Score.name)
+CHOICES = (SingleLabel.name, MultiLabel.name, Score.name, Ranking.name, Tokens.name)
 #: More distinct labels than this, all of them numbers and some not whole, may be no classes.
 MAX_FRACTIONAL_CLASSES = 20
 
@@ -24,16 +31,42 @@ def check_choice(choice: str | None) -> None:
         raise HaltwiseError(f"Expected --output among {CHOICES}, but got {choice!r}.{suggest(str(choice), CHOICES)}")
 
 
+def kind_of_inputs(choice: str | None, training: Samples, is_tagger: bool) -> str | None:
+    """The user's `choice`, or a kind that reads its inputs in a way of its own, and so has to be known first."""
+    labels = training.labels
+    if choice in (Ranking.name, Tokens.name) and training.kind != "text":
+        raise HaltwiseError(f"Expected texts for --output {choice}, but got {training.kind}s.")
+    if choice or training.kind != "text":
+        return choice
+    if isinstance(training.items[0], Query):
+        return Ranking.name
+    if (labels is None and is_tagger) or any(
+        isinstance(label, Tags if not is_tagger else tuple) for label in labels or ()
+    ):
+        return Tokens.name
+    if is_tagger:
+        warn("The model tags words, but these labels are for whole texts. To keep it a tagger, pass --no-labels.")
+    return None
+
+
 def choose_output(
     choice: str | None, labels: Sequence[Label] | None, head: OwnHead | None, problem_type: str | None
 ) -> Output:
     """Going by the user's `choice`, or else by the model's `head`, its `problem_type` in transformers, and `labels`."""
     has_one_logit = head is not None and head.width == 1
-    if problem_type in ("multi_label_classification", "regression") and head and not has_one_logit:
+    if problem_type == "regression" and head and not has_one_logit:
         raise HaltwiseError(
-            f"Expected a model that gives one class or one score, but this is for {problem_type} with {head.width} "
-            "outputs. Use haltwise.attach with a policy of your own."
+            f"Expected a model that gives classes or one score, but this is for regression with {head.width} outputs. "
+            "Use haltwise.attach with a policy of your own."
         )
+    has_several = any(isinstance(label, tuple) for label in labels or ())
+    is_multi_label = problem_type == "multi_label_classification" and not has_one_logit
+    if has_several and not is_multi_label and choice is None and is_one_hot(labels or ()):
+        raise HaltwiseError("The labels are one-hot. Pass labels.argmax(-1) or, for sets, --output multi-label.")
+    if choice is None and (has_several or is_multi_label):
+        choice = MultiLabel.name
+    if has_several and choice in (SingleLabel.name, Score.name):
+        raise HaltwiseError(f"Expected one label a row for a {choice} output, but got multi-label data. Drop --output.")
     if choice is None:
         choice = Score.name if has_one_logit or _are_measurements(labels or ()) else SingleLabel.name
     has_two_classes = labels is not None and count_classes(labels) == 2
@@ -41,9 +74,11 @@ def choose_output(
     kind: type[Output]
     if choice == Score.name:
         kind = YesNo if has_two_classes and problem_type != "regression" else Score
-    else:
+    elif choice == SingleLabel.name:
         kind = YesNo if has_one_logit and (has_two_classes or labels is None) else SingleLabel
-    if has_one_logit == (kind is SingleLabel):
+    else:
+        kind = OUTPUTS[choice]
+    if kind is not Ranking and has_one_logit != issubclass(kind, Score):
         head = None
     if head is None and labels is None:
         raise HaltwiseError(

@@ -27,6 +27,7 @@ from haltwise.inference.metrics import (
     ERROR_RISE,
     SCORE_SHIFT,
 )
+from haltwise.inference.preprocessing import Items
 from haltwise.inference.progress import log
 from haltwise.outputs.base import Family, Groups, Output, OwnHead
 from haltwise.outputs.classes import Classes, class_names, match_classes
@@ -40,6 +41,7 @@ class Score(Output):
     name = "score"
     labelled = ERROR, ERROR_RISE
     unlabelled = DIFFERENCE, SCORE_SHIFT
+    is_discrete = False
     decoder: ScoreDecoder
 
     def __init__(self, decoder: ScoreDecoder, own: bool, centre: float = 0.5) -> None:
@@ -66,7 +68,7 @@ class Score(Output):
     def restore(cls, settings: Json) -> Self:
         return cls(ScoreDecoder(**settings["decoder"]), settings["own"], settings["centre"])
 
-    def targets(self, labels: Sequence[Label]) -> Tensor:
+    def targets(self, labels: Sequence[Label], items: Items = ()) -> Tensor:
         return _numbers(labels)
 
     def recognises(self, labels: Sequence[Label]) -> bool:
@@ -101,9 +103,6 @@ class Score(Output):
     def policies(self, exits: int) -> list[Policy]:
         return [CostAwareScore(0.1, [1.0] * exits)]
 
-    def certainty(self, trace: Trace) -> Tensor:
-        return self.families(trace)[0].scores
-
     def families(self, trace: Trace) -> list[Family]:
         learned = CostAwareScore.fit(self.trace(trace.features, trace.features[-1], None, trace.costs.tolist()))
         return [Family.of_prices(learned, trace)]
@@ -112,7 +111,7 @@ class Score(Output):
         digits = 2 - math.floor(math.log10(self.decoder.range))
         return Groups.quartiles("label" if labelled else "the reference's score", targets, digits)
 
-    def check_reference(self, logits: Tensor, labels: Sequence[Label]) -> list[str]:
+    def check_reference(self, logits: Tensor, labels: Sequence[Label], items: Items = ()) -> list[str]:
         targets = self.targets(labels)
         constant = float((targets - targets.median()).abs().mean()) / self.decoder.range
         error = self.quality(logits, targets)
@@ -141,6 +140,7 @@ class YesNo(Score):
     name = "yes-no"
     labelled = ACCURACY, ACCURACY_DROP
     unlabelled = AGREEMENT, CHANGED
+    is_discrete = True
 
     @classmethod
     def of(cls, labels: Sequence[Label] | None, head: OwnHead | None) -> Self:
@@ -158,7 +158,7 @@ class YesNo(Score):
     def classes(self) -> Classes:
         return Classes(self.decoder.names, self.own)
 
-    def targets(self, labels: Sequence[Label]) -> Tensor:
+    def targets(self, labels: Sequence[Label], items: Items = ()) -> Tensor:
         return self.classes.indices(labels)
 
     def recognises(self, labels: Sequence[Label]) -> bool:
@@ -173,7 +173,7 @@ class YesNo(Score):
     def groups(self, targets: Tensor, labelled: bool) -> Groups:
         return self.classes.groups(targets, labelled)
 
-    def check_reference(self, logits: Tensor, labels: Sequence[Label]) -> list[str]:
+    def check_reference(self, logits: Tensor, labels: Sequence[Label], items: Items = ()) -> list[str]:
         return self.classes.check_answers(self.answers(logits), labels)
 
     def figures(self, logits: Tensor, targets: Tensor) -> dict[str, float]:

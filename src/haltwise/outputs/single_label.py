@@ -15,6 +15,7 @@ from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Label, LabelDecoder
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.metrics import ACCURACY, ACCURACY_DROP, AGREEMENT, CHANGED
+from haltwise.inference.preprocessing import Items
 from haltwise.outputs.base import Family, Groups, Output, OwnHead
 from haltwise.outputs.classes import Classes, class_names, match_classes
 from haltwise.stopping.cost_aware import CostAware
@@ -45,7 +46,7 @@ class SingleLabel(Output):
         if head.logits.min() >= 0 and head.logits.max() <= 1 and (head.logits > 0.5).sum(1).max() > 1:
             raise HaltwiseError(
                 "Expected one class for each input, but the model gives several a probability over a half, as a "
-                "multi-label head does. If only the likeliest counts, return its logits."
+                "multi-label head does. Pass --output multi-label or, if only the likeliest counts, return its logits."
             )
         return cls(Classes(head.names or list(range(head.width)), own=True))
 
@@ -56,7 +57,7 @@ class SingleLabel(Output):
     def restore(cls, settings: Json) -> Self:
         return cls(Classes(**settings))
 
-    def targets(self, labels: Sequence[Label]) -> Tensor:
+    def targets(self, labels: Sequence[Label], items: Items = ()) -> Tensor:
         return self.classes.indices(labels)
 
     def recognises(self, labels: Sequence[Label]) -> bool:
@@ -109,7 +110,7 @@ class SingleLabel(Output):
     def groups(self, targets: Tensor, labelled: bool) -> Groups:
         return self.classes.groups(targets, labelled)
 
-    def check_reference(self, logits: Tensor, labels: Sequence[Label]) -> list[str]:
+    def check_reference(self, logits: Tensor, labels: Sequence[Label], items: Items = ()) -> list[str]:
         return self.classes.check_answers(self.answers(logits), labels)
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor
 
 from haltwise.inference.metrics import CertifiedLoss
-from haltwise.outputs.base import Groups
+from haltwise.outputs.base import ClassScore, Groups
 
 EXAMPLES = 6
 
@@ -21,6 +21,8 @@ class Example:
     texts: Sequence[str] = ()
     pictures: Sequence[tuple[str, Image.Image]] = ()
     curves: Sequence[tuple[str, Tensor]] = ()
+    #: Where its positions left at several exits: how many left at each.
+    leaving: Sequence[tuple[str, int]] = ()
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,15 @@ class Breakdown:
     groups: Sequence[GroupLoss] = ()
     #: Each title with its examples, and the exit that each took.
     examples: Sequence[tuple[str, list[tuple[str, Example]]]] = ()
+    #: Each class's score under the rule, and under the reference.
+    class_scores: Sequence[tuple[ClassScore, ClassScore]] = ()
 
 
 def by_group(groups: Groups, losses: Tensor) -> list[GroupLoss]:
     found = []
-    for index in groups.index.unique().tolist():
-        name = groups.names[index] if index >= 0 else "(unknown)"
-        found.append(GroupLoss.of(name, losses[groups.index == index]))
+    for index in [-1] * bool(groups.holds(-1).any()) + groups.present:
+        name = groups.names[index] if index >= 0 else "(unknown)" if groups.index.ndim == 1 else "(none)"
+        found.append(GroupLoss.of(name, losses[groups.holds(index)]))
     return sorted(found, key=lambda group: (-group.loss, -group.count))
 
 

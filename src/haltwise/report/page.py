@@ -9,7 +9,7 @@ import torch
 
 from haltwise.inference.certificate import Json, guarantee
 from haltwise.inference.files import replacing
-from haltwise.inference.metrics import AGREEMENT, METRICS
+from haltwise.inference.metrics import METRICS
 from haltwise.report import charts
 from haltwise.report.breakdown import Breakdown
 from haltwise.report.charts import Chart, Point
@@ -87,7 +87,7 @@ def _calibration_figures(record: Record) -> Json:
     decision = record.decision
     calibration = record.calibration
     # Where only some rows have labels, the loss is one of accuracy while the quality is agreement.
-    is_partial = calibration.metric == AGREEMENT and not calibration.loss.binary
+    is_partial = calibration.metric.is_agreement and calibration.loss.by_labels
     lost = decision.changed if is_partial else decision.certificate.uncapped_risk
     adaptive = calibration.metric.worsened(calibration.reference, lost)
     return {

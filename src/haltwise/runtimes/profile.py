@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from haltwise.core.loop import Policy
 from haltwise.core.staged import Staged
@@ -100,7 +102,7 @@ def measure_profile(
 
 def _time_pass(model: Staged, inputs: object, rows: int, policies: Sequence[Policy], device: torch.device) -> Floats:
     """Seconds (3 + policies, exits) for the stage, the head, dropping rows, and each policy, on `rows` survivors."""
-    memories = [None] * len(policies)
+    memories = [tree_map_only(Tensor, lambda each: each[:rows], policy.first_memory(inputs)) for policy in policies]
     marks = [clock(device)]
     state = model.start(inputs)
     for t in range(model.exits):

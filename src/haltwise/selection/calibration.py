@@ -31,7 +31,10 @@ def short_hashes(hashes: Sequence[bytes]) -> Tensor:
 
 
 class Tally(NamedTuple):
-    """What a rule did: each unit's loss against the reference; the rows at each kept exit; the answers changed."""
+    """What a rule did: each unit's loss against the reference; the units at each kept exit; the answers changed.
+
+    A unit whose positions leave at several exits counts at each by its share.
+    """
 
     losses: Tensor
     exits: Tensor
@@ -65,8 +68,8 @@ class Design:
         tests = dict(overall)
         if classes is not None:
             for name, units in overall.items():
-                for index in classes.index[classes.index >= 0].unique().tolist():
-                    tests[f"{name} of the class {classes.names[index]}"] = units[classes.index[units] == index]
+                for index in classes.present:
+                    tests[f"{name} of the class {classes.names[index]}"] = units[classes.holds(index)[units]]
         return tests
 
 
@@ -102,10 +105,9 @@ class Calibration:
 
 
 def class_harm(classes: Groups, losses: Tensor, tolerance: float) -> str | None:
-    """The classes that a mean of `losses` (samples,), each -1, 0 or 1, hides harm to; None if there are none."""
-    known = classes.index >= 0
-    sizes = classes.index[known].bincount().numpy()
-    lost = classes.index[known].bincount(losses[known].double()).round().long().numpy()
+    """The classes that a mean of `losses` (samples,), each from -1 to 1, hides harm to; None if there are none."""
+    sizes = classes.totals(torch.ones(len(losses))).long().numpy()
+    lost = classes.totals(losses).round().long().numpy()
     rate = min(FAR_MORE * tolerance, 0.5)
     chances = bdtrc(lost.clip(min=0) - 1, sizes, rate)
     is_proven = chances < 0.05 / max(int(np.count_nonzero(sizes)), 1)

@@ -173,7 +173,7 @@ class _Attempt:
         risk = float(losses.clamp(max=self.limit.loss.cap).mean())
         certificate = replace(self._certificate(), certified=True, risk=risk, uncapped_risk=float(losses.mean()))
         decision = self._decision(rule, certificate, [*notes, *self._small_classes()])
-        rows = int(tally.exits.sum())
+        rows = round(float(tally.exits.sum()))
         shares = (tally.exits.double() / rows).tolist()
         return replace(decision, exit_shares=shares, changed=tally.changed / rows, speedups=speedups)
 

@@ -1,8 +1,9 @@
 """Searching tuning data for stop rules worth testing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -109,7 +110,8 @@ class Search:
         subsets = set()
         for last in self._last_exits():
             certainty = output.certainty(self._subset(range(last + 1)))
-            subsets |= {self._best_exits(certainty, saving / self.limit.tolerance) for saving in SAVINGS}
+            frontier = cache(partial(self._frontier, certainty))
+            subsets |= {_best_exits(frontier, last, saving / self.limit.tolerance) for saving in SAVINGS}
         families = []
         for kept in sorted(subsets):
             for family in output.families(self._subset(kept)):
@@ -134,26 +136,12 @@ class Search:
         costs = costs_along(kept, self.trace.costs.tolist(), self.profile.starts)
         return replace(self.trace.subset(kept), costs=torch.tensor(costs))
 
-    def _best_exits(self, certainty: Tensor, cost_per_loss: float) -> tuple[int, ...]:
-        """Add or drop one exit at a time while that pays, judging by the best threshold on `certainty`."""
-        policy = next(iter(self.profile.policies))
-
-        def cost(kept: tuple[int, ...]) -> float:
-            _, exits = _sweep(certainty[:, kept[:-1]])
-            losses, costs = self._outcomes(kept, policy, exits)
-            mean, variance = self._estimates(losses)
-            return float((costs + cost_per_loss * (mean + np.sqrt(variance / self.samples))).min())
-
-        last = certainty.shape[1]
-        kept: tuple[int, ...] = (last,)
-        least = math.inf
-        while True:
-            neighbours = [tuple(sorted({*kept} ^ {exit})) for exit in range(last)]
-            value, best = min(((cost(each), each) for each in neighbours if len(each) > 1), default=(math.inf, kept))
-            if value * PER_EXIT >= least:
-                return kept
-            kept = best
-            least = value
+    def _frontier(self, certainty: Tensor, kept: tuple[int, ...]) -> tuple[Floats, Floats]:
+        """The cost and a cautious loss of the exits `kept`, at each threshold on `certainty`."""
+        _, exits = _sweep(certainty[:, kept[:-1]])
+        losses, costs = self._outcomes(kept, next(iter(self.profile.policies)), exits)
+        mean, variance = self._estimates(losses)
+        return costs, mean + np.sqrt(variance / self.samples)
 
     def _candidates(self, kept: tuple[int, ...], policies: Sequence[Policy], exits: Tensor) -> list[Candidate]:
         losses, costs = self._outcomes(kept, type(policies[0]), exits)
@@ -167,7 +155,7 @@ class Search:
         """Losses (settings, samples) and costs (settings,) for `exits` (settings, samples)."""
         reaching = torch.stack([(exits >= k).sum(1) for k in range(len(kept))], 1).double() / exits.shape[1]
         costs = self.profile.seconds(kept, policy, reaching.numpy()) / self._whole
-        return self.trace.losses[:, kept].T.gather(0, exits), costs
+        return self.trace.subset(kept).loss_at(exits), costs
 
     def _estimates(self, losses: Tensor) -> tuple[Floats, Floats]:
         """A cautious mean and variance for each row of `losses`."""
@@ -182,6 +170,26 @@ class Search:
     @property
     def _whole(self) -> float:
         return self.profile.fixed(self.trace.exits - 1)
+
+
+def _best_exits(
+    frontier: Callable[[tuple[int, ...]], tuple[Floats, Floats]], last: int, cost_per_loss: float
+) -> tuple[int, ...]:
+    """Add or drop one exit before the `last` at a time while that pays, judging by the best point of its `frontier`."""
+
+    def cost(kept: tuple[int, ...]) -> float:
+        costs, losses = frontier(kept)
+        return float((costs + cost_per_loss * losses).min())
+
+    kept: tuple[int, ...] = (last,)
+    least = math.inf
+    while True:
+        neighbours = [tuple(sorted({*kept} ^ {exit})) for exit in range(last)]
+        value, best = min(((cost(each), each) for each in neighbours if len(each) > 1), default=(math.inf, kept))
+        if value * PER_EXIT >= least:
+            return kept
+        kept = best
+        least = value
 
 
 def _sweep(scores: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self, cast
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from haltwise.core.loop import Policy
 from haltwise.core.modules import child, own_weights
+from haltwise.core.staged import Nest
 from haltwise.core.trace import Trace
 
 #: The number of cues at the first exit and at later ones, and the width of the networks that read them.
@@ -20,9 +21,11 @@ HIDDEN = 8
 #: The chance that a row that nearly stopped at one exit goes on past the next.
 GOING_ON = 0.3
 FLOOR = -12.0  # Log-probabilities below this say nothing more.
+SMALL = 1e-4
+NEVER = 1e9
 
 #: What the last exit gave, and the sum of what all exits so far gave.
-Memory = tuple[Tensor, Tensor] | None
+Memory = tuple[Tensor, ...] | None
 
 
 class CostAware(Policy):
@@ -40,9 +43,9 @@ class CostAware(Policy):
         self.networks = nn.ModuleList(_Network(CUES if t else FIRST_CUES, seeded) for t in range(len(remaining)))
 
     @classmethod
-    def fit(cls, trace: Trace, price: float = 0.1) -> Self:
+    def fit(cls, trace: Trace, price: float = 0.1, **settings: int) -> Self:
         """Learn from a trace of logits on samples that the heads were not trained on. No labels are used."""
-        policy = cls(price, (trace.costs[-1] - trace.costs[:-1]).tolist()).to(trace.losses.device)
+        policy = cls(price, (trace.costs[-1] - trace.costs[:-1]).tolist(), **settings).to(trace.losses.device)
         networks = cast(Sequence[_Network], list(policy.networks))
         changes = policy._changes(trace)
         cues = policy._all_cues(trace)
@@ -89,8 +92,12 @@ class CostAware(Policy):
 
     def forward(self, t: int, features: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
         cues, memory = self._cues(t, features, memory)
+        return self._is_settled(t, cues), memory
+
+    def _is_settled(self, t: int, cues: Tensor) -> Tensor:
         limit = min(max(self.price * self.remaining[t], 1e-12), 1 - 1e-12)
-        return child(self, "networks", str(t)).forward(cues) < math.log(limit / (1 - limit)), memory
+        odds: Tensor = child(self, "networks", str(t)).forward(cues)
+        return odds < math.log(limit / (1 - limit))
 
     def _changes(self, trace: Trace) -> Tensor:
         """How much the last exit would change each early one's answer (exits - 1, samples), from 0 to 1."""
@@ -143,6 +150,111 @@ class CostAwareScore(CostAware):
         # A score may be in any unit, so only a constant cue gets a fixed scale.
         spread = cues.std(0)
         return torch.where(spread > 1e-6 * cues.abs().mean(0), spread, 1.0)
+
+
+class CostAwareSet(CostAwareScore):
+    """The same for labels that each have a logit. It reads how near they are to a half, and how far they moved."""
+
+    def _cues(self, t: int, logits: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
+        p = logits.float().sigmoid()
+        doubt = torch.minimum(p, 1 - p)
+        own = [(doubt.sum(1) + SMALL).log(), doubt.amax(1), p.amax(1)]
+        if memory is None:
+            return torch.stack(own, 1), (p, p)
+        previous, total = memory
+        return torch.stack([*own, (p - previous).abs().amax(1), (p - total / t).abs().amax(1)], 1), (p, total + p)
+
+
+class CostAwareTags(CostAwareScore):
+    """The same for a row of words. It reads three sums of them (rows, 3), and how two of those have moved."""
+
+    def _cues(self, t: int, sums: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
+        if memory is None:
+            return sums, (sums,)
+        moved = sums - memory[0]
+        return torch.cat([sums, moved[:, :1], moved[:, 2:].abs()], 1), (sums,)
+
+
+class CostAwareRanking(CostAwareScore):
+    """Drops a candidate whose chance to matter is not worth its cost, and stops the best once it has no rival left.
+
+    Features (rows, 2) are a candidate's score and the number of its query, whose rows must be side by side. It reads
+    how far the score is below the best and the `top_k`-th of those that are still there.
+    """
+
+    def __init__(self, price: float, remaining: Sequence[float], top_k: int = 10) -> None:
+        super().__init__(price, remaining)
+        self.top_k = top_k
+
+    def forward(self, t: int, features: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
+        # A replay keeps the rows that a run drops, so it has to know them.
+        is_there = torch.ones_like(features[:, 0], dtype=torch.bool) if memory is None else memory[2]
+        standing = _Standing(features, is_there, self.top_k)
+        cues, memory = self._relative_cues(t, standing, memory)
+        is_rival = is_there & ~standing.leads & ~self._is_settled(t, cues)
+        # A lone candidate goes to the end: its score is all that there is to learn.
+        goes_on = is_rival | (standing.leads & ((standing.total(is_rival) > 0) | (standing.count == 1)))
+        return ~goes_on, (*memory, goes_on)
+
+    def break_even(self, trace: Trace) -> Tensor:
+        """As if the rows that have left still counted as the best or the k-th."""
+        prices = super().break_even(trace)
+        so_far = prices.cummin(1).values
+        for t, features in enumerate(trace.features[:-1]):
+            standing = _Standing(features, torch.ones(len(features), dtype=torch.bool), self.top_k)
+            rivals = so_far[:, t].masked_fill(standing.leads, 0)
+            last = torch.zeros_like(rivals).scatter_reduce(0, standing.query, rivals, "amax")[standing.query]
+            prices[:, t] = prices[:, t].where(~standing.leads, last.masked_fill(standing.count == 1, NEVER))
+        return prices
+
+    def _cues(self, t: int, features: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
+        standing = _Standing(features, torch.ones_like(features[:, 0], dtype=torch.bool), self.top_k)
+        return self._relative_cues(t, standing, memory)
+
+    def _relative_cues(self, t: int, standing: "_Standing", memory: Memory) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        behind = standing.best - standing.score
+        own = [behind, (standing.kth - standing.score).relu(), standing.score]
+        if memory is None:
+            return torch.stack(own, 1), (behind, behind)
+        return torch.stack([*own, memory[0], memory[1] / t], 1), (behind, memory[1] + behind)
+
+
+class _Standing:
+    """For each row (rows,), how it stands among those of its query that are still there."""
+
+    def __init__(self, features: Tensor, is_there: Tensor, top_k: int) -> None:
+        self.score = features[:, 0]
+        numbers = features[:, 1]
+        places = torch.ones_like(numbers, dtype=torch.long).cumsum(0) - 1
+        self.query = (numbers != numbers[(places - 1).clamp(min=0)]).long().cumsum(0)
+        self.count = self.total(is_there)
+        sizes = torch.zeros_like(places).scatter_add(0, self.query, torch.ones_like(places))
+        first = (sizes.cumsum(0) - sizes)[self.query]
+        # One sort orders every query, in whole numbers since not every device has float64.
+        steps = (1e4 * self.score).clamp(-NEVER, NEVER).where(is_there, -2 * NEVER).long()
+        order = (self.query * 2**32 - steps).argsort()
+        self.leads = is_there & (order[first] == places)
+        self.best = self.score[order[first]]
+        self.kth = self.score[order[first + self.count.clamp(1, top_k) - 1]]
+
+    def total(self, flags: Tensor) -> Tensor:
+        """How many rows of each row's query have their flag set."""
+        return torch.zeros_like(self.query).scatter_add(0, self.query, flags.long())[self.query]
+
+
+class Observing(Policy):
+    """Runs a `policy` that was fitted on `observe(logits, context)`, where `context` is one of the model's inputs."""
+
+    def __init__(self, policy: Policy, observe: Callable[[Tensor, Tensor], Tensor], context: str) -> None:
+        super().__init__()
+        self.policy = policy
+        self.observe = observe
+        self.context = context
+
+    def forward(self, t: int, features: Tensor, memory: Nest) -> tuple[Tensor, Nest]:
+        context, inner = (memory, None) if t == 0 else memory
+        stop, inner = self.policy.forward(t, self.observe(features, context), inner)
+        return stop, (context, inner)
 
 
 class _Network(nn.Module):

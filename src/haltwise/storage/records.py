@@ -18,7 +18,7 @@ from haltwise.selection.calibration import Calibration, Design, Ledger, Tally
 from haltwise.selection.decision import Decision
 from haltwise.selection.shortlist import WORTHWHILE, Candidate, Shortlist
 from haltwise.selection.speedup import Speedup
-from haltwise.stopping.cost_aware import CostAwareScore
+from haltwise.stopping.cost_aware import CostAwareRanking, CostAwareScore, CostAwareSet, CostAwareTags
 from haltwise.stopping.policies import Confidence, CostAware, Entropy, Fixed, LearnedPolicy, Patience
 from haltwise.stopping.rules import Rule
 from haltwise.storage.formats import Parts, Saved, loading_weights
@@ -31,6 +31,9 @@ POLICIES: dict[str, tuple[Callable[..., Policy], tuple[str, ...]]] = {
     "patience": (Patience, ("patience",)),
     "cost-aware": (CostAware, ("price", "remaining")),
     "cost-aware score": (CostAwareScore, ("price", "remaining")),
+    "cost-aware set": (CostAwareSet, ("price", "remaining")),
+    "cost-aware tags": (CostAwareTags, ("price", "remaining")),
+    "cost-aware ranking": (CostAwareRanking, ("price", "remaining", "top_k")),
     "learned": (LearnedPolicy, ("rule", "threshold")),
 }
 #: Many changed answers change for the better, so accuracy usually falls by about this share of them.

@@ -151,6 +151,9 @@ class Task(ABC, Generic[O, Data, F]):
         allowed = [field.name for field in fields(cls.options_type)]
         return cls(cls.options_type(**cls.fitted_type.refuse_foreign(given, allowed)))
 
+    def expect(self, model: ModelSource | F) -> None:
+        """Take note of the model, fitted or not, that the data will be for."""
+
     def read_splits(self, data: object, calibration: object, test: object) -> Splits[Data]:
         training = self.read(self.choose_split(data, "train"))
         unseen = validation_split(data) if calibration is None else self.choose_split(calibration, "validation")

@@ -13,7 +13,8 @@ from haltwise.core.staged import Nest, Staged
 from haltwise.core.trace import Trace
 from haltwise.inference.metrics import CertifiedLoss, Metric
 from haltwise.inference.progress import log
-from haltwise.outputs.base import Groups
+from haltwise.inference.ragged import Ragged
+from haltwise.outputs.base import ClassScore, Groups
 from haltwise.report.breakdown import Breakdown, Example, GroupLoss, by_group, choose_examples
 from haltwise.runtimes.base import Runner
 from haltwise.runtimes.timing import hardware
@@ -37,6 +38,17 @@ class Outcome(NamedTuple):
     depths: Tensor
     #: Where answers are discrete, whether each differs from the reference's.
     changed: Tensor | None = None
+    #: Where a unit has several positions, their exits.
+    positions: Ragged | None = None
+
+    def counts(self, units: Tensor | slice, exits: int) -> Tensor:
+        """The rows of those `units` at each exit or, if they have positions, the units by the shares of those."""
+        if self.positions is None:
+            return self.exits[units].bincount(minlength=exits)
+        chosen = self.positions[units]
+        counts = chosen.values.bincount(torch.from_numpy(1 / chosen.sizes[chosen.owners]), exits)
+        counts[0] += int((chosen.sizes == 0).sum())
+        return torch.as_tensor(counts)
 
     @classmethod
     def joined(cls, parts: Sequence["Outcome"]) -> "Outcome":
@@ -86,6 +98,9 @@ class HeldOut(ABC, Generic[M]):
         """What these data say against relying on the reference."""
         return []
 
+    def class_scores(self, rule: Rule) -> list[tuple[ClassScore, ClassScore]]:
+        return []
+
     def replay(self, rules: Sequence[Rule], record: Callable[[Staged], Trace]) -> tuple[dict[Rule, Outcome], float]:
         """What each rule does on the trace that `record` makes of a network, and the reference's mean loss."""
         model = self.model
@@ -103,7 +118,7 @@ class HeldOut(ABC, Generic[M]):
         tallies = {}
         for rule, outcome in findings.outcomes.items():
             rows = slice(None) if design.rows is None else design.rows
-            exits = outcome.exits[rows].bincount(minlength=len(rule.kept))
+            exits = outcome.counts(rows, len(rule.kept))
             changed = 0 if outcome.changed is None else int(outcome.changed[rows].sum())
             tallies[rule] = Tally(outcome.losses.float(), exits, changed)
         return Calibration(
@@ -123,7 +138,7 @@ class HeldOut(ABC, Generic[M]):
         at_exits = torch.stack([findings.outcomes[each].losses for each in fixed])
         if rule is None:
             return Breakdown(findings.loss, at_exits)
-        _, losses, depths, changed = findings.outcomes[rule]
+        _, losses, depths, changed, _ = findings.outcomes[rule]
         names = [self.model.exit_name(exit) for exit in rule.kept]
         taken = depths.float().round().long()
         return Breakdown(
@@ -134,6 +149,7 @@ class HeldOut(ABC, Generic[M]):
             findings.groups.title,
             by_group(findings.groups, losses),
             choose_examples(losses, depths, changed, lambda unit: (names[taken[unit]], self.example(unit, rule))),
+            self.class_scores(rule),
         )
 
     def latency(self, batch_size: int) -> Latency:

@@ -22,10 +22,12 @@ from haltwise.core.loop import Policy
 from haltwise.core.modules import evaluating
 from haltwise.core.staged import Subset, take_rows
 from haltwise.inference.errors import HaltwiseError, first_line
+from haltwise.inference.preprocessing import WORD_MASK
 from haltwise.models.attached import Attached
 from haltwise.models.blocks import Tap
 from haltwise.models.cascade import Cascade
 from haltwise.models.cut import Cut
+from haltwise.models.heads import DenseHead
 from haltwise.models.inputs import Inputs, Padding, name_inputs
 from haltwise.models.stages import quietly
 from haltwise.runtimes.onnx.operators import PoolingByProduct, fuse_attention
@@ -37,6 +39,8 @@ Module = TypeVar("Module", bound=nn.Module)
 aten = torch.ops.aten
 #: What one protocol buffer can hold.
 MAX_BYTES = 2**31 - 1
+#: No policy's own values have this width, so it marks those that run along the tokens.
+BLANK_LENGTH = 37
 UNSUPPORTED = (torch.float16, torch.bfloat16, torch.float64)
 
 
@@ -157,7 +161,7 @@ def segments(model: Subset, example: Inputs) -> tuple[list[str], list[Segment]]:
     attached = model.model
     if isinstance(attached, Cascade):
         return _of_cascade(attached, example)
-    if not isinstance(attached, Attached) or attached.dense:
+    if not isinstance(attached, Attached) or isinstance(attached.heads[0], DenseHead):
         raise HaltwiseError(
             "Only a model from `attach` with one answer per row converts to ONNX. Use the torch runtime."
         )
@@ -343,18 +347,24 @@ def _padded_rows(example: Inputs, padding: Padding | None) -> Inputs:
     return rows
 
 
+def blank_batch(policy: Policy, rows: int, width: int) -> tuple[Tensor, Tensor | None]:
+    """Logits such as `policy` decides on, and its first memory."""
+    shape = (rows, BLANK_LENGTH) if policy.context == WORD_MASK else (rows,)
+    return torch.zeros(*shape, width), torch.ones(shape, dtype=torch.long) if policy.context else None
+
+
 def convert_policy(policy: Policy, width: int, exits: int) -> list[ModelProto]:
-    """For each early exit, `goes_on` for outputs (rows, `width`), with the memory as a flat list of tensors."""
+    """For each early exit, `goes_on` for outputs (rows, ..., `width`), with the memory as a flat list of tensors."""
     if isinstance(policy, LearnedPolicy) and policy.rule == "draw":
         raise HaltwiseError("A policy that draws at random cannot go into an ONNX file. Use policy.using('threshold').")
     policy = _on_cpu(policy)
     parts = []
-    memory = None
     with torch.inference_mode(False), evaluating(policy):
-        logits = torch.zeros(3, width)
+        logits, memory = blank_batch(policy, 3, width)
         for t in range(exits - 1):
             example = [logits, *_tensors(memory)]
-            parts.append(Part(_Decision(policy, t, memory), example, [()] * len(example)))
+            axes = [(1,) if logits.ndim == 3 and each.shape[1:2] == (BLANK_LENGTH,) else () for each in example]
+            parts.append(Part(_Decision(policy, t, memory), example, axes))
             _, memory = policy.goes_on(t, logits, memory)
         return convert(parts, f"the policy {type(policy).__name__}") if parts else []
 

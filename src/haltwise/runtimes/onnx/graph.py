@@ -9,6 +9,7 @@ from haltwise.core.loop import Policy
 from haltwise.core.modules import evaluating
 from haltwise.core.staged import Subset
 from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.preprocessing import WORD_MASK
 from haltwise.inference.session import Array
 from haltwise.models.inputs import Inputs
 from haltwise.runtimes.onnx.conversion import Layout, convert, convert_policy, segments
@@ -36,14 +37,14 @@ class Graph:
 
     @property
     def width(self) -> int:
-        """The number of values in one row's output."""
-        return int(self.heads[0].graph.output[0].type.tensor_type.shape.dim[1].dim_value)
+        """The number of logits in one answer."""
+        return int(self.heads[0].graph.output[0].type.tensor_type.shape.dim[-1].dim_value)
 
     def adaptive(self, policy: Policy) -> ModelProto:
         """The model that gives each row's `output` and `exit`, and runs a stage only for the rows that reach it."""
         decisions = convert_policy(policy, self.width, len(self.stages))
         model, writer = self._begin()
-        results = self._from_exit(0, writer, self.names, [], decisions)
+        results = self._from_exit(0, writer, self.names, [policy.context] if policy.context else [], decisions)
         writer.finish(results, [self._scores("output", "batch"), _exits("exit", "batch")])
         return model
 
@@ -114,7 +115,8 @@ class Graph:
         return results
 
     def _scores(self, name: str, rows: str | None) -> ValueInfoProto:
-        return helper.make_tensor_value_info(name, TensorProto.FLOAT, [rows, self.width])
+        length = [rows and "length"] if WORD_MASK in self.names else []
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, [rows, *length, self.width])
 
 
 def _exits(name: str, rows: str | None) -> ValueInfoProto:

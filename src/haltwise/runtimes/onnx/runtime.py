@@ -17,7 +17,7 @@ from haltwise.core.staged import Staged, State, Subset
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Result
 from haltwise.models.inputs import Inputs
-from haltwise.runtimes.onnx.conversion import Layout, convert_policy
+from haltwise.runtimes.onnx.conversion import Layout, blank_batch, convert_policy
 from haltwise.runtimes.onnx.graph import Graph, routing_only, take
 from haltwise.runtimes.onnx.writer import Writer, new_model, open_session
 from haltwise.runtimes.profile import Floats, LatencyProfile, measure_profile
@@ -205,12 +205,13 @@ def _decision_seconds(policy: Policy, graph: Graph, sizes: Sequence[int]) -> Flo
     # Two decisions show it all: one without a memory, and one with.
     decisions = [TensorSession(decision) for decision in convert_policy(policy, graph.width, min(len(graph.stages), 3))]
 
-    def decide(logits: Tensor) -> None:
-        memory: list[Tensor] = []
+    def decide(logits: Tensor, context: Tensor | None) -> None:
+        memory = [] if context is None else [context]
         for decision in decisions:
             _, *memory = decision.positional([logits, *memory])
 
-    return np.array([_seconds(partial(decide, torch.zeros(rows, graph.width))) / len(decisions) for rows in sizes])
+    batches = [blank_batch(policy, rows, graph.width) for rows in sizes]
+    return np.array([_seconds(partial(decide, *batch)) / len(decisions) for batch in batches])
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -11,7 +11,7 @@ from torch import Tensor
 from haltwise.data.samples import Samples
 from haltwise.data.sources import stream_samples
 from haltwise.inference.certificate import Json
-from haltwise.inference.decoding import Label, LabelDecoder, Labels
+from haltwise.inference.decoding import Label, LabelDecoder, Labels, Result
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.progress import log
 from haltwise.models.feed import load_preprocessor
@@ -128,7 +128,9 @@ class Learner(Fitted[FewShotModel]):
             for window, answers in self._stream(stream_samples(source, WINDOW), options.support, options.full):
                 steps.append(int(answers.steps.sum()))
                 classes[:] = answers.classes
-                columns = LabelDecoder(classes).columns(answers.output.numpy())
+                decoder = LabelDecoder(classes)
+                decoded = decoder.decode(Result(answers.output.numpy(), answers.exit.numpy(), answers.cost.numpy()))
+                columns = decoder.columns(decoded)
                 counts = {"exit": answers.exit.tolist(), "steps": answers.steps.tolist()}
                 yield window.columns, columns | counts, answers
 

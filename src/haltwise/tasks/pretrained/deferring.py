@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from haltwise.core.staged import Nest, Staged, State, Subset
 from haltwise.data.samples import Samples
 from haltwise.inference.certificate import Json
-from haltwise.inference.decoding import Columns, Labels, Result
+from haltwise.inference.decoding import Labels, Result
 from haltwise.inference.errors import HaltwiseError
 from haltwise.models.attached import Attached
 from haltwise.models.cascade import costs_along
@@ -112,13 +112,7 @@ class Deferrer(FastModel):
         journal.unlink(missing_ok=True)
         return summary
 
-    def _columns(self, result: Result[np.ndarray]) -> Columns:
+    def _recheck(self, samples: Samples, result: Result[np.ndarray], chosen: list[int]) -> list[bool]:
         assert isinstance(result, Labels)
-        confidence = [None if np.isnan(value) else round(value, 6) for value in result.confidence.tolist()]
-        return {"prediction": result.label, "confidence": confidence}
-
-    def _recheck(self, samples: Samples, result: Result[np.ndarray], share: float) -> list[bool]:
-        assert isinstance(result, Labels)
-        chosen = self.auditor.choose(result.exit, share)
         answers = self.answer(samples.take(chosen), full=True).label
         return [answer != result.label[row] for row, answer in zip(chosen, answers, strict=True) if answer is not None]

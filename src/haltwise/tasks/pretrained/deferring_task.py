@@ -60,9 +60,9 @@ class DeferringOptions(PretrainedOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_positive(Real, "reference_ms")
-        fixed = {"runtime": "torch", "precision": "no", "labels": None, "int8": False}
+        fixed = {"runtime": "torch", "precision": "no", "labels": None, "int8": False, "top_k": None}
         for name in [name for name, value in fixed.items() if getattr(self, name) != value]:
-            raise HaltwiseError(f"--{name} does not apply to {Deferrer.noun}. Leave it out.")
+            raise HaltwiseError(f"--{name.replace('_', '-')} does not apply to {Deferrer.noun}. Leave it out.")
         if self.output not in (None, SingleLabel.name):
             raise HaltwiseError(f"Expected a reference that answers with classes, but got --output {self.output}.")
 
@@ -244,7 +244,14 @@ class DeferringTask(Task[DeferringOptions, Samples, Deferrer]):
 
     def _read(self, source: object, need: Need) -> Samples:
         options = self.options
-        return read_samples(source, labels=need, text=options.text, label=options.label, encoding=options.encoding)
+        return read_samples(
+            source,
+            labels=need,
+            text=options.text,
+            label=options.label,
+            encoding=options.encoding,
+            output=SingleLabel.name,
+        )
 
 
 class LoggedTask(DeferringTask):

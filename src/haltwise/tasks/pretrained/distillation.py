@@ -24,7 +24,9 @@ from haltwise.data.augmentation import augmented
 from haltwise.data.samples import Samples
 from haltwise.inference.errors import HaltwiseWarning
 from haltwise.inference.files import replacing
+from haltwise.inference.preprocessing import at_positions
 from haltwise.inference.progress import log
+from haltwise.inference.ragged import PerSample, laid_out, values_of
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
 from haltwise.models.feed import BATCH, collect
@@ -48,6 +50,9 @@ T = TypeVar("T")
 #: Text students do not see this share of the training rows, up to a limit, so that rules can be ranked on those.
 HELD_SHARE = 0.2
 MOST_HELD = 4000
+#: Where samples have several positions, exits learn from about this many, of at least so many samples.
+MOST_POSITIONS = 60_000
+FEWEST_SAMPLES = 300
 #: Shares of the time limit. What is left covers the estimates' errors.
 ENCODER_TIME = 0.8
 NGRAM_TIME = 0.1
@@ -88,43 +93,49 @@ class Distillation:
 
     def subsample(self, training: Samples) -> Samples:
         """As many rows as the reference answers in half the limit. A new head gets all, being part of the reference."""
-        if not (self.students and self.output.own) or len(training) <= TUNING_ROWS:
+        if not (self.students and self.output.own):
             return training
 
         def count() -> int:
-            return int(self._seconds / 2 / self._seconds_per_row(self.backbone.attached, training))
+            return int(self._seconds / 2 / self._seconds_per_sample(self.backbone.attached, training))
 
-        rows = max(self._settled(training, "rows", count), TUNING_ROWS)
+        layout = self.backbone.feed.layout(training.take(range(min(len(training), TUNING_ROWS))))
+        if layout is not None:
+            rows = max(int(np.searchsorted(layout.starts, MOST_POSITIONS)), FEWEST_SAMPLES)
+        elif len(training) > TUNING_ROWS:
+            rows = max(self._settled(training, "rows", count), TUNING_ROWS)
+        else:
+            return training
         if rows < len(training):
             log.info("To keep to the time limit, the exits learn from %d of those samples.", rows)
         return training.take(range(min(rows, len(training))))
 
     def tuning_rows(self, training: Samples) -> int | None:
         """Where a new head's folds must lie. Without a third of the rows it would be too easy for students to match."""
-        has_text_students = self.students and self.backbone.feed.preprocessor.takes == "text"
-        return _held(training) if has_text_students and not self.output.own else None
+        return _held(training) if self._learners and not self.output.own else None
 
     def run(
         self, training: Samples, found: OutOfFold, reference: int, unlabelled: Samples, unseen: set[bytes]
-    ) -> tuple[list[list[Tensor]], Samples]:
+    ) -> tuple[list[list[PerSample]], Samples]:
         """Train the students, on nothing whose hash is `unseen`. `found` is of the first `training` rows.
 
         Gives each student's logits at each exit, on first rows that it did not learn from; and those of the
         `unlabelled` inputs that were used.
         """
         used = training.take(range(len(found.targets)))
-        if self.backbone.feed.preprocessor.takes == "image":
-            return [self._train_heads(student, used, found) for student in self.students], unlabelled
+        frozen = [self._train_heads(each, used, found) for each in self.students if each not in self._learners]
+        if not self._learners:
+            return frozen, unlabelled.take([])
         more = Samples("text", [*unlabelled.items, *training.items[len(used) :]])
         # That long texts are cut has been said once already.
         with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
             logits, more = self._distil(used, found, reference, more, unseen)
         seen = {*more.hashes()}
-        return logits, unlabelled.take(row for row, each in enumerate(unlabelled.hashes()) if each in seen)
+        return frozen + logits, unlabelled.take(row for row, each in enumerate(unlabelled.hashes()) if each in seen)
 
     def _distil(
         self, training: Samples, found: OutOfFold, reference: int, unlabelled: Samples, unseen: set[bytes]
-    ) -> tuple[list[list[Tensor]], Samples]:
+    ) -> tuple[list[list[PerSample]], Samples]:
         held = _held(training)
         hashes = training.hashes()
         unseen = unseen | {*hashes[:held]}
@@ -147,9 +158,10 @@ class Distillation:
         further = Samples("text", [*unlabelled.items, *made.items])
         inputs = Samples("text", [*known.items, *further.items])
         targets = self._targets(found, rows, training.labels is not None, self._answers(teacher, further))
+        targets = laid_out(targets, self.backbone.feed.layout(inputs))
         tuning = training.take(range(held))
         logits = []
-        for student, steps in zip(self.students, plan.steps, strict=True):
+        for student, steps in zip(self._learners, plan.steps, strict=True):
             self._train(student, inputs, targets, steps)
             logits.append(self._calibrated(student, tuning, found.targets[:held]))
         return logits, unlabelled
@@ -157,29 +169,31 @@ class Distillation:
     def _plan(self, teacher: Subset, known: Samples, unlabelled: Samples) -> Plan:
         """As many further inputs as let the last student see every input `ENCODER_EPOCHS` times."""
         typical = Samples("text", [*known.items, *unlabelled.items[: len(known)]])
-        asking = self._seconds_per_row(teacher, typical)
-        learning = [self._seconds_per_row(partial(_one_step, deepcopy(each)), typical) for each in self.students]
-        epochs = [ENCODER_EPOCHS if _is_encoder(each) else NGRAM_EPOCHS for each in self.students]
+        asking = self._seconds_per_sample(teacher, typical)
+        learning = [self._seconds_per_sample(partial(_one_step, deepcopy(each)), typical) for each in self._learners]
+        epochs = [ENCODER_EPOCHS if _is_encoder(each) else NGRAM_EPOCHS for each in self._learners]
         seconds = ENCODER_TIME * self._seconds
         per_row = epochs[-1] * learning[-1]
         affordable = (seconds - len(known) * per_row) / (asking + per_row)
         available = len(unlabelled) + MOST_AUGMENTED * (len(known) + len(unlabelled))
         further = int(min(max(affordable, 0), available))
         steps = []
-        for student, passes, cost in zip(self.students, epochs, learning, strict=True):
+        for student, passes, cost in zip(self._learners, epochs, learning, strict=True):
             allowed = seconds - further * asking if student is self.students[-1] else NGRAM_TIME * self._seconds
             seen = min(passes * (len(known) + further), allowed / cost)
-            steps.append(max(math.ceil(seen / self._batch_size(student)), 20))
+            steps.append(
+                max(math.ceil(seen * self.backbone.feed.rows_per_sample(typical) / self._batch_size(student)), 20)
+            )
         return Plan(further, steps)
 
     def _targets(self, found: OutOfFold, rows: list[int], labelled: bool, further: Tensor) -> Tensor:
         """Of the training `rows`, and then of the inputs for which the reference gave the `further` logits."""
         output = self.output
-        labels = found.targets[rows] if labelled else None
+        labels = values_of(found.targets[rows]) if labelled else None
         if found.teacher is None:
             return torch.cat([output.soft_targets(None, labels), output.soft_targets(further, None)])
-        softened = output.softened(torch.cat([found.teacher[rows], further]))
-        own, further = softened.split([len(rows), len(further)])
+        own = values_of(found.teacher[rows])
+        own, further = output.softened(torch.cat([own, further])).split([len(own), len(further)])
         return torch.cat([output.soft_targets(own, labels), output.soft_targets(further, None)])
 
     def _answers(self, teacher: Subset, inputs: Samples) -> Tensor:
@@ -190,19 +204,19 @@ class Distillation:
         folder = self._folder(*inputs.hashes(), heads)
         if folder and (folder / "answers.npy").exists():
             return torch.from_numpy(np.load(folder / "answers.npy"))
-        [logits] = collect(teacher, self.backbone.feed, inputs, "Asking the reference")
+        logits: Tensor = values_of(collect(teacher, self.backbone.feed, inputs, "Asking the reference")[0])
         if folder:
             with replacing(folder / "answers.npy") as scratch:
                 np.save(scratch, logits.numpy())
         return logits
 
-    def _train(self, student: Attached, inputs: Samples, targets: Tensor, steps: int) -> None:
+    def _train(self, student: Attached, inputs: Samples, targets: PerSample, steps: int) -> None:
         """By deep supervision: every exit learns the same targets."""
         supervision = DeepSupervision(alpha=2 / max(student.exits - 1, 2))
         spread, centre = self.output.logit_scale()
 
         def loss(batch: tuple[Inputs, Tensor], progress: float) -> Tensor:
-            logits = [each * spread + centre for each in student(batch[0])]
+            logits = [at_positions(each, batch[0]) * spread + centre for each in student(batch[0])]
             return supervision(per_exit(logits, batch[1], self.output.training_loss))
 
         feed = self.backbone.feed
@@ -223,30 +237,30 @@ class Distillation:
             head.classifier.weight.mul_(spread)
             head.classifier.bias.mul_(spread).add_(centre)
 
-    def _calibrated(self, student: Attached, tuning: Samples, targets: Tensor) -> list[Tensor]:
+    def _calibrated(self, student: Attached, tuning: Samples, targets: PerSample) -> list[PerSample]:
         """Its logits on `tuning` rows, once each head's temperature is in its weights."""
         logits = collect(student, self.backbone.feed, tuning, "Tracing")
-        for head, own in zip(cast(Sequence[Head], student.heads), logits, strict=True):
-            temperature = self.output.temperature(own, targets)
+        for head, own in zip(cast(Sequence[Head], student.heads), map(values_of, logits), strict=True):
+            temperature = self.output.temperature(own, values_of(targets))
             for values in (*head.classifier.parameters(), own):
                 values.div_(temperature)
         return logits
 
-    def _train_heads(self, student: Attached, training: Samples, found: OutOfFold) -> list[Tensor]:
+    def _train_heads(self, student: Attached, training: Samples, found: OutOfFold) -> list[PerSample]:
         """A frozen student's, on as many rows as the time allows."""
 
         def count() -> int:
-            return int(self._seconds / 2 / self._seconds_per_row(student, training))
+            return int(self._seconds / 2 / self._seconds_per_sample(student, training))
 
         rows = min(max(self._settled(training, "student rows", count), 30), len(training))
         training = training.take(range(rows))
         backbone = replace(self.backbone, attached=student)
         folder = feature_folder(backbone, training, self._out)
-        log.info("Training the exits of the model on smaller images, on %d rows.", rows)
+        log.info("Training the exits of the %s student, on %d samples.", network_of(student).kind, rows)
         return fit_heads(backbone, self.output, training, self.options.seed, folder, teacher=found.teacher).logits
 
     @torch.no_grad()
-    def _seconds_per_row(self, compute: Callable[[Inputs], object], samples: Samples) -> float:
+    def _seconds_per_sample(self, compute: Callable[[Inputs], object], samples: Samples) -> float:
         feed = self.backbone.feed
         size = self._batch_size(self.students[-1])
         batches = feed.some_batches(samples, size, rows=TIMED_BATCHES * size)
@@ -258,7 +272,7 @@ class Distillation:
             rows += rows_in(batch)
             if clock(feed.device) - start > TIMED_SECONDS:
                 break
-        return (clock(feed.device) - start) / rows
+        return (clock(feed.device) - start) / rows * self.backbone.feed.rows_per_sample(samples)
 
     def _batch_size(self, student: Attached) -> int:
         if not _is_encoder(student):
@@ -279,6 +293,11 @@ class Distillation:
 
     def _folder(self, *identity: bytes | str) -> Path | None:
         return work_folder(self._out, self._reference_hash, *identity)
+
+    @property
+    def _learners(self) -> list[Attached]:
+        """The students that are trained whole. They come last."""
+        return [student for student in self.students if not network_of(student).is_frozen]
 
     @cached_property
     def _reference_hash(self) -> str:

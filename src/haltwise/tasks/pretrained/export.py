@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 from onnx import helper
-from torch import Tensor
 
 from haltwise.core.staged import take_rows
 from haltwise.core.trace import Trace
@@ -18,6 +17,7 @@ from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.files import replacing
 from haltwise.inference.progress import Steps, log
+from haltwise.inference.ragged import PerSample
 from haltwise.models.feed import collect
 from haltwise.runtimes.base import Runner
 from haltwise.runtimes.onnx.runtime import Onnx, TensorSession
@@ -27,7 +27,7 @@ from haltwise.selection.shortlist import Candidate
 from haltwise.stopping.rules import Fixed, Rule
 from haltwise.tasks.evaluation import warn_of_shares
 from haltwise.tasks.pretrained.model import FastModel
-from haltwise.tasks.pretrained.quantisation import SAMPLES_FOR_SCALES
+from haltwise.tasks.pretrained.quantisation import samples_for_scales
 from haltwise.tasks.pretrained.rows import HeldOutRows
 from haltwise.tasks.pretrained.split import draw_units, is_known, learned_hashes
 
@@ -83,7 +83,8 @@ def check_file(file: TensorSession, runtime: Onnx, fitted: FastModel) -> None:
     else:
         exact = torch.stack(model(batch)).cpu()
         rounding = ROUNDING
-    chosen = Trace(torch.zeros(len(exits), model.exits), list(exact), torch.tensor(model.costs)).replay(policy)
+    context = policy.first_memory({name: value.cpu() for name, value in batch.items()})
+    chosen = Trace(torch.zeros(len(exits), model.exits), list(exact), torch.tensor(model.costs)).replay(policy, context)
     pairs = [(logits, exact), (output, exact[exits, torch.arange(len(exits))]), (alone, exact[exit_alone, 1])]
     size = exact.square().mean().sqrt()  # Of all logits, since a single one may be near zero.
     gap = max(float((found - expected).square().mean().sqrt() / size) for found, expected in pairs)
@@ -100,12 +101,12 @@ class _Int8Rows(HeldOutRows):
 
     int8: Onnx = field(init=False)
 
-    def logits(self, kept: Sequence[int]) -> list[Tensor]:
+    def logits(self, kept: Sequence[int]) -> list[PerSample]:
         graph = self.int8.graph(self.model.staged(Rule(tuple(kept), Fixed()))[0])
         return collect(TensorSession(graph.unrolled()), self.model.backbone.feed, self.samples, "Running in int8")
 
     @cached_property
-    def reference(self) -> Tensor:
+    def reference(self) -> PerSample:
         return self.collect(self.model.cut_at(self.model.reference)[0], "Running the reference")[0]
 
     def runner(self, rule: Rule) -> Runner:
@@ -124,10 +125,11 @@ def _quantised(fitted: FastModel, data: Samples, steps: Steps) -> tuple[Onnx, Fa
     group = model.group_in(data)
     shuffled = data.take(random.Random(seed).sample(range(len(data)), len(data)))
     old_first = (~is_known(shuffled, record.ledger, group)).argsort(stable=True)
-    scales = shuffled.take(old_first[:SAMPLES_FOR_SCALES])
+    count = samples_for_scales(model.backbone.feed, data)
+    scales = shuffled.take(old_first[:count])
     learned = torch.cat([record.ledger.trained_on, short_hashes(learned_hashes(scales, group))])
     log.info("%d rows set the scales, and count as learned from.", len(scales))
-    rest = shuffled.take(old_first[SAMPLES_FOR_SCALES:])
+    rest = shuffled.take(old_first[count:])
     units = draw_units(rest, replace(record.ledger, trained_on=learned), seed, group)
     held_out = _Int8Rows.of(model, units, record)
     held_out.int8 = Onnx(model.backbone.example, [inputs for _, inputs in model.backbone.feed.batches(scales, 16)])

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import cast
 
@@ -19,6 +20,7 @@ from haltwise.data.samples import Samples
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.files import replacing
 from haltwise.inference.progress import track
+from haltwise.inference.ragged import PerSample, Ragged, values_of
 from haltwise.models.backbone import Backbone
 from haltwise.models.feed import collect
 from haltwise.models.heads import Head
@@ -44,18 +46,20 @@ LEARNING_RATE = 5e-3
 WEIGHT_DECAY = 0.5
 INPUT_DROPOUT = 0.2
 HIDDEN_DROPOUT = 0.3
+#: So few features do not repeat one another, and so get no dropout.
+FEW_FEATURES = 8
 
 
 @dataclass(frozen=True)
 class OutOfFold:
     #: For each exit, logits on the samples in `folds`, from heads that did not train on them.
-    logits: list[Tensor]
+    logits: list[PerSample]
     #: Of every sample: from its label, or else the model's own answer.
-    targets: Tensor
+    targets: PerSample
     #: Heads that never saw the first fold.
     first_fold: list[Head]
     #: The logits of the model's own head on every sample, if it has one and they were asked for.
-    teacher: Tensor | None = None
+    teacher: PerSample | None = None
 
 
 def folds(samples: int) -> list[range]:
@@ -81,7 +85,7 @@ def fit_heads(
     folder: Path | None,
     *,
     teaches: bool = False,
-    teacher: Tensor | None = None,
+    teacher: PerSample | None = None,
     tuning_rows: int | None = None,
 ) -> OutOfFold:
     """Train the heads on all `samples`. Features that are kept in `folder` outlive an interrupted run.
@@ -90,10 +94,11 @@ def fit_heads(
     lie within the first `tuning_rows`, if those are given.
     """
     heads = cast(Sequence[Head], backbone.attached.heads)
-    labels = None if samples.labels is None else output.targets(samples.labels)
+    labels = None if samples.labels is None else output.targets(samples.labels, samples.items)
     device = backbone.feed.device
     with ExitStack() as stack:
-        features = _Features(len(samples), [head.width for head in heads] + [output.decoder.width], folder, stack)
+        widths = [head.width for head in heads] + [output.decoder.width] * (len(heads) < backbone.attached.exits)
+        features = _Features(len(samples), backbone.feed.layout(samples), widths, folder, stack)
         features.compute(backbone, samples)
         with torch.autocast(device.type, enabled=False), torch.no_grad():
             found = _Training(features, output, labels, device, seed, teacher).fit(
@@ -106,13 +111,22 @@ def fit_heads(
 
 
 class _Features:
-    """A table of `rows` samples, in shards. Column t is what head t reads, and a last one the model's own logits."""
+    """A table with a row for each position of so many `samples`, in shards of whole samples.
 
-    def __init__(self, rows: int, widths: Sequence[int], folder: Path | None, stack: ExitStack) -> None:
+    Column t is what head t reads, and a last one holds the model's own logits if it has any.
+    """
+
+    def __init__(
+        self, samples: int, layout: Ragged | None, widths: Sequence[int], folder: Path | None, stack: ExitStack
+    ) -> None:
         size = max(1, min(MAX_SHARD_ROWS, SHARD_BYTES // (4 * sum(widths))))
-        self.rows = rows
+        self.samples = samples
+        self.layout = layout
+        self.starts = np.arange(samples + 1) if layout is None else layout.starts
         self.columns = len(widths)
-        self.shards = [range(start, min(start + size, rows)) for start in range(0, rows, size)]
+        firsts = np.searchsorted(self.starts, range(0, self.starts[-1], size))
+        bounds = np.unique([*firsts[self.starts[firsts] < self.starts[-1]], samples]).tolist()
+        self.shards = [range(start, stop) for start, stop in pairwise(bounds)]
         self.held: Sequence[Tensor] = ()
         self.folder = folder
         if folder is None and len(self.shards) > 1:
@@ -136,7 +150,9 @@ class _Features:
             if self.folder and self._path(shard, attached.exits - 1).exists():
                 continue
             part = f" ({index + 1} of {len(self.shards)})" if len(self.shards) > 1 else ""
-            columns = collect(pooled, backbone.feed, samples.take(shard), f"Computing features{part}")
+            columns = list(
+                map(values_of, collect(pooled, backbone.feed, samples.take(shard), f"Computing features{part}"))
+            )
             self.held = columns if len(self.shards) == 1 else ()
             for t, column in enumerate(columns if self.folder else ()):
                 with replacing(self._path(shard, t)) as scratch:
@@ -146,12 +162,20 @@ class _Features:
     def get(self, t: int, shard: range) -> Tensor:
         return self.held[t] if self.held else torch.from_numpy(np.load(self._path(shard, t)))
 
-    def take(self, t: int, rows: range) -> Tensor:
+    def take(self, t: int, samples: range) -> PerSample:
+        rows = self.rows(samples)
         parts = []
         for shard in self.shards:
-            if shard.start < rows.stop and rows.start < shard.stop:
-                parts.append(self.get(t, shard)[max(rows.start - shard.start, 0) : rows.stop - shard.start])
-        return torch.cat(parts)
+            if shard.start < samples.stop and samples.start < shard.stop:
+                first = self.rows(shard).start
+                parts.append(self.get(t, shard)[max(rows.start - first, 0) : rows.stop - first])
+        return self.laid_out(torch.cat(parts), samples)
+
+    def rows(self, samples: range) -> range:
+        return range(self.starts[samples.start], self.starts[samples.stop])
+
+    def laid_out(self, values: Tensor, samples: range) -> PerSample:
+        return values if self.layout is None else self.layout[samples.start : samples.stop].holding(values)
 
     def _path(self, shard: range, t: int) -> Path:
         assert self.folder is not None
@@ -164,47 +188,50 @@ class _Training:
 
     features: _Features
     output: Output
-    labels: Tensor | None
+    labels: PerSample | None
     device: torch.device
     seed: int
     #: Logits to follow in place of the model's own.
-    teacher: Tensor | None
+    teacher: PerSample | None
 
     def fit(self, heads: Sequence[Head], held_out: Sequence[range]) -> OutOfFold:
         """Each head's temperature is fitted on out-of-fold logits, and folded into its weights."""
         features = self.features
         targets = self.labels
         if targets is None:
-            targets = torch.cat([self.output.answers(self._teacher(shard)) for shard in features.shards])
+            answers = [values_of(self.output.answers(self._teacher(shard))) for shard in features.shards]
+            targets = features.laid_out(torch.cat(answers), range(features.samples))
+        tuning = range(held_out[-1].stop)
         logits = []
         first_fold = []
         for t, head in enumerate(track(heads, "Training heads")):
             trained = [self._train(deepcopy(head), t, fold).cpu() for fold in held_out]
             unseen = torch.cat(
-                [each.score(features.take(t, fold)) for each, fold in zip(trained, held_out, strict=True)]
+                [each.score(values_of(features.take(t, fold))) for each, fold in zip(trained, held_out, strict=True)]
             )
-            temperature = self.output.temperature(unseen, targets[: len(unseen)])
+            temperature = self.output.temperature(unseen, values_of(targets)[: len(unseen)])
             self._train(head, t, range(0))
             for parameter in (*head.classifier.parameters(), *trained[0].classifier.parameters()):
                 parameter.div_(temperature)
-            logits.append(unseen / temperature)
+            logits.append(features.laid_out(unseen / temperature, tuning))
             first_fold.append(trained[0])
-        if self.output.own:
-            logits.append(features.take(len(heads), range(held_out[-1].stop)))
+        if features.columns > len(heads):
+            logits.append(features.take(len(heads), tuning))
         return OutOfFold(logits, targets, first_fold)
 
     def soft_targets(self, shard: range) -> Tensor:
-        teacher = self._teacher(shard) if self.output.own else None
-        return self.output.soft_targets(teacher, None if self.labels is None else self.labels[shard.start : shard.stop])
+        teacher = values_of(self._teacher(shard)) if self.output.own else None
+        labels = None if self.labels is None else values_of(self.labels[shard.start : shard.stop])
+        return self.output.soft_targets(teacher, labels)
 
-    def _teacher(self, shard: range) -> Tensor:
+    def _teacher(self, shard: range) -> PerSample:
         if self.teacher is None:
-            return self.features.get(self.features.columns - 1, shard)
+            return self.features.take(self.features.columns - 1, shard)
         return self.teacher[shard.start : shard.stop]
 
     def _train(self, head: Head, t: int, held_out: range) -> Head:
         batches = _Batches(self, t, held_out)
-        thin_inputs = _Dropout(INPUT_DROPOUT, head.width, self.seed, self.device)
+        thin_inputs = _Dropout(INPUT_DROPOUT * (head.width > FEW_FEATURES), head.width, self.seed, self.device)
         thin_hidden = _Dropout(HIDDEN_DROPOUT, head.classifier.in_features, self.seed, self.device)
         spread, centre = self.output.logit_scale()
 
@@ -214,9 +241,10 @@ class _Training:
                 values = thin_hidden(head.hidden(values).relu())
             return self.output.training_loss(head.classifier(values) * spread + centre, batch[1]).mean()
 
-        per_epoch = math.ceil(self.features.rows / BATCH)
-        steps = min(max(STEPS, MIN_EPOCHS * per_epoch), MAX_EPOCHS * per_epoch)
-        steps = math.ceil(steps * (1 - len(held_out) / self.features.rows))
+        samples = self.features.samples
+        per_epoch = math.ceil(self.features.starts[-1] / BATCH)
+        steps = min(max(STEPS, MIN_EPOCHS * math.ceil(samples / BATCH)), MAX_EPOCHS * per_epoch)
+        steps = math.ceil(steps * (1 - len(held_out) / samples))
         recipe = Recipe(
             steps=steps,
             every=steps,
@@ -266,8 +294,9 @@ class _Batches:
 
     def _load(self, shard: range) -> tuple[Tensor, Tensor]:
         training = self.training
-        rows = torch.tensor(shard)
-        used = (rows < self.held_out.start) | (rows >= self.held_out.stop)
+        rows = torch.tensor(training.features.rows(shard))
+        held_out = training.features.rows(self.held_out)
+        used = (rows < held_out.start) | (rows >= held_out.stop)
         features = (training.features.get(self.t, shard)[used] - self.mean) / self.scale
         return features.to(training.device), training.soft_targets(shard)[used].to(training.device)
 

@@ -15,6 +15,7 @@ from haltwise.data.samples import Samples, as_labels
 from haltwise.data.sources import read_samples
 from haltwise.data.tables import as_text, write_table
 from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.ranking import Query
 from haltwise.stopping.rules import Rule
 from haltwise.tasks.fitted import Table, out_of_the_way
 from haltwise.tasks.pretrained.rows import HeldOutRows
@@ -45,11 +46,13 @@ def write_to_label(path: Path, data: Samples, held_out: HeldOutRows, rules: Sequ
     return len(rows)
 
 
-def with_labels(data: Samples, source: object, encoding: str | None) -> Samples:
+def with_labels(data: Samples, source: object, encoding: str | None, output: str) -> Samples:
     """`data` with the labels of a file from `write_to_label`, or of a sequence with a label or None for each row."""
     if not isinstance(source, str | Path):
         return replace(data, labels=as_labels(source, len(data), partial=True))
-    file = read_samples(source, labels="partial", text="row", label="label", encoding=encoding)
+    # Here a blank cell is a row that was not labelled, never an empty set. So the cells are read as they are.
+    kind = "tokens" if output in ("multi-label", "ranking") else output
+    file = read_samples(source, labels="partial", text="row", label="label", encoding=encoding, output=kind)
     numbers = [re.fullmatch(r"\s*(\d+)(\.0+)?\s*", text) for text in file.items]
     rows = [int(number[1]) - 1 if number else -1 for number in numbers]
     if strays := [text for text, row in zip(file.items, rows, strict=True) if not 0 <= row < len(data)]:
@@ -68,8 +71,12 @@ def with_labels(data: Samples, source: object, encoding: str | None) -> Samples:
     of_copies = {hashes[row]: label for row, label in given.items()}
     merged = []
     for row, label in enumerate(own):
-        merged.append(given.get(row, of_copies.get(hashes[row]) if label is None else str(label)))
+        merged.append(given.get(row, of_copies.get(hashes[row]) if label is None else _as_cell(label)))
     return replace(data, labels=as_labels(merged, len(data), partial=True))
+
+
+def _as_cell(label: object) -> object:
+    return label if isinstance(label, tuple) else str(label)
 
 
 def _shown(data: Samples) -> dict[str, Sequence[object]]:
@@ -80,7 +87,8 @@ def _shown(data: Samples) -> dict[str, Sequence[object]]:
         return {"file": [str(item) if isinstance(item, Path) else "" for item in data.items]}
     if isinstance(data.items[0], str):
         return {"text": data.items}
-    return dict(zip(("text", "text_pair"), zip(*data.items, strict=True), strict=True))
+    names = ("query", "documents") if isinstance(data.items[0], Query) else ("text", "text_pair")
+    return dict(zip(names, zip(*data.items, strict=True), strict=False))
 
 
 def _check_same_rows(data: Samples, file: Samples, rows: Sequence[int], source: object) -> None:

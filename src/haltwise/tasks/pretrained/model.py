@@ -19,19 +19,21 @@ from haltwise.data.samples import Samples
 from haltwise.data.sources import read_samples, stream_samples
 from haltwise.inference.audit import Audit, check_share
 from haltwise.inference.certificate import Json
-from haltwise.inference.decoding import Columns, Result
+from haltwise.inference.decoding import Result
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.images import open_image
 from haltwise.inference.predictor import Predictor, read_ahead
-from haltwise.inference.preprocessing import WINDOW, Preprocessor
+from haltwise.inference.preprocessing import RETRIEVER_SCORE, WINDOW, Preprocessor
 from haltwise.inference.progress import track
+from haltwise.inference.ragged import Ragged
+from haltwise.inference.ranking import NEEDS_SCORES, ranked
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
 from haltwise.models.cascade import Cascade, costs_along
 from haltwise.models.feed import answer
 from haltwise.models.inputs import name_inputs, rows_in
 from haltwise.models.students import network_of, restore_student, student_state
-from haltwise.outputs.base import Output
+from haltwise.outputs.base import Output, as_tensors
 from haltwise.outputs.kinds import OUTPUTS
 from haltwise.runtimes.base import Runtime, check_runtime, choose_runtime, pool_size
 from haltwise.stopping.rules import Rule
@@ -88,6 +90,7 @@ class PretrainedModel(Model):
 
     def staged(self, rule: Rule | None) -> tuple[Subset, Policy]:
         subset, policy = super().staged(rule)
+        policy = self.output.running(policy) if subset.exits > 1 else policy
         if rule and (int8 := self.int8_for(rule.kept)):
             subset.costs = [int8.share * cost for cost in subset.costs]
         return subset, policy
@@ -127,6 +130,7 @@ class PretrainedModel(Model):
         output = OUTPUTS[settings["output"]["name"]].restore(settings["output"]["settings"])
         new_head = None if output.own else output.decoder.width
         backbone = Backbone.restore(settings, saved.tensors, saved.folder / PREPROCESSOR, model, device, new_head)
+        output.use(backbone.feed.preprocessor)
         students = []
         for place, student in enumerate(settings.get("students", ())):
             tensors = saved.part(f"student.{place}")
@@ -177,7 +181,7 @@ class FastModel(Fitted[PretrainedModel]):
     """Call it as you would the original model, or `predict` on raw data."""
 
     task = "pretrained"
-    noun = "a classifier or a scorer"
+    noun = "a model that you brought"
     model_type: ClassVar[type[PretrainedModel]] = PretrainedModel
     options: ClassVar[tuple[str, ...]] = ("model", "runtime", "batch_size", "text", "encoding", "audit")
     takes_labels = True
@@ -186,6 +190,8 @@ class FastModel(Fitted[PretrainedModel]):
         """Answer the tensors that the original model takes, on the device that they came from."""
         backbone = self.model.backbone
         inputs = {**name_inputs(args, backbone.feed.names), **kwargs} if args and kwargs else args or kwargs
+        if getattr(backbone.feed.preprocessor, "scored", False) and RETRIEVER_SCORE not in kwargs:
+            raise HaltwiseError(NEEDS_SCORES.replace("retriever_scores", RETRIEVER_SCORE))
         batch = backbone.feed.place(inputs)
         home = (args[0] if args else next(iter(kwargs.values()))).device
         if rows_in(batch):
@@ -208,16 +214,31 @@ class FastModel(Fitted[PretrainedModel]):
     ) -> Result:
         """Answer texts, images, arrays or a file of them, in input order. `full` switches the exits off.
 
-        A classifier's result also has `label` and `confidence`, and a scorer's `score`. With `audit`, that share of
-        the early leavers is also run to the end, and drift is warned of: see `self.audit`.
+        The result also has `label` and `confidence`, or `score`, `labels`, `entities` or `ranking`, by the kind of
+        output. With `audit`, that share of the early leavers is also run to the end, and drift is warned of: see
+        `self.audit`.
         """
         check_share(audit, full)
         samples = self._read(inputs, text, encoding)
         result = self.answer(samples, full, batch_size)
         if audit:
-            changed = self._recheck(samples, result, audit)
-            self.auditor.update(result.exit, changed)
+            exits = result.drawn_exits()
+            self.auditor.update(exits, self._recheck(samples, result, self.auditor.choose(exits, audit)))
         return _as_tensors(result)
+
+    def rank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        top_k: int | None = None,
+        *,
+        retriever_scores: object = None,
+        return_documents: bool = False,
+    ) -> list[Json]:
+        """The `corpus_id` and `score` of the best `top_k`, or of all. `documents` come in the retriever's order."""
+        return ranked(
+            self.predict, self.model.output.decoder, query, documents, top_k, retriever_scores, return_documents
+        )
 
     def answer(self, samples: Samples, full: bool = False, batch_size: int | None = None) -> Result[np.ndarray]:
         feed = self.model.backbone.feed
@@ -228,7 +249,10 @@ class FastModel(Fitted[PretrainedModel]):
         """In constant memory. Under `accelerate launch`, each process answers its part of every window of rows."""
         check_share(options.audit, options.full)
         processes = Processes.join(self.device)
-        windows = stream_samples(source, WINDOW * processes.size, text=options.text, encoding=options.encoding)
+        kind = self.model.output.name
+        windows = stream_samples(
+            source, WINDOW * processes.size, text=options.text, encoding=options.encoding, output=kind
+        )
 
         def parts() -> Iterator[tuple[Table, Table, Result[np.ndarray]]]:
             for window in track(read_ahead(windows), f"Windows of {WINDOW * processes.size:,} rows"):
@@ -237,10 +261,11 @@ class FastModel(Fitted[PretrainedModel]):
                 own = window.take(range(first, last))
                 result = self.answer(own, options.full, options.batch_size)
                 if options.audit:
-                    exits = processes.gather(result.exit.tolist())
-                    changed = processes.gather(self._recheck(own, result, options.audit))
+                    drawn = result.drawn_exits()
+                    exits = processes.gather(drawn.tolist())
+                    changed = processes.gather(self._recheck(own, result, self.auditor.choose(drawn, options.audit)))
                     self.auditor.update([*chain(*exits)], [*chain(*changed)])
-                yield from processes.gather((own.columns, self._columns(result), result))
+                yield from processes.gather((own.columns, self.model.output.decoder.columns(result), result))
 
         summary = self.write_answers(parts(), options)
         return summary | {"audit": self.audit} if options.audit else summary
@@ -264,9 +289,6 @@ class FastModel(Fitted[PretrainedModel]):
             for cut in member.cuts:
                 cut.compile(**options)
 
-    def _columns(self, result: Result[np.ndarray]) -> Columns:
-        return self.model.output.decoder.columns(result.output)
-
     def _read(self, inputs: object, text: Sequence[str | int], encoding: str | None) -> Samples:
         # An array (height, width, 3) could also be read as many grey images, each three pixels wide.
         shape: Sequence[int] = getattr(inputs, "shape", ())
@@ -275,7 +297,7 @@ class FastModel(Fitted[PretrainedModel]):
             inputs = [open_image(inputs, "RGB")]
         if isinstance(inputs, list | tuple | Tensor | np.ndarray) and len(inputs) == 0:
             return Samples("text", [])
-        return read_samples(inputs, labels="ignored", text=text, encoding=encoding)
+        return read_samples(inputs, labels="ignored", text=text, encoding=encoding, output=self.model.output.name)
 
     def _predictor(self, preprocessor: Preprocessor, full: bool, batch_size: int | None) -> Predictor:
         backbone = self.model.backbone
@@ -291,16 +313,15 @@ class FastModel(Fitted[PretrainedModel]):
             output = result.output.float().numpy(force=True)
             return Result(output, result.exit.numpy(force=True), result.cost.numpy(force=True))
 
-        rows = pool_size(size, self._row_bytes) if pools else size
+        rows = pool_size(size, self._row_bytes) if pools and preprocessor.pools else size
         return Predictor(preprocessor, run, self.model.output.decoder, rows)
 
     @cached_property
     def _row_bytes(self) -> int:
         return sum(value[0].nbytes for value in self.model.backbone.example.values())
 
-    def _recheck(self, samples: Samples, result: Result[np.ndarray], share: float) -> list[bool]:
-        """For a random `share` of the early leavers, whether the reference answers otherwise."""
-        chosen = self.auditor.choose(result.exit, share)
+    def _recheck(self, samples: Samples, result: Result[np.ndarray], chosen: list[int]) -> list[bool]:
+        """Whether the reference answers each of the `chosen` samples otherwise."""
         reference = self.answer(samples.take(chosen), full=True)
         changed: list[bool] = self.model.output.decoder.changed(result.output[chosen], reference.output).tolist()
         return changed
@@ -309,5 +330,5 @@ class FastModel(Fitted[PretrainedModel]):
 def _as_tensors(result: Result[np.ndarray]) -> Result:
     values = (getattr(result, field.name) for field in fields(result))
     kind: type = type(result)
-    converted: Result = kind(*(torch.from_numpy(each) if isinstance(each, np.ndarray) else each for each in values))
+    converted: Result = kind(*(as_tensors(each) if isinstance(each, np.ndarray | Ragged) else each for each in values))
     return converted

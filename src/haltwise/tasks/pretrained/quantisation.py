@@ -7,6 +7,7 @@ from haltwise.core.processes import Processes
 from haltwise.data.samples import Samples
 from haltwise.inference.errors import HaltwiseWarning
 from haltwise.inference.progress import log
+from haltwise.models.feed import Feed
 from haltwise.runtimes.onnx.runtime import Int8, Onnx
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.shortlist import Candidate, Shortlist
@@ -14,10 +15,19 @@ from haltwise.selection.speedup import MIN_BATCHES, measure_speedups
 from haltwise.tasks.pretrained.model import PretrainedModel
 from haltwise.tasks.pretrained.rows import HeldOutRows
 
-SAMPLES_FOR_SCALES = 64
+ROWS_FOR_SCALES = 64
 #: What int8 loses is estimated on at most this many rows, and its time on about this many.
 COMPARED = 1000
+FEWEST_COMPARED = 150
 TIMED = 128
+
+
+def samples_for_scales(feed: Feed, samples: Samples) -> int:
+    return _samples_of(ROWS_FOR_SCALES, feed, samples, 8)
+
+
+def _samples_of(rows: int, feed: Feed, samples: Samples, fewest: int) -> int:
+    return max(round(rows / feed.rows_per_sample(samples)), fewest)
 
 
 def in_best_precision(
@@ -31,10 +41,11 @@ def in_best_precision(
     rule = min(likely, key=lambda each: each.effective_cost, default=shortlist.fixed[-1]).rule
     log.info("Quantising the model with the exits after %s.", ", ".join(map(model.exit_name, rule.kept)))
     feed = model.backbone.feed
-    tuning = training.take(range(min(COMPARED, len(training))))
+    tuning = training.take(range(min(_samples_of(COMPARED, feed, training, FEWEST_COMPARED), len(training))))
     rows = HeldOutRows(model=model, samples=tuning)
     with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):  # They were given for all training rows.
-        scales = [inputs for _, inputs in feed.batches(training.take(range(len(training))[-SAMPLES_FOR_SCALES:]), 16)]
+        last = training.take(range(len(training))[-samples_for_scales(feed, training) :])
+        scales = [inputs for _, inputs in feed.batches(last, 16)]
         batches = feed.some_batches(tuning, shortlist.batch_size, max(TIMED, MIN_BATCHES * shortlist.batch_size))
         assert isinstance(model.runtime, Onnx)
         graph = model.runtime.graph(model.staged(rule)[0]).quantised(scales)

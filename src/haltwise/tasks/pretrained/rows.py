@@ -6,18 +6,20 @@ from functools import cached_property
 from itertools import compress
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from haltwise.core.staged import Subset
 from haltwise.data.samples import Samples
+from haltwise.inference.decoding import Result
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.images import open_image
+from haltwise.inference.ragged import PerSample, Ragged, laid_out, values_of
 from haltwise.models.feed import collect
 from haltwise.models.inputs import Inputs
-from haltwise.outputs.base import Groups, Output
-from haltwise.outputs.classes import UNKNOWN
+from haltwise.outputs.base import ClassScore, Groups, Output
 from haltwise.report.breakdown import Example
 from haltwise.runtimes.base import Runner, Torch
 from haltwise.runtimes.timing import benchmark
@@ -43,6 +45,8 @@ class HeldOutRows(HeldOut[PretrainedModel]):
     samples: Samples
     #: Past this much of the reference's time at one batch size, a random part of the samples is timed.
     seconds: float = 4.0
+    #: Whether an answer has changed if it `differs` in anything that a label could count.
+    in_any_way: bool = False
 
     def __post_init__(self) -> None:
         self.caveats += partial_caveats(self.samples, self.model.output)
@@ -66,11 +70,17 @@ class HeldOutRows(HeldOut[PretrainedModel]):
         outcomes = {}
         for kept in dict.fromkeys(rule.kept for rule in rules):
             logits = self.logits(kept)
-            trace = output.trace(logits, self.reference, self.truth, [self.model.costs[exit] for exit in kept])
-            changes = torch.stack([output.changed(each, self.reference) for each in logits], 1)
+            costs = [self.model.costs[exit] for exit in kept]
+            trace = output.trace(logits, self.reference, self.truth, costs, self._lacks_label)
+            changes = output.judged(logits, lambda given, chosen: self._changed(given, self.reference[chosen]), costs)
             for rule in (rule for rule in rules if rule.kept == kept):
                 exits = trace.replay(rule.policy)
-                outcomes[rule] = Outcome(exits, trace.loss_at(exits), exits, changes.gather(1, exits[:, None])[:, 0])
+                outcome = Outcome(exits, trace.loss_at(exits), exits, changes.loss_at(exits))
+                if isinstance(self.reference, Ragged):
+                    positions = self.reference.holding(exits[self.reference.rows])
+                    depths = positions.sums(positions.values) / positions.sizes.clip(min=1)
+                    outcome = outcome._replace(depths=torch.from_numpy(depths), positions=positions)
+                outcomes[rule] = outcome
         _, loss = output.measures(self.samples.labels is not None)
         # Rows that were picked for labelling are the hard ones, and so say nothing of the reference's quality.
         metric, _ = output.measures(self.samples.is_labelled)
@@ -87,7 +97,17 @@ class HeldOutRows(HeldOut[PretrainedModel]):
                     rows = [*compress(rows, (~outcome.changed[rows]).tolist())]
         if len(rows) < FEWEST_CHECKED:
             return []
-        return self.model.output.check_reference(self.reference[rows], [labels[row] for row in rows])
+        checked = self.samples.take(rows)
+        return self.model.output.check_reference(self.reference[rows], checked.labels or (), checked.items)
+
+    def class_scores(self, rule: Rule) -> list[tuple[ClassScore, ClassScore]]:
+        output = self.model.output
+        theirs = output.class_scores(self.reference, self._judged_by)
+        if not theirs:
+            return []
+        trace = output.trace(self.logits(rule.kept), self.reference, None, self.model.costs)
+        ours = output.class_scores(output.served(trace, trace.replay(rule.policy)), self._judged_by)
+        return sorted(zip(ours, theirs, strict=True), key=lambda pair: -pair[0].occurrences)
 
     def batches(self, size: int) -> tuple[Runner, list[Inputs]]:
         """Of all rows as they come, or of a random part of them that takes the reference about `seconds`."""
@@ -105,14 +125,22 @@ class HeldOutRows(HeldOut[PretrainedModel]):
         output = self.model.output
         reference = self.reference[[unit]]
         logits = [each[[unit]] for each in self.logits(rule.kept)]
-        given = logits[output.trace(logits, reference, None, self.model.costs).replay(rule.policy)]
-        caption = f"Answer: {self._answer(given)}."
-        if output.changed(given, reference):
-            caption += f" The reference's: {self._answer(reference)}."
-        if self.samples.labels and self.samples.labels[unit] is not None:
-            caption += f" Label: {self.samples.labels[unit]}."
-
         item = self.samples.items[unit]
+        if not len(values_of(reference)):
+            return Example("It is empty.")
+        trace = output.trace(logits, reference, None, self.model.costs)
+        exits = trace.replay(rule.policy)
+        given = output.served(trace, exits)
+        caption = f"Answer: {self._answer(given, item)}."
+        if output.changed(given, reference):
+            caption += f" The reference's: {self._answer(reference, item)}."
+        if self.samples.labels and (label := self.samples.labels[unit]) is not None and not isinstance(given, Ragged):
+            caption += f" Label: {', '.join(map(str, label)) or 'none' if isinstance(label, tuple) else label}."
+
+        if isinstance(given, Ragged):
+            counts = zip(map(self.model.exit_name, rule.kept), exits.bincount().tolist(), strict=False)
+            leaving = list(counts) if len(exits) > 1 else []
+            return Example(caption, texts=[item if isinstance(item, str) else item.text], leaving=leaving)
         is_normalised = any(torch.is_tensor(leaf) and leaf.dtype != torch.uint8 for leaf in tree_leaves(item))
         if self.model.backbone.feed.preprocessor.takes == "image" and not is_normalised:
             return Example(caption, pictures=[("", open_image(item, "RGB"))])
@@ -120,53 +148,64 @@ class HeldOutRows(HeldOut[PretrainedModel]):
             return Example(caption, texts=[item] if isinstance(item, str) else item)
         return _tensor_example(caption, tree_leaves(item)[0].cpu())
 
-    def logits(self, kept: Sequence[int]) -> list[Tensor]:
+    def logits(self, kept: Sequence[int]) -> list[PerSample]:
         """At each of these exits, (samples, width)."""
         if self.model.int8_for(kept):
             return self._in_int8
         return [self._every_exit[exit] for exit in kept]
 
     @cached_property
-    def reference(self) -> Tensor:
+    def reference(self) -> PerSample:
         if self.model.exiting is self.model.original:
             return self._every_exit[-1]
         return self.collect(self.model.cut_at(self.model.reference)[0], "Running the reference")[0]
 
     @cached_property
-    def truth(self) -> Tensor:
-        """The reference's answer stands in for a missing label, so that any other answer counts as lost."""
+    def truth(self) -> PerSample:
+        """The reference's answer stands in for a missing label."""
         output = self.model.output
         truth = output.answers(self.reference)
-        labels = {row: label for row, label in enumerate(self.samples.labels or ()) if label is not None}
-        if labels:
-            targets = output.targets(list(labels.values())).to(truth.dtype)
-            if not self.samples.is_labelled:  # A misspelt label would make both answers wrong, and so lose nothing.
-                targets = targets.where(targets != UNKNOWN, truth[list(labels)])
-            truth[list(labels)] = targets
+        rows = [row for row, label in enumerate(self.samples.labels or ()) if label is not None]
+        if rows:
+            labelled = self.samples.take(rows)
+            truth[rows] = output.targets(labelled.labels or (), labelled.items)
         return truth
+
+    @cached_property
+    def _lacks_label(self) -> Tensor | None:
+        """Where only some have one. A misspelt label would make both answers wrong, and so lose nothing."""
+        labels = self.samples.labels
+        if labels is None or self.samples.is_labelled:
+            return None
+        known = {label for label in set(labels) - {None} if self.model.output.recognises([label])}
+        return torch.tensor([label not in known for label in labels])
+
+    def _changed(self, logits: PerSample, reference: PerSample) -> Tensor:
+        output = self.model.output
+        return output.differs(logits, reference) if self.in_any_way else output.changed(logits, reference)
 
     @property
     def groups(self) -> Groups:
         return self.model.output.groups(self._judged_by, self.samples.is_labelled)
 
     @property
-    def _judged_by(self) -> Tensor:
+    def _judged_by(self) -> PerSample:
         return self.truth if self.samples.is_labelled else self.model.output.answers(self.reference)
 
     @property
     def distinct(self) -> int:
         return len(self.samples) if self.design is None else self.design.distinct
 
-    def collect(self, network: Subset, description: str) -> list[Tensor]:
+    def collect(self, network: Subset, description: str) -> list[PerSample]:
         with Torch(self.model.device, self.model.precision).autocast():
             return collect(network, self.model.backbone.feed, self.samples, description)
 
     @cached_property
-    def _every_exit(self) -> list[Tensor]:
+    def _every_exit(self) -> list[PerSample]:
         return self.collect(Subset(self.model.exiting, range(self.model.reference + 1)), "Trying every exit")
 
     @cached_property
-    def _in_int8(self) -> list[Tensor]:
+    def _in_int8(self) -> list[PerSample]:
         assert self.model.int8 is not None
         return collect(self.model.int8.unrolled(), self.model.backbone.feed, self.samples, "Running in int8")
 
@@ -178,9 +217,11 @@ class HeldOutRows(HeldOut[PretrainedModel]):
             return [model.runner(None)]
         return [model.runner(None), model.runtime.runner(Subset(own.eager(), [model.own_reference]), Fixed())]
 
-    def _answer(self, logits: Tensor) -> str:
-        [answer] = self.model.output.decoder.columns(logits.numpy())["prediction"]
-        return f"{answer:.4g}" if isinstance(answer, float) else str(answer)
+    def _answer(self, logits: PerSample, item: object) -> str:
+        nothing = laid_out(np.zeros(len(values_of(logits)), np.int64), logits)
+        items = self.model.backbone.feed.preprocessor.prepared([item])
+        decoder = self.model.output.decoder
+        return decoder.in_words(decoder.decode(Result(logits.numpy(), nothing, nothing), items), item)
 
 
 def partial_caveats(samples: Samples, output: Output) -> tuple[str, ...]:
@@ -192,7 +233,7 @@ def partial_caveats(samples: Samples, output: Output) -> tuple[str, ...]:
 
 
 def check_partial(output: Output) -> None:
-    if not output.unlabelled[1].binary:
+    if not output.is_discrete:
         raise HaltwiseError(
             "Expected a label on every calibration row, since every score moves and so needs one. Fill in the missing "
             "labels, or pass --no-labels."

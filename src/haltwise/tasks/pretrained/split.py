@@ -107,7 +107,7 @@ def is_known(samples: Samples, ledger: Ledger, group: str | None) -> torch.Tenso
 def check_class_sizes(design: Design, classes: Groups, expected: Iterable[int], limit: RiskLimit) -> None:
     """Refuse a certificate per class that even a rule that loses nothing could not get."""
     if not classes.are_classes:
-        raise HaltwiseError("--per-class needs classes, but this output is a score. Leave it out.")
+        raise HaltwiseError("--per-class needs classes, but this output is a score or a ranking. Leave it out.")
     sizes = {name: len(units) for name, units in design.tests(classes).items()}
     for index in expected:
         sizes.setdefault(f"samples of the class {classes.names[index]}", 0)

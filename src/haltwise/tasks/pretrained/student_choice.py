@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +11,12 @@ from haltwise.data.samples import Samples
 from haltwise.inference.errors import HaltwiseError, first_line, warn
 from haltwise.inference.preprocessing import TextPreprocessor
 from haltwise.inference.progress import log
+from haltwise.inference.ranking import Candidates
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
 from haltwise.models.encoders import depth_within, encoder_for, load_encoder, vocabulary_size
 from haltwise.models.inputs import UNNAMED
-from haltwise.models.students import Downsized, NGrams, Student, cuts_quietly
+from haltwise.models.students import Downsized, NGrams, Overlap, Student, cuts_quietly
 from haltwise.outputs.base import Output
 
 #: An image student's side, as a share of the reference's. Below the least side, little is left to see.
@@ -23,14 +25,22 @@ LEAST_SIDE = 56
 NGRAM_WIDTH = 128
 #: A student needs a vector for every token, so a model with a larger vocabulary gets none.
 MOST_TOKENS = 300_000
+#: How rare a token is, is counted in this many documents.
+MOST_COUNTED = 20_000
 
 
 def choose_students(backbone: Backbone, output: Output, training: Samples, name: str) -> list[Attached]:
-    """Untrained, and cheapest first. `name` is "auto" or that of a pretrained encoder."""
+    """Untrained, and cheapest first. `name` is "auto", "none" or that of a pretrained encoder."""
     preprocessor = backbone.feed.preprocessor
     networks: list[Student] = []
     if isinstance(preprocessor, TextPreprocessor) and "input_ids" in backbone.example:
-        networks = _text_students(backbone, preprocessor, training, name)
+        networks = [] if name == "none" else _text_students(backbone, preprocessor, training, name)
+        if preprocessor.context:  # N-grams answer for a whole text, and cannot compare two.
+            networks = [each for each in networks if not isinstance(each, NGrams)]
+        if isinstance(preprocessor, Candidates):  # This one is free, and so is there even with no student.
+            networks.insert(0, _overlap(preprocessor, training))
+    elif name == "none":
+        return []
     elif name != "auto":
         raise HaltwiseError(f"--student {name} names an encoder for texts, but the data are {training.kind}s. Drop it.")
     try:
@@ -49,7 +59,7 @@ def dispensable(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if name != "auto":
+        if name not in ("auto", "none"):
             raise
         warn(f"The model gets exits alone, since its students failed with {first_line(error)}.")
 
@@ -62,13 +72,24 @@ def _text_students(backbone: Backbone, preprocessor: TextPreprocessor, training:
         return []
     else:
         try:
-            name = encoder_for(preprocessor.tokenizer, training.items)
+            name = encoder_for(preprocessor.tokenizer, preprocessor.plain(training.items[:200])[1])
             log.info("A student starts from %s, which is downloaded unless it is in the cache.", name)
             encoder = load_encoder(name, preprocessor, work)
         except HaltwiseError as error:
-            warn(f"The only student is one of n-grams, since no pretrained encoder could be had: {error}")
+            warn(f"The only student, if any, is one of n-grams, since no pretrained encoder could be had: {error}")
             return [_ngrams(_own_vectors(backbone, vocabulary_size(preprocessor)))]
     return [_ngrams(encoder.tokens.weight), encoder]
+
+
+def _overlap(preprocessor: Candidates, training: Samples) -> Overlap:
+    tokenizer = preprocessor.tokenizer
+    separator = tokenizer.sep_token_id if tokenizer.sep_token_id is not None else tokenizer.eos_token_id
+    network = Overlap(vocabulary_size(preprocessor), -1 if separator is None else separator)
+    documents = list(islice(dict.fromkeys(each for query in training.items for each in query.documents), MOST_COUNTED))
+    ids = tokenizer(documents, truncation=True, max_length=preprocessor.max_length)["input_ids"]
+    counts = torch.tensor([each for row in ids for each in set(row)]).bincount(minlength=len(network.rarity))
+    network.rarity.copy_(((len(documents) + 1) / (counts + 1)).log())
+    return network
 
 
 def _own_vectors(backbone: Backbone, vocabulary: int) -> Tensor:

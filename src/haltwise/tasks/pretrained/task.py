@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -14,15 +15,23 @@ from haltwise.data.samples import Need, Samples
 from haltwise.data.sources import read_samples
 from haltwise.data.splits import choose_split
 from haltwise.inference.certificate import Json
+from haltwise.inference.decoding import Composed
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.progress import log
+from haltwise.inference.ragged import values_of
 from haltwise.models.backbone import Backbone, open_feed, own_outputs, own_width
 from haltwise.models.cascade import Cascade
 from haltwise.models.feed import Feed, answer, collect
+from haltwise.models.inputs import rows_in
 from haltwise.models.networks import RECOGNISERS
-from haltwise.models.sources import Source, open_model
-from haltwise.outputs.base import Output, OwnHead
-from haltwise.outputs.kinds import choose_output
+from haltwise.models.sources import declared_output, open_model
+from haltwise.models.students import network_of
+from haltwise.outputs.base import Output, OwnHead, as_tensors
+from haltwise.outputs.kinds import OUTPUTS, choose_output, kind_of_inputs
+from haltwise.outputs.multi_label import MultiLabel
+from haltwise.outputs.ranking import Ranking
+from haltwise.outputs.single_label import SingleLabel
+from haltwise.outputs.tokens import Tokens
 from haltwise.runtimes.base import Runtime, Torch, check_runtime, choose_runtime
 from haltwise.runtimes.profile import LatencyProfile
 from haltwise.selection.bounds import RiskLimit
@@ -52,8 +61,8 @@ MAY_HAVE_SEEN = (
     "The calibration data come from the data given to fit. If the model was trained on those, it is too sure of them "
     "and the certificate is too hopeful: pass unseen data with --calibration."
 )
-#: The model's own head is compared with the labels on this many samples.
-SAMPLES_TO_MATCH_ON = 256
+#: The model's own head is compared with the labels on about this many rows.
+ROWS_TO_MATCH_ON = 256
 #: `evaluate` times about this much of the reference's work.
 TIMING_SECONDS = 20.0
 #: The report's breakdown keeps every exit's logits, so past this many samples it is of a random part.
@@ -64,17 +73,35 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
     options_type = PretrainedOptions
     fitted_type = FastModel
 
+    def __init__(self, options: PretrainedOptions) -> None:
+        super().__init__(options)
+        #: The kind of output that data are read for, once it is known.
+        self.kind = options.output
+        self.is_tagger = False
+
+    def expect(self, model: ModelSource | FastModel) -> None:
+        if isinstance(model, FastModel):
+            self.kind = model.model.output.name
+            return
+        declared = declared_output(model)
+        self.is_tagger = declared == Tokens.name
+        # A tagger may also be the body of a classifier, which the labels will show.
+        self.kind = self.kind or (None if self.is_tagger else declared)
+
     def read(self, source: object) -> Samples:
-        if self.options.no_labels:
-            return self._read(source, "ignored")
-        # A file without labels is more often a wrong column than a wish to do without.
-        return self._read(source, "required" if isinstance(source, str | Path) else "optional")
+        # A file without labels is more often a wrong column than a wish to do without, but few have tags.
+        needs_labels = isinstance(source, str | Path) and not (self.is_tagger or self.kind == Tokens.name)
+        samples = self._read(
+            source, "ignored" if self.options.no_labels else "required" if needs_labels else "optional"
+        )
+        self.kind = kind_of_inputs(self.kind, samples, self.is_tagger)
+        return samples
 
     def read_calibration(self, source: object, training: Samples) -> Samples:
-        return self._read(source, "ignored" if training.labels is None else "partial")
+        return self._read(source, "ignored" if training.labels is None else "partial", training)
 
     def read_test(self, source: object, training: Samples) -> Samples:
-        return self._read(source, "optional")
+        return self._read(source, "optional", training)
 
     def train(self, model: ModelSource, splits: Splits[Samples], processes: Processes) -> Trained:
         options = self.options
@@ -91,7 +118,7 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         if is_built_in:
             model = train_from_scratch(str(model), training, held, options, processes.device)
             options = replace(options, image_size=model.shape[-1], epochs=None, learning_rate=None)
-        backbone, output = _attach(open_model(model), training, options, processes.device)
+        backbone, output = _attach(model, self.kind, training, options, processes.device)
         limit = replace(options.limit(), loss=output.measures(training.labels is not None)[1])
         _check_data(backbone, output, training, units, splits.test, limit)
         caveats = (MAY_HAVE_SEEN,) if output.own and splits.calibration is None and not is_built_in else ()
@@ -101,10 +128,10 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         log.info("%d exits; %d samples to train on, %d to calibrate.", backbone.attached.exits, len(training), samples)
         students = []
         student = str(options.student)
-        if student != "none" and options.train == "heads" and not (is_built_in and student == "auto"):
+        if options.train == "heads" and not (is_built_in and student == "auto"):
             with dispensable(student):
                 students = choose_students(backbone, output, training, student)
-        if len(unlabelled) and not students:
+        if len(unlabelled) and all(network_of(each).is_frozen for each in students):
             warn("--unlabelled is for students, and this model gets none, so those inputs are not used.")
 
         runtime = choose_runtime(options.runtime, backbone.example, processes.device, options.precision)
@@ -161,7 +188,10 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         expected, found = (
             HeldOutRows(model=model, samples=few).logits(fitted.kept) for model in (fitted.model, reopened)
         )
-        if not all(torch.allclose(a, b, rtol=1e-2, atol=1e-3) for a, b in zip(found, expected, strict=True)):
+        if not all(
+            torch.allclose(values_of(a), values_of(b), rtol=1e-2, atol=1e-3)
+            for a, b in zip(found, expected, strict=True)
+        ):
             raise HaltwiseError(
                 "The model answers otherwise once it is opened again. Look for a part "
                 "of the model or of its tokenizer that is changed after loading, and save that change with them."
@@ -174,7 +204,7 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         units = draw_units(samples, ledger, fitted.certificate.seed, model.group_in(samples))
         held_out = HeldOutRows.of(model, units, fitted.record)
         if limit.per_class and (covered := fitted.record.calibration.classes):
-            check_class_sizes(units.design, held_out.groups, covered.index[covered.index >= 0].unique().tolist(), limit)
+            check_class_sizes(units.design, held_out.groups, covered.present, limit)
         return held_out
 
     def to_label(self, fitted: FastModel, source: object, limit: RiskLimit, path: Path) -> int:
@@ -185,7 +215,7 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         limit = replace(limit, loss=model.output.labelled[1])
         limit.check_enough(units.design.distinct)
         candidates = fitted.record.shortlist.sequence(limit, units.design.distinct)
-        held_out = HeldOutRows(model=model, samples=units.samples, design=units.design)
+        held_out = HeldOutRows(model=model, samples=units.samples, design=units.design, in_any_way=True)
         return write_to_label(path, samples, held_out, [candidate.rule for candidate in candidates])
 
     def test_data(self, fitted: FastModel, test: Samples) -> Samples:
@@ -222,7 +252,9 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         source = choose_split(calibration, "validation")
         if labels is None:
             return export_onnx(fitted, path, self._read(source, "partial" if labelled else "ignored"))
-        return export_onnx(fitted, path, with_labels(self._read(source, "any"), labels, self.options.encoding))
+        return export_onnx(
+            fitted, path, with_labels(self._read(source, "any"), labels, self.options.encoding, str(self.kind))
+        )
 
     def _unlabelled(self, training: Samples, held_back: Sequence[Samples]) -> Samples:
         """The texts of that option, shuffled, without the rows of any group that is `held_back`."""
@@ -254,26 +286,56 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
             samples = self._read(source, "any")
         else:
             samples = self._read(source, "partial")
-        return samples if options.labels is None else with_labels(samples, options.labels, options.encoding)
+        return (
+            samples
+            if options.labels is None
+            else with_labels(samples, options.labels, options.encoding, str(self.kind))
+        )
 
-    def _read(self, source: object, need: Need) -> Samples:
+    def _read(self, source: object, need: Need, like: Samples | None = None) -> Samples:
+        """Data that go with training data are read `like` those."""
         options = self.options
-        return read_samples(source, labels=need, text=options.text, label=options.label, encoding=options.encoding)
+        kind = self.kind
+        if kind is None and like is not None and like.labels is not None:
+            kind = MultiLabel.name if any(isinstance(label, tuple) for label in like.labels) else SingleLabel.name
+        return read_samples(
+            source, labels=need, text=options.text, label=options.label, encoding=options.encoding, output=kind
+        )
 
 
 def _attach(
-    source: Source, training: Samples, options: PretrainedOptions, device: torch.device
+    model: ModelSource, kind: str | None, training: Samples, options: PretrainedOptions, device: torch.device
 ) -> tuple[Backbone, Output]:
-    feed = open_feed(source, training, options.tokenizer, options.image_size, device)
+    """`kind` is that of the output, if it is known without a look at the model's answers."""
+    for_texts = OUTPUTS[kind or SingleLabel.name].text_preprocessor
+    if for_texts.context and options.train != "heads":
+        raise HaltwiseError(
+            f"--train {options.train} is not for the output {kind}, whose students learn instead. Drop it."
+        )
+    if options.top_k and kind != Ranking.name:
+        raise HaltwiseError("--top-k is for a ranking, but these data have no query and documents. Leave it out.")
+    source = open_model(model, tags=kind == Tokens.name)
+    feed = open_feed(source, training, options.tokenizer, options.image_size, device, for_texts)
     head = None
     labels = training.labels
     if own_width(source, feed, training, options.blocks) is not None:
         # Distinct inputs, or one that repeats would speak for the whole head. Their labels go first.
-        rows = one_of_each(range(len(training)), training.hashes())[:SAMPLES_TO_MATCH_ON]
-        head = OwnHead(own_outputs(source, feed, training.take(rows)), source.class_names)
+        rows = one_of_each(range(len(training)), training.hashes())[: _few(feed, training)]
+        head = OwnHead(
+            values_of(own_outputs(source, feed, training.take(rows))), source.class_names, source.has_sigmoid
+        )
         labels = training.take([*rows, *sorted({*range(len(training))} - {*rows})]).labels
-    output = choose_output(options.output, labels, head, source.problem_type)
+    output = choose_output(kind, labels, head, source.problem_type)
+    if isinstance(output, Ranking) and options.top_k:
+        output = output.at(options.top_k)
+    if getattr(feed.preprocessor, "scored", False):
+        log.info("The data have the retriever's scores, so every call to the fitted model will need them too.")
+    output.use(feed.preprocessor)
     return Backbone.attach(source, feed, training, output.decoder.width, not output.own, options.blocks), output
+
+
+def _few(feed: Feed, samples: Samples) -> int:
+    return max(round(ROWS_TO_MATCH_ON / feed.rows_per_sample(samples)), 20)
 
 
 def _kind_of_input(samples: Samples) -> str:
@@ -285,7 +347,9 @@ def _profile(
     runtime: Runtime, feed: Feed, output: Output, samples: Samples, batch_size: int, processes: Processes, model: Staged
 ) -> LatencyProfile:
     batches = feed.some_batches(samples, batch_size, rows=max(64, 8 * batch_size))
-    return processes.broadcast(runtime.profile(model, batches, batch_size, output.policies(model.exits)))
+    rows = max(batch_size, round(median(map(rows_in, batches))))  # A query is never split.
+    policies = list(map(output.running, output.policies(model.exits)))
+    return processes.broadcast(runtime.profile(model, batches, rows, policies))
 
 
 def _check_data(
@@ -297,17 +361,19 @@ def _check_data(
         with torch.no_grad():
             answer(backbone.attached.eager(), backbone.feed.example(samples), backbone.example)
         if labelled and samples.labels is not None:
-            output.targets([label for label in samples.labels if label is not None])
+            own = samples.take(row for row, label in enumerate(samples.labels) if label is not None)
+            output.targets(own.labels or (), own.items)
+        backbone.feed.preprocessor_for(samples).prepared(samples.items)
     partial_caveats(units.samples, output)
     if output.own and units.samples.is_labelled:
-        few = units.samples.take(range(min(units.design.distinct, SAMPLES_TO_MATCH_ON)))
-        output.check_reference(own_outputs(backbone.source, backbone.feed, few), few.labels or ())
+        few = units.samples.take(range(min(units.design.distinct, _few(backbone.feed, training))))
+        output.check_reference(own_outputs(backbone.source, backbone.feed, few), few.labels or (), few.items)
     if not limit.per_class:
         limit.warn_if_too_few(units.design.distinct)
         return
-    expected = output.targets(training.labels).unique().tolist() if training.labels else []
+    expected = output.groups(output.targets(training.labels, training.items), True).present if training.labels else []
     if units.samples.labels and units.samples.is_labelled:
-        truth = output.targets(units.samples.labels)
+        truth = output.targets(units.samples.labels, units.samples.items)
     elif output.own:
         truth = output.answers(own_outputs(backbone.source, backbone.feed, units.samples))
     else:
@@ -317,10 +383,10 @@ def _check_data(
 
 def _quality(fitted: FastModel, samples: Samples) -> Quality:
     output = fitted.model.output
-    labels = None if samples.labels is None else output.targets(samples.labels)
+    labels = None if samples.labels is None else output.targets(samples.labels, samples.items)
     served = fitted.answer(samples)
-    adaptive = torch.from_numpy(served.output)
-    reference = torch.from_numpy(fitted.answer(samples, full=True).output) if fitted.rule else adaptive
+    adaptive = as_tensors(served.output)
+    reference = as_tensors(fitted.answer(samples, full=True).output) if fitted.rule else adaptive
     truncated = reference
     if cut := fitted.truncated_runner():
         [truncated] = collect(lambda inputs: [cut(inputs).output], fitted.model.backbone.feed, samples, "Truncating")
@@ -341,7 +407,7 @@ def _quality(fitted: FastModel, samples: Samples) -> Quality:
         class_harm(groups, output.losses(adaptive, reference, labels), limit.tolerance) if groups.are_classes else None
     )
     try:
-        doubts = output.check_reference(reference, samples.labels) if samples.labels else []
+        doubts = output.check_reference(reference, samples.labels, samples.items) if samples.labels else []
     except HaltwiseError as mismatch:  # Test labels certify nothing, and the times still stand.
         doubts = [str(mismatch)]
     by_labels = labelled and limit.loss == output.labelled[1]
@@ -352,7 +418,7 @@ def _quality(fitted: FastModel, samples: Samples) -> Quality:
         reference=output.quality(reference, truth),
         truncated=output.quality(truncated, truth),
         changed=changed,
-        exits=torch.from_numpy(served.exit),
+        exits=torch.from_numpy(served.exits.values if isinstance(served, Composed) else served.exit),
         samples=len(samples),
         gap=float(gaps.clamp(max=limit.loss.cap).double().mean()),
         loss=output.measures(by_labels)[1],

@@ -21,6 +21,7 @@ from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.metrics import ACCURACY_DROP
 from haltwise.inference.preprocessing import PixelPreprocessor
 from haltwise.inference.progress import log, track
+from haltwise.inference.ragged import PerSample, values_of
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone, trainable_copy
 from haltwise.models.feed import Feed, holds_pixels
@@ -66,11 +67,12 @@ class PretrainedOptions(Options):
     per_class: bool = False
     no_labels: bool = False
     output: str | None = None
+    top_k: int | None = None
     runtime: str = "torch"
     precision: str = "no"
     blocks: Sequence[str] | None = None
     text: Sequence[str | int] = ()
-    label: str | int | None = None
+    label: str | int | Sequence[str | int] | None = None
     encoding: str | None = None
     group: str | None = None
     tokenizer: object = None
@@ -83,7 +85,7 @@ class PretrainedOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.check_positive(Integral, "image_size")
+        self.check_positive(Integral, "image_size", "top_k")
         self.check_positive(Real, "time_limit")
         self.check_student()
         check_choice(self.output)
@@ -188,13 +190,14 @@ class Epoch:
 
     feed: Feed
     samples: Samples
-    targets: Tensor
+    targets: PerSample
     batch_size: int
 
     def __iter__(self) -> Iterator[tuple[Inputs, Tensor]]:
         for chosen in torch.randperm(len(self.samples)).split(SHUFFLED):
             batches = list(self.feed.batches(self.samples.take(chosen), self.batch_size))
             random.shuffle(batches)
-            for rows, inputs in batches:
-                if len(rows) > 1:  # A lone row would break batch normalisation.
-                    yield inputs, self.targets[chosen[rows]]
+            targets = values_of(self.targets[chosen])
+            for places, inputs in batches:
+                if len(places) > 1:  # A lone row would break batch normalisation.
+                    yield inputs, targets[places]

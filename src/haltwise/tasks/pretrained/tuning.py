@@ -6,12 +6,12 @@ from itertools import compress
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from haltwise.core.staged import Subset
 from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
 from haltwise.inference.progress import log
+from haltwise.inference.ragged import PerSample
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
 from haltwise.models.blocks import MIN_WORK_LEFT
@@ -95,7 +95,7 @@ class Tuning:
         return Ranked(self._search(trace, profile).shortlist([rules], plain, self.output), costs)
 
     def with_students(
-        self, students: Sequence[Attached], logits: Sequence[Sequence[Tensor]], profile: LatencyProfile
+        self, students: Sequence[Attached], logits: Sequence[Sequence[PerSample]], profile: LatencyProfile
     ) -> Ranked:
         """The exits of those `students` that pay, and then the model's own. `profile` is of all of them in a row."""
         if not students:
@@ -116,10 +116,10 @@ class Tuning:
         return self.with_students([*compress(students, pays)], [*compress(logits, pays)], profile)
 
     @property
-    def _own_logits(self) -> list[Tensor]:
+    def _own_logits(self) -> list[PerSample]:
         return self.found.logits[: self.reference + 1]
 
-    def _trace(self, logits: Sequence[Tensor], rows: slice, costs: Sequence[float]) -> Trace:
+    def _trace(self, logits: Sequence[PerSample], rows: slice, costs: Sequence[float]) -> Trace:
         reference = self.found.logits[self.reference]
         targets = None if self.training.labels is None else self.found.targets[: len(reference)][rows]
         return self.output.trace([each[rows] for each in logits], reference[rows], targets, costs)

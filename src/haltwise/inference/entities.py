@@ -1,0 +1,259 @@
+"""From texts to the windows of tokens that a tagger reads, and from its logits to entities.
+
+Words and entities are formed as transformers' pipeline forms them with `aggregation_strategy="first"`.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from haltwise.inference.certificate import Json
+from haltwise.inference.decoding import Array, Columns, Composed, Decoder, Result, softmax
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.preprocessing import WORD_MASK, Batch, HuggingFace, Items, TextPreprocessor
+from haltwise.inference.ragged import Indices, Ragged
+
+OUTSIDE = "O"
+TAG = re.compile(r"(?:(?P<prefix>[BIESLU])-)?(?P<type>.*)", re.DOTALL)
+#: Neighbouring windows share this much of their length. Each word is answered by the one that shows more around it.
+OVERLAP = 0.25
+
+
+class Window(NamedTuple):
+    """The `tokens` that one row holds, and those of them that begin the `words` that it answers."""
+
+    tokens: Sequence[int]
+    words: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Words:
+    """A text in tokens. Each word is a range of them."""
+
+    text: str
+    encoding: HuggingFace
+    words: Sequence[range]
+    windows: Sequence[Window]
+    #: From tokens to a text, and the id of the token that stands for any unknown one.
+    join: Callable[[list[str]], str]
+    unknown: int | None
+
+    @cached_property
+    def spans(self) -> list[tuple[int, int]]:
+        """Each word's first character, and the end of its last."""
+        offsets = self.encoding.offsets
+        return [(offsets[word[0]][0], offsets[word[-1]][1]) for word in self.words]
+
+    def spelling(self, first: int, last: int) -> str:
+        """Of the words from `first` to `last`, as the tokenizer writes them."""
+        return self.join([self.join([self._tokens[at] for at in word]) for word in self.words[first : last + 1]])
+
+    @cached_property
+    def _tokens(self) -> list[str]:
+        parts = zip(self.encoding.ids, self.encoding.tokens, self.encoding.offsets, strict=True)
+        return [self.text[start:end] if id == self.unknown else token for id, token, (start, end) in parts]
+
+
+@dataclass
+class Windows(TextPreprocessor):
+    """A text is never cut. One that is too long for the model is read in several rows."""
+
+    kind = "windows"
+    context = (WORD_MASK,)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not hasattr(self.tokenizer, "backend_tokenizer"):
+            raise HaltwiseError("Expected a fast tokenizer, which says where each token is in the text. Pass one.")
+        self.prompt = ""
+        self.lowercase = False
+        self.names = [*self._tokenize([""]), WORD_MASK]
+        # A copy, since transformers sets a limit on its own at every call.
+        self.backend = type(self.tokenizer.backend_tokenizer).from_str(self.tokenizer.backend_tokenizer.to_str())
+        self.backend.no_truncation()
+        self.backend.no_padding()
+
+    def prepared(self, items: Items) -> list[Words]:
+        items = list(items)
+        if all(isinstance(item, Words) for item in items):
+            return items
+        if not all(isinstance(item, str) for item in items):
+            raise HaltwiseError("Expected single texts to find entities in, but got pairs. Pass one text for each.")
+        return list(map(self._words, items, self.backend.encode_batch(items)))
+
+    def layout(self, items: Items) -> Ragged:
+        return Ragged.of_rows([[len(window.words) for window in text.windows] for text in self.prepared(items)])
+
+    def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
+        encoded: dict[str, list[list[int]]] = {name: [] for name in self.names}
+        places = []
+        start = 0
+        for text in self.prepared(items):
+            ids = text.encoding.ids
+            types = text.encoding.type_ids
+            for tokens, words in text.windows:
+                firsts = set(words)
+                row = {
+                    "input_ids": [ids[at] for at in tokens],
+                    "token_type_ids": [types[at] for at in tokens],
+                    "attention_mask": [1] * len(tokens),
+                    WORD_MASK: [int(at in firsts) for at in tokens],
+                }
+                for name in self.names:
+                    encoded[name].append(row[name])
+                places.append(range(start, start + len(words)))
+                start += len(words)
+        for rows, inputs in self._batched(encoded, size, sort):
+            yield [place for row in rows for place in places[row]], inputs
+
+    def default_context(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Every token counts as a word."""
+        return {WORD_MASK: inputs.get("attention_mask", inputs["input_ids"] * 0 + 1) * 1}
+
+    def _words(self, text: str, encoding: HuggingFace) -> Words:
+        own = [at for at, is_special in enumerate(encoding.special_tokens_mask) if not is_special]
+        continues = self._continuations(text, encoding)
+        firsts = [at for at in own if at == own[0] or not continues[at]]
+        words = [range(first, end) for first, end in pairwise([*firsts, own[-1] + 1])] if own else []
+        windows = self._windows(range(own[0], own[-1] + 1), firsts, len(encoding)) if own else []
+        join = self.backend.decoder.decode if self.backend.decoder else " ".join
+        return Words(text, encoding, words, windows, join, self.tokenizer.unk_token_id)
+
+    def _continuations(self, text: str, encoding: HuggingFace) -> list[bool]:
+        """Whether each token goes on with the word before it."""
+        has_prefix = bool(getattr(self.backend.model, "continuing_subword_prefix", None))
+        unknown = self.tokenizer.unk_token_id
+        found = []
+        for id, token, (start, end) in zip(encoding.ids, encoding.tokens, encoding.offsets, strict=True):
+            goes_on = len(token) != end - start if has_prefix else start > 0 and " " not in text[start - 1 : start + 1]
+            found.append(goes_on and id != unknown)
+        return found
+
+    def _windows(self, body: range, firsts: list[int], length: int) -> list[Window]:
+        """Each has the special tokens that stand before and after the `body`."""
+        room = self.max_length - (length - len(body))
+        overlap = int(OVERLAP * room)
+        starts = range(body.start, max(body.stop - overlap, body.start + 1), room - overlap)
+        shares = np.searchsorted(firsts, [start + overlap // 2 for start in starts[1:]]).tolist()
+        windows = []
+        for start, (first, end) in zip(starts, pairwise([0, *shares, len(firsts)]), strict=True):
+            tokens = [*range(body.start), *range(start, min(start + room, body.stop)), *range(body.stop, length)]
+            windows.append(Window(tokens, firsts[first:end]))
+        return [window for window in windows if window.words]
+
+
+@dataclass(frozen=True)
+class Entities(Composed[Array]):
+    """A `Result` whose `output[i]` is the logits (words, tags) of text i, with each text's `entities`."""
+
+    entities: list[list[Json]]
+
+
+class Spans(NamedTuple):
+    """Entities: the positions of their first and last words, and their types."""
+
+    first: Indices
+    last: Indices
+    type: Indices
+
+
+def marks_of(tags: Sequence[str], types: Mapping[str, int]) -> Indices:
+    """For each tag (tags, 3): its type, and whether it must begin an entity, and end one. An unknown type comes last.
+
+    That covers BIO, IOB1, BIOES and BILOU alike. An I- after another type begins an entity, as in seqeval.
+    """
+    marks = []
+    for tag in tags:
+        prefix, name = split_tag(tag)
+        marks.append((types.get(name, len(types)), prefix in ("B", "S", "U"), prefix in ("E", "L", "S", "U")))
+    return np.array(marks, np.int64).reshape(-1, 3)
+
+
+def split_tag(tag: str) -> tuple[str | None, str]:
+    match = TAG.fullmatch(tag)
+    assert match is not None
+    return match["prefix"], match["type"]
+
+
+def spans_in(marks: Ragged) -> Spans:
+    """The entities of words with these `marks_of` (positions, 3). Type 0 is outside any."""
+    types, begins, ends = marks.values.T
+    opens = (begins == 1) | (np.roll(ends, 1) == 1) | (types != np.roll(types, 1))
+    opens[marks.starts[:-1][marks.sizes > 0]] = True
+    first = np.flatnonzero(opens)
+    last = np.append(first[1:], len(types))[: len(first)] - 1
+    inside = types[first] > 0
+    return Spans(first[inside], last[inside], types[first][inside])
+
+
+def shared(ours: Spans, theirs: Spans) -> NDArray[np.bool_]:
+    """Which of `ours` are among `theirs` exactly."""
+    if not len(theirs.first):
+        return np.zeros(len(ours.first), bool)
+    nearest = np.searchsorted(theirs.first, ours.first).clip(max=len(theirs.first) - 1)
+    return np.asarray(np.all([a == b[nearest] for a, b in zip(ours, theirs, strict=True)], axis=0))
+
+
+@dataclass(frozen=True)
+class EntityDecoder(Decoder):
+    """A word gets the likeliest of the `tags` at its first token."""
+
+    tags: Sequence[str]
+    kind = "tokens"
+
+    @property
+    def width(self) -> int:
+        return len(self.tags)
+
+    @cached_property
+    def types(self) -> dict[str, int]:
+        names = dict.fromkeys([OUTSIDE, *(split_tag(tag)[1] for tag in self.tags)])
+        return {name: index for index, name in enumerate(names)}
+
+    @cached_property
+    def tag_marks(self) -> Indices:
+        return marks_of(self.tags, self.types)
+
+    def marks(self, logits: Ragged) -> Ragged:
+        return logits.holding(self.tag_marks[logits.values.argmax(1)])
+
+    def decode(self, result: Result[Any], items: Items = ()) -> Entities[np.ndarray]:
+        logits: Ragged = result.output
+        scores = softmax(logits.values).max(1)
+        names = list(self.types)
+        entities: list[list[Json]] = [[] for _ in items]
+        for first, last, kind in np.transpose(spans_in(self.marks(logits))).tolist():
+            sample = logits.owners[first]
+            text: Words = items[sample]
+            start = logits.starts[sample]
+            entity = {
+                "entity_group": names[kind],
+                "score": float(scores[first : last + 1].mean()),
+                "word": text.spelling(first - start, last - start),
+                "start": text.spans[first - start][0],
+                "end": text.spans[last - start][1],
+            }
+            entities[sample].append(entity)
+        return Entities(*Composed.parts(result), entities)
+
+    def columns(self, result: Entities[np.ndarray]) -> Columns:
+        return {"prediction": [[each | {"score": round(each["score"], 6)} for each in row] for row in result.entities]}
+
+    def in_words(self, result: Entities[np.ndarray], item: str) -> str:
+        found = [f"{item[each['start'] : each['end']]} ({each['entity_group']})" for each in result.entities[0]]
+        return ", ".join(found[:20]) or "no entity"
+
+    def changed(self, logits: Ragged, reference: Ragged) -> NDArray[np.bool_]:
+        ours = spans_in(self.marks(logits))
+        theirs = spans_in(self.marks(reference))
+        lone = np.concatenate([ours.first[~shared(ours, theirs)], theirs.first[~shared(theirs, ours)]])
+        return np.isin(np.arange(len(logits)), logits.owners[lone])
+
+    def metadata(self) -> Json:
+        return {"tags": list(self.tags)}

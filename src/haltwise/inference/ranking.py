@@ -1,0 +1,251 @@
+"""From queries to the pairs that a cross-encoder reads, and from its logits to each query's order."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from haltwise.inference.certificate import Json
+from haltwise.inference.decoding import Array, Columns, Composed, Decoder, Logits, Result, sigmoid
+from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.preprocessing import (
+    QUERY_INDEX,
+    RETRIEVER_RANK,
+    RETRIEVER_SCORE,
+    Batch,
+    Items,
+    Settings,
+    TextPreprocessor,
+)
+from haltwise.inference.ragged import Indices, Ragged
+
+MOST_CANDIDATES = 10_000
+#: How far a dropped candidate's logit is kept below that of the one before it.
+STEP = 1e-4
+NEEDS_SCORES = (
+    "This model was certified with the retriever's scores, but got none. Pass retriever_scores, or fit on data "
+    "without them."
+)
+
+
+class Query(NamedTuple):
+    """With its candidates in the retriever's order, and perhaps the retriever's scores for them."""
+
+    text: str
+    documents: tuple[str, ...]
+    scores: tuple[float, ...] | None = None
+
+    @classmethod
+    def checked(cls, text: object, documents: Any, scores: Any = None, where: str = "") -> "Query":
+        documents = documents.tolist() if hasattr(documents, "tolist") else documents
+        is_list = isinstance(documents, list | tuple) and all(isinstance(each, str) for each in documents)
+        if not (isinstance(text, str) and is_list):
+            raise HaltwiseError(
+                f"Expected a query as a text and its documents as a list of texts{where}, but got "
+                f"{type(text).__name__} and {documents!r:.60}."
+            )
+        if len(documents) > MOST_CANDIDATES:
+            raise HaltwiseError(
+                f"Expected at most {MOST_CANDIDATES:,} documents for a query{where}, but got {len(documents):,}. Keep "
+                "the retriever's best."
+            )
+        return cls(text, tuple(documents), None if scores is None else numbers(scores, len(documents), where))
+
+
+def numbers(values: Any, count: int, where: str) -> tuple[float, ...]:
+    """A finite number for each of `count` documents."""
+    try:
+        found = tuple(float(value.replace(",", ".") if isinstance(value, str) else value) for value in values)
+    except (TypeError, ValueError, OverflowError):
+        found = (math.nan,)
+    if len(found) != count or not all(abs(value) < 1e30 for value in found):
+        raise HaltwiseError(f"Expected a finite number for each of {count} documents{where}, but got {values!r:.60}.")
+    return found
+
+
+@dataclass
+class Candidates(TextPreprocessor):
+    """Each candidate is a row. `scored` says whether the first stage reads the retriever's scores."""
+
+    scored: bool = False
+    kind = "candidates"
+    context = (QUERY_INDEX, RETRIEVER_RANK, RETRIEVER_SCORE)
+    pools = False
+
+    def prepared(self, items: Items) -> list[Query]:
+        queries = list(items)
+        if not all(isinstance(query, Query) for query in queries):
+            raise HaltwiseError("Expected queries with their documents, but got texts. Call rank(query, documents).")
+        if self.scored and any(query.scores is None and query.documents for query in queries):
+            raise HaltwiseError(NEEDS_SCORES)
+        return queries
+
+    def plain(self, items: Items) -> tuple[TextPreprocessor, Items]:
+        preprocessor, _ = super().plain(items)
+        return preprocessor, _pairs(items)
+
+    def layout(self, items: Items) -> Ragged:
+        return Ragged.of_rows([[1] * len(query.documents) for query in self.prepared(items)])
+
+    def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
+        queries = self.prepared(items)
+        context = self._context(queries)
+        for rows, inputs in super().batches(_pairs(queries), size, sort):
+            yield rows, inputs | {name: values[rows] for name, values in context.items()}
+
+    def served(self, items: Items, size: int) -> Iterator[Batch]:
+        """A policy compares the candidates of a query, so they share a batch, however many they are."""
+        queries = self.prepared(items)
+        layout = self.layout(queries)
+        if not len(layout.values):
+            return
+        context = self._context(queries)
+        encoded = self._encoded(_pairs(queries))
+        longest = layout.greatest(np.array(list(map(len, encoded["input_ids"]))))
+        groups: list[list[int]] = [[]]
+        for query in longest.argsort(kind="stable"):
+            if groups[-1] and len(groups[-1]) + layout.sizes[query] > size:
+                groups.append([])
+            groups[-1] += layout.places([query]).tolist()
+        for rows in groups:
+            yield rows, self._padded(encoded, rows) | {name: values[rows] for name, values in context.items()}
+
+    def default_context(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The rows are the candidates of one query."""
+        return self._context([Query("", ("",) * len(inputs["input_ids"]))])
+
+    def settings(self) -> Settings:
+        return super().settings() | {"scored": self.scored}
+
+    def _context(self, queries: Sequence[Query]) -> dict[str, np.ndarray]:
+        layout = Ragged.of_rows([[1] * len(query.documents) for query in queries])
+        scores = [score for query in queries for score in query.scores or [0] * len(query.documents)]
+        return {
+            QUERY_INDEX: layout.owners.astype(np.int64),
+            RETRIEVER_RANK: (np.arange(len(scores)) - layout.starts[layout.owners]).astype(np.int64),
+            RETRIEVER_SCORE: np.array(scores, np.float32) * self.scored,
+        }
+
+
+def _pairs(queries: Items) -> list[tuple[str, str]]:
+    return [(query.text, document) for query in queries for document in query.documents]
+
+
+@dataclass(frozen=True)
+class Rankings(Composed[Array]):
+    """A `Result` whose `output[i]` is the logits (candidates, 1) of query i, with each query's `ranking`.
+
+    That lists every candidate's `corpus_id` and `score`, from the best.
+    """
+
+    ranking: list[list[Json]]
+
+
+def in_order(scores: np.ndarray, layout: Ragged) -> Indices:
+    """The positions (candidates,), with each query's from the highest score. Ties keep the retriever's order."""
+    finite = np.nan_to_num(scores.astype(np.float64), nan=-1e6).clip(-1e6, 1e6)
+    span = np.ptp(finite) + 1 if len(finite) else 1
+    return np.argsort(layout.owners * span - finite, kind="stable")
+
+
+def ranks_in(layout: Ragged) -> Indices:
+    """Each position's place within its query, from 0."""
+    return np.arange(len(layout.owners)) - layout.starts[layout.owners]
+
+
+@dataclass(frozen=True)
+class RankingDecoder(Decoder):
+    """The certificate covers the first `top_k`. A score is a logit, or its `sigmoid` if the original gives that.
+
+    Of two `logits`, for no and yes, their difference counts.
+    """
+
+    top_k: int = 10
+    sigmoid: bool = False
+    logits: int = 1
+    kind = "ranking"
+
+    @property
+    def width(self) -> int:
+        return self.logits
+
+    def logit(self, values: Any) -> Any:
+        """(candidates,) of (candidates, width)."""
+        return values[:, 0] if self.logits == 1 else values[:, 1] - values[:, 0]
+
+    def scores(self, values: Logits) -> Logits:
+        logit: Logits = self.logit(values)
+        return sigmoid(logit) if self.sigmoid else logit
+
+    def settled(self, logits: Ragged, exits: Indices) -> Ragged:
+        """A candidate that was dropped is capped below those that went further, and keeps its place among its like."""
+        is_dropped = exits < logits.greatest(exits)[logits.owners]
+        if not is_dropped.any():
+            return logits
+        own = self.logit(logits.values)
+        finite = np.nan_to_num(own.astype(np.float64), nan=-1e6).clip(-1e6, 1e6)
+        span = np.ptp(finite) + 1
+        order = in_order(finite + span * exits, logits)
+        # With these slopes, one running minimum serves all queries, and leaves a step between two candidates.
+        steps = STEP * max(np.abs(finite).max() / 50, 1) * is_dropped[order].cumsum()
+        slopes = steps - (span + steps[-1]) * logits.owners
+        capped = np.empty_like(finite)
+        capped[order] = np.minimum.accumulate(finite[order] + slopes) - slopes
+        values = logits.values.copy()
+        values[is_dropped, -1] += (capped - finite)[is_dropped]
+        return logits.holding(values)
+
+    def decode(self, result: Result[Any], items: Items = ()) -> Rankings[np.ndarray]:
+        logits = self.settled(result.output, result.exit.values)
+        order = in_order(self.logit(logits.values), logits)
+        ids = logits.holding(ranks_in(logits)[order].tolist())
+        scores = logits.holding(self.scores(logits.values)[order].tolist())
+        ranking = []
+        for query in range(len(logits)):
+            ranking.append([{"corpus_id": a, "score": b} for a, b in zip(ids[query], scores[query], strict=True)])
+        return Rankings(*Composed.parts(Result(logits, result.exit, result.cost)), ranking)
+
+    def columns(self, result: Rankings[np.ndarray]) -> Columns:
+        rounded = [[each | {"score": float(f"{each['score']:.7g}")} for each in row] for row in result.ranking]
+        return {"prediction": rounded}
+
+    def in_words(self, result: Rankings[np.ndarray], item: Query) -> str:
+        return f"first “{item.documents[result.ranking[0][0]['corpus_id']][:200]}”"
+
+    def changed(self, logits: Ragged, reference: Ragged) -> NDArray[np.bool_]:
+        """Whether the best document is another."""
+        return self.reordered(logits, reference, 1)
+
+    def reordered(self, logits: Ragged, reference: Ragged, top: int) -> NDArray[np.bool_]:
+        moved = in_order(self.logit(logits.values), logits) != in_order(self.logit(reference.values), logits)
+        return logits.sums(moved & (ranks_in(logits) < top)) > 0
+
+    def metadata(self) -> Json:
+        return {"ranking": asdict(self)}
+
+
+def ranked(
+    predict: Callable[[list[Query]], Any],
+    decoder: Decoder,
+    query: str,
+    documents: Sequence[str],
+    top_k: int | None,
+    retriever_scores: object,
+    return_documents: bool,
+) -> list[Json]:
+    """What `rank` gives, for a model that has this `predict` and `decoder`."""
+    if not isinstance(decoder, RankingDecoder):
+        raise HaltwiseError(
+            f"Expected a reranker, but this model's output is {decoder.kind}. Fit it on queries with their documents."
+        )
+    if top_k is not None and (isinstance(top_k, bool) or not isinstance(top_k, Integral) or top_k < 1):
+        raise HaltwiseError(f"Expected top_k as a positive whole number, but got {top_k!r}.")
+    checked = Query.checked(query, documents, retriever_scores)
+    ranking: list[Json] = predict([checked]).ranking[0][:top_k]
+    if top_k is not None and len(ranking) > decoder.top_k:
+        warn(f"The certificate covers the top {decoder.top_k} alone. Fit with a larger --top-k to cover more.")
+    return [each | {"text": checked.documents[each["corpus_id"]]} for each in ranking] if return_documents else ranking
