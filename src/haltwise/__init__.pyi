@@ -3,7 +3,6 @@ from .api import calibrate as calibrate
 from .api import evaluate as evaluate
 from .api import export as export
 from .api import fit as fit
-from .api import load as load
 from .core.loop import Policy as Policy
 from .core.loop import run as run
 from .core.staged import Staged as Staged
@@ -14,6 +13,8 @@ from .inference.certificate import Certificate as Certificate
 from .inference.decoding import Result as Result
 from .inference.errors import HaltwiseError as HaltwiseError
 from .inference.errors import HaltwiseWarning as HaltwiseWarning
+from .loading import load as load
+from .loading import pipeline as pipeline
 from .models.attached import attach as attach
 from .selection.decision import certify as certify
 from .stopping import policies as policies

@@ -13,7 +13,9 @@ from haltwise.core.processes import Processes
 from haltwise.core.seeding import generators_restored, seeded
 from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.manifest import damaged, locate_model
 from haltwise.inference.progress import Steps, log
+from haltwise.models.sources import check_keepable
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.calibration import Ledger, short_hashes
 from haltwise.selection.decision import Latency, bound_loss, recorded, select
@@ -49,6 +51,7 @@ def fit(
     runtime: str | None = None,
     precision: str | None = None,
     int8: bool = False,
+    self_contained: bool = False,
     reference_ms: float | None = None,
     blocks: Sequence[str] | None = None,
     text: Sequence[str | int] = (),
@@ -100,6 +103,7 @@ def fit(
             `runtime` is "torch" (the default) or "onnx"; `precision` is "no" (the default), or
             "bf16" or "fp16" for autocast.
         int8: With the runtime "onnx", quantise the most promising exits, and take them if tuning data favour that.
+        self_contained: Put the base model's weights into `out` too, so that it opens with no network.
         reference_ms: What a function or a logged answer takes for one input. By default it is measured, or else 1000.
         blocks: The submodules to exit after, if not the ones that haltwise finds.
         text, label: A table's columns, by name or by number from 1, if they cannot be guessed. Several `label`
@@ -123,7 +127,10 @@ def fit(
     """
     given = {name: value for name, value in locals().items() if name not in ("model", "data", "calibration", "test")}
     processes = Processes.join(_device(given.pop("device"), runtime))
+    del given["self_contained"]
     folder = _destination(out)
+    if self_contained:
+        check_keepable(model)
     task = task_to_fit(model).with_options(given | {"out": folder})
     folder = folder if processes.is_main else None
     progress = Steps(3 + (folder is not None) + 2 * (test is not None))
@@ -143,6 +150,8 @@ def fit(
             decision = select(candidates, tested, held_out.latency(shortlist.batch_size), limit, ledger)
         fitted: Fitted = task.fitted_type(held_out.model, Record(decision, shortlist, tested, ledger))
         warn_of_decision(fitted)
+        if self_contained:
+            fitted.model.keep_base()
         if folder:
             progress.begin("saving, and checking the saved model")
             fitted.write(folder, lambda saved: task.check_saved(fitted, saved, splits))
@@ -157,12 +166,12 @@ def fit(
 def load(
     folder: str | Path, model: ModelSource | None = None, *, device: str = "auto", runtime: str | None = None
 ) -> Fitted:
-    """Open a saved model, or the "denoiser" that comes with haltwise.
-
-    One from your own code needs that `model` again, and a student the function to defer to.
-    `runtime` defaults to the one fitted for.
-    """
-    saved = folders.read(shipped_as(folder) or Path(folder))
+    """`haltwise.load`, for anything but an exported file."""
+    if Path(folder).is_file():
+        raise HaltwiseError(
+            f"Expected a saved model's folder, but {folder} is a file. Exported files only predict and serve."
+        )
+    saved = folders.read(shipped_as(folder) or locate_model(folder))
     try:
         kind = fitted_type(saved.settings["task"])
         kind.refuse_foreign({"model": model, "runtime": runtime}, kind.options)
@@ -171,7 +180,7 @@ def load(
         with generators_restored(processes.device):
             return kind(kind.model_type.restore(saved, processes.device, model, runtime), Record.restore(saved))
     except (KeyError, TypeError) as error:
-        raise HaltwiseError(f"{folder}/{folders.MANIFEST} is damaged ({error!r}). Restore it, or fit again.") from error
+        raise damaged(Path(folder), error) from error
 
 
 def evaluate(
@@ -350,6 +359,7 @@ def _task_for_data(model: Fitted, arguments: Json, has_data: bool = True) -> Any
     """The model's task, with those of a verb's `arguments` that say how to read data."""
     given = {name: arguments.get(name) for name in DATA_OPTIONS}
     task = task_of(model).with_options(given)
+    model.complete()
     task.expect(model)
     for name in model.refuse_foreign(given, DATA_OPTIONS):
         if not has_data:

@@ -10,9 +10,10 @@ from haltwise.cli.summary import next_command, of_fit
 from haltwise.core.processes import Processes
 from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.manifest import MANIFEST
 from haltwise.models.sources import FACTORY, ZOOS
 from haltwise.storage import folder as folders
-from haltwise.tasks.fitted import Fitted, PredictOptions
+from haltwise.tasks.fitted import Fitted
 from haltwise.tasks.registry import shipped_as
 
 
@@ -21,12 +22,6 @@ def fit(options: Json) -> Json:
     model = options["model"]
     is_own_code = FACTORY.fullmatch(model) and not model.startswith(ZOOS) and not Path(model).exists()
     return _summary(fitted, options["out"], model if is_own_code else None)
-
-
-def predict(folder: Path, source: Path, loading: Json, options: Json) -> Json:
-    fitted = api.load(folder, **loading)
-    given = fitted.refuse_foreign(options, ("out", "inline", "full", *fitted.options))
-    return fitted.predict_file(source, PredictOptions(**given))
 
 
 def evaluate(folder: Path, data: Path, report: Path | None, loading: Json, options: Json) -> Json:
@@ -99,4 +94,4 @@ def _summary(fitted: Fitted, folder: Path, model: str | None) -> Json:
 
 
 def _is_writable(folder: Path) -> bool:
-    return not shipped_as(folder) and os.access(folder / folders.MANIFEST, os.W_OK) and os.access(folder, os.W_OK)
+    return not shipped_as(folder) and os.access(folder / MANIFEST, os.W_OK) and os.access(folder, os.W_OK)

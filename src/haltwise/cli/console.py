@@ -13,7 +13,7 @@ from typing import TextIO
 import typer
 
 from haltwise.inference.certificate import Json
-from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
+from haltwise.inference.errors import HaltwiseError, HaltwiseWarning, needing_torch
 
 USER_MISTAKE = 2
 _results: ContextVar[TextIO] = ContextVar("results")
@@ -41,7 +41,7 @@ def reporting(as_json: bool) -> Iterator[None]:
     _results.set(sys.stdout)
     try:
         # The user's own model may print, and must not spoil the JSON.
-        with warnings.catch_warnings(), redirect_stdout(sys.stderr) if as_json else nullcontext():
+        with warnings.catch_warnings(), redirect_stdout(sys.stderr) if as_json else nullcontext(), needing_torch():
             warnings.showwarning = show_warning  # type: ignore[assignment]
             yield
     except HaltwiseError as error:

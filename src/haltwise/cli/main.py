@@ -4,12 +4,13 @@ import io
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from haltwise.cli.console import USER_MISTAKE, reporting, show, usage_errors_as_json
+from haltwise.inference.errors import version
 
 app = typer.Typer(
     help="Let a network stop as soon as it knows the answer.",
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A saved model, or the shipped `denoiser`.")]
+Served = Annotated[Path, Argument(metavar="MODEL", help="A saved model, an exported .onnx file or `denoiser`.")]
 Data = Annotated[Path, Argument(help="A table of texts, a folder of images, or an array file.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, alone, on standard output.")]
 OwnModel = Annotated[
@@ -48,9 +50,7 @@ NoLabels = Annotated[bool, Option("--no-labels", help="Go by the model's own ans
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"haltwise {version('haltwise')}")
+        print(f"haltwise {version()}")
         raise typer.Exit
 
 
@@ -115,6 +115,9 @@ def fit(
         str | None, Option(help="bf16 or fp16, to serve and certify under autocast. Default: no.")
     ] = None,
     int8: Annotated[bool, Option("--int8", help="With --runtime onnx: serve in int8, where that pays.")] = False,
+    self_contained: Annotated[
+        bool, Option("--self-contained", help="Save the base model's weights too, for a machine with no network.")
+    ] = False,
     reference_ms: Annotated[
         float | None, Option(help="What a function or a logged answer takes for one input. Default: measured, or 1000.")
     ] = None,
@@ -157,7 +160,7 @@ def fit(
 
 @app.command()
 def predict(
-    folder: Folder,
+    folder: Served,
     input: Data,
     out: Annotated[
         Path | None,
@@ -183,13 +186,40 @@ def predict(
     """Answer each input, in input order: with its class, labels, score, entities, ranking, signal or image."""
     options = _set(locals(), "folder", "input", "model", "device", "runtime", "json")
     with reporting(json):
-        from haltwise.cli import commands, summary
+        from haltwise.cli import deployment
 
         loading = {"model": model, "device": device, "runtime": runtime}
-        report = commands.predict(folder, input, loading, options | {"inline": json})
-        show(report, summary.print_prediction, json)
+        report = deployment.predict(folder, input, loading, options | {"inline": json})
+        show(report, deployment.print_prediction, json)
         if report.get("failed"):
             raise typer.Exit(USER_MISTAKE)
+
+
+@app.command()
+def serve(
+    folder: Served,
+    host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8080,
+    api_key: Annotated[
+        str | None, Option(envvar="HALTWISE_API_KEY", help="Every route but /health then needs it as a bearer token.")
+    ] = None,
+    audit: Annotated[
+        float | None, Option(help="The share of early answers to check against the original (0.01). 0 is none.")
+    ] = None,
+    max_inputs: Annotated[int, Option(min=1, help="The texts, documents or images that a request may hold.")] = 1024,
+    max_queue: Annotated[int, Option(min=1, help="The requests that may wait. Further ones get 429.")] = 512,
+    max_body_mb: Annotated[float | None, Option(min=0.001, max=1e4, help="Of a request (2; for images, 20).")] = None,
+    threads: Annotated[int, Option(min=0, help="For the model. Default: one for each core.")] = 0,
+    model: OwnModel = None,
+    device: Device = "auto",
+    runtime: Runtime = None,
+) -> None:
+    """Answer over HTTP, with the routes of text-embeddings-inference and Cohere's /v2/rerank."""
+    options = _set(locals(), "folder", "model", "device", "runtime", "threads")
+    with reporting(False):
+        from haltwise.cli import deployment
+
+        deployment.serve(folder, {"model": model, "device": device, "runtime": runtime, "threads": threads}, **options)
 
 
 @app.command()
@@ -307,7 +337,7 @@ def reproduce(
         show(result, summary.print_experiment, json)
 
 
-def _set(arguments: Mapping[str, object], *others: str) -> dict[str, object]:
+def _set(arguments: Mapping[str, object], *others: str) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in others and value is not None}
 
 

@@ -10,7 +10,6 @@ from rich.table import Table
 
 from haltwise.inference.certificate import Certificate, Json, guarantee
 from haltwise.inference.metrics import LOSSES, METRICS
-from haltwise.inference.progress import log
 from haltwise.report.page import VERDICTS
 from haltwise.runtimes.timing import hardware
 from haltwise.stopping.rules import Fixed
@@ -123,26 +122,11 @@ def _timing_table(rows: list[Json]) -> Table:
     return table
 
 
-def print_prediction(report: Json) -> None:
-    # To standard error, since standard output may hold the table itself.
-    count = report["samples"]
-    done = f"Denoised {count:,} image" if "images" in report else f"Predicted {count:,} row"
-    plural = "" if count == 1 else "s"
-    where = f" into {report['out']}" if report["out"] else ""
-    steps = f" ({report['mean_steps']:.1f} steps on average)" if "mean_steps" in report else ""
-    log.info("%s%s%s, at %.3g%% of the reference's cost%s.", done, plural, where, 100 * report["cost"], steps)
-    if audit := report.get("audit"):
-        outcome = f"alarms: {len(audit['alarms'])}" if audit["alarms"] else "no alarm"
-        log.info(
-            "Audit: %d of %d early answers that were checked changed; %s.", audit["changed"], audit["audited"], outcome
-        )
-    if failed := report.get("failed"):
-        log.warning("Error: %d could not be done: %s.", len(failed), ", ".join(row["file"] for row in failed))
-
-
 def print_export(report: Json) -> None:
     details = f"{report['bytes'] / 1e6:.1f} MB, {report['precision']}; checked against PyTorch"
     print(f"Wrote {report['onnx']} ({details}), and its preprocessing into {report['preprocessor']}.")
+    if not report["standalone"]:
+        print("Its preprocessing is unusual, so transformers is needed to open it.")
     if "calibration_timing" in report:
         print(f"Speed over the float reference: {_speed(report['calibration_timing'])}.")
     certificate = Certificate.from_json(report["certificate"])

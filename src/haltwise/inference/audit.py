@@ -11,7 +11,6 @@ from numbers import Real
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import betainccinv, expit, logit
 
 from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError, warn
@@ -21,6 +20,21 @@ FALSE_ALARMS = 0.05
 #: The rises in log-odds that are bet on.
 RISES = np.geomspace(0.05, 6, 12)
 _lock = threading.Lock()
+
+
+def upper_bound(events: int, trials: int, level: float) -> float:
+    """Clopper and Pearson's: the rate at which so few `events` have the chance `level`."""
+    if events >= trials:
+        return 1.0
+    counts = np.arange(events + 1)
+    log_choices = np.concatenate([[0], np.log((trials - counts[:-1]) / counts[1:]).cumsum()])
+    low = 0.0
+    high = 1.0
+    for _ in range(50):
+        rate = (low + high) / 2
+        log_chance = np.logaddexp.reduce(log_choices + counts * math.log(rate) + (trials - counts) * math.log1p(-rate))
+        low, high = (rate, high) if log_chance > math.log(level) else (low, rate)
+    return high
 
 
 class RateTest:
@@ -40,15 +54,14 @@ class RateTest:
     @classmethod
     def after(cls, events: int, trials: int, level: float, rules: int) -> "RateTest":
         """Half of `level` is for an exact upper bound that holds for all `rules`, and half for the bets against it."""
-        limit = betainccinv(events + 1, trials - events, level / 2 / rules) if events < trials else 1.0
-        return cls(float(limit), level / 2)
+        return cls(upper_bound(events, trials, level / 2 / rules), level / 2)
 
     def update(self, events: int, trials: int) -> bool:
         """Whether these observations are the ones that raise the alarm."""
         if self.fired or not trials or self.limit >= 1:
             return False
         self.updates += 1
-        rates = expit(logit(self.limit) + RISES)
+        rates = 1 / (1 + (1 / self.limit - 1) * np.exp(-RISES))
         stake = 1 / (self.updates * (self.updates + 1) * len(RISES))
         gain = events * np.log(rates / self.limit) + (trials - events) * (np.log1p(-rates) - math.log1p(-self.limit))
         self.log_wealth = np.logaddexp(self.log_wealth, math.log(stake)) + gain

@@ -2,8 +2,11 @@
 
 import difflib
 import importlib
+import importlib.metadata
+import importlib.util
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -39,3 +42,24 @@ def require(module: str, purpose: str, extra: str | None = None) -> ModuleType:
     except ImportError as error:
         command = f"pip install 'haltwise[{extra}]'" if extra else f"pip install {module}"
         raise HaltwiseError(f"{purpose} needs {module} ({first_line(error)}). Run {command}.") from error
+
+
+@contextmanager
+def needing_torch() -> Iterator[None]:
+    """The distribution haltwise-serve has all of the source, but not the packages that most of it imports."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if importlib.util.find_spec("torch"):
+            raise
+        raise HaltwiseError(
+            f"This needs {error.name}, which haltwise-serve leaves out. It runs exported files and folders that were "
+            "fitted with --runtime onnx. For anything else, install haltwise in an environment of its own."
+        ) from error
+
+
+def version() -> str:
+    installed = (
+        each for name in ("haltwise", "haltwise-serve") for each in importlib.metadata.distributions(name=name)
+    )
+    return next(installed).version

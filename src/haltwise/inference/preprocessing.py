@@ -18,6 +18,7 @@ from haltwise.inference.ragged import Ragged
 
 #: Rows are sorted by length within a window.
 WINDOW = 4096
+TEXTS = ("Hello", "My card, No. 42, isn't at the café!")
 #: An object of transformers, whose attributes differ with the architecture and the version.
 HuggingFace: TypeAlias = Any
 #: As read from JSON.
@@ -91,7 +92,15 @@ class Preprocessor(ABC):
         return cls(**options)
 
 
-def _chunks(order: Sequence[int], size: int) -> Iterator[list[int]]:
+def fixed_items(takes: str, also_pairs: bool = False) -> list[Items]:
+    """Batches on which a preprocessor is compared with another, or with itself at an earlier time."""
+    if takes == "text":
+        return [TEXTS, [TEXTS, TEXTS[::-1]]][: 1 + also_pairs]
+    ramp = Image.linear_gradient("L")
+    return [[Image.merge("RGB", [ramp, ramp.rotate(90), Image.radial_gradient("L")]).resize((320, 200))]]
+
+
+def chunks(order: Sequence[int], size: int) -> Iterator[list[int]]:
     return (list(order[start : start + size]) for start in range(0, len(order), size))
 
 
@@ -126,6 +135,10 @@ class TextPreprocessor(Preprocessor):
     def alone(self, item: object) -> object:
         return self._tokenize([item], return_tensors="np")
 
+    def cuts(self, items: Items) -> bool:
+        """Whether any of them reaches the model's limit."""
+        return any(len(self._tokenize([item])["input_ids"][0]) >= self.max_length for item in self.plain(items)[1])
+
     def _encoded(self, texts: Items) -> dict[str, list[list[int]]]:
         encoded: dict[str, list[list[int]]] = self._tokenize(texts)
         if cut := list(map(len, encoded["input_ids"])).count(self.max_length):
@@ -138,7 +151,7 @@ class TextPreprocessor(Preprocessor):
         order = sorted(range(len(lengths)), key=length) if sort or self.padding == "none" else range(len(lengths))
         groups = [list(group) for _, group in groupby(order, length)] if self.padding == "none" else [order]
         for group in groups:
-            for rows in _chunks(group, size):
+            for rows in chunks(group, size):
                 yield rows, self._padded(encoded, rows)
 
     def _tokenize(self, texts: Items, **options: str) -> HuggingFace:
@@ -190,7 +203,7 @@ class ImageProcessor(Preprocessor):
     takes = "image"
 
     def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
-        for rows in _chunks(range(len(items)), size):
+        for rows in chunks(range(len(items)), size):
             processed = self.processor([open_image(items[row], "RGB") for row in rows], return_tensors=None)
             # A processor that keeps each image's proportions gives several sizes, which cannot share a batch.
             shapes = [np.shape(image) for image in next(iter(processed.values()))]
@@ -232,7 +245,7 @@ class PixelPreprocessor(Preprocessor):
     def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
         mean = np.array(self.mean, dtype=np.float32)[:, None, None]
         std = np.array(self.std, dtype=np.float32)[:, None, None]
-        for rows in _chunks(range(len(items)), size):
+        for rows in chunks(range(len(items)), size):
             pixels = np.stack([np.atleast_3d(np.asarray(self.fitted(items[row]))) for row in rows])
             channels_first = pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C")
             yield rows, (channels_first / 255 - mean) / std

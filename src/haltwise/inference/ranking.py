@@ -1,9 +1,8 @@
 """From queries to the pairs that a cross-encoder reads, and from its logits to each query's order."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Array, Columns, Composed, Decoder, Logits, Result, sigmoid
-from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.preprocessing import (
     QUERY_INDEX,
     RETRIEVER_RANK,
@@ -226,26 +225,3 @@ class RankingDecoder(Decoder):
 
     def metadata(self) -> Json:
         return {"ranking": asdict(self)}
-
-
-def ranked(
-    predict: Callable[[list[Query]], Any],
-    decoder: Decoder,
-    query: str,
-    documents: Sequence[str],
-    top_k: int | None,
-    retriever_scores: object,
-    return_documents: bool,
-) -> list[Json]:
-    """What `rank` gives, for a model that has this `predict` and `decoder`."""
-    if not isinstance(decoder, RankingDecoder):
-        raise HaltwiseError(
-            f"Expected a reranker, but this model's output is {decoder.kind}. Fit it on queries with their documents."
-        )
-    if top_k is not None and (isinstance(top_k, bool) or not isinstance(top_k, Integral) or top_k < 1):
-        raise HaltwiseError(f"Expected top_k as a positive whole number, but got {top_k!r}.")
-    checked = Query.checked(query, documents, retriever_scores)
-    ranking: list[Json] = predict([checked]).ranking[0][:top_k]
-    if top_k is not None and len(ranking) > decoder.top_k:
-        warn(f"The certificate covers the top {decoder.top_k} alone. Fit with a larger --top-k to cover more.")
-    return [each | {"text": checked.documents[each["corpus_id"]]} for each in ranking] if return_documents else ranking

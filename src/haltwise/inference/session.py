@@ -11,6 +11,9 @@ from haltwise.inference.errors import HaltwiseError, first_line, require
 Array = NDArray[np.generic]
 
 FATAL = 4
+#: An exported file's optional inputs. No row leaves before the first, and none goes past the last.
+FIRST_EXIT = "first_exit"
+LAST_EXIT = "last_exit"
 
 
 class Session:
@@ -27,9 +30,10 @@ class Session:
             self.runtime = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         except Exception as error:
             raise HaltwiseError(
-                f"ONNX Runtime cannot load the model ({first_line(error)}). Use the torch runtime."
+                f"ONNX Runtime cannot load the model ({first_line(error)}). Check the file, or use the torch runtime."
             ) from error
         self.inputs: list[str] = [value.name for value in self.runtime.get_inputs()]
+        self.optional: list[str] = [value.name for value in self.runtime.get_overridable_initializers()]
         self.outputs: list[str] = [value.name for value in self.runtime.get_outputs()]
         self._int64_inputs = {value.name for value in self.runtime.get_inputs() if value.type == "tensor(int64)"}
 

@@ -187,12 +187,13 @@ class Backbone:
         settings: Settings,
         tensors: Mapping[str, Tensor],
         preprocessor_folder: Path,
+        base_folder: Path,
         model: nn.Module | str | Path | None,
         device: torch.device,
         new_head_outputs: int | None,
     ) -> "Backbone":
         """From `state`, with each tensor named "part.name". It refuses a model that is not the saved one."""
-        source = restore_source(settings["base"], model, part_of(tensors, "base."))
+        source = restore_source(settings["base"], model, part_of(tensors, "base."), base_folder)
         preprocessor = load_preprocessor(settings["preprocessing"], preprocessor_folder)
         check_preprocessor(preprocessor, part_of(tensors, "expected.inputs."))
         source.move_to(device)
@@ -219,6 +220,17 @@ class Backbone:
                 "the certificate does not hold. Use the model's code and library version of that time, or fit again."
             )
         return backbone
+
+    @classmethod
+    def without_model(
+        cls, settings: Settings, tensors: Mapping[str, Tensor], preprocessor_folder: Path, device: torch.device
+    ) -> "Backbone":
+        """As much of `restore` as students need. The caller has to put one of those in the place of `attached`."""
+        preprocessor = load_preprocessor(settings["preprocessing"], preprocessor_folder)
+        check_preprocessor(preprocessor, part_of(tensors, "expected.inputs."))
+        feed = Feed(preprocessor, ["input_ids", "attention_mask", "token_type_ids"], device, torch.float32)
+        example = feed.place({name: tensors[f"probe.{name}"] for name in settings["inputs"]})
+        return cls(Source(nn.Identity()), feed, cast(Attached, None), example)
 
     def rounding(self) -> float:
         """How far the outputs may move on another machine."""

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from haltwise.inference.errors import HaltwiseError, first_line
-from haltwise.inference.preprocessing import HuggingFace, TextPreprocessor, load_pretrained
+from haltwise.inference.preprocessing import TEXTS, HuggingFace, TextPreprocessor, load_pretrained
 from haltwise.models.cut import difference
-from haltwise.models.preprocessors import TEXTS
 from haltwise.models.sources import open_model
 from haltwise.models.students import Encoder
 

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Literal
 
-from PIL import Image
 from torch import Tensor, nn
 
 from haltwise.data.samples import Samples
@@ -22,6 +21,7 @@ from haltwise.inference.preprocessing import (
     Preprocessor,
     Settings,
     TextPreprocessor,
+    fixed_items,
     load_pretrained,
 )
 from haltwise.inference.progress import log
@@ -36,7 +36,6 @@ from haltwise.models.sources import Source
 #: The limit for a model and a tokenizer that state none. A tokenizer says so with a huge number.
 USUAL_LENGTH = 512
 NO_LIMIT = 10**9
-TEXTS = ("Hello", "My card, No. 42, isn't at the café!")
 #: The poolings of sentence-transformers that a head's first token and mean do not cover.
 POOLINGS: dict[str, Pooling] = {"lasttoken": "last", "max": "max", "weightedmean": "weighted"}
 
@@ -192,10 +191,9 @@ def preprocess_fixed_items(preprocessor: Preprocessor) -> dict[str, Tensor]:
     if preprocessor.takes == "tensor":
         return {}
     preprocessor, _ = preprocessor.plain([])
-    ramp = Image.linear_gradient("L")
-    image = Image.merge("RGB", [ramp, ramp.rotate(90), Image.radial_gradient("L")]).resize((320, 200))
+    [items] = fixed_items(preprocessor.takes)
     with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
-        _, inputs = next(preprocessor.batches(TEXTS if preprocessor.takes == "text" else [image], len(TEXTS)))
+        _, inputs = next(preprocessor.batches(items, len(items)))
     return name_inputs(inputs, ["pixels"])
 
 

@@ -9,13 +9,14 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
+from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 
 from haltwise.inference.errors import HaltwiseError, first_line, require, suggest, warn
-from haltwise.inference.preprocessing import HuggingFace, Settings
+from haltwise.inference.preprocessing import HuggingFace, Settings, quiet_transformers
 from haltwise.inference.progress import log
 from haltwise.models import huggingface
 from haltwise.models.huggingface import CLASSIFIER, TAGGER, Checkpoint
@@ -27,6 +28,7 @@ ZOOS = ("timm:", "torchvision:")
 #: What names a function as the reference, and what stands for its logged answers.
 CALL = "call:"
 LOGGED = "logged"
+KEPT_WEIGHTS = "model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Source:
     #: What came with the module, as with a `CrossEncoder` of sentence-transformers.
     tokenizer: HuggingFace = None
     activation: str | None = None
+    #: Whether its weights are saved with the fitted model.
+    is_kept: bool = False
 
     @property
     def config(self) -> HuggingFace:
@@ -107,6 +111,8 @@ class Source:
             "fingerprint": self.unmerged or fingerprint(self.model),
             "arguments": self.model.arguments if isinstance(self.model, Recogniser) else {},
         }
+        if self.is_kept:
+            return state | {"kept": True, "dtype": _dtype(self.model), "fingerprint": fingerprint(self.model)}
         if self.copied and self.name and self.name not in BUILT_IN and not _can_be_fetched(state):
             warn(
                 f"The model's weights are not those of {self.name}. Save them too: `load` will need the model passed "
@@ -114,6 +120,38 @@ class Source:
             )
             state["name"] = None
         return state
+
+    def keeping(self) -> "Source":
+        if self.name in BUILT_IN:  # Those are always saved.
+            return self
+        if not (self.name or "").startswith(ZOOS):
+            check_keepable(self.model)
+        return replace(self, is_kept=True)
+
+    def write(self, folder: Path) -> None:
+        if self.is_kept and self.is_hugging_face:
+            with quiet_transformers("Saving the model"):
+                cast(HuggingFace, self.model).save_pretrained(folder)
+        elif self.is_kept:
+            folder.mkdir()
+            save_model(self.model, str(folder / KEPT_WEIGHTS))
+        for path in folder.glob("*.safetensors"):  # safetensors writes files that only their owner may read.
+            path.chmod(folder.stat().st_mode & 0o666)
+
+
+def check_keepable(model: object) -> None:
+    """Refuse a model that could not be built again from its weights."""
+    module = getattr(model, "transformers_model", model)  # As a CrossEncoder holds it.
+    is_known = type(module).__module__.startswith(("transformers.", "haltwise."))
+    if (
+        _factory(str(model))
+        if isinstance(model, str) and not model.startswith(CALL)
+        else isinstance(module, nn.Module) and not is_known
+    ):
+        raise HaltwiseError(
+            "--self-contained needs a model of transformers, timm or torchvision, but this is your own code, which is "
+            "never saved. To run it on a machine without that code, use `export`."
+        )
 
 
 def declared_output(model: object) -> str | None:
@@ -148,16 +186,24 @@ def open_model(model: nn.Module | str | Path, revision: str | None = None, tags:
 
 
 def restore_source(
-    state: Settings, model: nn.Module | str | Path | None = None, weights: Mapping[str, Tensor] | None = None
+    state: Settings,
+    model: nn.Module | str | Path | None = None,
+    weights: Mapping[str, Tensor] | None = None,
+    kept: Path = Path(),
 ) -> Source:
-    """The model whose `Source.state` this is: `model` if given, else fetched by name, or built in with `weights`."""
+    """The model whose `Source.state` this is: `model` if given, else fetched by name, or built in with `weights`.
+
+    If its weights were saved, they are in the folder `kept`.
+    """
     how = "--model module:factory, or model=... in Python"
     certified = state.get("class", "model")
     dtype = state.get("dtype", "float32")  # Format 1 fetched every model so.
     if model is None and state["name"] in BUILT_IN:
         model = BUILT_IN[state["name"]](**state.get("arguments", {}))
         model.load_state_dict(weights or {})
-    if isinstance(model, str | Path) and not _factory(str(model)):
+    if state.get("kept") and model is None:
+        source = _kept(state, kept)
+    elif isinstance(model, str | Path) and not _factory(str(model)):
         source = _fetch(str(model), None, dtype, state.get("class"))
     elif model is not None:
         source = open_model(model)
@@ -174,7 +220,16 @@ def restore_source(
             f"The weights of {source.name or type(source.model).__name__} are not those of the {certified} that "
             f"was certified. Pass that model with {how}, or fit again."
         )
-    return source
+    return replace(source, is_kept=bool(state.get("kept")))
+
+
+def _kept(state: Settings, folder: Path) -> Source:
+    name = state["name"]
+    if not (name or "").startswith(ZOOS):
+        return replace(_fetch(str(folder), None, state["dtype"], state["class"]), name=name, revision=state["revision"])
+    model = _from_zoo(*name.split(":", 1), pretrained=False)
+    load_model(model, folder / KEPT_WEIGHTS)
+    return _frozen(Source(model, name))
 
 
 def fingerprint(model: nn.Module) -> str:
@@ -283,16 +338,16 @@ def _fetch(
     return _frozen(Source(model, _absolute(name), revision, dtype=dtype, unread_head=unread, unmerged=unmerged))
 
 
-def _from_zoo(zoo: str, name: str) -> nn.Module:
+def _from_zoo(zoo: str, name: str, *, pretrained: bool = True) -> nn.Module:
     library = require(zoo, f"Loading {zoo}:{name}")
     known = library.list_models() if zoo == "timm" else library.models.list_models(library.models)
     if name.partition(".")[0] not in known and "/" not in name:
         raise HaltwiseError(f"{zoo} has no model named {name!r}.{suggest(name, known)}")
     try:
         model: nn.Module = (
-            library.create_model(name, pretrained=True)
+            library.create_model(name, pretrained=pretrained)
             if zoo == "timm"
-            else library.models.get_model(name, weights="DEFAULT")
+            else library.models.get_model(name, weights="DEFAULT" if pretrained else None)
         )
     except (OSError, RuntimeError, ValueError) as error:
         raise HaltwiseError(f"Could not fetch the weights of {zoo}:{name} ({first_line(error)}).") from error

@@ -54,6 +54,26 @@ class Pooled(Subset):
         return stepped[0]._replace(rows=tree_unflatten(joined, nests[0]))
 
 
+class Halting(Staged):
+    """`subset` up to its exit `last`. The rows that go on get one more exit, which only repeats that one."""
+
+    def __init__(self, subset: Subset, last: int) -> None:
+        super().__init__(last + 2)
+        self.subset = subset
+        self.last = last
+        self.costs = subset.costs[: last + 2]
+        self.training = False
+
+    def start(self, inputs: Inputs) -> State:
+        return self.subset.start(inputs)
+
+    def step(self, t: int, state: State) -> State:
+        return self.subset.step(t, state) if t <= self.last else state
+
+    def read(self, t: int, state: State) -> Tensor:
+        return self.subset.read(min(t, self.last), state)
+
+
 def _split(leaf: object, parts: int) -> Iterable[object]:
     return leaf.tensor_split(parts) if isinstance(leaf, Tensor) else [leaf] * parts
 

@@ -17,9 +17,9 @@ from safetensors.torch import load_file, save_file
 from haltwise.inference.certificate import Certificate, Json
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.files import flush, replacing
-from haltwise.storage.formats import FORMAT, Parts, Saved, upgraded
+from haltwise.inference.manifest import FORMAT, MANIFEST, checksum, damaged, read_manifest, sealed
+from haltwise.storage.formats import Parts, Saved, upgraded
 
-MANIFEST = "haltwise.json"
 WEIGHTS = "weights.safetensors"
 LOCK = ".haltwise.lock"
 #: Holds checkpoints, and marks a folder without a manifest as ours. The lock cannot: some systems delete it.
@@ -98,7 +98,7 @@ def write(
             files = {}
             for path in filter(Path.is_file, payload.rglob("*")):
                 flush(path)
-                files[path.relative_to(payload).as_posix()] = _checksum(path)
+                files[path.relative_to(payload).as_posix()] = checksum(path)
             manifest = json.dumps(
                 sealed({"format": FORMAT, **settings, "folder": payload.name, "files": files}), indent=2
             )
@@ -123,32 +123,13 @@ def write(
 
 def read(folder: Path) -> Saved:
     """In the present format, whichever it was saved in."""
-    path = folder / MANIFEST
-    if not path.is_file():
-        raise HaltwiseError(f"Expected a saved model in {folder}, but {path} does not exist. Make one with `fit`.")
+    settings, payload = read_manifest(folder)
     try:
-        settings = json.loads(path.read_text(encoding="utf-8"))
-        if settings["format"] > FORMAT:
-            raise HaltwiseError(
-                f"{folder} is in format {settings['format']}, and this haltwise reads up to {FORMAT}. Upgrade haltwise."
-            )
-        if sealed(settings)["digest"] != settings["digest"]:
-            raise ValueError("it has been changed since it was saved")
-        payload = folder / Path(settings["folder"]).name
-        for name, checksum in {WEIGHTS: None, **settings["files"]}.items():
-            if not (payload / name).is_file() or _checksum(payload / name) != checksum:
-                raise HaltwiseError(
-                    f"{payload / name} is missing or has changed. Restore it from a copy, or fit again."
-                )
+        if WEIGHTS not in settings["files"]:
+            raise ValueError(f"it does not list {WEIGHTS}")
         return upgraded(Saved(settings, load_file(payload / WEIGHTS), payload))
     except (ValueError, KeyError, TypeError) as error:
-        raise HaltwiseError(f"{path} is damaged ({error!r}). Restore it from a copy, or fit again.") from error
-
-
-def sealed(manifest: Json) -> Json:
-    """`manifest` with the hash of its own content. Spacing and line endings, which tools change, do not count."""
-    content = {key: value for key, value in manifest.items() if key != "digest"}
-    return content | {"digest": hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()}
+        raise damaged(folder, error) from error
 
 
 def _claim(folder: Path) -> None:
@@ -182,8 +163,3 @@ def _certificate_in(folder: Path) -> Certificate | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         return Certificate.from_json(json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["certificate"])
     return None
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

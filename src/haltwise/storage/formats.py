@@ -16,9 +16,9 @@ Module = TypeVar("Module", bound=nn.Module)
 #: Named tensors, by the part of a model that they belong to.
 Parts = Mapping[str, Mapping[str, Tensor]]
 
-FORMAT = 2
 PREPROCESSOR = "preprocessor"
 INT8 = "int8"
+BASE = "base"
 UNCHECKED = (
     "These calibration results come from an earlier haltwise, which kept no classes and counted a repeated input "
     "once. To check both, run calibrate with data."

@@ -201,5 +201,5 @@ class Task(ABC, Generic[O, Data, F]):
 
     def export(self, fitted: F, path: Path, int8: bool, calibration: object) -> Json:
         raise HaltwiseError(
-            f"Expected a classifier or a scorer to export, but got {fitted.noun}. Serve it with `predict` or `load`."
+            f"Expected a model that you brought to export, but got {fitted.noun}. Run it with `predict` or `load`."
         )

@@ -1,9 +1,7 @@
 """What `fit` and `load` return, whatever the task: a trained model with exits, and the decision on when to stop."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self
@@ -13,13 +11,11 @@ from torch import Tensor, nn
 from typing_extensions import TypeVar
 
 from haltwise.core.loop import Policy
-from haltwise.core.processes import Processes
 from haltwise.core.staged import Staged, Subset
-from haltwise.data.tables import write_table
 from haltwise.inference.certificate import Certificate, Json
 from haltwise.inference.decoding import Result
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.progress import log
+from haltwise.prediction.tables import PredictOptions
 from haltwise.runtimes.base import Runner, Runtime
 from haltwise.selection.decision import Verdict
 from haltwise.stopping.rules import Fixed, Rule
@@ -29,7 +25,6 @@ from haltwise.storage.records import Record
 
 #: What a user may give as a model: a module, or whatever names one.
 ModelSource = nn.Module | str | Path
-Table = Mapping[str, Sequence[object]]
 #: What every task does, whether or not it offers a choice.
 EVERYWHERE = {"runtime": "torch", "precision": "no"}
 
@@ -65,6 +60,9 @@ class Model(ABC):
     def write_files(self, folder: Path) -> None:  # noqa: B027 - not all models have any.
         """Write what is neither a setting nor a tensor."""
 
+    def keep_base(self) -> None:  # noqa: B027 - most models have all their weights saved anyway.
+        """From now on, save the weights that would otherwise be fetched again."""
+
     @classmethod
     @abstractmethod
     def restore(cls, saved: Saved, device: torch.device, model: ModelSource | None, runtime: str) -> Self: ...
@@ -92,21 +90,6 @@ class Model(ABC):
         subset = Subset(network, kept)
         subset.costs = [self.costs[exit] for exit in kept]
         return subset
-
-
-@dataclass(frozen=True, kw_only=True)
-class PredictOptions:
-    """Those of the command `predict`. With `inline` and no `out`, the summary holds the answers."""
-
-    out: Path | None = None
-    inline: bool = False
-    full: bool = False
-    batch_size: int | None = None
-    text: Sequence[str] = ()
-    encoding: str | None = None
-    audit: float | None = None
-    depth_map: Path | None = None
-    support: Path | None = None
 
 
 M = TypeVar("M", bound=Model, default=Model, covariant=True)
@@ -141,8 +124,14 @@ class Fitted(ABC, Generic[M]):
     def predict_file(self, source: Path, options: PredictOptions) -> Json:
         """Answer a file or a folder, and return a summary."""
 
-    def save(self, folder: str | Path) -> None:
-        """Write the model to `folder`. One that is already there stays whole until this one is complete."""
+    def save(self, folder: str | Path, self_contained: bool = False) -> None:
+        """Write the model to `folder`. One that is already there stays whole until this one is complete.
+
+        A `self_contained` folder holds the base model's weights too, as does every later one of this model.
+        """
+        self.complete()
+        if self_contained:
+            self.model.keep_base()
         self.write(Path(folder), check=None)
 
     def write(self, folder: Path, check: Callable[[Saved], None] | None) -> None:
@@ -152,7 +141,24 @@ class Fitted(ABC, Generic[M]):
         record_settings, record_parts = self.record.state()
         shared = {"task": self.task, "runtime": model.runtime.name, "reference": model.reference, "costs": model.costs}
         settings = shared | model_settings | record_settings
-        folders.write(folder, settings, {**model_parts, **record_parts}, model.write_files, check)
+        folders.write(folder, settings, {**model_parts, **record_parts}, self.write_files, check)
+
+    def write_files(self, folder: Path) -> None:
+        self.model.write_files(folder)
+
+    def complete(self) -> None:
+        """Open whatever `load` left out because `predict` does not need it."""
+
+    def calibrated_audit(self) -> Json:
+        """What an `Audit` needs beside the exits' names."""
+        decision = self.record.decision
+        rows = len(self.record.calibration.design.traffic)
+        return {
+            "counts": [round(share * rows) for share in decision.exit_shares],
+            "changed": round(decision.changed * rows),
+            "early": self.early_exits,
+            "rules": len(self.record.shortlist.candidates),
+        }
 
     @classmethod
     def refuse_foreign(cls, given: Mapping[str, object], allowed: Iterable[str]) -> Json:
@@ -228,32 +234,6 @@ class Fitted(ABC, Generic[M]):
         """The model's own number for each of a result's `exits`, which count the kept ones."""
         return torch.full_like(exits, self.model.reference) if full else exits.new_tensor(self.kept)[exits]
 
-    def summary(self, exits: Counter[int], cost: float, out: Path | None) -> Json:
-        """Of `predict`, from the rows at each exit and their summed cost. With `full`, one exit more may be taken."""
-        rows = max(exits.total(), 1)
-        shares = [exits[exit] / rows for exit in range(max(len(self.kept) - 1, *exits, 0) + 1)]
-        return {"samples": exits.total(), "out": out and str(out), "exit_shares": shares, "cost": cost / rows}
-
-    def write_answers(self, parts: Iterable[tuple[Table, Table, Result[Any]]], options: PredictOptions) -> Json:
-        """Write each part's input columns, answers and exits as one table, and sum up their exits and costs."""
-        is_main = Processes.join(self.device).is_main
-        is_inline = options.inline and not options.out
-        exits = Counter[int]()
-        cost = 0.0
-        rows = []
-        with write_table(options.out) if is_main and not is_inline else nullcontext() as write:
-            for inputs, answers, result in parts:
-                answers = {**answers, "exit": result.exit.tolist()}
-                columns = {**out_of_the_way(inputs, answers, announce=not exits), **answers}
-                exits.update(result.exit.tolist())
-                cost += float(result.cost.sum())
-                if write:
-                    write(columns)
-                elif is_main:
-                    rows += [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        summary = self.summary(exits, cost, options.out)
-        return summary | {"rows": rows} if is_inline else summary
-
     def _full_runner(self) -> Runner:
         reference = self.model.runner(None)
         number = self.early_exits
@@ -273,16 +253,3 @@ class Fitted(ABC, Generic[M]):
 
 def _is_unset(value: object) -> bool:
     return value is None or value is False or (isinstance(value, tuple) and not value)
-
-
-def out_of_the_way(columns: Table, added: Table, announce: bool) -> Table:
-    """The input's columns, with any that has the name of an added one renamed rather than lost."""
-    renamed = {}
-    for name, values in columns.items():
-        new = name
-        while new in added or (new != name and new in columns):
-            new = f"input_{new}"
-        if new != name and announce:
-            log.info("The input's column %r is written as %r.", name, new)
-        renamed[new] = values
-    return renamed

@@ -8,8 +8,9 @@ from typing import Any
 from torch import nn
 
 from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.manifest import MANIFEST
 from haltwise.models.sources import CALL, LOGGED
-from haltwise.storage.folder import MANIFEST
+from haltwise.prediction.answerer import Answerer
 from haltwise.tasks.base import Task
 from haltwise.tasks.fitted import Fitted
 
@@ -28,7 +29,7 @@ class Entry:
 
 
 TASKS = {
-    "pretrained": Entry("pretrained.model:FastModel", "pretrained.task:PretrainedTask"),
+    "pretrained": Entry("pretrained.fast:FastModel", "pretrained.task:PretrainedTask"),
     "deferring": Entry("pretrained.deferring:Deferrer", "pretrained.deferring_task:DeferringTask"),
     "sparse": Entry("sparse.solver:Solver", "sparse.task:SparseTask", ("lista", "vamp")),
     "denoise": Entry(
@@ -67,7 +68,8 @@ def task_to_fit(model: object) -> type[AnyTask]:
 
 def task_of(fitted: object) -> type[AnyTask]:
     if not isinstance(fitted, Fitted):
-        raise HaltwiseError(f"Expected what fit or load returned, but got {type(fitted).__name__}. Load it first.")
+        fix = "Exported files only predict and serve." if isinstance(fitted, Answerer) else "Load it first."
+        raise HaltwiseError(f"Expected what fit or load returned, but got {type(fitted).__name__}. {fix}")
     return _task_type(fitted.task)
 
 

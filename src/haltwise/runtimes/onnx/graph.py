@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from haltwise.core.loop import Policy
@@ -10,11 +11,13 @@ from haltwise.core.modules import evaluating
 from haltwise.core.staged import Subset
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.preprocessing import WORD_MASK
-from haltwise.inference.session import Array
+from haltwise.inference.session import FIRST_EXIT, LAST_EXIT, Array
 from haltwise.models.inputs import Inputs
 from haltwise.runtimes.onnx.conversion import Layout, convert, convert_policy, segments
 from haltwise.runtimes.onnx.int8 import quantise
 from haltwise.runtimes.onnx.writer import Writer, int64, new_model, open_session
+
+STEERING = (FIRST_EXIT, LAST_EXIT)
 
 
 @dataclass(eq=False)
@@ -40,11 +43,26 @@ class Graph:
         """The number of logits in one answer."""
         return int(self.heads[0].graph.output[0].type.tensor_type.shape.dim[-1].dim_value)
 
-    def adaptive(self, policy: Policy) -> ModelProto:
-        """The model that gives each row's `output` and `exit`, and runs a stage only for the rows that reach it."""
+    def adaptive(self, policy: Policy, steered: bool = False, optional: Sequence[str] = ()) -> ModelProto:
+        """The model that gives each row's `output` and `exit`, and runs a stage only for the rows that reach it.
+
+        If it is `steered`, it also takes `FIRST_EXIT` and `LAST_EXIT`. Inputs that are `optional` are zeros by default.
+        """
         decisions = convert_policy(policy, self.width, len(self.stages))
         model, writer = self._begin()
-        results = self._from_exit(0, writer, self.names, [policy.context] if policy.context else [], decisions)
+        # An input that has an initializer may be left out, and a session does not list it among its inputs.
+        defaults = {name: np.zeros((1, 1), np.int64) for name in optional}
+        if steered and decisions:
+            defaults |= {FIRST_EXIT: np.array(0, np.int64), LAST_EXIT: np.array(len(decisions), np.int64)}
+            model.graph.input.extend(helper.make_tensor_value_info(name, TensorProto.INT64, []) for name in STEERING)
+        model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in defaults.items())
+        values = list(self.names)
+        for name in optional:
+            place = values.index(name)
+            for size, meaning in zip(model.graph.input[place].type.tensor_type.shape.dim, "ab", strict=True):
+                size.dim_param = f"{name}_{meaning}"
+            values[place] = writer.op("Expand", name, writer.op("Shape", "input_ids"))
+        results = self._from_exit(0, writer, values, [policy.context] if policy.context else [], decisions, steered)
         writer.finish(results, [self._scores("output", "batch"), _exits("exit", "batch")])
         return model
 
@@ -91,7 +109,13 @@ class Graph:
         return values, logits
 
     def _from_exit(
-        self, t: int, writer: Writer, values: Sequence[str], memory: Sequence[str], decisions: Sequence[ModelProto]
+        self,
+        t: int,
+        writer: Writer,
+        values: Sequence[str],
+        memory: Sequence[str],
+        decisions: Sequence[ModelProto],
+        steered: bool,
     ) -> list[str]:
         """The output and exit of the rows that have come as far as segment `t`."""
         values, logits = self._segment(t, writer, values)
@@ -100,15 +124,22 @@ class Graph:
         if t == len(decisions):
             return [logits, exits]
         going, *memory = writer.inline(decisions[t], [logits, *memory], f"policy{t}/")
+        if steered:
+            going = writer.op("Or", going, writer.op("Greater", FIRST_EXIT, np.array(t, np.int64)))
         found = writer.op("NonZero", going)
-        results, onward, done = writer.branch(writer.op("Cast", writer.op("Size", found), to=TensorProto.BOOL), 2)
+        goes_on = writer.op("Cast", writer.op("Size", found), to=TensorProto.BOOL)
+        if steered:
+            goes_on = writer.op("And", goes_on, writer.op("Greater", LAST_EXIT, np.array(t, np.int64)))
+        results, onward, done = writer.branch(goes_on, 2)
         described = [self._scores("", None), _exits("", None)]
-        done.finish([logits, exits], described)
+        # A row that was held back is told by an exit that it has not reached.
+        told = done.op("Add", exits, done.op("Cast", going, to=TensorProto.INT64)) if steered else exits
+        done.finish([logits, told], described)
 
         survivors = onward.op("Squeeze", found, int64(0))
         values = take(onward, values, survivors, self.layouts[t])
         memory = [onward.op("Gather", value, survivors) for value in memory]
-        later = self._from_exit(t + 1, onward, values, memory, decisions)
+        later = self._from_exit(t + 1, onward, values, memory, decisions, steered)
         places = onward.op("Unsqueeze", survivors, int64(1))
         merged = [onward.op("ScatterND", old, places, new) for old, new in zip((logits, exits), later, strict=True)]
         onward.finish(merged, described)

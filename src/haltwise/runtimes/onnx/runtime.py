@@ -1,5 +1,6 @@
 """ONNX Runtime as a way to serve a model with exits, and what each part of a run costs in it."""
 
+import json
 import timeit
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -69,14 +70,13 @@ class Onnx:
 
     def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> Callable[[Inputs], Result]:
         """A pool needs nothing more than a large batch: the file gathers the survivors of all its rows."""
-        session = TensorSession(self.file(model, policy))
-        costs = np.array(model.costs, np.float32)
+        return runner_of(self.file(model, policy), model.costs)
 
-        def run(inputs: Inputs) -> Result:
-            output, exit = session(inputs)
-            return Result(output, exit, torch.from_numpy(costs[exit.numpy()]))
-
-        return run
+    def export(self, path: Path, model: Subset, policy: Policy, optional: Sequence[str], facts: Json) -> None:
+        """The file that is deployed, with `facts` as its metadata."""
+        file = self.graph(model).adaptive(policy, steered=True, optional=optional)
+        helper.set_model_props(file, {name: json.dumps(value) for name, value in facts.items()})
+        path.write_bytes(file.SerializeToString())
 
     def stage_share(self, model: Subset, policy: Policy, batches: Sequence[Inputs]) -> float:
         """The file is timed against a copy with only its stages, and an empty copy.
@@ -152,6 +152,17 @@ class Int8(Onnx):
         layouts = [Layout(**layout) for layout in settings["layouts"]]
         graph = Graph(settings["inputs"], layouts, parts("stage"), parts("head"), is_int8=True)
         return cls(graph, settings["exits"], settings["share"])
+
+
+def runner_of(file: ModelProto | Path, exit_costs: Sequence[float]) -> Callable[[Inputs], Result]:
+    session = TensorSession(file)
+    costs = np.array(exit_costs, np.float32)
+
+    def run(inputs: Inputs) -> Result:
+        output, exit = session(inputs)
+        return Result(output, exit, torch.from_numpy(costs[exit.numpy()]))
+
+    return run
 
 
 def survivors(exits: Tensor, branches: int) -> Inputs:

@@ -18,11 +18,12 @@ from haltwise.data.splits import locate
 from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.progress import log, track
+from haltwise.prediction.tables import PredictOptions, summary
 from haltwise.storage.formats import Parts, Saved
 from haltwise.tasks.denoise.networks import DnCNN, Network, TwoScales
 from haltwise.tasks.denoise.patches import as_pixels, is_one_channel, listed, without_alpha
 from haltwise.tasks.denoise.tiles import Denoised, Tiled
-from haltwise.tasks.fitted import Fitted, Model, ModelSource, PredictOptions
+from haltwise.tasks.fitted import Fitted, Model, ModelSource
 
 #: From the first exit to the last: blue, teal, yellow, red.
 RAMP = torch.tensor([[40.0, 70, 220], [0, 190, 170], [250, 220, 40], [240, 40, 30]])
@@ -140,7 +141,7 @@ class Denoiser(Fitted[DenoiseModel]):
         rows = sorted((row for part in processes.gather(own) for row in part), key=lambda row: row["file"])
         done = [row for row in rows if "error" not in row]
         tiles = Counter(exit for row in done for exit in row.pop("exits"))
-        return self.summary(tiles, 0, out) | {
+        return summary(tiles, len(self.kept), 0, out) | {
             "samples": len(done),
             "cost": sum(row["cost"] for row in done) / max(len(done), 1),
             "images": done,

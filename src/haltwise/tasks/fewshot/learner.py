@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from haltwise.core.processes import Processes
 from haltwise.data.samples import Samples
 from haltwise.data.sources import stream_samples
 from haltwise.inference.certificate import Json
@@ -16,14 +17,15 @@ from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.progress import log
 from haltwise.models.feed import load_preprocessor
 from haltwise.models.sources import restore_source
+from haltwise.prediction.tables import PredictOptions, Table, write_answers
 from haltwise.runtimes.base import Torch
-from haltwise.storage.formats import PREPROCESSOR, Parts, Saved
+from haltwise.storage.formats import BASE, PREPROCESSOR, Parts, Saved
 from haltwise.tasks.fewshot.adapter import Adapter
 from haltwise.tasks.fewshot.backbones import ConvNet, Embedder, Pretrained
 from haltwise.tasks.fewshot.episodes import Episodes, Shape
 from haltwise.tasks.fewshot.folders import read_classes
 from haltwise.tasks.fewshot.maml import Maml
-from haltwise.tasks.fitted import Fitted, Model, ModelSource, PredictOptions, Table
+from haltwise.tasks.fitted import Fitted, Model, ModelSource
 
 Network = Adapter | Maml
 
@@ -72,7 +74,13 @@ class FewShotModel(Model):
         }
         return settings, parts
 
+    def keep_base(self) -> None:
+        if isinstance(backbone := self.embedder.backbone, Pretrained):
+            backbone.source = backbone.source.keeping()
+
     def write_files(self, folder: Path) -> None:
+        if isinstance(backbone := self.embedder.backbone, Pretrained):
+            backbone.source.write(folder / BASE)
         self.embedder.preprocessor.write(folder / PREPROCESSOR)
 
     @classmethod
@@ -85,7 +93,7 @@ class FewShotModel(Model):
         if settings["backbone"]:
             backbone = saved.load("backbone", ConvNet(**settings["backbone"])).to(device)
         if settings["base"]:
-            backbone = Pretrained(restore_source(settings["base"])).to(device)
+            backbone = Pretrained(restore_source(settings["base"], kept=saved.folder / BASE)).to(device)
         preprocessor = load_preprocessor(settings["preprocessing"], saved.folder / PREPROCESSOR)
         return cls(
             original=original,
@@ -134,7 +142,7 @@ class Learner(Fitted[FewShotModel]):
                 counts = {"exit": answers.exit.tolist(), "steps": answers.steps.tolist()}
                 yield window.columns, columns | counts, answers
 
-        summary = self.write_answers(parts(), options)
+        summary = write_answers(parts(), len(self.kept), options, Processes.join(self.device).is_main)
         return summary | {"classes": classes, "mean_steps": sum(steps) / max(summary["samples"], 1)}
 
     def steps(self, exits: Tensor, full: bool = False) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self, cast
 
@@ -18,10 +19,12 @@ from haltwise.inference.errors import HaltwiseError
 from haltwise.models.attached import Attached
 from haltwise.models.cascade import costs_along
 from haltwise.outputs.single_label import SingleLabel
+from haltwise.prediction.tables import PredictOptions
 from haltwise.storage.formats import Saved
-from haltwise.tasks.fitted import ModelSource, PredictOptions
+from haltwise.tasks.fitted import ModelSource
+from haltwise.tasks.pretrained.fast import FastModel
 from haltwise.tasks.pretrained.function import Function
-from haltwise.tasks.pretrained.model import FastModel, PretrainedModel
+from haltwise.tasks.pretrained.model import PretrainedModel
 
 NO_FUNCTION = "Pass the reference with --model call:module:function, or model=... in Python."
 
@@ -62,8 +65,10 @@ class DeferringModel(PretrainedModel):
         return "the reference" if exit == self.reference else f"student: {super().exit_name(exit)}"
 
     @classmethod
-    def restore(cls, saved: Saved, device: torch.device, model: ModelSource | None, runtime: str) -> Self:
-        student = PretrainedModel.restore(saved, device, None, runtime)
+    def restore(
+        cls, saved: Saved, device: torch.device, model: ModelSource | None, runtime: str, lean: bool = False
+    ) -> Self:
+        student = PretrainedModel.restore(saved, device, None, runtime, lean=False)
         parts = {field.name: getattr(student, field.name) for field in fields(student)}
         parts["original"] = student.exiting  # A student that was fine-tuned has no use for its first weights.
         return cls(**parts, function=None if model is None else Function(model))
@@ -87,12 +92,14 @@ class Deferrer(FastModel):
 
     model: DeferringModel
 
-    def answer(self, samples: Samples, full: bool = False, batch_size: int | None = None) -> Labels[np.ndarray]:
+    def answer(
+        self, samples: Samples, full: bool = False, batch_size: int | None = None, last_exit: int | None = None
+    ) -> Labels[np.ndarray]:
         """A deferred row has no logits, so its `output` is zeros and its `confidence` NaN."""
-        function = self.model.function
+        function = self.model.function if last_exit is None else None
         if full and function is None:
             raise HaltwiseError(f"--full and --audit ask the reference, which is not saved. {NO_FUNCTION}")
-        result = cast(Labels[np.ndarray], super().answer(samples, full, batch_size))
+        result = cast(Labels[np.ndarray], super().answer(samples, full, batch_size, last_exit))
         deferred = np.flatnonzero(result.exit == self.early_exits)
         answers = function.answers(samples.take(deferred)) if function else [None] * len(deferred)
         labels: list[object] = list(result.label)
@@ -100,6 +107,11 @@ class Deferrer(FastModel):
             labels[row] = None if answer is None else self.model.output.classes.spelt(answer)
         result.confidence[deferred] = np.nan
         return replace(result, label=labels)  # type: ignore[arg-type]
+
+    @cached_property
+    def facts(self) -> Json:
+        """The audit would spend calls to the reference, so a server runs it only when told to."""
+        return super().facts | {"reference": None}
 
     def predict_file(self, source: Path, options: PredictOptions) -> Json:
         """Until the table is written, the reference's answers are kept in a file beside it."""
@@ -112,7 +124,7 @@ class Deferrer(FastModel):
         journal.unlink(missing_ok=True)
         return summary
 
-    def _recheck(self, samples: Samples, result: Result[np.ndarray], chosen: list[int]) -> list[bool]:
+    def recheck(self, samples: Samples, result: Result[np.ndarray], chosen: list[int]) -> list[bool]:
         assert isinstance(result, Labels)
         answers = self.answer(samples.take(chosen), full=True).label
         return [answer != result.label[row] for row, answer in zip(chosen, answers, strict=True) if answer is not None]

@@ -1,14 +1,14 @@
 """A model as one ONNX file, checked before it is put in place, and certified afresh if it is quantised."""
 
-import json
 import random
+import shutil
+import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
-from onnx import helper
 
 from haltwise.core.staged import take_rows
 from haltwise.core.trace import Trace
@@ -19,14 +19,16 @@ from haltwise.inference.files import replacing
 from haltwise.inference.progress import Steps, log
 from haltwise.inference.ragged import PerSample
 from haltwise.models.feed import collect
+from haltwise.prediction.exported import beside
 from haltwise.runtimes.base import Runner
+from haltwise.runtimes.onnx.graph import STEERING
 from haltwise.runtimes.onnx.runtime import Onnx, TensorSession
 from haltwise.selection.calibration import short_hashes
 from haltwise.selection.decision import select
 from haltwise.selection.shortlist import Candidate
 from haltwise.stopping.rules import Fixed, Rule
 from haltwise.tasks.evaluation import warn_of_shares
-from haltwise.tasks.pretrained.model import FastModel
+from haltwise.tasks.pretrained.fast import FastModel
 from haltwise.tasks.pretrained.quantisation import samples_for_scales
 from haltwise.tasks.pretrained.rows import HeldOutRows
 from haltwise.tasks.pretrained.split import draw_units, is_known, learned_hashes
@@ -47,36 +49,30 @@ def export_onnx(fitted: FastModel, path: Path, calibration: Samples | None) -> J
             runtime, fitted = _quantised(fitted, calibration, steps)
         steps.begin("writing the ONNX file")
         model, policy = fitted.model.staged(fitted.rule)
-        file = runtime.file(model, policy)
-        facts = {
-            **fitted.model.output.decoder.metadata(),
-            "exits": fitted.exit_names,
-            "certificate": asdict(fitted.certificate),
-            "precision": "int8" if runtime.graph(model).is_int8 else "float32",
-            "preprocessing": backbone.feed.preprocessor.settings(),
-        }
-        helper.set_model_props(file, {name: json.dumps(value) for name, value in facts.items()})
-        scratch.write_bytes(file.SerializeToString())
-        steps.begin("checking it against PyTorch")
-        check_file(TensorSession(scratch), runtime, fitted)
-
-        beside = path.with_suffix(".preprocessor")
-        beside.mkdir(exist_ok=True)
-        backbone.feed.preprocessor.write(beside)
-        (beside / "preprocessing.json").write_text(json.dumps(facts["preprocessing"], indent=2) + "\n")
+        is_int8 = runtime.graph(model).is_int8
+        with tempfile.TemporaryDirectory() as folder:  # What lies beside an earlier file stays until this one is sound.
+            facts = fitted.file_facts(is_int8, Path(folder))
+            runtime.export(scratch, model, policy, fitted.model.optional_inputs(), facts)
+            del runtime
+            steps.begin("checking it against PyTorch")
+            check_file(TensorSession(scratch), is_int8, fitted)
+            beside(path).mkdir(exist_ok=True)
+            for file in Path(folder).iterdir():
+                shutil.copyfile(file, beside(path) / file.name)
     timing = {} if calibration is None else {"calibration_timing": fitted.timing}
-    return {"onnx": str(path), "preprocessor": str(beside), "bytes": path.stat().st_size, **facts, **timing}
+    return {"onnx": str(path), "preprocessor": str(beside(path)), "bytes": path.stat().st_size, **facts, **timing}
 
 
 @torch.no_grad()
-def check_file(file: TensorSession, runtime: Onnx, fitted: FastModel) -> None:
+def check_file(file: TensorSession, is_int8: bool, fitted: FastModel) -> None:
     """Every exit's logits against PyTorch's, and the file's choice among them against the policy's."""
     model, policy = fitted.model.staged(fitted.rule)
     batch = fitted.model.backbone.synthetic(rows=24)
-    logits = torch.stack(TensorSession(runtime.graph(model).unrolled())(batch))
+    steering = [dict.fromkeys(STEERING, torch.tensor(t)) for t in range(model.exits)] if model.exits > 1 else [{}]
+    logits = torch.stack([file(batch | each)[0] for each in steering])
     output, exits = file(batch)
     alone, exit_alone = file(take_rows(batch, torch.tensor([1], device=fitted.device)))
-    if runtime.graph(model).is_int8:
+    if is_int8:
         # An int8 file is not meant to equal PyTorch, and has its own certificate; rounding also moves its logits more.
         exact = logits
         rounding = 50 * ROUNDING

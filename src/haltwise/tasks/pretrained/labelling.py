@@ -16,8 +16,8 @@ from haltwise.data.sources import read_samples
 from haltwise.data.tables import as_text, write_table
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.ranking import Query
+from haltwise.prediction.tables import Table, out_of_the_way
 from haltwise.stopping.rules import Rule
-from haltwise.tasks.fitted import Table, out_of_the_way
 from haltwise.tasks.pretrained.rows import HeldOutRows
 from haltwise.tasks.pretrained.split import one_of_each
 

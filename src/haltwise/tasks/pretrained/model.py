@@ -1,44 +1,31 @@
-"""The user's model with exits, and how it answers."""
+"""The user's model with exits and students, and how it is saved."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
-from functools import cached_property
-from itertools import chain
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Self
 
-import numpy as np
 import torch
-from PIL import Image
-from torch import Tensor
 
 from haltwise.core.loop import Policy
-from haltwise.core.processes import Processes
 from haltwise.core.staged import Staged, Subset
 from haltwise.data.samples import Samples
-from haltwise.data.sources import read_samples, stream_samples
-from haltwise.inference.audit import Audit, check_share
 from haltwise.inference.certificate import Json
-from haltwise.inference.decoding import Result
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.images import open_image
-from haltwise.inference.predictor import Predictor, read_ahead
-from haltwise.inference.preprocessing import RETRIEVER_SCORE, WINDOW, Preprocessor
-from haltwise.inference.progress import track
-from haltwise.inference.ragged import Ragged
-from haltwise.inference.ranking import NEEDS_SCORES, ranked
+from haltwise.inference.manifest import SERVED
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
 from haltwise.models.cascade import Cascade, costs_along
-from haltwise.models.feed import answer
-from haltwise.models.inputs import name_inputs, rows_in
-from haltwise.models.students import network_of, restore_student, student_state
-from haltwise.outputs.base import Output, as_tensors
+from haltwise.models.students import Downsized, network_of, restore_student, student_state
+from haltwise.outputs.base import Output
 from haltwise.outputs.kinds import OUTPUTS
-from haltwise.runtimes.base import Runtime, check_runtime, choose_runtime, pool_size
-from haltwise.stopping.rules import Rule
-from haltwise.storage.formats import INT8, PREPROCESSOR, Parts, Saved
-from haltwise.tasks.fitted import Fitted, Model, ModelSource, PredictOptions, Table
+from haltwise.prediction.exported import GRAPH
+from haltwise.runtimes.base import Runner, Runtime, check_runtime, choose_runtime
+from haltwise.stopping.rules import Fixed, Rule
+from haltwise.storage.formats import BASE, INT8, PREPROCESSOR, Parts, Saved
+from haltwise.storage.records import policy_settings
+from haltwise.tasks.fitted import Model, ModelSource
 
 if TYPE_CHECKING:
     from haltwise.runtimes.onnx.runtime import Int8
@@ -62,6 +49,10 @@ class PretrainedModel(Model):
     int8: "Int8 | None" = None
     #: Whether "time" or "inputs" limited what its students saw.
     students_lacked: str | None = None
+    #: The graph that it was saved with, and the exits and the policy's settings of that graph's rule.
+    served: tuple[Path, list[int], Json] | None = None
+    #: If students answer everything, the user's model is not opened, and a student stands in. This opens it all.
+    whole: "Callable[[], PretrainedModel] | None" = None
 
     @property
     def device(self) -> torch.device:
@@ -95,6 +86,28 @@ class PretrainedModel(Model):
             subset.costs = [int8.share * cost for cost in subset.costs]
         return subset, policy
 
+    def runner(self, rule: Rule | None, pooled: int | None = None) -> Runner:
+        if self.runtime.name == "torch" or (graph := self.saved_graph(rule)) is None:
+            return super().runner(rule, pooled)
+        from haltwise.runtimes.onnx.runtime import runner_of
+
+        return runner_of(graph, self.staged(rule)[0].costs)
+
+    def saved_graph(self, rule: Rule | None) -> Path | None:
+        """The file of that rule, if the model was opened from a folder that still holds it."""
+        rule = rule or Rule((self.reference,), Fixed())
+        is_same = self.served and self.served[1:] == (list(rule.kept), policy_settings(rule.policy))
+        return self.served[0] if self.served and is_same and self.served[0].is_file() else None
+
+    def optional_inputs(self) -> list[str]:
+        """A tokenizer may give token types that the model does not take, as DistilBERT's does."""
+        types = self.backbone.example.get("token_type_ids")
+        is_taken = "token_type_ids" in self.backbone.feed.names or not self.backbone.source.is_hugging_face
+        return [] if types is None or is_taken or (types.any() and len(self.members) > 1) else ["token_type_ids"]
+
+    def keep_base(self) -> None:
+        self.backbone.source = self.backbone.source.keeping()
+
     def lacks(self) -> list[str]:
         return [LACKS[self.students_lacked]] if self.students_lacked else []
 
@@ -118,23 +131,42 @@ class PretrainedModel(Model):
             "students_lacked": self.students_lacked,
         }, parts
 
+    def original_head(self) -> Json | None:
+        """How transformers names and scales a model's own lone logit, or the two of a reranker."""
+        source = self.backbone.source
+        if not (self.output.own and source.class_names and self.output.decoder.kind in ("score", "ranking")):
+            return None
+        usual = "sigmoid" if len(source.class_names) == 1 else "softmax"
+        return {"names": source.class_names, "function": "none" if source.problem_type == "regression" else usual}
+
     def write_files(self, folder: Path) -> None:
+        self.backbone.source.write(folder / BASE)
         self.backbone.feed.preprocessor.write(folder / PREPROCESSOR)
         if self.int8:
             self.int8.write(folder / INT8)
 
     @classmethod
-    def restore(cls, saved: Saved, device: torch.device, model: ModelSource | None, runtime: str) -> Self:
+    def restore(
+        cls, saved: Saved, device: torch.device, model: ModelSource | None, runtime: str, lean: bool = True
+    ) -> Self:
+        """If it is `lean`, no more is opened than the saved rule needs."""
         settings = saved.settings
         int8 = _restore_int8(saved, runtime)
         output = OUTPUTS[settings["output"]["name"]].restore(settings["output"]["settings"])
         new_head = None if output.own else output.decoder.width
-        backbone = Backbone.restore(settings, saved.tensors, saved.folder / PREPROCESSOR, model, device, new_head)
+        lean = lean and model is None and _needs_students_alone(settings)
+        if lean:
+            backbone = Backbone.without_model(settings, saved.tensors, saved.folder / PREPROCESSOR, device)
+        else:
+            folders = (saved.folder / PREPROCESSOR, saved.folder / BASE)
+            backbone = Backbone.restore(settings, saved.tensors, *folders, model, device, new_head)
         output.use(backbone.feed.preprocessor)
         students = []
         for place, student in enumerate(settings.get("students", ())):
             tensors = saved.part(f"student.{place}")
             students.append(restore_student(student, tensors, backbone, output.decoder.width, settings["rounding"]))
+        if lean:
+            backbone.attached = students[-1]
         original, exiting = networks(backbone, students)
         return cls(
             original=original,
@@ -148,6 +180,8 @@ class PretrainedModel(Model):
             group=settings["group"],
             int8=int8,
             students_lacked=settings.get("students_lacked"),
+            served=(saved.folder / SERVED / GRAPH, settings["exits"], settings["policy"]),
+            whole=partial(cls.restore, saved, device, None, runtime, lean=False) if lean else None,
         )
 
     def _subset(self, network: Staged, kept: Sequence[int]) -> Subset:
@@ -156,6 +190,13 @@ class PretrainedModel(Model):
         subset = network.only(kept)
         subset.costs = costs_along(kept, self.costs, network.starts)
         return subset
+
+
+def _needs_students_alone(settings: Json) -> bool:
+    """Whether the saved rule ends within students that have their own weights."""
+    students = settings.get("students", ())
+    exits = sum(student.get("depth", 1) for student in students)
+    return all(student["kind"] != Downsized.kind for student in students) and settings["exits"][-1] < exits
 
 
 def _restore_int8(saved: Saved, runtime: str) -> "Int8 | None":
@@ -175,160 +216,3 @@ def networks(backbone: Backbone, students: Sequence[Attached]) -> tuple[Attached
         return backbone.attached, backbone.tuned or backbone.attached
     cascade = Cascade.of([*students, backbone.attached])
     return cascade, cascade
-
-
-class FastModel(Fitted[PretrainedModel]):
-    """Call it as you would the original model, or `predict` on raw data."""
-
-    task = "pretrained"
-    noun = "a model that you brought"
-    model_type: ClassVar[type[PretrainedModel]] = PretrainedModel
-    options: ClassVar[tuple[str, ...]] = ("model", "runtime", "batch_size", "text", "encoding", "audit")
-    takes_labels = True
-
-    def __call__(self, *args: Tensor, **kwargs: Tensor) -> Result:
-        """Answer the tensors that the original model takes, on the device that they came from."""
-        backbone = self.model.backbone
-        inputs = {**name_inputs(args, backbone.feed.names), **kwargs} if args and kwargs else args or kwargs
-        if getattr(backbone.feed.preprocessor, "scored", False) and RETRIEVER_SCORE not in kwargs:
-            raise HaltwiseError(NEEDS_SCORES.replace("retriever_scores", RETRIEVER_SCORE))
-        batch = backbone.feed.place(inputs)
-        home = (args[0] if args else next(iter(kwargs.values()))).device
-        if rows_in(batch):
-            result = answer(self.runner(), batch, backbone.example)
-        else:
-            result = Result(torch.zeros(0, self.model.output.decoder.width), torch.zeros(0).long(), torch.zeros(0))
-        if result.output.device == home:
-            return result
-        return Result(result.output.to(home), result.exit.to(home), result.cost.to(home))
-
-    def predict(
-        self,
-        inputs: object,
-        *,
-        full: bool = False,
-        batch_size: int | None = None,
-        text: Sequence[str | int] = (),
-        encoding: str | None = None,
-        audit: float | None = None,
-    ) -> Result:
-        """Answer texts, images, arrays or a file of them, in input order. `full` switches the exits off.
-
-        The result also has `label` and `confidence`, or `score`, `labels`, `entities` or `ranking`, by the kind of
-        output. With `audit`, that share of the early leavers is also run to the end, and drift is warned of: see
-        `self.audit`.
-        """
-        check_share(audit, full)
-        samples = self._read(inputs, text, encoding)
-        result = self.answer(samples, full, batch_size)
-        if audit:
-            exits = result.drawn_exits()
-            self.auditor.update(exits, self._recheck(samples, result, self.auditor.choose(exits, audit)))
-        return _as_tensors(result)
-
-    def rank(
-        self,
-        query: str,
-        documents: Sequence[str],
-        top_k: int | None = None,
-        *,
-        retriever_scores: object = None,
-        return_documents: bool = False,
-    ) -> list[Json]:
-        """The `corpus_id` and `score` of the best `top_k`, or of all. `documents` come in the retriever's order."""
-        return ranked(
-            self.predict, self.model.output.decoder, query, documents, top_k, retriever_scores, return_documents
-        )
-
-    def answer(self, samples: Samples, full: bool = False, batch_size: int | None = None) -> Result[np.ndarray]:
-        feed = self.model.backbone.feed
-        preprocessor = feed.preprocessor_for(samples) if len(samples) else feed.preprocessor
-        return self._predictor(preprocessor, full, batch_size).predict(samples.items)
-
-    def predict_file(self, source: Path, options: PredictOptions) -> Json:
-        """In constant memory. Under `accelerate launch`, each process answers its part of every window of rows."""
-        check_share(options.audit, options.full)
-        processes = Processes.join(self.device)
-        kind = self.model.output.name
-        windows = stream_samples(
-            source, WINDOW * processes.size, text=options.text, encoding=options.encoding, output=kind
-        )
-
-        def parts() -> Iterator[tuple[Table, Table, Result[np.ndarray]]]:
-            for window in track(read_ahead(windows), f"Windows of {WINDOW * processes.size:,} rows"):
-                first = len(window) * processes.rank // processes.size
-                last = len(window) * (processes.rank + 1) // processes.size
-                own = window.take(range(first, last))
-                result = self.answer(own, options.full, options.batch_size)
-                if options.audit:
-                    drawn = result.drawn_exits()
-                    exits = processes.gather(drawn.tolist())
-                    changed = processes.gather(self._recheck(own, result, self.auditor.choose(drawn, options.audit)))
-                    self.auditor.update([*chain(*exits)], [*chain(*changed)])
-                yield from processes.gather((own.columns, self.model.output.decoder.columns(result), result))
-
-        summary = self.write_answers(parts(), options)
-        return summary | {"audit": self.audit} if options.audit else summary
-
-    @property
-    def audit(self) -> Json:
-        """What all calls with `audit` have seen since the model was made or loaded, and the `alarms` they raised."""
-        return self.auditor.summary()
-
-    @cached_property
-    def auditor(self) -> Audit:
-        decision = self.record.decision
-        rows = len(self.record.calibration.design.traffic)
-        counts = [round(share * rows) for share in decision.exit_shares]
-        rules = len(self.record.shortlist.candidates)
-        return Audit(self.exit_names, counts, round(decision.changed * rows), self.early_exits, rules)
-
-    def compile(self, **options: object) -> None:
-        """Compile each stage with `torch.compile(**options)`. The loop between them stays in Python."""
-        for member in self.model.members:
-            for cut in member.cuts:
-                cut.compile(**options)
-
-    def _read(self, inputs: object, text: Sequence[str | int], encoding: str | None) -> Samples:
-        # An array (height, width, 3) could also be read as many grey images, each three pixels wide.
-        shape: Sequence[int] = getattr(inputs, "shape", ())
-        takes_images = self.model.backbone.feed.preprocessor.takes == "image"
-        if isinstance(inputs, Image.Image) or (takes_images and len(shape) == 3 and shape[2] in (3, 4)):
-            inputs = [open_image(inputs, "RGB")]
-        if isinstance(inputs, list | tuple | Tensor | np.ndarray) and len(inputs) == 0:
-            return Samples("text", [])
-        return read_samples(inputs, labels="ignored", text=text, encoding=encoding, output=self.model.output.name)
-
-    def _predictor(self, preprocessor: Preprocessor, full: bool, batch_size: int | None) -> Predictor:
-        backbone = self.model.backbone
-        size = max(self.record.shortlist.batch_size, 32) if batch_size is None else batch_size
-        if size < 1:
-            raise HaltwiseError(f"Expected a batch size of at least 1, but got {size}.")
-        # Through hooks, a pool would only run as long as its slowest row.
-        pools = self.verdict == "exits" and not full and not any(each.obstacle for each in self.model.members)
-        runner = self.runner(full, size if pools else None)
-
-        def run(inputs: object) -> Result[np.ndarray]:
-            result = answer(runner, backbone.feed.place(inputs), backbone.example)
-            output = result.output.float().numpy(force=True)
-            return Result(output, result.exit.numpy(force=True), result.cost.numpy(force=True))
-
-        rows = pool_size(size, self._row_bytes) if pools and preprocessor.pools else size
-        return Predictor(preprocessor, run, self.model.output.decoder, rows)
-
-    @cached_property
-    def _row_bytes(self) -> int:
-        return sum(value[0].nbytes for value in self.model.backbone.example.values())
-
-    def _recheck(self, samples: Samples, result: Result[np.ndarray], chosen: list[int]) -> list[bool]:
-        """Whether the reference answers each of the `chosen` samples otherwise."""
-        reference = self.answer(samples.take(chosen), full=True)
-        changed: list[bool] = self.model.output.decoder.changed(result.output[chosen], reference.output).tolist()
-        return changed
-
-
-def _as_tensors(result: Result[np.ndarray]) -> Result:
-    values = (getattr(result, field.name) for field in fields(result))
-    kind: type = type(result)
-    converted: Result = kind(*(as_tensors(each) if isinstance(each, np.ndarray | Ragged) else each for each in values))
-    return converted

@@ -40,9 +40,10 @@ from haltwise.storage.formats import Saved
 from haltwise.tasks.base import Quality, Splits, Task, Trained
 from haltwise.tasks.fitted import ModelSource
 from haltwise.tasks.pretrained.distillation import Distillation
+from haltwise.tasks.pretrained.fast import FastModel
 from haltwise.tasks.pretrained.frozen import feature_folder, fit_heads, folds
 from haltwise.tasks.pretrained.labelling import with_labels, write_to_label
-from haltwise.tasks.pretrained.model import FastModel, PretrainedModel, networks
+from haltwise.tasks.pretrained.model import PretrainedModel, networks
 from haltwise.tasks.pretrained.rows import HeldOutRows, check_partial, partial_caveats
 from haltwise.tasks.pretrained.split import (
     Units,
@@ -182,8 +183,9 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         return Trained(held_out, shortlist, learned_hashes(training, options.group), limit, distilled)
 
     def check_saved(self, fitted: FastModel, saved: Saved, splits: Splits[Samples]) -> None:
-        own_code = None if saved.settings["base"]["name"] else fitted.model.backbone.source.model
-        reopened = PretrainedModel.restore(saved, fitted.device, own_code, fitted.model.runtime.name)
+        base = saved.settings["base"]
+        own_code = None if base["name"] or base.get("kept") else fitted.model.backbone.source.model
+        reopened = PretrainedModel.restore(saved, fitted.device, own_code, fitted.model.runtime.name, lean=False)
         few = splits.data.take(range(8))
         expected, found = (
             HeldOutRows(model=model, samples=few).logits(fitted.kept) for model in (fitted.model, reopened)

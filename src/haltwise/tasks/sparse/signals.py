@@ -1,7 +1,7 @@
 """A user's problem, read and checked: the matrix `A`, signals `x` and measurements `b`."""
 
 import hashlib
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -101,6 +101,17 @@ def read_measurements(source: object, matrix: Tensor) -> tuple[Tensor, bool]:
     _same_matrix(arrays, matrix)
     b = _numbers("b", arrays["b"])
     return _rows("b", b, matrix, axis=0), b.ndim == 1
+
+
+def stream_measurements(path: Path, matrix: Tensor, rows: int) -> tuple[Iterator[Tensor], tuple[int, ...]]:
+    """b in windows of so many `rows`, and the shape of its signals. A .npy file is read a window at a time."""
+    m, n = matrix.shape
+    stored = load_arrays(path) if path.suffix == ".npy" and path.is_file() else None
+    if isinstance(stored, np.ndarray) and stored.shape[1:] == (m,) and len(stored) > max(rows, m):
+        windows = (_numbers("b", stored[start : start + rows]) for start in range(0, len(stored), rows))
+        return windows, (len(stored), n)
+    b, is_single = read_measurements(path, matrix)
+    return iter(b.split(rows)), (n,) if is_single else (len(b), n)
 
 
 def _named(source: object, alone: str) -> dict[str, object]:

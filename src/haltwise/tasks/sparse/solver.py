@@ -2,8 +2,10 @@
 
 import sys
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -14,17 +16,19 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from haltwise.core.processes import Processes
+from haltwise.inference.audit import Audit, check_share
 from haltwise.inference.certificate import Json
-from haltwise.inference.decoding import Result
+from haltwise.inference.decoding import NOTICEABLE, Result
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.files import replacing
 from haltwise.inference.progress import track
+from haltwise.prediction.tables import PredictOptions, summary
 from haltwise.runtimes.base import Torch
 from haltwise.storage.formats import Parts, Saved, loading_weights
-from haltwise.tasks.fitted import Fitted, Model, ModelSource, PredictOptions
+from haltwise.tasks.fitted import Fitted, Model, ModelSource
 from haltwise.tasks.sparse.lista import Lista
 from haltwise.tasks.sparse.problems import EXACT, Sensing, energy, with_doubles
-from haltwise.tasks.sparse.signals import read_measurements
+from haltwise.tasks.sparse.signals import read_measurements, stream_measurements
 from haltwise.tasks.sparse.vamp import Prior, Vamp
 
 Network = Lista | Vamp
@@ -33,6 +37,8 @@ Network = Lista | Vamp
 BATCH_ENTRIES = 2**18
 #: An answer is doubted when its `diagnostics` exceed the worst seen in `fit` by these factors.
 MARGINS = (4.0, 1.5)
+#: A file is read this many batches at a time.
+WINDOW_BATCHES = 16
 SUFFIXES = (".npy", ".npz", ".mat")
 
 
@@ -116,13 +122,16 @@ class Solver(Fitted[SparseModel]):
     task = "sparse"
     noun = "a sparse solver"
     model_type = SparseModel
-    options = ("batch_size",)
+    options = ("batch_size", "audit")
 
     def __call__(self, b: Tensor) -> Recovery:
         return self.predict(b)
 
-    def predict(self, inputs: object, *, full: bool = False, batch_size: int | None = None) -> Recovery:
+    def predict(
+        self, inputs: object, *, full: bool = False, batch_size: int | None = None, audit: float | None = None
+    ) -> Recovery:
         """Recover signals from an array or file of measurements. A row on which the solver diverges comes back NaN."""
+        check_share(audit, full)
         matrix = self.model.matrix
         b, _ = read_measurements(inputs, matrix)
         size = self._batch_size() if batch_size is None else batch_size
@@ -146,7 +155,10 @@ class Solver(Fitted[SparseModel]):
                 f"{int(diverged.sum())} diverged and are NaN. These measurements are noisier, or of denser signals, "
                 "than those that the solver was fitted on. Fit on data like them."
             )
-        return Recovery(signals, exits, costs, self.among_all(exits, full) + 1, doubtful)
+        result = Recovery(signals, exits, costs, self.among_all(exits, full) + 1, doubtful)
+        if audit:
+            self._audit(b, result, audit)
+        return result
 
     def predict_file(self, source: Path, options: PredictOptions) -> Json:
         """A `.npy` file gets the signals alone; `.npz` and `.mat` get `x`, `steps` and `doubtful`."""
@@ -155,21 +167,51 @@ class Solver(Fitted[SparseModel]):
             raise HaltwiseError(f"Expected --out to end in one of {SUFFIXES}, but got {out}. Rename it.")
         if out and out.exists() and source.exists() and out.samefile(source):
             raise HaltwiseError(f"Expected a new file for the signals, but {out} is the input. Choose another name.")
-        b, is_single = read_measurements(source, self.model.matrix)
-        result = self.predict(b, full=options.full, batch_size=options.batch_size)
-        x = result.output.numpy()
+        check_share(options.audit, options.full)
         is_main = Processes.join(self.device).is_main
-        if out and is_main:
-            _write(out, x[0] if is_single else x, result)
-        elif is_main and not options.inline:
-            np.savetxt(sys.stdout, x, fmt="%.7g", delimiter=",")
-        summary = self.summary(Counter(result.exit.tolist()), float(result.cost.sum()), out)
-        summary["mean_steps"] = int(result.steps.sum()) / max(len(b), 1)
-        summary["steps"] = result.steps.tolist()
-        summary["doubtful"] = result.doubtful.nonzero()[:, 0].tolist()
+        windows, shape = stream_measurements(source, self.model.matrix, WINDOW_BATCHES * self._batch_size())
+        # The other formats, and JSON, are written in one piece.
+        is_streamed = out.suffix == ".npy" if out else not options.inline
+        parts = []
+        with _signal_writer(out, shape) if is_main and is_streamed else nullcontext() as write:
+            for b in windows:
+                result = self.predict(b, full=options.full, batch_size=options.batch_size, audit=options.audit)
+                if write:
+                    write(result.output.numpy())
+                # The signals are what takes room.
+                parts.append(replace(result, output=result.output[:, :0].clone()) if is_streamed else result)
+        result = Recovery(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+        x = result.output.numpy()
+        if out and is_main and not is_streamed:
+            _write(out, x.reshape(shape), result)
+        report = summary(Counter(result.exit.tolist()), len(self.kept), float(result.cost.sum()), out)
+        report["mean_steps"] = int(result.steps.sum()) / max(len(x), 1)
+        report["steps"] = result.steps.tolist()
+        report["doubtful"] = result.doubtful.nonzero()[:, 0].tolist()
         if options.inline and not out:
-            summary["rows"] = np.where(np.isnan(x), np.array(None), x).tolist()
-        return summary
+            report["rows"] = np.where(np.isnan(x), np.array(None), x).tolist()
+        return report | {"audit": self.audit} if options.audit else report
+
+    @property
+    def audit(self) -> Json:
+        """What all calls with `audit` have seen. Its alarms are of a shift in where signals leave."""
+        return self._auditor.summary()
+
+    @cached_property
+    def _auditor(self) -> Audit:
+        # No rate of changed answers was calibrated, so those are counted and raise no alarm.
+        calibrated = self.calibrated_audit()
+        calibrated["changed"] = sum(calibrated["counts"])
+        return Audit(self.exit_names, **calibrated)
+
+    def _audit(self, b: Tensor, result: Recovery, share: float) -> None:
+        exits = result.exit.numpy(force=True)
+        chosen = self._auditor.choose(exits, share)
+        changed = []
+        for rows in torch.tensor(chosen).split(self._batch_size()) if chosen else ():
+            reference = self.runner(full=True)(b[rows].to(self.device)).output.to(result.output.device)
+            changed += (~(energy(result.output[rows] - reference) <= NOTICEABLE**2 * energy(reference))).tolist()
+        self._auditor.update(exits, changed)
 
     def _batch_size(self) -> int:
         entries = BATCH_ENTRIES if self.device.type == "cpu" else 32 * BATCH_ENTRIES
@@ -190,10 +232,18 @@ def _learned(network: Network) -> dict[str, Tensor]:
 def _write(path: Path, x: np.ndarray, result: Recovery) -> None:
     arrays: Json = {"x": x, "steps": result.steps.numpy(), "doubtful": result.doubtful.numpy()}
     with replacing(path) as scratch:
-        match path.suffix:
-            case ".npy":
-                np.save(scratch, x)
-            case ".npz":
-                np.savez(scratch, **arrays)
-            case _:
-                savemat(scratch, arrays, appendmat=False)
+        if path.suffix == ".npz":
+            np.savez(scratch, **arrays)
+        else:
+            savemat(scratch, arrays, appendmat=False)
+
+
+@contextmanager
+def _signal_writer(path: Path | None, shape: tuple[int, ...]) -> Iterator[Callable[[np.ndarray], object]]:
+    """Yield a function that appends rows to a .npy file of that `shape` or, without a `path`, to standard output."""
+    if path is None:
+        yield lambda x: np.savetxt(sys.stdout, x, fmt="%.7g", delimiter=",")
+        return
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+        yield lambda x: file.write(x.astype("<f4").tobytes())

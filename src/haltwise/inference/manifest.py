@@ -1,0 +1,72 @@
+"""`haltwise.json`, which describes a saved model and lists its files with their checksums."""
+
+import hashlib
+import json
+import os
+import re
+from pathlib import Path
+
+from haltwise.inference.certificate import Json
+from haltwise.inference.errors import HaltwiseError, first_line, require
+
+MANIFEST = "haltwise.json"
+FORMAT = 2
+#: Among a model's files, the folder with the graph that it serves, if it was fitted for ONNX Runtime.
+SERVED = "served"
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def locate_model(name: str | os.PathLike[str]) -> Path:
+    """The folder or file of that name or, failing that, the one in that repository of the Hugging Face hub."""
+    path = Path(name)
+    if path.exists() or path.parent.exists() or not HUB_NAME.fullmatch(path.as_posix()):
+        return path
+    hub = require("huggingface_hub", f"{name} is no file or folder, and fetching it from the hub", "hf")
+    try:
+        # The manifest comes first, so that some other model of that name is not downloaded whole.
+        hub.hf_hub_download(path.as_posix(), MANIFEST)
+        return Path(hub.snapshot_download(path.as_posix()))
+    except Exception as error:  # Each version of the client has errors of its own.
+        raise HaltwiseError(
+            f"Expected a saved model in {name}, but it does not exist; nor does the Hugging Face hub have one of that "
+            f"name ({first_line(error)}). Make one with `fit`."
+        ) from error
+
+
+def read_manifest(folder: Path, within: str = "") -> tuple[Json, Path]:
+    """The settings and the folder of the model's files, of which those `within` that subfolder are checked."""
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise HaltwiseError(f"Expected a saved model in {folder}, but {path} does not exist. Make one with `fit`.")
+    try:
+        settings = json.loads(path.read_text(encoding="utf-8"))
+        if settings["format"] > FORMAT:
+            raise HaltwiseError(
+                f"{folder} is in format {settings['format']}, and this haltwise reads up to {FORMAT}. Upgrade haltwise."
+            )
+        if sealed(settings)["digest"] != settings["digest"]:
+            raise ValueError("it has been changed since it was saved")
+        payload = folder / Path(settings["folder"]).name
+        for name, expected in settings["files"].items():
+            if name.startswith(within) and not ((payload / name).is_file() and checksum(payload / name) == expected):
+                raise HaltwiseError(
+                    f"{payload / name} is missing or has changed. Restore it from a copy, or fit again."
+                )
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise damaged(folder, error) from error
+    return settings, payload
+
+
+def damaged(folder: Path, error: Exception) -> HaltwiseError:
+    return HaltwiseError(f"{folder / MANIFEST} is damaged ({error!r}). Restore it from a copy, or fit again.")
+
+
+def sealed(manifest: Json) -> Json:
+    """`manifest` with the hash of its own content. Spacing and line endings, which tools change, do not count."""
+    content = {key: value for key, value in manifest.items() if key != "digest"}
+    return content | {"digest": hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()}
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

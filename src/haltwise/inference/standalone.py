@@ -1,0 +1,159 @@
+"""An exported model's preprocessor and decoder, from its files and its metadata, without transformers."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+from PIL import Image
+
+from haltwise.inference.certificate import Json
+from haltwise.inference.decoding import Decoder, LabelDecoder, LabelSetDecoder, ScoreDecoder
+from haltwise.inference.entities import EntityDecoder, Windows
+from haltwise.inference.errors import HaltwiseError, first_line, require
+from haltwise.inference.images import open_image
+from haltwise.inference.preprocessing import (
+    Batch,
+    ImageProcessor,
+    Items,
+    PixelPreprocessor,
+    Preprocessor,
+    TextPreprocessor,
+    chunks,
+)
+from haltwise.inference.ranking import Candidates, RankingDecoder
+
+#: The image processors that resize, crop and normalise, and do nothing else. An exported file may vouch for others.
+PLAIN_PROCESSORS = ("Beit", "Bit", "CLIP", "ConvNext", "DeiT", "MobileNetV1", "MobileNetV2", "Siglip", "ViT")
+#: From this side on, ConvNeXt's processor squashes an image rather than cropping it.
+SQUASHED_FROM = 384
+
+
+def decoder_of(facts: Json) -> Decoder:
+    if "classes" in facts:
+        return LabelDecoder(facts["classes"])
+    if "tags" in facts:
+        return EntityDecoder(facts["tags"])
+    kinds = {"labels": LabelSetDecoder, "score": ScoreDecoder, "ranking": RankingDecoder}
+    for key in kinds.keys() & facts.keys():
+        decoder: Decoder = kinds[key](**facts[key])
+        return decoder
+    raise HaltwiseError("This file has a kind of output that this haltwise does not know. Upgrade haltwise.")
+
+
+def preprocessor_of(facts: Json, folder: Path, input_names: Sequence[str]) -> Preprocessor:
+    """Where haltwise cannot do exactly as the original's tokenizer or processor does, transformers has to."""
+    options = dict(facts["preprocessing"])
+    kind = options.pop("kind")
+    if kind == PixelPreprocessor.kind:
+        return PixelPreprocessor(**options)
+    if kind == Arrays.kind:
+        return Arrays()
+    if not folder.is_dir():
+        raise HaltwiseError(f"Expected the model's preprocessing in {folder}, but it is missing. Copy it there too.")
+    is_exact = facts.get("standalone")
+    try:
+        if kind == ImageProcessor.kind:
+            config = json.loads((folder / "preprocessor_config.json").read_bytes())
+            is_plain = config.get("image_processor_type", "").partition("ImageProcessor")[0] in PLAIN_PROCESSORS
+            return Resizer(config) if (is_plain if is_exact is None else is_exact) else ImageProcessor.read(folder, {})
+        texts = {each.kind: each for each in (TextPreprocessor, Windows, Candidates)}[kind]
+        if is_exact is False or not (folder / "tokenizer.json").exists():
+            return texts.read(folder, options)
+        return texts(FileTokenizer(folder, options["max_length"], input_names), **options)
+    except HaltwiseError:
+        raise
+    except Exception as error:  # The tokenizers package raises no narrower kind.
+        raise HaltwiseError(f"{folder} is damaged ({first_line(error)}). Restore it, or export again.") from error
+
+
+class FileTokenizer:
+    """As much of a transformers tokenizer as the preprocessors use. It gives the inputs that have these `names`."""
+
+    def __init__(self, folder: Path, max_length: int, names: Sequence[str]) -> None:
+        config = json.loads((folder / "tokenizer_config.json").read_bytes())
+        tokenizers = require("tokenizers", "Reading texts", "hf")
+        self.backend_tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.backend_tokenizer.no_padding()
+        self.backend_tokenizer.enable_truncation(max_length, direction=config.get("truncation_side", "right"))
+        self.backend_tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
+        self.pad_token_id = self._id(config.get("pad_token")) or 0
+        self.unk_token_id = self._id(config.get("unk_token"))
+        self.pad_token_type_id = 0
+        parts = {"input_ids": "ids", "token_type_ids": "type_ids", "attention_mask": "attention_mask"}
+        self.parts = {name: part for name, part in parts.items() if name in names or name == "input_ids"}
+
+    def __call__(self, *sides: Sequence[str], **options: object) -> SimpleNamespace:
+        texts = list(sides[0] if len(sides) == 1 else zip(*sides, strict=True))
+        encodings = self.backend_tokenizer.encode_batch_fast(texts)
+        return SimpleNamespace(data={name: [getattr(e, part) for e in encodings] for name, part in self.parts.items()})
+
+    def _id(self, token: str | Json | None) -> int | None:
+        content = token.get("content") if isinstance(token, dict) else token
+        return None if content is None else self.backend_tokenizer.token_to_id(content)
+
+
+@dataclass
+class Resizer(Preprocessor):
+    """Resizes, crops and normalises as the `config` of an image processor of transformers says."""
+
+    config: Json
+    kind = ImageProcessor.kind
+    takes = "image"
+
+    def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
+        config = self.config
+        for rows in chunks(range(len(items)), size):
+            pixels = np.stack([np.asarray(self._sized(open_image(items[row], "RGB")), np.float32) for row in rows])
+            if config.get("do_rescale", True):
+                pixels *= config.get("rescale_factor", 1 / 255)
+            if config.get("do_normalize", True):
+                pixels = (pixels - np.float32(config["image_mean"])) / np.float32(config["image_std"])
+            yield rows, {"pixel_values": np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))}
+
+    def _sized(self, image: Image.Image) -> Image.Image:
+        config = self.config
+        size = config["size"]
+        crop = config["crop_size"] if config.get("do_center_crop") else None
+        edge = size.get("shortest_edge")
+        if edge and config.get("crop_pct"):
+            size = crop = {"height": edge, "width": edge}
+            edge = int(edge / config["crop_pct"]) if edge < SQUASHED_FROM else None
+        if edge:
+            size = {"width": edge * image.width // min(image.size), "height": edge * image.height // min(image.size)}
+        if config.get("do_resize", True):
+            image = image.resize((size["width"], size["height"]), config.get("resample", Image.Resampling.BILINEAR))
+        if crop is None:
+            return image
+        left = (image.width - crop["width"]) // 2
+        top = (image.height - crop["height"]) // 2
+        return image.crop((left, top, left + crop["width"], top + crop["height"]))
+
+
+class Arrays(Preprocessor):
+    """Rows that are the model's inputs already: each an array, or a tuple or a mapping of arrays."""
+
+    kind = "rows"
+    takes = "tensor"
+
+    def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
+        for rows in chunks(range(len(items)), size):
+            first = items[rows[0]]
+            if isinstance(first, dict):
+                yield rows, {name: _stacked([items[row][name] for row in rows]) for name in first}
+            elif isinstance(first, tuple):
+                yield rows, tuple(map(_stacked, zip(*(items[row] for row in rows), strict=True)))
+            else:
+                yield rows, _stacked([items[row] for row in rows])
+
+
+def _stacked(rows: Items) -> np.ndarray:
+    try:
+        array = np.stack(rows)
+    except ValueError as error:
+        raise HaltwiseError(f"Expected rows of one shape ({first_line(error)}). Pad them.") from error
+    if array.dtype == np.uint8 and array.ndim > 2:
+        return array.astype(np.float32) / 255
+    return array.astype(np.float32) if array.dtype.kind == "f" else array

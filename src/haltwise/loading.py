@@ -1,0 +1,78 @@
+"""Opening a model. An exported file needs no torch, so the rest of haltwise is imported only for a folder."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from haltwise.inference.errors import HaltwiseError, needing_torch
+from haltwise.inference.manifest import MANIFEST, locate_model
+from haltwise.prediction.answerer import Answerer
+from haltwise.prediction.exported import Exported
+from haltwise.prediction.pipelines import Pipeline
+
+if TYPE_CHECKING:
+    from haltwise.tasks.fitted import ModelSource
+
+#: What transformers calls the tasks.
+TASKS = ("text-classification", "sentiment-analysis", "token-classification", "ner", "image-classification")
+
+
+def load(
+    folder: str | Path, model: "ModelSource | None" = None, *, device: str = "auto", runtime: str | None = None
+) -> Any:
+    """Open a saved model from a folder or the Hugging Face hub, an exported file, or the shipped "denoiser".
+
+    One from your own code needs that `model` again, and a student the function to defer to. `runtime` defaults to the
+    one fitted for. An exported file gives NumPy arrays, and anything else is a `Fitted`, which gives tensors.
+    """
+    path = locate_model(folder)
+    if not is_exported(path):
+        with needing_torch():
+            from haltwise import api
+        return api.load(path, model, device=device, runtime=runtime)
+    if not _suits_graph(model, device, runtime):
+        raise HaltwiseError(f"{path} runs by itself, in ONNX Runtime on the CPU. Drop --model, --device and --runtime.")
+    return Exported(path)
+
+
+def pipeline(
+    folder: Any, model: Any = None, *, device: str = "auto", runtime: str | None = None, **options: Any
+) -> Pipeline:
+    """What `load` opens or gave, to be called like transformers' pipeline. `options` are for every call.
+
+    As there, the task may come first: `pipeline("text-classification", model="fast.onnx")`.
+    """
+    if model is not None and folder in TASKS:
+        folder, model = model, None
+    opened = quickest(folder, model, device, runtime) if isinstance(folder, str | Path) else folder
+    return Pipeline(answerer(opened), **options)
+
+
+def quickest(folder: str | Path, model: Any, device: str, runtime: str | None, threads: int = 0) -> Any:
+    """As `load`, but a folder that holds its graph opens as that alone."""
+    path = locate_model(folder)
+    if _suits_graph(model, device, runtime):
+        if is_exported(path):
+            return Exported(path, threads)
+        if (path / MANIFEST).is_file() and (graph := Exported.in_folder(path, threads)):
+            return graph
+    fitted = load(path, model, device=device, runtime=runtime)
+    if threads:
+        import torch
+
+        torch.set_num_threads(threads)
+    return fitted
+
+
+def answerer(opened: Any) -> Answerer:
+    if not isinstance(opened, Answerer):
+        found = getattr(opened, "noun", type(opened).__name__)
+        raise HaltwiseError(f"Expected a fitted model for texts or images, but got {found}. Use `predict`.")
+    return opened
+
+
+def is_exported(path: Path) -> bool:
+    return path.is_file() or (path.suffix.lower() == ".onnx" and not path.is_dir())
+
+
+def _suits_graph(model: object, device: str, runtime: str | None) -> bool:
+    return model is None and str(device) in ("auto", "cpu") and runtime in (None, "onnx")

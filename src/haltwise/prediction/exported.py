@@ -1,0 +1,186 @@
+"""An exported model, which opens by itself: with ONNX Runtime, `tokenizers`, NumPy and Pillow."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from haltwise.data.samples import Samples
+from haltwise.inference.certificate import Certificate, Json
+from haltwise.inference.decoding import Decoder, Result
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.manifest import SERVED, read_manifest
+from haltwise.inference.predictor import Predictor
+from haltwise.inference.preprocessing import RETRIEVER_SCORE, Preprocessor, fixed_items
+from haltwise.inference.ranking import NEEDS_SCORES
+from haltwise.inference.session import FIRST_EXIT, LAST_EXIT, Session
+from haltwise.inference.standalone import Arrays, decoder_of, preprocessor_of
+from haltwise.prediction.answerer import Answerer
+
+GRAPH = "model.onnx"
+#: In a saved folder the metadata lie beside the graph, so that a new certificate needs no new graph.
+FACTS = "facts.json"
+BATCH = 32
+#: Image processors round differently. A processor that is further off than this, on average, does something else.
+PIXEL_ROUNDING = 0.01
+
+
+class Exported(Answerer):
+    """`predict` and `rank` are those of the model that was exported, but give NumPy arrays."""
+
+    def __init__(self, path: Path, threads: int = 0, facts: Json | None = None) -> None:
+        if not path.is_file():
+            raise HaltwiseError(f"Expected an exported model, but {path} does not exist. Make one with `export`.")
+        self.path = path
+        self.session = Session(path, threads)
+        self._facts = facts or _metadata(self.session, path)
+        self._decoder = decoder_of(self._facts)
+        names = [*self.session.inputs, *self.session.optional]
+        self._preprocessor = preprocessor_of(self._facts, beside(path), names)
+        self._costs = np.array([*self._facts.get("costs", [np.nan] * len(self.exit_names)), np.nan], np.float32)
+
+    @classmethod
+    def in_folder(cls, folder: Path, threads: int = 0) -> "Exported | None":
+        """The graph of a saved model that was fitted for ONNX Runtime."""
+        settings, payload = read_manifest(folder, SERVED)
+        if f"{SERVED}/{GRAPH}" not in settings["files"]:
+            return None
+        return cls(payload / SERVED / GRAPH, threads, json.loads((payload / SERVED / FACTS).read_bytes()))
+
+    @property
+    def decoder(self) -> Decoder:
+        return self._decoder
+
+    @property
+    def preprocessor(self) -> Preprocessor:
+        return self._preprocessor
+
+    @property
+    def facts(self) -> Json:
+        return self._facts
+
+    @property
+    def can_halt(self) -> bool:
+        return LAST_EXIT in self.session.optional
+
+    @property
+    def certificate(self) -> Certificate:
+        return Certificate.from_json(self.facts["certificate"])
+
+    @property
+    def exit_names(self) -> list[str]:
+        return list(self.facts["exits"])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Result[np.ndarray]:
+        """Answer one batch of the arrays that the original model takes."""
+        inputs = dict(zip(self.session.inputs, args, strict=False)) | kwargs
+        inputs = {name: np.asarray(value) for name, value in inputs.items()}
+        if getattr(self.preprocessor, "scored", False) and RETRIEVER_SCORE not in inputs:
+            raise HaltwiseError(NEEDS_SCORES.replace("retriever_scores", RETRIEVER_SCORE))
+        return self._run({}, self.preprocessor.default_context(inputs) | inputs)
+
+    def answer(
+        self, samples: Samples, full: bool = False, batch_size: int | None = None, last_exit: int | None = None
+    ) -> Result[np.ndarray]:
+        preprocessor = Arrays() if samples.kind == "tensor" else self.preprocessor
+        if len(samples) and preprocessor.takes not in (samples.kind, "image"):
+            takes = preprocessor.takes
+            raise HaltwiseError(
+                f"This model was fitted on {takes}s, but these data are {samples.kind}s. Pass {takes}s."
+            )
+        steering = {FIRST_EXIT: len(self.exit_names) if full else None, LAST_EXIT: last_exit}
+        given = {name: np.array(at, np.int64) for name, at in steering.items() if at is not None}
+        return Predictor(preprocessor, partial(self._run, given), self.decoder, batch_size or BATCH).predict(
+            samples.items
+        )
+
+    def check_options(self, audit: float | None, full: bool, batch_size: int | None) -> None:
+        super().check_options(audit, full, batch_size)
+        reference = self.facts.get("reference")
+        if (full and reference != "float32") or (audit and reference is None):
+            cause = "is from an earlier haltwise" if "reference" not in self.facts else "lacks the original model"
+            cause = "has the original model in int8 alone" if reference == "int8" else cause
+            raise HaltwiseError(
+                f"{'--full' if full else '--audit'} runs the original model, but {self.path.name} {cause}. Use the "
+                "saved folder."
+            )
+
+    def read_samples(self, inputs: Any, text: Sequence[str | int], encoding: str | None) -> Samples:
+        """The general reader would turn arrays into tensors, and so need torch."""
+        if isinstance(inputs, str | Path) and Path(inputs).suffix == ".npy" and Path(inputs).is_file():
+            inputs = np.load(inputs, mmap_mode="r")
+        parts = list(inputs.values()) if isinstance(inputs, Mapping) else inputs if isinstance(inputs, tuple) else ()
+        if len(parts) and all(hasattr(part, "__array__") for part in parts):
+            rows = list(zip(*map(np.asarray, parts), strict=True))
+            return Samples(
+                "tensor", [dict(zip(inputs, row, strict=True)) for row in rows] if parts is not inputs else rows
+            )
+        is_array = hasattr(inputs, "__array__") and not hasattr(inputs, "columns")
+        items: Any = np.asarray(inputs) if is_array else inputs
+        first = items[0] if is_array or isinstance(inputs, list | tuple) else None
+        if isinstance(first, Image.Image) or (isinstance(first, np.ndarray) and first.dtype.kind in "biuf"):
+            are_pixels = isinstance(first, Image.Image) or (first.dtype == np.uint8 and first.ndim > 1)
+            return Samples("image" if are_pixels and self.preprocessor.takes == "image" else "tensor", items)
+        if first is not None and self.decoder.kind != "ranking" and all(map(_is_text_or_pair, items)):
+            return Samples("text", [item if isinstance(item, str) else tuple(item) for item in items])
+        return super().read_samples(inputs, text, encoding)
+
+    def _run(self, steering: Mapping[str, np.ndarray], inputs: Any) -> Result[np.ndarray]:
+        session = self.session
+        if not isinstance(inputs, Mapping):
+            inputs = dict(zip(session.inputs, inputs if isinstance(inputs, tuple) else [inputs], strict=False))
+        if "inputs" in session.inputs:  # As Perceiver calls them.
+            inputs = {"inputs" if name in ("input_ids", "pixel_values") else name: inputs[name] for name in inputs}
+        feeds = {**inputs, **steering}
+        output, exits = session({name: feeds[name] for name in (*session.inputs, *session.optional) if name in feeds})
+        return Result(output, exits, self._costs[exits.astype(np.int64)])
+
+    def __repr__(self) -> str:
+        return f"Exported({str(self.path)!r}, exits={self.exit_names})"
+
+
+def beside(graph: Path) -> Path:
+    """The folder of a graph's preprocessing."""
+    return graph.with_suffix(".preprocessor")
+
+
+def write_preprocessor(preprocessor: Preprocessor, folder: Path, input_names: Sequence[str]) -> bool:
+    """Write it, and say whether haltwise gives the same inputs from those files without transformers."""
+    folder.mkdir(exist_ok=True)
+    preprocessor.write(folder)
+    settings = preprocessor.settings()
+    (folder / "preprocessing.json").write_text(json.dumps(settings, indent=2) + "\n")
+    if preprocessor.takes == "tensor":
+        return True
+    with suppress(HaltwiseError, KeyError, TypeError, ValueError, AttributeError):
+        standalone = preprocessor_of({"preprocessing": settings, "standalone": True}, folder, input_names)
+        for items in fixed_items(preprocessor.takes, also_pairs=True):
+            ours, theirs = (
+                next(each.plain([])[0].batches(items, len(items)))[1] for each in (standalone, preprocessor)
+            )
+            pairs = [(ours[name], theirs[name]) for name in theirs] if isinstance(theirs, dict) else [(ours, theirs)]
+            allowed = PIXEL_ROUNDING if preprocessor.takes == "image" else 0
+            if not all(a.shape == b.shape and np.abs(a - b).mean() <= allowed for a, b in pairs):
+                return False
+        return True
+    return False
+
+
+def _metadata(session: Session, path: Path) -> Json:
+    stored = session.runtime.get_modelmeta().custom_metadata_map
+    with suppress(ValueError):
+        if {"exits", "certificate", "preprocessing"} <= stored.keys():
+            return {name: json.loads(value) for name, value in stored.items()}
+    raise HaltwiseError(
+        f"Expected a file from `haltwise export`, but {path} lacks its metadata. Fit and export the model."
+    )
+
+
+def _is_text_or_pair(item: object) -> bool:
+    is_pair = isinstance(item, tuple | list) and len(item) == 2
+    return all(isinstance(part, str) for part in (item if is_pair else [item]))  # type: ignore[attr-defined]

@@ -1,0 +1,143 @@
+"""Answers in the shapes of transformers' pipelines, for `hw.pipeline` and the server."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from haltwise.data.samples import Samples
+from haltwise.inference.certificate import Json
+from haltwise.inference.decoding import LabelDecoder, LabelSetDecoder, Result, ScoreDecoder, sigmoid, softmax
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.ranking import Query, RankingDecoder
+from haltwise.prediction.answerer import Answerer
+
+FUNCTIONS = {"none": lambda logits: logits, "sigmoid": sigmoid, "softmax": softmax}
+#: Options of transformers that change no answer here.
+IGNORED = ("truncation", "padding", "num_workers", "stride")
+IMAGE_TOP_K = 5
+UNSET: Any = object()
+
+
+def label_scores(model: Answerer, result: Any, row: int, function: str | None = None) -> list[Json]:
+    """Each `label` of one row with its `score`, from the highest. A `function` of the logits replaces the usual one."""
+    if function is not None and function not in FUNCTIONS:
+        raise HaltwiseError(f"Expected function_to_apply among {list(FUNCTIONS)}, but got {function!r}.")
+    decoder = model.decoder
+    logits = result.output[row].reshape(1, -1)
+    original = model.facts.get("original") or {}
+    names: Sequence[object]
+    if isinstance(decoder, LabelDecoder) and np.isnan(result.confidence[row]) and not logits.any():
+        return (
+            [] if result.label[row] is None else [{"label": str(result.label[row]), "score": 1.0}]
+        )  # It was deferred.
+    if isinstance(decoder, LabelDecoder | LabelSetDecoder):
+        names = decoder.names
+        scores = softmax(logits) if isinstance(decoder, LabelDecoder) else decoder.probabilities(logits)
+    elif isinstance(decoder, ScoreDecoder) and decoder.names and not original:
+        names = decoder.names
+        logits = np.concatenate([0 * logits, logits], 1)
+        scores = np.array([[1 - result.score[row], result.score[row]]])
+    else:
+        names = original.get("names") or [f"LABEL_{index}" for index in range(decoder.width)]
+        usual = FUNCTIONS[original.get("function", "sigmoid")](logits)
+        scores = result.score[[[row]]] if isinstance(decoder, ScoreDecoder) and not original else usual
+    scores = (FUNCTIONS[function](logits) if function else scores).ravel()
+    return [{"label": str(names[at]), "score": float(scores[at])} for at in (-scores).argsort(kind="stable")]
+
+
+def as_item(model: Answerer, texts: Sequence[str]) -> object:
+    """One text or a pair, as `model` takes it. To a reranker a pair is a query whose lone candidate goes to the end."""
+    if isinstance(model.decoder, RankingDecoder):
+        if len(texts) != 2:
+            raise HaltwiseError("Expected a query and a document for a reranker, but got one text. Pass both.")
+        return Query(texts[0], (texts[1],), (0.0,))
+    return texts[0] if len(texts) == 1 else tuple(texts)
+
+
+def answer_mixed(model: Answerer, items: Sequence[object], batch_size: int | None) -> list[tuple[Result[Any], int]]:
+    """Each item's result and its row there. Texts and pairs cannot share a batch."""
+    found: dict[int, tuple[Result[Any], int]] = {}
+    for kind in dict.fromkeys(map(type, items)):
+        rows = [row for row, item in enumerate(items) if type(item) is kind]
+        result = model.answer(Samples("text", [items[row] for row in rows]), batch_size=batch_size)
+        found |= {row: (result, place) for place, row in enumerate(rows)}
+    return [found[row] for row in range(len(items))]
+
+
+class Pipeline:
+    """Called like transformers' pipeline for the model's task. `defaults` are options for every call."""
+
+    def __init__(self, model: Answerer, **defaults: Any) -> None:
+        if model.preprocessor.takes == "tensor":
+            raise HaltwiseError("Expected a model for texts or images, but this one takes arrays. Use hw.load.")
+        self.model = model
+        self.defaults = defaults
+        self.rank = model.rank
+        kind = "token" if model.decoder.kind == "tokens" else model.preprocessor.takes
+        self.task = f"{kind}-classification"
+
+    def __call__(self, inputs: Any, **options: Any) -> Any:
+        is_one = isinstance(inputs, str | Path | Mapping) or not hasattr(inputs, "__iter__")
+        items = [inputs] if is_one else list(inputs)
+        has_own_top_k = "top_k" in options
+        options = {name: value for name, value in (self.defaults | options).items() if name not in IGNORED}
+        tasks = {"text": self._texts, "image": self._images, "token": self._entities}
+        compute: Any = tasks[self.task.partition("-")[0]]
+        known = compute.__code__.co_varnames[: compute.__code__.co_argcount]
+        if unknown := sorted(options.keys() - set(known)):
+            raise HaltwiseError(f"Expected options among {[*known[2:], *IGNORED]}, but got {unknown}. Leave them out.")
+        answers = compute(items, **options)
+        # transformers wraps the answer for one text in a list, unless that very call names top_k.
+        stays_wrapped = compute == self._texts and isinstance(inputs, str) and not has_own_top_k
+        return answers[0] if is_one and not stays_wrapped else answers
+
+    def _texts(
+        self,
+        inputs: list[Any],
+        top_k: int | None = UNSET,
+        function_to_apply: str | None = None,
+        batch_size: int | None = None,
+    ) -> list[Any]:
+        items = [as_item(self.model, _texts_of(each)) for each in inputs]
+        function = function_to_apply and function_to_apply.lower()
+        answers = [label_scores(self.model, *each, function) for each in answer_mixed(self.model, items, batch_size)]
+        return [next(iter(each), None) if top_k is UNSET else each[:top_k] for each in answers]
+
+    def _images(
+        self,
+        inputs: list[Any],
+        top_k: int | None = None,
+        function_to_apply: str | None = None,
+        batch_size: int | None = None,
+    ) -> list[Any]:
+        result = self.model.answer(Samples("image", inputs), batch_size=batch_size)
+        function = function_to_apply and function_to_apply.lower()
+        return [label_scores(self.model, result, row, function)[: top_k or IMAGE_TOP_K] for row in range(len(inputs))]
+
+    def _entities(
+        self,
+        inputs: list[Any],
+        aggregation_strategy: str = "first",
+        ignore_labels: Sequence[str] = (),
+        batch_size: int | None = None,
+    ) -> list[Any]:
+        check_aggregation(aggregation_strategy)
+        result: Any = self.model.answer(Samples("text", inputs), batch_size=batch_size)
+        return [[each for each in found if each["entity_group"] not in ignore_labels] for found in result.entities]
+
+
+def check_aggregation(strategy: str | None) -> None:
+    if strategy is not None and str(getattr(strategy, "value", strategy)).lower() != "first":
+        raise HaltwiseError(
+            f"Expected the aggregation_strategy 'first', whose entities were certified, but got {strategy!r}."
+        )
+
+
+def _texts_of(given: Any) -> list[str]:
+    texts = [given.get("text"), given.get("text_pair")] if isinstance(given, Mapping) else given
+    texts = [each for each in texts if each is not None] if isinstance(texts, list | tuple) else [texts]
+    if len(texts) not in (1, 2) or not all(isinstance(each, str) for each in texts):
+        raise HaltwiseError(f"Expected a text, or {{'text': ..., 'text_pair': ...}}, but got {given!r:.60}.")
+    return list(map(str, texts))

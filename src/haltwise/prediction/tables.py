@@ -1,0 +1,73 @@
+"""What the command `predict` writes: each input's columns with its answer, and a summary."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from haltwise.data.tables import write_table
+from haltwise.inference.certificate import Json
+from haltwise.inference.decoding import Result
+from haltwise.inference.progress import log
+
+Table = Mapping[str, Sequence[object]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions:
+    """Those of the command `predict`. With `inline` and no `out`, the summary holds the answers."""
+
+    out: Path | None = None
+    inline: bool = False
+    full: bool = False
+    batch_size: int | None = None
+    text: Sequence[str] = ()
+    encoding: str | None = None
+    audit: float | None = None
+    depth_map: Path | None = None
+    support: Path | None = None
+
+
+def summary(exits: Counter[int], kept: int, cost: float, out: Path | None) -> Json:
+    """From the rows at each of the `kept` exits, and their summed cost. With `full`, one exit more may be taken."""
+    rows = max(exits.total(), 1)
+    shares = [exits[exit] / rows for exit in range(max(kept - 1, *exits, 0) + 1)]
+    mean = None if math.isnan(cost) else cost / rows
+    return {"samples": exits.total(), "out": out and str(out), "exit_shares": shares, "cost": mean}
+
+
+def write_answers(
+    parts: Iterable[tuple[Table, Table, Result[Any]]], kept: int, options: PredictOptions, is_main: bool
+) -> Json:
+    """Write each part's input columns, answers and exits as one table, and sum up their exits and costs."""
+    is_inline = options.inline and not options.out
+    exits = Counter[int]()
+    cost = 0.0
+    rows = []
+    with write_table(options.out) if is_main and not is_inline else nullcontext() as write:
+        for inputs, answers, result in parts:
+            answers = {**answers, "exit": result.exit.tolist()}
+            columns = {**out_of_the_way(inputs, answers, announce=not exits), **answers}
+            exits.update(result.exit.tolist())
+            cost += float(result.cost.sum())
+            if write:
+                write(columns)
+            elif is_main:
+                rows += [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return summary(exits, kept, cost, options.out) | ({"rows": rows} if is_inline else {})
+
+
+def out_of_the_way(columns: Table, added: Table, announce: bool) -> Table:
+    """The input's columns, with any that has the name of an added one renamed rather than lost."""
+    renamed = {}
+    for name, values in columns.items():
+        new = name
+        while new in added or (new != name and new in columns):
+            new = f"input_{new}"
+        if new != name and announce:
+            log.info("The input's column %r is written as %r.", name, new)
+        renamed[new] = values
+    return renamed
