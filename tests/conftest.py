@@ -2,6 +2,7 @@ import logging
 import warnings
 
 import fitting
+import listing
 import pytest
 import torch
 
@@ -23,6 +24,23 @@ def bert(tmp_path_factory):
 def text_model(bert):
     with warnings.catch_warnings(action="ignore", category=hw.HaltwiseWarning):
         return fitting.with_exits(hw.fit(bert, fitting.texts(300), tolerance=0.05), fitting.texts(60, seed=1)[0])
+
+
+@pytest.fixture(scope="session")
+def tagger(tmp_path_factory):
+    """With its own head, and exits that part the texts."""
+    rows = listing.tagged(150)
+    with warnings.catch_warnings(action="ignore", category=hw.HaltwiseWarning):
+        fitted = hw.fit(listing.save_tagger(tmp_path_factory.mktemp("tagger")), rows, tolerance=0.2, no_labels=True)
+        return fitting.with_exits(fitted, rows[:60])
+
+
+@pytest.fixture(scope="session")
+def reranker(tmp_path_factory):
+    rows = listing.queries(120)
+    with warnings.catch_warnings(action="ignore", category=hw.HaltwiseWarning):
+        fitted = hw.fit(listing.save_reranker(tmp_path_factory.mktemp("reranker")), rows, tolerance=0.2, top_k=3)
+        return fitting.with_exits(fitted, rows[:60])
 
 
 @pytest.fixture(scope="session")

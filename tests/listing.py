@@ -7,6 +7,8 @@ import torch
 import transformers
 from fitting import FILLER, TOPICS
 
+from haltwise.inference.ragged import values_of
+
 TAGS = ["O", "B-cards", "I-cards", "B-loans", "I-loans"]
 WORDS = [*FILLER, *(word for words in TOPICS.values() for word in words)]
 
@@ -56,4 +58,4 @@ def save_reranker(folder, **settings):
 
 
 def flat(output):
-    return output if torch.is_tensor(output) else torch.as_tensor(output.values)
+    return torch.as_tensor(values_of(output))

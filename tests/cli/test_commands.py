@@ -15,9 +15,9 @@ import haltwise as hw
 from haltwise.cli import summary
 from haltwise.cli.main import main
 from haltwise.experiments.demo import run_demo
+from haltwise.prediction.tables import PredictOptions
 from haltwise.storage import folder
 from haltwise.storage.records import Record
-from haltwise.tasks.fitted import PredictOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 OWN = "--model", "fitting:parity"

@@ -156,13 +156,10 @@ def test_a_class_may_have_a_comma_in_its_name(save):
 @pytest.mark.parametrize(
     ("name", "content", "options", "message"),
     [
-        ("a.tsv", "text\tlabel\na\t0\nb\t0,2\nc\t2\n", {}, "line 3 .* multi-label"),
-        ("a.csv", "text,label\na,['x']\nb,\"['x', 'y']\"\nc,['y']\n", {}, "line 3 .* multi-label"),
-        ("a.csv", "text,rude,funny\na,0,1\nb,1,1\n", {}, "multi-label"),
+        ("a.csv", "text,label\na,['x']\nb,\"['x', 'y']\"\nc,['y']\n", {"output": "score"}, "line 3 .* multi-label"),
         ("a.csv", "text;label\na;4,5\nb;1,25\n", {}, "decimal point"),
         ("a.csv", "a man is dancing,n/a\nthe cat sits down,0.5\n", {}, "could be either"),
-        ("a.txt", "__label__x __label__y a\n", {}, "multi-label"),
-        ("a.json", json.dumps([task("a", "x", "y")]), {}, "multi-label"),
+        ("a.json", json.dumps([task("a", "x", "y")]), {"output": "single-label"}, "multi-label"),
         ("a.jsonl", '{"text": "a", "label": []}\n', {}, "1 empty"),
         ("a.jsonl", '{"text": "a", "label": {"id": 1, "name": "x"}}\n', {}, "COLUMN.FIELD"),
         ("a.csv", "text,label\na,x\nb,#N/A\n", {}, "line 3.* error cells"),

@@ -121,7 +121,6 @@ def test_keys_tell_rows_apart_by_content():
     [
         ((X, Y[:4]), "5 labels"),
         ((X, 1 / Y), "row 0 .* inf.* finite"),
-        ((X, torch.eye(3)[Y]), "one-hot"),
         ((X, [0, 1, None, 1, 0]), "row 2 .* missing"),
         ((X, [0, 1, "a", 1, 0]), "all names or all numbers"),
         ((X.where(X != 7, torch.nan), Y), "row 3 .* NaN"),

@@ -134,7 +134,7 @@ def test_a_guess_is_logged(save, caplog):
         ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-9], {}, "whole"),
         ("a.jsonl", LINES + '{"text": "cut\n', {}, "JSON on line 3"),
         ("a.jsonl", LINES + '{"label": "x"}\n', {}, "'text' at line 3"),
-        ("a.jsonl", '{"text": "a", "label": [0, 1]}\n', {}, "at most one label"),
+        ("a.jsonl", '{"text": "a", "label": [0, 1]}\n', {"output": "single-label"}, "at most one label"),
         ("a.parquet", "PAR1", {}, "Parquet"),
         ("a.xlsx", "PK", {}, "Excel"),
         ("a.tar.gz", "", {}, "Could not read .*a.tar.gz"),

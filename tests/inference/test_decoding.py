@@ -20,7 +20,7 @@ def test_a_label_is_the_greatest_logit_s_and_its_confidence_that_one_s_probabili
     result = decoded(decoder, output)
     assert result.label == ["b", "a"]
     assert result.confidence.tolist() == pytest.approx([0.75, 1])
-    assert decoder.columns(output) == {"prediction": ["b", "a"], "confidence": [0.75, 1]}
+    assert decoder.columns(result) == {"prediction": ["b", "a"], "confidence": [0.75, 1]}
 
 
 def test_logits_that_share_a_name_are_one_answer():
@@ -32,12 +32,12 @@ def test_a_score_is_in_the_labels_units_and_changes_by_a_share_of_their_range():
     decoder = ScoreDecoder(scale=2, offset=10, range=20)
     result = decoded(decoder, logits(0, -1.5))
     assert (result.score.tolist(), result.label) == ([10, 7], None)
-    assert decoder.columns(logits(0.05)) == {"prediction": [10.1]}
+    assert decoder.columns(decoded(decoder, logits(0.05))) == {"prediction": [10.1]}
     assert decoder.changed(logits(0.4, -0.6), logits(0, 0)).tolist() == [False, True]
 
 
 def test_a_yes_or_no_changes_only_across_a_half():
     decoder = ScoreDecoder(sigmoid=True, names=["ok", "fraud"])
-    columns = decoder.columns(logits(math.log(3), -1e4))
+    columns = decoder.columns(decoded(decoder, logits(math.log(3), -1e4)))
     assert columns == {"prediction": pytest.approx([0.75, 0]), "class": ["fraud", "ok"]}
     assert decoder.changed(logits(9, -0.01), logits(0.01, 0.01)).tolist() == [False, True]

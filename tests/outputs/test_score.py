@@ -48,7 +48,7 @@ def test_the_kind_is_read_from_the_model_and_the_labels(labels, head, choice, na
     [
         (None, TWO, "score", None, "no head for a score"),
         (None, None, None, None, "no head for a single-label"),
-        (YES, TWO, None, "multi_label_classification", "one class or one score"),
+        (YES, TWO, None, "regression", "classes or one score"),
         (["a", "b", "c"] * 100, OwnHead(LOGITS), None, None, "Expected numbers"),
         (["1", "2", "nan"] * 100, None, "score", None, "finite"),
         (["1,200", "950", "3,400"] * 100, None, "score", None, "thousands or decimals"),
@@ -98,7 +98,7 @@ def test_a_reference_that_is_no_better_than_a_constant_is_doubted():
 def test_yes_and_no_by_any_names(logits, names):
     labels = [names[answer] for answer in YES]
     output = output_for(labels, OwnHead(logits))
-    columns = output.decoder.columns(logits.numpy())
+    columns = output.decoder.columns(output.decoder.decode(hw.Result(logits.numpy(), None, None)))
     assert output.own
     assert columns["class"] == labels
     assert columns["prediction"] == pytest.approx(VALUES.sigmoid().tolist(), abs=1e-6)

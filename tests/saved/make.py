@@ -3,20 +3,27 @@
 PYTHONPATH=tests python tests/saved/make.py
 """
 
+import json
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import fitting
+import listing
 import torch
 from safetensors.torch import save_file
 
 import haltwise as hw
+from haltwise.inference.manifest import FORMAT
+from haltwise.models.cascade import Cascade
 from haltwise.models.networks import MnistCnn
+from haltwise.models.students import Encoder, NGrams, Overlap
+from haltwise.runtimes.onnx.runtime import Int8
 from haltwise.selection.shortlist import Candidate
 from haltwise.selection.speedup import Speedup
 from haltwise.stopping.cost_aware import CostAwareScore
 from haltwise.stopping.rules import Rule
 from haltwise.storage.folder import LOCK
-from haltwise.storage.formats import FORMAT
 from haltwise.tasks.denoise.networks import TwoScales
 from haltwise.tasks.fewshot.backbones import ConvNet
 from haltwise.tasks.fewshot.maml import Maml
@@ -120,9 +127,53 @@ def save(folder, fitted, inputs, features):
     save_file({key: value.contiguous().clone() for key, value in expected.items()}, folder / "expected.safetensors")
 
 
+def with_students(fitted, *networks):
+    backbone = fitted.model.backbone
+    students = [network.with_exits(backbone, fitted.decoder.width).eval().requires_grad_(False) for network in networks]
+    cascade = Cascade.of([*students, backbone.attached])
+    costs = [0.1] * (cascade.exits - backbone.attached.exits) + list(fitted.model.costs)
+    model = replace(fitted.model, original=cascade, exiting=cascade, reference=cascade.exits - 1, costs=costs)
+    return type(fitted)(model, fitted.record)
+
+
+def text_models(scratch):
+    """Each with inputs for it."""
+    small = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    body = fitting.save_bert(scratch / "body", **small)
+    texts = fitting.texts(30, seed=1)[0]
+    words = len(listing.WORDS) + 5
+    yield "multi-label", fitting.with_exits(hw.fit(body, listing.label_sets(120), tolerance=0.5), texts), texts
+
+    rows = listing.tagged(90)
+    yield "tokens", fitting.with_exits(hw.fit(body, rows, tolerance=0.5), rows), rows[:6]
+
+    rows = listing.queries(90, scored=True)
+    ranking = hw.fit(listing.save_reranker(scratch / "reranker", **small), rows, tolerance=0.5)
+    yield "ranking", fitting.with_exits(with_students(ranking, Overlap(words, 3)), rows), rows[:6]
+
+    fitted = hw.fit(body, fitting.texts(120), tolerance=0.5, runtime="onnx")
+    fitted = with_students(fitted, NGrams(words, 1), Encoder("none", words, 24, 8, 2, 8, 2, 1e-6))
+    fitted = fitting.with_rule(fitted, hw.policies.Confidence(0.999), [0, 2, fitted.model.reference])
+    scales = [fitted.model.backbone.example]
+    graph = fitted.model.runtime.graph(fitted.model.staged(fitted.rule)[0]).quantised(scales)
+    yield "students-int8", type(fitted)(replace(fitted.model, int8=Int8(graph, fitted.kept)), fitted.record), texts
+
+
+def save_with_texts(folder, fitted, inputs):
+    backbone = fitted.model.backbone
+    backbone.source = replace(backbone.source, name="tiny-bert")  # Not the path of this machine.
+    fitted.save(folder, self_contained=True)
+    (folder / LOCK).unlink(missing_ok=True)
+    result = fitted.predict(inputs)
+    expected = {"inputs": inputs, "output": listing.flat(result.output).tolist(), "exit": result.exit.tolist()}
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for name, *made in tiny_models():
-        folder = Path(__file__).with_name(f"format-{FORMAT}") / name
-        if not folder.exists():
-            save(folder, *made)
+    present = Path(__file__).with_name(f"format-{FORMAT}")
+    with tempfile.TemporaryDirectory() as scratch:
+        for models, write in ((text_models(Path(scratch)), save_with_texts), (tiny_models(), save)):
+            for name, *made in models:
+                if not (present / name).exists():
+                    write(present / name, *made)

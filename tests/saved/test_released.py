@@ -1,24 +1,33 @@
 """Every released format opens, and answers as it did. Never change the folders beside this file: add new ones."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import listing
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from saved.make import answer, exits_by_rule
 
 import haltwise as hw
+from haltwise.inference.manifest import FORMAT
 from haltwise.outputs.kinds import OUTPUTS
 from haltwise.storage.folder import read
-from haltwise.storage.formats import FORMAT
 from haltwise.tasks.registry import TASKS
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 FOLDERS = sorted(Path(__file__).parent.glob("format-*/*"))
+#: Those that read texts keep what they answered as JSON, as do the files that were exported.
+ON_TEXTS = [folder for folder in FOLDERS if (folder / "expected.json").exists()]
+EXPORTED = sorted(Path(__file__).parent.glob("exported-*/*.onnx"))
 
 
-@pytest.fixture(scope="module", params=FOLDERS, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
+@pytest.fixture(
+    scope="module", params=sorted({*FOLDERS} - {*ON_TEXTS}), ids=lambda folder: f"{folder.parent.name}-{folder.name}"
+)
 def released(request):
     return hw.load(request.param), load_file(request.param / "expected.safetensors")
 
@@ -46,3 +55,26 @@ def test_its_other_rules_stop_as_they_did_and_can_be_certified(released, tmp_pat
     again = hw.calibrate(fitted, tolerance=0.7, out=tmp_path)
     assert again.certificate.attempts == 2
     assert hw.Certificate.from_json(read(tmp_path).settings["certificate"]) == again.certificate
+
+
+@pytest.mark.parametrize("folder", ON_TEXTS, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
+def test_a_model_of_texts_answers_as_it_did(folder):
+    expected = json.loads((folder / "expected.json").read_text())
+    fitted = hw.load(folder)
+    result = fitted.predict(expected["inputs"])
+    assert result.exit.tolist() == expected["exit"]
+    rounding = 0.1 if fitted.facts["precision"] == "int8" else 1e-3
+    torch.testing.assert_close(listing.flat(result.output), torch.tensor(expected["output"]), atol=rounding, rtol=1e-3)
+    assert len(fitted.predict(expected["inputs"], full=True).exit) == len(expected["inputs"])
+
+
+@pytest.mark.parametrize("file", EXPORTED, ids=lambda file: f"{file.parent.name}-{file.stem}")
+def test_an_exported_file_gives_the_answers_of_the_folder_that_it_came_from(file):
+    expected = json.loads(file.with_suffix(".json").read_text())
+    inputs = [each if isinstance(each, str) else Image.fromarray(np.uint8(each)) for each in expected["inputs"]]
+    exported = hw.load(file)
+    result = exported.predict(inputs)
+    assert (result.label, result.exit.tolist()) == (expected["label"], expected["exit"])
+    np.testing.assert_allclose(result.output, expected["output"], atol=1e-3)
+    with pytest.raises(hw.HaltwiseError, match="from an earlier haltwise"):
+        exported.predict(inputs, full=True)

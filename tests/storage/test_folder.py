@@ -7,10 +7,10 @@ import torch
 import transformers
 
 import haltwise as hw
+from haltwise.inference.manifest import FORMAT
 from haltwise.models.sources import open_model
 from haltwise.stopping.policies import Confidence, CostAware, Entropy, Fixed, LearnedPolicy, Patience
 from haltwise.storage import folder
-from haltwise.storage.formats import FORMAT
 from haltwise.storage.records import Record
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")

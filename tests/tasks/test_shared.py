@@ -27,6 +27,13 @@ def classes(samples):
     return fitting.parity_data(samples, seed=samples)
 
 
+def label_sets(samples):
+    inputs, labels = classes(samples)
+    return inputs, [
+        ["odd"] * int(label) + ["plain"] * bool(x != 0) for label, x in zip(labels, inputs[:, 0], strict=True)
+    ]
+
+
 def yes_or_no(samples):
     inputs, labels = classes(samples)
     return inputs, [("no", "yes")[label] for label in labels]
@@ -74,6 +81,7 @@ KINDS = {
     "score": Kind("pretrained", 1, scores, {}, "error", "30% of the range", has_own_head=True),
     "score-new-head": Kind("pretrained", 3, scores, {}, "error", "30% of the range"),
     "yes-no": Kind("pretrained", 1, yes_or_no, {}, "accuracy", "30 points", has_own_head=True),
+    "multi-label-new-head": Kind("pretrained", 3, label_sets, {}, "f1", "30 points"),
     "vamp": Kind("sparse", "vamp", signals, SPARSE, "nmse", "0.3 dB"),
     "lista": Kind("sparse", "lista", signals, SPARSE, "nmse", "0.3 dB"),
     "denoiser": Kind("denoise", "denoiser", photos, {"sigma": 25, "epochs": 0.002}, "psnr", "0.3 dB"),
@@ -191,7 +199,7 @@ class TestEveryKind:
         assert set(timing) >= {"batch_size", "speedup_low", "speedup_high", "p95_ms", "ceiling", "truncated_speedup"}
         assert timing["speedup"] == pytest.approx(timing["reference_mean_ms"] / timing["mean_ms"])
 
-        unit = {"accuracy": "{:.2%}", "error": "{:.2%} of the range"}.get(case.kind.metric, "{:.2f} dB")
+        unit = {"accuracy": "{:.2%}", "f1": "{:.2%}", "error": "{:.2%} of the range"}.get(case.kind.metric, "{:.2f} dB")
         assert f"<strong>{unit.format(quality['adaptive'])}</strong>" in text_of(report)
         assert f"{figures['samples']} test samples" in text_of(report)
 
@@ -221,7 +229,7 @@ class TestEveryKind:
         if case.kind.task != "pretrained":
             with pytest.raises(hw.HaltwiseError, match="--runtime does not apply"):
                 hw.load(case.folder, runtime="onnx")
-            with pytest.raises(hw.HaltwiseError, match="Expected a classifier or a scorer to export"):
+            with pytest.raises(hw.HaltwiseError, match="Expected a model that you brought to export"):
                 hw.export(case.fitted, tmp_path / "model.onnx")
 
 
@@ -241,6 +249,11 @@ class TestEveryOutput:
         result = case.fitted.predict(inputs, full=True)
         if output.name == "score":
             assert (result.score - labels).abs().mean() < (0.5 if output.own else 4)
+        elif output.name == "multi-label":
+            assert (
+                sum(("odd" in ours) == ("odd" in theirs) for ours, theirs in zip(result.labels, labels, strict=True))
+                > 30
+            )
         else:
             assert result.label == list(labels)
 

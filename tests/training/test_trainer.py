@@ -217,3 +217,13 @@ def test_mistakes_in_data_and_recipe_are_named(data, changes, message):
 def test_mistakes_in_the_loss_are_named(value, message):
     with pytest.raises(hw.HaltwiseError, match=message):
         hw.train(Chain(), lambda batch, progress: value, points(), SHORT)
+
+
+def test_training_stops_once_validation_stops_improving():
+    model = torch.nn.Linear(1, 1)
+    scores = iter([3.0, 1.0, 2.0, 1.0, 0.0])
+    recipe = hw.Recipe(steps=10, every=1, patience=2)
+    reports = hw.train(
+        model, lambda batch, _: model(batch).sum(), lambda step: torch.ones(2, 1), recipe, validate=scores.__next__
+    )
+    assert [report["step"] for report in reports] == [1, 2, 3, 4]

@@ -23,6 +23,14 @@ def read_labels(table: Table, rows: Sequence[Row], name: str, need: Need, output
     if need in ("optional", "any") and not any(each):
         return None
     several = [] if output in ("tokens", "ranking") else _with_several(name, each)
+    are_decimals = all(re.fullmatch(r"\d+,\d+", " ".join(each[row])) for row in several)
+    if are_decimals and output == "score":
+        several = []
+    if are_decimals and output is None and len(several) > len(rows) / 2:
+        raise HaltwiseError(
+            f"The label {each[several[0]][0]} in {table.path} may be a score or two ids. Pass --output score or "
+            "multi-label, or write a decimal point."
+        )
     if output == "multi-label" or (several and output is None):
         if output is None and len(several) < FEW_WITH_SEVERAL * len(rows):
             warn(
@@ -43,7 +51,7 @@ def read_labels(table: Table, rows: Sequence[Row], name: str, need: Need, output
         raise HaltwiseError(
             f"Expected at most one label in column {name!r} at {table.unit} {rows[several[0]][0]} of {table.path}, but "
             f"found {', '.join(each[several[0]])[:60]!r}. These are multi-label data, and the output is {output}: keep "
-            "one label a row, or pass --no-labels. In a score, write a decimal point rather than a comma."
+            "one label a row, or pass --no-labels."
         )
     return [tuple(names) if len(names) > 1 else next(iter(names), None) for names in each]
 

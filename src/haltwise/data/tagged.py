@@ -13,7 +13,8 @@ from haltwise.inference.errors import HaltwiseError
 EXTENSIONS = (".conll", ".bio", ".iob", ".iob2", ".train", ".testa", ".testb")
 WORD_NAMES = ("tokens", "words")
 TAG_NAMES = ("nertags", "ner", "tags", "labels", "label")
-LINES_TO_GUESS_FROM = 500
+LINES_TO_GUESS_FROM = 200
+LONGEST_LINE = 1000
 #: A file is in columns if this share of its lines end in a tag.
 TAGGED_LINES = 0.8
 
@@ -22,13 +23,13 @@ Sentence = tuple[int, Mapping[str, Data]]
 
 def conll_separator(file: TextFile) -> str | None:
     """What parts a word from its tag, if the file has a word on each line."""
-    top = [line for _, line in islice(file.filled_lines(), LINES_TO_GUESS_FROM)]
+    top = [line[:LONGEST_LINE] for _, line in islice(file.filled_lines(), LINES_TO_GUESS_FROM)]
     for separator in " ,;":
         rows = [cells for line in top if (cells := _cells(line, separator)) and not _is_comment(cells)]
         tags = [cells[-1] for cells in rows if len(cells) > 1 and TAG.fullmatch(cells[-1])]
         are_words = sum(" " not in cells[0] and len(cells) <= 10 for cells in rows) >= TAGGED_LINES * len(rows)
-        if tags and len(tags) >= TAGGED_LINES * len(rows) and are_words and 2 * tags.count("O") > min(len(tags), 4):
-            return separator if set(tags) != {"O"} or len(tags) > 20 or len(tags) == len(rows) else None
+        if "O" in tags and len(tags) >= TAGGED_LINES * len(rows) and are_words:
+            return separator
     return None
 
 
@@ -55,7 +56,7 @@ def conll_rows(file: TextFile, separator: str) -> Iterator[Sentence]:
 
 
 def _cells(line: str, separator: str) -> list[str]:
-    cells = line.split() if separator == " " else next(csv.reader([line[:10_000]], delimiter=separator), [])
+    cells = line.split() if separator == " " else next(csv.reader([line[:LONGEST_LINE]], delimiter=separator), [])
     return [cell.strip() for cell in cells if cell.strip()]
 
 

@@ -127,7 +127,7 @@ class Answerer(ABC):
         self.check_options(options.audit, options.full, options.batch_size)
         team = self.team()
         rows = WINDOW * team.size // (CANDIDATES if isinstance(self.decoder, RankingDecoder) else 1)
-        windows = stream_samples(source, rows, text=options.text, encoding=options.encoding, output=self.decoder.kind)
+        windows = self.stream(source, rows, options)
 
         def parts() -> Iterator[tuple[Table, Table, Result[np.ndarray]]]:
             for window in track(read_ahead(windows), f"Windows of {rows:,} rows"):
@@ -170,6 +170,9 @@ class Answerer(ABC):
 
     def read_samples(self, inputs: Any, text: Sequence[str | int], encoding: str | None) -> Samples:
         return read_samples(inputs, labels="ignored", text=text, encoding=encoding, output=self.decoder.kind)
+
+    def stream(self, source: Path, rows: int, options: PredictOptions) -> Iterator[Samples]:
+        return stream_samples(source, rows, text=options.text, encoding=options.encoding, output=self.decoder.kind)
 
     def check_options(self, audit: float | None, full: bool, batch_size: int | None) -> None:
         check_share(audit, full)

@@ -1,7 +1,7 @@
 """An exported model, which opens by itself: with ONNX Runtime, `tokenizers`, NumPy and Pillow."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from haltwise.data.arrays import read_numpy
 from haltwise.data.samples import Samples
 from haltwise.inference.certificate import Certificate, Json
 from haltwise.inference.decoding import Decoder, Result
@@ -21,11 +22,13 @@ from haltwise.inference.ranking import NEEDS_SCORES
 from haltwise.inference.session import FIRST_EXIT, LAST_EXIT, Session
 from haltwise.inference.standalone import Arrays, decoder_of, preprocessor_of
 from haltwise.prediction.answerer import Answerer
+from haltwise.prediction.tables import PredictOptions
 
 GRAPH = "model.onnx"
 #: In a saved folder the metadata lie beside the graph, so that a new certificate needs no new graph.
 FACTS = "facts.json"
 BATCH = 32
+ARRAY_FILES = (".npy", ".npz")
 #: Image processors round differently. A processor that is further off than this, on average, does something else.
 PIXEL_ROUNDING = 0.01
 
@@ -112,8 +115,8 @@ class Exported(Answerer):
 
     def read_samples(self, inputs: Any, text: Sequence[str | int], encoding: str | None) -> Samples:
         """The general reader would turn arrays into tensors, and so need torch."""
-        if isinstance(inputs, str | Path) and Path(inputs).suffix == ".npy" and Path(inputs).is_file():
-            inputs = np.load(inputs, mmap_mode="r")
+        if isinstance(inputs, str | Path) and Path(inputs).suffix.lower() in ARRAY_FILES:
+            inputs, _ = read_numpy(Path(inputs))
         parts = list(inputs.values()) if isinstance(inputs, Mapping) else inputs if isinstance(inputs, tuple) else ()
         if len(parts) and all(hasattr(part, "__array__") for part in parts):
             rows = list(zip(*map(np.asarray, parts), strict=True))
@@ -129,6 +132,12 @@ class Exported(Answerer):
         if first is not None and self.decoder.kind != "ranking" and all(map(_is_text_or_pair, items)):
             return Samples("text", [item if isinstance(item, str) else tuple(item) for item in items])
         return super().read_samples(inputs, text, encoding)
+
+    def stream(self, source: Path, rows: int, options: PredictOptions) -> Iterator[Samples]:
+        if source.suffix.lower() not in ARRAY_FILES:
+            return super().stream(source, rows, options)
+        samples = self.read(source)
+        return (samples.take(range(len(samples))[start : start + rows]) for start in range(0, len(samples), rows))
 
     def _run(self, steering: Mapping[str, np.ndarray], inputs: Any) -> Result[np.ndarray]:
         session = self.session

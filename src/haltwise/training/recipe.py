@@ -23,6 +23,7 @@ class Recipe:
             after every step, or after every validation if it is a `ReduceLROnPlateau`.
         clip: The greatest norm of the whole gradient.
         every: Steps between reports. A report validates, logs and writes the checkpoint. Default: a tenth of the run.
+        patience: Stop after this many reports in a row whose validation was no better than the best.
         precision: "no", "bf16" or "fp16". Default: what `accelerate launch` was told, or else "no".
         local: Train in this process alone, also inside an `accelerate launch` job.
         tensorboard: Also write the log for TensorBoard.
@@ -41,11 +42,12 @@ class Recipe:
     precision: str | None = None
     local: bool = False
     tensorboard: bool = False
+    patience: int | None = None
 
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):
             raise HaltwiseError(f"Expected either steps or epochs, but got steps={self.steps}, epochs={self.epochs}.")
-        for name in ("steps", "batch_size", "every"):
+        for name in ("steps", "batch_size", "every", "patience"):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and value > 0):
                 raise HaltwiseError(f"Expected a positive whole number for {name}, but got {value!r}.")

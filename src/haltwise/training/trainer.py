@@ -70,7 +70,7 @@ def train(
         stream = batches.starting_at(state.step)
         recent: list[float] = []
         unread = []
-        patience = 1 if processes.device.type == "cpu" else STEPS_AHEAD
+        ahead = 1 if processes.device.type == "cpu" else STEPS_AHEAD
         for step in track(remaining, "Training") if processes.is_main else remaining:
             batch, share = next(stream)
             reseed(recipe.seed, "step", step, processes.rank, device=processes.device)
@@ -79,7 +79,7 @@ def train(
             state.scaler.scale(value).backward()
             unread.append(processes.all_reduce_gradients(state.parameters, value.detach(), share).flatten())
             is_report = step % every == 0 or step == steps
-            if is_report or len(unread) == patience:
+            if is_report or len(unread) == ahead:
                 recent += _finite(torch.cat(unread).tolist(), step, state.step, checkpoint)
                 unread.clear()
             state.unscale()
@@ -98,10 +98,19 @@ def train(
             if checkpoint and processes.is_main:
                 write_checkpoint(checkpoint, state.state_dict())
             recent.clear()
+            if recipe.patience and _since_best(state.history) >= recipe.patience:
+                break
 
     if state.best_weights:
         model.load_state_dict(state.best_weights, strict=False)
     return state.history
+
+
+def _since_best(history: list[Report]) -> int:
+    """How many reports have followed the one that validated best."""
+    scores = [next((each[name] for name in each if name.startswith("validation/")), None) for each in history]
+    ranked = [(score, at) for at, score in enumerate(scores) if score is not None and not math.isnan(score)]
+    return len(history) - 1 - min(ranked)[1] if ranked else 0
 
 
 def _count_steps(recipe: Recipe, per_epoch: int | None) -> int:

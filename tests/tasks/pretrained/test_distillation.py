@@ -53,7 +53,7 @@ def test_without_a_pretrained_encoder_n_grams_start_from_the_model_s_own_vectors
     source = open_model(large)
     feed = open_feed(source, samples, None, None, torch.device("cpu"))
     backbone = Backbone.attach(source, feed, samples, 3, new_head=True, blocks=None)
-    with pytest.warns(hw.HaltwiseWarning, match="The only student is one of n-grams"):
+    with pytest.warns(hw.HaltwiseWarning, match="no encoder among the students"):
         [student] = choose_students(backbone, SingleLabel.of(samples.labels, None), samples, "auto")
     assert isinstance(student.model, NGrams)
 

@@ -46,6 +46,7 @@ from haltwise.training.recipe import Recipe
 from haltwise.training.trainer import train
 
 T = TypeVar("T")
+Batch = tuple[Inputs, Tensor]
 
 #: Text students do not see this share of the training rows, up to a limit, so that rules can be ranked on those.
 HELD_SHARE = 0.2
@@ -64,6 +65,9 @@ ENCODER_BATCH = 32
 NGRAM_BATCH = 64
 #: The encoder's batches have fewer rows if they would hold more tokens than this.
 BATCH_TOKENS = 4096
+#: The encoder is checked on this many rows at every tenth of its training, and stops after so many checks in vain.
+CHECKED_ROWS = 256
+PATIENCE = 4
 ENCODER_RATE = 1e-4
 HEAD_RATE = 2e-3
 TABLE_RATE = 1e-2
@@ -110,6 +114,19 @@ class Distillation:
             log.info("To keep to the time limit, the exits learn from %d of those samples.", rows)
         return training.take(range(min(rows, len(training))))
 
+    def with_fresh_tuning(self, training: Samples, unlabelled: Samples, unseen: set[bytes]) -> tuple[Samples, Samples]:
+        """Both, with some `unlabelled` inputs moved to the front of the `training` rows, where rules are ranked.
+
+        A model may have been trained on the data, and its early layers then seem surer than they will be.
+        """
+        if training.labels is not None or not (self._learners and len(unlabelled)):
+            return training, unlabelled
+        unlabelled = _distinct(unlabelled, unseen | {*training.hashes()})
+        count = min(len(training) // 4, len(unlabelled) // 2, MOST_HELD)
+        return Samples("text", [*unlabelled.items[:count], *training.items]), unlabelled.take(
+            range(count, len(unlabelled))
+        )
+
     def tuning_rows(self, training: Samples) -> int | None:
         """Where a new head's folds must lie. Without a third of the rows it would be too easy for students to match."""
         return _held(training) if self._learners and not self.output.own else None
@@ -119,8 +136,8 @@ class Distillation:
     ) -> tuple[list[list[PerSample]], Samples]:
         """Train the students, on nothing whose hash is `unseen`. `found` is of the first `training` rows.
 
-        Gives each student's logits at each exit, on first rows that it did not learn from; and those of the
-        `unlabelled` inputs that were used.
+        Gives each student's logits at each exit, on first rows that it did not learn from; and the further
+        inputs that were used.
         """
         used = training.take(range(len(found.targets)))
         frozen = [self._train_heads(each, used, found) for each in self.students if each not in self._learners]
@@ -130,8 +147,7 @@ class Distillation:
         # That long texts are cut has been said once already.
         with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
             logits, more = self._distil(used, found, reference, more, unseen)
-        seen = {*more.hashes()}
-        return frozen + logits, unlabelled.take(row for row, each in enumerate(unlabelled.hashes()) if each in seen)
+        return frozen + logits, more
 
     def _distil(
         self, training: Samples, found: OutOfFold, reference: int, unlabelled: Samples, unseen: set[bytes]
@@ -160,9 +176,10 @@ class Distillation:
         targets = self._targets(found, rows, training.labels is not None, self._answers(teacher, further))
         targets = laid_out(targets, self.backbone.feed.layout(inputs))
         tuning = training.take(range(held))
+        checks = self._checks(tuning, found)
         logits = []
         for student, steps in zip(self._learners, plan.steps, strict=True):
-            self._train(student, inputs, targets, steps)
+            self._train(student, inputs, targets, steps, checks)
             logits.append(self._calibrated(student, tuning, found.targets[:held]))
         return logits, unlabelled
 
@@ -196,6 +213,14 @@ class Distillation:
         own, further = output.softened(torch.cat([own, further])).split([len(own), len(further)])
         return torch.cat([output.soft_targets(own, labels), output.soft_targets(further, None)])
 
+    def _checks(self, tuning: Samples, found: OutOfFold) -> list[Batch]:
+        """A few batches of rows that no student learns from, with their targets."""
+        feed = self.backbone.feed
+        rows = list(range(min(len(tuning), round(CHECKED_ROWS / feed.rows_per_sample(tuning)))))
+        nothing = torch.zeros(0, self.output.decoder.width)
+        targets = self._targets(found, rows, tuning.labels is not None, nothing).to(feed.device)
+        return [(inputs, targets[places]) for places, inputs in feed.batches(tuning.take(rows), BATCH)]
+
     def _answers(self, teacher: Subset, inputs: Samples) -> Tensor:
         """The reference's logits, which outlive an interrupted run."""
         if not len(inputs):
@@ -210,14 +235,17 @@ class Distillation:
                 np.save(scratch, logits.numpy())
         return logits
 
-    def _train(self, student: Attached, inputs: Samples, targets: PerSample, steps: int) -> None:
-        """By deep supervision: every exit learns the same targets."""
+    def _train(self, student: Attached, inputs: Samples, targets: PerSample, steps: int, checks: list[Batch]) -> None:
+        """By deep supervision: every exit learns the same targets. An encoder stops if `checks` stop improving."""
         supervision = DeepSupervision(alpha=2 / max(student.exits - 1, 2))
         spread, centre = self.output.logit_scale()
 
-        def loss(batch: tuple[Inputs, Tensor], progress: float) -> Tensor:
+        def loss(batch: Batch, progress: float) -> Tensor:
             logits = [at_positions(each, batch[0]) * spread + centre for each in student(batch[0])]
             return supervision(per_exit(logits, batch[1], self.output.training_loss))
+
+        def validate() -> Tensor:
+            return torch.stack([loss(batch, 1) for batch in checks]).mean()
 
         feed = self.backbone.feed
         recipe = Recipe(
@@ -225,13 +253,14 @@ class Distillation:
         )
         if _is_encoder(student):
             precision = None if self.options.precision == "no" else self.options.precision
-            recipe = replace(recipe, clip=1.0, device=feed.device, precision=precision)
+            recipe = replace(recipe, clip=1.0, device=feed.device, precision=precision, patience=PATIENCE)
             folder = self._folder(*inputs.hashes(), fingerprint(student), str(steps))
         else:  # N-grams take seconds, and not every GPU has sparse gradients.
             recipe = replace(recipe, device="cpu", precision="no", local=True)
             folder = None
         log.info("Training the %s student, for %d batches.", network_of(student).kind, steps)
-        train(student, loss, Epoch(feed, inputs, targets, self._batch_size(student)), recipe, folder=folder)
+        batches = Epoch(feed, inputs, targets, self._batch_size(student))
+        train(student, loss, batches, recipe, validate=validate if recipe.patience and checks else None, folder=folder)
         student.to(feed.device).eval().requires_grad_(False)
         for head in cast(Sequence[Head], student.heads):
             head.classifier.weight.mul_(spread)

@@ -14,7 +14,7 @@ from haltwise.inference.progress import log
 from haltwise.inference.ranking import Candidates
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
-from haltwise.models.encoders import depth_within, encoder_for, load_encoder, vocabulary_size
+from haltwise.models.encoders import MAX_DEPTH, depth_within, encoder_for, load_encoder, vocabulary_size
 from haltwise.models.inputs import UNNAMED
 from haltwise.models.students import Downsized, NGrams, Overlap, Student, cuts_quietly
 from haltwise.outputs.base import Output
@@ -65,10 +65,14 @@ def dispensable(name: str) -> Iterator[None]:
 
 
 def _text_students(backbone: Backbone, preprocessor: TextPreprocessor, training: Samples, name: str) -> list[Student]:
+    """An encoder of few layers cannot learn to compare two texts in minutes, so a small reranker gets none."""
     work = backbone.attached.taps[-1].work / backbone.example["input_ids"].shape[1]
     if name != "auto":
         encoder = load_encoder(name, preprocessor, work)
-    elif depth_within(work) < 2 or len(preprocessor.tokenizer) > MOST_TOKENS:
+    elif (
+        depth_within(work) < (MAX_DEPTH if isinstance(preprocessor, Candidates) else 2)
+        or len(preprocessor.tokenizer) > MOST_TOKENS
+    ):
         return []
     else:
         try:
@@ -76,7 +80,7 @@ def _text_students(backbone: Backbone, preprocessor: TextPreprocessor, training:
             log.info("A student starts from %s, which is downloaded unless it is in the cache.", name)
             encoder = load_encoder(name, preprocessor, work)
         except HaltwiseError as error:
-            warn(f"The only student, if any, is one of n-grams, since no pretrained encoder could be had: {error}")
+            warn(f"There is no encoder among the students, since no pretrained encoder could be had: {error}")
             return [_ngrams(_own_vectors(backbone, vocabulary_size(preprocessor)))]
     return [_ngrams(encoder.tokens.weight), encoder]
 

@@ -3,14 +3,11 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from statistics import median
 
 import torch
 
 from haltwise.core.processes import Processes
-from haltwise.core.staged import Staged
 from haltwise.data.samples import Need, Samples
 from haltwise.data.sources import read_samples
 from haltwise.data.splits import choose_split
@@ -19,51 +16,38 @@ from haltwise.inference.decoding import Composed
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.progress import log
 from haltwise.inference.ragged import values_of
-from haltwise.models.backbone import Backbone, open_feed, own_outputs, own_width
-from haltwise.models.cascade import Cascade
-from haltwise.models.feed import Feed, answer, collect
-from haltwise.models.inputs import rows_in
+from haltwise.models.feed import collect
 from haltwise.models.networks import RECOGNISERS
-from haltwise.models.sources import declared_output, open_model
-from haltwise.models.students import network_of
-from haltwise.outputs.base import Output, OwnHead, as_tensors
-from haltwise.outputs.kinds import OUTPUTS, choose_output, kind_of_inputs
+from haltwise.models.sources import declared_output
+from haltwise.outputs.base import as_tensors
+from haltwise.outputs.kinds import kind_of_inputs
 from haltwise.outputs.multi_label import MultiLabel
-from haltwise.outputs.ranking import Ranking
 from haltwise.outputs.single_label import SingleLabel
 from haltwise.outputs.tokens import Tokens
-from haltwise.runtimes.base import Runtime, Torch, check_runtime, choose_runtime
-from haltwise.runtimes.profile import LatencyProfile
+from haltwise.runtimes.base import check_runtime
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.calibration import class_harm
 from haltwise.storage.formats import Saved
 from haltwise.tasks.base import Quality, Splits, Task, Trained
 from haltwise.tasks.fitted import ModelSource
-from haltwise.tasks.pretrained.distillation import Distillation
+from haltwise.tasks.pretrained.building import Building, attach, check_data, held_rows
 from haltwise.tasks.pretrained.fast import FastModel
-from haltwise.tasks.pretrained.frozen import feature_folder, fit_heads, folds
 from haltwise.tasks.pretrained.labelling import with_labels, write_to_label
-from haltwise.tasks.pretrained.model import PretrainedModel, networks
-from haltwise.tasks.pretrained.rows import HeldOutRows, check_partial, partial_caveats
+from haltwise.tasks.pretrained.model import PretrainedModel
+from haltwise.tasks.pretrained.rows import HeldOutRows, check_partial
 from haltwise.tasks.pretrained.split import (
-    Units,
     check_class_sizes,
     draw_units,
     groups_of,
     learned_hashes,
-    one_of_each,
     set_aside,
 )
-from haltwise.tasks.pretrained.student_choice import choose_students, dispensable
 from haltwise.tasks.pretrained.training import PretrainedOptions, train_from_scratch
-from haltwise.tasks.pretrained.tuning import Tuning, best_reference
 
 MAY_HAVE_SEEN = (
     "The calibration data come from the data given to fit. If the model was trained on those, it is too sure of them "
     "and the certificate is too hopeful: pass unseen data with --calibration."
 )
-#: The model's own head is compared with the labels on about this many rows.
-ROWS_TO_MATCH_ON = 256
 #: `evaluate` times about this much of the reference's work.
 TIMING_SECONDS = 20.0
 #: The report's breakdown keeps every exit's logits, so past this many samples it is of a random part.
@@ -114,71 +98,20 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         training, units = set_aside(splits.data, splits.calibration, options.limit(), options.seed, options.group)
         held_back = [units.samples, *filter(None, (splits.calibration, splits.test))]
         unlabelled = self._unlabelled(training, held_back)
-        # Half of the first fold is kept from any network trained here, which would be too sure of it to rank on.
-        held = len(folds(len(training))[0]) // 2
         if is_built_in:
-            model = train_from_scratch(str(model), training, held, options, processes.device)
+            model = train_from_scratch(str(model), training, held_rows(training), options, processes.device)
             options = replace(options, image_size=model.shape[-1], epochs=None, learning_rate=None)
-        backbone, output = _attach(model, self.kind, training, options, processes.device)
+        backbone, output = attach(model, self.kind, training, options, processes.device)
         limit = replace(options.limit(), loss=output.measures(training.labels is not None)[1])
-        _check_data(backbone, output, training, units, splits.test, limit)
+        check_data(backbone, output, training, units, splits.test, limit)
         caveats = (MAY_HAVE_SEEN,) if output.own and splits.calibration is None and not is_built_in else ()
         for caveat in caveats:
             warn(caveat)
+
         samples = units.design.distinct
         log.info("%d exits; %d samples to train on, %d to calibrate.", backbone.attached.exits, len(training), samples)
-        students = []
-        student = str(options.student)
-        if options.train == "heads" and not (is_built_in and student == "auto"):
-            with dispensable(student):
-                students = choose_students(backbone, output, training, student)
-        if len(unlabelled) and all(network_of(each).is_frozen for each in students):
-            warn("--unlabelled is for students, and this model gets none, so those inputs are not used.")
-
-        runtime = choose_runtime(options.runtime, backbone.example, processes.device, options.precision)
-        profile = partial(_profile, runtime, backbone.feed, output, training, options.batch_size, processes)
-        own_profile = profile(backbone.attached)  # What the runtime refuses is refused before any training.
-        distillation = Distillation(backbone, output, students, options, processes)
-        with Torch(processes.device, options.precision).autocast():
-            used = distillation.subsample(training)
-            folder = feature_folder(backbone, used, options.out if processes.is_main else None)
-            rows = distillation.tuning_rows(used)
-            out_of_fold = fit_heads(
-                backbone, output, used, options.seed, folder, teaches=bool(students), tuning_rows=rows
-            )
-        reference = backbone.attached.exits - 1 if output.own else best_reference(backbone, output, out_of_fold)
-        tuning = Tuning(backbone, output, used, out_of_fold, reference, limit, samples)
-        ranked = None
-        distilled: list[bytes] = []
-        if students:
-            with dispensable(student):
-                unseen = {each for part in held_back for each in part.hashes()}
-                logits, seen = distillation.run(training, out_of_fold, reference, unlabelled, unseen)
-                distilled = learned_hashes(seen, options.group) if len(seen) else []
-                cascade = Cascade.of([*students, backbone.attached])
-                ranked = tuning.with_students(students, logits, replace(profile(cascade), starts=cascade.starts))
-        elif options.train != "heads":
-            ranked = tuning.fine_tuned(own_profile, held if is_built_in else None, held, options)
-        ranked = ranked or tuning.own_exits(own_profile, held if is_built_in else None)
-
-        original, exiting = networks(backbone, ranked.students)
-        trained = PretrainedModel(
-            original=original,
-            exiting=exiting,
-            reference=len(ranked.shortlist.fixed) - 1,
-            costs=ranked.costs,
-            runtime=runtime,
-            backbone=backbone,
-            output=output,
-            precision=options.precision,
-            group=options.group,
-            students_lacked=distillation.lacked,
-        )
-        shortlist = ranked.shortlist
-        if options.int8:
-            from haltwise.tasks.pretrained.quantisation import in_best_precision  # It needs the onnx extra.
-
-            trained, shortlist = in_best_precision(trained, shortlist, used, limit, samples)
+        building = Building(backbone, output, options, processes, limit, samples, is_built_in)
+        trained, shortlist, distilled = building.run(training, unlabelled, held_back)
         held_out = HeldOutRows(model=trained, samples=units.samples, design=units.design, caveats=caveats)
         return Trained(held_out, shortlist, learned_hashes(training, options.group), limit, distilled)
 
@@ -305,82 +238,9 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         )
 
 
-def _attach(
-    model: ModelSource, kind: str | None, training: Samples, options: PretrainedOptions, device: torch.device
-) -> tuple[Backbone, Output]:
-    """`kind` is that of the output, if it is known without a look at the model's answers."""
-    for_texts = OUTPUTS[kind or SingleLabel.name].text_preprocessor
-    if for_texts.context and options.train != "heads":
-        raise HaltwiseError(
-            f"--train {options.train} is not for the output {kind}, whose students learn instead. Drop it."
-        )
-    if options.top_k and kind != Ranking.name:
-        raise HaltwiseError("--top-k is for a ranking, but these data have no query and documents. Leave it out.")
-    source = open_model(model, tags=kind == Tokens.name)
-    feed = open_feed(source, training, options.tokenizer, options.image_size, device, for_texts)
-    head = None
-    labels = training.labels
-    if own_width(source, feed, training, options.blocks) is not None:
-        # Distinct inputs, or one that repeats would speak for the whole head. Their labels go first.
-        rows = one_of_each(range(len(training)), training.hashes())[: _few(feed, training)]
-        head = OwnHead(
-            values_of(own_outputs(source, feed, training.take(rows))), source.class_names, source.has_sigmoid
-        )
-        labels = training.take([*rows, *sorted({*range(len(training))} - {*rows})]).labels
-    output = choose_output(kind, labels, head, source.problem_type)
-    if isinstance(output, Ranking) and options.top_k:
-        output = output.at(options.top_k)
-    if getattr(feed.preprocessor, "scored", False):
-        log.info("The data have the retriever's scores, so every call to the fitted model will need them too.")
-    output.use(feed.preprocessor)
-    return Backbone.attach(source, feed, training, output.decoder.width, not output.own, options.blocks), output
-
-
-def _few(feed: Feed, samples: Samples) -> int:
-    return max(round(ROWS_TO_MATCH_ON / feed.rows_per_sample(samples)), 20)
-
-
 def _kind_of_input(samples: Samples) -> str:
     is_pair = samples.kind == "text" and not isinstance(samples.items[0], str)
     return "pairs of texts" if is_pair else f"{samples.kind}s"
-
-
-def _profile(
-    runtime: Runtime, feed: Feed, output: Output, samples: Samples, batch_size: int, processes: Processes, model: Staged
-) -> LatencyProfile:
-    batches = feed.some_batches(samples, batch_size, rows=max(64, 8 * batch_size))
-    rows = max(batch_size, round(median(map(rows_in, batches))))  # A query is never split.
-    policies = list(map(output.running, output.policies(model.exits)))
-    return processes.broadcast(runtime.profile(model, batches, rows, policies))
-
-
-def _check_data(
-    backbone: Backbone, output: Output, training: Samples, units: Units, test: Samples | None, limit: RiskLimit
-) -> None:
-    """Refuse now, if at all."""
-    labelled = training.labels is not None
-    for samples in filter(None, (units.samples, test)):
-        with torch.no_grad():
-            answer(backbone.attached.eager(), backbone.feed.example(samples), backbone.example)
-        if labelled and samples.labels is not None:
-            own = samples.take(row for row, label in enumerate(samples.labels) if label is not None)
-            output.targets(own.labels or (), own.items)
-        backbone.feed.preprocessor_for(samples).prepared(samples.items)
-    partial_caveats(units.samples, output)
-    if output.own and units.samples.is_labelled:
-        few = units.samples.take(range(min(units.design.distinct, _few(backbone.feed, training))))
-        output.check_reference(own_outputs(backbone.source, backbone.feed, few), few.labels or (), few.items)
-    if not limit.per_class:
-        limit.warn_if_too_few(units.design.distinct)
-        return
-    expected = output.groups(output.targets(training.labels, training.items), True).present if training.labels else []
-    if units.samples.labels and units.samples.is_labelled:
-        truth = output.targets(units.samples.labels, units.samples.items)
-    elif output.own:
-        truth = output.answers(own_outputs(backbone.source, backbone.feed, units.samples))
-    else:
-        raise HaltwiseError("--per-class with a new head needs a label on every calibration row. Fill them in.")
-    check_class_sizes(units.design, output.groups(truth, labelled), expected, limit)
 
 
 def _quality(fitted: FastModel, samples: Samples) -> Quality:

@@ -1,0 +1,101 @@
+import asyncio
+import threading
+
+import fitting
+import pytest
+
+import haltwise as hw
+from haltwise.server.batcher import Batcher, tiers_for
+
+pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
+TEXTS = fitting.texts(60, seed=1)[0]
+
+
+class Barrier:
+    """Holds up the last block of a real model, and counts the rows that reach it."""
+
+    def __init__(self, fitted):
+        self.open = threading.Event()
+        self.reached = threading.Event()
+        self.rows = 0
+        self.hook = fitted.model.backbone.attached.heads[-1].register_forward_hook(self.wait)
+
+    def wait(self, module, inputs, output):
+        self.rows += len(output)
+        self.reached.set()
+        assert self.open.wait(60)
+
+
+@pytest.fixture
+def barrier(text_model):
+    barrier = Barrier(text_model)
+    yield barrier
+    barrier.open.set()
+    barrier.hook.remove()
+
+
+@pytest.fixture(scope="module")
+def easy_and_hard(text_model):
+    exits = text_model.predict(TEXTS).exit
+    return TEXTS[exits.argmin()], TEXTS[exits.argmax()]
+
+
+def run(model, scenario):
+    async def main():
+        batcher = Batcher(model, 0, lambda exits: None)
+        batcher.start()
+        await asyncio.wait_for(scenario(batcher), 60)
+        batcher.stop()
+
+    asyncio.run(main())
+
+
+def test_an_easy_input_does_not_wait_for_the_hard_ones_and_dropped_work_never_runs(text_model, easy_and_hard, barrier):
+    easy, hard = easy_and_hard
+
+    async def scenario(batcher):
+        first = batcher.submit([hard])
+        await asyncio.to_thread(barrier.reached.wait)
+        dropped, second, quick = (batcher.submit([text]) for text in (hard, hard, easy))
+        [(result, row)] = await quick
+        assert result.exit[row] == 0
+        assert not first.done()
+        assert not second.done()
+        dropped.cancel()
+        barrier.open.set()
+        for [(result, row)] in await asyncio.gather(first, second):
+            assert result.exit[row] == len(text_model.kept) - 1
+        assert (barrier.rows, batcher.queued) == (2, 0)
+
+    run(text_model, scenario)
+
+
+def test_a_bad_input_fails_its_own_request_alone(text_model, easy_and_hard, barrier):
+    _, hard = easy_and_hard
+
+    async def scenario(batcher):
+        first = batcher.submit([hard])
+        await asyncio.to_thread(barrier.reached.wait)
+        bad, good = batcher.submit(["\ud800" + hard[1:]]), batcher.submit([hard])
+        barrier.open.set()
+        answers = await asyncio.gather(first, bad, good, return_exceptions=True)
+        assert [isinstance(each, Exception) for each in answers] == [False, True, False]
+
+    # With one exit there is one tier, so both wait for the same batch.
+    run(fitting.with_rule(text_model, hw.policies.Fixed(), [text_model.model.reference]), scenario)
+
+
+def test_a_later_exit_ends_a_tier_only_where_running_it_twice_costs_little():
+    def ends(costs, counts):
+        return [tier.last_exit for tier in tiers_for({"costs": costs, "audit": {"counts": counts}})]
+
+    assert ends([0.01, 0.1, 1.1], [20, 70, 10]) == [0, 1, None]
+    assert ends([0.01, 0.6, 1.0], [20, 30, 50]) == [0, None]
+    assert ends([0.3], [100]) == [None]
+
+
+def test_other_tasks_are_refused():
+    done = fitting.haltwise("serve", "denoiser")
+    assert (done.exit_code, "but got a denoiser" in done.stderr) == (2, True)
+    with pytest.raises(hw.HaltwiseError, match="a denoiser"):
+        hw.pipeline("denoiser")
