@@ -105,8 +105,8 @@ def fit(case, paths, seed, out, smaller=False):
     return once(out.with_suffix(".json"), lambda: haltwise("fit", model, paths["train"], *options))
 
 
-def rounded(result):
-    return json.loads(json.dumps(result), parse_float=lambda text: round(float(text), 3))
+def rounded(result, digits=3):
+    return json.loads(json.dumps(result), parse_float=lambda text: round(float(text), digits))
 
 
 def record(name, command, table, device="cpu"):

@@ -5,6 +5,7 @@ Beside it stands the same choice with the safeguard in question taken out.
 """
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -12,7 +13,13 @@ import torch
 import haltwise as hw
 from haltwise.data.samples import Samples
 from haltwise.inference.metrics import ACCURACY, ACCURACY_DROP
+from haltwise.inference.ragged import Ragged, laid_out, values_of
+from haltwise.inference.ranking import RankingDecoder
 from haltwise.outputs.base import Groups
+from haltwise.outputs.classes import Classes
+from haltwise.outputs.multi_label import MultiLabel
+from haltwise.outputs.ranking import Ranking
+from haltwise.outputs.tokens import Tokens
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.calibration import Calibration, Design, Ledger, Tally, short_hashes
 from haltwise.selection.decision import estimated, select
@@ -108,6 +115,53 @@ def partial_labels(seed, rows=6000, tolerance=0.01):
     return figures
 
 
+def _noisy_outputs(chance, samples):
+    """For each kind of output: itself, the reference's logits, and targets that the reference often gets right."""
+    sets = MultiLabel(Classes(list("abcdef"), own=True))
+    logits = torch.tensor(chance.normal(-2, 3, (samples, 6)), dtype=torch.float32)
+    yield sets, logits, sets.answers(logits + torch.randn_like(logits))
+
+    tagger = Tokens(["O", "B-X", "I-X", "B-Y", "I-Y"], own=True)
+    words = Ragged.of_rows([[size] for size in chance.integers(3, 15, samples)])
+    logits = 3 * torch.randn(len(words.values), 5) + torch.tensor([7, 0, 0, 0, 0])
+    yield tagger, words.holding(logits), tagger.answers(words.holding(logits + torch.randn_like(logits)))
+
+    ranker = Ranking(RankingDecoder(), own=True, spread=1, centre=0)
+    lists = Ragged.of_rows([[1] * size for size in chance.integers(2, 25, samples)])
+    logits = 3 * torch.randn(len(lists.values), 1)
+    yield ranker, lists.holding(logits), ranker.answers(lists.holding(5 * (logits + torch.randn_like(logits))))
+
+
+@cache
+def _populations(samples=30_000):
+    """Each rule's loss on a whole population (rules, samples). Bolder rules add more noise to the logits."""
+    torch.manual_seed(0)
+    found = {}
+    for output, reference, targets in _noisy_outputs(np.random.default_rng(0), samples):
+        noise = torch.randn_like(values_of(reference))
+        for labelled in (True, False):
+            scales = np.geomspace(0.02, 1.5, RULES)
+            rules = [laid_out(values_of(reference) + scale * noise, reference) for scale in scales]
+            losses = torch.stack([output.losses(each, reference, targets if labelled else None) for each in rules])
+            found[f"{output.name}_{'with' if labelled else 'without'}_labels"] = output.measures(labelled)[1], losses
+    return found
+
+
+def kinds_of_output(seed, samples=2000):
+    """The tolerance lies just under one rule's true risk, where it is easiest to break."""
+    figures = {}
+    for name, (loss, losses) in _populations().items():
+        risks = np.r_[0, losses.double().mean(1)]
+        limit = RiskLimit(loss, 0.999 * risks[risks > 0.01][0])
+        drawn = losses[:, np.random.default_rng(seed).integers(losses.shape[1], size=samples)]
+        tallies = {each.rule: Tally(row, torch.ones(2)) for each, row in zip(CANDIDATES, drawn, strict=True)}
+        rule = chosen(
+            Calibration(tallies=tallies, design=Design(samples), loss=loss, metric=ACCURACY, reference=1), limit
+        )
+        figures |= {f"{name}_broken": risks[rule] > limit.tolerance, f"{name}_certified": rule > 0}
+    return figures
+
+
 def means(simulation, runs):
     results = [simulation(seed) for seed in range(runs)]
     return {name: float(np.mean([result[name] for result in results])) for name in results[0]}
@@ -116,6 +170,6 @@ def means(simulation, runs):
 if __name__ == "__main__":
     from cases import record
 
-    simulations = (repeats, rare_class, partial_labels)
+    simulations = (repeats, rare_class, partial_labels, kinds_of_output)
     table = {simulation.__name__: {"runs": RUNS, **means(simulation, RUNS)} for simulation in simulations}
     record("guarantee", "python benchmarks/guarantee.py", table)

@@ -1,5 +1,6 @@
 """The docs' examples run, on tiny stand-ins for the files and the variables that they name."""
 
+import json
 import re
 import runpy
 import shlex
@@ -7,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import fitting
+import listing
 import numpy as np
 import pytest
 import torch
@@ -92,6 +94,17 @@ def for_scores(request):
     return {}
 
 
+def for_lists(request):
+    listing.save_reranker("cross-encoder/ms-marco-MiniLM-L6-v2", num_hidden_layers=1)
+    listing.save_tagger("dslim/bert-base-NER")
+    fitting.save_bert(MINILM, num_hidden_layers=1)
+    Path("queries.jsonl").write_text("\n".join(map(json.dumps, listing.queries(60))))
+    Path("logs.txt").write_text("\n".join(fitting.texts(90)[0]))
+    rows = [f"{text},{'|'.join(labels)}" for text, labels in zip(*listing.label_sets(90), strict=True)]
+    Path("tickets.csv").write_text("\n".join(["text,labels", *rows]))
+    return {}
+
+
 def for_functions(request):
     for_classifiers(request)
     for name in (ENGLISH, MULTILINGUAL):
@@ -159,6 +172,7 @@ def for_classes(request):
 SETTINGS = {
     **dict.fromkeys(["architecture", "attach", "deep-supervision", "learning-to-stop", "trainer"], for_training),
     **dict.fromkeys(["few-shot", "recognition"], for_classes),
+    **dict.fromkeys(["entities", "multi-label", "ranking"], for_lists),
     "functions": for_functions,
     "scores": for_scores,
     "sparse": for_signals,

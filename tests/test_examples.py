@@ -1,5 +1,9 @@
 import runpy
+import sys
 from pathlib import Path
+
+import listing
+import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -22,3 +26,15 @@ def test_regression(capsys):
 def test_segmentation(capsys):
     printed = figures("segmentation.py", capsys)
     assert printed["overlap at exit 2"] > max(0.75, printed["overlap at exit 0"])
+
+
+@pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
+def test_the_examples_for_other_outputs(bert, tmp_path, capsys, monkeypatch):
+    def printed(name, model):
+        monkeypatch.setattr(sys, "argv", [name, str(model)])
+        return figures(name, capsys)
+
+    probabilities = printed("multi_label.py", bert)
+    assert min(probabilities["cards"], probabilities["loans"]) > probabilities["access"]
+    assert len(printed("ranking.py", listing.save_reranker(tmp_path / "reranker"))) == 3
+    assert printed("entities.py", listing.save_tagger(tmp_path / "tagger")).keys() >= {"speed-up", "entities"}

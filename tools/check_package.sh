@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Install haltwise, without extras, into an empty environment outside the checkout, and use it there.
+# Then the same for haltwise-serve.
 # tools/check_package.sh wheel|git
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
@@ -51,4 +52,15 @@ assert Path("answers.csv").read_text().startswith("file,prediction")
 assert all("Should I ship this?" in Path(run, "report.html").read_text() for run in ("demo", "run"))
 assert "pip install 'haltwise[onnx]'" in Path("refusal.txt").read_text()
 PYTHON
-echo "The package works."
+
+# The second distribution, in an environment with no torch, on a file that the last release exported.
+"${PYTHON:-python3}" -m venv serving
+[[ $package == git+* ]] && package="$package#subdirectory=serve" || package="$checkout/serve"
+serving/bin/pip install --quiet --constraint "$checkout/constraints.txt" "$package"
+echo "my card is lost" > texts.txt
+file="$checkout/tests/saved/exported-79faab7/texts.onnx"
+serving/bin/haltwise --version
+serving/bin/haltwise predict "$file" texts.txt | grep -q "^my card is lost,cards"
+(serving/bin/haltwise demo || true) 2>&1 | grep -q "which haltwise-serve leaves out"
+serving/bin/python -c "import haltwise.server.app, importlib.util; assert not importlib.util.find_spec('torch')"
+echo "The packages work."

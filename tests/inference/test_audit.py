@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 from fitting import haltwise
+from scipy.special import betainccinv
 
 import haltwise as hw
-from haltwise.inference.audit import FALSE_ALARMS, Audit, RateTest
+from haltwise.inference.audit import FALSE_ALARMS, Audit, RateTest, upper_bound
 
 SHARES = [0.6, 0.25, 0.15]
 CHANGING = 0.03
@@ -90,3 +91,8 @@ def test_answers_that_change_raise_the_alarm_from_the_shell(parity_model, tmp_pa
 def test_an_audit_that_makes_no_sense_is_refused(parity_model, options, message):
     with pytest.raises(hw.HaltwiseError, match=message):
         parity_model.predict(fitting.parity_data(5)[0], **options)
+
+
+@pytest.mark.parametrize(("events", "trials"), [(0, 1), (0, 500), (7, 30), (4000, 10_000)])
+def test_the_bound_is_that_of_clopper_and_pearson(events, trials):
+    assert upper_bound(events, trials, 1e-4) == pytest.approx(betainccinv(events + 1, trials - events, 1e-4))

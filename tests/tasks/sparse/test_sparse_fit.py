@@ -269,3 +269,14 @@ def test_new_signals_certify_again_and_are_drawn_in_the_report(solver, tmp_path)
     assert (fitted.certificate.samples, fitted.certificate.attempts) == (200, 1)
     hw.evaluate(solver, problem(50, seed=9), report=tmp_path / "report.html")
     assert (tmp_path / "report.html").read_text().count("<title>recovered</title>") >= 7
+
+
+def test_a_long_file_is_recovered_a_window_at_a_time_and_audited(solver, run, tmp_path, monkeypatch):
+    monkeypatch.setattr("haltwise.tasks.sparse.solver.BATCH_ENTRIES", 1)
+    b, _ = problems(MATRIX, 1100)
+    np.save(tmp_path / "b.npy", b.numpy())
+    done = haltwise("predict", run, tmp_path / "b.npy", "--out", tmp_path / "x.npy", "--audit", 0.1, "--json")
+    np.testing.assert_allclose(np.load(tmp_path / "x.npy"), solver.predict(b).output, atol=1e-4)
+    audit = json.loads(done.stdout)["audit"]
+    assert audit["samples"] == 1100
+    assert 0 < audit["audited"] < 300

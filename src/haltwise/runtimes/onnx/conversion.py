@@ -65,6 +65,7 @@ def convert(parts: Sequence[Part], subject: str) -> list[ModelProto]:
         ) from error
     whole = program.model_proto
     _keep_norms_apart(whole.graph)
+    _forget_origins(whole.graph)
     extractor = Extractor(whole)
     inputs = (value.name for value in whole.graph.input)
     outputs = (value.name for value in whole.graph.output)
@@ -86,6 +87,15 @@ def _keep_norms_apart(graph: GraphProto) -> None:
     for node in graph.node:
         if node.op_type == "Add" and node.output[0] in normalised:
             node.op_type = "Sum"
+
+
+def _forget_origins(graph: GraphProto) -> None:
+    """Each node comes with a stack trace, which names the paths of this machine."""
+    for node in graph.node:
+        node.ClearField("metadata_props")
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _forget_origins(attribute.g)
 
 
 class _Together(nn.Module):

@@ -96,7 +96,6 @@ def _tidy(graph: GraphProto, prefix: str) -> None:
             if size.dim_param:
                 size.dim_param = prefix + size.dim_param
     for node in graph.node:
-        node.ClearField("metadata_props")  # Stack traces, with the paths of the machine that exported.
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 _tidy(attribute.g, prefix)
