@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from haltwise.tasks.fitted import ModelSource
 
 #: What transformers calls the tasks.
-TASKS = ("text-classification", "sentiment-analysis", "token-classification", "ner", "image-classification")
+TASKS = {"sentiment-analysis": "text-classification", "ner": "token-classification"}
+TASKS |= {f"{kind}-classification": f"{kind}-classification" for kind in ("text", "token", "image")}
 
 
 def load(
@@ -35,16 +36,22 @@ def load(
 
 
 def pipeline(
-    folder: Any, model: Any = None, *, device: str = "auto", runtime: str | None = None, **options: Any
+    folder: Any, model: Any = None, *, device: str | int = "auto", runtime: str | None = None, **options: Any
 ) -> Pipeline:
     """What `load` opens or gave, to be called like transformers' pipeline. `options` are for every call.
 
     As there, the task may come first: `pipeline("text-classification", model="fast.onnx")`.
     """
-    if model is not None and folder in TASKS:
+    task = TASKS.get(str(folder)) if model is not None else None
+    if task:
         folder, model = model, None
+    if isinstance(device, int):  # As transformers numbers them.
+        device = "cpu" if device < 0 else f"cuda:{device}"
     opened = quickest(folder, model, device, runtime) if isinstance(folder, str | Path) else folder
-    return Pipeline(answerer(opened), **options)
+    found = Pipeline(answerer(opened), **options)
+    if task not in (None, found.task):
+        raise HaltwiseError(f"Expected a model for {task}, but this one is for {found.task}.")
+    return found
 
 
 def quickest(folder: str | Path, model: Any, device: str, runtime: str | None, threads: int = 0) -> Any:

@@ -11,6 +11,7 @@ import haltwise as hw
 from haltwise.data.samples import Tags
 from haltwise.data.sources import read_samples, stream_samples
 from haltwise.inference.ranking import Query
+from haltwise.tasks.pretrained.split import groups_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 
@@ -145,3 +146,45 @@ def test_named_columns_are_pairs_as_before(read):
 def test_unclear_queries_are_refused(read, name, content, message):
     with pytest.raises(hw.HaltwiseError, match=message):
         read(name, content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "sentence_id,word,tag\n0,New,B-LOC\n0,York,I-LOC\n0,hi,O\n1,go,O\n",
+        "Sentence #,Word,POS,Tag\nSentence: 1,New,NNP,B-LOC\n,York,NNP,I-LOC\n,hi,UH,O\nSentence: 2,go,VB,O\n",
+        "7\tNew\tB-LOC\n7\tYork\tI-LOC\n7\thi\tO\n8\tgo\tO\n",
+        "tokens,ner_tags\n['New' 'York' 'hi'],['B-LOC' 'I-LOC' 'O']\n['go'],['O']\n",
+    ],
+)
+def test_sentences_by_their_ids_and_lists_as_numpy_writes_them(read, content):
+    samples = read("a.csv", content)
+    assert (list(samples.items), samples.labels) == (["New York hi", "go"], [("B-LOC", "I-LOC", "O"), ("O",)])
+
+
+def test_a_name_in_a_list_is_never_split_and_a_list_of_two_is_always_a_set(read):
+    assert read("a.jsonl", [{"text": "a", "labels": ["Law, Government", "Sports"]}] * 2).labels[0] == (
+        "Law, Government",
+        "Sports",
+    )
+    assert read("a.tsv", "text\tlabels\na\t['x']\nb\t['x' 'urgent']\n").labels == [("x",), ("x", "urgent")]
+
+
+@pytest.mark.parametrize(
+    ("row", "item"),
+    [
+        ({"text": "a b", "label": "x", "tokens": ["c", "d"]}, "a b"),
+        ({"text": "a b", "query": "q", "document": "d", "label": 1}, "a b"),
+        ({"query": "q", "doc": "d", "label": "x"}, "q"),
+    ],
+)
+def test_further_columns_do_not_make_a_classifier_s_table_another_kind(read, row, item):
+    assert list(read("a.jsonl", [row, row]).items) == [item, item]
+
+
+def test_a_document_that_looks_like_a_list_is_a_document_and_a_query_has_one_group(read):
+    samples = read("a.csv", "query,document,user\nq,a,u\nq,[12],u\nq,b,u\nr,c,u\n")
+    assert list(samples.items) == [Query("q", ("a", "[12]", "b")), Query("r", ("c",))]
+    assert groups_of(samples, "user") == ["u", "u"]
+    with pytest.raises(hw.HaltwiseError, match="one 'document' for each query"):
+        groups_of(samples, "document")

@@ -150,3 +150,12 @@ def test_a_retriever_that_is_as_good_makes_the_model_needless_and_its_scores_nee
     assert [json.loads(row["prediction"])[0]["corpus_id"] for row in written] == [
         row["relevance"].index(1) for row in rows
     ]
+
+
+def test_a_list_that_no_batch_can_hold_runs_to_the_end_in_parts(reranker, monkeypatch):
+    monkeypatch.setattr("haltwise.inference.ranking.MOST_TOKENS", 20)
+    hasty = fitting.with_rule(reranker, reranker.rule.policy.at_price(1e9))
+    expected = hasty.rank(QUERY, DOCUMENTS, full=True)
+    assert hasty.rank(QUERY, DOCUMENTS, batch_size=2) == [
+        each | {"score": pytest.approx(each["score"], abs=1e-4)} for each in expected
+    ]

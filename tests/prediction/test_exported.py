@@ -2,6 +2,8 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import fitting
 import listing
@@ -16,6 +18,7 @@ import haltwise as hw
 from haltwise.data.samples import Samples
 from haltwise.inference.preprocessing import ImageProcessor
 from haltwise.inference.standalone import Resizer
+from haltwise.runtimes.onnx.runtime import Int8
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 TEXTS = [*fitting.texts(40, seed=3)[0], "", "Ünknown " * 50]
@@ -198,3 +201,24 @@ def test_a_file_for_arrays_takes_arrays(parity_model, tmp_path):
 def test_your_own_code_cannot_be_self_contained(tmp_path):
     with pytest.raises(hw.HaltwiseError, match="your own code"):
         hw.fit(fitting.small(), fitting.parity_data(90), self_contained=True, out=tmp_path)
+
+
+def test_a_file_reads_the_objects_that_a_folder_reads():
+    exported = hw.load(Path(__file__).parents[1] / "saved/exported-79faab7/texts.onnx")
+    texts = TEXTS[:3]
+    expected = exported.predict(texts).output
+    for inputs in (iter(texts), {"text": texts}, [{"id": 1, "text": text} for text in texts], np.array(texts)):
+        np.testing.assert_array_equal(exported.predict(inputs).output, expected)
+    for inputs in (["a", None], [("a", "b"), "c"]):
+        with pytest.raises(hw.HaltwiseError, match="all of one kind"):
+            exported.predict(inputs)
+
+
+def test_the_saved_int8_graph_never_stands_for_the_reference(distilbert, tmp_path):
+    fitted = hw.load(distilbert[1])
+    graph = fitted.model.runtime.graph(fitted.model.staged(fitted.rule)[0]).quantised([fitted.model.backbone.example])
+    type(fitted)(replace(fitted.model, int8=Int8(graph, fitted.kept)), fitted.record).save(tmp_path)
+    loaded = hw.load(tmp_path)
+    expected = fitted.predict(TEXTS).output
+    torch.testing.assert_close(loaded.predict(TEXTS, full=True).output, expected, atol=1e-4, rtol=1e-4)
+    assert not torch.allclose(loaded.predict(TEXTS).output, expected, atol=1e-3)

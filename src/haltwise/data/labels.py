@@ -6,7 +6,7 @@ from itertools import islice
 from unicodedata import normalize
 
 from haltwise.data.columns import SCORE_NAMES, plain_name
-from haltwise.data.samples import Labels, Need, parts_of
+from haltwise.data.samples import Labels, Need, as_list, is_missing, parts_of
 from haltwise.data.tables import Row, Table, as_text, cell_of, plain_cell
 from haltwise.inference.errors import HaltwiseError, warn
 
@@ -22,7 +22,8 @@ def read_labels(table: Table, rows: Sequence[Row], name: str, need: Need, output
     each = list(map(_label_names, cells))
     if need in ("optional", "any") and not any(each):
         return None
-    several = [] if output in ("tokens", "ranking") else _with_several(name, each)
+    lists = list(map(as_list, cells))
+    several = [] if output in ("tokens", "ranking") else _with_several(name, each, lists)
     are_decimals = all(re.fullmatch(r"\d+,\d+", " ".join(each[row])) for row in several)
     if are_decimals and output == "score":
         several = []
@@ -38,7 +39,7 @@ def read_labels(table: Table, rows: Sequence[Row], name: str, need: Need, output
                 f"{rows[several[0]][0]}, so the data are read as multi-label. If those are slips, mend them."
             )
         # A blank cell is a row to which no label applies. One that is not there at all was never labelled.
-        sets = [tuple(part for label in names for part in parts_of(label)) for names in each]
+        sets = [_label_set(*row) for row in zip(cells, each, lists, strict=True)]
         may_lack = need in ("partial", "any")
         return [None if cell is None and may_lack else own for cell, own in zip(cells, sets, strict=True)]
     if [] in each and not (need in ("partial", "any") and any(each)):
@@ -56,9 +57,9 @@ def read_labels(table: Table, rows: Sequence[Row], name: str, need: Need, output
     return [tuple(names) if len(names) > 1 else next(iter(names), None) for names in each]
 
 
-def flagged_labels(table: Table, rows: Sequence[Row], names: Sequence[str]) -> Labels:
-    """From a column of 0 and 1 for each label."""
-    labels = []
+def flagged_labels(table: Table, rows: Sequence[Row], names: Sequence[str], need: Need) -> Labels:
+    """From a column of 0 and 1 for each label. Where rows may lack labels, one that is all blank does."""
+    labels: list[tuple[str, ...] | None] = []
     for at, row in rows:
         flags = {name: FLAGS.get(as_text(plain_cell(row.get(name))).strip().lower()) for name in names}
         for name in (name for name, flag in flags.items() if flag is None):
@@ -66,7 +67,8 @@ def flagged_labels(table: Table, rows: Sequence[Row], names: Sequence[str]) -> L
                 f"Expected 0 or 1 in column {name!r} at {table.unit} {at} of {table.path}, but found "
                 f"{row.get(name)!r:.40}. Mend or remove that row."
             )
-        labels.append(tuple(name for name, flag in flags.items() if flag))
+        is_blank = need in ("partial", "any") and all(is_missing(row.get(name)) for name in names)
+        labels.append(None if is_blank else tuple(name for name, flag in flags.items() if flag))
     return labels
 
 
@@ -78,7 +80,14 @@ def flag_columns(table: Table, names: Sequence[str]) -> list[str]:
     return found if len(found) > 1 else []
 
 
-def _with_several(column: str, each: Sequence[list[str]]) -> list[int]:
+def _label_set(cell: object, names: list[str], listed: list[object] | None) -> tuple[str, ...]:
+    """Only a plain text is split, since a name in a list may have a comma of its own."""
+    if listed is not None:
+        return tuple(_label_names(listed))
+    return tuple(parts_of(names[0]) if names and isinstance(cell, str) else names)
+
+
+def _with_several(column: str, each: Sequence[list[str]], lists: Sequence[list[object] | None]) -> list[int]:
     """The rows that have several labels. A text joins several if each of its parts is a number, or stands alone too."""
     parts = {names[0]: list(map(str, parts_of(names[0]))) for names in each if names}
     alone = {names[0] for names in parts.values() if len(names) == 1}
@@ -86,7 +95,11 @@ def _with_several(column: str, each: Sequence[list[str]]) -> list[int]:
     joint = {label for label, names in parts.items() if len(names) > 1 and alone.issuperset(names)}
     if _have_decimal_commas(column, joint):
         joint = set()
-    return [row for row, names in enumerate(each) if len(names) > 1 or joint.intersection(names)]
+    return [
+        row
+        for row, names in enumerate(each)
+        if len(lists[row] or names) > 1 or (lists[row] is None and joint.intersection(names))
+    ]
 
 
 def _have_decimal_commas(column: str, labels: set[str]) -> bool:

@@ -1,11 +1,11 @@
 """Data for a reranker: a row for each query and document, or a row for each query with its list of documents."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from haltwise.data.columns import first_named, is_unnamed, named
+from haltwise.data.columns import first_named, is_unnamed, named, plain_name
 from haltwise.data.samples import Data, Need, Samples, as_list, is_missing
 from haltwise.data.tables import Row, Table, as_text, plain_cell
 from haltwise.inference.errors import HaltwiseError, warn
@@ -21,8 +21,16 @@ ID_NAMES = ("queryid", "qid")
 TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 
 
-def are_queries(names: Collection[str]) -> bool:
-    return bool(first_named(names, ["query"]) and first_named(names, DOCUMENT_NAMES))
+def are_queries(top: Sequence[Mapping[str, Data]]) -> bool:
+    """Going by the first rows. With a column of texts beside them, or classes for labels, these are no rankings."""
+    names = list(top[0]) if top else []
+    relevance = first_named(names, RELEVANCE_NAMES)
+    cells = [row.get(relevance or "") for row in top]
+    words = {cell.lower() for cell in cells if isinstance(cell, str) and cell.strip()[:1].isalpha()}
+    is_plain = not first_named(names, ["text", "sentence"]) and (
+        words <= TRUTHS.keys() or plain_name(str(relevance)) not in ("label", "labels")
+    )
+    return bool(is_plain and first_named(names, ["query"]) and first_named(names, DOCUMENT_NAMES))
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,8 @@ class Queries:
     relevance: str | None
     score: str | None
     id: str | None
+    #: Whether a row holds all the documents of its query.
+    has_lists: bool
 
     @classmethod
     def of(cls, table: Table, need: Need, text: Sequence[str], label: str | None) -> "Queries":
@@ -64,7 +74,11 @@ class Queries:
         score = first_named(names, SCORE_NAMES)
         found = ", ".join(repr(name) for name in (*texts, relevance, score) if name)
         log.info("%s: reading queries with their candidates from %s.", table.path.name, found)
-        return cls(table, str(texts[0]), str(texts[1]), relevance, score, first_named(names, ID_NAMES))
+        documents = [row.get(str(texts[1])) for _, row in islice(table.rows(), 200)]
+        if len(documents) > 1 and all(map(is_missing, documents)):
+            raise HaltwiseError(f"Expected documents in column {texts[1]!r} of {table.path}, but it is empty.")
+        has_lists = 2 * sum(as_list(each) is not None for each in documents) >= len(documents)
+        return cls(table, str(texts[0]), str(texts[1]), relevance, score, first_named(names, ID_NAMES), has_lists)
 
     def windows(self, size: int | None, need: Need) -> Iterator[Samples]:
         """Of `size` queries each, or of all. There is always a first, if only an empty one."""
@@ -81,8 +95,7 @@ class Queries:
         """The rows of each query, which need not be next to each other, in the order of their first."""
 
         def key(at: int, row: Mapping[str, Data]) -> object:
-            is_list = as_list(row.get(self.document)) is not None
-            return at if is_list else (as_text(row.get(self.id or "")), as_text(row.get(self.query)))
+            return at if self.has_lists else (as_text(row.get(self.id or "")), as_text(row.get(self.query)))
 
         left = Counter(key(at, row) for at, row in self.table.rows())
         waiting: dict[object, list[Row]] = {}
@@ -94,8 +107,10 @@ class Queries:
 
     def _values(self, rows: Sequence[Row], name: str) -> list[Data]:
         """That column's value for each document of one query."""
-        if (documents := as_list(rows[0][1].get(self.document))) is None:
+        if not self.has_lists:
             return [row.get(name) for _, row in rows]
+        if (documents := as_list(rows[0][1].get(self.document))) is None:
+            raise HaltwiseError(f"Expected the documents as a list of texts{self._place(rows)}. Mend or remove it.")
         value = rows[0][1].get(name)
         return [None] * len(documents) if is_missing(value) else as_list(value) or ([value] if documents else [])
 
@@ -136,7 +151,7 @@ class Queries:
         """With one row for each query. Where it had several, every column but its own holds a list."""
 
         def cell(rows: Sequence[Row], name: str) -> object:
-            is_whole = name in (self.query, self.id) or as_list(rows[0][1].get(self.document)) is not None
+            is_whole = name in (self.query, self.id) or self.has_lists
             values = [plain_cell(row.get(name)) for _, row in rows]
             return values[0] if is_whole else values
 

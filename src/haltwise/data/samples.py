@@ -36,6 +36,7 @@ ROLES: dict[str, Role] = {
 
 
 TAG = re.compile(r"O|[BIESLU]-\S+")
+QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 
 
 class Tags(tuple[str, ...]):
@@ -166,6 +167,8 @@ def parts_of(label: Data, separators: str | None = ",;|") -> Sequence[Data]:
     """What a label lists, or joins in a text. Spaces part numbers and, with no `separators`, anything."""
     if not isinstance(label, str):
         return label if isinstance(label, tuple) else [label]
+    if (listed := as_list(label)) is not None:
+        return listed
     text = label.strip().removeprefix("[").removesuffix("]")
     by_spaces = separators is None or re.fullmatch(r"[\d.\s]+", text)
     parts = re.split(r"[\s,]+" if by_spaces else f"[{separators}]", text)
@@ -173,8 +176,10 @@ def parts_of(label: Data, separators: str | None = ",;|") -> Sequence[Data]:
 
 
 def as_list(cell: Data) -> list[Data] | None:
-    """A cell's list, also if JSON or Python wrote it as a text; or None if it holds none."""
+    """A cell's list, also if JSON, Python or NumPy wrote it as a text; or None if it holds none."""
     if isinstance(cell, str) and re.match(r"""\[\s*(["'{\d-]|]$)""", cell):
+        # NumPy writes no commas, and Python would join neighbouring texts into one.
+        cell = re.sub(rf"""({QUOTED}|[\d.]+)(\s+(?=["'\d-]))?""", lambda item: item[1] + ", " * bool(item[2]), cell)
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, TypeError, SyntaxError, RecursionError), warnings.catch_warnings(action="ignore"):
                 cell = parse(cell) if isinstance(cell, str) else cell

@@ -16,7 +16,7 @@ from haltwise.data.samples import TAG, Data, Need, Samples, as_list
 from haltwise.data.splits import Shards, documents_in, joined, locate, tables_in
 from haltwise.data.tables import Row, Table, as_text, cell_of, is_picture, plain_cell, with_class_names, with_fields
 from haltwise.data.textfiles import TextFile, check_encoding
-from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.errors import HaltwiseError, needing_torch, warn
 from haltwise.inference.images import Packed
 from haltwise.inference.progress import log
 from haltwise.inference.ranking import Query
@@ -124,10 +124,12 @@ class Reader:
 
     def windows(self, table: Table, size: int | None, need: Need, text: Sequence[str]) -> Iterator[Samples]:
         """The table in windows of `size` samples, or whole for None. There is always a first, if only an empty one."""
-        if self.output == "ranking" or (self.output is None and not text and are_queries(table.names)):
+        top = [row for _, row in islice(table.rows(), 20)]
+        if self.output == "ranking" or (self.output is None and not text and are_queries(top)):
             return Queries.of(table, need, text, self.label).windows(size, need)
         words = named(text[0], list(table.names), table.path.name) if text else tagged.word_column(table.names)
-        if self.output in (None, "tokens") and words and _holds_lists(table, words):
+        tags = None if need == "ignored" else first_named(table.names, tagged.TAG_NAMES)
+        if self.output in (None, "tokens") and words and tagged.are_words(top, words, self.label or tags, bool(text)):
             return self._tagged(table, size, need, words)
         return self._texts_or_images(table, size, need, text)
 
@@ -146,11 +148,15 @@ class Reader:
         rows = self._as_rows(source)
         if rows is None:
             return self._objects(source, self.label)
+        return self.records(rows)
+
+    def records(self, rows: Sequence[Mapping[str, Data]]) -> Samples:
         names = list({str(name): None for row in rows for name in row})
         return self._whole(Table(Path("the data"), names, lambda: enumerate(rows), "row"))
 
     def _objects(self, source: Data, label: str | None) -> Samples:
-        from haltwise.data.objects import ObjectReader  # It needs torch, which texts and image files do not.
+        with needing_torch():  # Texts and image files are read without it.
+            from haltwise.data.objects import ObjectReader
 
         return ObjectReader(self.need, self._whole, self.text, label).read(source)
 
@@ -185,7 +191,7 @@ class Reader:
     def _are_table_names(self, record: Mapping[str, Data]) -> bool:
         words = record.get(tagged.word_column(record) or "")
         has_words = isinstance(words, list) and all(isinstance(word, str | list) for word in words[:1])
-        is_ranking = self.output == "ranking" or (self.output is None and are_queries(record))
+        is_ranking = self.output == "ranking" or (self.output is None and are_queries([record]))
         return is_ranking or len(self.labels) > 1 or (has_words and "input_ids" not in record)
 
     def _tagged(self, table: Table, size: int | None, need: Need, words: str) -> Iterator[Samples]:
@@ -196,7 +202,7 @@ class Reader:
             tags = named(self.label, list(table.names), table.path.name)
         for window in _in_windows(table.rows(), size):
             samples = tagged.tagged_samples(window, words, tags, need, f"{table.unit} {{}} of the data")
-            yield replace(samples, columns={**_columns(table, window), **samples.columns})
+            yield replace(samples, columns={**samples.columns, **_columns(table, window)})
 
     def _texts_or_images(self, table: Table, size: int | None, need: Need, text: Sequence[str]) -> Iterator[Samples]:
         head = _head(table)
@@ -223,7 +229,7 @@ class Reader:
                 texts = [_texts(table, window, name) for name in inputs]
                 items = texts[0] if len(texts) == 1 else list(zip(*texts, strict=True))
             labels = read_labels(table, window, target, need, self.output) if target else None
-            labels = flagged_labels(table, window, flags) if flags else labels
+            labels = flagged_labels(table, window, flags, need) if flags else labels
             yield Samples("image" if names_files or holds_images else "text", items, labels, _columns(table, window))
 
     def _flags(self, table: Table, head: Head, need: Need) -> list[str]:
@@ -285,11 +291,6 @@ def _in_windows(rows: Iterator[Row], size: int | None) -> Iterator[list[Row]]:
 
 def _columns(table: Table, rows: Sequence[Row]) -> dict[str, list[object]]:
     return {name: [plain_cell(row.get(name)) for _, row in rows] for name in table.names}
-
-
-def _holds_lists(table: Table, name: str) -> bool:
-    top = [as_list(row.get(name)) for _, row in islice(table.rows(), 20)]
-    return any(top) and None not in top
 
 
 def _head(table: Table) -> Head:

@@ -19,10 +19,13 @@ from haltwise.inference.preprocessing import (
     Items,
     Settings,
     TextPreprocessor,
+    chunks,
 )
 from haltwise.inference.ragged import Indices, Ragged
 
 MOST_CANDIDATES = 10_000
+#: In the one batch of a query, padding included.
+MOST_TOKENS = 2**17
 #: How far a dropped candidate's logit is kept below that of the one before it.
 STEP = 1e-4
 NEEDS_SCORES = (
@@ -97,20 +100,25 @@ class Candidates(TextPreprocessor):
             yield rows, inputs | {name: values[rows] for name, values in context.items()}
 
     def served(self, items: Items, size: int) -> Iterator[Batch]:
-        """A policy compares the candidates of a query, so they share a batch, however many they are."""
+        """A policy compares the candidates of a query, so they share a batch, even if they are over `size`."""
         queries = self.prepared(items)
         layout = self.layout(queries)
         if not len(layout.values):
             return
         context = self._context(queries)
         encoded = self._encoded(_pairs(queries))
-        longest = layout.greatest(np.array(list(map(len, encoded["input_ids"]))))
+        lengths = np.array(list(map(len, encoded["input_ids"])))
+        longest = layout.greatest(lengths)
+        is_huge = longest * layout.sizes > MOST_TOKENS
         groups: list[list[int]] = [[]]
-        for query in longest.argsort(kind="stable"):
-            if groups[-1] and len(groups[-1]) + layout.sizes[query] > size:
+        for query in np.flatnonzero(~is_huge)[longest[~is_huge].argsort(kind="stable")]:
+            if len(groups[-1]) + layout.sizes[query] > size:
                 groups.append([])
             groups[-1] += layout.places([query]).tolist()
-        for rows in groups:
+        # The candidates of a query that no batch can hold count as lone ones, and so run to the end.
+        lone = np.flatnonzero(is_huge[layout.owners])
+        context[QUERY_INDEX][lone] = len(queries) + np.arange(len(lone))
+        for rows in filter(None, [*groups, *chunks(lone[lengths[lone].argsort()].tolist(), size)]):
             yield rows, self._padded(encoded, rows) | {name: values[rows] for name, values in context.items()}
 
     def default_context(self, inputs: Mapping[str, Any]) -> dict[str, Any]:

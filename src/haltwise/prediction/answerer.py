@@ -106,8 +106,14 @@ class Answerer(ABC):
         *,
         retriever_scores: object = None,
         return_documents: bool = False,
+        full: bool = False,
+        batch_size: int | None = None,
+        show_progress_bar: bool | None = None,
     ) -> list[Json]:
-        """The `corpus_id` and `score` of the best `top_k`, or of all. `documents` come in the retriever's order."""
+        """The `corpus_id` and `score` of the best `top_k`, or of all. `documents` come in the retriever's order.
+
+        `show_progress_bar` is accepted as sentence-transformers takes it, and changes nothing.
+        """
         decoder = self.decoder
         if not isinstance(decoder, RankingDecoder):
             raise HaltwiseError(
@@ -116,7 +122,8 @@ class Answerer(ABC):
         if top_k is not None and (isinstance(top_k, bool) or not isinstance(top_k, Integral) or top_k < 1):
             raise HaltwiseError(f"Expected top_k as a positive whole number, but got {top_k!r}.")
         checked = Query.checked(query, documents, retriever_scores)
-        result: Any = self.answer(Samples("text", [checked]))
+        self.check_options(None, full, batch_size)
+        result: Any = self.answer(Samples("text", [checked]), full, batch_size)
         ranking: list[Json] = result.ranking[0][:top_k]
         if top_k is not None and len(ranking) > decoder.top_k:
             warn(f"The certificate covers the top {decoder.top_k} alone. Fit with a larger --top-k to cover more.")
@@ -150,6 +157,8 @@ class Answerer(ABC):
 
     @cached_property
     def auditor(self) -> Audit:
+        if "audit" not in self.facts:
+            raise HaltwiseError("This file is from an earlier haltwise, and so has no audit. Export it again.")
         return Audit(self.facts["exits"], **self.facts["audit"])
 
     def recheck(self, samples: Samples, result: Result[np.ndarray], chosen: list[int]) -> list[bool]:

@@ -12,6 +12,7 @@ from PIL import Image
 
 from haltwise.data.arrays import read_numpy
 from haltwise.data.samples import Samples
+from haltwise.data.sources import Reader
 from haltwise.inference.certificate import Certificate, Json
 from haltwise.inference.decoding import Decoder, Result
 from haltwise.inference.errors import HaltwiseError
@@ -114,24 +115,38 @@ class Exported(Answerer):
             )
 
     def read_samples(self, inputs: Any, text: Sequence[str | int], encoding: str | None) -> Samples:
-        """The general reader would turn arrays into tensors, and so need torch."""
+        """The general reader of Python's objects gives tensors, and so needs torch."""
         if isinstance(inputs, str | Path) and Path(inputs).suffix.lower() in ARRAY_FILES:
             inputs, _ = read_numpy(Path(inputs))
-        parts = list(inputs.values()) if isinstance(inputs, Mapping) else inputs if isinstance(inputs, tuple) else ()
-        if len(parts) and all(hasattr(part, "__array__") for part in parts):
-            rows = list(zip(*map(np.asarray, parts), strict=True))
-            return Samples(
-                "tensor", [dict(zip(inputs, row, strict=True)) for row in rows] if parts is not inputs else rows
+        if isinstance(inputs, Iterator):
+            inputs = list(inputs)
+        if isinstance(inputs, Mapping) and not isinstance(inputs.get("query"), str):
+            inputs = [dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=False)]
+        elif isinstance(inputs, tuple) and all(hasattr(part, "__array__") for part in inputs):
+            return Samples("tensor", list(zip(*map(np.asarray, inputs), strict=True)))
+        elif hasattr(inputs, "__array__") and not hasattr(inputs, "columns"):
+            inputs = np.asarray(inputs)
+        if not isinstance(inputs, list | tuple | np.ndarray) or self.decoder.kind == "ranking":
+            return super().read_samples(inputs, text, encoding)
+        return self._listed(inputs, text) if len(inputs) else Samples("text", [])
+
+    def _listed(self, items: Any, text: Sequence[str | int]) -> Samples:
+        first = items[0]
+        if isinstance(first, Mapping):
+            if all(hasattr(value, "__array__") and not isinstance(value, str) for value in first.values()):
+                return Samples("tensor", items)
+            return Reader("ignored", text, None, None, self.decoder.kind).records(items)
+        is_array = isinstance(first, np.ndarray) and first.dtype.kind in "biuf"
+        are_pixels = isinstance(first, Image.Image | Path) or (is_array and first.dtype == np.uint8 and first.ndim > 1)
+        if is_array or are_pixels:
+            return Samples("image" if are_pixels and self.preprocessor.takes != "tensor" else "tensor", items)
+        if all(isinstance(item, str) for item in items):
+            return Samples("text", list(map(str, items)))
+        if not all(isinstance(item, tuple | list) and list(map(type, item)) == [str, str] for item in items):
+            raise HaltwiseError(
+                f"Expected texts, pairs of texts, images or arrays, all of one kind, but got {items!r:.80}."
             )
-        is_array = hasattr(inputs, "__array__") and not hasattr(inputs, "columns")
-        items: Any = np.asarray(inputs) if is_array else inputs
-        first = items[0] if is_array or isinstance(inputs, list | tuple) else None
-        if isinstance(first, Image.Image) or (isinstance(first, np.ndarray) and first.dtype.kind in "biuf"):
-            are_pixels = isinstance(first, Image.Image) or (first.dtype == np.uint8 and first.ndim > 1)
-            return Samples("image" if are_pixels and self.preprocessor.takes == "image" else "tensor", items)
-        if first is not None and self.decoder.kind != "ranking" and all(map(_is_text_or_pair, items)):
-            return Samples("text", [item if isinstance(item, str) else tuple(item) for item in items])
-        return super().read_samples(inputs, text, encoding)
+        return Samples("text", list(map(tuple, items)))
 
     def stream(self, source: Path, rows: int, options: PredictOptions) -> Iterator[Samples]:
         if source.suffix.lower() not in ARRAY_FILES:
@@ -188,8 +203,3 @@ def _metadata(session: Session, path: Path) -> Json:
     raise HaltwiseError(
         f"Expected a file from `haltwise export`, but {path} lacks its metadata. Fit and export the model."
     )
-
-
-def _is_text_or_pair(item: object) -> bool:
-    is_pair = isinstance(item, tuple | list) and len(item) == 2
-    return all(isinstance(part, str) for part in (item if is_pair else [item]))  # type: ignore[attr-defined]

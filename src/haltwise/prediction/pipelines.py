@@ -15,7 +15,7 @@ from haltwise.prediction.answerer import Answerer
 
 FUNCTIONS = {"none": lambda logits: logits, "sigmoid": sigmoid, "softmax": softmax}
 #: Options of transformers that change no answer here.
-IGNORED = ("truncation", "padding", "num_workers", "stride")
+IGNORED = ("truncation", "padding", "num_workers", "stride", "tokenizer")
 IMAGE_TOP_K = 5
 UNSET: Any = object()
 
@@ -52,6 +52,10 @@ def as_item(model: Answerer, texts: Sequence[str]) -> object:
     if isinstance(model.decoder, RankingDecoder):
         if len(texts) != 2:
             raise HaltwiseError("Expected a query and a document for a reranker, but got one text. Pass both.")
+        if model.facts["audit"]["early"] == len(model.facts["exits"]):
+            raise HaltwiseError(
+                "This reranker was cut short, and is certified for orders, not for scores. Rank with it."
+            )
         return Query(texts[0], (texts[1],), (0.0,))
     return texts[0] if len(texts) == 1 else tuple(texts)
 
@@ -79,10 +83,17 @@ class Pipeline:
         self.task = f"{kind}-classification"
 
     def __call__(self, inputs: Any, **options: Any) -> Any:
-        is_one = isinstance(inputs, str | Path | Mapping) or not hasattr(inputs, "__iter__")
+        is_one = (
+            isinstance(inputs, str | Path | Mapping)
+            or not hasattr(inputs, "__iter__")
+            or getattr(inputs, "ndim", 0) in (2, 3)
+        )
         items = [inputs] if is_one else list(inputs)
         has_own_top_k = "top_k" in options
         options = {name: value for name, value in (self.defaults | options).items() if name not in IGNORED}
+        limit = getattr(self.model.preprocessor, "max_length", 0)
+        if (options.pop("max_length", None) or limit) < limit:
+            raise HaltwiseError(f"The model was certified on texts of up to {limit} tokens. Leave out max_length.")
         tasks = {"text": self._texts, "image": self._images, "token": self._entities}
         compute: Any = tasks[self.task.partition("-")[0]]
         known = compute.__code__.co_varnames[: compute.__code__.co_argcount]

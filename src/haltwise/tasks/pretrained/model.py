@@ -49,8 +49,8 @@ class PretrainedModel(Model):
     int8: "Int8 | None" = None
     #: Whether "time" or "inputs" limited what its students saw.
     students_lacked: str | None = None
-    #: The graph that it was saved with, and the exits and the policy's settings of that graph's rule.
-    served: tuple[Path, list[int], Json] | None = None
+    #: The graph that it was saved with, and that graph's exits, its policy's settings and whether it is in int8.
+    served: tuple[Path, list[int], Json, bool] | None = None
     #: If students answer everything, the user's model is not opened, and a student stands in. This opens it all.
     whole: "Callable[[], PretrainedModel] | None" = None
 
@@ -95,8 +95,9 @@ class PretrainedModel(Model):
 
     def saved_graph(self, rule: Rule | None) -> Path | None:
         """The file of that rule, if the model was opened from a folder that still holds it."""
+        is_int8 = bool(rule and self.int8_for(rule.kept))
         rule = rule or Rule((self.reference,), Fixed())
-        is_same = self.served and self.served[1:] == (list(rule.kept), policy_settings(rule.policy))
+        is_same = self.served and self.served[1:] == (list(rule.kept), policy_settings(rule.policy), is_int8)
         return self.served[0] if self.served and is_same and self.served[0].is_file() else None
 
     def optional_inputs(self) -> list[str]:
@@ -168,6 +169,7 @@ class PretrainedModel(Model):
         if lean:
             backbone.attached = students[-1]
         original, exiting = networks(backbone, students)
+        serves_int8 = bool(int8 and settings["verdict"] != "keep" and list(int8.kept) == settings["exits"])
         return cls(
             original=original,
             exiting=exiting,
@@ -180,7 +182,7 @@ class PretrainedModel(Model):
             group=settings["group"],
             int8=int8,
             students_lacked=settings.get("students_lacked"),
-            served=(saved.folder / SERVED / GRAPH, settings["exits"], settings["policy"]),
+            served=(saved.folder / SERVED / GRAPH, settings["exits"], settings["policy"], serves_int8),
             whole=partial(cls.restore, saved, device, None, runtime, lean=False) if lean else None,
         )
 

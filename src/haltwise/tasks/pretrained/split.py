@@ -13,6 +13,7 @@ from haltwise.data.samples import Samples
 from haltwise.data.tables import as_text
 from haltwise.inference.errors import HaltwiseError, suggest
 from haltwise.inference.progress import log
+from haltwise.inference.ranking import Query
 from haltwise.outputs.base import Groups
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.calibration import Design, Ledger, unlearned
@@ -165,7 +166,17 @@ def groups_of(samples: Samples, name: str) -> Sequence[Hashable]:
         raise HaltwiseError(
             f"Expected a column {name!r} to group by, but got {list(samples.columns)}.{suggest(name, samples.columns)}"
         )
-    return list(map(as_text, samples.columns[name]))
+    if not (len(samples) and isinstance(samples.items[0], Query)):
+        return list(map(as_text, samples.columns[name]))
+    # A query that came in several rows has a value from each.
+    values = [set(map(as_text, cell if isinstance(cell, list) else [cell])) for cell in samples.columns[name]]
+    for query, own in zip(samples.items, values, strict=True):
+        if len(own) > 1:
+            raise HaltwiseError(
+                f"Expected one {name!r} for each query, but {query.text[:60]!r} has {sorted(own)[:4]}. If these are "
+                "separate searches, add a column query_id."
+            )
+    return [next(iter(own), "") for own in values]
 
 
 def _calibration_size(units: int, limit: RiskLimit) -> int:
