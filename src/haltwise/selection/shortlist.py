@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import ndtr, ndtri
 
 from haltwise.inference.errors import HaltwiseError
 from haltwise.selection.bounds import RiskLimit
@@ -94,6 +94,10 @@ class Shortlist:
         likely = [each.cost for each in self.sequence(limit, samples) if each.margin(limit, samples) > 0]
         return 1 / min(likely, default=1)
 
+    def expected_cost(self, limit: RiskLimit, samples: int) -> float:
+        """The share of the reference's time to expect, given each rule's chance to pass."""
+        return _expected_cost(self.sequence(limit, samples), limit, samples, float(ndtri(limit.confidence)))
+
     def discounted(self, share: float) -> "Shortlist":
         """As if every rule lost only that share of its risk."""
 
@@ -123,13 +127,18 @@ class Shortlist:
 
         def expected_cost(family: Sequence[Candidate]) -> float:
             sequence = _frontier([*self.fixed, *family], limit, samples)
-            costs = np.array([1, *(candidate.effective_cost for candidate in sequence)])
             # Out-of-fold heads are weaker than the final ones, which about makes up for the margin that a test demands.
-            passing = ndtr(np.array([candidate.margin(limit, samples) for candidate in sequence]))
             exits = max((len(candidate.rule.kept) for candidate in sequence), default=0)
-            return float(1 + passing @ np.diff(costs)) * self.per_exit**exits
+            return _expected_cost(sequence, limit, samples, 0) * self.per_exit**exits
 
         return min([(), *self.families], key=expected_cost)
+
+
+def _expected_cost(sequence: Sequence[Candidate], limit: RiskLimit, samples: int, demanded: float) -> float:
+    """Of testing the `sequence`, if a rule needs a margin of so many standard errors."""
+    costs = np.array([1, *(candidate.effective_cost for candidate in sequence)])
+    passing = ndtr(np.array([candidate.margin(limit, samples) - demanded for candidate in sequence]))
+    return float(1 + passing @ np.diff(costs))
 
 
 def _unbeaten(family: Sequence[Candidate]) -> list[Candidate]:

@@ -1,17 +1,23 @@
 """Choosing on tuning data whether the most promising exits are certified and served in int8."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
+
+from torch import Tensor
 
 from haltwise.core.processes import Processes
 from haltwise.data.samples import Samples
 from haltwise.inference.errors import HaltwiseWarning
 from haltwise.inference.progress import log
 from haltwise.models.feed import Feed
+from haltwise.models.students import Encoder
+from haltwise.runtimes.onnx.graph import Graph
 from haltwise.runtimes.onnx.runtime import Int8, Onnx
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.shortlist import Candidate, Shortlist
 from haltwise.selection.speedup import MIN_BATCHES, measure_speedups
+from haltwise.stopping.rules import Rule
 from haltwise.tasks.pretrained.model import PretrainedModel
 from haltwise.tasks.pretrained.rows import HeldOutRows
 
@@ -33,7 +39,7 @@ def _samples_of(rows: int, feed: Feed, samples: Samples, fewest: int) -> int:
 def in_best_precision(
     model: PretrainedModel, shortlist: Shortlist, training: Samples, limit: RiskLimit, samples: int
 ) -> tuple[PretrainedModel, Shortlist]:
-    """With the exits of the fastest likely rule in int8, if a test on `samples` units is then likely to pass a faster.
+    """With the exits of the fastest likely rule in int8, if a test on `samples` units is then expected to gain more.
 
     Each set of exits takes a conversion and a copy of the weights, so all other rules stay in float32.
     """
@@ -43,32 +49,50 @@ def in_best_precision(
     feed = model.backbone.feed
     tuning = training.take(range(min(_samples_of(COMPARED, feed, training, FEWEST_COMPARED), len(training))))
     rows = HeldOutRows(model=model, samples=tuning)
+    choices = [(model, shortlist)]
     with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):  # They were given for all training rows.
-        last = training.take(range(len(training))[-samples_for_scales(feed, training) :])
-        scales = [inputs for _, inputs in feed.batches(last, 16)]
         batches = feed.some_batches(tuning, shortlist.batch_size, max(TIMED, MIN_BATCHES * shortlist.batch_size))
-        assert isinstance(model.runtime, Onnx)
-        graph = model.runtime.graph(model.staged(rule)[0]).quantised(scales)
-        quantised = replace(model, int8=Int8(graph, rule.kept))
         exact = rows.trace([rule]).outcomes[rule].losses
-        rows.model = quantised
-        extra = rows.trace([rule]).outcomes[rule].losses - exact
-    [speedup] = measure_speedups([quantised.runner(rule)], model.runner(rule), batches, model.device)
-    share = Processes.join(model.device).broadcast(1 / speedup.value)
+        in_float = model.runner(rule)
+        for what, graph in _graphs(model, rule, training):
+            rows.use(replace(model, int8=Int8(graph, rule.kept)))
+            extra = rows.trace([rule]).outcomes[rule].losses - exact
+            [speedup] = measure_speedups([rows.model.runner(rule)], in_float, batches, model.device)
+            share = Processes.join(model.device).broadcast(1 / speedup.value)
+            lost = limit.loss.format(float(extra.mean()))
+            log.info("On tuning data, %s in int8 is %.2fx as fast, and loses %s more.", what, speedup.value, lost)
+            choices.append(
+                (replace(model, int8=Int8(graph, rule.kept, share)), _adjusted(shortlist, rule, share, extra))
+            )
+    best = min(choices, key=lambda choice: choice[1].expected_cost(limit, samples))
+    log.info("It is certified in %s.", "int8, in whole or in part" if best[0].int8 else "float32")
+    return best
+
+
+def _graphs(model: PretrainedModel, rule: Rule, training: Samples) -> Iterator[tuple[str, Graph]]:
+    """All in int8; and, since the closest calls are those that reach the user's model, the students alone."""
+    feed = model.backbone.feed
+    last = training.take(range(len(training))[-samples_for_scales(feed, training) :])
+    assert isinstance(model.runtime, Onnx)
+    exact = model.runtime.graph(model.staged(rule)[0])
+    whole = exact.quantised([inputs for _, inputs in feed.batches(last, 16)])
+    yield "the whole", whole
+    students = sum(exit < model.reference - model.own_reference for exit in rule.kept)
+    has_encoder = any(isinstance(each.model, Encoder) for each in model.members)
+    if has_encoder and 0 < students < len(rule.kept):
+        stages = whole.stages[:students] + exact.stages[students:]
+        yield "the students' part", replace(whole, stages=stages, heads=whole.heads[:students] + exact.heads[students:])
+
+
+def _adjusted(shortlist: Shortlist, rule: Rule, share: float, extra: Tensor) -> Shortlist:
+    """For the exits of `rule` at that `share` of their time, with the `extra` losses (samples,)."""
+    # Even the safest rule then loses this much, and its failure ends the test. So the estimate is a cautious one.
+    risk = max(float(extra.mean()), 0) + float(extra.var() / len(extra)) ** 0.5
 
     def adjusted(each: Candidate) -> Candidate:
         if each.rule.kept != rule.kept:
             return each
-        risk = each.risk + max(float(extra.mean()), 0)
-        return Candidate(each.rule, share * each.cost, risk, each.variance + float(extra.var()))
+        return Candidate(each.rule, share * each.cost, each.risk + risk, each.variance + float(extra.var()))
 
     families = [list(map(adjusted, family)) for family in shortlist.families]
-    faster = replace(shortlist, fixed=list(map(adjusted, shortlist.fixed)), families=families)
-    pays = faster.expected_speedup(limit, samples) > shortlist.expected_speedup(limit, samples)
-    log.info(
-        "On tuning data int8 is %.2fx as fast as float32, and loses %s more, so it is %s.",
-        speedup.value,
-        limit.loss.format(float(extra.mean())),
-        "taken" if pays else "not taken",
-    )
-    return (replace(model, int8=Int8(graph, rule.kept, share)), faster) if pays else (model, shortlist)
+    return replace(shortlist, fixed=list(map(adjusted, shortlist.fixed)), families=families)

@@ -62,6 +62,11 @@ class HeldOutRows(HeldOut[PretrainedModel]):
             held_out.doubts += (UNGROUPED.format(model.group),)
         return held_out
 
+    def use(self, model: PretrainedModel) -> None:
+        """Go on with a `model` that differs in its int8 graph alone, and keep what was computed in float32."""
+        self.model = model
+        vars(self).pop("_in_int8", None)
+
     def hashes(self) -> list[bytes]:
         return self.samples.take(range(self.distinct)).hashes()
 
