@@ -1,6 +1,7 @@
 """`fit --runtime onnx --int8`."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import fitting
 import pytest
@@ -45,7 +46,7 @@ def test_the_folder_holds_the_certified_graph_and_the_reference_stays_exact(fitt
 def test_what_is_certified_is_what_is_served(fitted):
     from haltwise.tasks.pretrained.rows import HeldOutRows
 
-    rows = HeldOutRows(model=fitted.model, samples=fitted._read(INPUTS, (), None))
+    rows = HeldOutRows(model=fitted.model, samples=fitted.read(INPUTS))
     served = fitted(INPUTS)
     traced = torch.stack(rows.logits(fitted.kept))[served.exit, torch.arange(len(INPUTS))]
     torch.testing.assert_close(traced, served.output)
@@ -64,3 +65,20 @@ def test_it_exports_that_graph_without_another_attempt(fitted, tmp_path, int8):
 def test_int8_needs_onnx():
     with pytest.raises(hw.HaltwiseError, match="Add --runtime onnx"):
         hw.fit(fitting.small(), fitting.parity_data(100), int8=True)
+
+
+def test_the_students_alone_can_be_in_int8():
+    from haltwise.data.samples import Samples
+    from haltwise.runtimes.onnx.runtime import Int8
+    from haltwise.tasks.pretrained.quantisation import _graphs
+    from haltwise.tasks.pretrained.rows import HeldOutRows
+
+    saved = hw.load(Path(__file__).parents[2] / "saved/format-2/students-int8")
+    exact = replace(saved.model, int8=None)
+    texts = Samples("text", fitting.texts(80)[0])
+    errors = []
+    for _, graph in _graphs(exact, saved.rule, texts):
+        rows = HeldOutRows(model=replace(exact, int8=Int8(graph, saved.kept)), samples=texts)
+        errors.append((rows.logits(saved.kept)[-1] - rows.reference).abs().max())
+    whole, students = errors
+    assert students < 1e-4 < whole
