@@ -153,10 +153,18 @@ class _Layer(nn.Module):
         query, key, value = (
             part(values).unflatten(2, (self.heads, -1)).transpose(1, 2) for part in (self.query, self.key, self.value)
         )
-        attended = F.scaled_dot_product_attention(query, key, value, visible).transpose(1, 2).flatten(2)
+        attended = _attention(query, key, value, visible).transpose(1, 2).flatten(2)
         values = self.first_norm(values + self.mix(attended))
         output: Tensor = self.second_norm(values + self.narrow(F.gelu(self.widen(values))))
         return output
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
+    if query.requires_grad and query.is_cpu and query.dtype == torch.bfloat16:
+        # On a CPU, this gradient takes several times longer in bfloat16 than in float32.
+        with torch.autocast("cpu", enabled=False):
+            return F.scaled_dot_product_attention(query.float(), key.float(), value.float(), visible)
+    return F.scaled_dot_product_attention(query, key, value, visible)
 
 
 class Overlap(Student):

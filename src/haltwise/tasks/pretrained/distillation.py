@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 import warnings
 from collections.abc import Callable, Sequence
@@ -35,6 +36,7 @@ from haltwise.models.inputs import Inputs, rows_in
 from haltwise.models.sources import fingerprint
 from haltwise.models.students import Encoder, NGrams, network_of
 from haltwise.outputs.base import Output
+from haltwise.runtimes.base import Torch
 from haltwise.runtimes.timing import clock
 from haltwise.storage.folder import work_folder
 from haltwise.tasks.pretrained.frozen import TUNING_ROWS, OutOfFold, feature_folder, fit_heads
@@ -186,8 +188,10 @@ class Distillation:
     def _plan(self, teacher: Subset, known: Samples, unlabelled: Samples) -> Plan:
         """As many further inputs as let the last student see every input `ENCODER_EPOCHS` times."""
         typical = Samples("text", [*known.items, *unlabelled.items[: len(known)]])
-        asking = self._seconds_per_sample(teacher, typical)
-        learning = [self._seconds_per_sample(partial(_one_step, deepcopy(each)), typical) for each in self._learners]
+        one_steps = [partial(_one_step, deepcopy(each)) for each in self._learners]
+        with self._autocast():
+            asking = self._seconds_per_sample(teacher, typical)
+            learning = [self._seconds_per_sample(each, typical) for each in one_steps]
         epochs = [ENCODER_EPOCHS if _is_encoder(each) else NGRAM_EPOCHS for each in self._learners]
         seconds = ENCODER_TIME * self._seconds
         per_row = epochs[-1] * learning[-1]
@@ -229,7 +233,8 @@ class Distillation:
         folder = self._folder(*inputs.hashes(), heads)
         if folder and (folder / "answers.npy").exists():
             return torch.from_numpy(np.load(folder / "answers.npy"))
-        logits: Tensor = values_of(collect(teacher, self.backbone.feed, inputs, "Asking the reference")[0])
+        with self._autocast():
+            logits: Tensor = values_of(collect(teacher, self.backbone.feed, inputs, "Asking the reference")[0])
         if folder:
             with replacing(folder / "answers.npy") as scratch:
                 np.save(scratch, logits.numpy())
@@ -241,7 +246,7 @@ class Distillation:
         spread, centre = self.output.logit_scale()
 
         def loss(batch: Batch, progress: float) -> Tensor:
-            logits = [at_positions(each, batch[0]) * spread + centre for each in student(batch[0])]
+            logits = [at_positions(each, batch[0]).float() * spread + centre for each in student(batch[0])]
             return supervision(per_exit(logits, batch[1], self.output.training_loss))
 
         def validate() -> Tensor:
@@ -252,8 +257,7 @@ class Distillation:
             steps=steps, lr=ENCODER_RATE, optimizer=_optimizers, schedule=_warm_up_and_down, seed=self.options.seed
         )
         if _is_encoder(student):
-            precision = None if self.options.precision == "no" else self.options.precision
-            recipe = replace(recipe, clip=1.0, device=feed.device, precision=precision, patience=PATIENCE)
+            recipe = replace(recipe, clip=1.0, device=feed.device, precision=self._precision, patience=PATIENCE)
             folder = self._folder(*inputs.hashes(), fingerprint(student), str(steps))
         else:  # N-grams take seconds, and not every GPU has sparse gradients.
             recipe = replace(recipe, device="cpu", precision="no", local=True)
@@ -322,6 +326,17 @@ class Distillation:
 
     def _folder(self, *identity: bytes | str) -> Path | None:
         return work_folder(self._out, self._reference_hash, *identity)
+
+    def _autocast(self) -> torch.autocast:
+        return Torch(self.backbone.feed.device, self._precision).autocast()
+
+    @property
+    def _precision(self) -> str:
+        """In which students learn and are taught. Their answers are traced and certified at the served one."""
+        if self.options.precision != "no":
+            return self.options.precision
+        has_tiles = self.backbone.feed.device.type == "cpu" and torch.cpu.get_capabilities().get("amx_bf16")
+        return os.environ.get("ACCELERATE_MIXED_PRECISION", "bf16" if has_tiles else "no")
 
     @property
     def _learners(self) -> list[Attached]:
