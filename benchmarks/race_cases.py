@@ -156,7 +156,7 @@ def retrieved(data, split, count):
 
 
 def squad(data, work):
-    rows = list(retrieved(data, "dev", 1600))
+    rows = list(retrieved(data, "dev", 1200))
     return written(
         work, "squad", {"train": rows[:600], "calibration": rows[600:], "test": retrieved(data, "test", 400)}
     )

@@ -25,7 +25,7 @@ from haltwise.outputs.kinds import OUTPUTS, choose_output
 from haltwise.outputs.ranking import Ranking
 from haltwise.outputs.single_label import SingleLabel
 from haltwise.outputs.tokens import Tokens
-from haltwise.runtimes.base import Runtime, Torch, choose_runtime
+from haltwise.runtimes.base import Runtime, choose_runtime
 from haltwise.runtimes.profile import LatencyProfile
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.shortlist import Shortlist
@@ -178,7 +178,7 @@ class Building:
         backbone = self.backbone
         output = self.output
         options = self.options
-        with Torch(self.processes.device, options.precision).autocast():
+        with distillation.autocast():
             used = distillation.subsample(training)
             folder = feature_folder(backbone, used, options.out if self.processes.is_main else None)
             rows = distillation.tuning_rows(used)

@@ -97,6 +97,10 @@ class Distillation:
     #: After `run` on texts, whether "time" or "inputs" limited what the students saw.
     lacked: str | None = None
 
+    def autocast(self) -> torch.autocast:
+        """For computing what heads and students learn from."""
+        return Torch(self.backbone.feed.device, self._precision).autocast()
+
     def subsample(self, training: Samples) -> Samples:
         """As many rows as the reference answers in half the limit. A new head gets all, being part of the reference."""
         if not (self.students and self.output.own):
@@ -142,7 +146,8 @@ class Distillation:
         inputs that were used.
         """
         used = training.take(range(len(found.targets)))
-        frozen = [self._train_heads(each, used, found) for each in self.students if each not in self._learners]
+        with self.autocast():
+            frozen = [self._train_heads(each, used, found) for each in self.students if each not in self._learners]
         if not self._learners:
             return frozen, unlabelled.take([])
         more = Samples("text", [*unlabelled.items, *training.items[len(used) :]])
@@ -189,7 +194,7 @@ class Distillation:
         """As many further inputs as let the last student see every input `ENCODER_EPOCHS` times."""
         typical = Samples("text", [*known.items, *unlabelled.items[: len(known)]])
         one_steps = [partial(_one_step, deepcopy(each)) for each in self._learners]
-        with self._autocast():
+        with self.autocast():
             asking = self._seconds_per_sample(teacher, typical)
             learning = [self._seconds_per_sample(each, typical) for each in one_steps]
         epochs = [ENCODER_EPOCHS if _is_encoder(each) else NGRAM_EPOCHS for each in self._learners]
@@ -233,7 +238,7 @@ class Distillation:
         folder = self._folder(*inputs.hashes(), heads)
         if folder and (folder / "answers.npy").exists():
             return torch.from_numpy(np.load(folder / "answers.npy"))
-        with self._autocast():
+        with self.autocast():
             logits: Tensor = values_of(collect(teacher, self.backbone.feed, inputs, "Asking the reference")[0])
         if folder:
             with replacing(folder / "answers.npy") as scratch:
@@ -327,13 +332,10 @@ class Distillation:
     def _folder(self, *identity: bytes | str) -> Path | None:
         return work_folder(self._out, self._reference_hash, *identity)
 
-    def _autocast(self) -> torch.autocast:
-        return Torch(self.backbone.feed.device, self._precision).autocast()
-
     @property
     def _precision(self) -> str:
-        """In which students learn and are taught. Their answers are traced and certified at the served one."""
-        if self.options.precision != "no":
+        """Of the training alone. Without students a fit is quick, and repeats exactly, so it keeps the served one."""
+        if self.options.precision != "no" or not self.students:
             return self.options.precision
         has_tiles = self.backbone.feed.device.type == "cpu" and torch.cpu.get_capabilities().get("amx_bf16")
         return os.environ.get("ACCELERATE_MIXED_PRECISION", "bf16" if has_tiles else "no")
