@@ -63,7 +63,7 @@ def _export(model: nn.Module, example: Inputs, path: Path) -> None:
     }
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            _Positional(model, list(example)).eval(),
+            Positional(model, list(example)).eval(),
             tuple(example.values()),
             path,
             input_names=list(example),
@@ -74,7 +74,7 @@ def _export(model: nn.Module, example: Inputs, path: Path) -> None:
         )
 
 
-class _Positional(nn.Module):
+class Positional(nn.Module):
     def __init__(self, model: nn.Module, names: Sequence[str]) -> None:
         super().__init__()
         self.model = model

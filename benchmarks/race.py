@@ -1,7 +1,7 @@
 """haltwise against what a user would do instead: python benchmarks/race.py --data DIR --cases NAME ... --seeds 0 1 2
 
 Each seed is one `fit --runtime onnx --int8`. Its rivals are the static choices, which go through the same certificate.
-All then take turns on the same test samples. Finished steps are kept, and seeds add up over several runs.
+All then take turns on the same test samples. Finished steps are kept. other_tools.py says what to install.
 """
 
 import argparse
@@ -12,24 +12,30 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+import onnx
 import rivals
 import torch
 from cases import haltwise, once, rounded
 from race_cases import CASES
+from rivals import FLOAT, INT8, JUDGED, POINT, STOCK
 
 import haltwise as hw
 from haltwise.data.sources import read_samples
 from haltwise.experiments.reproduce import commit
+from haltwise.inference.manifest import SERVED, read_manifest
 from haltwise.inference.predictor import in_windows
+from haltwise.models.feed import collect
 from haltwise.outputs.base import as_tensors
-from haltwise.runtimes.onnx.runtime import TensorSession
+from haltwise.prediction.exported import GRAPH
+from haltwise.runtimes.onnx.runtime import Onnx, TensorSession
 from haltwise.runtimes.timing import benchmark, hardware
 
 BATCH_SIZES = (1, 32)
 #: Contenders take turns, each on this many parts of its batches.
 TURNS = 8
-#: A static choice that loses no more on the test set is shown too, whether or not it is certified.
-POINT = 0.01
+OURS = "haltwise"
+#: It is shown for the first seed, and is no rival.
+ALONE = "last student alone"
 
 
 def fit(name, paths, seed, minutes, work):
@@ -44,14 +50,91 @@ def fit(name, paths, seed, minutes, work):
     return once(out.with_suffix(".json"), lambda: haltwise("fit", model, paths["train"], *options) | conditions)
 
 
-def ours(fitted):
-    session = TensorSession(fitted.model.saved_graph(fitted.rule))
-    feed = fitted.model.backbone.feed
+def fit_smaller(name, paths, work):
+    model, *options = CASES[name].smaller
+    out = work / name / "smaller"
+    options += ["--student", "none", "--calibration", paths["calibration"], "--out", out]
+    return once(out.with_suffix(".json"), lambda: haltwise("fit", model, paths["train"], *options))
 
-    def batches(samples, size):
-        return [feed.place(inputs) for _, inputs in in_windows(feed.preprocessor.served, samples.items, size)]
 
-    return rivals.Contender(batches, session)
+def opened(report):
+    fitted = hw.load(report["out"])
+    fitted.complete()
+    return fitted
+
+
+class Race:
+    """The static choices hardly depend on the seed, so the first one's heads serve for all of them."""
+
+    def __init__(self, name, paths, first, work):
+        self.case = CASES[name]
+        self.work = work / name
+        self.first = first
+        fitted = opened(first)
+        need = "required" if self.case.has_labels else "ignored"
+        self.data = {
+            role: read_samples(path, labels="ignored" if role == "unlabelled" else need, output=fitted.decoder.kind)
+            for role, path in paths.items()
+        }
+        self.models = [rivals.Cuts("reference", fitted.model, self.data, self.work / "reference")]
+        if self.case.smaller:
+            smaller = opened(fit_smaller(name, paths, work)).model
+            self.models.append(rivals.Cuts("smaller model", smaller, self.data, self.work / "smaller-model"))
+        self.bags = rivals.Bags(self.models[0])
+        references = {role: self.models[0].logits(role, FLOAT, -1) for role in JUDGED}
+        self.judge = rivals.Judge(fitted, self.data, references)
+        self.statics = once(self.work / "statics.json", self._statics)
+
+    def scores(self, report):
+        """Of one seed's model on the test set, and of its last student alone."""
+        return once(Path(f"{report['out']}-scores.json"), lambda: self._scores(report))
+
+    def times(self, reports):
+        """Of the static choices, by name, and of each seed's models, by the seed and the name."""
+        contenders = self.bags.contenders()
+        for cuts in self.models:
+            contenders |= cuts.contenders(self.statics)
+        batches = partial(served_batches, self.models[0].feed)
+        for seed, report in reports.items():
+            for name in self.scores(report):
+                contenders[seed, name] = rivals.Contender(batches, TensorSession(graph_of(report, name)))
+        test = self.data["test"]
+        timed = test.take(random.Random(0).sample(range(len(test)), self.case.timed))
+        times = [milliseconds(contenders, timed, size) for size in BATCH_SIZES]
+        return {name: times[0][name] | times[1][name] for name in contenders}
+
+    def _statics(self):
+        return {name: row for each in (*self.models, self.bags) for name, row in each.finalists(self.judge).items()}
+
+    def _scores(self, report):
+        fitted = opened(report)
+        model = fitted.model
+        judge = self.judge
+        if not model.output.own and report != self.first:  # A new head makes each seed's reference another model.
+            references = {role: as_tensors(fitted.answer(self.data[role], full=True).output) for role in JUDGED}
+            judge = rivals.Judge(fitted, self.data, references)
+        row = judge.quality(as_tensors(fitted.answer(self.data["test"]).output))
+        rows = {OURS: row | {"certified": fitted.certificate.certified, "engine": fitted.facts["precision"]}}
+        last_student = model.reference - model.own_reference - 1
+        if last_student >= 0 and report == self.first:
+            feed = model.backbone.feed
+            runtime = Onnx(model.backbone.example, rivals.scale_batches(feed, self.data["train"]))
+            onnx.save(runtime.file(*model.cut_at(last_student)), graph_of(report, ALONE))
+            session = TensorSession(graph_of(report, ALONE))
+            logits = {role: collect(rivals.first_output(session), feed, self.data[role], ALONE)[0] for role in JUDGED}
+            rows[ALONE] = judge.row(logits) | {"engine": INT8}
+        return rows
+
+
+def graph_of(report, name):
+    if name == ALONE:
+        return Path(f"{report['out']}-alone.onnx")
+    _, payload = read_manifest(Path(report["out"]), SERVED)
+    return payload / SERVED / GRAPH
+
+
+def served_batches(feed, samples, size):
+    return [feed.place(inputs) for _, inputs in in_windows(feed.preprocessor.served, samples.items, size)]
 
 
 def milliseconds(contenders, samples, size):
@@ -75,67 +158,64 @@ def milliseconds(contenders, samples, size):
     }
 
 
-def fastest(table, names, size):
-    return min(names, key=lambda name: table[name][f"ms_{size}"])
+def ratios(ours, statics, size):
+    """haltwise's speed over the reference's and the static choices', and the names of those."""
 
+    def fastest(is_good):
+        return min((name for name, row in statics.items() if is_good(row)), key=lambda n: statics[n][f"ms_{size}"])
 
-def ratios(table, precision, size):
-    """haltwise's speed over that of the reference, in its precision and in float32, and of the static choices."""
-    others = {name: row for name, row in table.items() if name != "haltwise"}
     against = {
-        "reference": f"reference {precision}",
-        "float_reference": "reference float32",
-        "static": fastest(table, [name for name, row in others.items() if row["certified"]], size),
-        "within_a_point": fastest(table, [name for name, row in others.items() if row["lost"] <= POINT], size),
+        "reference": f"reference, {ours['engine']}",
+        "float_reference": f"reference, {FLOAT}",
+        "static": fastest(lambda row: row["certified"]),
+        "static_in_onnx": fastest(lambda row: row["certified"] and row.get("engine") in (FLOAT, INT8, STOCK)),
+        "within_a_point": fastest(lambda row: row["lost"] <= POINT),
     }
     found = {}
     for role, name in against.items():
-        theirs, own = ([table[each][f"{part}ms_{size}"] for part in ("", "preparing_")] for each in (name, "haltwise"))
+        theirs, own = ([row[f"{part}ms_{size}"] for part in ("", "preparing_")] for row in (statics[name], ours))
         found[f"over_{role}_{size}"] = theirs[0] / own[0]
         found[f"over_{role}_{size}_with_preparing"] = sum(theirs) / sum(own)
     return found, {f"{role}_{size}": name for role, name in against.items()}
 
 
-@torch.no_grad()
-def measure(name, paths, report, first_seed, work, is_timed):
-    case = CASES[name]
-    fitted = hw.load(report["out"])
-    fitted.complete()
-    kind = fitted.decoder.kind
-    need = "required" if case.has_labels else "ignored"
-    data = {role: read_samples(paths[role], labels=need, output=kind) for role in ("train", "calibration", "test")}
-    # The static choices hardly depend on the seed, so the first one's heads serve for all.
-    first = fitted if first_seed["out"] == report["out"] else hw.load(first_seed["out"])
-    first.complete()
-    statics = rivals.Statics(first, data, work / name)
-    table = once(work / name / "statics.json", statics.judged)
-    if not is_timed:
-        return None
-
-    test = data["test"]
-    output = fitted.model.output
-    reference = statics.logits("test", "float32")[-1] if output.own or first is fitted else None
-    reference = as_tensors(fitted.answer(test, full=True).output) if reference is None else reference
-    targets = output.targets(test.labels, test.items) if case.has_labels else None
-    row = rivals.quality(output, as_tensors(fitted.answer(test).output), reference, targets)
-    table["haltwise"] = row | {"certified": fitted.certificate.certified}
-
-    contenders = {"haltwise": ours(fitted)} | statics.contenders(table, POINT)
-    timed = test.take(random.Random(0).sample(range(len(test)), case.timed))
-    times = [milliseconds(contenders, timed, size) for size in BATCH_SIZES]
-    table = {each: table[each] | times[0][each] | times[1][each] for each in contenders}
-    figures = {"points_lost": 100 * row["lost"], "fit_seconds": report["seconds"], "fit_peak_mb": report["peak_mb"]}
+def seed_row(report, own, statics):
+    figures = {
+        "points_lost": 100 * own[OURS]["lost"],
+        "fit_seconds": report["seconds"],
+        "fit_peak_mb": report["peak_mb"],
+    }
     beaten = {}
     for size in BATCH_SIZES:
-        found, names = ratios(table, fitted.facts["precision"], size)
+        found, names = ratios(own[OURS], statics, size)
         figures |= found
         beaten |= names
     chosen = {key: report[key] for key in ("commit", "time_limit", "verdict", "exits", "exit_shares", "exit_costs")}
-    conditions = {"fit_hardware": report["hardware"], "hardware": hardware(), "precision": fitted.facts["precision"]}
-    sizes = {f"{role}_samples": len(samples) for role, samples in data.items()}
-    return chosen | conditions | sizes | {"figures": figures, "against": beaten, "contenders": table}
+    return chosen | {"fit_hardware": report["hardware"], **own, "figures": figures, "against": beaten}
 
 
+def result_of(name, race, reports):
+    times = race.times(reports)
+    statics = {each: row | times[each] for each, row in race.statics.items()}
+    seeds = {}
+    for seed, report in reports.items():
+        own = {each: row | times[seed, each] for each, row in race.scores(report).items()}
+        seeds[seed] = seed_row(report, own, statics)
+    figures = [row["figures"] for row in seeds.values()]
+    options = f"--cases {name} --seeds {' '.join(map(str, seeds))} --time-limit {race.first['time_limit']:g}"
+    return {
+        "command": f"python benchmarks/race.py --data DIR {options}",
+        "commit": commit(),
+        "hardware": hardware(),
+        "tolerance": race.case.tolerance,
+        "samples": {role: len(samples) for role, samples in race.data.items()} | {"timed": race.case.timed},
+        "median": {key: median(each[key] for each in figures) for key in figures[0]},
+        "statics": statics,
+        "seeds": seeds,
+    }
+
+
+@torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="The folder that docs/speed.md describes.")
@@ -150,21 +230,13 @@ def main():
         (options.work / name).mkdir(parents=True, exist_ok=True)
         paths = CASES[name].paths(options.data, options.work)
         reports = {seed: fit(name, paths, seed, options.time_limit, options.work) for seed in options.seeds}
-        for seed, report in reports.items():
-            row = measure(name, paths, report, reports[options.seeds[0]], options.work, not options.untimed)
-            if row is None:
-                continue
-            result = json.loads(options.out.read_text())
-            seeds = result.get(name, {}).get("seeds", {}) | {str(seed): row}
-            result[name] = {
-                "command": f"python benchmarks/race.py --data DIR --cases {name} --seeds {' '.join(sorted(seeds))}",
-                "tolerance": CASES[name].tolerance,
-                "timed_samples": CASES[name].timed,
-                "median": {key: median(each["figures"][key] for each in seeds.values()) for key in row["figures"]},
-                "seeds": seeds,
-            }
+        race = Race(name, paths, reports[options.seeds[0]], options.work)
+        print(name, json.dumps(rounded([race.statics, *map(race.scores, reports.values())], 4)), flush=True)
+        if not options.untimed:
+            row = result_of(name, race, reports)
+            result = json.loads(options.out.read_text()) | {name: row}
             options.out.write_text(json.dumps(rounded(result, 4), indent=1) + "\n")
-            print(name, json.dumps(rounded(row, 4), indent=1), flush=True)
+            print(name, json.dumps(rounded(row["median"])), flush=True)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,12 @@ import json
 import random
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 import transformers
-from cases import DINOV2, RESNET, SST2, splits
+from cases import DINOV2, MINILM_L6, RESNET, SST2, splits
 from scipy import sparse
 
 MINILM_L12 = "sentence-transformers/all-MiniLM-L12-v2"
@@ -28,7 +28,9 @@ class Case:
     #: How many test samples are timed. Quality is measured on all of them.
     timed: int
     has_labels: bool = True
-    options: tuple[str, ...] = field(default=())
+    options: tuple[str, ...] = ()
+    #: Where the head is new: the cheaper model that a user might give one instead, and the options of that `fit`.
+    smaller: tuple[str, ...] = ()
 
 
 def written(work, name, parts):
@@ -189,12 +191,19 @@ CASES = {
     "sst2-cascade": Case(SST2, sst2, 0.02, 256, has_labels=False),
     "sst2-labels": Case(SST2, sst2, 0.02, 256),
     "ag-news": Case(fine_tuned, ag_news, 0.01, 256),
-    "banking77-cascade": Case(MINILM_L12, banking77, 0.01, 1024),
-    "flowers-cascade": Case(DINOV2, photos("flower_photos", 100), 0.02, 160, options=("--image-size", "112")),
+    "banking77-cascade": Case(MINILM_L12, banking77, 0.01, 1024, smaller=MINILM_L6),
+    "flowers-cascade": Case(
+        DINOV2,
+        photos("flower_photos", 100),
+        0.02,
+        160,
+        options=("--image-size", "112"),
+        smaller=(DINOV2, "--image-size", "84", "--blocks", "encoder.layer.10"),
+    ),
     "imagenette": Case(RESNET, photos("imagenette", 50), 0.02, 96, has_labels=False),
     "reranker": Case(RERANKER, squad, 0.01, 64),
     "reranker-unlabelled": Case(RERANKER, squad, 0.01, 64, has_labels=False),
     "ner": Case("dslim/bert-base-NER", news_texts, 0.03, 128, has_labels=False),
     "wnut17": Case("google-bert/bert-base-cased", wnut17, 0.03, 256),
-    "goemotions": Case(MINILM_L12, goemotions, 0.01, 512),
+    "goemotions": Case(MINILM_L12, goemotions, 0.01, 512, smaller=MINILM_L6),
 }

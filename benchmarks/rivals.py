@@ -1,19 +1,21 @@
-"""The static choices that race.py sets against haltwise: int8, fewer layers, fewer candidates, and bags of words."""
+"""The static choices that race.py sets against haltwise: int8, fewer layers or candidates, and smaller models."""
 
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 
 import numpy as np
+import onnx
+import other_tools
 import torch
-import torch.nn.functional as F
-from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import LogisticRegressionCV
-from sklearn.pipeline import make_pipeline
+from plain_onnx import plain
+from variants import Eager
 
 from haltwise.core.staged import Subset
 from haltwise.data.samples import Samples
+from haltwise.inference.preprocessing import CONTEXT
 from haltwise.inference.ragged import laid_out, values_of
 from haltwise.inference.ranking import Query, ranks_in
 from haltwise.models.feed import collect
@@ -21,12 +23,16 @@ from haltwise.runtimes.onnx.runtime import Onnx, TensorSession
 from haltwise.stopping.rules import Fixed
 from haltwise.tasks.pretrained.quantisation import samples_for_scales
 
-PRECISIONS = ("float32", "int8")
+JUDGED = ("calibration", "test")
+#: The first two go through haltwise's own converter, and are tried at every exit.
+ENGINES = FLOAT, INT8, STOCK, OPENVINO = "float32", "int8", "stock int8", "OpenVINO int8"
 FEWER_CANDIDATES = (3, 5, 8, 10, 12, 15, 18, 20, 22, 25, 27)
-#: Only the choices that seem fastest are converted and timed. For that guess, int8 takes this share of the time.
-INT8_SHARE = 0.7
-FINALISTS = 2
-BAG = "TF-IDF"
+#: A static choice that loses no more on the test set is timed too, whether or not it is certified.
+POINT = 0.01
+BAGS = {"TF-IDF": other_tools.tf_idf, "model2vec": other_tools.model2vec}
+#: Bags of words tune their penalty, and where several labels may hold their threshold, on this share of the rows.
+TUNING_SHARE = 0.1
+SHIFTS = np.linspace(-2, 4, 25)
 
 
 @dataclass
@@ -36,126 +42,212 @@ class Contender:
     run: Callable
 
 
-def quality(output, logits, reference, targets):
-    truth = output.answers(reference) if targets is None else targets
-    return {
-        "quality": output.quality(logits, truth),
-        "lost": float(output.losses(logits, reference, targets).mean()),
-        "changed": float(output.changed(logits, reference).double().mean()),
-        **output.figures(logits, truth),
-    }
+class Judge:
+    """Tests each choice alone at the full level, though a user who tried them all would have to share it out."""
 
-
-class Statics:
-    """Each is tested alone at the full level, though a user who tried them all would have to share it out."""
-
-    def __init__(self, fitted, data, work):
-        self.fitted = fitted
-        self.model = fitted.model
+    def __init__(self, fitted, data, references):
         self.output = fitted.model.output
-        self.feed = fitted.model.backbone.feed
+        self.limit = fitted.record.limit
+        self.references = references
+        self.targets = {
+            role: data[role].labels and self.output.targets(data[role].labels, data[role].items) for role in references
+        }
+
+    def row(self, logits):
+        """For `logits` by role: whether they pass the certificate, and their quality on the test set."""
+        losses = self.output.losses(logits["calibration"], self.references["calibration"], self.targets["calibration"])
+        return self.quality(logits["test"]) | {"certified": self.limit.passes(self.limit.shuffled(losses, 0))}
+
+    def quality(self, logits):
+        output = self.output
+        reference = self.references["test"]
+        targets = self.targets["test"]
+        truth = output.answers(reference) if targets is None else targets
+        return {
+            "quality": output.quality(logits, truth),
+            "lost": float(output.losses(logits, reference, targets).mean()),
+            "changed": float(output.changed(logits, reference).double().mean()),
+            **output.figures(logits, truth),
+        }
+
+
+class Cuts:
+    """One model, whole or cut short, in each engine. Its logits and its files are kept in the folder `work`."""
+
+    def __init__(self, name, model, data, work):
+        self.name = name
+        self.model = model
+        self.attached = model.backbone.attached
+        self.feed = model.backbone.feed
+        self.last = model.own_reference
         self.data = data
         self.work = work
-        self.every_exit = Subset(self.model.backbone.attached, range(self.model.own_reference + 1))
+        work.mkdir(exist_ok=True)
 
-    def judged(self):
-        """Whether each passes the certificate, and its quality on the test set."""
+    def finalists(self, judge):
+        """Rows for the whole model, and in each engine for the least work that is certified or within a `POINT`."""
+        table = self._judged(judge, product((FLOAT, INT8), range(self.last + 1)))
+        # The other tools take a conversion for each exit, so they get the one that did best so far.
+        best = self._cheapest(table, FLOAT, lambda row: row["certified"])
+        exits = {self.last, *(table[name]["exit"] for name in best)}
+        table |= self._judged(judge, [(STOCK, self.last), *product([OPENVINO], sorted(exits))])
+        names = []
+        for engine in ENGINES:
+            names.append(self._name(engine, self.last, None))
+            names += self._cheapest(table, engine, lambda row: row["certified"])
+            names += self._cheapest(table, engine, lambda row: row["lost"] <= POINT) if engine != FLOAT else []
+        for name in names:
+            self._file(table[name]["engine"], table[name]["exit"])
+        return {name: table[name] for name in names}
+
+    def contenders(self, table):
+        rows = {name: row for name, row in table.items() if row.get("model") == self.name}
+        runners = {key: self.runner(*key) for key in {(row["engine"], row["exit"]) for row in rows.values()}}
+        return {
+            name: Contender(partial(self._batches, row["top"]), runners[row["engine"], row["exit"]])
+            for name, row in rows.items()
+        }
+
+    def runner(self, engine, exit):
+        file = self._file(engine, exit)
+        run = other_tools.open_openvino(file) if engine == OPENVINO else TensorSession(file)
+        return first_output(run) if engine in (FLOAT, INT8) else lambda batch: run(_own_inputs(batch))
+
+    def logits(self, role, engine, exit):
+        is_unrolled = engine in (FLOAT, INT8)
+        file = self.work / (f"{role}-{engine}.npy" if is_unrolled else f"{role}-{engine}-{exit}.npy")
+        if not file.exists():
+            network = self._unrolled(engine) if is_unrolled else self.runner(engine, exit)
+            found = collect(network, self.feed, self.data[role], f"{self.name}, {engine}, {role}")
+            np.save(file, torch.stack(list(map(values_of, found))))
+        return laid_out(torch.from_numpy(np.load(file)[exit if is_unrolled else 0]), self._layouts[role])
+
+    def _judged(self, judge, choices):
         table = {}
-        last = self.model.own_reference
-        tops = [None, *FEWER_CANDIDATES] if self.output.name == "ranking" else [None]
-        for precision, exit, top in product(PRECISIONS, range(last + 1), tops):
-            path = self.model.backbone.attached.taps[exit].path
-            name = f"{'reference' if exit == last else f'cut after {path},'} {precision}" + (
-                f", top {top}" if top else ""
-            )
-            logits = {role: _first(self.logits(role, precision)[exit], top) for role in ("calibration", "test")}
-            table[name] = {"precision": precision, "exit": exit, "top": top} | self._judged(logits)
-        if self._bag is not None:
-            table[BAG] = self._judged({role: self._bag(self.data[role].items) for role in ("calibration", "test")})
+        for engine, exit in choices:
+            logits = {role: self.logits(role, engine, exit) for role in JUDGED}
+            for top in [None, *FEWER_CANDIDATES] if self.model.output.name == "ranking" else [None]:
+                row = {"model": self.name, "engine": engine, "exit": exit, "top": top}
+                table[self._name(engine, exit, top)] = row | judge.row({r: _first(logits[r], top) for r in JUDGED})
         return table
 
-    def contenders(self, table, point):
-        """The reference, and the few that seem fastest among the certified and among those within a `point`."""
-        cuts = sorted((name for name, row in table.items() if "exit" in row), key=lambda name: self._guess(table[name]))
-        names = [f"reference {precision}" for precision in PRECISIONS]
-        names += [name for name in cuts if table[name]["certified"]][:FINALISTS]
-        names += [name for name in cuts if table[name]["lost"] <= point][:1]
-        sessions = {}
-        found = {}
-        for name in dict.fromkeys(names):
-            row = table[name]
-            key = row["precision"], row["exit"]
-            if key not in sessions:
-                graph = self._float.graph(Subset(self.every_exit.model, [row["exit"]]))
-                graph = graph.quantised(self._int8.calibration) if row["precision"] == "int8" else graph
-                sessions[key] = TensorSession(graph.adaptive(Fixed()))
-            found[name] = Contender(self._batches(row["top"]), sessions[key])
-        if BAG in table:
-            found[BAG] = Contender(_text_batches, self._bag)
-        return found
+    def _name(self, engine, exit, top):
+        parts = [self.name, exit != self.last and f"cut after {self.attached.taps[exit].path}", top and f"top {top}"]
+        return ", ".join([*filter(None, parts), engine])
 
-    def logits(self, role, precision):
-        """At each of the reference's own exits."""
-        file = self.work / f"{role}-{precision}.npy"
-        if not file.exists():
-            network = self.every_exit if precision == "float32" else self._unrolled
-            np.save(file, torch.stack(list(map(values_of, collect(network, self.feed, self.data[role], role)))))
-        layout = self.feed.layout(self.data[role])
-        return [laid_out(each, layout) for each in torch.from_numpy(np.load(file))]
+    def _cheapest(self, table, engine, is_good):
+        """One name, or none."""
 
-    def _judged(self, logits):
-        references = {role: self.logits(role, "float32")[-1] for role in logits}
-        losses = self.output.losses(logits["calibration"], references["calibration"], self._targets["calibration"])
-        limit = self.fitted.record.limit
-        found = quality(self.output, logits["test"], references["test"], self._targets["test"])
-        return found | {"certified": limit.passes(limit.shuffled(losses, 0))}
+        def work(name):
+            return self.attached.taps[table[name]["exit"]].work * (table[name]["top"] or max(FEWER_CANDIDATES) + 1)
 
-    def _guess(self, row):
-        cost = self.model.costs[self.model.reference - self.model.own_reference + row["exit"]]
-        candidates = self.feed.rows_per_sample(self.data["test"])
-        return cost * (INT8_SHARE if row["precision"] == "int8" else 1) * (row["top"] or candidates)
+        return sorted((name for name, row in table.items() if row["engine"] == engine and is_good(row)), key=work)[:1]
 
-    def _batches(self, top):
+    def _file(self, engine, exit):
+        file = self.work / f"{engine}-{exit}.{'xml' if engine == OPENVINO else 'onnx'}"
+        if file.exists():
+            return file
+        scales = list(map(_own_inputs, self._scales))
+        if engine == OPENVINO:
+            other_tools.write_openvino(Eager(self.model, exit), scales, file)
+        elif engine == STOCK:
+            onnx.save(plain(Eager(self.model, exit), scales[0], scales), file)
+        else:
+            graph = self._onnx.graph(Subset(self.attached, [exit]))
+            onnx.save((graph.quantised(self._scales) if engine == INT8 else graph).adaptive(Fixed()), file)
+        return file
+
+    def _unrolled(self, engine):
+        return Subset(self.attached, range(self.last + 1)) if engine == FLOAT else self._every_exit_in_int8
+
+    def _batches(self, top, samples, size):
         """A ranking's batch of one is a query. In larger ones a static choice may sort the pairs of all queries."""
-
-        def batches(samples, size):
-            if self.output.name != "ranking":
-                return [inputs for _, inputs in self.feed.batches(samples, size)]
-            cut = [Query(each.text, each.documents[:top], each.scores[:top]) for each in samples.items]
-            if size > 1:
-                return [inputs for _, inputs in self.feed.batches(Samples("text", cut), size)]
-            return [self.feed.place(inputs) for _, inputs in self.feed.preprocessor.served(cut, 1)]
-
-        return batches
+        if self.model.output.name == "ranking":
+            samples = Samples("text", [Query(q.text, q.documents[:top], q.scores[:top]) for q in samples.items])
+            if size == 1:
+                return [self.feed.place(inputs) for _, inputs in self.feed.preprocessor.served(samples.items, 1)]
+        return [inputs for _, inputs in self.feed.batches(samples, size)]
 
     @cached_property
-    def _targets(self):
-        return {role: each.labels and self.output.targets(each.labels, each.items) for role, each in self.data.items()}
+    def _layouts(self):
+        return {role: self.feed.layout(samples) for role, samples in self.data.items() if role != "train"}
 
     @cached_property
-    def _float(self):
+    def _onnx(self):
         return Onnx(self.model.backbone.example)
 
     @cached_property
-    def _int8(self):
-        training = replace(self.data["train"], labels=None)
-        scales = training.take(range(samples_for_scales(self.feed, training)))
-        return Onnx(self.model.backbone.example, [inputs for _, inputs in self.feed.batches(scales, 16)])
+    def _scales(self):
+        return scale_batches(self.feed, self.data["train"])
 
     @cached_property
-    def _unrolled(self):
-        return TensorSession(self._int8.graph(self.every_exit).unrolled())
+    def _every_exit_in_int8(self):
+        return TensorSession(self._onnx.graph(self._unrolled(FLOAT)).quantised(self._scales).unrolled())
+
+
+class Bags:
+    """Models of words and pairs of words. They learn the labels, or else the reference's answers."""
+
+    def __init__(self, cuts):
+        self.cuts = cuts
+        self.output = cuts.model.output
+        self.data = cuts.data
+        is_for_them = self.output.name in ("single-label", "multi-label") and self.data["train"].kind == "text"
+        self.files = {name: cuts.work / f"{name}.pickle" for name in BAGS if is_for_them}
+
+    def finalists(self, judge):
+        table = {}
+        for name, file in self.files.items():
+            if not file.exists():
+                file.write_bytes(pickle.dumps(self._trained(BAGS[name])))
+            bag = pickle.loads(file.read_bytes())
+            table[name] = judge.row({role: bag(self.data[role].items) for role in JUDGED})
+        return table
+
+    def contenders(self):
+        """Their time always includes tokenising, which they do not offer apart."""
+        return {name: Contender(_text_batches, pickle.loads(file.read_bytes())) for name, file in self.files.items()}
+
+    def _trained(self, train):
+        texts, targets = self._examples
+        held = round(TUNING_SHARE * len(self.data["train"]))
+        columns = targets if targets.ndim == 1 else targets[:, : self.output.decoder.width].long()
+        choices = []
+        for probabilities in train(texts[held:], columns[held:].numpy()):
+            logits = _logits(probabilities, 0, texts[:held])
+            for shift in SHIFTS if targets.ndim > 1 else [0]:
+                choices.append((self.output.quality(logits + shift, targets[:held]), probabilities, shift))
+        _, probabilities, shift = max(choices, key=lambda choice: choice[0])
+        return partial(_logits, probabilities, shift)
 
     @cached_property
-    def _bag(self):
-        """TF-IDF of words and pairs of words with a linear model, where there are classes to learn from."""
+    def _examples(self):
         training = self.data["train"]
-        if self.output.name != "single-label" or training.kind != "text" or training.labels is None:
-            return None
-        linear = LogisticRegressionCV(Cs=[1, 10, 100], cv=3, max_iter=300)
-        bag = make_pipeline(TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True), linear)
-        bag.fit(list(training.items), self._targets["train"])
-        return lambda texts: F.one_hot(torch.from_numpy(bag.predict(list(texts))), self.output.decoder.width).float()
+        texts = [*training.items, *(self.data["unlabelled"].items if "unlabelled" in self.data else ())]
+        targets = [] if training.labels is None else [self.output.targets(training.labels, training.items)]
+        if asked := texts[sum(map(len, targets)) :]:
+            reference = self.cuts.runner(OPENVINO, self.cuts.last)
+            [logits] = collect(reference, self.cuts.feed, Samples("text", asked), "Asking")
+            targets.append(self.output.answers(logits))
+        return texts, torch.cat(targets)
+
+
+def scale_batches(feed, training):
+    """The batches from which int8 takes its scales."""
+    samples = replace(training, labels=None).take(range(samples_for_scales(feed, training)))
+    return [inputs for _, inputs in feed.batches(samples, 16)]
+
+
+def first_output(session):
+    return lambda batch: session(batch)[:1]
+
+
+def _own_inputs(batch):
+    return {name: value for name, value in batch.items() if name not in CONTEXT}
+
+
+def _logits(probabilities, shift, texts):
+    return torch.from_numpy(probabilities(list(texts))).double().logit(1e-12).float() + shift
 
 
 def _first(logits, top):

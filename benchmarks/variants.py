@@ -22,12 +22,13 @@ class Variant:
 
 
 class Eager(nn.Module):
-    """The reference as its user would write it: the model's own code, then its head."""
+    """The reference as its user would write it: the model's own code, then its head. Or that, cut at an `exit`."""
 
-    def __init__(self, model):
+    def __init__(self, model, exit=None):
         super().__init__()
         original = model.backbone.attached
-        last = model.own_reference
+        last = model.own_reference if exit is None else exit
+        self.training = False
         self.model = original.model
         self.tap = original.taps[last]
         self.head = original.heads[last] if last < len(original.heads) else None

@@ -1,0 +1,73 @@
+"""What race.py's rivals are made with, besides ONNX Runtime: pip install openvino nncf 'model2vec[distill,train]'"""
+
+import tempfile
+import warnings
+from contextlib import chdir
+from functools import partial
+
+import numpy as np
+import torch
+from plain_onnx import Positional
+from scipy.special import expit
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.multiclass import OneVsRestClassifier
+
+from haltwise.models.encoders import ENGLISH
+
+
+def write_openvino(module, batches, path):
+    """`module`, which takes a batch as keywords, in int8 by NNCF with scales from `batches`."""
+    import nncf
+    import openvino
+
+    example = tuple(batches[0].values())
+    shapes = [[-1, *([-1] if value.ndim == 2 else value.shape[1:])] for value in example]
+    with warnings.catch_warnings(action="ignore"):
+        model = openvino.convert_model(Positional(module, list(batches[0])).eval(), example_input=example, input=shapes)
+    arrays = nncf.Dataset([[value.numpy() for value in batch.values()] for batch in batches])
+    is_transformer = any(isinstance(each, torch.nn.LayerNorm) for each in module.modules())
+    kind = nncf.ModelType.TRANSFORMER if is_transformer else None
+    openvino.save_model(nncf.quantize(model, arrays, model_type=kind), path, compress_to_fp16=False)
+
+
+def open_openvino(path):
+    """A function from a batch to a list of tensors."""
+    import openvino
+
+    options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    request = openvino.compile_model(path, "CPU", options).create_infer_request()
+
+    def run(batch):
+        outputs = request.infer([value.numpy() for value in batch.values()])
+        return [torch.from_numpy(each) for each in outputs.values()]
+
+    return run
+
+
+def tf_idf(texts, targets):
+    """For each strength of penalty, a function from texts to probabilities. `targets` are classes, or 0/1 columns."""
+    words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True).fit(texts)
+    for strength in (1, 10, 100):
+        linear = OneVsRestClassifier(LogisticRegression(C=strength, solver="liblinear"))
+        linear.fit(words.transform(texts), targets)
+        # One product, since scikit-learn would take a call for each class.
+        weights = np.ascontiguousarray(np.concatenate([each.coef_ for each in linear.estimators_]).T)
+        yield partial(_probabilities, words, weights, np.concatenate([each.intercept_ for each in linear.estimators_]))
+
+
+def _probabilities(words, weights, bias, texts):
+    scores = expit(words.transform(texts) @ weights + bias)
+    return scores if len(bias) > 1 else np.hstack([1 - scores, scores])
+
+
+def model2vec(texts, targets):
+    """Likewise its classifier, on vectors that it distils from the encoder that our students start from."""
+    from model2vec.distill import distill
+    from model2vec.train import StaticModelForClassification
+
+    labels = targets.tolist() if targets.ndim == 1 else [row.nonzero()[0].tolist() for row in targets]
+    classifier = StaticModelForClassification.from_static_model(model=distill(ENGLISH, device="cpu"))
+    with torch.enable_grad(), tempfile.TemporaryDirectory() as folder, chdir(folder):  # Lightning writes its logs here.
+        classifier.fit(texts, labels, device="cpu")
+    yield classifier.to_pipeline().predict_proba
