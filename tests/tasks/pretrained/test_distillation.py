@@ -11,6 +11,7 @@ from haltwise.models.encoders import ENGLISH
 from haltwise.models.sources import open_model
 from haltwise.models.students import NGrams
 from haltwise.outputs.single_label import SingleLabel
+from haltwise.tasks.pretrained.distillation import bears_bfloat16
 from haltwise.tasks.pretrained.student_choice import choose_students
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
@@ -81,3 +82,21 @@ def test_a_small_model_gets_no_student_and_downloads_nothing(text_model):
 def test_options_that_cannot_apply_are_refused(options, message):
     with pytest.raises(hw.HaltwiseError, match=message):
         hw.fit(fitting.small(), fitting.parity_data(90), **options)
+
+
+class Overwrites(torch.nn.Linear):
+    def forward(self, x):
+        return x.index_put((torch.arange(len(x)),), super().forward(x))
+
+
+class Cancels(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x + 300) - super().forward(torch.full_like(x, 300))
+
+
+@pytest.mark.parametrize(("first", "expected"), [(torch.nn.Linear, True), (Overwrites, False), (Cancels, False)])
+def test_a_model_that_fails_or_drifts_in_bfloat16_does_not_teach_in_it(first, expected):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(first(8, 8), torch.nn.Linear(8, 8), torch.nn.Linear(8, 2)).eval()
+    example = {"input": torch.randn(4, 8)}
+    assert bears_bfloat16(hw.attach(model, example, blocks=["0", "1"]), example) is expected

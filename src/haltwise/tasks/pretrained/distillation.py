@@ -30,6 +30,7 @@ from haltwise.inference.progress import log
 from haltwise.inference.ragged import PerSample, laid_out, values_of
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
+from haltwise.models.cut import difference, rounding
 from haltwise.models.feed import BATCH, collect
 from haltwise.models.heads import Head
 from haltwise.models.inputs import Inputs, rows_in
@@ -332,13 +333,14 @@ class Distillation:
     def _folder(self, *identity: bytes | str) -> Path | None:
         return work_folder(self._out, self._reference_hash, *identity)
 
-    @property
+    @cached_property
     def _precision(self) -> str:
         """Of the training alone. Without students a fit is quick, and repeats exactly, so it keeps the served one."""
         if self.options.precision != "no" or not self.students:
             return self.options.precision
         has_tiles = self.backbone.feed.device.type == "cpu" and torch.cpu.get_capabilities().get("amx_bf16")
-        return os.environ.get("ACCELERATE_MIXED_PRECISION", "bf16" if has_tiles else "no")
+        usual = "bf16" if has_tiles and bears_bfloat16(self.backbone.attached, self.backbone.example) else "no"
+        return os.environ.get("ACCELERATE_MIXED_PRECISION", usual)
 
     @property
     def _learners(self) -> list[Attached]:
@@ -356,6 +358,18 @@ class Distillation:
     @property
     def _seconds(self) -> float:
         return 60 * self.options.time_limit
+
+
+@torch.no_grad()
+def bears_bfloat16(model: Attached, example: Inputs) -> bool:
+    """Whether its features stay about the same under autocast on the CPU. Not all code can mix two types."""
+    expected = [values for values, _ in model.tapped(example)]
+    try:
+        with torch.autocast("cpu", torch.bfloat16):
+            found = [values for values, _ in model.tapped(example)]
+    except RuntimeError:
+        return False
+    return max(map(difference, expected, found)) <= rounding(torch.bfloat16, torch.device("cpu"))
 
 
 def _held(training: Samples) -> int:
