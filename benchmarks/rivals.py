@@ -30,9 +30,8 @@ FEWER_CANDIDATES = (3, 5, 8, 10, 12, 15, 18, 20, 22, 25, 27)
 #: A static choice that loses no more on the test set is timed too, whether or not it is certified.
 POINT = 0.01
 BAGS = {"TF-IDF": other_tools.tf_idf, "model2vec": other_tools.model2vec}
-#: Bags of words tune their penalty, and where several labels may hold their threshold, on this share of the rows.
+#: Bags of words choose their penalty on this share of the rows.
 TUNING_SHARE = 0.1
-SHIFTS = np.linspace(-2, 4, 25)
 
 
 @dataclass
@@ -212,13 +211,8 @@ class Bags:
         texts, targets = self._examples
         held = round(TUNING_SHARE * len(self.data["train"]))
         columns = targets if targets.ndim == 1 else targets[:, : self.output.decoder.width].long()
-        choices = []
-        for probabilities in train(texts[held:], columns[held:].numpy()):
-            logits = _logits(probabilities, 0, texts[:held])
-            for shift in SHIFTS if targets.ndim > 1 else [0]:
-                choices.append((self.output.quality(logits + shift, targets[:held]), probabilities, shift))
-        _, probabilities, shift = max(choices, key=lambda choice: choice[0])
-        return partial(_logits, probabilities, shift)
+        bags = [partial(_logits, probabilities) for probabilities in train(texts[held:], columns[held:].numpy())]
+        return max(bags, key=lambda bag: self.output.quality(bag(texts[:held]), targets[:held]))
 
     @cached_property
     def _examples(self):
@@ -246,8 +240,8 @@ def _own_inputs(batch):
     return {name: value for name, value in batch.items() if name not in CONTEXT}
 
 
-def _logits(probabilities, shift, texts):
-    return torch.from_numpy(probabilities(list(texts))).double().logit(1e-12).float() + shift
+def _logits(probabilities, texts):
+    return torch.from_numpy(probabilities(list(texts))).double().logit(1e-12).float()
 
 
 def _first(logits, top):
