@@ -1,6 +1,6 @@
 """haltwise against what a user would do instead: python benchmarks/race.py --data DIR --cases NAME ... --seeds 0 1 2
 
-Each seed is one `fit --runtime onnx --int8`. Its rivals are the static choices, which go through the same certificate.
+Each seed is one `fit`. Its rivals are the static choices, which go through the same certificate.
 All then take turns on the same test samples. Finished steps are kept. other_tools.py says what to install.
 """
 
@@ -42,7 +42,8 @@ def fit(name, paths, seed, minutes, work):
     case = CASES[name]
     model = case.model(paths, work) if callable(case.model) else case.model
     out = work / name / f"seed-{seed}"
-    options = ["--runtime", "onnx", "--int8", "--tolerance", case.tolerance, "--seed", seed, "--time-limit", minutes]
+    options = ["--tolerance", case.tolerance, "--seed", seed, "--time-limit", minutes]
+    options += ["--runtime", "onnx", "--int8"] if case.int8 else []
     options += [*case.options, "--calibration", paths["calibration"], "--out", out]
     options += ["--unlabelled", paths["unlabelled"]] if "unlabelled" in paths else []
     options += [] if case.has_labels else ["--no-labels"]
@@ -115,6 +116,8 @@ class Race:
             judge = rivals.Judge(fitted, self.data, references)
         row = judge.quality(as_tensors(fitted.answer(self.data["test"]).output))
         rows = {OURS: row | {"certified": fitted.certificate.certified, "engine": fitted.facts["precision"]}}
+        if not self.case.int8:
+            hw.export(fitted, graph_of(report, OURS))
         last_student = model.reference - model.own_reference - 1
         if last_student >= 0 and report == self.first:
             feed = model.backbone.feed
@@ -129,6 +132,8 @@ class Race:
 def graph_of(report, name):
     if name == ALONE:
         return Path(f"{report['out']}-alone.onnx")
+    if report["runtime"] == "torch":
+        return Path(f"{report['out']}.onnx")
     _, payload = read_manifest(Path(report["out"]), SERVED)
     return payload / SERVED / GRAPH
 

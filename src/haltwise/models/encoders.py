@@ -13,8 +13,9 @@ from haltwise.models.students import Encoder
 
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-#: The multiply-adds for one token in one layer of either.
-LAYER_WORK = 12 * 384**2
+#: Of either, and the multiply-adds for one token in one of its layers.
+WIDTH = 384
+LAYER_WORK = 12 * WIDTH**2
 #: A student has at most this many layers, and this share of the reference's work.
 MAX_DEPTH = 6
 MAX_SHARE = 0.55

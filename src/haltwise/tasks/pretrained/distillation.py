@@ -31,6 +31,7 @@ from haltwise.inference.ragged import PerSample, laid_out, values_of
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
 from haltwise.models.cut import difference, rounding
+from haltwise.models.encoders import WIDTH
 from haltwise.models.feed import BATCH, collect
 from haltwise.models.heads import Head
 from haltwise.models.inputs import Inputs, rows_in
@@ -71,7 +72,10 @@ BATCH_TOKENS = 4096
 #: The encoder is checked on this many rows at every tenth of its training, and stops after so many checks in vain.
 CHECKED_ROWS = 256
 PATIENCE = 4
+#: Pretrained layers learn at this rate, or in a run of fewer steps up to so many times faster, to get as far.
 ENCODER_RATE = 1e-4
+LONG_RUN = 4000
+MOST_HASTE = 3
 HEAD_RATE = 2e-3
 TABLE_RATE = 1e-2
 #: A time for each row is estimated from this many batches, or from fewer if they take this long.
@@ -263,6 +267,7 @@ class Distillation:
             steps=steps, lr=ENCODER_RATE, optimizer=_optimizers, schedule=_warm_up_and_down, seed=self.options.seed
         )
         if _is_encoder(student):
+            recipe = replace(recipe, lr=ENCODER_RATE * _haste(student, steps))
             recipe = replace(recipe, clip=1.0, device=feed.device, precision=self._precision, patience=PATIENCE)
             folder = self._folder(*inputs.hashes(), fingerprint(student), str(steps))
         else:  # N-grams take seconds, and not every GPU has sparse gradients.
@@ -383,6 +388,12 @@ def _distinct(samples: Samples, unseen: set[bytes]) -> Samples:
 
 def _is_encoder(student: Attached) -> bool:
     return isinstance(student.model, Encoder)
+
+
+def _haste(student: Attached, steps: int) -> float:
+    """Encoders that are wider than the usual ones diverge at a higher rate."""
+    is_small = network_of(student).arguments["width"] <= WIDTH
+    return min(max(math.sqrt(LONG_RUN / steps), 1), MOST_HASTE) if is_small else 1
 
 
 @torch.enable_grad()
