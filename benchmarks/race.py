@@ -98,7 +98,7 @@ class Race:
         batches = partial(served_batches, self.models[0].feed)
         for seed, report in reports.items():
             for name in self.scores(report):
-                contenders[seed, name] = rivals.Contender(batches, TensorSession(graph_of(report, name)))
+                contenders[seed, name] = rivals.Contender(batches, TensorSession(graph_of(self.case, report, name)))
         test = self.data["test"]
         timed = test.take(random.Random(0).sample(range(len(test)), self.case.timed))
         times = [milliseconds(contenders, timed, size) for size in BATCH_SIZES]
@@ -117,22 +117,22 @@ class Race:
         row = judge.quality(as_tensors(fitted.answer(self.data["test"]).output))
         rows = {OURS: row | {"certified": fitted.certificate.certified, "engine": fitted.facts["precision"]}}
         if not self.case.int8:
-            hw.export(fitted, graph_of(report, OURS))
+            hw.export(fitted, graph_of(self.case, report, OURS))
         last_student = model.reference - model.own_reference - 1
         if last_student >= 0 and report == self.first:
             feed = model.backbone.feed
             runtime = Onnx(model.backbone.example, rivals.scale_batches(feed, self.data["train"]))
-            onnx.save(runtime.file(*model.cut_at(last_student)), graph_of(report, ALONE))
-            session = TensorSession(graph_of(report, ALONE))
+            onnx.save(runtime.file(*model.cut_at(last_student)), graph_of(self.case, report, ALONE))
+            session = TensorSession(graph_of(self.case, report, ALONE))
             logits = {role: collect(rivals.first_output(session), feed, self.data[role], ALONE)[0] for role in JUDGED}
             rows[ALONE] = judge.row(logits) | {"engine": INT8}
         return rows
 
 
-def graph_of(report, name):
+def graph_of(case, report, name):
     if name == ALONE:
         return Path(f"{report['out']}-alone.onnx")
-    if report["runtime"] == "torch":
+    if not case.int8:
         return Path(f"{report['out']}.onnx")
     _, payload = read_manifest(Path(report["out"]), SERVED)
     return payload / SERVED / GRAPH
