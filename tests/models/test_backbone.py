@@ -60,7 +60,7 @@ def restored(backbone, folder, change=lambda folder: None):
     change(folder)
     tensors = {f"{part}.{name}": value for part, named in parts.items() for name, value in named.items()}
     new_head = 3 if backbone.source.headless else None
-    return Backbone.restore(json.loads(json.dumps(settings)), tensors, folder, None, CPU, new_head)
+    return Backbone.restore(json.loads(json.dumps(settings)), tensors, folder, folder, None, CPU, new_head)
 
 
 def write_json(path, content):
@@ -257,7 +257,8 @@ def test_a_vit_saved_under_transformers_5_0_opens():
     expected = load_file(SAVED_UNDER_5_0 / "expected.safetensors")
     settings = json.loads((SAVED_UNDER_5_0 / "fitted" / "haltwise.json").read_text())
     tensors = load_file(SAVED_UNDER_5_0 / "fitted" / settings["folder"] / "weights.safetensors")
-    backbone = Backbone.restore(settings, tensors, SAVED_UNDER_5_0, SAVED_UNDER_5_0 / "model", CPU, None)
+    folder = SAVED_UNDER_5_0
+    backbone = Backbone.restore(settings, tensors, folder, folder, folder / "model", CPU, None)
     with torch.no_grad():
         torch.testing.assert_close(backbone.attached.eager()(expected["inputs"])[-1], expected["reference"])
         torch.testing.assert_close(torch.stack(backbone.tuned(expected["inputs"])), expected["tuned"])

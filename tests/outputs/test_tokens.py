@@ -17,7 +17,7 @@ from haltwise.inference.decoding import Result
 from haltwise.inference.entities import EntityDecoder, Windows, marks_of, spans_in
 from haltwise.inference.predictor import Predictor
 from haltwise.inference.ragged import Ragged
-from haltwise.outputs.base import OwnHead
+from haltwise.outputs.base import Family, OwnHead
 from haltwise.outputs.tokens import Tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
@@ -141,14 +141,17 @@ def test_with_the_exits_off_a_fitted_tagger_is_the_pipeline(tagger):
 
 
 def test_what_is_certified_is_what_is_served_also_where_windows_leave_apart(tagger):
-    rows = listing.tagged(60, seed=2, longest=25)  # A last window of few words leaves sooner than a full one.
-    result = tagger.predict(rows)
-    assert any(len(set(result.exits[text].tolist())) > 1 for text in range(len(rows)))
+    rows = [row for row in listing.tagged(100, seed=2) if len(row["tokens"]) == 40]
     output = tagger.model.output
+    kept = [0, tagger.model.reference]
     reference = tagger.predict(rows, full=True).output
-    logits = [fitting.with_rule(tagger, hw.policies.Fixed(), [t]).predict(rows).output for t in tagger.kept]
-    trace = output.trace(logits, reference, None, tagger.exit_costs)
-    exits = trace.replay(tagger.rule.policy)
+    logits = [fitting.with_rule(tagger, hw.policies.Fixed(), [t]).predict(rows).output for t in kept]
+    trace = output.trace(logits, reference, None, [0.5, 1.0])
+    family = Family.of_prices(output.policies(1)[0], trace)
+    policy = family.policy(float(family.scores[:, 0].mean()))
+    result = fitting.with_rule(tagger, policy, kept).predict(rows)
+    assert any(len(set(result.exits[text].tolist())) > 1 for text in range(len(rows)))
+    exits = trace.replay(policy)
     assert torch.equal(exits[reference.rows], result.exits.values)
     torch.testing.assert_close(trace.loss_at(exits), output.losses(result.output, reference, None))
 

@@ -86,9 +86,9 @@ def test_an_int8_file_that_cannot_be_certified_is_not_written(parity_model, tmp_
 def test_the_check_catches_a_file_with_other_exits(parity_model):
     runtime = Onnx(parity_model.model.backbone.example)
     staged, _ = parity_model.model.staged(parity_model.rule)
-    wrong = TensorSession(runtime.file(staged, hw.policies.Fixed(1)))
+    wrong = TensorSession(runtime.graph(staged).adaptive(hw.policies.Fixed(1), steered=True))
     with pytest.raises(hw.HaltwiseError, match="does not match PyTorch"):
-        check_file(wrong, runtime, fitting.with_rule(parity_model, hw.policies.Fixed(0)))
+        check_file(wrong, False, fitting.with_rule(parity_model, hw.policies.Fixed(0)))
 
 
 def test_an_operator_that_onnx_lacks_is_named_and_the_earlier_file_stays(tmp_path):

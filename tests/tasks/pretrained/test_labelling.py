@@ -94,7 +94,7 @@ DATA = Samples("text", ["=1+1 is two", "my card", "a loan", "a loan"], ["x", Non
 
 def test_labels_are_joined_by_row_whatever_a_spreadsheet_did_to_the_file(tmp_path):
     (tmp_path / "done.csv").write_text("Text;Row;Label\na loan;3.0;y\n'=1+1 is two;1;\n;;\n")
-    assert with_labels(DATA, tmp_path / "done.csv", None).labels == ["x", None, "y", "y"]
+    assert with_labels(DATA, tmp_path / "done.csv", None, "single-label").labels == ["x", None, "y", "y"]
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_labels_are_joined_by_row_whatever_a_spreadsheet_did_to_the_file(tmp_pat
 )
 def test_labels_of_other_rows_are_refused(rows, message, tmp_path):
     with pytest.raises(hw.HaltwiseError, match=message):
-        with_labels(DATA, write(tmp_path / "done.csv", [("text", "row", "label"), *rows]), None)
+        with_labels(DATA, write(tmp_path / "done.csv", [("text", "row", "label"), *rows]), None, "single-label")
 
 
 def test_a_score_needs_every_label():
