@@ -1,16 +1,22 @@
 """Running an ONNX model on NumPy arrays."""
 
-from collections.abc import Mapping, Sequence
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.inference.errors import HaltwiseError, first_line, require
+from haltwise.inference.weights import with_weights_apart
 
 Array = NDArray[np.generic]
 
 FATAL = 4
+#: A model of fewer bytes is opened as it is.
+SMALL = 2**22
 #: An exported file's optional inputs. No row leaves before the first, and none goes past the last.
 FIRST_EXIT = "first_exit"
 LAST_EXIT = "last_exit"
@@ -27,7 +33,8 @@ class Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.log_severity_level = FATAL  # Errors are raised as well.
         try:
-            self.runtime = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+            with _mappable(model) as source:
+                self.runtime = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         except Exception as error:
             raise HaltwiseError(
                 f"ONNX Runtime cannot load the model ({first_line(error)}). Check the file, or use the torch runtime."
@@ -56,3 +63,19 @@ class Session:
 
     def positional(self, inputs: Sequence[Array]) -> list[Array]:
         return self(dict(zip(self.inputs, inputs, strict=True)))
+
+
+@contextmanager
+def _mappable(model: bytes | Path) -> Iterator[bytes | Path]:
+    """A temporary copy with its weights apart, which opens in a fraction of the time and memory.
+
+    Windows cannot delete a file that is mapped, and a read-only container cannot write one. They get `model` itself.
+    """
+    size = len(model) if isinstance(model, bytes) else model.stat().st_size
+    source = model
+    with ExitStack() as stack:
+        if size >= SMALL and os.name == "posix":
+            with suppress(OSError):
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="haltwise-")))
+                source = with_weights_apart(model if isinstance(model, bytes) else np.memmap(model, mode="r"), folder)
+        yield source
