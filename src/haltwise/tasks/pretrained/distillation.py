@@ -343,8 +343,8 @@ class Distillation:
         """Of the training alone. Without students a fit is quick, and repeats exactly, so it keeps the served one."""
         if self.options.precision != "no" or not self.students:
             return self.options.precision
-        has_tiles = self.backbone.feed.device.type == "cpu" and torch.cpu.get_capabilities().get("amx_bf16")
-        usual = "bf16" if has_tiles and bears_bfloat16(self.backbone.attached, self.backbone.example) else "no"
+        is_native = self.backbone.feed.device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+        usual = "bf16" if is_native and bears_bfloat16(self.backbone.attached, self.backbone.example) else "no"
         return os.environ.get("ACCELERATE_MIXED_PRECISION", usual)
 
     @property
