@@ -48,6 +48,8 @@ def in_best_precision(
     log.info("Quantising the model with the exits after %s.", ", ".join(map(model.exit_name, rule.kept)))
     feed = model.backbone.feed
     tuning = training.take(range(min(_samples_of(COMPARED, feed, training, FEWEST_COMPARED), len(training))))
+    if model.output.has_soft_answers:  # With labels, one swap of two near equals would decide among so few queries.
+        tuning = replace(tuning, labels=None)
     rows = HeldOutRows(model=model, samples=tuning)
     choices = [(model, shortlist)]
     with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):  # They were given for all training rows.
