@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import fitting
+import listing
 import pytest
 import torch
 
@@ -82,3 +83,18 @@ def test_the_students_alone_can_be_in_int8():
         errors.append((rows.logits(saved.kept)[-1] - rows.reference).abs().max())
     whole, students = errors
     assert students < 1e-4 < whole
+
+
+def test_a_few_labels_do_not_decide_a_reranker_s_precision(reranker, tmp_path, caplog):
+    from haltwise.data.sources import read_samples
+    from haltwise.tasks.pretrained.quantisation import in_best_precision
+
+    reranker.save(tmp_path)
+    model = hw.load(tmp_path, runtime="onnx").model
+    queries = read_samples(listing.queries(40, seed=2), labels="required", output=model.output.name)
+    opposite = replace(queries, labels=[label[::-1] for label in queries.labels])
+    with caplog.at_level("INFO", "haltwise"):
+        for tuning in (queries, opposite):
+            in_best_precision(model, reranker.record.shortlist, tuning, reranker.record.limit, 60)
+    first, second = (message.partition("loses")[2] for message in caplog.messages if "loses" in message)
+    assert first == second
