@@ -160,9 +160,9 @@ def retrieved(data, split, count):
 
 
 def squad(data, work):
-    rows = list(retrieved(data, "dev", 1200))
+    rows = list(retrieved(data, "dev", 1500))
     return written(
-        work, "squad", {"train": rows[:600], "calibration": rows[600:], "test": retrieved(data, "test", 400)}
+        work, "squad", {"train": rows[:500], "calibration": rows[500:], "test": retrieved(data, "test", 400)}
     )
 
 
