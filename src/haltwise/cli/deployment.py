@@ -1,7 +1,6 @@
 """The commands `predict` and `serve`. On an exported model, or a folder that holds its graph, they import no torch."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from haltwise.inference.certificate import Json
@@ -39,21 +38,14 @@ def serve(
     audit: float | None = None,
     max_body_mb: float | None = None,
 ) -> None:
-    # Opening a graph is mostly hashing and copying, which leave the interpreter free to import.
-    with ThreadPoolExecutor(1) as pool:
-        importing = pool.submit(_import_web_stack)
-        model = answerer(quickest(folder, **loading))
-        importing.result()
+    for package in ("fastapi", "uvicorn", "prometheus_client", "python_multipart"):
+        require(package, "The server", "serve")
     from haltwise.server.app import serve
     from haltwise.server.gate import Limits
 
+    model = answerer(quickest(folder, **loading))
     megabytes = max_body_mb or BODY_MB.get(model.preprocessor.takes, 0)
     serve(model, folder.name, host, port, Limits(round(megabytes * 1e6), max_inputs, max_queue), api_key, audit)
-
-
-def _import_web_stack() -> None:
-    for package in ("fastapi", "uvicorn", "prometheus_client", "python_multipart"):
-        require(package, "The server", "serve")
 
 
 def print_prediction(report: Json) -> None:
