@@ -149,7 +149,7 @@ def text_models(scratch):
 
     rows = listing.queries(90, scored=True)
     ranking = hw.fit(listing.save_reranker(scratch / "reranker", **small), rows, tolerance=0.5)
-    yield "ranking", fitting.with_exits(with_students(ranking, Overlap(words, 3)), rows), rows[:6]
+    yield "ranking", fitting.with_exits(with_students(ranking, Overlap(words, 2, 3)), rows), rows[:6]
 
     fitted = hw.fit(body, fitting.texts(120), tolerance=0.5, runtime="onnx")
     fitted = with_students(fitted, NGrams(words, 1), Encoder("none", words, 24, 8, 2, 8, 2, 1e-6))

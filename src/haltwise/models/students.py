@@ -28,8 +28,10 @@ PAIRS = 32_749
 MIXER = 7919
 TOKEN_DROPOUT = 0.15
 NGRAM_HIDDEN = 256
-OVERLAP_WIDTH = 8
+OVERLAP_WIDTH = 13
 OVERLAP_HIDDEN = 64
+#: Two tokens count as related, and as nearly the same, from these cosines on.
+ALIKE = (0.3, 0.5)
 
 
 class Student(nn.Module, ABC):
@@ -170,17 +172,20 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Te
 class Overlap(Student):
     """What is known of a candidate before any layer runs: the retriever's verdict, and the tokens that it shares with
     the query, which ends at the first `separator`. A token weighs by its `rarity` among the training documents.
+    Its `vectors`, of unit length, find the documents that answer in other words, which a retriever ranks low.
     """
 
     kind = "overlap"
     is_frozen = True
     rarity: Tensor
+    vectors: Tensor
 
-    def __init__(self, vocabulary: int, separator: int) -> None:
+    def __init__(self, vocabulary: int, width: int, separator: int) -> None:
         super().__init__()
-        self.arguments = {"vocabulary": vocabulary, "separator": separator}
+        self.arguments = {"vocabulary": vocabulary, "width": width, "separator": separator}
         self.separator = separator
         self.register_buffer("rarity", torch.ones(vocabulary))
+        self.register_buffer("vectors", F.normalize(torch.randn(vocabulary, width)))
 
     def forward(
         self,
@@ -195,14 +200,23 @@ class Overlap(Student):
         in_query = ((input_ids == self.separator).long().cumsum(1) == 0).float() * real
         in_document = real - in_query
         same = (input_ids[:, :, None] == input_ids[:, None]).float() * in_document[:, None]
-        weights = F.embedding(input_ids, self.rarity[:, None])[..., 0] * in_query
+        rarity = F.embedding(input_ids, self.rarity[:, None])[..., 0]
+        weights = rarity * in_query
         found = same.amax(2) * weights
         # A token that follows the same one in both texts.
         phrases = (same * F.pad(same, (1, -1, 1, -1))).amax(2) * weights
         total = weights.sum(1) + 1
         counts = [total, in_document.sum(1), retriever_rank.float(), found.sum(1), (weights - found).amax(1)]
         shares = [found.sum(1) / total, phrases.sum(1) / total]
-        return torch.stack([*((1 + each).log() for each in counts), *shares, retriever_score.float()], 1)
+        vectors = F.embedding(input_ids, self.vectors)
+        nearest = (vectors @ vectors.transpose(1, 2) * in_document[:, None]).amax(2)
+        shares += [(each * weights).sum(1) / total for each in (nearest, *(nearest > least for least in ALIKE))]
+        worst_miss = ((1 - nearest) * weights).amax(1)
+        query, document = (
+            F.normalize((vectors * (rarity * part)[..., None]).sum(1)) for part in (in_query, in_document)
+        )
+        plain = [worst_miss, (query * document).sum(1), retriever_score.float()]
+        return torch.stack([*((1 + each).log() for each in counts), *shares, *plain], 1)
 
     def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
         tap = Tap("", "vector", (OVERLAP_WIDTH,), batch_axis=0, channels_last=True, work=0)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from itertools import islice
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from haltwise.data.samples import Samples
@@ -27,6 +28,8 @@ NGRAM_WIDTH = 128
 MOST_TOKENS = 300_000
 #: How rare a token is, is counted in this many documents.
 MOST_COUNTED = 20_000
+#: Of the word vectors by which a query's tokens are matched with a document's.
+MATCHING_WIDTH = 96
 
 
 def choose_students(backbone: Backbone, output: Output, training: Samples, name: str) -> list[Attached]:
@@ -38,7 +41,7 @@ def choose_students(backbone: Backbone, output: Output, training: Samples, name:
         if preprocessor.context:  # N-grams answer for a whole text, and cannot compare two.
             networks = [each for each in networks if not isinstance(each, NGrams)]
         if isinstance(preprocessor, Candidates):  # This one is free, and so is there even with no student.
-            networks.insert(0, _overlap(preprocessor, training))
+            networks.insert(0, _overlap(backbone, preprocessor, training))
     elif name == "none":
         return []
     elif name != "auto":
@@ -85,10 +88,13 @@ def _text_students(backbone: Backbone, preprocessor: TextPreprocessor, training:
     return [_ngrams(encoder.tokens.weight), encoder]
 
 
-def _overlap(preprocessor: Candidates, training: Samples) -> Overlap:
+@torch.no_grad()
+def _overlap(backbone: Backbone, preprocessor: Candidates, training: Samples) -> Overlap:
     tokenizer = preprocessor.tokenizer
     separator = tokenizer.sep_token_id if tokenizer.sep_token_id is not None else tokenizer.eos_token_id
-    network = Overlap(vocabulary_size(preprocessor), -1 if separator is None else separator)
+    vectors = _principal_components(_own_vectors(backbone, vocabulary_size(preprocessor)), MATCHING_WIDTH)
+    network = Overlap(len(vectors), vectors.shape[1], -1 if separator is None else separator)
+    network.vectors.copy_(F.normalize(vectors))
     documents = list(islice(dict.fromkeys(each for query in training.items for each in query.documents), MOST_COUNTED))
     ids = tokenizer(documents, truncation=True, max_length=preprocessor.max_length)["input_ids"]
     counts = torch.tensor([each for row in ids for each in set(row)]).bincount(minlength=len(network.rarity))
@@ -105,12 +111,16 @@ def _own_vectors(backbone: Backbone, vocabulary: int) -> Tensor:
 @torch.no_grad()
 def _ngrams(vectors: Tensor) -> NGrams:
     """Starting from the principal components of pretrained `vectors`, so that unseen words mean something too."""
-    centred = vectors - vectors.mean(0)
-    _, directions = torch.linalg.eigh(centred.T @ centred)
-    components = centred @ directions[:, -NGRAM_WIDTH:]
+    components = _principal_components(vectors, NGRAM_WIDTH)
     network = NGrams(*components.shape)
     network.tokens.weight.copy_(components / components.std())
     return network
+
+
+def _principal_components(vectors: Tensor, most: int) -> Tensor:
+    centred = vectors - vectors.mean(0)
+    _, directions = torch.linalg.eigh(centred.T @ centred)
+    return centred @ directions[:, -most:]
 
 
 def _image_students(backbone: Backbone) -> list[Student]:
