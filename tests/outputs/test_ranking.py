@@ -15,6 +15,7 @@ from sklearn.metrics import ndcg_score
 import haltwise as hw
 from haltwise.inference.ragged import Ragged
 from haltwise.inference.ranking import Query, RankingDecoder
+from haltwise.models.students import Overlap
 from haltwise.outputs.ranking import Ranking
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
@@ -123,6 +124,19 @@ def test_a_cross_encoder_object_ranks_as_it_does_itself_and_opens_with_no_origin
     assert fitted.certificate.loss == "gap to the reference's nDCG@10"
 
 
+def test_the_free_stage_tells_a_synonym_from_a_stranger_whatever_the_padding():
+    separator, word, synonym, stranger = range(1, 5)
+    network = Overlap(5, 3, separator)
+    network.rarity[separator] = 0
+    network.vectors.copy_(torch.tensor([[1, 0, 0], [0, 0, 1], [1, 0, 0], [0.8, 0.6, 0], [0, 1, 0]]))
+    ids = torch.tensor([[word, separator, synonym, 0], [word, separator, stranger, 0]])
+    features = network(ids, ids > 0, torch.zeros(2), torch.zeros(2))
+    # The mean cosine, the shares over the two thresholds, the worst miss, and the cosine of the two texts.
+    assert features[:, 7:12].tolist() == [pytest.approx([0.4, 0.5, 0.5, 0.2, 0.8]), pytest.approx([0, 0, 0, 1, 0])]
+    assert torch.equal(features[0, :7], features[1, :7])
+    assert torch.allclose(features, network(ids[:, :3], ids[:, :3] > 0, torch.zeros(2), torch.zeros(2)))
+
+
 def test_a_retriever_that_is_as_good_makes_the_model_needless_and_its_scores_needed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = listing.queries(150)
@@ -130,7 +144,7 @@ def test_a_retriever_that_is_as_good_makes_the_model_needless_and_its_scores_nee
         pairs = [
             (f"{row['query']} {at}", document, relevance, 10 * relevance)
             for at, row in enumerate(rows)
-            for document, relevance in zip(row["documents"], row["relevance"], strict=True)
+            for document, relevance in zip(sorted(row["documents"]), row["relevance"], strict=True)
         ]
         csv.writer(file).writerows([("Query", "Document", "Relevance", "Retriever Score"), *pairs])
     body = fitting.save_bert(Path("body"), hidden_size=256, intermediate_size=2048, num_hidden_layers=2)

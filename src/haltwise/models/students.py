@@ -212,9 +212,8 @@ class Overlap(Student):
         nearest = (vectors @ vectors.transpose(1, 2) * in_document[:, None]).amax(2)
         shares += [(each * weights).sum(1) / total for each in (nearest, *(nearest > least for least in ALIKE))]
         worst_miss = ((1 - nearest) * weights).amax(1)
-        query, document = (
-            F.normalize((vectors * (rarity * part)[..., None]).sum(1)) for part in (in_query, in_document)
-        )
+        query = F.normalize((vectors * weights[..., None]).sum(1))
+        document = F.normalize((vectors * (rarity * in_document)[..., None]).sum(1))
         plain = [worst_miss, (query * document).sum(1), retriever_score.float()]
         return torch.stack([*((1 + each).log() for each in counts), *shares, *plain], 1)
 
