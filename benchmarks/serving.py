@@ -1,8 +1,8 @@
-"""The server against the usual ways to serve a model: python benchmarks/serving.py ENVIRONMENT SST2 RERANKER DIR
+"""The server against the usual ways to serve a model: python benchmarks/serving.py ENVIRONMENT DIR FOLDER ...
 
-ENVIRONMENT is a virtual environment that holds haltwise-serve alone. SST2 and RERANKER are folders that race.py fitted
-(build/race/CASE/seed-0) from the data in DIR. The baselines need `pip install litserve`. The load comes
-from this process, on the same cores.
+ENVIRONMENT is a virtual environment that holds haltwise-serve alone. Each FOLDER is one that race.py fitted from the
+data in DIR (build/race/CASE/seed-0), for SST-2 or the reranker, and replaces that model's row of the results. The
+baselines need `pip install litserve`. The load comes from this process, on the same cores.
 """
 
 import asyncio
@@ -22,9 +22,11 @@ from statistics import median
 
 import psutil
 from cases import SST2, record
-from race_cases import RERANKER
+from race_cases import RERANKER, lines, shuffled
 
 import haltwise as hw
+from haltwise.experiments.reproduce import commit
+from haltwise.runtimes.timing import hardware
 
 CLIENTS = 32
 SECONDS = 10
@@ -244,16 +246,21 @@ def measure(name, environment, folder, model, inputs):
     return row
 
 
-def main(environment, sst2, reranker, data):
+def main(environment, data, *folders):
     environment = Path(environment)
-    sentences = [row.split("\t")[0] for row in Path(data, "SST-2/test_labeled.tsv").read_text().splitlines()[1:]]
-    queries = list(map(json.loads, Path(reranker).parents[1].joinpath("squad-test.jsonl").read_text().splitlines()))
-    table = {
-        "environment_mb": sum(path.lstat().st_size for path in environment.rglob("*") if not path.is_symlink()) / 1e6,
-        "sst2": measure("sst2", environment, sst2, SST2, random.Random(0).sample(sentences, len(sentences))),
-        "reranker": measure("reranker", environment, reranker, RERANKER, queries),
-    }
-    record("serving", "python benchmarks/serving.py ENVIRONMENT SST2 RERANKER DIR", table)
+    table = json.loads(Path("results/serving.json").read_text())["table"]
+    files = [path for path in environment.rglob("*") if not path.is_symlink()]
+    table["environment_mb"] = sum(path.lstat().st_size for path in files) / 1e6
+    for folder in map(Path, folders):
+        if folder.parent.name == "reranker":
+            name, model = "reranker", RERANKER
+            inputs = list(map(json.loads, lines(folder.parents[1] / "squad-test.jsonl")))
+        else:
+            name, model = "sst2", SST2
+            inputs = shuffled([row.split("\t")[0] for row in lines(Path(data, "SST-2/test_labeled.tsv"))[1:]])
+        conditions = {"commit": commit(), "hardware": hardware()}
+        table[name] = conditions | measure(name, environment, folder, model, inputs)
+        record("serving", "python benchmarks/serving.py ENVIRONMENT DIR FOLDER ...", table)
 
 
 if __name__ == "__main__":
