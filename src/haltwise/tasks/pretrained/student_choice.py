@@ -120,7 +120,7 @@ def _ngrams(vectors: Tensor) -> NGrams:
 def _principal_components(vectors: Tensor, most: int) -> Tensor:
     centred = vectors - vectors.mean(0)
     _, directions = torch.linalg.eigh(centred.T @ centred)
-    return centred @ directions[:, -most:]
+    return centred.mm(directions[:, -most:])
 
 
 def _image_students(backbone: Backbone) -> list[Student]:
