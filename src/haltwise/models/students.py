@@ -30,8 +30,9 @@ TOKEN_DROPOUT = 0.15
 NGRAM_HIDDEN = 256
 OVERLAP_WIDTH = 13
 OVERLAP_HIDDEN = 64
-#: Two tokens count as related, and as nearly the same, from these cosines on.
-ALIKE = (0.3, 0.5)
+#: Cosines between two tokens' vectors.
+RELATED = 0.3
+NEARLY_SAME = 0.5
 
 
 class Student(nn.Module, ABC):
@@ -210,7 +211,8 @@ class Overlap(Student):
         shares = [found.sum(1) / total, phrases.sum(1) / total]
         vectors = F.embedding(input_ids, self.vectors)
         nearest = (vectors @ vectors.transpose(1, 2) * in_document[:, None]).amax(2)
-        shares += [(each * weights).sum(1) / total for each in (nearest, *(nearest > least for least in ALIKE))]
+        matches = [nearest, nearest > RELATED, nearest > NEARLY_SAME]
+        shares += [(match * weights).sum(1) / total for match in matches]
         worst_miss = ((1 - nearest) * weights).amax(1)
         query = F.normalize((vectors * weights[..., None]).sum(1))
         document = F.normalize((vectors * (rarity * in_document)[..., None]).sum(1))
