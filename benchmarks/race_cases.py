@@ -160,10 +160,10 @@ def retrieved(data, split, count):
 
 
 def squad(data, work):
-    rows = list(retrieved(data, "dev", 1500))
-    return written(
-        work, "squad", {"train": rows[:500], "calibration": rows[500:], "test": retrieved(data, "test", 400)}
-    )
+    """The thousand queries in between chose the free stage's features, so they cannot certify it."""
+    rows = list(retrieved(data, "dev", 2500))
+    parts = {"train": rows[:500], "calibration": rows[1500:], "test": retrieved(data, "test", 400)}
+    return written(work, "squad", parts)
 
 
 def news_texts(data, work):
