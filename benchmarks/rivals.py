@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import product
@@ -211,8 +212,19 @@ class Bags:
         texts, targets = self._examples
         held = round(TUNING_SHARE * len(self.data["train"]))
         columns = targets if targets.ndim == 1 else targets[:, : self.output.decoder.width].long()
-        bags = [partial(_logits, probabilities) for probabilities in train(texts[held:], columns[held:].numpy())]
+        bags = []
+        for probabilities in train(texts[held:], columns[held:].numpy()):
+            shift = self._shift(_logits(probabilities, 0, texts[:held]), targets[:held])
+            bags.append(partial(_logits, probabilities, shift))
         return max(bags, key=lambda bag: self.output.quality(bag(texts[:held]), targets[:held]))
+
+    def _shift(self, logits, targets):
+        """What moves a multi-label bag's own best threshold to the one by which it is judged."""
+        if self.output.name != "multi-label":
+            return 0
+        own = copy(self.output)
+        own.tune(logits, targets)
+        return self.output.decoder.boundary - own.decoder.boundary
 
     @cached_property
     def _examples(self):
@@ -240,8 +252,8 @@ def _own_inputs(batch):
     return {name: value for name, value in batch.items() if name not in CONTEXT}
 
 
-def _logits(probabilities, texts):
-    return torch.from_numpy(probabilities(list(texts))).double().logit(1e-12).float()
+def _logits(probabilities, shift, texts):
+    return torch.from_numpy(probabilities(list(texts))).double().logit(1e-12).float() + shift
 
 
 def _first(logits, top):

@@ -3,6 +3,7 @@ import json
 
 import fitting
 import listing
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
 import haltwise as hw
+from haltwise.inference.decoding import Result
 from haltwise.outputs.base import OwnHead
 from haltwise.outputs.classes import Classes
 from haltwise.outputs.kinds import choose_output
@@ -54,6 +56,25 @@ def test_a_head_without_names_is_kept_if_its_logits_follow_the_labels_in_some_or
     output = choose_output(None, labels, OwnHead(flags * 6.0 - 3), None)
     assert (output.own, output.decoder.names) == (True, ["z", "x", "y"])
     assert not choose_output(None, labels, OwnHead(torch.randn(60, 3)), None).own
+
+
+def test_a_new_head_gives_the_labels_that_are_likely_enough_and_remembers_its_threshold():
+    probabilities = torch.tensor([[0.33, 0.22], [0.22, 0.33]])
+    output = MultiLabel(Classes(["a", "b"], own=False))
+    targets = output.targets([("a",), ("b",)])
+    assert output.quality(probabilities.logit(), targets) == 0
+    output.tune(probabilities.logit(), targets)
+    restored = MultiLabel.restore(output.settings())
+    assert (restored.decoder.threshold, restored.quality(probabilities.logit(), targets)) == (0.3, 1)
+    result = restored.decoder.decode(Result(probabilities.logit().numpy(), np.zeros(2), np.ones(2)))
+    assert result.labels == [["a"], ["b"]]
+    assert result.probabilities == pytest.approx(probabilities.numpy())
+
+
+def test_a_half_stays_the_threshold_where_no_other_does_better():
+    output = MultiLabel(Classes(["a", "b"], own=False))
+    output.tune(torch.tensor([[5.0, -5], [-5, 5]]), output.targets([("a",), ("b",)]))
+    assert output.decoder.threshold == 0.5
 
 
 def test_one_hot_labels_are_not_taken_for_sets():

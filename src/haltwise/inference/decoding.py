@@ -1,5 +1,6 @@
 """What a run gives, and the decoder of each kind of output, from logits to answers."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -168,10 +169,11 @@ class LabelDecoder(Decoder):
 
 @dataclass(frozen=True)
 class LabelSetDecoder(Decoder):
-    """Every label whose probability is over a half. That is the `sigmoid` of its output, or the output itself."""
+    """Every label whose probability is over the `threshold`. That is the `sigmoid` of its output, or the output."""
 
     names: Sequence[Label]
     sigmoid: bool = True
+    threshold: float = 0.5
     kind = "multi-label"
 
     @property
@@ -179,15 +181,16 @@ class LabelSetDecoder(Decoder):
         return len(self.names)
 
     @property
-    def threshold(self) -> float:
-        return 0.0 if self.sigmoid else 0.5
+    def boundary(self) -> float:
+        """The output at which the probability is the threshold."""
+        return math.log(self.threshold / (1 - self.threshold)) if self.sigmoid else self.threshold
 
     def probabilities(self, logits: Logits) -> Logits:
         return sigmoid(logits) if self.sigmoid else logits.clip(0, 1)
 
     def decode(self, result: Result[np.ndarray], items: Sequence[Any] = ()) -> LabelSets[np.ndarray]:
         logits = result.output
-        counts = (logits > self.threshold).sum(1)
+        counts = (logits > self.boundary).sum(1)
         order = (-logits).argsort(1, kind="stable")
         labels = [[self.names[index] for index in row[:count]] for row, count in zip(order, counts, strict=True)]
         return LabelSets(logits, result.exit, result.cost, labels, self.probabilities(logits), self.names)
@@ -198,7 +201,7 @@ class LabelSetDecoder(Decoder):
         return {"prediction": result.labels, "confidence": confidence}
 
     def changed(self, logits: Logits, reference: Logits) -> NDArray[np.bool_]:
-        return np.asarray(((logits > self.threshold) != (reference > self.threshold)).any(1))
+        return np.asarray(((logits > self.boundary) != (reference > self.boundary)).any(1))
 
     def metadata(self) -> Json:
         return {"labels": asdict(self)}

@@ -66,6 +66,8 @@ class NGrams(Student):
         self.tokens = nn.Embedding(vocabulary, width)
         self.pairs = nn.Embedding(PAIRS, width)
         nn.init.zeros_(self.pairs.weight)
+        #: Of the pooled features, in training.
+        self.dropout = 0.0
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **others: Tensor) -> Tensor:
         """(rows, 2 * width) for ids (rows, length)."""
@@ -80,7 +82,8 @@ class NGrams(Student):
         vectors = vectors * weights
         mean = vectors.sum(1) / weights.sum(1).clamp(min=1)
         # Without the floor at zero, padding would change the maximum.
-        return torch.cat([mean, vectors.amax(1).relu()], dim=1)
+        pooled = torch.cat([mean, vectors.amax(1).relu()], dim=1)
+        return F.dropout(pooled, self.dropout) if self.training else pooled
 
     def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
         tap = Tap("", "vector", (2 * self.tokens.embedding_dim,), batch_axis=0, channels_last=True, work=0)

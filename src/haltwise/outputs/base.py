@@ -186,6 +186,9 @@ class Output(ABC):
     def use(self, preprocessor: Preprocessor) -> None:  # noqa: B027 - most outputs do not depend on it.
         """Take note of the one that the model is fed by."""
 
+    def tune(self, logits: PerSample, targets: PerSample) -> None:  # noqa: B027 - most have nothing to choose.
+        """Choose how a new head's logits become answers, going by these out-of-fold ones."""
+
     def features(self, logits: PerSample) -> Tensor:
         """What a policy sees (rows, ...)."""
         features: Tensor = logits

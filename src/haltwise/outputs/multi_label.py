@@ -27,6 +27,8 @@ from haltwise.stopping.cost_aware import CostAwareSet
 KNOWS = 0.25
 #: A reference with a lower F1 over all rows is doubted.
 WEAK = 0.1
+#: A new head takes one of these. Those nearer to a half come first, and so win a tie.
+THRESHOLDS = sorted((step / 20 for step in range(1, 20)), key=lambda threshold: abs(threshold - 0.5))
 
 
 class MultiLabel(Output):
@@ -37,9 +39,9 @@ class MultiLabel(Output):
     unlabelled = F1_AGREEMENT, F1_GAP
     decoder: LabelSetDecoder
 
-    def __init__(self, classes: Classes, sigmoid: bool = True) -> None:
+    def __init__(self, classes: Classes, sigmoid: bool = True, threshold: float = 0.5) -> None:
         self.classes = classes
-        self.decoder = LabelSetDecoder(classes.names, sigmoid)
+        self.decoder = LabelSetDecoder(classes.names, sigmoid, threshold)
         self.own = classes.own
 
     @classmethod
@@ -56,11 +58,18 @@ class MultiLabel(Output):
         return cls(Classes(class_names([name for names in sets for name in names]), own=False))
 
     def settings(self) -> Json:
-        return {"classes": asdict(self.classes), "sigmoid": self.decoder.sigmoid}
+        return {"classes": asdict(self.classes), "sigmoid": self.decoder.sigmoid, "threshold": self.decoder.threshold}
 
     @classmethod
     def restore(cls, settings: Json) -> Self:
-        return cls(Classes(**settings["classes"]), settings["sigmoid"])
+        return cls(Classes(**settings["classes"]), settings["sigmoid"], settings["threshold"])
+
+    def tune(self, logits: Tensor, targets: Tensor) -> None:
+        """Where labels are many or vague, few reach a probability of a half, and most rows would get none."""
+        options = [MultiLabel(self.classes, threshold=threshold) for threshold in THRESHOLDS]
+        best = max(options, key=lambda option: option.figures(logits, targets)["corpus_f1"])
+        self.decoder = best.decoder
+        log.info("A label is given if its probability is over %g, which has the best F1.", self.decoder.threshold)
 
     def targets(self, labels: Labels, items: Items = ()) -> Tensor:
         sets = _label_sets(labels, self.classes)
@@ -78,7 +87,7 @@ class MultiLabel(Output):
         return any(all(places[name] != UNKNOWN for name in each) for each in sets)
 
     def answers(self, logits: Tensor) -> Tensor:
-        return F.pad((logits > self.decoder.threshold).float(), (0, 1))
+        return F.pad((logits > self.decoder.boundary).float(), (0, 1))
 
     def errors(self, logits: Tensor, targets: Tensor) -> Tensor:
         given = self.answers(logits)
@@ -105,7 +114,7 @@ class MultiLabel(Output):
 
     def families(self, trace: Trace) -> list[Family]:
         changes = self.trace(trace.features, trace.features[-1], None, trace.costs.tolist())
-        learned = CostAwareSet.fit(changes)
+        learned = CostAwareSet.fit(changes, boundary=self.decoder.boundary)
         return [Family.of_prices(each, trace) for each in (learned, learned.expecting_exits())]
 
     def groups(self, targets: Tensor, labelled: bool) -> Groups:

@@ -43,7 +43,7 @@ class CostAware(Policy):
         self.networks = nn.ModuleList(_Network(CUES if t else FIRST_CUES, seeded) for t in range(len(remaining)))
 
     @classmethod
-    def fit(cls, trace: Trace, price: float = 0.1, **settings: int) -> Self:
+    def fit(cls, trace: Trace, price: float = 0.1, **settings: float) -> Self:
         """Learn from a trace of logits on samples that the heads were not trained on. No labels are used."""
         policy = cls(price, (trace.costs[-1] - trace.costs[:-1]).tolist(), **settings).to(trace.losses.device)
         networks = cast(Sequence[_Network], list(policy.networks))
@@ -153,10 +153,14 @@ class CostAwareScore(CostAware):
 
 
 class CostAwareSet(CostAwareScore):
-    """The same for labels that each have a logit. It reads how near they are to a half, and how far they moved."""
+    """The same for labels that each have a logit. It reads their nearness to the `boundary`, and their movement."""
+
+    def __init__(self, price: float, remaining: Sequence[float], boundary: float = 0.0) -> None:
+        super().__init__(price, remaining)
+        self.boundary = boundary
 
     def _cues(self, t: int, logits: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
-        p = logits.float().sigmoid()
+        p = (logits.float() - self.boundary).sigmoid()
         doubt = torch.minimum(p, 1 - p)
         own = [(doubt.sum(1) + SMALL).log(), doubt.amax(1), p.amax(1)]
         if memory is None:

@@ -31,7 +31,7 @@ POLICIES: dict[str, tuple[Callable[..., Policy], tuple[str, ...]]] = {
     "patience": (Patience, ("patience",)),
     "cost-aware": (CostAware, ("price", "remaining")),
     "cost-aware score": (CostAwareScore, ("price", "remaining")),
-    "cost-aware set": (CostAwareSet, ("price", "remaining")),
+    "cost-aware set": (CostAwareSet, ("price", "remaining", "boundary")),
     "cost-aware tags": (CostAwareTags, ("price", "remaining")),
     "cost-aware ranking": (CostAwareRanking, ("price", "remaining", "top_k")),
     "learned": (LearnedPolicy, ("rule", "threshold")),

@@ -1,18 +1,24 @@
+from copy import deepcopy
 from pathlib import Path
 
 import fitting
+import listing
 import pytest
 import torch
 
 import haltwise as hw
+from haltwise.core.processes import Processes
 from haltwise.data.samples import Samples
 from haltwise.models.backbone import Backbone, open_feed
 from haltwise.models.encoders import ENGLISH
+from haltwise.models.feed import collect
 from haltwise.models.sources import open_model
 from haltwise.models.students import NGrams
+from haltwise.outputs.multi_label import MultiLabel
 from haltwise.outputs.single_label import SingleLabel
 from haltwise.tasks.pretrained.distillation import bears_bfloat16
 from haltwise.tasks.pretrained.student_choice import choose_students
+from haltwise.tasks.pretrained.student_training import Examples, StudentTraining
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 
@@ -57,6 +63,29 @@ def test_without_a_pretrained_encoder_n_grams_start_from_the_model_s_own_vectors
     with pytest.warns(hw.HaltwiseWarning, match="no encoder among the students"):
         [student] = choose_students(backbone, SingleLabel.of(samples.labels, None), samples, "auto")
     assert isinstance(student.model, NGrams)
+
+
+def test_n_grams_do_not_learn_noisy_labels_by_heart(bert):
+    torch.manual_seed(0)
+    cpu = torch.device("cpu")
+    texts, _ = fitting.texts(300)
+    samples = Samples("text", texts, [("a",) if flag else ("b",) for flag in torch.rand(300) < 0.5])
+    output = MultiLabel.of(samples.labels, None)
+    targets = output.targets(samples.labels)
+    source = open_model(bert)
+    backbone = Backbone.attach(source, open_feed(source, samples, None, None, cpu), samples, 2, True, None)
+    untrained = NGrams(len(listing.WORDS) + 5, 16).with_exits(backbone, 2)
+
+    def held_out_loss(held_out):
+        examples = Examples(samples.take(range(150, 300)), targets[150:])
+        held_out = Examples(held_out.take(range(150)), targets[:150])
+        training = StudentTraining(backbone, output, examples, held_out, targets[:150], "no", 0, Processes.join(cpu))
+        student = deepcopy(untrained)
+        [logits] = training.run(student, 150, None)
+        assert torch.allclose(collect(student, backbone.feed, held_out.inputs, "Checking")[0], logits)
+        return output.training_loss(logits, targets[:150]).mean()
+
+    assert held_out_loss(samples) < 0.7 * held_out_loss(Samples("text", texts))
 
 
 def test_unlabelled_rows_need_the_column_that_groups_the_data(bert):

@@ -184,7 +184,11 @@ class Building:
             rows = distillation.tuning_rows(used)
             teaches = bool(distillation.students)
             found = fit_heads(backbone, output, used, options.seed, folder, teaches=teaches, tuning_rows=rows)
-        reference = backbone.attached.exits - 1 if output.own else best_reference(backbone, output, found)
+        reference = backbone.attached.exits - 1
+        if not output.own:
+            last = found.logits[-1]
+            output.tune(last, found.targets[: len(last)])
+            reference = best_reference(backbone, output, found)
         return Tuning(backbone, output, used, found, reference, self.limit, self.samples)
 
     def _profile(self, model: Staged, samples: Samples) -> LatencyProfile:

@@ -1,4 +1,4 @@
-"""Training students to imitate the user's model, within a limit of time."""
+"""What students learn from to imitate the user's model, and for how long, within a limit of time."""
 
 import json
 import math
@@ -9,15 +9,12 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain
 from pathlib import Path
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import OneCycleLR
+from torch import Tensor
 
 from haltwise.core.processes import Processes
 from haltwise.core.staged import Subset
@@ -25,32 +22,25 @@ from haltwise.data.augmentation import augmented
 from haltwise.data.samples import Samples
 from haltwise.inference.errors import HaltwiseWarning
 from haltwise.inference.files import replacing
-from haltwise.inference.preprocessing import at_positions
 from haltwise.inference.progress import log
 from haltwise.inference.ragged import PerSample, laid_out, values_of
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
 from haltwise.models.cut import difference, rounding
-from haltwise.models.encoders import WIDTH
-from haltwise.models.feed import BATCH, collect
-from haltwise.models.heads import Head
+from haltwise.models.feed import collect
 from haltwise.models.inputs import Inputs, rows_in
 from haltwise.models.sources import fingerprint
-from haltwise.models.students import Encoder, NGrams, network_of
+from haltwise.models.students import network_of
 from haltwise.outputs.base import Output
 from haltwise.runtimes.base import Torch
 from haltwise.runtimes.timing import clock
 from haltwise.storage.folder import work_folder
 from haltwise.tasks.pretrained.frozen import TUNING_ROWS, OutOfFold, feature_folder, fit_heads
 from haltwise.tasks.pretrained.split import one_of_each
-from haltwise.tasks.pretrained.training import Epoch, PretrainedOptions
-from haltwise.training.losses import per_exit
-from haltwise.training.objectives import DeepSupervision
-from haltwise.training.recipe import Recipe
-from haltwise.training.trainer import train
+from haltwise.tasks.pretrained.student_training import Examples, StudentTraining, batch_size, is_encoder
+from haltwise.tasks.pretrained.training import PretrainedOptions
 
 T = TypeVar("T")
-Batch = tuple[Inputs, Tensor]
 
 #: Text students do not see this share of the training rows, up to a limit, so that rules can be ranked on those.
 HELD_SHARE = 0.2
@@ -65,19 +55,6 @@ ENCODER_EPOCHS = 2
 NGRAM_EPOCHS = 8
 #: For each real text, at most this many are made by augmentation.
 MOST_AUGMENTED = 8
-ENCODER_BATCH = 32
-NGRAM_BATCH = 64
-#: The encoder's batches have fewer rows if they would hold more tokens than this.
-BATCH_TOKENS = 4096
-#: The encoder is checked on this many rows at every tenth of its training, and stops after so many checks in vain.
-CHECKED_ROWS = 256
-PATIENCE = 4
-#: Pretrained layers learn at this rate, or in a run of fewer steps up to so many times faster, to get as far.
-ENCODER_RATE = 1e-4
-LONG_RUN = 4000
-MOST_HASTE = 3
-HEAD_RATE = 2e-3
-TABLE_RATE = 1e-2
 #: A time for each row is estimated from this many batches, or from fewer if they take this long.
 TIMED_BATCHES = 6
 TIMED_SECONDS = 5
@@ -185,14 +162,24 @@ class Distillation:
         )
         further = Samples("text", [*unlabelled.items, *made.items])
         inputs = Samples("text", [*known.items, *further.items])
-        targets = self._targets(found, rows, training.labels is not None, self._answers(teacher, further))
-        targets = laid_out(targets, self.backbone.feed.layout(inputs))
+        examples = self._examples(inputs, found, rows, training.labels is not None, self._answers(teacher, further))
         tuning = training.take(range(held))
-        checks = self._checks(tuning, found)
+        nothing = torch.zeros(0, self.output.decoder.width)
+        held_out = self._examples(tuning, found, list(range(held)), training.labels is not None, nothing)
+        trainer = StudentTraining(
+            backbone=self.backbone,
+            output=self.output,
+            examples=examples,
+            held_out=held_out,
+            truth=found.targets[:held],
+            precision=self._precision,
+            seed=self.options.seed,
+            processes=self.processes,
+        )
         logits = []
         for student, steps in zip(self._learners, plan.steps, strict=True):
-            self._train(student, inputs, targets, steps, checks)
-            logits.append(self._calibrated(student, tuning, found.targets[:held]))
+            folder = self._folder(*inputs.hashes(), fingerprint(student), str(steps)) if is_encoder(student) else None
+            logits.append(trainer.run(student, steps, folder))
         return logits, unlabelled
 
     def _plan(self, teacher: Subset, known: Samples, unlabelled: Samples) -> Plan:
@@ -202,7 +189,7 @@ class Distillation:
         with self.autocast():
             asking = self._seconds_per_sample(teacher, typical)
             learning = [self._seconds_per_sample(each, typical) for each in one_steps]
-        epochs = [ENCODER_EPOCHS if _is_encoder(each) else NGRAM_EPOCHS for each in self._learners]
+        epochs = [ENCODER_EPOCHS if is_encoder(each) else NGRAM_EPOCHS for each in self._learners]
         seconds = ENCODER_TIME * self._seconds
         per_row = epochs[-1] * learning[-1]
         affordable = (seconds - len(known) * per_row) / (asking + per_row)
@@ -212,28 +199,22 @@ class Distillation:
         for student, passes, cost in zip(self._learners, epochs, learning, strict=True):
             allowed = seconds - further * asking if student is self.students[-1] else NGRAM_TIME * self._seconds
             seen = min(passes * (len(known) + further), allowed / cost)
-            steps.append(
-                max(math.ceil(seen * self.backbone.feed.rows_per_sample(typical) / self._batch_size(student)), 20)
-            )
+            rows = seen * self.backbone.feed.rows_per_sample(typical)
+            steps.append(max(math.ceil(rows / batch_size(student, self.backbone)), 20))
         return Plan(further, steps)
 
-    def _targets(self, found: OutOfFold, rows: list[int], labelled: bool, further: Tensor) -> Tensor:
-        """Of the training `rows`, and then of the inputs for which the reference gave the `further` logits."""
+    def _examples(
+        self, inputs: Samples, found: OutOfFold, rows: list[int], labelled: bool, further: Tensor
+    ) -> Examples:
+        """`inputs` are the training `rows`, and then those for which the reference gave the `further` logits."""
         output = self.output
         labels = values_of(found.targets[rows]) if labelled else None
-        if found.teacher is None:
-            return torch.cat([output.soft_targets(None, labels), output.soft_targets(further, None)])
-        own = values_of(found.teacher[rows])
-        own, further = output.softened(torch.cat([own, further])).split([len(own), len(further)])
-        return torch.cat([output.soft_targets(own, labels), output.soft_targets(further, None)])
-
-    def _checks(self, tuning: Samples, found: OutOfFold) -> list[Batch]:
-        """A few batches of rows that no student learns from, with their targets."""
-        feed = self.backbone.feed
-        rows = list(range(min(len(tuning), round(CHECKED_ROWS / feed.rows_per_sample(tuning)))))
-        nothing = torch.zeros(0, self.output.decoder.width)
-        targets = self._targets(found, rows, tuning.labels is not None, nothing).to(feed.device)
-        return [(inputs, targets[places]) for places, inputs in feed.batches(tuning.take(rows), BATCH)]
+        own = None
+        if found.teacher is not None:
+            own = values_of(found.teacher[rows])
+            own, further = output.softened(torch.cat([own, further])).split([len(own), len(further)])
+        targets = torch.cat([output.soft_targets(own, labels), output.soft_targets(further, None)])
+        return Examples(inputs, laid_out(targets, self.backbone.feed.layout(inputs)))
 
     def _answers(self, teacher: Subset, inputs: Samples) -> Tensor:
         """The reference's logits, which outlive an interrupted run."""
@@ -248,46 +229,6 @@ class Distillation:
         if folder:
             with replacing(folder / "answers.npy") as scratch:
                 np.save(scratch, logits.numpy())
-        return logits
-
-    def _train(self, student: Attached, inputs: Samples, targets: PerSample, steps: int, checks: list[Batch]) -> None:
-        """By deep supervision: every exit learns the same targets. An encoder stops if `checks` stop improving."""
-        supervision = DeepSupervision(alpha=2 / max(student.exits - 1, 2))
-        spread, centre = self.output.logit_scale()
-
-        def loss(batch: Batch, progress: float) -> Tensor:
-            logits = [at_positions(each, batch[0]).float() * spread + centre for each in student(batch[0])]
-            return supervision(per_exit(logits, batch[1], self.output.training_loss))
-
-        def validate() -> Tensor:
-            return torch.stack([loss(batch, 1) for batch in checks]).mean()
-
-        feed = self.backbone.feed
-        recipe = Recipe(
-            steps=steps, lr=ENCODER_RATE, optimizer=_optimizers, schedule=_warm_up_and_down, seed=self.options.seed
-        )
-        if _is_encoder(student):
-            recipe = replace(recipe, lr=ENCODER_RATE * _haste(student, steps))
-            recipe = replace(recipe, clip=1.0, device=feed.device, precision=self._precision, patience=PATIENCE)
-            folder = self._folder(*inputs.hashes(), fingerprint(student), str(steps))
-        else:  # N-grams take seconds, and not every GPU has sparse gradients.
-            recipe = replace(recipe, device="cpu", precision="no", local=True)
-            folder = None
-        log.info("Training the %s student, for %d batches.", network_of(student).kind, steps)
-        batches = Epoch(feed, inputs, targets, self._batch_size(student))
-        train(student, loss, batches, recipe, validate=validate if recipe.patience and checks else None, folder=folder)
-        student.to(feed.device).eval().requires_grad_(False)
-        for head in cast(Sequence[Head], student.heads):
-            head.classifier.weight.mul_(spread)
-            head.classifier.bias.mul_(spread).add_(centre)
-
-    def _calibrated(self, student: Attached, tuning: Samples, targets: PerSample) -> list[PerSample]:
-        """Its logits on `tuning` rows, once each head's temperature is in its weights."""
-        logits = collect(student, self.backbone.feed, tuning, "Tracing")
-        for head, own in zip(cast(Sequence[Head], student.heads), map(values_of, logits), strict=True):
-            temperature = self.output.temperature(own, values_of(targets))
-            for values in (*head.classifier.parameters(), own):
-                values.div_(temperature)
         return logits
 
     def _train_heads(self, student: Attached, training: Samples, found: OutOfFold) -> list[PerSample]:
@@ -306,7 +247,7 @@ class Distillation:
     @torch.no_grad()
     def _seconds_per_sample(self, compute: Callable[[Inputs], object], samples: Samples) -> float:
         feed = self.backbone.feed
-        size = self._batch_size(self.students[-1])
+        size = batch_size(self.students[-1], self.backbone)
         batches = feed.some_batches(samples, size, rows=TIMED_BATCHES * size)
         compute(self.backbone.example)
         start = clock(feed.device)
@@ -317,11 +258,6 @@ class Distillation:
             if clock(feed.device) - start > TIMED_SECONDS:
                 break
         return (clock(feed.device) - start) / rows * self.backbone.feed.rows_per_sample(samples)
-
-    def _batch_size(self, student: Attached) -> int:
-        if not _is_encoder(student):
-            return NGRAM_BATCH if isinstance(student.model, NGrams) else BATCH
-        return min(max(BATCH_TOKENS // self.backbone.example["input_ids"].shape[1], 2), ENCODER_BATCH)
 
     def _settled(self, training: Samples, name: str, measure: Callable[[], T]) -> T:
         """What `measure` gives by the clock. Every process, and a resumed run, gets the first result."""
@@ -386,33 +322,7 @@ def _distinct(samples: Samples, unseen: set[bytes]) -> Samples:
     return samples.take(one_of_each((row for row in range(len(samples)) if hashes[row] not in unseen), hashes))
 
 
-def _is_encoder(student: Attached) -> bool:
-    return isinstance(student.model, Encoder)
-
-
-def _haste(student: Attached, steps: int) -> float:
-    """Encoders that are wider than the usual ones diverge at a higher rate."""
-    is_small = network_of(student).arguments["width"] <= WIDTH
-    return min(max(math.sqrt(LONG_RUN / steps), 1), MOST_HASTE) if is_small else 1
-
-
 @torch.enable_grad()
 def _one_step(student: Attached, inputs: Inputs) -> None:
     torch.stack(student(inputs)).mean().backward()
     student.zero_grad()
-
-
-def _optimizers(named: list[tuple[str, nn.Parameter]], lr: float) -> list[Optimizer]:
-    """Tables of n-grams get sparse steps, pretrained layers small ones, and new heads larger ones."""
-    tables = [weight for name, weight in named if name in ("model.tokens.weight", "model.pairs.weight")]
-    heads = [weight for name, weight in named if name.startswith("heads.")]
-    taken = set(chain(tables, heads))
-    layers = [weight for _, weight in named if weight not in taken]
-    groups = [{"params": layers, "lr": lr}, {"params": heads, "lr": HEAD_RATE}]
-    dense = torch.optim.AdamW(groups, fused=True)
-    return [dense, torch.optim.SparseAdam(tables, TABLE_RATE)] if tables else [dense]
-
-
-def _warm_up_and_down(optimizer: Optimizer, steps: int) -> OneCycleLR:
-    rates = [group["lr"] for group in optimizer.param_groups]
-    return OneCycleLR(optimizer, rates, steps, pct_start=0.1, anneal_strategy="linear", cycle_momentum=False)
