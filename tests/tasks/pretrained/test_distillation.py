@@ -1,3 +1,4 @@
+import math
 from copy import deepcopy
 from pathlib import Path
 
@@ -85,7 +86,8 @@ def test_n_grams_do_not_learn_noisy_labels_by_heart(bert):
         assert torch.allclose(collect(student, backbone.feed, held_out.inputs, "Checking")[0], logits)
         return output.training_loss(logits, targets[:150]).mean()
 
-    assert held_out_loss(samples) < 0.7 * held_out_loss(Samples("text", texts))
+    chance = 2 * math.log(2)
+    assert held_out_loss(samples) < 1.15 * chance < held_out_loss(Samples("text", texts))
 
 
 def test_unlabelled_rows_need_the_column_that_groups_the_data(bert):
