@@ -32,14 +32,16 @@ def write_openvino(module, batches, path):
 
 
 def open_openvino(path):
-    """A function from a batch to a list of tensors."""
+    """A function from a batch to a list of tensors. An ONNX file takes its inputs by name, and others in order."""
     import openvino
 
     options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    request = openvino.compile_model(path, "CPU", options).create_infer_request()
+    model = openvino.compile_model(path, "CPU", options)
+    request = model.create_infer_request()
+    names = [each.any_name for each in model.inputs] if path.suffix == ".onnx" else None
 
     def run(batch):
-        outputs = request.infer([value.numpy() for value in batch.values()])
+        outputs = request.infer([batch[name].numpy() for name in names or batch])
         return [torch.from_numpy(each) for each in outputs.values()]
 
     return run

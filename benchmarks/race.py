@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 
 import onnx
+import other_tools
 import rivals
 import torch
 from cases import haltwise, once, rounded
@@ -36,6 +37,8 @@ TURNS = 8
 OURS = "haltwise"
 #: It is shown for the first seed, and is no rival.
 ALONE = "last student alone"
+#: The same file in the other runtime. It is only timed: the certificate does not cover it.
+IN_OPENVINO = "haltwise in OpenVINO"
 
 
 def fit(name, paths, seed, minutes, work):
@@ -99,6 +102,8 @@ class Race:
         for seed, report in reports.items():
             for name in self.scores(report):
                 contenders[seed, name] = rivals.Contender(batches, TensorSession(graph_of(self.case, report, name)))
+            elsewhere = other_tools.open_openvino(graph_of(self.case, report, OURS))
+            contenders[seed, IN_OPENVINO] = rivals.Contender(batches, elsewhere)
         test = self.data["test"]
         timed = test.take(random.Random(0).sample(range(len(test)), self.case.timed))
         times = [milliseconds(contenders, timed, size) for size in BATCH_SIZES]
@@ -205,6 +210,7 @@ def result_of(name, race, reports):
     seeds = {}
     for seed, report in reports.items():
         own = {each: row | times[seed, each] for each, row in race.scores(report).items()}
+        own[IN_OPENVINO] = times[seed, IN_OPENVINO]
         seeds[seed] = seed_row(report, own, statics)
     figures = [row["figures"] for row in seeds.values()]
     options = f"--cases {name} --seeds {' '.join(map(str, seeds))} --time-limit {race.first['time_limit']:g}"
