@@ -18,7 +18,7 @@ from haltwise.models.students import NGrams
 from haltwise.outputs.multi_label import MultiLabel
 from haltwise.outputs.single_label import SingleLabel
 from haltwise.tasks.pretrained.distillation import bears_bfloat16
-from haltwise.tasks.pretrained.student_choice import choose_students
+from haltwise.tasks.pretrained.student_choice import choose_students, worth_training
 from haltwise.tasks.pretrained.student_training import Examples, StudentTraining
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
@@ -64,6 +64,17 @@ def test_without_a_pretrained_encoder_n_grams_start_from_the_model_s_own_vectors
     with pytest.warns(hw.HaltwiseWarning, match="no encoder among the students"):
         [student] = choose_students(backbone, SingleLabel.of(samples.labels, None), samples, "auto")
     assert isinstance(student.model, NGrams)
+
+
+def test_no_encoder_is_trained_for_a_reference_that_is_as_cheap(bert, tmp_path):
+    large = fitting.save_bert(tmp_path / "large", hidden_size=64, intermediate_size=60_000, num_hidden_layers=1)
+    samples = Samples("text", *fitting.texts(30))
+    source = open_model(large)
+    feed = open_feed(source, samples, None, None, torch.device("cpu"))
+    backbone = Backbone.attach(source, feed, samples, 3, new_head=True, blocks=None)
+    ngrams, encoder = choose_students(backbone, SingleLabel.of(samples.labels, None), samples, str(bert))
+    assert worth_training([ngrams, encoder], backbone, backbone.attached.exits - 1) == [ngrams, encoder]
+    assert worth_training([ngrams, encoder], backbone, 0) == [ngrams]
 
 
 def test_n_grams_do_not_learn_noisy_labels_by_heart(bert):

@@ -40,7 +40,7 @@ from haltwise.tasks.pretrained.split import (
     learned_hashes,
     one_of_each,
 )
-from haltwise.tasks.pretrained.student_choice import choose_students, dispensable
+from haltwise.tasks.pretrained.student_choice import choose_students, dispensable, worth_training
 from haltwise.tasks.pretrained.training import PretrainedOptions
 from haltwise.tasks.pretrained.tuning import Ranked, Tuning, best_reference
 
@@ -143,6 +143,9 @@ class Building:
         unseen = {each for part in held_back for each in part.hashes()} if students else set()
         rows, further = distillation.with_fresh_tuning(training, unlabelled, unseen)
         tuning = self._with_heads(rows, distillation)
+        if options.student == "auto":
+            students = worth_training(students, backbone, tuning.reference)
+            distillation.students = students
 
         ranked = None
         learned = {*rows.take(range(len(rows) - len(training))).hashes()}

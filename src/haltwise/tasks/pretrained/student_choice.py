@@ -17,13 +17,15 @@ from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
 from haltwise.models.encoders import MAX_DEPTH, depth_within, encoder_for, load_encoder, vocabulary_size
 from haltwise.models.inputs import UNNAMED
-from haltwise.models.students import Downsized, NGrams, Overlap, Student, cuts_quietly
+from haltwise.models.students import Downsized, Encoder, NGrams, Overlap, Student, cuts_quietly
 from haltwise.outputs.base import Output
 
 #: An image student's side, as a share of the reference's. Below the least side, little is left to see.
 SIDE_SHARE = 0.625
 LEAST_SIDE = 56
 NGRAM_WIDTH = 128
+#: An encoder of fewer layers learns too little.
+LEAST_DEPTH = 2
 #: A student needs a vector for every token, so a model with a larger vocabulary gets none.
 MOST_TOKENS = 300_000
 #: How rare a token is, is counted in this many documents.
@@ -56,6 +58,15 @@ def choose_students(backbone: Backbone, output: Output, training: Samples, name:
     return [student for student in students if cuts_quietly(student, backbone.example) or backbone.attached.obstacle]
 
 
+def worth_training(students: list[Attached], backbone: Backbone, reference: int) -> list[Attached]:
+    """Without the encoder, if the `reference` exit has turned out too early to leave room for one."""
+    others = [each for each in students if not isinstance(each.model, Encoder)]
+    if others == students or depth_within(_work_per_token(backbone, reference)) >= LEAST_DEPTH:
+        return students
+    log.info("The reference is too cheap for an encoder to pay, so none is trained.")
+    return others
+
+
 @contextmanager
 def dispensable(name: str) -> Iterator[None]:
     """Students that the user did not name must not cost them the fit."""
@@ -69,11 +80,11 @@ def dispensable(name: str) -> Iterator[None]:
 
 def _text_students(backbone: Backbone, preprocessor: TextPreprocessor, training: Samples, name: str) -> list[Student]:
     """An encoder of few layers cannot learn to compare two texts in minutes, so a small reranker gets none."""
-    work = backbone.attached.taps[-1].work / backbone.example["input_ids"].shape[1]
+    work = _work_per_token(backbone, -1)
     if name != "auto":
         encoder = load_encoder(name, preprocessor, work)
     elif (
-        depth_within(work) < (MAX_DEPTH if isinstance(preprocessor, Candidates) else 2)
+        depth_within(work) < (MAX_DEPTH if isinstance(preprocessor, Candidates) else LEAST_DEPTH)
         or len(preprocessor.tokenizer) > MOST_TOKENS
     ):
         return []
@@ -86,6 +97,10 @@ def _text_students(backbone: Backbone, preprocessor: TextPreprocessor, training:
             warn(f"There is no encoder among the students, since no pretrained encoder could be had: {error}")
             return [_ngrams(_own_vectors(backbone, vocabulary_size(preprocessor)))]
     return [_ngrams(encoder.tokens.weight), encoder]
+
+
+def _work_per_token(backbone: Backbone, exit: int) -> float:
+    return backbone.attached.taps[exit].work / backbone.example["input_ids"].shape[1]
 
 
 @torch.no_grad()
