@@ -104,10 +104,20 @@ class Race:
                 contenders[seed, name] = rivals.Contender(batches, TensorSession(graph_of(self.case, report, name)))
             elsewhere = other_tools.open_openvino(graph_of(self.case, report, OURS))
             contenders[seed, IN_OPENVINO] = rivals.Contender(batches, elsewhere)
+            contenders |= {(seed, name): each for name, each in self._other_reference(report).items()}
         test = self.data["test"]
         timed = test.take(random.Random(0).sample(range(len(test)), self.case.timed))
         times = [milliseconds(contenders, timed, size) for size in BATCH_SIZES]
         return {name: times[0][name] | times[1][name] for name in contenders}
+
+    def _other_reference(self, report):
+        """A new head's reference is the best exit, which for this seed may be another than for the first."""
+        model = opened(report).model
+        if model.own_reference == self.models[0].last:
+            return {}
+        cuts = rivals.Cuts("reference", model, self.data, Path(f"{report['out']}-reference"))
+        row = {"model": cuts.name, "exit": cuts.last, "top": None}
+        return cuts.contenders({f"reference, {engine}": row | {"engine": engine} for engine in (FLOAT, INT8)})
 
     def _statics(self):
         return {name: row for each in (*self.models, self.bags) for name, row in each.finalists(self.judge).items()}
@@ -121,6 +131,7 @@ class Race:
             judge = rivals.Judge(fitted, self.data, references)
         row = judge.quality(as_tensors(fitted.answer(self.data["test"]).output))
         rows = {OURS: row | {"certified": fitted.certificate.certified, "engine": fitted.facts["precision"]}}
+        rows[OURS]["reference"] = model.exit_name(model.reference)
         if not self.case.int8:
             hw.export(fitted, graph_of(self.case, report, OURS))
         last_student = model.reference - model.own_reference - 1
@@ -211,7 +222,8 @@ def result_of(name, race, reports):
     for seed, report in reports.items():
         own = {each: row | times[seed, each] for each, row in race.scores(report).items()}
         own[IN_OPENVINO] = times[seed, IN_OPENVINO]
-        seeds[seed] = seed_row(report, own, statics)
+        references = {each: row | times[seed, each] for each, row in statics.items() if (seed, each) in times}
+        seeds[seed] = seed_row(report, own, statics | references)
     figures = [row["figures"] for row in seeds.values()]
     options = f"--cases {name} --seeds {' '.join(map(str, seeds))} --time-limit {race.first['time_limit']:g}"
     return {
