@@ -24,6 +24,7 @@ def of_fit(fitted: Fitted, out: Path | None) -> Json:
     return {
         "out": out and str(out),
         "verdict": fitted.verdict,
+        "shortened": fitted.model.shortened(),
         "exits": fitted.exit_names,
         "exit_shares": list(decision.exit_shares),
         "exit_costs": fitted.exit_costs,
@@ -58,6 +59,8 @@ def print_fit(report: Json) -> None:
     lines.add_column(style="bold")
     verdict = VERDICTS[report["verdict"]]
     lines.add_row("Verdict", f"{verdict}, but look at the doubts before you ship" if report["doubts"] else verdict)
+    if report.get("shortened"):
+        lines.add_row("Reference", report["shortened"])
     if "timing" in report or report["verdict"] != "keep":
         lines.add_row("Speed", "\n".join(map(_speed, report.get("timing") or [report["calibration_timing"]])))
     if quality:

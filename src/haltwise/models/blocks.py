@@ -51,6 +51,10 @@ class Tap:
         return output.movedim(-1, 1) if self.kind == "map" and self.channels_last else output
 
 
+def at_full_depth(tap: Tap, taps: Sequence[Tap]) -> bool:
+    return tap.work >= (1 - MIN_WORK_LEFT) * taps[-1].work
+
+
 @dataclass
 class Call:
     """One call of one module during a forward pass."""

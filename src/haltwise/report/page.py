@@ -33,6 +33,7 @@ def write_page(
     breakdown: Breakdown | None,
     evaluation: Json | None,
     gains: Sequence[Json],
+    shortened: str | None,
 ) -> None:
     """On the test data of an `evaluation`, or else on the calibration data.
 
@@ -54,6 +55,7 @@ def write_page(
         mark=REPORT_MARK,
         verdict=decision.verdict,
         verdict_text=VERDICTS[decision.verdict],
+        shortened=shortened,
         headline="Look before you ship" if doubts and decision.rule else HEADLINES[decision.verdict],
         doubts=doubts,
         certificate=certificate,

@@ -79,6 +79,7 @@ def write_report(
         breakdown,
         figures,
         fitted.gains(),
+        fitted.model.shortened(),
     )
 
 

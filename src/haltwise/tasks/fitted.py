@@ -86,6 +86,10 @@ class Model(ABC):
         """What would make its exits better, as far as its training showed."""
         return []
 
+    def shortened(self) -> str | None:
+        """What to tell the user if the reference is less than the model that they brought."""
+        return None
+
     def _subset(self, network: Staged, kept: Sequence[int]) -> Subset:
         subset = Subset(network, kept)
         subset.costs = [self.costs[exit] for exit in kept]

@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import haltwise as hw
+from haltwise.cli import summary
 from haltwise.core.staged import take_rows
 from haltwise.tasks.pretrained import frozen
 
@@ -176,7 +177,7 @@ def test_features_on_disk_train_heads_as_good(monkeypatch, tmp_path):
     assert not list(tmp_path.glob("haltwise-*"))
 
 
-def test_an_earlier_exit_that_is_clearly_better_is_the_reference():
+def test_an_earlier_exit_that_is_clearly_better_is_the_reference(tmp_path):
     class Forgetful(nn.Sequential):
         def forward(self, x):
             return self[2](self[1](self[0](x)) * 0)
@@ -184,8 +185,11 @@ def test_an_earlier_exit_that_is_clearly_better_is_the_reference():
     torch.manual_seed(0)
     inputs, labels = fitting.parity_data(300)
     model = Forgetful(nn.Linear(2, 8), nn.Linear(8, 8), nn.Linear(8, 5))
-    fitted = hw.fit(model, (inputs, ["ab"[label] for label in labels]), tolerance=0.1)
+    fitted = hw.fit(model, (inputs, ["ab"[label] for label in labels]), tolerance=0.1, out=tmp_path)
     assert fitted.model.reference < fitted.model.exiting.exits - 1
+    told = f"A new head after {fitted.model.exit_name(fitted.model.reference)}, which beat the full depth"
+    assert told in (tmp_path / "report.html").read_text()
+    assert told in summary.of_fit(hw.load(tmp_path, model=model), None)["shortened"]
     answers = torch.tensor(["ab".index(label) for label in fitted.predict(inputs, full=True).label])
     assert (answers == labels).float().mean() > 0.95
 

@@ -64,6 +64,9 @@ class DeferringModel(PretrainedModel):
     def exit_name(self, exit: int) -> str:
         return "the reference" if exit == self.reference else f"student: {super().exit_name(exit)}"
 
+    def shortened(self) -> None:
+        return None
+
     @classmethod
     def restore(
         cls, saved: Saved, device: torch.device, model: ModelSource | None, runtime: str, lean: bool = False

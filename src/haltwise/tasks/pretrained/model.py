@@ -16,6 +16,7 @@ from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.manifest import SERVED
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
+from haltwise.models.blocks import at_full_depth
 from haltwise.models.cascade import Cascade, costs_along
 from haltwise.models.students import Downsized, network_of, restore_student, student_state
 from haltwise.outputs.base import Output
@@ -111,6 +112,18 @@ class PretrainedModel(Model):
 
     def lacks(self) -> list[str]:
         return [LACKS[self.students_lacked]] if self.students_lacked else []
+
+    def shortened(self) -> str | None:
+        if self.whole:  # A student stands in for the user's model.
+            return None
+        taps = self.backbone.attached.taps
+        tap = taps[self.own_reference]
+        if at_full_depth(tap, taps):
+            return None
+        return (
+            f"A new head after {tap.path}, which beat the full depth on tuning data. It takes "
+            f"{tap.work / taps[-1].work:.0%} of the model's arithmetic, and any speed-up comes on top of that."
+        )
 
     def group_in(self, samples: Samples) -> str | None:
         """The column that `fit` grouped rows by, if these samples have it."""

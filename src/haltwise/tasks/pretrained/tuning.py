@@ -14,7 +14,7 @@ from haltwise.inference.progress import log
 from haltwise.inference.ragged import PerSample
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
-from haltwise.models.blocks import MIN_WORK_LEFT
+from haltwise.models.blocks import at_full_depth
 from haltwise.models.cascade import Cascade
 from haltwise.models.feed import collect
 from haltwise.models.students import network_of
@@ -37,7 +37,7 @@ def best_reference(backbone: Backbone, output: Output, out_of_fold: OutOfFold) -
     taps = backbone.attached.taps
     errors = torch.stack([output.errors(logits, out_of_fold.targets[: len(logits)]) for logits in out_of_fold.logits])
     means = errors.double().mean(1).tolist()
-    full_depth = [t for t, tap in enumerate(taps) if tap.work >= (1 - MIN_WORK_LEFT) * taps[-1].work]
+    full_depth = [t for t, tap in enumerate(taps) if at_full_depth(tap, taps)]
     deepest = min(reversed(full_depth), key=means.__getitem__)
     best = min(range(len(taps)), key=means.__getitem__)
     gain = errors[deepest] - errors[best]
