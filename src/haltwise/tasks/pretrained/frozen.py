@@ -48,6 +48,10 @@ INPUT_DROPOUT = 0.2
 HIDDEN_DROPOUT = 0.3
 #: So few features do not repeat one another, and so get no dropout.
 FEW_FEATURES = 8
+#: A nearly constant feature would have its rounding errors blown up, so none is scaled by less than this share of the
+#: mean spread. Without fine-tuning, the first token varies less between texts than int8 moves it, and needs more.
+LEAST_SPREAD = 0.1
+LEAST_SPREAD_OF_FIRST_TOKENS = 1.0
 
 
 @dataclass(frozen=True)
@@ -230,7 +234,8 @@ class _Training:
         return self.teacher[shard.start : shard.stop]
 
     def _train(self, head: Head, t: int, held_out: range) -> Head:
-        batches = _Batches(self, t, held_out)
+        reads_idle_token = head.kind == "tokens" and head.pooling == "first" and not self.output.own
+        batches = _Batches(self, t, held_out, LEAST_SPREAD_OF_FIRST_TOKENS if reads_idle_token else LEAST_SPREAD)
         thin_inputs = _Dropout(INPUT_DROPOUT * (head.width > FEW_FEATURES), head.width, self.seed, self.device)
         thin_hidden = _Dropout(HIDDEN_DROPOUT, head.classifier.in_features, self.seed, self.device)
         spread, centre = self.output.logit_scale()
@@ -272,14 +277,13 @@ class _Training:
 class _Batches:
     """Standardised features and soft targets of exit `t`, shuffled, without the rows `held_out`."""
 
-    def __init__(self, training: _Training, t: int, held_out: range) -> None:
+    def __init__(self, training: _Training, t: int, held_out: range, least_spread: float) -> None:
         self.training = training
         self.t = t
         self.held_out = held_out
         self.shards = training.features.shards
         spread, self.mean = torch.std_mean(training.features.get(t, self.shards[0]), dim=0, correction=0)
-        # A nearly constant feature would otherwise have its rounding errors blown up.
-        self.scale = spread.clamp(min=0.1 * float(spread.mean()) + 1e-6)
+        self.scale = spread.clamp(min=least_spread * float(spread.mean()) + 1e-6)
         self.loaded: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:

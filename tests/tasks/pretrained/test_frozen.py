@@ -1,0 +1,21 @@
+import fitting
+import torch
+
+from haltwise.data.samples import Samples
+from haltwise.models.backbone import Backbone, open_feed
+from haltwise.models.sources import open_model
+from haltwise.outputs.single_label import SingleLabel
+from haltwise.tasks.pretrained.frozen import fit_heads
+
+
+@torch.no_grad()
+def test_a_new_head_does_not_blow_up_the_rounding_of_a_first_token_that_hardly_varies(bert):
+    samples = Samples("text", *fitting.texts(200))
+    source = open_model(bert)
+    feed = open_feed(source, samples, None, None, torch.device("cpu"))
+    backbone = Backbone.attach(source, feed, samples, 3, new_head=True, blocks=["encoder.layer.0"])
+    fit_heads(backbone, SingleLabel.of(samples.labels, None), samples, 0, None)
+
+    head = backbone.attached.heads[0]
+    of_first_token, of_mean = (head.hidden or head.classifier).weight.chunk(2, dim=1)
+    assert of_first_token.norm() < 3 * of_mean.norm()
