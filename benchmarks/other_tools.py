@@ -38,10 +38,14 @@ def open_openvino(path):
     options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
     model = openvino.compile_model(path, "CPU", options)
     request = model.create_infer_request()
-    names = [each.any_name for each in model.inputs] if path.suffix == ".onnx" else None
+    names = {name for each in model.inputs for name in each.names}
 
     def run(batch):
-        outputs = request.infer([batch[name].numpy() for name in names or batch])
+        arrays = {name: value.numpy() for name, value in batch.items()}
+        if path.suffix == ".onnx":
+            outputs = request.infer({name: array for name, array in arrays.items() if name in names})
+        else:
+            outputs = request.infer(list(arrays.values()))
         return [torch.from_numpy(each) for each in outputs.values()]
 
     return run
