@@ -20,6 +20,7 @@ from haltwise.core.loop import Policy, run
 from haltwise.core.staged import Subset, take_rows
 from haltwise.core.trace import Trace
 from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
+from haltwise.inference.ranking import Query
 from haltwise.models.inputs import name_inputs
 from haltwise.runtimes.onnx.graph import Graph, routing_only
 from haltwise.runtimes.onnx.runtime import Onnx, TensorSession, survivors
@@ -387,3 +388,20 @@ def test_random_stopping_is_refused():
 def test_wrong_inputs_are_explained():
     with pytest.raises(HaltwiseError, match=r"takes .*attention_mask.* failed on"):
         TensorSession(converted("bert")[1])({"input_ids": prepared("bert")[1]["input_ids"]})
+
+
+def test_a_reranker_s_pairs_each_run_at_their_own_length(reranker, tmp_path):
+    model = reranker.model
+    feed = model.backbone.feed
+    query = Query("my card is lost", ("hello", "a card lost", "loan rate debt the pin thanks"), ())
+    [(_, arrays)] = feed.preprocessor.served([query], 32)
+    inputs = feed.place(arrays)
+    staged = Subset(model.exiting, [0, model.reference - 1, model.reference])
+    runtime = Onnx(model.backbone.example)
+    file = runtime.file(staged, Fixed())
+
+    assert_same(file, staged, Fixed(), inputs)
+    ran = profile(file, inputs, tmp_path)
+    shapes = {tuple(shape[:2]) for name, kind, shape in ran if kind == "LayerNormalization" and "stage0" not in name}
+    assert shapes == {(1, length) for length in inputs["attention_mask"].sum(1).tolist()}
+    assert 0 < runtime.stage_share(staged, Fixed(), [inputs]) <= 1

@@ -10,7 +10,7 @@ from haltwise.core.loop import Policy
 from haltwise.core.modules import evaluating
 from haltwise.core.staged import Subset
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.preprocessing import WORD_MASK
+from haltwise.inference.preprocessing import QUERY_INDEX, WORD_MASK
 from haltwise.inference.session import FIRST_EXIT, LAST_EXIT, Array
 from haltwise.models.inputs import Inputs
 from haltwise.runtimes.onnx.conversion import Layout, convert, convert_policy, segments
@@ -104,9 +104,34 @@ class Graph:
         return model, Writer(model.graph, "route")
 
     def _segment(self, t: int, writer: Writer, values: Sequence[str]) -> tuple[list[str], str]:
-        values = writer.inline(self.stages[t], values, f"stage{t}/")
+        if self._runs_unpadded(t):
+            values = self._row_by_row(t, writer, values)
+        else:
+            values = writer.inline(self.stages[t], values, f"stage{t}/")
         [logits] = writer.inline(self.heads[t], values[: self.layouts[t].head_inputs], f"head{t}/")
         return values, logits
+
+    def _runs_unpadded(self, t: int) -> bool:
+        """A query's pairs cannot be batched by length, so nearly half of their tokens would be padding."""
+        return QUERY_INDEX in self.names and t > 0 and all(layout.shortest for layout in self.layouts)
+
+    def _row_by_row(self, t: int, writer: Writer, values: Sequence[str]) -> list[str]:
+        """Stage `t` on each row at its own length. Its values are filled up with zeros, which no later stage sees."""
+        stage = self.stages[t]
+        rows = writer.op("Squeeze", writer.op("Shape", values[1], end=1))
+        length = writer.op("Shape", values[1], start=1, end=2)
+        results, body, row = writer.each_row(rows, len(stage.graph.output))
+        own = take(body, values, row, self.layouts[t - 1])
+        missing = body.op("Sub", length, body.op("Shape", own[1], start=1, end=2))
+        padding = body.op("Concat", int64(0), missing, axis=0)
+        filled = []
+        for value, axes in zip(body.inline(stage, own, f"stage{t}/"), self.layouts[t].length_axes, strict=True):
+            for axis in axes:
+                value = body.op("Pad", value, padding, "", int64(axis))
+            filled.append(body.op("Squeeze", value, int64(0)))
+        types = [each.type.tensor_type.elem_type for each in stage.graph.output]
+        body.finish(filled, [helper.make_tensor_value_info("", each, None) for each in types])
+        return results
 
     def _from_exit(
         self,
