@@ -102,8 +102,9 @@ class Race:
         for seed, report in reports.items():
             for name in self.scores(report):
                 contenders[seed, name] = rivals.Contender(batches, TensorSession(graph_of(self.case, report, name)))
-            elsewhere = other_tools.open_openvino(graph_of(self.case, report, OURS))
-            contenders[seed, IN_OPENVINO] = rivals.Contender(batches, elsewhere)
+            if self.models[0].model.output.name != "ranking":  # OpenVINO fails on its loop over the pairs.
+                elsewhere = other_tools.open_openvino(graph_of(self.case, report, OURS))
+                contenders[seed, IN_OPENVINO] = rivals.Contender(batches, elsewhere)
             contenders |= {(seed, name): each for name, each in self._other_reference(report).items()}
         test = self.data["test"]
         timed = test.take(random.Random(0).sample(range(len(test)), self.case.timed))
@@ -221,7 +222,8 @@ def result_of(name, race, reports):
     seeds = {}
     for seed, report in reports.items():
         own = {each: row | times[seed, each] for each, row in race.scores(report).items()}
-        own[IN_OPENVINO] = times[seed, IN_OPENVINO]
+        if (seed, IN_OPENVINO) in times:
+            own[IN_OPENVINO] = times[seed, IN_OPENVINO]
         references = {each: row | times[seed, each] for each, row in statics.items() if (seed, each) in times}
         seeds[seed] = seed_row(report, own, statics | references)
     figures = [row["figures"] for row in seeds.values()]
