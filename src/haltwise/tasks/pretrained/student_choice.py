@@ -17,8 +17,9 @@ from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
 from haltwise.models.encoders import MAX_DEPTH, depth_within, encoder_for, load_encoder, vocabulary_size
 from haltwise.models.inputs import UNNAMED
-from haltwise.models.students import Downsized, Encoder, NGrams, Overlap, Student, cuts_quietly
+from haltwise.models.students import Downsized, NGrams, Overlap, Student, cuts_quietly
 from haltwise.outputs.base import Output
+from haltwise.tasks.pretrained.student_training import is_encoder
 
 #: An image student's side, as a share of the reference's. Below the least side, little is left to see.
 SIDE_SHARE = 0.625
@@ -60,7 +61,7 @@ def choose_students(backbone: Backbone, output: Output, training: Samples, name:
 
 def worth_training(students: list[Attached], backbone: Backbone, reference: int) -> list[Attached]:
     """Without the encoder, if the `reference` exit has turned out too early to leave room for one."""
-    others = [each for each in students if not isinstance(each.model, Encoder)]
+    others = [each for each in students if not is_encoder(each)]
     if others == students or depth_within(_work_per_token(backbone, reference)) >= LEAST_DEPTH:
         return students
     log.info("The reference is too cheap for an encoder to pay, so none is trained.")
