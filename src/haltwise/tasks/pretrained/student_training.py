@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from haltwise.core.processes import Processes
 from haltwise.data.samples import Samples
-from haltwise.inference.preprocessing import at_positions
+from haltwise.inference.preprocessing import WORD_MASK, at_positions
 from haltwise.inference.progress import log
 from haltwise.inference.ragged import PerSample, values_of
 from haltwise.models.attached import Attached
@@ -36,6 +36,8 @@ from haltwise.training.trainer import train
 Batch = tuple[Inputs, Tensor]
 
 ENCODER_BATCH = 32
+#: A tagger's rows have a target for every word, so few make a good step, and a short run gains from more steps.
+TAGGER_BATCH = 8
 NGRAM_BATCH = 64
 #: The encoder's batches have fewer rows if they would hold more tokens than this.
 BATCH_TOKENS = 4096
@@ -156,7 +158,8 @@ def is_encoder(student: Attached) -> bool:
 def batch_size(student: Attached, backbone: Backbone) -> int:
     if not is_encoder(student):
         return NGRAM_BATCH if isinstance(student.model, NGrams) else BATCH
-    return min(max(BATCH_TOKENS // backbone.example["input_ids"].shape[1], 2), ENCODER_BATCH)
+    most = TAGGER_BATCH if WORD_MASK in backbone.example else ENCODER_BATCH
+    return min(max(BATCH_TOKENS // backbone.example["input_ids"].shape[1], 2), most)
 
 
 def _haste(student: Attached, steps: int) -> float:
