@@ -113,10 +113,9 @@ class Race:
 
     def _other_reference(self, report):
         """A new head's reference is the best exit, which for this seed may be another than for the first."""
-        model = opened(report).model
-        if model.own_reference == self.models[0].last:
+        if self.scores(report)[OURS]["reference"] == self.scores(self.first)[OURS]["reference"]:
             return {}
-        cuts = rivals.Cuts("reference", model, self.data, Path(f"{report['out']}-reference"))
+        cuts = rivals.Cuts("reference", opened(report).model, self.data, Path(f"{report['out']}-reference"))
         row = {"model": cuts.name, "exit": cuts.last, "top": None}
         return cuts.contenders({f"reference, {engine}": row | {"engine": engine} for engine in (FLOAT, INT8)})
 
