@@ -188,3 +188,12 @@ def test_a_document_that_looks_like_a_list_is_a_document_and_a_query_has_one_gro
     assert groups_of(samples, "user") == ["u", "u"]
     with pytest.raises(hw.HaltwiseError, match="one 'document' for each query"):
         groups_of(samples, "document")
+
+
+@pytest.mark.parametrize("column", ["relevance", "retriever_score"])
+def test_a_comma_in_a_candidate_s_number_is_a_decimal_one_unless_all_could_mark_thousands(read, column):
+    table = f"query;document;{column}\nq;a;1,234\nq;b;987\n"
+    with pytest.raises(hw.HaltwiseError, match=f"{column} 1,234 may mark thousands"):
+        read("a.csv", table, "optional")
+    samples = read("a.csv", table + "r;c;0,5\n", "optional")
+    assert (samples.items[0].scores or samples.labels[0]) == (1.234, 987)

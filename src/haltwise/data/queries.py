@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from haltwise.data.columns import first_named, is_unnamed, named, plain_name
-from haltwise.data.samples import Data, Need, Samples, as_list, is_missing
+from haltwise.data.samples import Data, Need, Samples, as_list, check_commas, is_missing
 from haltwise.data.tables import Row, Table, as_text, plain_cell
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.progress import log
@@ -72,6 +72,9 @@ class Queries:
                 "relevance or retriever_score."
             )
         score = first_named(names, SCORE_NAMES)
+        for name in filter(None, (relevance, score)):
+            cells = (row.get(name) for _, row in table.rows())
+            check_commas((each for cell in cells for each in as_list(cell) or [cell]), name)
         found = ", ".join(repr(name) for name in (*texts, relevance, score) if name)
         log.info("%s: reading queries with their candidates from %s.", table.path.name, found)
         documents = [row.get(str(texts[1])) for _, row in islice(table.rows(), 200)]

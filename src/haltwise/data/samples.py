@@ -186,6 +186,13 @@ def as_list(cell: Data) -> list[Data] | None:
     return list(cell) if isinstance(cell, list | tuple | np.ndarray) else None
 
 
+def check_commas(numbers: Iterable[object], name: str) -> None:
+    """A comma in a number is a decimal one. That is in doubt only if every one could mark thousands."""
+    commas = [each for each in numbers if isinstance(each, str) and "," in each]
+    if commas and all(re.search(r"^\D*[1-9]\d{0,2},\d{3}(?!\d)", each) for each in commas):
+        raise HaltwiseError(f"The comma in the {name} {commas[0]} may mark thousands or decimals. Write plain numbers.")
+
+
 def is_missing(value: object) -> bool:
     if isinstance(value, str):
         return not value.strip()

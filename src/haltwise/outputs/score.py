@@ -1,7 +1,6 @@
 """One logit for each input: a number to regress, or the probability of yes."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Self
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from haltwise.core.loop import Policy
 from haltwise.core.trace import Trace
+from haltwise.data.samples import check_commas
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Label, ScoreDecoder
 from haltwise.inference.errors import HaltwiseError, warn
@@ -191,9 +191,7 @@ def _no_and_yes(labels: Sequence[Label], answers: Tensor) -> list[str]:
 
 def _numbers(labels: Sequence[Label]) -> Tensor:
     texts = list(map(str, labels))
-    commas = [text for text in texts if "," in text]
-    if commas and all(re.search(r"^\D*[1-9]\d{0,2},\d{3}(?!\d)", text) for text in commas):
-        raise HaltwiseError(f"The comma in the label {commas[0]} may mark thousands or decimals. Write plain numbers.")
+    check_commas(texts, "label")
     try:
         numbers = torch.tensor([float(text.replace(",", ".")) for text in texts])
     except ValueError as error:

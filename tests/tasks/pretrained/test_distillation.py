@@ -24,6 +24,12 @@ from haltwise.tasks.pretrained.student_training import Examples, StudentTraining
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 
 
+def attached(model, samples, outputs):
+    source = open_model(model)
+    feed = open_feed(source, samples, None, None, torch.device("cpu"))
+    return Backbone.attach(source, feed, samples, outputs, new_head=True, blocks=None)
+
+
 def test_a_student_that_pays_is_kept_and_learns_from_no_held_out_input(bert, tmp_path):
     # Its one exit is so much slower than n-grams that those pay on every machine.
     large = fitting.save_bert(tmp_path / "large", hidden_size=256, intermediate_size=2048, num_hidden_layers=2)
@@ -58,9 +64,7 @@ def test_without_a_pretrained_encoder_n_grams_start_from_the_model_s_own_vectors
     Path(ENGLISH).mkdir(parents=True)  # A folder goes before the hub, and this one holds nothing.
     large = fitting.save_bert(tmp_path / "large", hidden_size=64, intermediate_size=60_000, num_hidden_layers=1)
     samples = Samples("text", *fitting.texts(30))
-    source = open_model(large)
-    feed = open_feed(source, samples, None, None, torch.device("cpu"))
-    backbone = Backbone.attach(source, feed, samples, 3, new_head=True, blocks=None)
+    backbone = attached(large, samples, 3)
     with pytest.warns(hw.HaltwiseWarning, match="no encoder among the students"):
         [student] = choose_students(backbone, SingleLabel.of(samples.labels, None), samples, "auto")
     assert isinstance(student.model, NGrams)
@@ -69,9 +73,7 @@ def test_without_a_pretrained_encoder_n_grams_start_from_the_model_s_own_vectors
 def test_no_encoder_is_trained_for_a_reference_that_is_as_cheap(bert, tmp_path):
     large = fitting.save_bert(tmp_path / "large", hidden_size=64, intermediate_size=60_000, num_hidden_layers=1)
     samples = Samples("text", *fitting.texts(30))
-    source = open_model(large)
-    feed = open_feed(source, samples, None, None, torch.device("cpu"))
-    backbone = Backbone.attach(source, feed, samples, 3, new_head=True, blocks=None)
+    backbone = attached(large, samples, 3)
     ngrams, encoder = choose_students(backbone, SingleLabel.of(samples.labels, None), samples, str(bert))
     assert worth_training([ngrams, encoder], backbone, backbone.attached.exits - 1) == [ngrams, encoder]
     assert worth_training([ngrams, encoder], backbone, 0) == [ngrams]
@@ -84,8 +86,7 @@ def test_n_grams_do_not_learn_noisy_labels_by_heart(bert):
     samples = Samples("text", texts, [("a",) if flag else ("b",) for flag in torch.rand(300) < 0.5])
     output = MultiLabel.of(samples.labels, None)
     targets = output.targets(samples.labels)
-    source = open_model(bert)
-    backbone = Backbone.attach(source, open_feed(source, samples, None, None, cpu), samples, 2, True, None)
+    backbone = attached(bert, samples, 2)
     untrained = NGrams(len(listing.WORDS) + 5, 16).with_exits(backbone, 2)
 
     def held_out_loss(held_out):
