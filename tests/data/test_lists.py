@@ -197,3 +197,11 @@ def test_a_comma_in_a_candidate_s_number_is_a_decimal_one_unless_all_could_mark_
         read("a.csv", table, "optional")
     samples = read("a.csv", table + "r;c;0,5\n", "optional")
     assert (samples.items[0].scores or samples.labels[0]) == (1.234, 987)
+
+
+@pytest.mark.parametrize("labels", [["cards", "cards|urgent", "loans"], ["cards|urgent", "loans|urgent"]])
+def test_joined_names_that_do_not_all_stand_alone_are_not_taken_for_classes_in_silence(read, labels):
+    table = "text,label\n" + "".join(f"some text,{label}\n" for label in labels)
+    with pytest.warns(hw.HaltwiseWarning, match=r"'cards\|urgent' .* --output multi-label"):
+        assert read("a.csv", table).labels == labels
+    assert ("cards", "urgent") in read("a.csv", table, output="multi-label").labels

@@ -1,6 +1,7 @@
 """The labels in a table's cells: one for each row, or several."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 from unicodedata import normalize
@@ -54,6 +55,8 @@ def read_labels(table: Table, rows: Sequence[Row], name: str, need: Need, output
             f"found {', '.join(each[several[0]])[:60]!r}. These are multi-label data, and the output is {output}: keep "
             "one label a row, or pass --no-labels."
         )
+    if output is None and (joined := _perhaps_joined(each)):
+        warn(f"The label {joined[0]!r} in {table.path} is read as one. If it joins several, pass --output multi-label.")
     return [tuple(names) if len(names) > 1 else next(iter(names), None) for names in each]
 
 
@@ -100,6 +103,13 @@ def _with_several(column: str, each: Sequence[list[str]], lists: Sequence[list[o
         for row, names in enumerate(each)
         if len(lists[row] or names) > 1 or (lists[row] is None and joint.intersection(names))
     ]
+
+
+def _perhaps_joined(each: Sequence[list[str]]) -> list[str]:
+    """The labels of several parts, of which one is a name that another label has too."""
+    parts = {names[0]: set(map(str, parts_of(names[0]))) for names in each if names}
+    counts = Counter(name for names in parts.values() for name in names if any(map(str.isalpha, name)))
+    return [label for label, names in parts.items() if len(names) > 1 and any(counts[name] > 1 for name in names)]
 
 
 def _have_decimal_commas(column: str, labels: set[str]) -> bool:
