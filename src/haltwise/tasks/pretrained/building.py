@@ -136,8 +136,6 @@ class Building:
         backbone = self.backbone
         options = self.options
         students = self._students(training)
-        if len(unlabelled) and all(network_of(each).is_frozen for each in students):
-            warn("--unlabelled is for students, and this model gets none, so those inputs are not used.")
         own_profile = self._profile(backbone.attached, training)  # What the runtime refuses is refused at once.
         distillation = Distillation(backbone, self.output, students, options, self.processes)
         unseen = {each for part in held_back for each in part.hashes()} if students else set()
@@ -146,6 +144,8 @@ class Building:
         if options.student == "auto":
             students = worth_training(students, backbone, tuning.reference)
             distillation.students = students
+        if len(unlabelled) and all(network_of(each).is_frozen for each in students):
+            warn("--unlabelled is for students, and this model gets none, so those inputs are not used.")
 
         ranked = None
         learned = {*rows.take(range(len(rows) - len(training))).hashes()}

@@ -84,8 +84,11 @@ class Distillation:
         return Torch(self.backbone.feed.device, self._precision).autocast()
 
     def subsample(self, training: Samples) -> Samples:
-        """As many rows as the reference answers in half the limit. A new head gets all, being part of the reference."""
-        if not (self.students and self.output.own):
+        """As many rows as the reference answers in half the limit, or as hold `MOST_POSITIONS`.
+
+        A new head gets all, being part of the reference.
+        """
+        if not self.output.own:
             return training
 
         def count() -> int:
@@ -94,12 +97,12 @@ class Distillation:
         layout = self.backbone.feed.layout(training.take(range(min(len(training), TUNING_ROWS))))
         if layout is not None:
             rows = max(int(np.searchsorted(layout.starts, MOST_POSITIONS)), FEWEST_SAMPLES)
-        elif len(training) > TUNING_ROWS:
+        elif self.students and len(training) > TUNING_ROWS:
             rows = max(self._settled(training, "rows", count), TUNING_ROWS)
         else:
             return training
         if rows < len(training):
-            log.info("To keep to the time limit, the exits learn from %d of those samples.", rows)
+            log.info("To save time, the exits learn from %d of those samples.", rows)
         return training.take(range(min(rows, len(training))))
 
     def with_fresh_tuning(self, training: Samples, unlabelled: Samples, unseen: set[bytes]) -> tuple[Samples, Samples]:
