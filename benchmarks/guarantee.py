@@ -133,7 +133,7 @@ def _noisy_outputs(chance, samples):
 
 
 @cache
-def _populations(samples=30_000):
+def _populations(samples):
     """Each rule's loss on a whole population (rules, samples). Bolder rules add more noise to the logits."""
     torch.manual_seed(0)
     found = {}
@@ -147,10 +147,10 @@ def _populations(samples=30_000):
     return found
 
 
-def kinds_of_output(seed, samples=2000):
+def kinds_of_output(seed, samples=2000, population=30_000):
     """The tolerance lies just under one rule's true risk, where it is easiest to break."""
     figures = {}
-    for name, (loss, losses) in _populations().items():
+    for name, (loss, losses) in _populations(population).items():
         risks = np.r_[0, losses.double().mean(1)]
         limit = RiskLimit(loss, 0.999 * risks[risks > 0.01][0])
         drawn = losses[:, np.random.default_rng(seed).integers(losses.shape[1], size=samples)]

@@ -111,3 +111,16 @@ def test_a_model_s_own_head_from_a_file_to_a_file(tmp_path):
 
     hw.evaluate(fitting.with_exits(fitted, texts), tmp_path / "data.csv", report=tmp_path / "report.html")
     assert "F1 by label" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_output_makes_a_classifier_multi_label_without_labels_and_says_so(tmp_path, caplog):
+    options = {"id2label": dict(enumerate(fitting.TOPICS)), "initializer_range": 1.0, "num_hidden_layers": 2}
+    model = fitting.save_bert(tmp_path, transformers.BertForSequenceClassification, **options)
+    texts, _ = listing.label_sets(150)
+    with caplog.at_level("INFO", "haltwise"):
+        fitted = hw.fit(model, texts, output="multi-label", tolerance=0.3)
+    assert "Output: multi-label, from the model's own head." in caplog.messages
+    asked = [*texts[:20], ""]
+    original = transformers.pipeline("text-classification", str(model), top_k=None, function_to_apply="sigmoid")
+    expected = [[each["label"] for each in row if each["score"] > 0.5] for row in original(asked)]
+    assert fitted.predict(asked, full=True).labels == expected

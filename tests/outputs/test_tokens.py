@@ -167,3 +167,11 @@ def test_a_new_head_learns_from_a_conll_file_and_is_certified_by_type(bert, tmp_
     figures = hw.evaluate(rule, listing.tagged(30, seed=1), report=tmp_path / "report.html")
     assert figures["quality"]["corpus_f1"] > 0.9
     assert "F1 by type of entity" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_tagger_is_certified_in_int8_and_its_file_finds_the_reference_s_entities(bert, tmp_path):
+    fitted = hw.fit(bert, listing.tagged(200), output="tokens", tolerance=0.3)
+    facts = hw.export(fitted, tmp_path / "tagger.onnx", int8=True, calibration=listing.tagged(150, seed=1))
+    assert facts["precision"] == "int8"
+    [[entity]] = hw.load(tmp_path / "tagger.onnx").predict(["my debt please"]).entities
+    assert (entity["entity_group"], entity["word"]) == ("loans", "debt")

@@ -1,11 +1,13 @@
 """`select`, with fixed latency profiles, so that nothing here depends on a clock."""
 
 import runpy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from scipy.stats import binom
 
 import haltwise as hw
 from haltwise.inference.metrics import ACCURACY, ACCURACY_DROP, CHANGED
@@ -79,6 +81,15 @@ def test_missing_labels_keep_the_promise_and_those_asked_for_are_as_good_as_all(
     shares = SIMULATIONS["means"](SIMULATIONS["partial_labels"], 20)
     assert max(value for name, value in shares.items() if name.startswith("broken")) <= 0.1
     assert shares["changed_with_asked_labels"] == shares["changed_with_all_labels"] > shares["changed_with_no_labels"]
+
+
+def test_the_promise_holds_for_every_kind_of_output():
+    runs = 60
+    shares = SIMULATIONS["means"](partial(SIMULATIONS["kinds_of_output"], population=4000), runs)
+    # The tolerance lies just under a rule's risk, so the true share of broken promises is nearly all that is allowed.
+    most = binom.ppf(0.999, runs, 0.1) / runs
+    assert max(share for name, share in shares.items() if name.endswith("broken")) <= most
+    assert min(share for name, share in shares.items() if name.endswith("certified")) > 0.5
 
 
 def test_the_first_failure_ends_the_sequence():
