@@ -150,7 +150,7 @@ def test_an_answer_may_be_the_label(save):
 
 
 def test_a_class_may_have_a_comma_in_its_name(save):
-    with pytest.warns(hw.HaltwiseWarning, match="read as one"):
+    with pytest.warns(HaltwiseWarning, match="read as one"):
         assert read(save('text,label\na,"Food, drink"\nb,Food\n'))[1] == ["Food, drink", "Food"]
 
 
