@@ -29,8 +29,6 @@ class Case:
     timed: int
     has_labels: bool = True
     options: tuple[str, ...] = ()
-    #: Otherwise it is fitted for torch, which takes a large model half the time, and then exported in float32.
-    int8: bool = True
     #: Where the head is new: the cheaper model that a user might give one instead, and the options of that `fit`.
     smaller: tuple[str, ...] = ()
 
@@ -205,7 +203,7 @@ CASES = {
     "imagenette": Case(RESNET, photos("imagenette", 50), 0.02, 96, has_labels=False),
     "reranker": Case(RERANKER, squad, 0.01, 64),
     "reranker-unlabelled": Case(RERANKER, squad, 0.01, 64, has_labels=False),
-    "ner": Case("dslim/bert-base-NER", news_texts, 0.03, 128, has_labels=False, int8=False),
-    "wnut17": Case("google-bert/bert-base-cased", wnut17, 0.03, 256, int8=False),
+    "ner": Case("dslim/bert-base-NER", news_texts, 0.03, 128, has_labels=False),
+    "wnut17": Case("google-bert/bert-base-cased", wnut17, 0.03, 256),
     "goemotions": Case(MINILM_L12, goemotions, 0.01, 512, smaller=MINILM_L6),
 }
