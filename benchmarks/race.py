@@ -45,7 +45,8 @@ def fit(name, paths, seed, minutes, work):
     case = CASES[name]
     model = case.model(paths, work) if callable(case.model) else case.model
     out = work / name / f"seed-{seed}"
-    options = ["--tolerance", case.tolerance, "--seed", seed, "--time-limit", minutes, "--runtime", "onnx", "--int8"]
+    options = ["--tolerance", case.tolerance, "--seed", seed, "--time-limit", minutes]
+    options += ["--runtime", "onnx", "--int8"] if case.int8 else []
     options += [*case.options, "--calibration", paths["calibration"], "--out", out]
     options += ["--unlabelled", paths["unlabelled"]] if "unlabelled" in paths else []
     options += [] if case.has_labels else ["--no-labels"]
@@ -100,9 +101,9 @@ class Race:
         batches = partial(served_batches, self.models[0].feed)
         for seed, report in reports.items():
             for name in self.scores(report):
-                contenders[seed, name] = rivals.Contender(batches, TensorSession(graph_of(report, name)))
+                contenders[seed, name] = rivals.Contender(batches, TensorSession(graph_of(self.case, report, name)))
             if self.models[0].model.output.name != "ranking":  # OpenVINO fails on its loop over the pairs.
-                elsewhere = other_tools.open_openvino(graph_of(report, OURS))
+                elsewhere = other_tools.open_openvino(graph_of(self.case, report, OURS))
                 contenders[seed, IN_OPENVINO] = rivals.Contender(batches, elsewhere)
             contenders |= {(seed, name): each for name, each in self._other_reference(report).items()}
         test = self.data["test"]
@@ -131,20 +132,24 @@ class Race:
         row = judge.quality(as_tensors(fitted.answer(self.data["test"]).output))
         rows = {OURS: row | {"certified": fitted.certificate.certified, "engine": fitted.facts["precision"]}}
         rows[OURS]["reference"] = model.exit_name(model.reference)
+        if not self.case.int8:
+            hw.export(fitted, graph_of(self.case, report, OURS))
         last_student = model.reference - model.own_reference - 1
         if last_student >= 0 and report == self.first:
             feed = model.backbone.feed
             runtime = Onnx(model.backbone.example, rivals.scale_batches(feed, self.data["train"]))
-            onnx.save(runtime.file(*model.cut_at(last_student)), graph_of(report, ALONE))
-            session = TensorSession(graph_of(report, ALONE))
+            onnx.save(runtime.file(*model.cut_at(last_student)), graph_of(self.case, report, ALONE))
+            session = TensorSession(graph_of(self.case, report, ALONE))
             logits = {role: collect(rivals.first_output(session), feed, self.data[role], ALONE)[0] for role in JUDGED}
             rows[ALONE] = judge.row(logits) | {"engine": INT8}
         return rows
 
 
-def graph_of(report, name):
+def graph_of(case, report, name):
     if name == ALONE:
         return Path(f"{report['out']}-alone.onnx")
+    if not case.int8:
+        return Path(f"{report['out']}.onnx")
     _, payload = read_manifest(Path(report["out"]), SERVED)
     return payload / SERVED / GRAPH
 

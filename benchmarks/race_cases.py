@@ -15,6 +15,7 @@ from scipy import sparse
 
 MINILM_L12 = "sentence-transformers/all-MiniLM-L12-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+TAGGER = "dslim/bert-base-NER"
 CANDIDATES = 30
 
 
@@ -29,6 +30,8 @@ class Case:
     timed: int
     has_labels: bool = True
     options: tuple[str, ...] = ()
+    #: Otherwise it is fitted for torch, which takes a large model half the time, and then exported in float32.
+    int8: bool = True
     #: Where the head is new: the cheaper model that a user might give one instead, and the options of that `fit`.
     smaller: tuple[str, ...] = ()
 
@@ -169,6 +172,13 @@ def news_texts(data, work):
     return written(work, "news", {"train": rows[800:], "calibration": rows[:800], "test": shuffled(test)[:500]})
 
 
+def more_news_texts(data, work):
+    """Also the texts of the test file that are not tested on."""
+    _, test = news(data)
+    others = [{"text": row["text"]} for row in shuffled(test)[500:]]
+    return news_texts(data, work) | written(work, "news", {"unlabelled": others})
+
+
 def wnut17(data, work):
     return {
         role: data / f"wnut17/{name}.txt"
@@ -203,7 +213,8 @@ CASES = {
     "imagenette": Case(RESNET, photos("imagenette", 50), 0.02, 96, has_labels=False),
     "reranker": Case(RERANKER, squad, 0.01, 64),
     "reranker-unlabelled": Case(RERANKER, squad, 0.01, 64, has_labels=False),
-    "ner": Case("dslim/bert-base-NER", news_texts, 0.03, 128, has_labels=False),
-    "wnut17": Case("google-bert/bert-base-cased", wnut17, 0.03, 256),
+    "ner": Case(TAGGER, more_news_texts, 0.03, 128, has_labels=False, int8=False),
+    "ner-int8": Case(TAGGER, news_texts, 0.03, 128, has_labels=False),
+    "wnut17": Case("google-bert/bert-base-cased", wnut17, 0.03, 256, int8=False),
     "goemotions": Case(MINILM_L12, goemotions, 0.01, 512, smaller=MINILM_L6),
 }
