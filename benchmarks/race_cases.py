@@ -168,15 +168,11 @@ def squad(data, work):
 
 
 def news_texts(data, work):
+    """The texts of the test file that are not tested on are the further inputs."""
     rows, test = ([{"text": row["text"]} for row in part] for part in news(data))
-    return written(work, "news", {"train": rows[800:], "calibration": rows[:800], "test": shuffled(test)[:500]})
-
-
-def more_news_texts(data, work):
-    """Also the texts of the test file that are not tested on."""
-    _, test = news(data)
-    others = [{"text": row["text"]} for row in shuffled(test)[500:]]
-    return news_texts(data, work) | written(work, "news", {"unlabelled": others})
+    test = shuffled(test)
+    parts = {"train": rows[2000:], "calibration": rows[:2000], "test": test[:500], "unlabelled": test[500:]}
+    return written(work, "news", parts)
 
 
 def wnut17(data, work):
@@ -213,7 +209,7 @@ CASES = {
     "imagenette": Case(RESNET, photos("imagenette", 50), 0.02, 96, has_labels=False),
     "reranker": Case(RERANKER, squad, 0.01, 64),
     "reranker-unlabelled": Case(RERANKER, squad, 0.01, 64, has_labels=False),
-    "ner": Case(TAGGER, more_news_texts, 0.03, 128, has_labels=False, int8=False),
+    "ner": Case(TAGGER, news_texts, 0.03, 128, has_labels=False, int8=False),
     "ner-int8": Case(TAGGER, news_texts, 0.03, 128, has_labels=False),
     "wnut17": Case("google-bert/bert-base-cased", wnut17, 0.03, 256, int8=False),
     "goemotions": Case(MINILM_L12, goemotions, 0.01, 512, smaller=MINILM_L6),
