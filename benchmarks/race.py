@@ -37,6 +37,8 @@ TURNS = 8
 OURS = "haltwise"
 #: It is shown for the first seed, and is no rival.
 ALONE = "last student alone"
+#: Where the fit was in float32: the first seed after `export --int8`, which certifies it afresh.
+EXPORTED = "haltwise, exported in int8"
 #: The same file in the other runtime. It is only timed: the certificate does not cover it.
 IN_OPENVINO = "haltwise in OpenVINO"
 
@@ -74,6 +76,7 @@ class Race:
         self.case = CASES[name]
         self.work = work / name
         self.first = first
+        self.calibration = paths["calibration"]
         fitted = opened(first)
         need = "required" if self.case.has_labels else "ignored"
         self.data = {
@@ -90,8 +93,11 @@ class Race:
         self.statics = once(self.work / "statics.json", self._statics)
 
     def scores(self, report):
-        """Of one seed's model on the test set, and of its last student alone."""
-        return once(Path(f"{report['out']}-scores.json"), lambda: self._scores(report))
+        """Of one seed's model on the test set. The first seed has further rows."""
+        rows = once(Path(f"{report['out']}-scores.json"), lambda: self._scores(report))
+        if report == self.first and not self.case.int8:
+            rows[EXPORTED] = once(Path(f"{report['out']}-int8.json"), lambda: self._exported(report))
+        return rows
 
     def times(self, reports):
         """Of the static choices, by name, and of each seed's models, by the seed and the name."""
@@ -144,8 +150,18 @@ class Race:
             rows[ALONE] = judge.row(logits) | {"engine": INT8}
         return rows
 
+    def _exported(self, report):
+        graph = graph_of(self.case, report, EXPORTED)
+        export = haltwise("export", report["out"], "--int8", "--calibration", self.calibration, "--onnx", graph)
+        exported = hw.load(graph)
+        row = self.judge.quality(as_tensors(exported.answer(self.data["test"]).output))
+        row |= {key: export[key] for key in ("seconds", "peak_mb", "exits")}
+        return row | {"certified": exported.certificate.certified, "engine": INT8}
+
 
 def graph_of(case, report, name):
+    if name == EXPORTED:
+        return Path(f"{report['out']}-int8.onnx")
     if name == ALONE:
         return Path(f"{report['out']}-alone.onnx")
     if not case.int8:

@@ -210,7 +210,6 @@ CASES = {
     "reranker": Case(RERANKER, squad, 0.01, 64),
     "reranker-unlabelled": Case(RERANKER, squad, 0.01, 64, has_labels=False),
     "ner": Case(TAGGER, news_texts, 0.03, 128, has_labels=False, int8=False),
-    "ner-int8": Case(TAGGER, news_texts, 0.03, 128, has_labels=False),
     "wnut17": Case("google-bert/bert-base-cased", wnut17, 0.03, 256, int8=False),
     "goemotions": Case(MINILM_L12, goemotions, 0.01, 512, smaller=MINILM_L6),
 }
