@@ -81,6 +81,7 @@ def ag_news(data, work):
     return written(work, "ag-news", parts)
 
 
+@torch.enable_grad()
 def fine_tuned(paths, work):
     """DistilBERT after two epochs, as its owner would train it."""
     folder = work / "distilbert-ag-news"
@@ -94,9 +95,12 @@ def fine_tuned(paths, work):
     batches = 2 * shuffled([rows[start : start + 16] for start in range(0, len(rows), 16)])
     optimizer = torch.optim.AdamW(model.parameters(), 5e-5, fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, len(batches) // 10, len(batches))
+    has_bfloat16 = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     for batch in batches:
         inputs = tokenizer([row["text"] for row in batch], padding=True, return_tensors="pt")
-        model(**inputs, labels=torch.tensor([row["label"] for row in batch])).loss.backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=has_bfloat16):
+            loss = model(**inputs, labels=torch.tensor([row["label"] for row in batch])).loss
+        loss.backward()
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
