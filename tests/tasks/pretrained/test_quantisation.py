@@ -9,7 +9,9 @@ import pytest
 import torch
 
 import haltwise as hw
-from haltwise.selection.shortlist import Candidate
+from haltwise.inference.metrics import ACCURACY_DROP
+from haltwise.selection.bounds import RiskLimit
+from haltwise.selection.shortlist import Candidate, Shortlist
 from haltwise.stopping.rules import Rule
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
@@ -98,3 +100,26 @@ def test_a_few_labels_do_not_decide_a_reranker_s_precision(reranker, tmp_path, c
             in_best_precision(model, reranker.record.shortlist, tuning, reranker.record.limit, 60)
     first, second = (message.partition("loses")[2] for message in caplog.messages if "loses" in message)
     assert first == second
+
+
+@pytest.mark.parametrize(("student_risk", "quantised"), [(0.0099, (0, 2)), (0.003, (0, 1))])
+def test_the_exits_that_are_likely_to_be_served_are_quantised(student_risk, quantised):
+    from haltwise.tasks.pretrained.quantisation import _most_promising
+
+    backed = Candidate(Rule((0, 2), hw.policies.Confidence(0.9)), 0.12, 0.002, 0.004)
+    alone = Candidate(Rule((0, 1), hw.policies.Confidence(0.9)), 0.06, student_risk, 0.01)
+    whole = Candidate(Rule((2,), hw.policies.Fixed()), 1, 0.001, 0.001)
+    shortlist = Shortlist([whole], [[backed, alone]], truncation=2, batch_size=32)
+    assert _most_promising(shortlist, RiskLimit(ACCURACY_DROP, 0.01), 2500).kept == quantised
+
+
+def test_the_labels_of_int8_s_changes_count_by_their_number():
+    from haltwise.tasks.pretrained.quantisation import _added_risk
+
+    def risk(worse, better, by_labels=True):
+        extra = torch.tensor([1.0] * worse + [-1.0] * better + [0.0] * (1000 - worse - better))
+        return _added_risk(extra, by_labels)
+
+    assert 0 < risk(1, 5) < risk(5, 1) < 0.002
+    assert risk(190, 10) == pytest.approx(0.18, rel=0.1)
+    assert risk(6, 0, by_labels=False) > 0.006

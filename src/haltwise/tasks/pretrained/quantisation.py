@@ -15,7 +15,7 @@ from haltwise.models.students import Encoder
 from haltwise.runtimes.onnx.graph import Graph
 from haltwise.runtimes.onnx.runtime import Int8, Onnx
 from haltwise.selection.bounds import RiskLimit
-from haltwise.selection.shortlist import Candidate, Shortlist
+from haltwise.selection.shortlist import OVERSTATED, Candidate, Shortlist
 from haltwise.selection.speedup import MIN_BATCHES, measure_speedups
 from haltwise.stopping.rules import Rule
 from haltwise.tasks.pretrained.model import PretrainedModel
@@ -26,6 +26,10 @@ ROWS_FOR_SCALES = 64
 COMPARED = 1000
 FEWEST_COMPARED = 150
 TIMED = 128
+#: Of the float time, until it is measured.
+USUAL_SHARE = 0.5
+#: The labels of this many changed answers count as much as what such changes usually lose.
+TELLING_CHANGES = 20
 
 
 def samples_for_scales(feed: Feed, samples: Samples) -> int:
@@ -39,12 +43,11 @@ def _samples_of(rows: int, feed: Feed, samples: Samples, fewest: int) -> int:
 def in_best_precision(
     model: PretrainedModel, shortlist: Shortlist, training: Samples, limit: RiskLimit, samples: int
 ) -> tuple[PretrainedModel, Shortlist]:
-    """With the exits of the fastest likely rule in int8, if a test on `samples` units is then expected to gain more.
+    """With one set of exits in int8, if a test on `samples` units is then expected to gain more.
 
     Each set of exits takes a conversion and a copy of the weights, so all other rules stay in float32.
     """
-    likely = [each for each in shortlist.sequence(limit, samples) if each.margin(limit, samples) > 0]
-    rule = min(likely, key=lambda each: each.effective_cost, default=shortlist.fixed[-1]).rule
+    rule = _most_promising(shortlist, limit, samples)
     log.info("Quantising the model with the exits after %s.", ", ".join(map(model.exit_name, rule.kept)))
     feed = model.backbone.feed
     tuning = training.take(range(min(_samples_of(COMPARED, feed, training, FEWEST_COMPARED), len(training))))
@@ -63,12 +66,26 @@ def in_best_precision(
             share = Processes.join(model.device).broadcast(1 / speedup.value)
             lost = limit.loss.format(float(extra.mean()))
             log.info("On tuning data, %s in int8 is %.2fx as fast, and loses %s more.", what, speedup.value, lost)
-            choices.append(
-                (replace(model, int8=Int8(graph, rule.kept, share)), _adjusted(shortlist, rule, share, extra))
-            )
+            risk = _added_risk(extra, by_labels=tuning.labels is not None)
+            adjusted = _adjusted(shortlist, rule, share, risk, float(extra.var()))
+            choices.append((replace(model, int8=Int8(graph, rule.kept, share)), adjusted))
     best = min(choices, key=lambda choice: choice[1].expected_cost(limit, samples))
     log.info("It is certified in %s.", "int8, in whole or in part" if best[0].int8 else "float32")
     return best
+
+
+def _most_promising(shortlist: Shortlist, limit: RiskLimit, samples: int) -> Rule:
+    """The fastest likely rule of those exits whose int8 is expected to save most.
+
+    The fastest of all often has exits of its own, such as a student's alone, and too slim a chance to be the result.
+    """
+    likely = [each for each in shortlist.sequence(limit, samples) if each.margin(limit, samples) > 0]
+    fastest = {each.rule.kept: each.rule for each in (shortlist.fixed[-1], *likely)}
+
+    def expected_cost(rule: Rule) -> float:
+        return _adjusted(shortlist, rule, USUAL_SHARE, 0, 0).expected_cost(limit, samples)
+
+    return min(fastest.values(), key=expected_cost)
 
 
 def _graphs(model: PretrainedModel, rule: Rule, training: Samples) -> Iterator[tuple[str, Graph]]:
@@ -86,15 +103,24 @@ def _graphs(model: PretrainedModel, rule: Rule, training: Samples) -> Iterator[t
         yield "the students' part", replace(whole, stages=stages, heads=whole.heads[:students] + exact.heads[students:])
 
 
-def _adjusted(shortlist: Shortlist, rule: Rule, share: float, extra: Tensor) -> Shortlist:
-    """For the exits of `rule` at that `share` of their time, with the `extra` losses (samples,)."""
-    # Even the safest rule then loses this much, and its failure ends the test. So the estimate is a cautious one.
-    risk = max(float(extra.mean()), 0) + float(extra.var() / len(extra)) ** 0.5
+def _added_risk(extra: Tensor, by_labels: bool) -> float:
+    """What int8 is expected to add to every rule's loss, given the `extra` losses (samples,) on tuning data."""
+    measured = max(float(extra.mean()), 0)
+    if not by_labels:  # The safest rule's failure ends the test, so the estimate is a cautious one.
+        return measured + float(extra.var() / len(extra)) ** 0.5
+    # Rounding flips close calls either way, and the labels of a few would decide by luck.
+    usual = float(extra.abs().mean()) / OVERSTATED
+    changes = int(extra.count_nonzero())
+    return (changes * measured + TELLING_CHANGES * usual) / (changes + TELLING_CHANGES)
+
+
+def _adjusted(shortlist: Shortlist, rule: Rule, share: float, risk: float, variance: float) -> Shortlist:
+    """For the exits of `rule` at that `share` of their time, with that much more `risk` and `variance`."""
 
     def adjusted(each: Candidate) -> Candidate:
         if each.rule.kept != rule.kept:
             return each
-        return Candidate(each.rule, share * each.cost, each.risk + risk, each.variance + float(extra.var()))
+        return Candidate(each.rule, share * each.cost, each.risk + risk, each.variance + variance)
 
     families = [list(map(adjusted, family)) for family in shortlist.families]
     return replace(shortlist, fixed=list(map(adjusted, shortlist.fixed)), families=families)
