@@ -47,6 +47,10 @@ def fit(name, paths, seed, minutes, work):
     case = CASES[name]
     model = case.model(paths, work) if callable(case.model) else case.model
     out = work / name / f"seed-{seed}"
+    out.parent.mkdir(exist_ok=True)
+    if case.fitted_as:
+        report = fit(case.fitted_as, paths, seed, minutes, work)
+        return once(out.with_suffix(".json"), lambda: with_labels(report, paths["calibration"], out))
     options = ["--tolerance", case.tolerance, "--seed", seed, "--time-limit", minutes]
     options += ["--runtime", "onnx", "--int8"] if case.int8 else []
     options += [*case.options, "--calibration", paths["calibration"], "--out", out]
@@ -54,6 +58,13 @@ def fit(name, paths, seed, minutes, work):
     options += [] if case.has_labels else ["--no-labels"]
     conditions = {"time_limit": minutes, "commit": commit()}
     return once(out.with_suffix(".json"), lambda: haltwise("fit", model, paths["train"], *options) | conditions)
+
+
+def with_labels(report, calibration, out):
+    """That fit, certified again. Its time and memory are those of both steps."""
+    again = haltwise("calibrate", report["out"], calibration, "--label", "label", "--out", out)
+    totals = {"seconds": report["seconds"] + again["seconds"], "peak_mb": max(report["peak_mb"], again["peak_mb"])}
+    return report | again | totals
 
 
 def fit_smaller(name, paths, work):
@@ -83,7 +94,8 @@ class Race:
             role: read_samples(path, labels="ignored" if role == "unlabelled" else need, output=fitted.decoder.kind)
             for role, path in paths.items()
         }
-        self.models = [rivals.Cuts("reference", fitted.model, self.data, self.work / "reference")]
+        folder = work / (self.case.fitted_as or name) / "reference"
+        self.models = [rivals.Cuts("reference", fitted.model, self.data, folder)]
         if self.case.smaller:
             smaller = opened(fit_smaller(name, paths, work)).model
             self.models.append(rivals.Cuts("smaller model", smaller, self.data, self.work / "smaller-model"))
@@ -266,8 +278,8 @@ def main():
     parser.add_argument("--work", type=Path, default=Path("build/race"))
     parser.add_argument("--out", type=Path, default=Path("results/speed.json"))
     options = parser.parse_args()
+    options.work.mkdir(parents=True, exist_ok=True)
     for name in options.cases:
-        (options.work / name).mkdir(parents=True, exist_ok=True)
         paths = CASES[name].paths(options.data, options.work)
         reports = {seed: fit(name, paths, seed, options.time_limit, options.work) for seed in options.seeds}
         race = Race(name, paths, reports[options.seeds[0]], options.work)

@@ -15,7 +15,6 @@ from scipy import sparse
 
 MINILM_L12 = "sentence-transformers/all-MiniLM-L12-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-TAGGER = "dslim/bert-base-NER"
 CANDIDATES = 30
 
 
@@ -30,10 +29,12 @@ class Case:
     timed: int
     has_labels: bool = True
     options: tuple[str, ...] = ()
-    #: Otherwise it is fitted for torch, which takes a large model half the time, and then exported in float32.
+    #: Otherwise it is fitted for torch, which takes a large model far less memory, and then exported in float32.
     int8: bool = True
     #: Where the head is new: the cheaper model that a user might give one instead, and the options of that `fit`.
     smaller: tuple[str, ...] = ()
+    #: A case without labels, whose fits this one only calibrates again, with them.
+    fitted_as: str | None = None
 
 
 def written(work, name, parts):
@@ -199,7 +200,7 @@ def goemotions(data, work):
 
 CASES = {
     "sst2-cascade": Case(SST2, sst2, 0.02, 256, has_labels=False),
-    "sst2-labels": Case(SST2, sst2, 0.02, 256),
+    "sst2-labels": Case(SST2, sst2, 0.02, 256, fitted_as="sst2-cascade"),
     "ag-news": Case(fine_tuned, ag_news, 0.01, 256),
     "banking77-cascade": Case(MINILM_L12, banking77, 0.01, 1024, smaller=MINILM_L6),
     "flowers-cascade": Case(
@@ -213,7 +214,7 @@ CASES = {
     "imagenette": Case(RESNET, photos("imagenette", 50), 0.02, 96, has_labels=False),
     "reranker": Case(RERANKER, squad, 0.01, 64),
     "reranker-unlabelled": Case(RERANKER, squad, 0.01, 64, has_labels=False),
-    "ner": Case(TAGGER, news_texts, 0.03, 128, has_labels=False, int8=False),
+    "ner": Case("dslim/bert-base-NER", news_texts, 0.03, 128, has_labels=False, int8=False),
     "wnut17": Case("google-bert/bert-base-cased", wnut17, 0.03, 256, int8=False),
     "goemotions": Case(MINILM_L12, goemotions, 0.01, 512, smaller=MINILM_L6),
 }
