@@ -100,6 +100,9 @@ def _quantise_linears(model: ModelProto, batches: Batches) -> ModelProto:
     peaks = _peaks(model, list(readers), batches)
     even = {node.output[0] for node in graph.node if node.op_type in EVEN}
     replaced = {step for linear in linears.values() for step in linear.steps}
+    # A step that only transposed a weight for them goes too.
+    weights = {node.input[1] for node in graph.node if node.output[0] in replaced}
+    replaced |= weights - {name for node in graph.node if node.output[0] not in replaced for name in node.input}
 
     result = new_model()
     result.graph.CopyFrom(GraphProto(input=graph.input, output=graph.output, value_info=graph.value_info))
@@ -121,8 +124,18 @@ def _quantise_linears(model: ModelProto, batches: Batches) -> ModelProto:
     return result
 
 
+def _constants(graph: GraphProto) -> dict[str, Floats]:
+    """The exporter leaves a Transpose on a weight that is used twice, as by an image student or by ALBERT."""
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Transpose" and node.input[0] in constants:
+            order = node.attribute[0].ints if node.attribute else None
+            constants[node.output[0]] = np.transpose(constants[node.input[0]], order)
+    return constants
+
+
 def _find_linears(graph: GraphProto) -> Iterator[_Linear]:
-    constants = {tensor.name: tensor for tensor in graph.initializer}
+    constants = _constants(graph)
     outputs = {value.name for value in graph.output}
     users = defaultdict(list)
     for node in graph.node:
@@ -132,7 +145,7 @@ def _find_linears(graph: GraphProto) -> Iterator[_Linear]:
         if node.op_type not in ("Gemm", "MatMul") or not constants.keys() >= set(node.input[1:]):
             continue
         options = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-        weight, *biases = (numpy_helper.to_array(constants[name]) for name in node.input[1:])
+        weight, *biases = (constants[name] for name in node.input[1:])
         scaled = options.get("alpha", 1) != 1 or options.get("beta", 1) != 1
         if weight.ndim != 2 or weight.dtype != np.float32 or options.get("transA") or scaled:
             continue
@@ -143,8 +156,8 @@ def _find_linears(graph: GraphProto) -> Iterator[_Linear]:
         steps = [node.output[0]]
         match users[node.output[0]]:
             case [add] if add.op_type == "Add" and not biases and node.output[0] not in outputs:
-                if add.input[1] in constants and tuple(constants[add.input[1]].dims) == weight.shape[1:]:
-                    biases.append(numpy_helper.to_array(constants[add.input[1]]))
+                if add.input[1] in constants and constants[add.input[1]].shape == weight.shape[1:]:
+                    biases.append(constants[add.input[1]])
                     steps.append(add.output[0])
         yield _Linear(node.input[0], weight, biases[0] if biases else None, steps)
 
