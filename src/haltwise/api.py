@@ -178,7 +178,8 @@ def load(
         runtime = runtime or saved.settings["runtime"]
         processes = Processes.join(_device(device, runtime))
         with generators_restored(processes.device):
-            return kind(kind.model_type.restore(saved, processes.device, model, runtime), Record.restore(saved))
+            restored = kind.model_type.restore(saved, processes.device, model, runtime)
+            return kind(restored, Record.restore(saved, kind._loss))
     except (KeyError, TypeError) as error:
         raise damaged(Path(folder), error) from error
 

@@ -1,7 +1,7 @@
 """How quality is measured, and which loss of it a certificate bounds. Summaries and reports ask these for words."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 
@@ -26,7 +26,8 @@ class Metric:
 
 @dataclass(frozen=True)
 class CertifiedLoss:
-    """What a sample loses against the reference. It counts up to `cap`, and a `binary` one is 0 or 1.
+    """What a sample loses against the reference. It counts up to `cap`. A `binary` one is 0 or 1, and a `ternary`
+    one may also be -1.
 
     `name` is part of the saved format.
     """
@@ -40,6 +41,7 @@ class CertifiedLoss:
     factor: float = 1.0
     cap: float = 1.0
     binary: bool = False
+    ternary: bool = False
     by_labels: bool = False
     #: How to read a tolerance.
     hint: str = "It is a fraction: 0.01 is one point of accuracy."
@@ -101,8 +103,10 @@ PSNR = Metric("psnr", "PSNR", "{:.2f} dB")
 METRICS = _Named((ACCURACY, AGREEMENT, F1, F1_AGREEMENT, ERROR, DIFFERENCE, NMSE, MEAN_NMSE, PSNR), ndcg_metrics)
 
 ACCURACY_DROP = CertifiedLoss(
-    "accuracy drop", "accuracy falls by at most {}", " points", "points of accuracy", 100, by_labels=True
+    "accuracy drop", "accuracy falls by at most {}", " points", "points of accuracy", 100, ternary=True, by_labels=True
 )
+#: Of a few-shot task, which has several answers.
+TASK_ACCURACY_DROP = replace(ACCURACY_DROP, ternary=False)
 CHANGED = CertifiedLoss(
     "share of changed answers", "at most {} of the answers change", "%", "% of answers changed", 100, binary=True
 )

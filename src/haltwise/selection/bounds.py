@@ -1,15 +1,16 @@
 """Testing that a mean loss is within a tolerance, with a finite-sample guarantee.
 
-Losses of 0 or 1 get an exact binomial test, and signed or continuous ones the betting test of Waudby-Smith and Ramdas.
+Losses of 0 or 1, and of -1, 0 or 1, get exact tests. Continuous ones get the betting test of Waudby-Smith and Ramdas.
 """
 
 import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import bdtr
+from scipy.special import bdtr, bdtrc, betaincinv
 
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.metrics import CertifiedLoss
@@ -20,6 +21,9 @@ Losses = NDArray[np.float64]
 MAX_STAKE = 0.9
 #: The most samples that advice ever asks for.
 MAX_SAMPLES = 1_000_000
+#: The rate of -1 is sought at this many points of an interval, which may miss it with this share of the test's level.
+GAIN_RATES = 32
+INTERVAL_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,9 @@ class RiskLimit:
     def shuffled(self, losses: ArrayLike, seed: int) -> Losses:
         """Capped and checked. The betting test is fooled by sorted data, and files are often sorted by class."""
         values = np.asarray(losses, dtype=np.float64).clip(max=self.loss.cap)
-        if not (np.isin(values, (0, 1)) if self.loss.binary else np.isfinite(values)).all():
-            expected = "0 or 1" if self.loss.binary else "finite"
+        allowed = (0, 1) if self.loss.binary else (-1, 0, 1) if self.loss.ternary else None
+        if not (np.isin(values, allowed) if allowed else np.isfinite(values)).all():
+            expected = " or ".join(map(str, allowed)) if allowed else "finite"
             raise HaltwiseError(f"Expected losses that are {expected}, but got {values.min()} to {values.max()}.")
         return np.random.default_rng(seed).permutation(values)
 
@@ -53,6 +58,9 @@ class RiskLimit:
         delta = 1 - self.confidence
         if self.loss.binary:
             return binomial_p_value(round(losses.sum()), len(losses), self.tolerance) <= delta
+        if self.loss.ternary:
+            worse, better = int((losses > 0).sum()), int((losses < 0).sum())
+            return trinomial_p_value(worse, better, len(losses), self.tolerance, INTERVAL_SHARE * delta) <= delta
         return betting_p_value(losses, self.tolerance, delta, self.loss.cap) <= delta
 
     def least_tolerance(self, losses: Losses) -> float | None:
@@ -105,7 +113,8 @@ class RiskLimit:
         chance = np.random.default_rng(0)
         for size in np.geomspace(1.5 * len(losses), MAX_SAMPLES, 40):
             samples = int(float(f"{size:.2g}"))
-            if sum(self.passes(chance.choice(losses, samples)) for _ in range(10)) >= 9:
+            failures = (draw for draw in range(10) if not self.passes(chance.choice(losses, samples)))
+            if len(list(islice(failures, 2))) < 2:
                 return samples
         return None
 
@@ -113,6 +122,34 @@ class RiskLimit:
 def binomial_p_value(count: int, samples: int, tolerance: float) -> float:
     """Evidence against "the rate is above `tolerance`", having seen `count` losses of 1."""
     return float(bdtr(count, samples, tolerance))
+
+
+def trinomial_p_value(worse: int, better: int, samples: int, tolerance: float, miss: float) -> float:
+    """Evidence against "the mean is above `tolerance`", having seen so many losses of 1 and of -1.
+
+    It is the chance of a result at least as good if the mean is the tolerance. That depends on the rate of -1, so the
+    greatest over a confidence interval is taken, plus the chance to `miss` that rate (Berger and Boos, 1994).
+    """
+    if not samples:
+        return 1.0
+    low = betaincinv(better, samples - better + 1, miss / 2) if better else 0
+    high = betaincinv(better + 1, samples - better, 1 - miss / 2) if better < samples else 1
+    rates = np.linspace(low, high, GAIN_RATES).clip(max=(1 - tolerance) / 2)[:, None]
+
+    # Counts of -1 beyond these are all but impossible, and are taken for good results.
+    reach = 6 * math.sqrt(samples * rates.max()) + 6
+    first = max(math.floor(samples * rates.min() - reach), 0)
+    last = min(math.ceil(samples * rates.max() + reach), samples)
+    counts = np.arange(first, last + 1)
+    chances = np.diff(bdtr(counts, samples, rates), prepend=bdtr(first - 1, samples, rates) if first else 0)
+
+    # A result is the better the more standard errors it lies under the tolerance.
+    allowed = samples * tolerance
+    score = (allowed + better - worse) / math.sqrt(allowed + 2 * better)
+    most_worse = np.floor(allowed + counts - score * np.sqrt(allowed + 2 * counts) + 1e-6).astype(int)
+    others = samples - counts
+    exceeds = bdtrc(most_worse.clip(-1, others), others, ((rates + tolerance) / (1 - rates)).clip(max=1))
+    return miss + 1 - float((chances * exceeds).sum(1).min())
 
 
 def betting_p_value(losses: Losses, tolerance: float, delta: float, bound: float = 1.0) -> float:

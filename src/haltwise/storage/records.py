@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from haltwise.core.loop import Policy
 from haltwise.core.trace import Trace
 from haltwise.inference.certificate import Certificate, Json
-from haltwise.inference.metrics import LOSSES, METRICS
+from haltwise.inference.metrics import LOSSES, METRICS, CertifiedLoss
 from haltwise.outputs.base import Groups
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.calibration import Calibration, Design, Ledger, Tally
@@ -136,7 +136,8 @@ class Record:
         return settings, parts
 
     @classmethod
-    def restore(cls, saved: Saved) -> "Record":
+    def restore(cls, saved: Saved, loss: CertifiedLoss | None = None) -> "Record":
+        """`loss` is the one that was certified, if its name does not tell."""
         hashes = saved.part("ledger")
         sets = [hashes[str(place)] for place in range(len(saved.settings["ledger"]["caveats"]))]
         ledger = Ledger(hashes["trained_on"], sets, **saved.settings["ledger"])
@@ -144,6 +145,7 @@ class Record:
         certificate = Certificate.from_json(saved.settings["certificate"])
         shortlist = _restore_shortlist(saved)
         calibration = _restore_calibration(saved, shortlist.rules, certificate, ledger)
+        calibration = replace(calibration, loss=loss or calibration.loss)
         return cls(_restore_decision(saved, shortlist.rules, certificate), shortlist, calibration, ledger)
 
     def _calibration_settings(self) -> Json:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.metrics import ACCURACY_DROP
+from haltwise.inference.metrics import TASK_ACCURACY_DROP
 from haltwise.tasks.base import Options
 from haltwise.tasks.fewshot.episodes import Shape
 from haltwise.tasks.fewshot.folders import ImagesByClass
@@ -30,7 +30,7 @@ KEPT_BYTES = 2**29
 @dataclass(frozen=True, kw_only=True)
 class FewShotOptions(Options):
     methods = ("joint", "oracle", "sampled")
-    loss = ACCURACY_DROP
+    loss = TASK_ACCURACY_DROP
 
     tolerance: float = 0.01
     train: str = "joint"

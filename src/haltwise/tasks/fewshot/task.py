@@ -13,7 +13,7 @@ from haltwise.core.staged import Staged, take_rows
 from haltwise.core.trace import Trace
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.images import open_image
-from haltwise.inference.metrics import ACCURACY, ACCURACY_DROP
+from haltwise.inference.metrics import ACCURACY, TASK_ACCURACY_DROP
 from haltwise.inference.progress import log
 from haltwise.outputs.base import Groups
 from haltwise.report.breakdown import Example
@@ -68,7 +68,9 @@ class HeldOutTasks(HeldOut[FewShotModel]):
     def trace(self, rules: Sequence[Rule]) -> Findings:
         outcomes, error = self.replay(rules, lambda network: Trace.record(network, self.tasks(self.pool), mistakes))
         sizes = torch.cat([(episodes.labels >= 0).sum(1) for episodes, _ in self.tasks(self._places)])
-        return Findings(outcomes, ACCURACY_DROP, ACCURACY, 1 - error, Groups.quartiles("examples in the task", sizes))
+        return Findings(
+            outcomes, TASK_ACCURACY_DROP, ACCURACY, 1 - error, Groups.quartiles("examples in the task", sizes)
+        )
 
     def batches(self, size: int) -> tuple[Runner, list[Episodes]]:
         batches = draws(self.pool, self.shape, TIMED_BATCHES * size, self.model.device, "timing", size=size)
@@ -208,7 +210,7 @@ class FewShotTask(Task[FewShotOptions, ImagesByClass, Learner]):
             exits=torch.cat(exits),
             samples=EVALUATED_TASKS,
             gap=reference - adaptive,
-            loss=ACCURACY_DROP,
+            loss=TASK_ACCURACY_DROP,
             figures={"interval": interval(table[0]), "steps": steps, "tasks": str(shape)},
             note=f"{steps:.1f} steps on average over {EVALUATED_TASKS:,} tasks of {shape}",
         )
