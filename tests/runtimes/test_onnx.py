@@ -41,6 +41,13 @@ def prepared(name):
     if name == "dinov2-headless":
         config = transformers.Dinov2Config(**zoo.LAYERS | {"num_hidden_layers": 2}, image_size=32, patch_size=4)
         return subset(transformers.Dinov2Model(config), {"pixel_values": zoo.images()}, [0, 2], zoo.CLASSES)
+    if name == "shared-weights":  # They are wide, since the exporter copies small ones.
+        config = transformers.BertConfig(**zoo.TEXT, **zoo.LAYERS, intermediate_size=1024)
+        model = transformers.BertForSequenceClassification(config)
+        first, *others = (layer.intermediate.dense for layer in model.bert.encoder.layer)
+        for other in others:
+            other.weight = first.weight
+        return subset(model, zoo.tokens())
     if name == "one-logit":
         layers = [nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1)]
         return subset(nn.Sequential(*layers), torch.randn(zoo.ROWS, 8))
@@ -214,7 +221,7 @@ def test_a_score_that_is_not_finite_never_exits_early():
     assert TensorSession(graph_of("folded").adaptive(Fixed(0)))({"x": x})[1].tolist() == [0, 0, 2, 0, 0, 0, 0]
 
 
-@pytest.mark.parametrize("name", ["bert", "cnn"])
+@pytest.mark.parametrize("name", ["bert", "cnn", "shared-weights"])
 def test_int8_reaches_every_stage_and_stays_close(name, tmp_path):
     (model, inputs), (graph, _) = prepared(name), converted(name, int8=True)
     kinds = {kind for _, kind, _ in profile(graph.unrolled(), inputs, tmp_path)}
@@ -223,6 +230,7 @@ def test_int8_reaches_every_stage_and_stays_close(name, tmp_path):
     for part in (*graph.stages, *graph.heads):
         floats = {tensor.name for tensor in part.graph.initializer if tensor.data_type == tensor.FLOAT}
         assert not [node for node in part.graph.node if node.op_type == "MatMul" and node.input[1] in floats]
+        assert not [node for node in part.graph.node if node.op_type == "Transpose" and node.input[0] in floats]
     for rounded, exact in zip(TensorSession(graph.unrolled())(inputs), trace(model, inputs).features, strict=True):
         assert 0 < (rounded - exact).norm() < 0.1 * exact.norm()
 

@@ -134,6 +134,14 @@ def test_a_folder_of_splits_gives_its_training_classes_and_its_new_ones(tmp_path
     assert "pool of 5 classes" in hw.fit("fewshot", tmp_path, **QUICK).certificate.caveats[0]
 
 
+def test_a_saved_learner_can_still_be_tested_on_losses_that_are_fractions(learner, tmp_path):
+    learner.save(tmp_path)
+    loaded = hw.load(tmp_path)
+    assert loaded.certificate.loss == "accuracy drop"
+    limit = loaded.record.limit
+    assert limit.passes(limit.shuffled([0.2, -0.4] * 500, seed=0))
+
+
 def test_calibrating_for_other_tasks_remembers_their_shape(learner):
     again = hw.calibrate(learner, drawings(range(40, 44), 4), ways=4, shots=3, tolerance=0.5)
     assert (again.model.shape.ways, again.model.shape.shots) == (4, (3, 3))
