@@ -252,15 +252,17 @@ class Distillation:
         feed = self.backbone.feed
         size = batch_size(self.students[-1], self.backbone)
         batches = feed.some_batches(samples, size, rows=TIMED_BATCHES * size)
-        compute(self.backbone.example)
-        start = clock(feed.device)
+        seconds = 0.0
         rows = 0
         for batch in batches:
+            compute(batch)  # The first batch of each shape builds kernels, which can double its time.
+            start = clock(feed.device)
             compute(batch)
+            seconds += clock(feed.device) - start
             rows += rows_in(batch)
-            if clock(feed.device) - start > TIMED_SECONDS:
+            if seconds > TIMED_SECONDS:
                 break
-        return (clock(feed.device) - start) / rows * self.backbone.feed.rows_per_sample(samples)
+        return seconds / rows * self.backbone.feed.rows_per_sample(samples)
 
     def _settled(self, training: Samples, name: str, measure: Callable[[], T]) -> T:
         """What `measure` gives by the clock. Every process, and a resumed run, gets the first result."""
