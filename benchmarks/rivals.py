@@ -111,7 +111,7 @@ class Cuts:
     def runner(self, engine, exit):
         file = self._file(engine, exit)
         run = other_tools.open_openvino(file) if engine == OPENVINO else TensorSession(file)
-        return first_output(run) if engine in (FLOAT, INT8) else lambda batch: run(_own_inputs(batch))
+        return first_output(run) if engine in (FLOAT, INT8) else lambda batch: run(self._own_inputs(batch))
 
     def logits(self, role, engine, exit):
         is_unrolled = engine in (FLOAT, INT8)
@@ -147,7 +147,7 @@ class Cuts:
         file = self.work / f"{engine}-{exit}.{'xml' if engine == OPENVINO else 'onnx'}"
         if file.exists():
             return file
-        scales = list(map(_own_inputs, self._scales))
+        scales = list(map(self._own_inputs, self._scales))
         if engine == OPENVINO:
             other_tools.write_openvino(Eager(self.model, exit), scales, file)
         elif engine == STOCK:
@@ -156,6 +156,10 @@ class Cuts:
             graph = self._onnx.graph(Subset(self.attached, [exit]))
             onnx.save((graph.quantised(self._scales) if engine == INT8 else graph).adaptive(Fixed()), file)
         return file
+
+    def _own_inputs(self, batch):
+        unused = (*CONTEXT, *self.model.optional_inputs())
+        return {name: value for name, value in batch.items() if name not in unused}
 
     def _unrolled(self, engine):
         return Subset(self.attached, range(self.last + 1)) if engine == FLOAT else self._every_exit_in_int8
@@ -246,10 +250,6 @@ def scale_batches(feed, training):
 
 def first_output(session):
     return lambda batch: session(batch)[:1]
-
-
-def _own_inputs(batch):
-    return {name: value for name, value in batch.items() if name not in CONTEXT}
 
 
 def _logits(probabilities, shift, texts):
