@@ -41,6 +41,12 @@ def test_a_drop_in_accuracy_is_tested_at_its_level_and_little_less(samples, tole
     assert 0.8 * delta < max(chances) <= delta
 
 
+@pytest.mark.parametrize(("worse", "better"), [(3, 2), (0, 0), (0, 5), (9, 1), (20, 24)])
+def test_a_wider_tolerance_is_never_harder_to_prove(worse, better):
+    p_values = [trinomial_p_value(worse, better, 300, tolerance, 0.001) for tolerance in np.arange(1, 80) / 1000]
+    assert (np.diff(p_values) < 1e-9).all()
+
+
 def test_counting_proves_more_than_betting():
     losses = np.r_[np.ones(7), -np.ones(4), np.zeros(489)]
     counting, betting = (RiskLimit(loss, 0.02) for loss in (ACCURACY_DROP, F1_DROP))

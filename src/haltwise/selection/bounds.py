@@ -24,6 +24,8 @@ MAX_SAMPLES = 1_000_000
 #: The rate of -1 is sought at this many points of an interval, which may miss it with this share of the test's level.
 GAIN_RATES = 32
 INTERVAL_SHARE = 0.01
+#: The standard errors in that test's rough bound. Any number is valid, and this one proves most at 90% confidence.
+ERRORS = 1.3
 
 
 @dataclass(frozen=True)
@@ -143,10 +145,11 @@ def trinomial_p_value(worse: int, better: int, samples: int, tolerance: float, m
     counts = np.arange(first, last + 1)
     chances = np.diff(bdtr(counts, samples, rates), prepend=bdtr(first - 1, samples, rates) if first else 0)
 
-    # A result is the better the more standard errors it lies under the tolerance.
-    allowed = samples * tolerance
-    score = (allowed + better - worse) / math.sqrt(allowed + 2 * better)
-    most_worse = np.floor(allowed + counts - score * np.sqrt(allowed + 2 * counts) + 1e-6).astype(int)
+    # Results are ordered by a rough upper bound on their net loss. It ignores the tolerance, so a wider one never hurts.
+    error = ERRORS / 2 + math.sqrt(ERRORS**2 / 4 + worse + better)
+    bound = worse - better + ERRORS * error
+    errors = np.sqrt((bound + 2 * counts).clip(min=0))
+    most_worse = np.floor(bound + counts - ERRORS * errors + 1e-6).astype(int)
     others = samples - counts
     exceeds = bdtrc(most_worse.clip(-1, others), others, ((rates + tolerance) / (1 - rates)).clip(max=1))
     return miss + 1 - float((chances * exceeds).sum(1).min())

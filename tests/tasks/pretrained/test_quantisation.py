@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import haltwise as hw
-from haltwise.inference.metrics import ACCURACY_DROP
+from haltwise.inference.metrics import ACCURACY_DROP, CHANGED
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.shortlist import Candidate, Shortlist
 from haltwise.stopping.rules import Rule
@@ -116,10 +116,10 @@ def test_the_exits_that_are_likely_to_be_served_are_quantised(student_risk, quan
 def test_the_labels_of_int8_s_changes_count_by_their_number():
     from haltwise.tasks.pretrained.quantisation import _added_risk
 
-    def risk(worse, better, by_labels=True):
+    def risk(worse, better, loss=ACCURACY_DROP):
         extra = torch.tensor([1.0] * worse + [-1.0] * better + [0.0] * (1000 - worse - better))
-        return _added_risk(extra, by_labels)
+        return _added_risk(extra, loss)
 
     assert 0 < risk(1, 5) < risk(5, 1) < 0.002
     assert risk(190, 10) == pytest.approx(0.18, rel=0.1)
-    assert risk(6, 0, by_labels=False) > 0.006
+    assert risk(6, 0, CHANGED) > 0.006

@@ -9,6 +9,7 @@ from torch import Tensor
 from haltwise.core.processes import Processes
 from haltwise.data.samples import Samples
 from haltwise.inference.errors import HaltwiseWarning
+from haltwise.inference.metrics import CertifiedLoss
 from haltwise.inference.progress import log
 from haltwise.models.feed import Feed
 from haltwise.models.students import Encoder
@@ -66,7 +67,7 @@ def in_best_precision(
             share = Processes.join(model.device).broadcast(1 / speedup.value)
             lost = limit.loss.format(float(extra.mean()))
             log.info("On tuning data, %s in int8 is %.2fx as fast, and loses %s more.", what, speedup.value, lost)
-            risk = _added_risk(extra, by_labels=tuning.labels is not None)
+            risk = _added_risk(extra, limit.loss)
             adjusted = _adjusted(shortlist, rule, share, risk, float(extra.var()))
             choices.append((replace(model, int8=Int8(graph, rule.kept, share)), adjusted))
     best = min(choices, key=lambda choice: choice[1].expected_cost(limit, samples))
@@ -103,10 +104,10 @@ def _graphs(model: PretrainedModel, rule: Rule, training: Samples) -> Iterator[t
         yield "the students' part", replace(whole, stages=stages, heads=whole.heads[:students] + exact.heads[students:])
 
 
-def _added_risk(extra: Tensor, by_labels: bool) -> float:
+def _added_risk(extra: Tensor, loss: CertifiedLoss) -> float:
     """What int8 is expected to add to every rule's loss, given the `extra` losses (samples,) on tuning data."""
     measured = max(float(extra.mean()), 0)
-    if not by_labels:  # The safest rule's failure ends the test, so the estimate is a cautious one.
+    if not loss.ternary:  # The safest rule's failure ends the test, so the estimate is a cautious one.
         return measured + float(extra.var() / len(extra)) ** 0.5
     # Rounding flips close calls either way, and the labels of a few would decide by luck.
     usual = float(extra.abs().mean()) / OVERSTATED

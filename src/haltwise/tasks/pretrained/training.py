@@ -18,7 +18,7 @@ from haltwise.data.images import is_grey
 from haltwise.data.imagesets import ImageSet, pad_crop_flip
 from haltwise.data.samples import Samples
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.metrics import ACCURACY_DROP
+from haltwise.inference.metrics import F1_DROP
 from haltwise.inference.preprocessing import PixelPreprocessor
 from haltwise.inference.progress import log, track
 from haltwise.inference.ragged import PerSample, values_of
@@ -60,7 +60,8 @@ PRICE = 1.0
 @dataclass(frozen=True, kw_only=True)
 class PretrainedOptions(Options):
     methods: ClassVar[tuple[str, ...]] = ("heads", "joint", "oracle")
-    loss = ACCURACY_DROP
+    #: Until the output is known. No other loss needs more calibration samples.
+    loss = F1_DROP
 
     tolerance: float = 0.01
     train: str = "heads"

@@ -1,0 +1,80 @@
+"""What a user who has logs and no labels gets: python benchmarks/from_logs.py --data DIR --cases NAME ...
+
+`to-label` calibrates the fits of race.py's case ag-news, and makes those that the folder --work lacks.
+"""
+
+import argparse
+import csv
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import race
+from cases import SST2, haltwise, once, record
+from race_cases import ag_news, lines
+
+SEEDS = range(3)
+#: That of the recorded race on AG News.
+TIME_LIMIT = 10
+CHOICE = ("verdict", "exits", "policy")
+
+
+def defaults(data, work):
+    """Nothing but a tolerance, on SST-2's train.tsv, most of whose rows are fragments of sentences."""
+    train, dev, test = (data / "SST-2" / f"{name}.tsv" for name in ("train", "dev", "test_labeled"))
+    options = ["--no-labels", "--tolerance", 0.02, "--calibration", dev, "--out", work / "defaults"]
+    fit = once(work / "defaults.json", lambda: haltwise("fit", SST2, train, *options))
+    evaluation = haltwise("evaluate", fit["out"], test, "--batch-size", 1, "--batch-size", 32)
+    row = {key: fit[key] for key in ("verdict", "exits", "seconds", "peak_mb")} | {"fit_hardware": fit["hardware"]}
+    return row | {key: evaluation[key] for key in ("exit_shares", "quality", "timing")}
+
+
+def logged(data, work):
+    """Banking77's labels stand for the answers of a model that cannot be run."""
+    train, test = (data / "banking_data" / f"{name}.csv" for name in ("train", "test"))
+    table = {}
+    for seed in SEEDS:
+        options = ["--label", "category", "--tolerance", 0.04, "--seed", seed, "--test", test]
+        report = once(work / f"logged-{seed}.json", lambda options=options: haltwise("fit", "logged", train, *options))
+        table[seed] = {"answered": 1 - report["exit_shares"][-1], "changed": report["quality"]["changed"]}
+    return table
+
+
+def to_label(data, work):
+    """The calibration rows lose their labels, and only those that are asked for get them back."""
+    paths = ag_news(data, work)
+    rows = list(map(json.loads, lines(paths["calibration"])))
+    table = {}
+    for seed in SEEDS:
+        fit = race.fit("ag-news", paths, seed, TIME_LIMIT, work)
+        with tempfile.TemporaryDirectory() as scratch:
+            logs, asked, labelled = (Path(scratch, name) for name in ("logs.jsonl", "asked.jsonl", "labelled.csv"))
+            logs.write_text("".join(json.dumps({"text": row["text"]}) + "\n" for row in rows))
+            copy = shutil.copytree(fit["out"], Path(scratch, "run"))
+            haltwise("calibrate", copy, logs, "--to-label", asked)
+            numbers = [json.loads(line)["row"] for line in lines(asked)]
+            with labelled.open("w", newline="") as file:
+                csv.writer(file).writerows([("row", "label"), *((row, rows[row - 1]["label"]) for row in numbers)])
+            partly = haltwise("calibrate", copy, logs, "--labels", labelled)
+        table[seed] = {
+            "share_asked": len(numbers) / len(rows),
+            "same_rule": all(partly[key] == fit[key] for key in CHOICE),
+            "risk": partly["certificate"]["risk"],
+            "risk_with_every_label": fit["certificate"]["risk"],
+        }
+    return table
+
+
+CASES = {"defaults": defaults, "logged": logged, "to-label": to_label}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="The folder that docs/speed.md describes.")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--work", type=Path, default=Path("build/race"))
+    options = parser.parse_args()
+    options.work.mkdir(parents=True, exist_ok=True)
+    for name in options.cases:
+        command = f"python benchmarks/from_logs.py --data DIR --cases {name}"
+        record(name, command, CASES[name](options.data, options.work))
