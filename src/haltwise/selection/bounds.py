@@ -145,7 +145,7 @@ def trinomial_p_value(worse: int, better: int, samples: int, tolerance: float, m
     counts = np.arange(first, last + 1)
     chances = np.diff(bdtr(counts, samples, rates), prepend=bdtr(first - 1, samples, rates) if first else 0)
 
-    # Results are ordered by a rough upper bound on their net loss. It ignores the tolerance, so a wider one never hurts.
+    # Results are ordered by a rough upper bound on their net loss. It ignores the tolerance, so widening never hurts.
     error = ERRORS / 2 + math.sqrt(ERRORS**2 / 4 + worse + better)
     bound = worse - better + ERRORS * error
     errors = np.sqrt((bound + 2 * counts).clip(min=0))
