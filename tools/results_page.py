@@ -3,18 +3,18 @@
 import json
 import re
 from pathlib import Path
+from statistics import median
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs" / "results.md"
 #: `<!-- NAME: COLUMN COLUMN ... -->`, and all up to `<!-- end -->`. Rows with none of them are left out.
 BLOCK = re.compile(r"(<!-- ([\w-]+): (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
-BARS = {
-    "Original, PyTorch": ("baselines", "reference-eager"),
-    "Original, ONNX int8": ("baselines", "reference-int8"),
-    "Half the layers (L6), ONNX int8": ("baselines", "smaller-int8-stock"),
-    "haltwise, PyTorch": ("median", "torch"),
-    "haltwise, ONNX int8": ("median", "int8"),
+HEADLINE = {
+    "sst2-cascade": "Film reviews,\nno labels",
+    "sst2-labels": "Film reviews,\nwith labels",
+    "ag-news": "News topics",
 }
+COLOURS = {"Original, in ONNX": "#c5ccd3", "Best certified alternative": "#7d8b99", "haltwise": "#0b7a53"}
 
 
 def result(name):
@@ -53,19 +53,28 @@ def filled(page):
     return BLOCK.sub(lambda block: block[1] + table(block[2], block[3].split()) + block[4], page)
 
 
+def headline_times(case):
+    """Milliseconds for a text at batch 32, in the order of `COLOURS`."""
+    statics = case["statics"]
+    best = min(row["ms_32"] for row in statics.values() if row["certified"])
+    ours = median(row["haltwise"]["ms_32"] for row in case["seeds"].values())
+    return statics["reference, float32"]["ms_32"], best, ours
+
+
 def draw_headline(path):
     from matplotlib.figure import Figure
 
-    case = result("speed")["banking77"]
-    figure = Figure(figsize=(7, 2.1), layout="constrained")
+    times = [headline_times(result("speed")[name]) for name in HEADLINE]
+    figure = Figure(figsize=(7, 3), layout="constrained")
     panel = figure.subplots()
-    for label, (part, name) in BARS.items():
-        row = case[part][name] if part == "baselines" else case[part]
-        prefix = "" if part == "baselines" else f"{name}_"
-        bars = panel.barh(label, row[f"{prefix}ms_32"], color="#0b7a53" if prefix else "#9aa7b4")
-        panel.bar_label(bars, [f"{row[f'{prefix}ms_32']:.0f} ms, {row[f'{prefix}accuracy']:.1f}%"], padding=4)
-    panel.set(xticks=[], xlim=(0, 1.3 * panel.get_xlim()[1]))
-    panel.set_title("MiniLM-L12 on Banking77: time for 32 texts, and accuracy", loc="left", size=10)
+    for place, (label, colour) in enumerate(COLOURS.items()):
+        rows = [4 * case + place for case in range(len(times))]
+        bars = panel.barh(rows, [each[place] for each in times], color=colour, label=label)
+        panel.bar_label(bars, fmt="%.1f ms", padding=4)
+    panel.set(xticks=[], xlim=(0, 1.1 * panel.get_xlim()[1]))
+    panel.set_yticks(range(1, 4 * len(times), 4), HEADLINE.values())
+    panel.set_title("A fine-tuned DistilBERT on two cores: time for a text, at batch 32", loc="left", size=10)
+    panel.legend(frameon=False, loc="upper right")
     panel.invert_yaxis()
     panel.tick_params(length=0)
     panel.spines[:].set_visible(False)
