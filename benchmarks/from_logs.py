@@ -8,6 +8,7 @@ import csv
 import json
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import race
@@ -35,8 +36,9 @@ def logged(data, work):
     train, test = (data / "banking_data" / f"{name}.csv" for name in ("train", "test"))
     table = {}
     for seed in SEEDS:
-        options = ["--label", "category", "--tolerance", 0.04, "--seed", seed, "--test", test]
-        report = once(work / f"logged-{seed}.json", lambda options=options: haltwise("fit", "logged", train, *options))
+        out = work / f"logged-{seed}"
+        options = ["--label", "category", "--tolerance", 0.04, "--seed", seed, "--test", test, "--out", out]
+        report = once(out.with_suffix(".json"), partial(haltwise, "fit", "logged", train, *options))
         table[seed] = {"answered": 1 - report["exit_shares"][-1], "changed": report["quality"]["changed"]}
     return table
 
