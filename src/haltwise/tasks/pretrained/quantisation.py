@@ -1,5 +1,6 @@
 """Choosing on tuning data whether the most promising exits are certified and served in int8."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -108,7 +109,7 @@ def _added_risk(extra: Tensor, loss: CertifiedLoss) -> float:
     """What int8 is expected to add to every rule's loss, given the `extra` losses (samples,) on tuning data."""
     measured = max(float(extra.mean()), 0)
     if not loss.ternary:  # The safest rule's failure ends the test, so the estimate is a cautious one.
-        return measured + float(extra.var() / len(extra)) ** 0.5
+        return measured + math.sqrt(extra.var() / len(extra))
     # Rounding flips close calls either way, and the labels of a few would decide by luck.
     usual = float(extra.abs().mean()) / OVERSTATED
     changes = int(extra.count_nonzero())
