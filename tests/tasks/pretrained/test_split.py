@@ -85,7 +85,7 @@ def test_training_rows_that_are_in_the_calibration_data_are_left_out():
 
 def test_a_small_class_is_told_what_it_lacks_and_what_tolerance_would_do():
     classes = Groups("class", ["common", "rare", "absent"], (torch.arange(500) < 20).long(), are_classes=True)
-    with pytest.raises(hw.HaltwiseError, match="20 samples of the class rare, which lacks 31") as refusal:
+    with pytest.raises(hw.HaltwiseError, match="20 samples of the class rare, which lacks 26") as refusal:
         check_class_sizes(Design(500), classes, [0, 1], LIMIT)
     tolerance = float(str(refusal.value).split("a tolerance of at least ")[1].split(";")[0])
     check_class_sizes(Design(500), classes, [0, 1], RiskLimit(ACCURACY_DROP, tolerance))
