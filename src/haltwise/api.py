@@ -179,7 +179,7 @@ def load(
         processes = Processes.join(_device(device, runtime))
         with generators_restored(processes.device):
             restored = kind.model_type.restore(saved, processes.device, model, runtime)
-            return kind(restored, Record.restore(saved, kind._loss))
+            return kind(restored, Record.restore(saved))
     except (KeyError, TypeError) as error:
         raise damaged(Path(folder), error) from error
 

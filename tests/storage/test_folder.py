@@ -78,6 +78,10 @@ def test_a_model_that_fails_its_check_does_not_replace_the_earlier_one(text_mode
     assert files(saved) == before
 
 
+def test_a_classifier_keeps_its_exact_test_through_saving(saved):
+    assert hw.load(saved).record.limit.loss.ternary
+
+
 def test_a_doubt_outlives_saving_and_another_tolerance(text_model, tmp_path):
     record = fitting.fresh(text_model).record.doubting("A class is harmed.")
     type(text_model)(text_model.model, record).save(tmp_path / "run")

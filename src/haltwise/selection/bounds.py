@@ -24,8 +24,8 @@ MAX_SAMPLES = 1_000_000
 #: The rate of -1 is sought at this many points of an interval, which may miss it with this share of the test's level.
 GAIN_RATES = 32
 INTERVAL_SHARE = 0.01
-#: The standard errors in that test's rough bound. Any number is valid, and this one proves most at 90% confidence.
-ERRORS = 1.3
+#: The z-score of that test's rough bound. Any number is valid, and this one is the normal quantile for 90%.
+Z = 1.3
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,13 @@ class RiskLimit:
     def shuffled(self, losses: ArrayLike, seed: int) -> Losses:
         """Capped and checked. The betting test is fooled by sorted data, and files are often sorted by class."""
         values = np.asarray(losses, dtype=np.float64).clip(max=self.loss.cap)
-        allowed = (0, 1) if self.loss.binary else (-1, 0, 1) if self.loss.ternary else None
-        if not (np.isin(values, allowed) if allowed else np.isfinite(values)).all():
-            expected = " or ".join(map(str, allowed)) if allowed else "finite"
+        expected = "finite"
+        valid = np.isfinite(values)
+        if self.loss.binary or self.loss.ternary:
+            allowed = (0, 1) if self.loss.binary else (-1, 0, 1)
+            expected = " or ".join(map(str, allowed))
+            valid = np.isin(values, allowed)
+        if not valid.all():
             raise HaltwiseError(f"Expected losses that are {expected}, but got {values.min()} to {values.max()}.")
         return np.random.default_rng(seed).permutation(values)
 
@@ -146,10 +150,10 @@ def trinomial_p_value(worse: int, better: int, samples: int, tolerance: float, m
     chances = np.diff(bdtr(counts, samples, rates), prepend=bdtr(first - 1, samples, rates) if first else 0)
 
     # Results are ordered by a rough upper bound on their net loss. It ignores the tolerance, so widening never hurts.
-    error = ERRORS / 2 + math.sqrt(ERRORS**2 / 4 + worse + better)
-    bound = worse - better + ERRORS * error
-    errors = np.sqrt((bound + 2 * counts).clip(min=0))
-    most_worse = np.floor(bound + counts - ERRORS * errors + 1e-6).astype(int)
+    standard_error = Z / 2 + math.sqrt(Z**2 / 4 + worse + better)
+    bound = worse - better + Z * standard_error
+    variances = (bound + 2 * counts).clip(min=0)
+    most_worse = np.floor(bound + counts - Z * np.sqrt(variances) + 1e-6).astype(int)
     others = samples - counts
     exceeds = bdtrc(most_worse.clip(-1, others), others, ((rates + tolerance) / (1 - rates)).clip(max=1))
     return miss + 1 - float((chances * exceeds).sum(1).min())

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from haltwise.core.loop import Policy
 from haltwise.core.trace import Trace
 from haltwise.inference.certificate import Certificate, Json
-from haltwise.inference.metrics import LOSSES, METRICS, CertifiedLoss
+from haltwise.inference.metrics import LOSSES, METRICS
 from haltwise.outputs.base import Groups
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.calibration import Calibration, Design, Ledger, Tally
@@ -136,8 +136,7 @@ class Record:
         return settings, parts
 
     @classmethod
-    def restore(cls, saved: Saved, loss: CertifiedLoss | None = None) -> "Record":
-        """`loss` is the one that was certified, if its name does not tell."""
+    def restore(cls, saved: Saved) -> "Record":
         hashes = saved.part("ledger")
         sets = [hashes[str(place)] for place in range(len(saved.settings["ledger"]["caveats"]))]
         ledger = Ledger(hashes["trained_on"], sets, **saved.settings["ledger"])
@@ -145,7 +144,6 @@ class Record:
         certificate = Certificate.from_json(saved.settings["certificate"])
         shortlist = _restore_shortlist(saved)
         calibration = _restore_calibration(saved, shortlist.rules, certificate, ledger)
-        calibration = replace(calibration, loss=loss or calibration.loss)
         return cls(_restore_decision(saved, shortlist.rules, certificate), shortlist, calibration, ledger)
 
     def _calibration_settings(self) -> Json:
@@ -153,6 +151,7 @@ class Record:
         classes = calibration.classes
         return {
             "data": self.ledger.place_of(calibration),
+            "ternary": calibration.loss.ternary,
             "metric": calibration.metric.name,
             "reference": calibration.reference,
             "distinct": calibration.design.distinct,
@@ -232,7 +231,7 @@ def _restore_calibration(saved: Saved, rules: Sequence[Rule], certificate: Certi
     return Calibration(
         tallies=tallies,
         design=Design(settings["distinct"], tensors.get("rows")),
-        loss=LOSSES[certificate.loss],
+        loss=replace(LOSSES[certificate.loss], ternary=settings.get("ternary", False)),
         metric=METRICS[settings["metric"]],
         reference=settings["reference"],
         classes=settings["classes"] and Groups(**settings["classes"], index=tensors["classes"], are_classes=True),

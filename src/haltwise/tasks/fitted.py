@@ -15,7 +15,6 @@ from haltwise.core.staged import Staged, Subset
 from haltwise.inference.certificate import Certificate, Json
 from haltwise.inference.decoding import Result
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.metrics import CertifiedLoss
 from haltwise.prediction.tables import PredictOptions
 from haltwise.runtimes.base import Runner, Runtime
 from haltwise.selection.decision import Verdict
@@ -108,8 +107,6 @@ class Fitted(ABC, Generic[M]):
     model_type: ClassVar[type[Model]]
     #: The options of `load` and of the command `predict` that apply, beside `out` and `full`.
     options: ClassVar[tuple[str, ...]]
-    #: What it certifies, if that shares its saved name with another loss.
-    _loss: ClassVar[CertifiedLoss | None] = None
     #: Whether labels can take the place of the reference's answers in a certificate.
     takes_labels: ClassVar[bool] = False
 

@@ -14,7 +14,6 @@ from haltwise.data.sources import stream_samples
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Label, LabelDecoder, Labels, Result
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.metrics import TASK_ACCURACY_DROP
 from haltwise.inference.progress import log
 from haltwise.models.feed import load_preprocessor
 from haltwise.models.sources import restore_source
@@ -114,7 +113,6 @@ class Learner(Fitted[FewShotModel]):
     noun = "a few-shot learner"
     model_type = FewShotModel
     options = ("support",)
-    _loss = TASK_ACCURACY_DROP
 
     def __call__(self, queries: object, support: object) -> Answers:
         return self.predict(queries, support=support)

@@ -17,7 +17,7 @@ from haltwise.models.students import Encoder
 from haltwise.runtimes.onnx.graph import Graph
 from haltwise.runtimes.onnx.runtime import Int8, Onnx
 from haltwise.selection.bounds import RiskLimit
-from haltwise.selection.shortlist import OVERSTATED, Candidate, Shortlist
+from haltwise.selection.shortlist import Candidate, Shortlist
 from haltwise.selection.speedup import MIN_BATCHES, measure_speedups
 from haltwise.stopping.rules import Rule
 from haltwise.tasks.pretrained.model import PretrainedModel
@@ -30,7 +30,9 @@ FEWEST_COMPARED = 150
 TIMED = 128
 #: Of the float time, until it is measured.
 USUAL_SHARE = 0.5
-#: The labels of this many changed answers count as much as what such changes usually lose.
+#: Rounding flips close calls either way, so it is taken to lose only this share of the answers that it changes.
+LOST_BY_ROUNDING = 0.2
+#: The labels of this many changed answers count as much as that share. Those of a few would decide by luck.
 TELLING_CHANGES = 20
 
 
@@ -110,8 +112,7 @@ def _added_risk(extra: Tensor, loss: CertifiedLoss) -> float:
     measured = max(float(extra.mean()), 0)
     if not loss.ternary:  # The safest rule's failure ends the test, so the estimate is a cautious one.
         return measured + math.sqrt(extra.var() / len(extra))
-    # Rounding flips close calls either way, and the labels of a few would decide by luck.
-    usual = float(extra.abs().mean()) / OVERSTATED
+    usual = LOST_BY_ROUNDING * float(extra.abs().mean())
     changes = int(extra.count_nonzero())
     return (changes * measured + TELLING_CHANGES * usual) / (changes + TELLING_CHANGES)
 
