@@ -12,23 +12,13 @@ from functools import partial
 from pathlib import Path
 
 import race
-from cases import SST2, haltwise, once, record
+from cases import haltwise, once, record
 from race_cases import ag_news, lines
 
 SEEDS = range(3)
 #: That of the recorded race on AG News.
 TIME_LIMIT = 10
 CHOICE = ("verdict", "exits", "policy")
-
-
-def defaults(data, work):
-    """Nothing but a tolerance, on SST-2's train.tsv, most of whose rows are fragments of sentences."""
-    train, dev, test = (data / "SST-2" / f"{name}.tsv" for name in ("train", "dev", "test_labeled"))
-    options = ["--no-labels", "--tolerance", 0.02, "--calibration", dev, "--out", work / "defaults"]
-    fit = once(work / "defaults.json", lambda: haltwise("fit", SST2, train, *options))
-    evaluation = haltwise("evaluate", fit["out"], test, "--batch-size", 1, "--batch-size", 32)
-    row = {key: fit[key] for key in ("verdict", "exits", "seconds", "peak_mb")} | {"fit_hardware": fit["hardware"]}
-    return row | {key: evaluation[key] for key in ("exit_shares", "quality", "timing")}
 
 
 def logged(data, work):
@@ -39,7 +29,8 @@ def logged(data, work):
         out = work / f"logged-{seed}"
         options = ["--label", "category", "--tolerance", 0.04, "--seed", seed, "--test", test, "--out", out]
         report = once(out.with_suffix(".json"), partial(haltwise, "fit", "logged", train, *options))
-        table[seed] = {"answered": 1 - report["exit_shares"][-1], "changed": report["quality"]["changed"]}
+        quality = report["quality"]
+        table[seed] = {"answered": 1 - quality["deferred"], "changed": quality["changed"]}
     return table
 
 
@@ -68,7 +59,7 @@ def to_label(data, work):
     return table
 
 
-CASES = {"defaults": defaults, "logged": logged, "to-label": to_label}
+CASES = {"logged": logged, "to-label": to_label}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

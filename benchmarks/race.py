@@ -45,7 +45,7 @@ IN_OPENVINO = "haltwise in OpenVINO"
 
 def fit(name, paths, seed, minutes, work):
     case = CASES[name]
-    model = case.model(paths, work) if callable(case.model) else case.model
+    model = case.source(paths, work)
     out = work / name / f"seed-{seed}"
     out.parent.mkdir(exist_ok=True)
     if case.fitted_as:

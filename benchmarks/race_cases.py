@@ -4,17 +4,19 @@ import csv
 import json
 import random
 import re
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 import transformers
-from cases import DINOV2, MINILM_L6, RESNET, SST2, splits
+from cases import DINOV2, MINILM_L6, SST2
 from scipy import sparse
 
 MINILM_L12 = "sentence-transformers/all-MiniLM-L12-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+RESNET = "microsoft/resnet-50"
 CANDIDATES = 30
 
 
@@ -36,6 +38,9 @@ class Case:
     #: A case without labels, whose fits this one only calibrates again, with them.
     fitted_as: str | None = None
 
+    def source(self, paths, work):
+        return self.model(paths, work) if callable(self.model) else self.model
+
 
 def written(work, name, parts):
     """Each part's records as a file of JSON Lines."""
@@ -54,7 +59,11 @@ def shuffled(rows):
 
 def sst2(data, work):
     """The logs are whole sentences of other reviews, as the model will serve."""
-    paths = splits("sst2", data, work)
+    # Most rows of train.tsv are fragments of a few words.
+    header, *rows = lines(data / "SST-2/train.tsv")
+    sentences = random.Random(0).sample([row for row in rows if len(row.split()) > 10], 5000)
+    paths = {"train": work / "sst2.tsv", "calibration": data / "SST-2/dev.tsv", "test": data / "SST-2/test_labeled.tsv"}
+    paths["train"].write_text("\n".join([header, *sentences]), encoding="utf-8")
 
     def letters(text):
         return re.sub("[^a-z]", "", text.lower())
@@ -62,7 +71,7 @@ def sst2(data, work):
     held = {letters(row) for role in ("calibration", "test") for row in lines(paths[role])}
     logs = [row for row in shuffled(lines(data / "review_sentences/sentences.txt")) if 5 < len(row.split()) < 45]
     logs = [{"text": row} for row in logs if letters(row) not in held]
-    phrases = [{"text": row.split("\t")[0]} for row in lines(data / "SST-2/train.tsv")[1:] if len(row.split()) > 6]
+    phrases = [{"text": row.split("\t")[0]} for row in rows if len(row.split()) > 6]
     return paths | written(work, "sst2", {"unlabelled": logs[: len(phrases)] + phrases})
 
 
@@ -128,9 +137,11 @@ def photos(name, each):
                 ("calibration", files[each : 2 * each]),
                 ("train", files[2 * each :]),
             ):
-                (work / name / role / folder.name).mkdir(parents=True, exist_ok=True)
+                copies = work / name / role / folder.name
+                copies.mkdir(parents=True, exist_ok=True)
                 for file in part:
-                    (work / name / role / folder.name / file.name).write_bytes(file.read_bytes())
+                    if not (copies / file.name).exists():  # Another run may be reading it.
+                        shutil.copy(file, copies)
         return {role: work / name / role for role in ("train", "calibration", "test")}
 
     return paths

@@ -12,7 +12,7 @@ import onnx
 import other_tools
 import torch
 from plain_onnx import plain
-from variants import Eager
+from torch import nn
 
 from haltwise.core.staged import Subset
 from haltwise.data.samples import Samples
@@ -20,6 +20,7 @@ from haltwise.inference.preprocessing import CONTEXT
 from haltwise.inference.ragged import laid_out, values_of
 from haltwise.inference.ranking import Query, ranks_in
 from haltwise.models.feed import collect
+from haltwise.models.inputs import main_tensor
 from haltwise.runtimes.onnx.runtime import Onnx, TensorSession
 from haltwise.stopping.rules import Fixed
 from haltwise.tasks.pretrained.quantisation import samples_for_scales
@@ -40,6 +41,27 @@ class Contender:
     #: From samples and a batch size to batches, each of which `run` takes.
     batches: Callable
     run: Callable
+
+
+class Eager(nn.Module):
+    """The reference as its user would write it: the model's own code, then its head. Or that, cut at an `exit`."""
+
+    def __init__(self, model, exit=None):
+        super().__init__()
+        original = model.backbone.attached
+        last = model.own_reference if exit is None else exit
+        self.training = False
+        self.model = original.model
+        self.tap = original.taps[last]
+        self.head = original.heads[last] if last < len(original.heads) else None
+
+    def forward(self, **inputs):
+        seen = []
+        with self.model.get_submodule(self.tap.path).register_forward_hook(lambda *call: seen.append(call[-1])):
+            self.model(**inputs)
+        features = main_tensor(seen[0])
+        mask = inputs.get("attention_mask")
+        return features if self.head is None else self.head(features, None if mask is None else mask.bool())
 
 
 class Judge:
@@ -80,6 +102,7 @@ class Cuts:
         self.attached = model.backbone.attached
         self.feed = model.backbone.feed
         self.last = model.own_reference
+        self.unused = {*CONTEXT, *model.optional_inputs()}
         self.data = data
         self.work = work
         work.mkdir(exist_ok=True)
@@ -158,8 +181,7 @@ class Cuts:
         return file
 
     def _own_inputs(self, batch):
-        unused = (*CONTEXT, *self.model.optional_inputs())
-        return {name: value for name, value in batch.items() if name not in unused}
+        return {name: value for name, value in batch.items() if name not in self.unused}
 
     def _unrolled(self, engine):
         return Subset(self.attached, range(self.last + 1)) if engine == FLOAT else self._every_exit_in_int8
