@@ -63,6 +63,7 @@ class TrainingState:
         return int(self.history[-1]["step"]) if self.history else 0
 
     def autocast(self) -> torch.autocast:
+        torch.clear_autocast_cache()  # Within the caller's own autocast, torch would keep the first step's weights.
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None)
 
     def unscale(self) -> None:

@@ -52,6 +52,8 @@ FEW_FEATURES = 8
 #: mean spread. Without fine-tuning, the first token varies less between texts than int8 moves it, and needs more.
 LEAST_SPREAD = 0.1
 LEAST_SPREAD_OF_FIRST_TOKENS = 1.0
+#: Heads for so many classes spend their time in matrix products. They train in bfloat16 if their features came in it.
+MANY_CLASSES = 256
 
 
 @dataclass(frozen=True)
@@ -100,12 +102,14 @@ def fit_heads(
     heads = cast(Sequence[Head], backbone.attached.heads)
     labels = None if samples.labels is None else output.targets(samples.labels, samples.items)
     device = backbone.feed.device
+    in_bfloat16 = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) == torch.bfloat16
+    precision = "bf16" if in_bfloat16 and output.decoder.width >= MANY_CLASSES else "no"
     with ExitStack() as stack:
         widths = [head.width for head in heads] + [output.decoder.width] * (len(heads) < backbone.attached.exits)
         features = _Features(len(samples), backbone.feed.layout(samples), widths, folder, stack)
         features.compute(backbone, samples)
         with torch.autocast(device.type, enabled=False), torch.no_grad():
-            found = _Training(features, output, labels, device, seed, teacher).fit(
+            found = _Training(features, output, labels, device, precision, seed, teacher).fit(
                 heads, folds(tuning_rows or len(samples))
             )
         if teaches and output.own:
@@ -194,6 +198,7 @@ class _Training:
     output: Output
     labels: PerSample | None
     device: torch.device
+    precision: str
     seed: int
     #: Logits to follow in place of the model's own.
     teacher: PerSample | None
@@ -244,7 +249,8 @@ class _Training:
             values = thin_inputs(batch[0])
             if head.hidden is not None:
                 values = thin_hidden(head.hidden(values).relu())
-            return self.output.training_loss(head.classifier(values) * spread + centre, batch[1]).mean()
+            logits = head.classifier(values).float() * spread + centre
+            return self.output.training_loss(logits, batch[1]).mean()
 
         samples = self.features.samples
         per_epoch = math.ceil(self.features.starts[-1] / BATCH)
@@ -260,7 +266,7 @@ class _Training:
             ),
             seed=self.seed,
             device=self.device,
-            precision="no",
+            precision=self.precision,
             local=True,
         )
         train(head, loss, batches, recipe)
