@@ -23,14 +23,19 @@ LAST_EXIT = "last_exit"
 
 
 class Session:
-    """A stock ONNX Runtime session on the CPU, for a file or its bytes. With 0 `threads`, it takes one per core."""
+    """A stock ONNX Runtime session on the CPU, for a file or its bytes. With 0 `threads`, it takes one per core.
 
-    def __init__(self, model: bytes | Path, threads: int = 0) -> None:
+    One that `shares_arena` works in the memory that is registered with the runtime when it is opened.
+    """
+
+    def __init__(self, model: bytes | Path, threads: int = 0, shares_arena: bool = False) -> None:
         onnxruntime = require("onnxruntime", "Running an ONNX model", "onnx")
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         # Threads spin between operators, which is faster, but not between calls, which would slow everyone else.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if shares_arena:
+            options.add_session_config_entry("session.use_env_allocators", "1")
         options.log_severity_level = FATAL  # Errors are raised as well.
         try:
             with _mappable(model) as source:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import torch
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 from torch import Tensor
@@ -34,8 +35,8 @@ REPEATS = 30
 class TensorSession:
     """A session that takes tensors on any device, and gives tensors on the CPU."""
 
-    def __init__(self, model: ModelProto | Path) -> None:
-        self.session = open_session(model)
+    def __init__(self, model: ModelProto | Path, shares_arena: bool = False) -> None:
+        self.session = open_session(model, shares_arena)
         self.inputs = self.session.inputs
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
@@ -171,14 +172,20 @@ def survivors(exits: Tensor, branches: int) -> Inputs:
 
 
 class _Sessions(Staged):
-    """A graph's parts, each in a session of its own."""
+    """A graph's parts, each in a session of its own.
+
+    They share one arena, as in the file. With one each, they would keep the activations of all layers at once.
+    """
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(len(graph.stages))
         self.names = graph.names
-        self.stages = [TensorSession(stage) for stage in graph.stages]
-        self.heads = [TensorSession(head) for head in graph.heads]
-        self.takers = [TensorSession(taker) for taker in map(_taker, graph.stages, graph.layouts)]
+        _register_empty_arena()
+        opened = partial(TensorSession, shares_arena=True)
+        self.stages = [opened(stage) for stage in graph.stages]
+        self.heads = [opened(head) for head in graph.heads]
+        self.takers = [opened(taker) for taker in map(_taker, graph.stages, graph.layouts)]
+        _register_empty_arena()  # So that theirs is freed with them.
 
     def start(self, inputs: Inputs) -> State:
         return State([inputs[name] for name in self.names])
@@ -193,6 +200,13 @@ class _Sessions(Staged):
 class _Values(State):
     def take(self, index: Tensor) -> State:
         return _Values(self.shared.positional([*self.rows, index]), self.shared)
+
+
+def _register_empty_arena() -> None:
+    """It replaces the last one, for sessions that are opened from now on."""
+    arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    memory = onnxruntime.OrtMemoryInfo("Cpu", arena, 0, onnxruntime.OrtMemType.DEFAULT)
+    onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
 
 
 def _taker(stage: ModelProto, layout: Layout) -> ModelProto:

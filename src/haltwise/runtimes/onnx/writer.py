@@ -21,10 +21,10 @@ def new_model() -> ModelProto:
     return ModelProto(ir_version=IR_VERSION, opset_import=opsets, producer_name="haltwise")
 
 
-def open_session(model: ModelProto | Path) -> Session:
+def open_session(model: ModelProto | Path, shares_arena: bool = False) -> Session:
     """A session with as many threads as torch has."""
     source = model.SerializeToString() if isinstance(model, ModelProto) else model
-    return Session(source, torch.get_num_threads())
+    return Session(source, torch.get_num_threads(), shares_arena)
 
 
 def int64(value: int) -> Array:
