@@ -10,9 +10,11 @@ PAGE = ROOT / "docs" / "results.md"
 #: `<!-- NAME: COLUMN COLUMN ... -->`, and all up to `<!-- end -->`. Rows with none of them are left out.
 BLOCK = re.compile(r"(<!-- ([\w-]+): (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 HEADLINE = {
-    "sst2-cascade": "Film reviews,\nno labels",
-    "sst2-labels": "Film reviews,\nwith labels",
-    "ag-news": "News topics",
+    "ag-news": "News topics\nDistilBERT",
+    "banking77-cascade": "Bank intents\nMiniLM",
+    "sst2-labels": "Film reviews\nDistilBERT",
+    "sst2-cascade": "The same,\nwithout labels",
+    "flowers-cascade": "Photos of flowers\nDINOv2",
 }
 COLOURS = {"Original, in ONNX": "#c5ccd3", "Best certified alternative": "#7d8b99", "haltwise": "#0b7a53"}
 
@@ -53,28 +55,29 @@ def filled(page):
     return BLOCK.sub(lambda block: block[1] + table(block[2], block[3].split()) + block[4], page)
 
 
-def headline_times(case):
-    """Milliseconds for a text at batch 32, in the order of `COLOURS`."""
+def headline_speeds(case):
+    """At batch 32, as multiples of the original's, in the order of `COLOURS`."""
     statics = case["statics"]
     best = min(row["ms_32"] for row in statics.values() if row["certified"])
     ours = median(row["haltwise"]["ms_32"] for row in case["seeds"].values())
-    return statics["reference, float32"]["ms_32"], best, ours
+    original = statics["reference, float32"]["ms_32"]
+    return 1, original / best, original / ours
 
 
 def draw_headline(path):
     from matplotlib.figure import Figure
 
-    times = [headline_times(result("speed")[name]) for name in HEADLINE]
-    figure = Figure(figsize=(7, 3), layout="constrained")
+    speeds = [headline_speeds(result("speed")[name]) for name in HEADLINE]
+    figure = Figure(figsize=(7, 4), layout="constrained")
     panel = figure.subplots()
     for place, (label, colour) in enumerate(COLOURS.items()):
-        rows = [4 * case + place for case in range(len(times))]
-        bars = panel.barh(rows, [each[place] for each in times], color=colour, label=label)
-        panel.bar_label(bars, fmt="%.1f ms", padding=4)
+        rows = [4 * case + place for case in range(len(speeds))]
+        bars = panel.barh(rows, [each[place] for each in speeds], color=colour, label=label)
+        panel.bar_label(bars, fmt="%.1fx", padding=4)
     panel.set(xticks=[], xlim=(0, 1.1 * panel.get_xlim()[1]))
-    panel.set_yticks(range(1, 4 * len(times), 4), HEADLINE.values())
-    panel.set_title("A fine-tuned DistilBERT on two cores: time for a text, at batch 32", loc="left", size=10)
-    panel.legend(frameon=False, loc="upper right")
+    panel.set_yticks(range(1, 4 * len(speeds), 4), HEADLINE.values())
+    panel.set_title("Speed on two cores, at batch 32", loc="left", size=10)
+    panel.legend(frameon=False, loc="lower right")
     panel.invert_yaxis()
     panel.tick_params(length=0)
     panel.spines[:].set_visible(False)
