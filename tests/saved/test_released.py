@@ -57,6 +57,12 @@ def test_its_other_rules_stop_as_they_did_and_can_be_certified(released, tmp_pat
     assert hw.Certificate.from_json(read(tmp_path).settings["certificate"]) == again.certificate
 
 
+def test_a_released_classifier_is_still_judged_by_its_labels():
+    fitted = hw.load(Path(__file__).parent / "format-1/classify")
+    _, by_labels = fitted.model.output.labelled
+    assert fitted.record.calibration.loss == fitted.record.limit.loss == by_labels
+
+
 @pytest.mark.parametrize("folder", ON_TEXTS, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
 def test_a_model_of_texts_answers_as_it_did(folder):
     expected = json.loads((folder / "expected.json").read_text())

@@ -1,7 +1,7 @@
 """How quality is measured, and which loss of it a certificate bounds. Summaries and reports ask these for words."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 
@@ -41,7 +41,8 @@ class CertifiedLoss:
     factor: float = 1.0
     cap: float = 1.0
     binary: bool = False
-    ternary: bool = False
+    #: It only picks the test. A loss that was saved without it is still the same loss.
+    ternary: bool = field(default=False, compare=False)
     by_labels: bool = False
     #: How to read a tolerance.
     hint: str = "It is a fraction: 0.01 is one point of accuracy."
