@@ -23,7 +23,7 @@ from haltwise.models.feed import collect
 from haltwise.models.inputs import main_tensor
 from haltwise.runtimes.onnx.runtime import Onnx, TensorSession
 from haltwise.stopping.rules import Fixed
-from haltwise.tasks.pretrained.quantisation import samples_for_scales
+from haltwise.tasks.pretrained.quantisation import batches_for_scales, samples_for_scales
 
 JUDGED = ("calibration", "test")
 #: The first two go through haltwise's own converter, and are tried at every exit.
@@ -267,7 +267,7 @@ class Bags:
 def scale_batches(feed, training):
     """The batches from which int8 takes its scales."""
     samples = replace(training, labels=None).take(range(samples_for_scales(feed, training)))
-    return [inputs for _, inputs in feed.batches(samples, 16)]
+    return batches_for_scales(feed, samples)
 
 
 def first_output(session):

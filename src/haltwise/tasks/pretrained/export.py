@@ -29,7 +29,7 @@ from haltwise.selection.shortlist import Candidate
 from haltwise.stopping.rules import Fixed, Rule
 from haltwise.tasks.evaluation import warn_of_shares
 from haltwise.tasks.pretrained.fast import FastModel
-from haltwise.tasks.pretrained.quantisation import samples_for_scales
+from haltwise.tasks.pretrained.quantisation import batches_for_scales, samples_for_scales
 from haltwise.tasks.pretrained.rows import HeldOutRows
 from haltwise.tasks.pretrained.split import draw_units, is_known, learned_hashes
 
@@ -128,7 +128,7 @@ def _quantised(fitted: FastModel, data: Samples, steps: Steps) -> tuple[Onnx, Fa
     rest = shuffled.take(old_first[count:])
     units = draw_units(rest, replace(record.ledger, trained_on=learned), seed, group)
     held_out = _Int8Rows.of(model, units, record)
-    held_out.int8 = Onnx(model.backbone.example, [inputs for _, inputs in model.backbone.feed.batches(scales, 16)])
+    held_out.int8 = Onnx(model.backbone.example, batches_for_scales(model.backbone.feed, scales))
 
     steps.begin("quantising, and trying the stop rules in int8")
     candidates = _int8_candidates(fitted, held_out.distinct)

@@ -13,6 +13,7 @@ from haltwise.inference.errors import HaltwiseWarning
 from haltwise.inference.metrics import CertifiedLoss
 from haltwise.inference.progress import log
 from haltwise.models.feed import Feed
+from haltwise.models.inputs import Inputs
 from haltwise.models.students import Encoder
 from haltwise.runtimes.onnx.graph import Graph
 from haltwise.runtimes.onnx.runtime import Int8, Onnx
@@ -38,6 +39,12 @@ TELLING_CHANGES = 20
 
 def samples_for_scales(feed: Feed, samples: Samples) -> int:
     return _samples_of(ROWS_FOR_SCALES, feed, samples, 8)
+
+
+def batches_for_scales(feed: Feed, samples: Samples) -> list[Inputs]:
+    """Of few images, since ONNX Runtime's quantiser keeps a batch's activations of all convolutions at once."""
+    size = 16 if samples.kind == "text" else 2
+    return [inputs for _, inputs in feed.batches(samples, size)]
 
 
 def _samples_of(rows: int, feed: Feed, samples: Samples, fewest: int) -> int:
@@ -98,7 +105,7 @@ def _graphs(model: PretrainedModel, rule: Rule, training: Samples) -> Iterator[t
     last = training.take(range(len(training))[-samples_for_scales(feed, training) :])
     assert isinstance(model.runtime, Onnx)
     exact = model.runtime.graph(model.staged(rule)[0])
-    whole = exact.quantised([inputs for _, inputs in feed.batches(last, 16)])
+    whole = exact.quantised(batches_for_scales(feed, last))
     yield "the whole", whole
     students = sum(exit < model.reference - model.own_reference for exit in rule.kept)
     has_encoder = any(isinstance(each.model, Encoder) for each in model.members)
