@@ -1,6 +1,6 @@
 """`fit` with its defaults, which serve in torch: python benchmarks/defaults.py --data DIR --cases NAME ...
 
-The models, data and tolerances are those of race.py. Finished steps are kept.
+The cases are those of race.py, except that SST-2 has all of train.tsv and no further texts. Finished steps are kept.
 """
 
 import argparse
