@@ -13,9 +13,20 @@ EDITED = 0.2
 
 
 def augmented(items: Sequence[Item], chance: random.Random) -> Item:
-    """A random item, edited with the words of another. Of a pair, one side is edited, and of a query its text."""
-    item = chance.choice(items)
-    other = chance.choice(items)
+    """A random item, edited with the words of another."""
+    return _blended(chance.choice(items), chance.choice(items), chance)
+
+
+def rewritten(items: Sequence[Item], chance: random.Random) -> list[Item]:
+    """As many edited items, in the order of their sources. Those are drawn by length, as long ones take most time."""
+    lengths = [len(str(item)) + 1 for item in items]
+    rows = sorted(chance.choices(range(len(items)), lengths, k=len(items)))
+    others = chance.choices(items, lengths, k=len(items))
+    return [_blended(items[row], other, chance) for row, other in zip(rows, others, strict=True)]
+
+
+def _blended(item: Item, other: Item, chance: random.Random) -> Item:
+    """Of a pair, one side is edited, and of a query its text."""
     if isinstance(item, str):
         return _edited(item, str(other), chance)
     if isinstance(item, Query):

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from haltwise.core.processes import Processes
 from haltwise.core.staged import Subset
-from haltwise.data.augmentation import augmented
+from haltwise.data.augmentation import augmented, rewritten
 from haltwise.data.samples import Samples
 from haltwise.inference.errors import HaltwiseWarning
 from haltwise.inference.files import replacing
@@ -106,13 +106,19 @@ class Distillation:
         return training.take(range(min(rows, len(training))))
 
     def with_fresh_tuning(self, training: Samples, unlabelled: Samples, unseen: set[bytes]) -> tuple[Samples, Samples]:
-        """Both, with some `unlabelled` inputs moved to the front of the `training` rows, where rules are ranked.
+        """Both, with fresh texts at the front of the `training` rows, where rules are ranked.
 
-        A model may have been trained on the data, and its early layers then seem surer than they will be.
+        A model may have been trained on the data, and its early layers then seem surer than they will be. The texts
+        are some of the `unlabelled` ones or, if there are none, edits that take the place of the first rows.
         """
-        if training.labels is not None or not (self._learners and len(unlabelled)):
+        if training.labels is not None or not self._learners:
             return training, unlabelled
-        unlabelled = _distinct(unlabelled, unseen | {*training.hashes()})
+        unseen = unseen | {*training.hashes()}
+        if not len(unlabelled):
+            count = _held(training)
+            edits = Samples("text", rewritten(training.items[:count], random.Random(self.options.seed)))
+            return Samples("text", [*_distinct(edits, unseen).items, *training.items[count:]]), unlabelled
+        unlabelled = _distinct(unlabelled, unseen)
         count = min(len(training) // 4, len(unlabelled) // 2, MOST_HELD)
         return Samples("text", [*unlabelled.items[:count], *training.items]), unlabelled.take(
             range(count, len(unlabelled))
