@@ -1,9 +1,10 @@
 import random
+from itertools import pairwise
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from haltwise.data.augmentation import augmented
+from haltwise.data.augmentation import augmented, rewritten
 
 SENTENCES = st.lists(st.sampled_from(["my", "card", "is", "lost"]), min_size=1, max_size=9).map(" ".join)
 
@@ -23,3 +24,13 @@ def test_a_pair_keeps_one_side_and_a_script_without_spaces_gains_none():
     assert len(made) > 20
     assert all(" " not in first + second for first, second in made)
     assert all(any(first == a or second == b for a, b in pairs) for first, second in made)
+
+
+def test_rewritten_texts_come_mostly_from_long_ones_and_keep_their_order():
+    texts = [" ".join([f"{row:03}"] * (30 if row % 2 else 1)) for row in range(200)]
+    made = [text.split() for text in rewritten(texts, random.Random(0))]
+    assert len(made) == len(texts)
+    assert sum(len(words) > 10 for words in made) > 170
+    unmixed = [words[0] for words in made if len({*words}) == 1 and len(words) > 10]
+    assert len(unmixed) > 50
+    assert sum(first > second for first, second in pairwise(unmixed)) < 5

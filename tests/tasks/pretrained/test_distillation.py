@@ -17,9 +17,10 @@ from haltwise.models.sources import open_model
 from haltwise.models.students import NGrams
 from haltwise.outputs.multi_label import MultiLabel
 from haltwise.outputs.single_label import SingleLabel
-from haltwise.tasks.pretrained.distillation import bears_bfloat16
+from haltwise.tasks.pretrained.distillation import Distillation, bears_bfloat16
 from haltwise.tasks.pretrained.student_choice import choose_students, worth_training
 from haltwise.tasks.pretrained.student_training import Examples, StudentTraining
+from haltwise.tasks.pretrained.training import PretrainedOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 
@@ -77,6 +78,19 @@ def test_no_encoder_is_trained_for_a_reference_that_is_as_cheap(bert, tmp_path):
     ngrams, encoder = choose_students(backbone, SingleLabel.of(samples.labels, None), samples, str(bert))
     assert worth_training([ngrams, encoder], backbone, backbone.attached.exits - 1) == [ngrams, encoder]
     assert worth_training([ngrams, encoder], backbone, 0) == [ngrams]
+
+
+@pytest.mark.parametrize("logs", [[], fitting.texts(200, seed=1)[0]])
+def test_without_labels_rules_are_not_ranked_on_rows_that_the_model_may_have_been_trained_on(bert, logs):
+    texts, labels = fitting.texts(100)
+    training = Samples("text", texts)
+    backbone = attached(bert, training, 3)
+    output = SingleLabel.of(labels, None)
+    students = choose_students(backbone, output, training, str(bert))
+    distillation = Distillation(backbone, output, students, PretrainedOptions(), Processes.join(torch.device("cpu")))
+    rows, further = distillation.with_fresh_tuning(training, Samples("text", logs), set())
+    assert {*rows.items[:15]}.isdisjoint([*texts, *further.items])
+    assert rows.items[-80:] == texts[-80:]
 
 
 def test_n_grams_do_not_learn_noisy_labels_by_heart(bert):
