@@ -16,6 +16,7 @@ from haltwise.cli.main import app
 from haltwise.selection.decision import estimated, select
 from haltwise.selection.speedup import Speedup
 from haltwise.stopping.rules import Rule
+from haltwise.tasks.pretrained.model import networks
 
 TOPICS = {"cards": ["card", "pin", "lost"], "loans": ["loan", "rate", "debt"], "NA": ["hello", "thanks", "bye"]}
 FILLER = ["my", "the", "is", "a", "please"]
@@ -103,6 +104,14 @@ def write_images(folder, per_class=30):
             pixels[..., channel] += 100
             Image.fromarray(pixels).save(folder / name / f"{index}.png")
     return folder
+
+
+def behind(students, fitted):
+    """`fitted` after untrained `students`. Every exit costs a tenth more than the one before it in its model."""
+    cascade, _ = networks(fitted.model.backbone, students)
+    costs = [(t + 1) / 10 for _, t in cascade.places]
+    model = replace(fitted.model, original=cascade, exiting=cascade, costs=costs, reference=cascade.exits - 1)
+    return type(fitted)(model, fitted.record)
 
 
 def with_rule(fitted, policy, kept=None):

@@ -11,7 +11,6 @@ from haltwise.data.samples import Samples
 from haltwise.models.cascade import costs_along
 from haltwise.models.students import Downsized, NGrams, restore_student, student_state
 from haltwise.runtimes.onnx.runtime import Onnx
-from haltwise.tasks.pretrained.model import networks
 from haltwise.tasks.pretrained.student_choice import choose_students
 
 TEXTS = fitting.texts(40, seed=5)[0]
@@ -29,14 +28,6 @@ class EveryOther(hw.Policy):
         return features[:, 0] > self.thresholds[t], memory
 
 
-def behind(students, fitted):
-    """`fitted` after untrained `students`. Every exit costs a tenth more than the one before it in its model."""
-    cascade, _ = networks(fitted.model.backbone, students)
-    costs = [(t + 1) / 10 for _, t in cascade.places]
-    model = replace(fitted.model, original=cascade, exiting=cascade, costs=costs, reference=cascade.exits - 1)
-    return type(fitted)(model, fitted.record)
-
-
 def with_spread_exits(fitted, data, kept):
     """A rule under which about a quarter of `data` would leave at each kept exit, and each exit's logits."""
     logits = torch.stack([fitting.with_rule(fitted, hw.policies.Fixed(), [t]).predict(data).output for t in kept])
@@ -52,7 +43,7 @@ def cascade(text_model, bert):
     model = text_model.model
     torch.manual_seed(0)
     students = choose_students(model.backbone, model.output, Samples("text", TEXTS), str(bert))
-    return behind([student.requires_grad_(False) for student in students], text_model)
+    return fitting.behind([student.requires_grad_(False) for student in students], text_model)
 
 
 @pytest.mark.parametrize("kept", [(0, 1, 3, 4), (0, 4), (0, 1)])
@@ -133,7 +124,7 @@ def test_a_vision_transformer_is_its_own_student_on_smaller_images(tmp_path):
     [student] = choose_students(model.backbone, model.output, Samples("image", photos), "auto")
     assert isinstance(student.model, Downsized)
 
-    fitted, _ = with_spread_exits(behind([student.requires_grad_(False)], plain), photos, (0, 1, 3))
+    fitted, _ = with_spread_exits(fitting.behind([student.requires_grad_(False)], plain), photos, (0, 1, 3))
     assert fitted.exit_names == ["at 64 x 64: vit.embeddings", "at 64 x 64: output", "output"]
     torch.testing.assert_close(fitted.predict(photos, full=True).output, plain.predict(photos, full=True).output)
     in_onnx = replace(fitted.model, runtime=Onnx(model.backbone.example))

@@ -228,7 +228,9 @@ class Backbone:
         """As much of `restore` as students need. The caller has to put one of those in the place of `attached`."""
         preprocessor = load_preprocessor(settings["preprocessing"], preprocessor_folder)
         check_preprocessor(preprocessor, part_of(tensors, "expected.inputs."))
-        feed = Feed(preprocessor, ["input_ids", "attention_mask", "token_type_ids"], device, torch.float32)
+        is_text = preprocessor.takes == "text"
+        names = ["input_ids", "attention_mask", "token_type_ids"] if is_text else settings["inputs"]
+        feed = Feed(preprocessor, names, device, torch.float32)
         example = feed.place({name: tensors[f"probe.{name}"] for name in settings["inputs"]})
         return cls(Source(nn.Identity()), feed, cast(Attached, None), example)
 

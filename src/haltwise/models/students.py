@@ -1,6 +1,6 @@
 """The cheap models that answer before the user's. Each takes that model's inputs.
 
-The networks for texts are our own, so that a saved student does not depend on the names in another library.
+The networks are our own, so that a saved student does not depend on the names in another library.
 """
 
 import warnings
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
 from haltwise.inference.preprocessing import WORD_MASK, Settings
+from haltwise.models import mobilenet
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone, load_weights, part_of, with_heads
 from haltwise.models.blocks import Pooling, Tap, find_taps
@@ -27,7 +28,7 @@ from haltwise.models.preprocessors import allow_image_size
 PAIRS = 32_749
 MIXER = 7919
 TOKEN_DROPOUT = 0.15
-NGRAM_HIDDEN = 256
+HIDDEN = 256
 OVERLAP_WIDTH = 13
 OVERLAP_HIDDEN = 64
 #: Cosines between two tokens' vectors.
@@ -87,7 +88,7 @@ class NGrams(Student):
 
     def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
         tap = Tap("", "vector", (2 * self.tokens.embedding_dim,), batch_axis=0, channels_last=True, work=0)
-        return Attached(self, [tap], [Head(tap, outputs, NGRAM_HIDDEN)], backbone.example)
+        return Attached(self, [tap], [Head(tap, outputs, HIDDEN)], backbone.example)
 
     def exit_name(self, tap: Tap) -> str:
         return "student: n-grams"
@@ -230,6 +231,36 @@ class Overlap(Student):
         return "the retriever and shared words"
 
 
+class MobileNet(Student):
+    """Reads the one input of the user's model, at `height` by `width`. `scale` and `shift` give it its own colours."""
+
+    kind = "mobilenet"
+    is_frozen = True
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, height: int, width: int) -> None:
+        super().__init__()
+        self.arguments = {"height": height, "width": width}
+        self.size = (height, width)
+        self.layers = mobilenet.network()
+        self.register_buffer("scale", torch.ones(3, 1, 1))
+        self.register_buffer("shift", torch.zeros(3, 1, 1))
+
+    def forward(self, **inputs: Tensor) -> Tensor:
+        [images] = inputs.values()
+        images = F.interpolate(images.float(), self.size, mode="bilinear")
+        features: Tensor = self.layers(images * self.scale + self.shift)
+        return features
+
+    def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
+        tap = Tap("", "vector", (mobilenet.FEATURES,), batch_axis=0, channels_last=True, work=0)
+        return Attached(self, [tap], [Head(tap, outputs, HIDDEN if outputs <= HIDDEN else 0)], backbone.example)
+
+    def exit_name(self, tap: Tap) -> str:
+        return "student: MobileNet"
+
+
 class Downsized(Student):
     """The user's own `model`, on images that are shrunk to `height` by `width` first."""
 
@@ -291,7 +322,7 @@ def restore_student(
     if kind == Downsized.kind:
         network = Downsized(backbone.attached.model, **arguments)
     else:
-        network = {each.kind: each for each in (NGrams, Encoder, Overlap)}[kind](**arguments)
+        network = {each.kind: each for each in (NGrams, Encoder, Overlap, MobileNet)}[kind](**arguments)
         load_weights(network.to(backbone.feed.device), part_of(tensors, "network."))
     student = network.with_exits(backbone, outputs).eval()
     load_weights(student.heads, part_of(tensors, "heads."))

@@ -43,7 +43,8 @@ def _quantise_convolutions(model: ModelProto, batches: Batches) -> ModelProto:
     for node in model.graph.node:
         if node.op_type == "Conv" or (node.op_type in BETWEEN_CONVOLUTIONS and chosen.keys() & node.input):
             chosen[node.output[0]] = node.name
-    if not chosen:
+    # Networks with the hard swish, as MobileNetV3 is, gain a tenth by fixed scales and lose their answers.
+    if not chosen or any(node.op_type == "HardSwish" for node in model.graph.node):
         return model
     names = [value.name for value in model.graph.input]
     reader = _Reader(dict(zip(names, batch, strict=True)) for batch in batches)

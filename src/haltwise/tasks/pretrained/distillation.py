@@ -246,11 +246,12 @@ class Distillation:
         def count() -> int:
             return int(self._seconds / 2 / self._seconds_per_sample(student, training))
 
-        rows = min(max(self._settled(training, "student rows", count), 30), len(training))
+        kind = network_of(student).kind
+        rows = min(max(self._settled(training, f"{kind} rows", count), 30), len(training))
         training = training.take(range(rows))
         backbone = replace(self.backbone, attached=student)
         folder = feature_folder(backbone, training, self._out)
-        log.info("Training the exits of the %s student, on %d samples.", network_of(student).kind, rows)
+        log.info("Training the exits of the %s student, on %d samples.", kind, rows)
         return fit_heads(backbone, self.output, training, self.options.seed, folder, teacher=found.teacher).logits
 
     @torch.no_grad()

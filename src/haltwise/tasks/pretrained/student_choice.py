@@ -6,6 +6,7 @@ from itertools import islice
 
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor, nn
 
 from haltwise.data.samples import Samples
@@ -13,17 +14,20 @@ from haltwise.inference.errors import HaltwiseError, first_line, warn
 from haltwise.inference.preprocessing import TextPreprocessor
 from haltwise.inference.progress import log
 from haltwise.inference.ranking import Candidates
+from haltwise.models import mobilenet
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
 from haltwise.models.encoders import MAX_DEPTH, depth_within, encoder_for, load_encoder, vocabulary_size
 from haltwise.models.inputs import UNNAMED
-from haltwise.models.students import Downsized, NGrams, Overlap, Student, cuts_quietly
+from haltwise.models.students import Downsized, MobileNet, NGrams, Overlap, Student, cuts_quietly
 from haltwise.outputs.base import Output
 from haltwise.tasks.pretrained.student_training import is_encoder
 
 #: An image student's side, as a share of the reference's. Below the least side, little is left to see.
 SIDE_SHARE = 0.625
 LEAST_SIDE = 56
+#: A MobileNet's arithmetic is slow for its amount, so it pays only before a model with this many times as much.
+LEAST_WORK_RATIO = 8
 NGRAM_WIDTH = 128
 #: An encoder of fewer layers learns too little.
 LEAST_DEPTH = 2
@@ -38,7 +42,9 @@ MATCHING_WIDTH = 96
 def choose_students(backbone: Backbone, output: Output, training: Samples, name: str) -> list[Attached]:
     """Untrained, and cheapest first. `name` is "auto", "none" or that of a pretrained encoder."""
     preprocessor = backbone.feed.preprocessor
+    outputs = output.decoder.width
     networks: list[Student] = []
+    downsized = []
     if isinstance(preprocessor, TextPreprocessor) and "input_ids" in backbone.example:
         networks = [] if name == "none" else _text_students(backbone, preprocessor, training, name)
         if preprocessor.context:  # N-grams answer for a whole text, and cannot compare two.
@@ -49,13 +55,10 @@ def choose_students(backbone: Backbone, output: Output, training: Samples, name:
         return []
     elif name != "auto":
         raise HaltwiseError(f"--student {name} names an encoder for texts, but the data are {training.kind}s. Drop it.")
-    try:
-        if preprocessor.takes == "image":
-            networks = _image_students(backbone)
-        students = [each.to(backbone.feed.device).with_exits(backbone, output.decoder.width) for each in networks]
-    except HaltwiseError as error:
-        log.info("There is no student, since the model takes no smaller image (%s).", first_line(error))
-        return []
+    elif preprocessor.takes == "image" and len(backbone.example) == 1:
+        networks = _mobilenet(backbone)
+        downsized = _downsized(backbone, outputs)
+    students = [each.to(backbone.feed.device).with_exits(backbone, outputs) for each in networks] + downsized
     return [student for student in students if cuts_quietly(student, backbone.example) or backbone.attached.obstacle]
 
 
@@ -139,12 +142,47 @@ def _principal_components(vectors: Tensor, most: int) -> Tensor:
     return centred.mm(directions[:, -most:])
 
 
-def _image_students(backbone: Backbone) -> list[Student]:
-    name, images = next(iter(backbone.example.items()))
-    if len(backbone.example) > 1 or images.ndim != 4 or name.startswith(UNNAMED):
+def _mobilenet(backbone: Backbone) -> list[Student]:
+    [images] = backbone.example.values()
+    if images.ndim != 4 or images.shape[1] != 3:
+        return []
+    shrinking = min(mobilenet.SIDE / min(images.shape[2:]), 1)
+    height, width = (round(shrinking * side) for side in images.shape[2:])
+    least_work = LEAST_WORK_RATIO * mobilenet.PIXEL_WORK * height * width
+    if min(height, width) < LEAST_SIDE or backbone.attached.taps[-1].work < least_work:
+        return []
+    network = MobileNet(height, width)
+    log.info("A student starts from %s, which is downloaded unless it is in the cache.", mobilenet.PRETRAINED)
+    try:
+        mobilenet.load_imagenet_weights(network)
+    except (HaltwiseError, OSError) as error:
+        warn(f"There is no MobileNet among the students, since its weights could not be had: {first_line(error)}")
+        return []
+    black, white = (_as_input(backbone, colour) for colour in ("black", "white"))
+    mean, spread = torch.tensor([mobilenet.MEAN, mobilenet.SPREAD])[..., None, None]
+    network.scale.copy_(1 / (white - black) / spread)
+    network.shift.copy_(-black * network.scale - mean / spread)
+    return [network]
+
+
+def _as_input(backbone: Backbone, colour: str) -> Tensor:
+    """What the preprocessor makes of that colour, (3, 1, 1). It is read in the middle, away from any margin."""
+    [images] = backbone.feed.example(Samples("image", [Image.new("RGB", (64, 64), colour)])).values()
+    return images[0, :, images.shape[2] // 2, images.shape[3] // 2, None, None].float().cpu()
+
+
+def _downsized(backbone: Backbone, outputs: int) -> list[Attached]:
+    [(name, images)] = backbone.example.items()
+    if images.ndim != 4 or name.startswith(UNNAMED):
         return []
     # The first convolution of a vision transformer cuts the image into patches, of which none may be left over.
     strides = [module.stride[0] for module in backbone.attached.model.modules() if isinstance(module, nn.Conv2d)]
     step = strides[0] if strides and strides[0] > 4 else 16
     height, width = (round(SIDE_SHARE * side / step) * step for side in images.shape[2:])
-    return [Downsized(backbone.attached.model, height, width)] if min(height, width) >= LEAST_SIDE else []
+    if min(height, width) < LEAST_SIDE:
+        return []
+    try:
+        return [Downsized(backbone.attached.model, height, width).with_exits(backbone, outputs)]
+    except HaltwiseError as error:
+        log.info("The model is not its own student, since it takes no smaller image (%s).", first_line(error))
+        return []

@@ -1,0 +1,87 @@
+import hashlib
+from dataclasses import replace
+
+import fitting
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+import haltwise as hw
+from haltwise.data.samples import Samples
+from haltwise.models import mobilenet
+from haltwise.models.students import Downsized, MobileNet
+from haltwise.runtimes.onnx.runtime import Onnx
+from haltwise.tasks.pretrained.student_choice import choose_students
+
+pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    return sorted(fitting.write_images(tmp_path_factory.mktemp("photos"), 20).rglob("*.png"))
+
+
+@pytest.fixture(scope="module")
+def plain(photos, tmp_path_factory):
+    """With just enough work for a MobileNet to pay, and other colours than that one was trained on."""
+    folder = tmp_path_factory.mktemp("vit")
+    sizes = {"hidden_size": 64, "intermediate_size": 10_000, "num_hidden_layers": 2, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    config = transformers.ViTConfig(**sizes, image_size=64, patch_size=8, num_labels=3, initializer_range=0.2)
+    transformers.ViTForImageClassification(config).save_pretrained(folder)
+    colours = {"image_mean": [0.5, 0.1, 0.0], "image_std": [0.5, 2.0, 1.0]}
+    transformers.ViTImageProcessor(size={"height": 64, "width": 64}, **colours).save_pretrained(folder)
+    return hw.fit(folder, photos, blocks=["vit.embeddings"], student="none")
+
+
+def students_of(fitted, photos):
+    return choose_students(fitted.model.backbone, fitted.model.output, Samples("image", photos), "auto")
+
+
+@pytest.fixture(scope="module")
+def student(plain, photos):
+    found = students_of(plain, photos)
+    if not found:
+        pytest.skip(f"{mobilenet.PRETRAINED} could not be downloaded.")
+    return found[0].requires_grad_(False)
+
+
+def test_it_sees_an_image_as_timm_s_network_does_whatever_the_user_s_normalisation(plain, student):
+    inputs = plain.model.backbone.feed.example(Samples("image", [Image.new("RGB", (64, 64), (200, 120, 40))]))
+    largest = student.model(**inputs)[0].topk(4)
+    # From timm 1.0.32.
+    assert largest.indices.tolist() == [906, 1242, 199, 506]
+    assert largest.values.tolist() == pytest.approx([1.8780, 1.1428, 1.0891, 0.9878], abs=1e-3)
+
+
+def test_it_keeps_its_features_in_an_int8_graph(plain, student, photos):
+    fitted = fitting.with_rule(fitting.behind([student], plain), hw.policies.Fixed(), [0])
+    backbone = plain.model.backbone
+    int8 = Onnx(backbone.example, [backbone.feed.example(Samples("image", photos[::8]))])
+    found = type(fitted)(replace(fitted.model, runtime=int8), fitted.record).predict(photos).output
+    expected = fitted.predict(photos).output
+    assert 0 < (found - expected).norm() < 0.2 * expected.norm()
+
+
+def test_if_it_answers_everything_the_user_s_model_is_not_opened(plain, student, photos, tmp_path):
+    fitted = fitting.with_rule(fitting.behind([student], plain), hw.policies.Fixed(), [0])
+    fitted.save(tmp_path)
+    loaded = hw.load(tmp_path)
+    fitting.assert_same(loaded.predict(photos), fitted.predict(photos))
+    assert not loaded.model.backbone.source.is_hugging_face
+    torch.testing.assert_close(loaded.predict(photos, full=True).output, plain.predict(photos, full=True).output)
+
+
+def test_without_its_weights_the_fit_goes_on(plain, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.warns(hw.HaltwiseWarning, match="no MobileNet among the students"):
+        found = students_of(plain, photos)
+    assert all(isinstance(each.model, Downsized) for each in found)
+
+
+def test_its_saved_names_and_shapes_stay_those_of_format_2():
+    """A saved one would be too large to keep among the tests."""
+    shapes = sorted((name, *value.shape) for name, value in MobileNet(64, 64).own_weights().items())
+    assert hashlib.sha256(str(shapes).encode()).hexdigest()[:12] == "4025b291d919"
