@@ -113,6 +113,20 @@ def test_the_exits_that_are_likely_to_be_served_are_quantised(student_risk, quan
     assert _most_promising(shortlist, RiskLimit(ACCURACY_DROP, 0.01), 2500).kept == quantised
 
 
+def test_int8_is_judged_on_rows_that_go_as_deep_as_new_ones_will(fitted):
+    from haltwise.tasks.pretrained.quantisation import _as_costly
+    from haltwise.tasks.pretrained.rows import HeldOutRows
+
+    model = replace(fitted.model, int8=None, costs=[0.1, 1.0])
+    rows = HeldOutRows(model=model, samples=fitted.read(INPUTS))
+    # These rows cost 0.1, about 0.55 and 1.
+    bold, middle, safe = (Rule((0, 1), hw.policies.Confidence(each)) for each in (0.5, 0.9, 1.0))
+    family = [Candidate(bold, 0.5), Candidate(middle, 0.9), Candidate(safe, 1.0)]
+    shortlist = replace(fitted.record.shortlist, families=[family])
+    assert _as_costly(bold, shortlist, rows) == middle
+    assert _as_costly(middle, shortlist, rows) == safe
+
+
 def test_the_labels_of_int8_s_changes_count_by_their_number():
     from haltwise.tasks.pretrained.quantisation import _added_risk
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from haltwise.core.processes import Processes
@@ -68,6 +69,7 @@ def in_best_precision(
     choices = [(model, shortlist)]
     with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):  # They were given for all training rows.
         batches = feed.some_batches(tuning, shortlist.batch_size, max(TIMED, MIN_BATCHES * shortlist.batch_size))
+        rule = _as_costly(rule, shortlist, rows)
         exact = rows.trace([rule]).outcomes[rule].losses
         in_float = model.runner(rule)
         for what, graph in _graphs(model, rule, training):
@@ -97,6 +99,17 @@ def _most_promising(shortlist: Shortlist, limit: RiskLimit, samples: int) -> Rul
         return _adjusted(shortlist, rule, USUAL_SHARE, 0, 0).expected_cost(limit, samples)
 
     return min(fastest.values(), key=expected_cost)
+
+
+def _as_costly(rule: Rule, shortlist: Shortlist, rows: HeldOutRows) -> Rule:
+    """The rule on the same exits under which these `rows` cost what new ones are expected to under `rule`.
+
+    The final heads have learned from them, so nearly all would leave at once, and int8 would seem to change nothing.
+    """
+    expected = {each.rule: each.cost for each in shortlist.candidates if each.rule.kept == rule.kept}
+    outcomes = rows.trace(list(expected)).outcomes
+    costs = torch.tensor(rows.model.staged(rule)[0].costs)
+    return min(expected, key=lambda each: abs(float(costs[outcomes[each].exits].mean()) - expected[rule]))
 
 
 def _graphs(model: PretrainedModel, rule: Rule, training: Samples) -> Iterator[tuple[str, Graph]]:
