@@ -37,7 +37,13 @@ from haltwise.runtimes.timing import clock
 from haltwise.storage.folder import work_folder
 from haltwise.tasks.pretrained.frozen import TUNING_ROWS, OutOfFold, feature_folder, fit_heads
 from haltwise.tasks.pretrained.split import one_of_each
-from haltwise.tasks.pretrained.student_training import Examples, StudentTraining, batch_size, is_encoder
+from haltwise.tasks.pretrained.student_training import (
+    REGULARISATIONS,
+    Examples,
+    StudentTraining,
+    batch_size,
+    is_encoder,
+)
 from haltwise.tasks.pretrained.training import PretrainedOptions
 
 T = TypeVar("T")
@@ -52,7 +58,7 @@ FEWEST_SAMPLES = 300
 ENCODER_TIME = 0.8
 NGRAM_TIME = 0.1
 ENCODER_EPOCHS = 2
-NGRAM_EPOCHS = 8
+NGRAM_EPOCHS = max(each.epochs for each in REGULARISATIONS)
 #: For each real text, at most this many are made by augmentation.
 MOST_AUGMENTED = 8
 #: A time for each row is estimated from this many batches, or from fewer if they take this long.

@@ -39,6 +39,8 @@ ENCODER_BATCH = 32
 #: A tagger's rows have a target for every word, so few make a good step, and a short run gains from more steps.
 TAGGER_BATCH = 8
 NGRAM_BATCH = 64
+#: A few epochs of very few rows would leave n-grams untrained.
+FEWEST_STEPS = 150
 #: The encoder's batches have fewer rows if they would hold more tokens than this.
 BATCH_TOKENS = 4096
 #: The encoder is checked on this many rows at every tenth of its training, and stops after so many checks in vain.
@@ -53,14 +55,16 @@ TOKEN_RATE = 1e-2
 
 
 class Regularisation(NamedTuple):
-    """Of n-grams: the learning rate of the pairs' vectors, and the dropout of the pooled features."""
+    """Of n-grams: the learning rate of the pairs' vectors, the dropout of the pooled features, and the most epochs."""
 
     pair_rate: float
     dropout: float
+    epochs: int
 
 
 #: The first suits a model's answers and clean labels. Noisy labels it learns by heart, through pairs that occur once.
-REGULARISATIONS = (Regularisation(1e-2, 0.0), Regularisation(1e-3, 0.3))
+#: The last suits many classes with few rows each.
+REGULARISATIONS = (Regularisation(1e-2, 0.0, 8), Regularisation(1e-3, 0.3, 8), Regularisation(1e-3, 0.3, 20))
 
 
 class Examples(NamedTuple):
@@ -85,24 +89,30 @@ class StudentTraining:
 
     def run(self, student: Attached, steps: int, folder: Path | None) -> list[PerSample]:
         """Gives each exit's logits on the held-out inputs. An encoder keeps its checkpoint in `folder`."""
-        log.info("Training the %s student, for %d batches.", network_of(student).kind, steps)
+        log.info("Training the %s student, for at most %d batches.", network_of(student).kind, steps)
         recipe = Recipe(steps=steps, lr=ENCODER_RATE, optimizer=_optimizers, schedule=_warm_up_and_down, seed=self.seed)
         if not is_encoder(student):
             # N-grams take seconds, and not every GPU has sparse gradients.
-            return self._best_ngrams(student, replace(recipe, device="cpu", precision="no", local=True))
+            return self._best_ngrams(student, steps, replace(recipe, device="cpu", precision="no", local=True))
         recipe = replace(recipe, lr=ENCODER_RATE * _haste(student, steps), clip=1.0, patience=PATIENCE)
         self._train(student, replace(recipe, device=self.backbone.feed.device, precision=self.precision), folder)
         return self._calibrated(student)
 
-    def _best_ngrams(self, student: Attached, recipe: Recipe) -> list[PerSample]:
-        """With labels, of those trained under each of the `REGULARISATIONS`."""
+    def _best_ngrams(self, student: Attached, most: int, recipe: Recipe) -> list[PerSample]:
+        """With labels, of those trained under each of the `REGULARISATIONS`, for at `most` so many steps."""
         has_labels = self.held_out.inputs.labels is not None
+        epoch = math.ceil(len(self.examples.inputs) / NGRAM_BATCH)
+        runs = []
+        for pair_rate, dropout, epochs in REGULARISATIONS if has_labels else REGULARISATIONS[:1]:
+            steps = min(max(epochs * epoch, FEWEST_STEPS), most)
+            runs.append((pair_rate, dropout, steps))
         trained = []
         losses = []
-        for pair_rate, dropout in REGULARISATIONS if has_labels else REGULARISATIONS[:1]:
+        for pair_rate, dropout, steps in dict.fromkeys(runs):
             candidate = deepcopy(student)
             cast(NGrams, candidate.model).dropout = dropout
-            self._train(candidate, replace(recipe, optimizer=partial(_optimizers, pair_rate=pair_rate)), None)
+            optimizer = partial(_optimizers, pair_rate=pair_rate)
+            self._train(candidate, replace(recipe, steps=steps, optimizer=optimizer), None)
             [logits] = self._calibrated(candidate)
             trained.append((candidate, logits))
             losses.append(float(self.output.training_loss(logits, self.held_out.targets).mean()))
