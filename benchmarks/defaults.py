@@ -1,14 +1,18 @@
 """`fit` with its defaults, which serve in torch: python benchmarks/defaults.py --data DIR --cases NAME ...
 
-The cases are those of race.py, except that SST-2 has all of train.tsv and no further texts. Finished steps are kept.
+The cases are those of race.py, except that SST-2 has all of train.tsv and no further texts. Finished steps are kept,
+and so are the recorded rows of other cases.
 """
 
 import argparse
+import json
 from functools import partial
 from pathlib import Path
 
 from cases import haltwise, once, record
 from race_cases import CASES
+
+from haltwise.experiments.reproduce import commit
 
 NAMES = ("sst2-cascade", "ag-news", "banking77-cascade", "flowers-cascade")
 
@@ -33,6 +37,7 @@ def row_of(report, test):
     evaluation = haltwise("evaluate", report["out"], test, "--batch-size", 1, "--batch-size", 32)
     row = {key: report[key] for key in ("verdict", "exits", "seconds", "peak_mb")}
     row["fit_hardware"] = report["hardware"]
+    row["commit"] = commit()
     return row | {key: evaluation[key] for key in ("exit_shares", "quality", "timing")}
 
 
@@ -44,12 +49,11 @@ if __name__ == "__main__":
     parser.add_argument("--work", type=Path, default=Path("build/race"))
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
-    table = {}
+    table = json.loads(Path("results/defaults.json").read_text())["table"]
     for name in options.cases:
         paths = paths_of(name, options.data, options.work)
         report = fit(name, paths, options.work)
         if not options.untimed:
             kept = options.work / name / "defaults-row.json"
             table[name] = once(kept, partial(row_of, report, paths["test"]))
-    if table:
-        record("defaults", f"python benchmarks/defaults.py --data DIR --cases {' '.join(table)}", table)
+            record("defaults", "python benchmarks/defaults.py --data DIR", table)
