@@ -30,14 +30,15 @@ def fit(name, paths, work):
     out.parent.mkdir(exist_ok=True)
     options = [*case.options, "--tolerance", case.tolerance, "--calibration", paths["calibration"], "--out", out]
     options += [] if case.has_labels else ["--no-labels"]
-    return once(out.with_suffix(".json"), partial(haltwise, "fit", case.source(paths, work), paths["train"], *options))
+    model = case.source(paths, work)
+    conditions = {"commit": commit()}
+    return once(out.with_suffix(".json"), lambda: haltwise("fit", model, paths["train"], *options) | conditions)
 
 
 def row_of(report, test):
     evaluation = haltwise("evaluate", report["out"], test, "--batch-size", 1, "--batch-size", 32)
-    row = {key: report[key] for key in ("verdict", "exits", "seconds", "peak_mb")}
+    row = {key: report[key] for key in ("commit", "verdict", "exits", "seconds", "peak_mb")}
     row["fit_hardware"] = report["hardware"]
-    row["commit"] = commit()
     return row | {key: evaluation[key] for key in ("exit_shares", "quality", "timing")}
 
 

@@ -26,6 +26,11 @@ def test_a_pair_keeps_one_side_and_a_script_without_spaces_gains_none():
     assert all(any(first == a or second == b for a, b in pairs) for first, second in made)
 
 
+def test_one_huge_text_is_not_the_source_of_most_edits():
+    texts = ["my card is lost again"] * 99 + ["spam " * 20_000]
+    assert sum("spam" in text for text in rewritten(texts, random.Random(0))) < 10
+
+
 def test_rewritten_texts_come_mostly_from_long_ones_and_keep_their_order():
     texts = [" ".join([f"{row:03}"] * (30 if row % 2 else 1)) for row in range(200)]
     made = [text.split() for text in rewritten(texts, random.Random(0))]

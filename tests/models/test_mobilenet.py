@@ -5,11 +5,13 @@ import fitting
 import pytest
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from PIL import Image
 
 import haltwise as hw
 from haltwise.data.samples import Samples
 from haltwise.models import mobilenet
+from haltwise.models.inputs import UNNAMED, call
 from haltwise.models.students import Downsized, MobileNet
 from haltwise.runtimes.onnx.runtime import Onnx
 from haltwise.tasks.pretrained.student_choice import choose_students
@@ -23,16 +25,21 @@ def photos(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def plain(photos, tmp_path_factory):
+def vit(tmp_path_factory):
     """With just enough work for a MobileNet to pay, and other colours than that one was trained on."""
     folder = tmp_path_factory.mktemp("vit")
     sizes = {"hidden_size": 64, "intermediate_size": 10_000, "num_hidden_layers": 2, "num_attention_heads": 2}
     torch.manual_seed(0)
-    config = transformers.ViTConfig(**sizes, image_size=64, patch_size=8, num_labels=3, initializer_range=0.2)
+    config = transformers.ViTConfig(**sizes, image_size=96, patch_size=8, num_labels=3, initializer_range=0.2)
     transformers.ViTForImageClassification(config).save_pretrained(folder)
     colours = {"image_mean": [0.5, 0.1, 0.0], "image_std": [0.5, 2.0, 1.0]}
-    transformers.ViTImageProcessor(size={"height": 64, "width": 64}, **colours).save_pretrained(folder)
-    return hw.fit(folder, photos, blocks=["vit.embeddings"], student="none")
+    transformers.ViTImageProcessor(size={"height": 96, "width": 96}, **colours).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def plain(vit, photos):
+    return hw.fit(vit, photos, blocks=["vit.embeddings"], student="none")
 
 
 def students_of(fitted, photos):
@@ -40,19 +47,40 @@ def students_of(fitted, photos):
 
 
 @pytest.fixture(scope="module")
-def student(plain, photos):
-    found = students_of(plain, photos)
-    if not found:
+def students(plain, photos):
+    try:
+        hf_hub_download(mobilenet.PRETRAINED, "model.safetensors")
+    except OSError:
         pytest.skip(f"{mobilenet.PRETRAINED} could not be downloaded.")
-    return found[0].requires_grad_(False)
+    return [each.requires_grad_(False) for each in students_of(plain, photos)]
+
+
+@pytest.fixture
+def student(students):
+    return students[0]
+
+
+@pytest.mark.usefixtures("students")
+def test_a_fit_trains_the_exits_of_both_image_students(vit, photos, caplog):
+    with caplog.at_level("INFO", "haltwise"), pytest.warns(hw.HaltwiseWarning) as warned:
+        hw.fit(vit, photos, blocks=["vit.embeddings"])
+    assert not [each for each in warned if "student" in str(each.message)]
+    assert "exits of the mobilenet student" in caplog.text
+    assert "exits of the downsized student" in caplog.text
+
+
+def test_it_takes_the_input_of_a_module_that_does_not_name_it():
+    images = torch.rand(2, 3, 64, 64)
+    network = MobileNet(64, 64)
+    assert torch.equal(call(network, {f"{UNNAMED}0": images}), network(pixel_values=images))
 
 
 def test_it_sees_an_image_as_timm_s_network_does_whatever_the_user_s_normalisation(plain, student):
     inputs = plain.model.backbone.feed.example(Samples("image", [Image.new("RGB", (64, 64), (200, 120, 40))]))
     largest = student.model(**inputs)[0].topk(4)
     # From timm 1.0.32.
-    assert largest.indices.tolist() == [906, 1242, 199, 506]
-    assert largest.values.tolist() == pytest.approx([1.8780, 1.1428, 1.0891, 0.9878], abs=1e-3)
+    assert largest.indices.tolist() == [906, 177, 482, 110]
+    assert largest.values.tolist() == pytest.approx([2.0302, 1.3162, 1.2716, 1.2157], abs=1e-3)
 
 
 def test_it_keeps_its_features_in_an_int8_graph(plain, student, photos):
@@ -64,8 +92,8 @@ def test_it_keeps_its_features_in_an_int8_graph(plain, student, photos):
     assert 0 < (found - expected).norm() < 0.2 * expected.norm()
 
 
-def test_if_it_answers_everything_the_user_s_model_is_not_opened(plain, student, photos, tmp_path):
-    fitted = fitting.with_rule(fitting.behind([student], plain), hw.policies.Fixed(), [0])
+def test_if_it_answers_everything_the_user_s_model_is_not_opened(plain, students, photos, tmp_path):
+    fitted = fitting.with_rule(fitting.behind(students, plain), hw.policies.Fixed(), [0])
     fitted.save(tmp_path)
     loaded = hw.load(tmp_path)
     fitting.assert_same(loaded.predict(photos), fitted.predict(photos))
@@ -78,7 +106,7 @@ def test_without_its_weights_the_fit_goes_on(plain, photos, tmp_path, monkeypatc
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.warns(hw.HaltwiseWarning, match="no MobileNet among the students"):
         found = students_of(plain, photos)
-    assert all(isinstance(each.model, Downsized) for each in found)
+    assert [type(each.model) for each in found] == [Downsized]
 
 
 def test_its_saved_names_and_shapes_stay_those_of_format_2():

@@ -10,6 +10,8 @@ from haltwise.inference.ranking import Query
 Item = Any
 #: The share of the words that an edit drops or replaces.
 EDITED = 0.2
+#: No text counts as longer than this share of them are, or one huge text would be the source of most edits.
+USUAL_SHARE = 0.9
 
 
 def augmented(items: Sequence[Item], chance: random.Random) -> Item:
@@ -20,6 +22,8 @@ def augmented(items: Sequence[Item], chance: random.Random) -> Item:
 def rewritten(items: Sequence[Item], chance: random.Random) -> list[Item]:
     """As many edited items, in the order of their sources. Those are drawn by length, as long ones take most time."""
     lengths = [len(str(item)) + 1 for item in items]
+    most = sorted(lengths)[int(USUAL_SHARE * len(lengths))]
+    lengths = [min(length, most) for length in lengths]
     rows = sorted(chance.choices(range(len(items)), lengths, k=len(items)))
     others = chance.choices(items, lengths, k=len(items))
     return [_blended(items[row], other, chance) for row, other in zip(rows, others, strict=True)]

@@ -247,8 +247,8 @@ class MobileNet(Student):
         self.register_buffer("scale", torch.ones(3, 1, 1))
         self.register_buffer("shift", torch.zeros(3, 1, 1))
 
-    def forward(self, **inputs: Tensor) -> Tensor:
-        [images] = inputs.values()
+    def forward(self, *unnamed: Tensor, **named: Tensor) -> Tensor:
+        [images] = [*unnamed, *named.values()]
         images = F.interpolate(images.float(), self.size, mode="bilinear")
         features: Tensor = self.layers(images * self.scale + self.shift)
         return features

@@ -92,6 +92,9 @@ def test_without_labels_rules_are_not_ranked_on_rows_that_the_model_may_have_bee
     assert {*rows.items[:15]}.isdisjoint([*texts, *further.items])
     assert rows.items[-80:] == texts[-80:]
 
+    words = Samples("text", [f"word{row}" for row in range(100)])
+    assert distillation.with_fresh_tuning(words, Samples("text", []), set())[0] == words
+
 
 def test_n_grams_do_not_learn_noisy_labels_by_heart(bert):
     torch.manual_seed(0)

@@ -38,11 +38,11 @@ from haltwise.storage.folder import work_folder
 from haltwise.tasks.pretrained.frozen import TUNING_ROWS, OutOfFold, feature_folder, fit_heads
 from haltwise.tasks.pretrained.split import one_of_each
 from haltwise.tasks.pretrained.student_training import (
-    REGULARISATIONS,
     Examples,
     StudentTraining,
     batch_size,
     is_encoder,
+    regularisations_for,
 )
 from haltwise.tasks.pretrained.training import PretrainedOptions
 
@@ -58,7 +58,6 @@ FEWEST_SAMPLES = 300
 ENCODER_TIME = 0.8
 NGRAM_TIME = 0.1
 ENCODER_EPOCHS = 2
-NGRAM_EPOCHS = max(each.epochs for each in REGULARISATIONS)
 #: For each real text, at most this many are made by augmentation.
 MOST_AUGMENTED = 8
 #: A time for each row is estimated from this many batches, or from fewer if they take this long.
@@ -121,9 +120,7 @@ class Distillation:
             return training, unlabelled
         unseen = unseen | {*training.hashes()}
         if not len(unlabelled):
-            count = _held(training)
-            edits = Samples("text", rewritten(training.items[:count], random.Random(self.options.seed)))
-            return Samples("text", [*_distinct(edits, unseen).items, *training.items[count:]]), unlabelled
+            return self._with_edits(training, unseen), unlabelled
         unlabelled = _distinct(unlabelled, unseen)
         count = min(len(training) // 4, len(unlabelled) // 2, MOST_HELD)
         return Samples("text", [*unlabelled.items[:count], *training.items]), unlabelled.take(
@@ -152,6 +149,15 @@ class Distillation:
         with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
             logits, more = self._distil(used, found, reference, more, unseen)
         return frozen + logits, more
+
+    def _with_edits(self, training: Samples, unseen: set[bytes]) -> Samples:
+        """Unchanged if the texts are too short to give new ones, or if the exits would learn from little else."""
+        if self.backbone.feed.preprocessor.context:  # Those of a tagger or a reranker read only the first rows.
+            return training
+        count = _held(training)
+        edits = Samples("text", rewritten(training.items[:count], random.Random(self.options.seed)))
+        edits = _distinct(edits, unseen)
+        return Samples("text", [*edits.items, *training.items[count:]]) if len(edits) > count / 2 else training
 
     def _distil(
         self, training: Samples, found: OutOfFold, reference: int, unlabelled: Samples, unseen: set[bytes]
@@ -204,7 +210,8 @@ class Distillation:
         with self.autocast():
             asking = self._seconds_per_sample(teacher, typical)
             learning = [self._seconds_per_sample(each, typical) for each in one_steps]
-        epochs = [ENCODER_EPOCHS if is_encoder(each) else NGRAM_EPOCHS for each in self._learners]
+        ngram_epochs = max(each.epochs for each in regularisations_for(known))
+        epochs = [ENCODER_EPOCHS if is_encoder(each) else ngram_epochs for each in self._learners]
         seconds = ENCODER_TIME * self._seconds
         per_row = epochs[-1] * learning[-1]
         affordable = (seconds - len(known) * per_row) / (asking + per_row)

@@ -176,7 +176,7 @@ class PretrainedModel(Model):
             backbone = Backbone.restore(settings, saved.tensors, *folders, model, device, new_head)
         output.use(backbone.feed.preprocessor)
         students = []
-        for place, student in enumerate(settings.get("students", ())):
+        for place, student in enumerate(_standalone(settings) if lean else settings.get("students", ())):
             tensors = saved.part(f"student.{place}")
             students.append(restore_student(student, tensors, backbone, output.decoder.width, settings["rounding"]))
         if lean:
@@ -209,9 +209,13 @@ class PretrainedModel(Model):
 
 def _needs_students_alone(settings: Json) -> bool:
     """Whether the saved rule ends within students that have their own weights."""
-    students = settings.get("students", ())
-    exits = sum(student.get("depth", 1) for student in students)
-    return all(student["kind"] != Downsized.kind for student in students) and settings["exits"][-1] < exits
+    exits: int = sum(student.get("depth", 1) for student in _standalone(settings))
+    return bool(settings["exits"][-1] < exits)
+
+
+def _standalone(settings: Json) -> list[Json]:
+    """The settings of the students that have their own weights. They come first."""
+    return [student for student in settings.get("students", ()) if student["kind"] != Downsized.kind]
 
 
 def _restore_int8(saved: Saved, runtime: str) -> "Int8 | None":

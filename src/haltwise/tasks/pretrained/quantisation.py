@@ -105,6 +105,7 @@ def _as_costly(rule: Rule, shortlist: Shortlist, rows: HeldOutRows) -> Rule:
     """The rule on the same exits under which these `rows` cost what new ones are expected to under `rule`.
 
     The final heads have learned from them, so nearly all would leave at once, and int8 would seem to change nothing.
+    The expected cost includes that of deciding, so the choice errs towards the deeper rule.
     """
     expected = {each.rule: each.cost for each in shortlist.candidates if each.rule.kept == rule.kept}
     outcomes = rows.trace(list(expected)).outcomes

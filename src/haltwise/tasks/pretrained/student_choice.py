@@ -155,7 +155,7 @@ def _mobilenet(backbone: Backbone) -> list[Student]:
     log.info("A student starts from %s, which is downloaded unless it is in the cache.", mobilenet.PRETRAINED)
     try:
         mobilenet.load_imagenet_weights(network)
-    except (HaltwiseError, OSError) as error:
+    except Exception as error:  # The hub's client and the file's reader each have their own.
         warn(f"There is no MobileNet among the students, since its weights could not be had: {first_line(error)}")
         return []
     black, white = (_as_input(backbone, colour) for colour in ("black", "white"))

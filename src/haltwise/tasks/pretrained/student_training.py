@@ -100,10 +100,9 @@ class StudentTraining:
 
     def _best_ngrams(self, student: Attached, most: int, recipe: Recipe) -> list[PerSample]:
         """With labels, of those trained under each of the `REGULARISATIONS`, for at `most` so many steps."""
-        has_labels = self.held_out.inputs.labels is not None
         epoch = math.ceil(len(self.examples.inputs) / NGRAM_BATCH)
         runs = []
-        for pair_rate, dropout, epochs in REGULARISATIONS if has_labels else REGULARISATIONS[:1]:
+        for pair_rate, dropout, epochs in regularisations_for(self.held_out.inputs):
             steps = min(max(epochs * epoch, FEWEST_STEPS), most)
             runs.append((pair_rate, dropout, steps))
         trained = []
@@ -159,6 +158,10 @@ class StudentTraining:
         first = inputs.take(range(min(len(inputs), round(CHECKED_ROWS / feed.rows_per_sample(inputs)))))
         values = values_of(targets).to(feed.device)
         return [(batch, values[places]) for places, batch in feed.batches(first, BATCH)]
+
+
+def regularisations_for(samples: Samples) -> Sequence[Regularisation]:
+    return REGULARISATIONS[:1] if samples.labels is None else REGULARISATIONS
 
 
 def is_encoder(student: Attached) -> bool:
