@@ -126,6 +126,10 @@ def test_int8_is_judged_on_rows_that_go_as_deep_as_new_ones_will(fitted):
     assert _as_costly(bold, shortlist, rows) == middle
     assert _as_costly(middle, shortlist, rows) == safe
 
+    rows.use(replace(model, costs=[0.01, 0.5]))
+    hopeful = replace(shortlist, families=[[Candidate(bold, 0.01), *family[1:]]])
+    assert _as_costly(bold, hopeful, rows) == middle
+
 
 def test_the_labels_of_int8_s_changes_count_by_their_number():
     from haltwise.tasks.pretrained.quantisation import _added_risk

@@ -32,6 +32,9 @@ FEWEST_COMPARED = 150
 TIMED = 128
 #: Of the float time, until it is measured.
 USUAL_SHARE = 0.5
+#: Tuning data may expect hardly any row to go deep. Those that do take most of the time, so int8 is judged on a rule
+#: that takes at least this share of the reference's.
+LEAST_COST = 0.2
 #: Rounding flips close calls either way, so it is taken to lose only this share of the answers that it changes.
 LOST_BY_ROUNDING = 0.2
 #: The labels of this many changed answers count as much as that share. Those of a few would decide by luck.
@@ -105,12 +108,12 @@ def _as_costly(rule: Rule, shortlist: Shortlist, rows: HeldOutRows) -> Rule:
     """The rule on the same exits under which these `rows` cost what new ones are expected to under `rule`.
 
     The final heads have learned from them, so nearly all would leave at once, and int8 would seem to change nothing.
-    The expected cost includes that of deciding, so the choice errs towards the deeper rule.
     """
     expected = {each.rule: each.cost for each in shortlist.candidates if each.rule.kept == rule.kept}
     outcomes = rows.trace(list(expected)).outcomes
     costs = torch.tensor(rows.model.staged(rule)[0].costs)
-    return min(expected, key=lambda each: abs(float(costs[outcomes[each].exits].mean()) - expected[rule]))
+    wanted = max(expected[rule], LEAST_COST)
+    return min(expected, key=lambda each: abs(float(costs[outcomes[each].exits].mean()) - wanted))
 
 
 def _graphs(model: PretrainedModel, rule: Rule, training: Samples) -> Iterator[tuple[str, Graph]]:
