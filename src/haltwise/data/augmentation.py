@@ -11,7 +11,7 @@ Item = Any
 #: The share of the words that an edit drops or replaces.
 EDITED = 0.2
 #: No text counts as longer than this share of them are, or one huge text would be the source of most edits.
-USUAL_SHARE = 0.9
+LENGTH_QUANTILE = 0.9
 
 
 def augmented(items: Sequence[Item], chance: random.Random) -> Item:
@@ -22,7 +22,7 @@ def augmented(items: Sequence[Item], chance: random.Random) -> Item:
 def rewritten(items: Sequence[Item], chance: random.Random) -> list[Item]:
     """As many edited items, in the order of their sources. Those are drawn by length, as long ones take most time."""
     lengths = [len(str(item)) + 1 for item in items]
-    most = sorted(lengths)[int(USUAL_SHARE * len(lengths))]
+    most = sorted(lengths)[int(LENGTH_QUANTILE * len(lengths))]
     lengths = [min(length, most) for length in lengths]
     rows = sorted(chance.choices(range(len(items)), lengths, k=len(items)))
     others = chance.choices(items, lengths, k=len(items))

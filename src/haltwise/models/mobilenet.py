@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_weights
 
 from haltwise.inference.errors import require
 
@@ -101,12 +102,11 @@ def load_imagenet_weights(layers: nn.Module) -> None:
     convolutions = [module for module in layers.modules() if isinstance(module, nn.Conv2d)]
     for convolution, (name, norm) in zip(convolutions, _names(weights), strict=True):
         weight = weights[f"{name}.weight"]
-        if norm is None:
-            bias = weights[f"{name}.bias"]
-        else:
-            scale = weights[f"{norm}.weight"] / (weights[f"{norm}.running_var"] + EPS).sqrt()
-            weight = weight * scale[:, None, None, None]
-            bias = weights[f"{norm}.bias"] - weights[f"{norm}.running_mean"] * scale
+        bias = weights.get(f"{name}.bias")
+        if norm is not None:
+            parts = ("running_mean", "running_var", "weight", "bias")
+            mean, variance, scale, shift = (weights[f"{norm}.{part}"] for part in parts)
+            weight, bias = fuse_conv_bn_weights(weight, bias, mean, variance, EPS, scale, shift)
         convolution.load_state_dict({"weight": weight, "bias": bias})
 
 

@@ -55,6 +55,11 @@ class Student(nn.Module, ABC):
         """Those that the user's model does not hold."""
         return self.state_dict()
 
+    def _with_one_exit(self, backbone: Backbone, width: int, outputs: int, hidden: int) -> Attached:
+        """For a network that gives features (rows, width)."""
+        tap = Tap("", "vector", (width,), batch_axis=0, channels_last=True, work=0)
+        return Attached(self, [tap], [Head(tap, outputs, hidden)], backbone.example)
+
 
 class NGrams(Student):
     """The mean and the maximum of a vector for each token and for each pair of neighbouring tokens."""
@@ -87,8 +92,7 @@ class NGrams(Student):
         return F.dropout(pooled, self.dropout) if self.training else pooled
 
     def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
-        tap = Tap("", "vector", (2 * self.tokens.embedding_dim,), batch_axis=0, channels_last=True, work=0)
-        return Attached(self, [tap], [Head(tap, outputs, HIDDEN)], backbone.example)
+        return self._with_one_exit(backbone, 2 * self.tokens.embedding_dim, outputs, HIDDEN)
 
     def exit_name(self, tap: Tap) -> str:
         return "student: n-grams"
@@ -224,8 +228,7 @@ class Overlap(Student):
         return torch.stack([*((1 + each).log() for each in counts), *shares, *plain], 1)
 
     def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
-        tap = Tap("", "vector", (OVERLAP_WIDTH,), batch_axis=0, channels_last=True, work=0)
-        return Attached(self, [tap], [Head(tap, outputs, OVERLAP_HIDDEN)], backbone.example)
+        return self._with_one_exit(backbone, OVERLAP_WIDTH, outputs, OVERLAP_HIDDEN)
 
     def exit_name(self, tap: Tap) -> str:
         return "the retriever and shared words"
@@ -254,8 +257,8 @@ class MobileNet(Student):
         return features
 
     def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
-        tap = Tap("", "vector", (mobilenet.FEATURES,), batch_axis=0, channels_last=True, work=0)
-        return Attached(self, [tap], [Head(tap, outputs, HIDDEN if outputs <= HIDDEN else 0)], backbone.example)
+        hidden = HIDDEN if outputs <= HIDDEN else 0
+        return self._with_one_exit(backbone, mobilenet.FEATURES, outputs, hidden)
 
     def exit_name(self, tap: Tap) -> str:
         return "student: MobileNet"
