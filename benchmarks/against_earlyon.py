@@ -19,8 +19,8 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.utils.data import DataLoader, TensorDataset
 
 import haltwise as hw
-from haltwise.experiments import demo
 from haltwise.models.networks import DemoCNN
+from haltwise.papers.experiments import demo
 from haltwise.runtimes.timing import benchmark
 
 TOLERANCE = 0.01

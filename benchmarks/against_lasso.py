@@ -16,8 +16,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import Lasso
 
 import haltwise as hw
+from haltwise.papers.sparse.problems import measure, nmse, paper_matrix, paper_signals
 from haltwise.runtimes.timing import benchmark
-from haltwise.tasks.sparse.problems import measure, nmse, paper_matrix, paper_signals
 
 SNRS = (20, 30, 40)
 PROBLEMS = 3000

@@ -17,9 +17,9 @@ from cases import haltwise, record
 
 import haltwise as hw
 from haltwise.data.sources import read_samples
+from haltwise.fitting.rows import HeldOutRows
 from haltwise.selection.calibration import Design, Ledger, Tally, short_hashes
 from haltwise.selection.decision import estimated, select
-from haltwise.tasks.pretrained.rows import HeldOutRows
 
 SHARE = 0.02
 BATCH = 32

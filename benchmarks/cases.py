@@ -7,7 +7,7 @@ import sys
 import time
 from pathlib import Path
 
-from haltwise.experiments.reproduce import commit
+from haltwise.papers.experiments.reproduce import commit
 from haltwise.runtimes.timing import hardware
 
 #: With the option that gives it a single head, after five layers.

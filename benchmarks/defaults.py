@@ -12,7 +12,7 @@ from pathlib import Path
 from cases import haltwise, once, record
 from race_cases import CASES
 
-from haltwise.experiments.reproduce import commit
+from haltwise.papers.experiments.reproduce import commit
 
 NAMES = ("sst2-cascade", "ag-news", "banking77-cascade", "flowers-cascade")
 

@@ -20,10 +20,10 @@ from PIL import Image
 import haltwise as hw
 from haltwise.core.staged import Subset
 from haltwise.data.photos import from_unit
-from haltwise.experiments.grey_images import SETS, read_set
+from haltwise.papers.denoise.noise import Noise, Noisy, psnr
+from haltwise.papers.denoise.patches import as_pixels, noised
+from haltwise.papers.experiments.grey_images import SETS, read_set
 from haltwise.runtimes.timing import benchmark
-from haltwise.tasks.denoise.noise import Noise, Noisy, psnr
-from haltwise.tasks.denoise.patches import as_pixels, noised
 
 MIXED = (5, 15, 25, 35, 45, 55, 65, 75)
 #: BM3D takes seconds an image, so it meets this many images of each kind, at these sigmas.

@@ -19,12 +19,12 @@ from cases import DINOV2, haltwise, record
 from sklearn.linear_model import LogisticRegression
 
 import haltwise as hw
-from haltwise.experiments.datasets import read_tiny_imagenet
 from haltwise.inference.images import open_image
-from haltwise.tasks.fewshot.adapter import nearest_prototype
-from haltwise.tasks.fewshot.episodes import Shape, interval, mistakes
-from haltwise.tasks.fewshot.folders import read_classes
-from haltwise.tasks.fewshot.training import draws
+from haltwise.papers.experiments.datasets import read_tiny_imagenet
+from haltwise.papers.fewshot.adapter import nearest_prototype
+from haltwise.papers.fewshot.episodes import Shape, interval, mistakes
+from haltwise.papers.fewshot.folders import read_classes
+from haltwise.papers.fewshot.training import draws
 
 SHAPE = Shape(5, (1, 10), "class", queries=15)
 TASKS = 600

@@ -12,6 +12,7 @@ import torch
 
 import haltwise as hw
 from haltwise.data.samples import Samples
+from haltwise.fitting.split import set_aside
 from haltwise.inference.metrics import ACCURACY, ACCURACY_DROP
 from haltwise.inference.ragged import Ragged, laid_out, values_of
 from haltwise.inference.ranking import RankingDecoder
@@ -25,7 +26,6 @@ from haltwise.selection.calibration import Calibration, Design, Ledger, Tally, s
 from haltwise.selection.decision import estimated, select
 from haltwise.selection.shortlist import Candidate
 from haltwise.stopping.rules import Rule
-from haltwise.tasks.pretrained.split import set_aside
 
 RUNS = 500
 RULES = 20

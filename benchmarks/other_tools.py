@@ -13,7 +13,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
 
-from haltwise.models.encoders import ENGLISH
+from haltwise.students.encoders import ENGLISH
 
 
 def write_openvino(module, batches, path):

@@ -22,11 +22,11 @@ from rivals import FLOAT, INT8, JUDGED, POINT, STOCK
 
 import haltwise as hw
 from haltwise.data.sources import read_samples
-from haltwise.experiments.reproduce import commit
 from haltwise.inference.manifest import SERVED, read_manifest
 from haltwise.inference.predictor import in_windows
 from haltwise.models.feed import collect
 from haltwise.outputs.base import as_tensors
+from haltwise.papers.experiments.reproduce import commit
 from haltwise.prediction.exported import GRAPH
 from haltwise.runtimes.onnx.runtime import Onnx, TensorSession
 from haltwise.runtimes.timing import benchmark, hardware

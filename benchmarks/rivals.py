@@ -16,6 +16,7 @@ from torch import nn
 
 from haltwise.core.staged import Subset
 from haltwise.data.samples import Samples
+from haltwise.fitting.quantisation import batches_for_scales, samples_for_scales
 from haltwise.inference.preprocessing import CONTEXT
 from haltwise.inference.ragged import laid_out, values_of
 from haltwise.inference.ranking import Query, ranks_in
@@ -23,7 +24,6 @@ from haltwise.models.feed import collect
 from haltwise.models.inputs import main_tensor
 from haltwise.runtimes.onnx.runtime import Onnx, TensorSession
 from haltwise.stopping.rules import Fixed
-from haltwise.tasks.pretrained.quantisation import batches_for_scales, samples_for_scales
 
 JUDGED = ("calibration", "test")
 #: The first two go through haltwise's own converter, and are tried at every exit.

@@ -25,7 +25,7 @@ from cases import SST2, record
 from race_cases import RERANKER, lines, shuffled
 
 import haltwise as hw
-from haltwise.experiments.reproduce import commit
+from haltwise.papers.experiments.reproduce import commit
 from haltwise.runtimes.timing import hardware
 
 CLIENTS = 32

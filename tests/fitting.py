@@ -13,10 +13,10 @@ from typer.testing import CliRunner
 
 import haltwise as hw
 from haltwise.cli.main import app
+from haltwise.plans.model import networks
 from haltwise.selection.decision import estimated, select
 from haltwise.selection.speedup import Speedup
 from haltwise.stopping.rules import Rule
-from haltwise.tasks.pretrained.model import networks
 
 TOPICS = {"cards": ["card", "pin", "lost"], "loans": ["loan", "rate", "debt"], "NA": ["hello", "thanks", "bye"]}
 FILLER = ["my", "the", "is", "a", "please"]

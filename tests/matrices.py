@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from haltwise.tasks.sparse.problems import paper_matrix
+from haltwise.papers.sparse.problems import paper_matrix
 
 
 def dct(m, n):

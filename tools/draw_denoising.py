@@ -7,9 +7,9 @@ from PIL import Image
 
 import haltwise as hw
 from haltwise.data.photos import from_unit
-from haltwise.tasks.denoise.denoiser import depth_picture
-from haltwise.tasks.denoise.noise import Noise
-from haltwise.tasks.denoise.patches import as_pixels, noised
+from haltwise.papers.denoise.denoiser import depth_picture
+from haltwise.papers.denoise.noise import Noise
+from haltwise.papers.denoise.patches import as_pixels, noised
 
 torch.manual_seed(0)
 denoiser = hw.load("denoiser")

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import haltwise as hw
 from haltwise.core.seeding import reseed
-from haltwise.tasks.denoise.networks import TwoScales
-from haltwise.tasks.denoise.noise import Noise
-from haltwise.tasks.denoise.patches import Patches, read_photos
-from haltwise.tasks.denoise.task import set_aside
-from haltwise.tasks.denoise.training import FROM_SCRATCH, PATCH, DenoiseOptions, train_network
+from haltwise.papers.denoise.networks import TwoScales
+from haltwise.papers.denoise.noise import Noise
+from haltwise.papers.denoise.patches import Patches, read_photos
+from haltwise.papers.denoise.task import set_aside
+from haltwise.papers.denoise.training import FROM_SCRATCH, PATCH, DenoiseOptions, train_network
 from haltwise.training.muon import muon_recipe
 
 PRETRAINING_STEPS = 12_000

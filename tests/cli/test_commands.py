@@ -14,7 +14,7 @@ from fitting import haltwise
 import haltwise as hw
 from haltwise.cli import summary
 from haltwise.cli.main import main
-from haltwise.experiments.demo import run_demo
+from haltwise.papers.experiments.demo import run_demo
 from haltwise.prediction.tables import PredictOptions
 from haltwise.storage import folder
 from haltwise.storage.records import Record

@@ -10,8 +10,8 @@ import pytest
 import haltwise as hw
 from haltwise.data.samples import Tags
 from haltwise.data.sources import read_samples, stream_samples
+from haltwise.fitting.split import groups_of
 from haltwise.inference.ranking import Query
-from haltwise.tasks.pretrained.split import groups_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 

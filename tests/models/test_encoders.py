@@ -5,7 +5,7 @@ import transformers
 
 import haltwise as hw
 from haltwise.inference.preprocessing import TextPreprocessor
-from haltwise.models.encoders import depth_within, load_encoder
+from haltwise.students.encoders import depth_within, load_encoder
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 64}
 SETTINGS = SIZES | {"initializer_range": 0.2, "pad_token_id": 0}

@@ -10,11 +10,11 @@ from PIL import Image
 
 import haltwise as hw
 from haltwise.data.samples import Samples
-from haltwise.models import mobilenet
 from haltwise.models.inputs import UNNAMED, call
-from haltwise.models.students import Downsized, MobileNet
 from haltwise.runtimes.onnx.runtime import Onnx
-from haltwise.tasks.pretrained.student_choice import choose_students
+from haltwise.students import mobilenet
+from haltwise.students.choice import choose_students
+from haltwise.students.networks import Downsized, MobileNet
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 

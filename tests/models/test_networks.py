@@ -7,10 +7,10 @@ from PIL import Image
 from torch import nn
 
 import haltwise as hw
-from haltwise.experiments.dsn_imagenet import _deepen
-from haltwise.experiments.reproduce import reproduce
-from haltwise.experiments.vgg_stop import Watched, scorers
 from haltwise.models.networks import RECOGNISERS
+from haltwise.papers.experiments.dsn_imagenet import _deepen
+from haltwise.papers.experiments.reproduce import reproduce
+from haltwise.papers.experiments.vgg_stop import Watched, scorers
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 

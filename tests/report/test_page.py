@@ -10,10 +10,10 @@ from fitting import haltwise
 
 import haltwise as hw
 from haltwise.data.sources import read_samples
+from haltwise.fitting.rows import HeldOutRows
 from haltwise.outputs.single_label import SingleLabel
 from haltwise.report.charts import Chart, Point
 from haltwise.tasks.evaluation import write_report
-from haltwise.tasks.pretrained.rows import HeldOutRows
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 HOSTILE = '<img src="x.png" onerror="document.title=1"><script>document.title=1</script>{{ 7*7 }} & ' + "w" * 200

@@ -17,16 +17,16 @@ import haltwise as hw
 from haltwise.inference.manifest import FORMAT
 from haltwise.models.cascade import Cascade
 from haltwise.models.networks import MnistCnn
-from haltwise.models.students import Encoder, NGrams, Overlap
+from haltwise.papers.denoise.networks import TwoScales
+from haltwise.papers.fewshot.backbones import ConvNet
+from haltwise.papers.fewshot.maml import Maml
 from haltwise.runtimes.onnx.runtime import Int8
 from haltwise.selection.shortlist import Candidate
 from haltwise.selection.speedup import Speedup
 from haltwise.stopping.cost_aware import CostAwareScore
 from haltwise.stopping.rules import Rule
 from haltwise.storage.folder import LOCK
-from haltwise.tasks.denoise.networks import TwoScales
-from haltwise.tasks.fewshot.backbones import ConvNet
-from haltwise.tasks.fewshot.maml import Maml
+from haltwise.students.networks import Encoder, NGrams, Overlap
 
 
 def answer(fitted, inputs, full=False, support=None):

@@ -10,8 +10,8 @@ import fitting
 import pytest
 
 import haltwise as hw
+from haltwise.fitting import heads as frozen
 from haltwise.storage import folder
-from haltwise.tasks.pretrained import frozen
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 

@@ -14,9 +14,9 @@ from saved.make import answer
 
 import haltwise as hw
 from haltwise.inference.certificate import guarantee
-from haltwise.tasks.fewshot import task as fewshot
+from haltwise.papers.fewshot import task as fewshot
+from haltwise.papers.sparse import task as sparse
 from haltwise.tasks.registry import TASKS
-from haltwise.tasks.sparse import task as sparse
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 TOLERANCE = 0.3

@@ -84,7 +84,7 @@ def export(folder: Path, model: str | None, options: Json) -> Json:
 
 
 def demo(out: Path | None) -> Json:
-    from haltwise.experiments.demo import run_demo
+    from haltwise.papers.experiments.demo import run_demo
 
     return of_fit(run_demo(out), out) | {"next": "haltwise fit MODEL DATA --out run"}
 

@@ -331,7 +331,7 @@ def reproduce(
     """Run one of the papers' experiments."""
     with reporting(json):
         from haltwise.cli import summary
-        from haltwise.experiments import reproduce as experiments
+        from haltwise.papers.experiments import reproduce as experiments
 
         result = experiments.reproduce(name, preset, data, out, setting, workers, time_limit)
         show(result, summary.print_experiment, json)

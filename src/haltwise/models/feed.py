@@ -29,7 +29,7 @@ from haltwise.inference.preprocessing import (
     at_positions,
 )
 from haltwise.inference.progress import track
-from haltwise.inference.ragged import PerSample, Ragged, laid_out
+from haltwise.inference.ragged import PerSample, Ragged, laid_out, values_of
 from haltwise.inference.ranking import Candidates
 from haltwise.models.cut import difference
 from haltwise.models.inputs import Inputs, float_type, name_inputs, positional_names
@@ -42,6 +42,8 @@ COMPARED = 8
 COMPARED_FROM = 128
 #: Samples of several rows are timed in at least this number.
 FEWEST_TIMED = 8
+#: In training, texts are sorted by length among this many.
+SHUFFLED = 512
 
 
 class Rows(Preprocessor):
@@ -146,6 +148,25 @@ class Feed:
         if samples.kind == "tensor":
             return Rows()
         raise HaltwiseError(f"This model was fitted on {fitted}s, but these data are {samples.kind}s. Pass {fitted}s.")
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """Shuffled batches of (inputs, targets), each of texts of like length."""
+
+    feed: Feed
+    samples: Samples
+    targets: PerSample
+    batch_size: int
+
+    def __iter__(self) -> Iterator[tuple[Inputs, Tensor]]:
+        for chosen in torch.randperm(len(self.samples)).split(SHUFFLED):
+            batches = list(self.feed.batches(self.samples.take(chosen), self.batch_size))
+            random.shuffle(batches)
+            targets = values_of(self.targets[chosen])
+            for places, inputs in batches:
+                if len(places) > 1:  # A lone row would break batch normalisation.
+                    yield inputs, targets[places]
 
 
 @torch.no_grad()

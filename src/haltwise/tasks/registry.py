@@ -29,16 +29,19 @@ class Entry:
 
 
 TASKS = {
-    "pretrained": Entry("pretrained.fast:FastModel", "pretrained.task:PretrainedTask"),
-    "deferring": Entry("pretrained.deferring:Deferrer", "pretrained.deferring_task:DeferringTask"),
-    "sparse": Entry("sparse.solver:Solver", "sparse.task:SparseTask", ("lista", "vamp")),
+    "pretrained": Entry("plans.fast:FastModel", "fitting.task:PretrainedTask"),
+    "deferring": Entry("plans.deferring:Deferrer", "fitting.function_task:DeferringTask"),
+    "sparse": Entry("papers.sparse.solver:Solver", "papers.sparse.task:SparseTask", ("lista", "vamp")),
     "denoise": Entry(
-        "denoise.denoiser:Denoiser", "denoise.task:DenoiseTask", ("denoiser", "dncnn"), "denoise.networks"
+        "papers.denoise.denoiser:Denoiser",
+        "papers.denoise.task:DenoiseTask",
+        ("denoiser", "dncnn"),
+        "papers.denoise.networks",
     ),
-    "fewshot": Entry("fewshot.learner:Learner", "fewshot.task:FewShotTask", ("fewshot", "maml")),
+    "fewshot": Entry("papers.fewshot.learner:Learner", "papers.fewshot.task:FewShotTask", ("fewshot", "maml")),
 }
 #: Saved models that come with the package, by the name under which they load.
-SHIPPED = {"denoiser": Path(__file__).with_name("denoise") / "shipped"}
+SHIPPED = {"denoiser": Path(__file__).parents[1] / "papers" / "denoise" / "shipped"}
 
 
 def shipped_as(folder: str | Path) -> Path | None:
@@ -50,18 +53,18 @@ def fitted_type(name: str) -> type[Fitted]:
         raise HaltwiseError(
             f"Expected a model for one of {list(TASKS)}, but got {name!r}. Upgrade haltwise to open it."
         )
-    found: type[Fitted] = resolve_name(f"haltwise.tasks.{TASKS[name].fitted}")
+    found: type[Fitted] = resolve_name(f"haltwise.{TASKS[name].fitted}")
     return found
 
 
 def task_to_fit(model: object) -> type[AnyTask]:
     if isinstance(model, str) and model == LOGGED:
-        return _resolved("pretrained.deferring_task:LoggedTask")
+        return _resolved("fitting.function_task:LoggedTask")
     if model.startswith(CALL) if isinstance(model, str) else callable(model) and not isinstance(model, nn.Module):
         return _task_type("deferring")
     for name, entry in TASKS.items():
         is_built_in = isinstance(model, str) and model in entry.models
-        if is_built_in or type(model).__module__ == f"haltwise.tasks.{entry.networks}":
+        if is_built_in or type(model).__module__ == f"haltwise.{entry.networks}":
             return _task_type(name)
     return _task_type("pretrained")
 
@@ -78,5 +81,5 @@ def _task_type(name: str) -> type[AnyTask]:
 
 
 def _resolved(path: str) -> type[AnyTask]:
-    found: type[AnyTask] = resolve_name(f"haltwise.tasks.{path}")
+    found: type[AnyTask] = resolve_name(f"haltwise.{path}")
     return found

@@ -1,0 +1,255 @@
+"""Trying stop rules on held-out rows: texts, images or tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from haltwise.core.staged import Subset
+from haltwise.data.samples import Samples
+from haltwise.fitting.split import Units
+from haltwise.inference.decoding import Result
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.images import open_image
+from haltwise.inference.ragged import PerSample, Ragged, laid_out, values_of
+from haltwise.models.feed import collect
+from haltwise.models.inputs import Inputs
+from haltwise.outputs.base import ClassScore, Groups, Output
+from haltwise.plans.model import PretrainedModel
+from haltwise.report.breakdown import Example
+from haltwise.runtimes.base import Runner, Torch
+from haltwise.runtimes.timing import benchmark
+from haltwise.selection.speedup import MIN_BATCHES
+from haltwise.stopping.rules import Fixed, Rule
+from haltwise.storage.formats import UNCHECKED
+from haltwise.storage.records import Record
+from haltwise.tasks.held_out import Findings, HeldOut, Outcome
+
+#: The batches that are timed take at most this much memory.
+MAX_BYTES = 2**29
+PARTIAL = "Only some calibration rows have labels. A changed answer without one counts as lost."
+#: A row is easy if no rule changes it, of those that change at most this share of all rows.
+PLAUSIBLE = 0.25
+FEWEST_CHECKED = 10
+UNGROUPED = "fit grouped rows by {!r}, which these data lack. The certificate takes them to be unrelated."
+
+
+@dataclass(eq=False, kw_only=True)
+class HeldOutRows(HeldOut[PretrainedModel]):
+    samples: Samples
+    #: Past this much of the reference's time at one batch size, a random part of the samples is timed.
+    seconds: float = 4.0
+    #: Whether an answer has changed if it `differs` in anything that a label could count.
+    in_any_way: bool = False
+
+    def __post_init__(self) -> None:
+        self.caveats += partial_caveats(self.samples, self.model.output)
+
+    @classmethod
+    def of(cls, model: PretrainedModel, units: Units, earlier: Record) -> Self:
+        """Later calibration data, which inherit the caveats of any earlier ones that they overlap."""
+        held_out = cls(model=model, samples=units.samples, design=units.design)
+        held_out.caveats += tuple(each for each in earlier.ledger.caveats_of(held_out.hashes()) if each != PARTIAL)
+        if not units.samples.is_labelled:  # Nothing in these data can lay an earlier doubt to rest.
+            held_out.doubts = tuple(doubt for doubt in earlier.calibration.doubts if doubt != UNCHECKED)
+        if model.group != model.group_in(units.samples):
+            held_out.doubts += (UNGROUPED.format(model.group),)
+        return held_out
+
+    def use(self, model: PretrainedModel) -> None:
+        """Go on with a `model` that differs in its int8 graph alone, and keep what was computed in float32."""
+        self.model = model
+        vars(self).pop("_in_int8", None)
+
+    def hashes(self) -> list[bytes]:
+        return self.samples.take(range(self.distinct)).hashes()
+
+    def trace(self, rules: Sequence[Rule]) -> Findings:
+        output = self.model.output
+        outcomes = {}
+        for kept in dict.fromkeys(rule.kept for rule in rules):
+            logits = self.logits(kept)
+            costs = [self.model.costs[exit] for exit in kept]
+            trace = output.trace(logits, self.reference, self.truth, costs, self._lacks_label)
+            changes = output.judged(logits, lambda given, chosen: self._changed(given, self.reference[chosen]), costs)
+            for rule in (rule for rule in rules if rule.kept == kept):
+                exits = trace.replay(rule.policy)
+                outcome = Outcome(exits, trace.loss_at(exits), exits, changes.loss_at(exits))
+                if isinstance(self.reference, Ragged):
+                    positions = self.reference.holding(exits[self.reference.rows])
+                    depths = positions.sums(positions.values) / positions.sizes.clip(min=1)
+                    outcome = outcome._replace(depths=torch.from_numpy(depths), positions=positions)
+                outcomes[rule] = outcome
+        _, loss = output.measures(self.samples.labels is not None)
+        # Rows that were picked for labelling are the hard ones, and so say nothing of the reference's quality.
+        metric, _ = output.measures(self.samples.is_labelled)
+        quality = output.quality(self.reference[: self.distinct], self._judged_by[: self.distinct])
+        return Findings({rule: outcomes[rule] for rule in rules}, loss, metric, quality, self.groups)
+
+    def check_reference(self, findings: Findings) -> list[str]:
+        labels = self.samples.labels or ()
+        rows = [row for row, label in enumerate(labels[: self.distinct]) if label is not None]
+        if not self.samples.is_labelled:
+            # The reference is often wrong on the rows whose labels were asked for, so only the easy ones can tell.
+            for outcome in findings.outcomes.values():
+                if outcome.changed is not None and outcome.changed.float().mean() <= PLAUSIBLE:
+                    rows = [*compress(rows, (~outcome.changed[rows]).tolist())]
+        if len(rows) < FEWEST_CHECKED:
+            return []
+        checked = self.samples.take(rows)
+        return self.model.output.check_reference(self.reference[rows], checked.labels or (), checked.items)
+
+    def class_scores(self, rule: Rule) -> list[tuple[ClassScore, ClassScore]]:
+        output = self.model.output
+        theirs = output.class_scores(self.reference, self._judged_by)
+        if not theirs:
+            return []
+        trace = output.trace(self.logits(rule.kept), self.reference, None, self.model.costs)
+        ours = output.class_scores(output.served(trace, trace.replay(rule.policy)), self._judged_by)
+        return sorted(zip(ours, theirs, strict=True), key=lambda pair: -pair[0].occurrences)
+
+    def batches(self, size: int) -> tuple[Runner, list[Inputs]]:
+        """Of all rows as they come, or of a random part of them that takes the reference about `seconds`."""
+        feed = self.model.backbone.feed
+        rows = self.samples if self.design is None else self.samples.take(self.design.traffic)
+        few = feed.some_batches(rows, size, rows=12)
+        runners = self._reference_runners()
+        times = benchmark({runner: runner for runner in runners}, few, self.model.device)
+        reference = min(runners, key=lambda runner: sum(times[runner]))
+        batch_bytes = sum(value.nbytes for value in few[0].values())
+        affordable = min(self.seconds / min(times[reference]), MAX_BYTES / batch_bytes)
+        return reference, feed.some_batches(rows, size, rows=max(round(affordable), MIN_BATCHES) * size)
+
+    def example(self, unit: int, rule: Rule) -> Example:
+        output = self.model.output
+        reference = self.reference[[unit]]
+        logits = [each[[unit]] for each in self.logits(rule.kept)]
+        item = self.samples.items[unit]
+        if not len(values_of(reference)):
+            return Example("It is empty.")
+        trace = output.trace(logits, reference, None, self.model.costs)
+        exits = trace.replay(rule.policy)
+        given = output.served(trace, exits)
+        caption = f"Answer: {self._answer(given, item)}."
+        if output.changed(given, reference):
+            caption += f" The reference's: {self._answer(reference, item)}."
+        if self.samples.labels and (label := self.samples.labels[unit]) is not None and not isinstance(given, Ragged):
+            caption += f" Label: {', '.join(map(str, label)) or 'none' if isinstance(label, tuple) else label}."
+
+        if isinstance(given, Ragged):
+            counts = zip(map(self.model.exit_name, rule.kept), exits.bincount().tolist(), strict=False)
+            leaving = list(counts) if len(exits) > 1 else []
+            return Example(caption, texts=[item if isinstance(item, str) else item.text], leaving=leaving)
+        is_normalised = any(torch.is_tensor(leaf) and leaf.dtype != torch.uint8 for leaf in tree_leaves(item))
+        if self.model.backbone.feed.preprocessor.takes == "image" and not is_normalised:
+            return Example(caption, pictures=[("", open_image(item, "RGB"))])
+        if self.samples.kind == "text":
+            return Example(caption, texts=[item] if isinstance(item, str) else item)
+        return _tensor_example(caption, tree_leaves(item)[0].cpu())
+
+    def logits(self, kept: Sequence[int]) -> list[PerSample]:
+        """At each of these exits, (samples, width)."""
+        if self.model.int8_for(kept):
+            return self._in_int8
+        return [self._every_exit[exit] for exit in kept]
+
+    @cached_property
+    def reference(self) -> PerSample:
+        if self.model.exiting is self.model.original:
+            return self._every_exit[-1]
+        return self.collect(self.model.cut_at(self.model.reference)[0], "Running the reference")[0]
+
+    @cached_property
+    def truth(self) -> PerSample:
+        """The reference's answer stands in for a missing label."""
+        output = self.model.output
+        truth = output.answers(self.reference)
+        rows = [row for row, label in enumerate(self.samples.labels or ()) if label is not None]
+        if rows:
+            labelled = self.samples.take(rows)
+            truth[rows] = output.targets(labelled.labels or (), labelled.items)
+        return truth
+
+    @cached_property
+    def _lacks_label(self) -> Tensor | None:
+        """Where only some have one. A misspelt label would make both answers wrong, and so lose nothing."""
+        labels = self.samples.labels
+        if labels is None or self.samples.is_labelled:
+            return None
+        known = {label for label in set(labels) - {None} if self.model.output.recognises([label])}
+        return torch.tensor([label not in known for label in labels])
+
+    def _changed(self, logits: PerSample, reference: PerSample) -> Tensor:
+        output = self.model.output
+        return output.differs(logits, reference) if self.in_any_way else output.changed(logits, reference)
+
+    @property
+    def groups(self) -> Groups:
+        return self.model.output.groups(self._judged_by, self.samples.is_labelled)
+
+    @property
+    def _judged_by(self) -> PerSample:
+        return self.truth if self.samples.is_labelled else self.model.output.answers(self.reference)
+
+    @property
+    def distinct(self) -> int:
+        return len(self.samples) if self.design is None else self.design.distinct
+
+    def collect(self, network: Subset, description: str) -> list[PerSample]:
+        with Torch(self.model.device, self.model.precision).autocast():
+            return collect(network, self.model.backbone.feed, self.samples, description)
+
+    @cached_property
+    def _every_exit(self) -> list[PerSample]:
+        return self.collect(Subset(self.model.exiting, range(self.model.reference + 1)), "Trying every exit")
+
+    @cached_property
+    def _in_int8(self) -> list[PerSample]:
+        assert self.model.int8 is not None
+        return collect(self.model.int8.unrolled(), self.model.backbone.feed, self.samples, "Running in int8")
+
+    def _reference_runners(self) -> list[Runner]:
+        """In torch, the reference's exported stages and its own code, which may have fast paths."""
+        model = self.model
+        own = model.backbone.attached
+        if model.runtime.name != "torch" or own.obstacle:
+            return [model.runner(None)]
+        return [model.runner(None), model.runtime.runner(Subset(own.eager(), [model.own_reference]), Fixed())]
+
+    def _answer(self, logits: PerSample, item: object) -> str:
+        nothing = laid_out(np.zeros(len(values_of(logits)), np.int64), logits)
+        items = self.model.backbone.feed.preprocessor.prepared([item])
+        decoder = self.model.output.decoder
+        return decoder.in_words(decoder.decode(Result(logits.numpy(), nothing, nothing), items), item)
+
+
+def partial_caveats(samples: Samples, output: Output) -> tuple[str, ...]:
+    """What goes with `samples` of which only some have a label. A kind of output that needs them all refuses those."""
+    if samples.labels is None or samples.is_labelled:
+        return ()
+    check_partial(output)
+    return (PARTIAL,)
+
+
+def check_partial(output: Output) -> None:
+    if not output.is_discrete:
+        raise HaltwiseError(
+            "Expected a label on every calibration row, since every score moves and so needs one. Fill in the missing "
+            "labels, or pass --no-labels."
+        )
+
+
+def _tensor_example(caption: str, values: Tensor) -> Example:
+    if values.ndim == 3 and len(values) in (1, 3):  # An image that the user has normalised.
+        shifted = values.float() - values.min()
+        pixels = (255 * shifted / shifted.max().clamp(min=1e-9)).byte().movedim(0, 2)
+        return Example(caption, pictures=[("", open_image(pixels, "RGB"))])
+    if values.is_floating_point():
+        return Example(caption, curves=[("input", values.flatten())])
+    return Example(caption, texts=[" ".join(map(str, values.flatten()[:100].tolist()))])

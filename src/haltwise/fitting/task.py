@@ -1,0 +1,291 @@
+"""The verbs, for a model that the user brings."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from haltwise.core.processes import Processes
+from haltwise.data.samples import Need, Samples
+from haltwise.data.sources import read_samples
+from haltwise.data.splits import choose_split
+from haltwise.fitting.building import Building, attach, check_data, held_rows
+from haltwise.fitting.fine_tuning import PretrainedOptions, train_from_scratch
+from haltwise.fitting.labelling import with_labels, write_to_label
+from haltwise.fitting.rows import HeldOutRows, check_partial
+from haltwise.fitting.split import (
+    check_class_sizes,
+    draw_units,
+    groups_of,
+    learned_hashes,
+    set_aside,
+)
+from haltwise.inference.certificate import Json
+from haltwise.inference.decoding import Composed
+from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.progress import log
+from haltwise.inference.ragged import values_of
+from haltwise.models.feed import collect
+from haltwise.models.networks import RECOGNISERS
+from haltwise.models.sources import declared_output
+from haltwise.outputs.base import as_tensors
+from haltwise.outputs.kinds import kind_of_inputs
+from haltwise.outputs.multi_label import MultiLabel
+from haltwise.outputs.single_label import SingleLabel
+from haltwise.outputs.tokens import Tokens
+from haltwise.plans.fast import FastModel
+from haltwise.plans.model import PretrainedModel
+from haltwise.runtimes.base import check_runtime
+from haltwise.selection.bounds import RiskLimit
+from haltwise.selection.calibration import class_harm
+from haltwise.storage.formats import Saved
+from haltwise.tasks.base import Quality, Splits, Task, Trained
+from haltwise.tasks.fitted import ModelSource
+
+MAY_HAVE_SEEN = (
+    "The calibration data come from the data given to fit. If the model was trained on those, it is too sure of them "
+    "and the certificate is too hopeful: pass unseen data with --calibration."
+)
+#: `evaluate` times about this much of the reference's work.
+TIMING_SECONDS = 20.0
+#: The report's breakdown keeps every exit's logits, so past this many samples it is of a random part.
+REPORTED = 10_000
+
+
+class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
+    options_type = PretrainedOptions
+    fitted_type = FastModel
+
+    def __init__(self, options: PretrainedOptions) -> None:
+        super().__init__(options)
+        #: The kind of output that data are read for, once it is known.
+        self.kind = options.output
+        self.is_tagger = False
+
+    def expect(self, model: ModelSource | FastModel) -> None:
+        if isinstance(model, FastModel):
+            self.kind = model.model.output.name
+            return
+        declared = declared_output(model)
+        self.is_tagger = declared == Tokens.name
+        # A tagger may also be the body of a classifier, which the labels will show.
+        self.kind = self.kind or (None if self.is_tagger else declared)
+
+    def read(self, source: object) -> Samples:
+        # A file without labels is more often a wrong column than a wish to do without, but few have tags.
+        needs_labels = isinstance(source, str | Path) and not (self.is_tagger or self.kind == Tokens.name)
+        samples = self._read(
+            source, "ignored" if self.options.no_labels else "required" if needs_labels else "optional"
+        )
+        self.kind = kind_of_inputs(self.kind, samples, self.is_tagger)
+        return samples
+
+    def read_calibration(self, source: object, training: Samples) -> Samples:
+        return self._read(source, "ignored" if training.labels is None else "partial", training)
+
+    def read_test(self, source: object, training: Samples) -> Samples:
+        return self._read(source, "optional", training)
+
+    def train(self, model: ModelSource, splits: Splits[Samples], processes: Processes) -> Trained:
+        options = self.options
+        is_built_in = isinstance(model, str) and model in RECOGNISERS
+        if options.train == "heads" and not is_built_in and (options.epochs or options.learning_rate):
+            raise HaltwiseError(
+                "--epochs and --learning-rate are for fine-tuning. Add --train joint, or leave them out."
+            )
+        training, units = set_aside(splits.data, splits.calibration, options.limit(), options.seed, options.group)
+        held_back = [units.samples, *filter(None, (splits.calibration, splits.test))]
+        unlabelled = self._unlabelled(training, held_back)
+        if is_built_in:
+            model = train_from_scratch(str(model), training, held_rows(training), options, processes.device)
+            options = replace(options, image_size=model.shape[-1], epochs=None, learning_rate=None)
+        backbone, output = attach(model, self.kind, training, options, processes.device)
+        limit = replace(options.limit(), loss=output.measures(training.labels is not None)[1])
+        check_data(backbone, output, training, units, splits.test, limit)
+        caveats = (MAY_HAVE_SEEN,) if output.own and splits.calibration is None and not is_built_in else ()
+        for caveat in caveats:
+            warn(caveat)
+
+        samples = units.design.distinct
+        log.info("%d exits; %d samples to train on, %d to calibrate.", backbone.attached.exits, len(training), samples)
+        building = Building(backbone, output, options, processes, limit, samples, is_built_in)
+        trained, shortlist, distilled = building.run(training, unlabelled, held_back)
+        held_out = HeldOutRows(model=trained, samples=units.samples, design=units.design, caveats=caveats)
+        return Trained(held_out, shortlist, learned_hashes(training, options.group), limit, distilled)
+
+    def check_saved(self, fitted: FastModel, saved: Saved, splits: Splits[Samples]) -> None:
+        base = saved.settings["base"]
+        own_code = None if base["name"] or base.get("kept") else fitted.model.backbone.source.model
+        reopened = PretrainedModel.restore(saved, fitted.device, own_code, fitted.model.runtime.name, lean=False)
+        few = splits.data.take(range(8))
+        expected, found = (
+            HeldOutRows(model=model, samples=few).logits(fitted.kept) for model in (fitted.model, reopened)
+        )
+        if not all(
+            torch.allclose(values_of(a), values_of(b), rtol=1e-2, atol=1e-3)
+            for a, b in zip(found, expected, strict=True)
+        ):
+            raise HaltwiseError(
+                "The model answers otherwise once it is opened again. Look for a part "
+                "of the model or of its tokenizer that is changed after loading, and save that change with them."
+            )
+
+    def hold_out(self, fitted: FastModel, source: object, limit: RiskLimit) -> HeldOutRows:
+        model = fitted.model
+        ledger = fitted.record.ledger
+        samples = self._read_later(fitted, source)
+        units = draw_units(samples, ledger, fitted.certificate.seed, model.group_in(samples))
+        held_out = HeldOutRows.of(model, units, fitted.record)
+        if limit.per_class and (covered := fitted.record.calibration.classes):
+            check_class_sizes(units.design, held_out.groups, covered.present, limit)
+        return held_out
+
+    def to_label(self, fitted: FastModel, source: object, limit: RiskLimit, path: Path) -> int:
+        model = fitted.model
+        check_partial(model.output)
+        samples = self._read_later(fitted, source, may_lack_labels=True)
+        units = draw_units(samples, fitted.record.ledger, fitted.certificate.seed, model.group_in(samples))
+        limit = replace(limit, loss=model.output.labelled[1])
+        limit.check_enough(units.design.distinct)
+        candidates = fitted.record.shortlist.sequence(limit, units.design.distinct)
+        held_out = HeldOutRows(model=model, samples=units.samples, design=units.design, in_any_way=True)
+        return write_to_label(path, samples, held_out, [candidate.rule for candidate in candidates])
+
+    def test_data(self, fitted: FastModel, test: Samples) -> Samples:
+        is_foreign = self.options.no_labels and not fitted.model.output.recognises(test.labels or ())
+        return replace(test, labels=None) if is_foreign else test
+
+    def evaluate(self, fitted: FastModel, source: object) -> tuple[Quality, HeldOutRows]:
+        samples = self._read(source, "ignored" if self.options.no_labels else "optional")
+        part = samples.take(random.Random(0).sample(range(len(samples)), min(len(samples), REPORTED)))
+        return _quality(fitted, samples), HeldOutRows(model=fitted.model, samples=part, seconds=TIMING_SECONDS)
+
+    def export(self, fitted: FastModel, path: Path, int8: bool, calibration: object) -> Json:
+        check_runtime("onnx", fitted.model.precision)
+        if calibration is None and fitted.rule and fitted.model.int8_for(fitted.kept):
+            int8 = False  # It is quantised and certified already.
+        if int8 != (calibration is not None):
+            raise HaltwiseError(
+                "--int8 and --calibration go together: quantising changes the scores, so the file needs data to be "
+                "certified on. Pass both, or neither."
+            )
+        if int8 and fitted.certificate.budget:
+            raise HaltwiseError(
+                "Expected a tolerance to certify the int8 file at, but this model was calibrated for a budget. Run "
+                "calibrate with --tolerance first."
+            )
+        from haltwise.fitting.export import export_onnx  # It needs the onnx extra.
+
+        labelled = fitted.record.calibration.loss == fitted.model.output.labelled[1]
+        labels = self.options.labels
+        if labels is not None and not (int8 and labelled):
+            raise HaltwiseError("--labels is for --int8, and a model that was certified with labels. Leave it out.")
+        if not int8:
+            return export_onnx(fitted, path, None)
+        source = choose_split(calibration, "validation")
+        if labels is None:
+            return export_onnx(fitted, path, self._read(source, "partial" if labelled else "ignored"))
+        return export_onnx(
+            fitted, path, with_labels(self._read(source, "any"), labels, self.options.encoding, str(self.kind))
+        )
+
+    def _unlabelled(self, training: Samples, held_back: Sequence[Samples]) -> Samples:
+        """The texts of that option, shuffled, without the rows of any group that is `held_back`."""
+        options = self.options
+        if options.unlabelled is None:
+            return Samples("text", [])
+        samples = self._read(options.unlabelled, "ignored")
+        expected, found = map(_kind_of_input, (training, samples))
+        if training.kind != "text" or found != expected:
+            raise HaltwiseError(
+                f"Expected --unlabelled texts like those of the data, but they are {found} and the data {expected}."
+            )
+        rows = random.Random(options.seed).sample(range(len(samples)), len(samples))
+        if group := options.group:
+            held = {each for part in held_back if group in part.columns for each in groups_of(part, group)}
+            groups = groups_of(samples, group)
+            rows = [row for row in rows if groups[row] not in held]
+        return samples.take(rows)
+
+    def _read_later(self, fitted: FastModel, source: object, may_lack_labels: bool = False) -> Samples:
+        """Calibration data for `calibrate`. A model that was fitted without labels goes by them only if told to."""
+        options = self.options
+        if options.no_labels and options.labels is not None:
+            raise HaltwiseError("Expected either --labels or --no-labels, but got both. Leave one out.")
+        had_labels = fitted.record.ledger.attempts[0]["loss"] == fitted.model.output.labelled[1].name
+        if options.no_labels or not (had_labels or options.label is not None):
+            samples = self._read(source, "ignored")
+        elif may_lack_labels or options.labels is not None:
+            samples = self._read(source, "any")
+        else:
+            samples = self._read(source, "partial")
+        return (
+            samples
+            if options.labels is None
+            else with_labels(samples, options.labels, options.encoding, str(self.kind))
+        )
+
+    def _read(self, source: object, need: Need, like: Samples | None = None) -> Samples:
+        """Data that go with training data are read `like` those."""
+        options = self.options
+        kind = self.kind
+        if kind is None and like is not None and like.labels is not None:
+            kind = MultiLabel.name if any(isinstance(label, tuple) for label in like.labels) else SingleLabel.name
+        return read_samples(
+            source, labels=need, text=options.text, label=options.label, encoding=options.encoding, output=kind
+        )
+
+
+def _kind_of_input(samples: Samples) -> str:
+    is_pair = samples.kind == "text" and not isinstance(samples.items[0], str)
+    return "pairs of texts" if is_pair else f"{samples.kind}s"
+
+
+def _quality(fitted: FastModel, samples: Samples) -> Quality:
+    output = fitted.model.output
+    labels = None if samples.labels is None else output.targets(samples.labels, samples.items)
+    served = fitted.answer(samples)
+    adaptive = as_tensors(served.output)
+    reference = as_tensors(fitted.answer(samples, full=True).output) if fitted.rule else adaptive
+    truncated = reference
+    if cut := fitted.truncated_runner():
+        [truncated] = collect(lambda inputs: [cut(inputs).output], fitted.model.backbone.feed, samples, "Truncating")
+
+    labelled = labels is not None
+    truth = output.answers(reference) if labels is None else labels
+    changed = float(output.changed(adaptive, reference).double().mean())
+    note = f"{changed:.2%} of {len(samples):,} answers changed"
+    figures: Json = {}
+    ours = output.figures(adaptive, truth)
+    for name, value in output.figures(reference, truth).items():
+        figures |= {name: ours[name], f"reference_{name}": value}
+        note += f"; {name} {ours[name]:.4g}" + (f", against {value:.4g}" if labelled else "")
+
+    limit = fitted.record.limit
+    groups = output.groups(truth, labelled)
+    harm = (
+        class_harm(groups, output.losses(adaptive, reference, labels), limit.tolerance) if groups.are_classes else None
+    )
+    try:
+        doubts = output.check_reference(reference, samples.labels, samples.items) if samples.labels else []
+    except HaltwiseError as mismatch:  # Test labels certify nothing, and the times still stand.
+        doubts = [str(mismatch)]
+    by_labels = labelled and limit.loss == output.labelled[1]
+    gaps = output.losses(adaptive, reference, labels if by_labels else None)
+    return Quality(
+        metric=output.measures(labelled)[0],
+        adaptive=output.quality(adaptive, truth),
+        reference=output.quality(reference, truth),
+        truncated=output.quality(truncated, truth),
+        changed=changed,
+        exits=torch.from_numpy(served.exits.values if isinstance(served, Composed) else served.exit),
+        samples=len(samples),
+        gap=float(gaps.clamp(max=limit.loss.cap).double().mean()),
+        loss=output.measures(by_labels)[1],
+        figures=figures,
+        note=note,
+        harm=harm,
+        doubts=doubts,
+    )

@@ -1,0 +1,1 @@
+"""The tasks of the two papers: a sparse solver, a denoiser and a few-shot learner, and the experiments."""

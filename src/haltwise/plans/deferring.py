@@ -1,0 +1,133 @@
+"""A student that answers what it safely can, and defers the rest to a reference that haltwise cannot look into."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from haltwise.core.staged import Nest, Staged, State, Subset
+from haltwise.data.samples import Samples
+from haltwise.inference.certificate import Json
+from haltwise.inference.decoding import Labels, Result
+from haltwise.inference.errors import HaltwiseError
+from haltwise.models.attached import Attached
+from haltwise.models.cascade import costs_along
+from haltwise.outputs.single_label import SingleLabel
+from haltwise.plans.fast import FastModel
+from haltwise.plans.function import Function
+from haltwise.plans.model import PretrainedModel
+from haltwise.prediction.tables import PredictOptions
+from haltwise.storage.formats import Saved
+from haltwise.tasks.fitted import ModelSource
+
+NO_FUNCTION = "Pass the reference with --model call:module:function, or model=... in Python."
+
+
+class Deferring(Staged):
+    """The exits `kept` of `student`, and then one whose `width` logits are all zero."""
+
+    def __init__(self, student: Attached, kept: Sequence[int], width: int) -> None:
+        super().__init__(len(kept) + 1)
+        self.student = student
+        self.own = Subset(student, kept) if kept else None
+        self.width = width
+        self.training = False
+
+    def start(self, inputs: Nest) -> State:
+        return State(inputs) if self.own is None else self.own.start(inputs)
+
+    def step(self, t: int, state: State) -> State:
+        return self.own.step(t, state) if self.own is not None and t < self.own.exits else state
+
+    def read(self, t: int, state: State) -> Tensor:
+        if self.own is not None and t < self.own.exits:
+            return self.own.read(t, state)
+        values = next(leaf for leaf in tree_leaves(state.rows) if isinstance(leaf, Tensor))
+        return torch.zeros(len(values), self.width, device=values.device)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class DeferringModel(PretrainedModel):
+    """Its backbone is the student. The reference's exit is the one after the student's last."""
+
+    can_be_timed = False
+
+    output: SingleLabel
+    function: Function | None = None
+
+    def exit_name(self, exit: int) -> str:
+        return "the reference" if exit == self.reference else f"student: {super().exit_name(exit)}"
+
+    def shortened(self) -> None:
+        return None
+
+    @classmethod
+    def restore(
+        cls, saved: Saved, device: torch.device, model: ModelSource | None, runtime: str, lean: bool = False
+    ) -> Self:
+        student = PretrainedModel.restore(saved, device, None, runtime, lean=False)
+        parts = {field.name: getattr(student, field.name) for field in fields(student)}
+        parts["original"] = student.exiting  # A student that was fine-tuned has no use for its first weights.
+        return cls(**parts, function=None if model is None else Function(model))
+
+    def _subset(self, network: Staged, kept: Sequence[int]) -> Subset:
+        if kept[-1] != self.reference:
+            return super()._subset(network, kept)
+        subset = Subset(Deferring(cast(Attached, network), kept[:-1], self.output.decoder.width), range(len(kept)))
+        subset.costs = costs_along(kept, self.costs, [0, self.reference])
+        return subset
+
+
+class Deferrer(FastModel):
+    """`predict` asks the reference about the deferred rows. Without one, or where it fails, their `label` is None."""
+
+    task = "deferring"
+    noun = "a student of a function or of logged answers"
+    model_type = DeferringModel
+    options = ("model", "batch_size", "text", "encoding", "audit")
+    takes_labels = False
+
+    model: DeferringModel
+
+    def answer(
+        self, samples: Samples, full: bool = False, batch_size: int | None = None, last_exit: int | None = None
+    ) -> Labels[np.ndarray]:
+        """A deferred row has no logits, so its `output` is zeros and its `confidence` NaN."""
+        function = self.model.function if last_exit is None else None
+        if full and function is None:
+            raise HaltwiseError(f"--full and --audit ask the reference, which is not saved. {NO_FUNCTION}")
+        result = cast(Labels[np.ndarray], super().answer(samples, full, batch_size, last_exit))
+        deferred = np.flatnonzero(result.exit == self.early_exits)
+        answers = function.answers(samples.take(deferred)) if function else [None] * len(deferred)
+        labels: list[object] = list(result.label)
+        for row, answer in zip(deferred, answers, strict=True):
+            labels[row] = None if answer is None else self.model.output.classes.spelt(answer)
+        result.confidence[deferred] = np.nan
+        return replace(result, label=labels)  # type: ignore[arg-type]
+
+    @cached_property
+    def facts(self) -> Json:
+        """The audit would spend calls to the reference, so a server runs it only when told to."""
+        return super().facts | {"reference": None}
+
+    def predict_file(self, source: Path, options: PredictOptions) -> Json:
+        """Until the table is written, the reference's answers are kept in a file beside it."""
+        function = self.model.function
+        if function is None or options.out is None:
+            return super().predict_file(source, options)
+        journal = options.out.with_name(f".answers-{options.out.name}")
+        with function.journalled(journal):
+            summary = super().predict_file(source, options)
+        journal.unlink(missing_ok=True)
+        return summary
+
+    def recheck(self, samples: Samples, result: Result[np.ndarray], chosen: list[int]) -> list[bool]:
+        assert isinstance(result, Labels)
+        answers = self.answer(samples.take(chosen), full=True).label
+        return [answer != result.label[row] for row, answer in zip(chosen, answers, strict=True) if answer is not None]

@@ -1,0 +1,126 @@
+"""Starting a student from a pretrained text encoder, so that it reads the tokens of the user's model."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from haltwise.inference.errors import HaltwiseError, first_line
+from haltwise.inference.preprocessing import TEXTS, HuggingFace, TextPreprocessor, load_pretrained
+from haltwise.models.cut import difference
+from haltwise.models.sources import open_model
+from haltwise.students.networks import Encoder
+
+ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+#: Of either, and the multiply-adds for one token in one of its layers.
+WIDTH = 384
+LAYER_WORK = 12 * WIDTH**2
+#: A student has at most this many layers, and this share of the reference's work.
+MAX_DEPTH = 6
+MAX_SHARE = 0.55
+#: The English encoder suits texts for which it needs at most this many tokens for each of the reference's.
+MAX_TOKEN_RATIO = 1.2
+MAX_UNKNOWN = 0.01
+#: The size of the mark on a capitalised token, beside that of its vector.
+CAPITAL = 0.4
+ROLES = {"bos": "cls", "eos": "sep", "cls": "cls", "sep": "sep", "pad": "pad", "unk": "unk", "mask": "mask"}
+
+
+def depth_within(reference_work: float, layer_work: float = LAYER_WORK) -> int:
+    """How many layers a student may have, given the multiply-adds for one token."""
+    return min(int(MAX_SHARE * reference_work / layer_work), MAX_DEPTH)
+
+
+def encoder_for(tokenizer: HuggingFace | None, items: Sequence[str | Sequence[str]]) -> str:
+    """The name of the encoder that suits the language of these texts or pairs, going by a `tokenizer` that does."""
+    tokenizer = tokenizer or load_pretrained("AutoTokenizer", MULTILINGUAL)
+    texts = [item if isinstance(item, str) else " ".join(item) for item in items[:200]]
+    english = load_pretrained("AutoTokenizer", ENGLISH)
+    ids = [each for row in english(texts, verbose=False)["input_ids"] for each in row]
+    own = sum(map(len, tokenizer(texts, verbose=False)["input_ids"]))
+    suits = len(ids) <= MAX_TOKEN_RATIO * own and ids.count(english.unk_token_id) <= MAX_UNKNOWN * len(ids)
+    return ENGLISH if suits else MULTILINGUAL
+
+
+@torch.no_grad()
+def load_encoder(name: str, preprocessor: TextPreprocessor, reference_work: float) -> Encoder:
+    """The first layers of the pretrained `name`, with a vector for each of the `preprocessor`'s tokens."""
+    model: HuggingFace = open_model(name).model.float()
+    tokenizer = load_pretrained("AutoTokenizer", name)
+    try:
+        encoder = _copied(name, model.base_model, reference_work)
+        tokens = tokenizer(TEXTS[1], return_tensors="pt")
+        expected = model.base_model(**tokens, output_hidden_states=True).hidden_states[len(encoder.layers)]
+        if difference(expected, encoder(**tokens)) > 1e-3:
+            raise ValueError("its layers compute something else")
+    except (AttributeError, StopIteration, RuntimeError, TypeError, ValueError) as error:
+        raise HaltwiseError(
+            f"Expected a student laid out as BERT, RoBERTa or DistilBERT is, but {name} is a {type(model).__name__} "
+            f"({first_line(error)}). Name another, such as {ENGLISH}."
+        ) from error
+    table = _translated(encoder.tokens.weight, tokenizer, preprocessor)
+    encoder.tokens = nn.Embedding.from_pretrained(table)
+    encoder.arguments["vocabulary"] = len(table)
+    return encoder
+
+
+def vocabulary_size(preprocessor: TextPreprocessor) -> int:
+    return int(max(*preprocessor.tokenizer.get_vocab().values(), preprocessor.pad_id or 0)) + 1
+
+
+def _copied(name: str, model: HuggingFace, reference_work: float) -> Encoder:
+    embeddings = model.embeddings
+    layers = next(module for module in model.modules() if isinstance(module, nn.ModuleList))
+    matrices = [weight for weight in layers[0].parameters() if weight.ndim == 2]
+    depth = depth_within(reference_work, sum(weight.numel() for weight in matrices))
+    tokens = embeddings.word_embeddings.weight
+    padding = embeddings.position_embeddings.padding_idx
+    positions = embeddings.position_embeddings.weight[0 if padding is None else padding + 1 :]
+    encoder = Encoder(
+        origin=name,
+        vocabulary=len(tokens),
+        positions=len(positions),
+        width=tokens.shape[1],
+        heads=model.config.num_attention_heads,
+        inner=matrices[-1].shape[1],
+        depth=min(max(depth, 1), len(layers)),
+        eps=embeddings.LayerNorm.eps,
+    )
+    encoder.tokens.weight.copy_(tokens)
+    encoder.positions.weight.copy_(positions)
+    # DistilBERT has no vectors for the two texts of a pair, and RoBERTa one for both.
+    encoder.types.weight.zero_()
+    if hasattr(embeddings, "token_type_embeddings"):
+        encoder.types.weight.copy_(embeddings.token_type_embeddings.weight[:2])
+    encoder.norm.load_state_dict(embeddings.LayerNorm.state_dict())
+    for ours, theirs in zip(encoder.layers, layers, strict=False):
+        ours.load_state_dict(dict(zip(ours.state_dict(), theirs.parameters(), strict=True)))
+    return encoder
+
+
+def _translated(vectors: Tensor, tokenizer: HuggingFace, preprocessor: TextPreprocessor) -> Tensor:
+    """For each token of the `preprocessor`, the mean of the `vectors` of what `tokenizer` cuts it into."""
+    theirs = tokenizer.get_vocab()
+    ours = preprocessor.tokenizer.get_vocab()
+    for role, their_role in ROLES.items():
+        token = getattr(preprocessor.tokenizer, f"{role}_token")
+        their_id = getattr(tokenizer, f"{their_role}_token_id")
+        if token is not None and their_id is not None:
+            theirs[token] = their_id
+    pieces = {index: [theirs[token]] for token, index in ours.items() if token in theirs}
+    if others := [index for index in ours.values() if index not in pieces]:
+        texts = preprocessor.tokenizer.batch_decode([[index] for index in others])
+        pieces |= dict(zip(others, tokenizer(texts, add_special_tokens=False)["input_ids"], strict=True))
+    table = torch.zeros(vocabulary_size(preprocessor), vectors.shape[1])
+    for index, ids in pieces.items():
+        if ids:
+            table[index] = vectors[ids].mean(0)
+    if tokenizer("A")["input_ids"] == tokenizer("a")["input_ids"]:
+        # The encoder ignores case and the reference may not, so capitals get a direction that training can pick up.
+        special = set(preprocessor.tokenizer.all_special_ids)
+        words = {index: token.lstrip("#▁Ġ") for token, index in ours.items() if index not in special}
+        capitals = [index for index, word in words.items() if word[:1].isupper() and word[:1].isascii()]
+        direction = torch.randn(vectors.shape[1], generator=torch.Generator().manual_seed(0))
+        table[capitals] += CAPITAL * vectors.std() * direction
+    return table

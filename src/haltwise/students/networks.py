@@ -1,0 +1,343 @@
+"""The cheap models that answer before the user's. Each takes that model's inputs.
+
+The networks are our own, so that a saved student does not depend on the names in another library.
+"""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
+from haltwise.inference.preprocessing import WORD_MASK, Settings
+from haltwise.models.attached import Attached
+from haltwise.models.backbone import Backbone, load_weights, part_of, with_heads
+from haltwise.models.blocks import Pooling, Tap, find_taps
+from haltwise.models.cut import difference
+from haltwise.models.heads import Head
+from haltwise.models.inputs import Inputs, call
+from haltwise.models.preprocessors import allow_image_size
+from haltwise.students import mobilenet
+
+#: Pairs of tokens share this many vectors, by a hash. It is a prime, as is the factor that mixes the two ids.
+PAIRS = 32_749
+MIXER = 7919
+TOKEN_DROPOUT = 0.15
+HIDDEN = 256
+OVERLAP_WIDTH = 13
+OVERLAP_HIDDEN = 64
+#: Cosines between two tokens' vectors.
+RELATED = 0.3
+NEARLY_SAME = 0.5
+
+
+class Student(nn.Module, ABC):
+    #: The name under which it is saved.
+    kind: ClassVar[str]
+    #: Whether its heads alone learn.
+    is_frozen: ClassVar[bool] = False
+    #: What rebuilds it.
+    arguments: Settings
+
+    @abstractmethod
+    def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
+        """With untrained heads of `outputs` logits each."""
+
+    @abstractmethod
+    def exit_name(self, tap: Tap) -> str: ...
+
+    def own_weights(self) -> dict[str, Tensor]:
+        """Those that the user's model does not hold."""
+        return self.state_dict()
+
+    def _with_one_exit(self, backbone: Backbone, width: int, outputs: int, hidden: int) -> Attached:
+        """For a network that gives features (rows, width)."""
+        tap = Tap("", "vector", (width,), batch_axis=0, channels_last=True, work=0)
+        return Attached(self, [tap], [Head(tap, outputs, hidden)], backbone.example)
+
+
+class NGrams(Student):
+    """The mean and the maximum of a vector for each token and for each pair of neighbouring tokens."""
+
+    kind = "n-grams"
+
+    def __init__(self, vocabulary: int, width: int) -> None:
+        super().__init__()
+        self.arguments = {"vocabulary": vocabulary, "width": width}
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.pairs = nn.Embedding(PAIRS, width)
+        nn.init.zeros_(self.pairs.weight)
+        #: Of the pooled features, in training.
+        self.dropout = 0.0
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **others: Tensor) -> Tensor:
+        """(rows, 2 * width) for ids (rows, length)."""
+        real = torch.ones_like(input_ids) if attention_mask is None else attention_mask.long()
+        previous = F.pad(input_ids * real, (1, -1))
+        pairs = (previous * MIXER + input_ids) % PAIRS
+        vectors = F.embedding(input_ids, self.tokens.weight, sparse=self.training)
+        vectors = vectors + F.embedding(pairs, self.pairs.weight, sparse=self.training)
+        weights = real[..., None].to(vectors.dtype)
+        if self.training:
+            weights = weights * (torch.rand_like(weights) > TOKEN_DROPOUT)
+        vectors = vectors * weights
+        mean = vectors.sum(1) / weights.sum(1).clamp(min=1)
+        # Without the floor at zero, padding would change the maximum.
+        pooled = torch.cat([mean, vectors.amax(1).relu()], dim=1)
+        return F.dropout(pooled, self.dropout) if self.training else pooled
+
+    def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
+        return self._with_one_exit(backbone, 2 * self.tokens.embedding_dim, outputs, HIDDEN)
+
+    def exit_name(self, tap: Tap) -> str:
+        return "student: n-grams"
+
+
+class Encoder(Student):
+    """A transformer laid out as BERT is. `origin` names the pretrained one that it started from."""
+
+    kind = "encoder"
+
+    def __init__(
+        self, origin: str, vocabulary: int, positions: int, width: int, heads: int, inner: int, depth: int, eps: float
+    ) -> None:
+        super().__init__()
+        self.arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.positions = nn.Embedding(positions, width)
+        self.types = nn.Embedding(2, width)
+        self.norm = nn.LayerNorm(width, eps)
+        self.layers = nn.ModuleList(_Layer(width, heads, inner, eps) for _ in range(depth))
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        **others: Tensor,
+    ) -> Tensor:
+        """(rows, length, width) for ids (rows, length), padded on either side."""
+        real = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        types = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids.clamp(max=1)
+        positions = (real.long().cumsum(1) - 1).clamp(0, self.positions.num_embeddings - 1)
+        values: Tensor = self.norm(self.tokens(input_ids) + self.types(types) + self.positions(positions))
+        visible = real.bool()[:, None, None]
+        for layer in self.layers:
+            values = layer(values, visible)
+        return values
+
+    def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
+        shape = (backbone.example["input_ids"].shape[1], self.tokens.embedding_dim)
+        paths = [*(f"layers.{index}" for index in range(len(self.layers) - 1)), ""]
+        pooling: Pooling = "none" if WORD_MASK in backbone.example else "first"
+        taps = [
+            Tap(path, "tokens", shape, batch_axis=0, channels_last=True, work=index, pooling=pooling)
+            for index, path in enumerate(paths)
+        ]
+        return Attached(self, taps, [Head(tap, outputs) for tap in taps], backbone.example)
+
+    def exit_name(self, tap: Tap) -> str:
+        return f"student: layer {tap.work + 1} of {len(self.layers)}"
+
+
+class _Layer(nn.Module):
+    """Its weights are in the order of those of BERT, RoBERTa and DistilBERT, by which they are copied."""
+
+    def __init__(self, width: int, heads: int, inner: int, eps: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.mix = nn.Linear(width, width)
+        self.first_norm = nn.LayerNorm(width, eps)
+        self.widen = nn.Linear(width, inner)
+        self.narrow = nn.Linear(inner, width)
+        self.second_norm = nn.LayerNorm(width, eps)
+
+    def forward(self, values: Tensor, visible: Tensor) -> Tensor:
+        query, key, value = (
+            part(values).unflatten(2, (self.heads, -1)).transpose(1, 2) for part in (self.query, self.key, self.value)
+        )
+        attended = _attention(query, key, value, visible).transpose(1, 2).flatten(2)
+        values = self.first_norm(values + self.mix(attended))
+        output: Tensor = self.second_norm(values + self.narrow(F.gelu(self.widen(values))))
+        return output
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
+    if query.requires_grad and query.is_cpu and query.dtype == torch.bfloat16:
+        # On a CPU, this gradient takes several times longer in bfloat16 than in float32.
+        with torch.autocast("cpu", enabled=False):
+            return F.scaled_dot_product_attention(query.float(), key.float(), value.float(), visible)
+    return F.scaled_dot_product_attention(query, key, value, visible)
+
+
+class Overlap(Student):
+    """What is known of a candidate before any layer runs: the retriever's verdict, and the tokens that it shares with
+    the query, which ends at the first `separator`. A token weighs by its `rarity` among the training documents.
+    Its `vectors`, of unit length, find the documents that answer in other words, which a retriever ranks low.
+    """
+
+    kind = "overlap"
+    is_frozen = True
+    rarity: Tensor
+    vectors: Tensor
+
+    def __init__(self, vocabulary: int, width: int, separator: int) -> None:
+        super().__init__()
+        self.arguments = {"vocabulary": vocabulary, "width": width, "separator": separator}
+        self.separator = separator
+        self.register_buffer("rarity", torch.ones(vocabulary))
+        self.register_buffer("vectors", F.normalize(torch.randn(vocabulary, width)))
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        retriever_rank: Tensor,
+        retriever_score: Tensor,
+        **others: Tensor,
+    ) -> Tensor:
+        """(rows, `OVERLAP_WIDTH`) for ids (rows, length)."""
+        real = attention_mask.float()
+        in_query = ((input_ids == self.separator).long().cumsum(1) == 0).float() * real
+        in_document = real - in_query
+        same = (input_ids[:, :, None] == input_ids[:, None]).float() * in_document[:, None]
+        rarity = F.embedding(input_ids, self.rarity[:, None])[..., 0]
+        weights = rarity * in_query
+        found = same.amax(2) * weights
+        # A token that follows the same one in both texts.
+        phrases = (same * F.pad(same, (1, -1, 1, -1))).amax(2) * weights
+        total = weights.sum(1) + 1
+        counts = [total, in_document.sum(1), retriever_rank.float(), found.sum(1), (weights - found).amax(1)]
+        shares = [found.sum(1) / total, phrases.sum(1) / total]
+        vectors = F.embedding(input_ids, self.vectors)
+        nearest = (vectors @ vectors.transpose(1, 2) * in_document[:, None]).amax(2)
+        matches = [nearest, nearest > RELATED, nearest > NEARLY_SAME]
+        shares += [(match * weights).sum(1) / total for match in matches]
+        worst_miss = ((1 - nearest) * weights).amax(1)
+        query = F.normalize((vectors * weights[..., None]).sum(1))
+        document = F.normalize((vectors * (rarity * in_document)[..., None]).sum(1))
+        plain = [worst_miss, (query * document).sum(1), retriever_score.float()]
+        return torch.stack([*((1 + each).log() for each in counts), *shares, *plain], 1)
+
+    def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
+        return self._with_one_exit(backbone, OVERLAP_WIDTH, outputs, OVERLAP_HIDDEN)
+
+    def exit_name(self, tap: Tap) -> str:
+        return "the retriever and shared words"
+
+
+class MobileNet(Student):
+    """Reads the one input of the user's model, at `height` by `width`. `scale` and `shift` give it its own colours."""
+
+    kind = "mobilenet"
+    is_frozen = True
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, height: int, width: int) -> None:
+        super().__init__()
+        self.arguments = {"height": height, "width": width}
+        self.size = (height, width)
+        self.layers = mobilenet.network()
+        self.register_buffer("scale", torch.ones(3, 1, 1))
+        self.register_buffer("shift", torch.zeros(3, 1, 1))
+
+    def forward(self, *unnamed: Tensor, **named: Tensor) -> Tensor:
+        [images] = [*unnamed, *named.values()]
+        images = F.interpolate(images.float(), self.size, mode="bilinear")
+        features: Tensor = self.layers(images * self.scale + self.shift)
+        return features
+
+    def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
+        hidden = HIDDEN if outputs <= HIDDEN else 0
+        return self._with_one_exit(backbone, mobilenet.FEATURES, outputs, hidden)
+
+    def exit_name(self, tap: Tap) -> str:
+        return "student: MobileNet"
+
+
+class Downsized(Student):
+    """The user's own `model`, on images that are shrunk to `height` by `width` first."""
+
+    kind = "downsized"
+    is_frozen = True
+
+    def __init__(self, model: nn.Module, height: int, width: int) -> None:
+        super().__init__()
+        self.arguments = {"height": height, "width": width}
+        self.size = (height, width)
+        # A copy with the same weights, since some models change themselves to suit the size of an image.
+        self.model = deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+        self.training = model.training
+        allow_image_size(self.model, width)
+
+    def forward(self, **inputs: Tensor) -> object:
+        return call(self.model, {name: F.interpolate(x, self.size, mode="bilinear") for name, x in inputs.items()})
+
+    def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
+        """Where the user's model has them. It keeps its own last head if that does."""
+        reference = backbone.attached
+        taps = find_taps(self, backbone.example, [f"model.{path}" for path in reference.blocks])
+        new_head = outputs if len(reference.heads) == reference.exits else None
+        return with_heads(self, backbone.example, taps, new_head, reference.hidden, reference.taps[0].pooling)
+
+    def exit_name(self, tap: Tap) -> str:
+        return f"at {self.size[0]} x {self.size[1]}: {tap.path.removeprefix('model.') or 'output'}"
+
+    def own_weights(self) -> dict[str, Tensor]:
+        return {}
+
+
+def network_of(student: Attached) -> Student:
+    assert isinstance(student.model, Student)
+    return student.model
+
+
+def cuts_quietly(student: Attached, example: Inputs) -> bool:
+    """Whether it can be cut into stages. The usual warning would seem to be about the user's model."""
+    with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
+        return student.eval().cut_for(example) is not None
+
+
+def student_state(student: Attached, backbone: Backbone) -> tuple[Settings, dict[str, Tensor]]:
+    network = network_of(student)
+    tensors = {f"network.{name}": value for name, value in network.own_weights().items()}
+    tensors |= {f"heads.{name}": value for name, value in student.heads.state_dict().items()}
+    tensors["expected"] = _outputs(student, backbone)
+    return {"kind": network.kind, **network.arguments}, tensors
+
+
+def restore_student(
+    settings: Settings, tensors: Mapping[str, Tensor], backbone: Backbone, outputs: int, allowed: float
+) -> Attached:
+    """From `student_state`. Its outputs may have moved by as much as is `allowed`."""
+    arguments = dict(settings)
+    kind = arguments.pop("kind")
+    network: Student
+    if kind == Downsized.kind:
+        network = Downsized(backbone.attached.model, **arguments)
+    else:
+        network = {each.kind: each for each in (NGrams, Encoder, Overlap, MobileNet)}[kind](**arguments)
+        load_weights(network.to(backbone.feed.device), part_of(tensors, "network."))
+    student = network.with_exits(backbone, outputs).eval()
+    load_weights(student.heads, part_of(tensors, "heads."))
+    cuts_quietly(student, backbone.example)
+    if not difference(tensors["expected"], _outputs(student, backbone)) <= max(backbone.rounding(), allowed):
+        raise HaltwiseError(
+            f"The {kind} student gives other outputs than when it was saved, so the certificate does not hold. Use the "
+            "library versions of that time, or fit again."
+        )
+    return student
+
+
+@torch.no_grad()
+def _outputs(student: Attached, backbone: Backbone) -> Tensor:
+    return torch.stack([each.float().cpu() for each in student(backbone.example)])

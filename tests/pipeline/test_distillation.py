@@ -1,0 +1,162 @@
+import math
+from copy import deepcopy
+from pathlib import Path
+
+import fitting
+import listing
+import pytest
+import torch
+
+import haltwise as hw
+from haltwise.core.processes import Processes
+from haltwise.data.samples import Samples
+from haltwise.fitting.distillation import Distillation, bears_bfloat16
+from haltwise.fitting.fine_tuning import PretrainedOptions
+from haltwise.models.backbone import Backbone, open_feed
+from haltwise.models.feed import collect
+from haltwise.models.sources import open_model
+from haltwise.outputs.multi_label import MultiLabel
+from haltwise.outputs.single_label import SingleLabel
+from haltwise.students.choice import choose_students, worth_training
+from haltwise.students.encoders import ENGLISH
+from haltwise.students.networks import NGrams
+from haltwise.students.training import Examples, StudentTraining
+
+pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
+
+
+def attached(model, samples, outputs):
+    source = open_model(model)
+    feed = open_feed(source, samples, None, None, torch.device("cpu"))
+    return Backbone.attach(source, feed, samples, outputs, new_head=True, blocks=None)
+
+
+def test_a_student_that_pays_is_kept_and_learns_from_no_held_out_input(bert, tmp_path):
+    # Its one exit is so much slower than n-grams that those pay on every machine.
+    large = fitting.save_bert(tmp_path / "large", hidden_size=256, intermediate_size=2048, num_hidden_layers=2)
+    calibration = fitting.texts(150, seed=1)
+    test = fitting.texts(20, seed=2)
+    logs = fitting.texts(50, seed=3)[0]
+    options = {"student": bert, "time_limit": 0.05, "tolerance": 0.2, "blocks": ["encoder.layer.0"]}
+    fitted = hw.fit(
+        large,
+        fitting.texts(300),
+        calibration=calibration,
+        test=test,
+        unlabelled=[*logs, *calibration[0], *test[0]],
+        out=tmp_path / "run",
+        **options,
+    )
+    assert fitted.exit_names[0].startswith("student")
+    assert fitted.evaluation["quality"]["adaptive"] > 0.8
+    assert fitted.evaluation["truncation"] in ("encoder.layer.0", "output")
+    assert "student" in (tmp_path / "run" / "report.html").read_text()
+
+    loaded = hw.load(tmp_path / "run")
+    fitting.assert_same(loaded.predict(test[0]), fitted.predict(test[0]))
+    ledger = loaded.record.ledger
+    assert ledger.knows(Samples("text", logs).hashes()).any()
+    assert not ledger.knows(Samples("text", [*calibration[0], *test[0]]).hashes()).any()
+    assert isinstance(loaded.model.members[0].model, NGrams)
+
+
+def test_without_a_pretrained_encoder_n_grams_start_from_the_model_s_own_vectors(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path(ENGLISH).mkdir(parents=True)  # A folder goes before the hub, and this one holds nothing.
+    large = fitting.save_bert(tmp_path / "large", hidden_size=64, intermediate_size=60_000, num_hidden_layers=1)
+    samples = Samples("text", *fitting.texts(30))
+    backbone = attached(large, samples, 3)
+    with pytest.warns(hw.HaltwiseWarning, match="no encoder among the students"):
+        [student] = choose_students(backbone, SingleLabel.of(samples.labels, None), samples, "auto")
+    assert isinstance(student.model, NGrams)
+
+
+def test_no_encoder_is_trained_for_a_reference_that_is_as_cheap(bert, tmp_path):
+    large = fitting.save_bert(tmp_path / "large", hidden_size=64, intermediate_size=60_000, num_hidden_layers=1)
+    samples = Samples("text", *fitting.texts(30))
+    backbone = attached(large, samples, 3)
+    ngrams, encoder = choose_students(backbone, SingleLabel.of(samples.labels, None), samples, str(bert))
+    assert worth_training([ngrams, encoder], backbone, backbone.attached.exits - 1) == [ngrams, encoder]
+    assert worth_training([ngrams, encoder], backbone, 0) == [ngrams]
+
+
+@pytest.mark.parametrize("logs", [[], fitting.texts(200, seed=1)[0]])
+def test_without_labels_rules_are_not_ranked_on_rows_that_the_model_may_have_been_trained_on(bert, logs):
+    texts, labels = fitting.texts(100)
+    training = Samples("text", texts)
+    backbone = attached(bert, training, 3)
+    output = SingleLabel.of(labels, None)
+    students = choose_students(backbone, output, training, str(bert))
+    distillation = Distillation(backbone, output, students, PretrainedOptions(), Processes.join(torch.device("cpu")))
+    rows, further = distillation.with_fresh_tuning(training, Samples("text", logs), set())
+    assert {*rows.items[:15]}.isdisjoint([*texts, *further.items])
+    assert rows.items[-80:] == texts[-80:]
+
+    words = Samples("text", [f"word{row}" for row in range(100)])
+    assert distillation.with_fresh_tuning(words, Samples("text", []), set())[0] == words
+
+
+def test_n_grams_do_not_learn_noisy_labels_by_heart(bert):
+    torch.manual_seed(0)
+    cpu = torch.device("cpu")
+    texts, _ = fitting.texts(300)
+    samples = Samples("text", texts, [("a",) if flag else ("b",) for flag in torch.rand(300) < 0.5])
+    output = MultiLabel.of(samples.labels, None)
+    targets = output.targets(samples.labels)
+    backbone = attached(bert, samples, 2)
+    untrained = NGrams(len(listing.WORDS) + 5, 16).with_exits(backbone, 2)
+
+    def held_out_loss(held_out):
+        examples = Examples(samples.take(range(150, 300)), targets[150:])
+        held_out = Examples(held_out.take(range(150)), targets[:150])
+        training = StudentTraining(backbone, output, examples, held_out, targets[:150], "no", 0, Processes.join(cpu))
+        student = deepcopy(untrained)
+        [logits] = training.run(student, 150, None)
+        assert torch.allclose(collect(student, backbone.feed, held_out.inputs, "Checking")[0], logits)
+        return output.training_loss(logits, targets[:150]).mean()
+
+    chance = 2 * math.log(2)
+    assert held_out_loss(samples) < 1.15 * chance < held_out_loss(Samples("text", texts))
+
+
+def test_unlabelled_rows_need_the_column_that_groups_the_data(bert):
+    texts, labels = fitting.texts(200)
+    data = {"text": texts, "label": labels, "customer": list(range(200))}
+    with pytest.raises(hw.HaltwiseError, match="a column 'customer' to group by"):
+        hw.fit(bert, data, group="customer", unlabelled=texts)
+
+
+def test_a_small_model_gets_no_student_and_downloads_nothing(text_model):
+    assert len(text_model.model.members) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"student": "some/encoder"}, "names an encoder for texts, but the data are tensors"),
+        ({"student": "some/encoder", "train": "joint"}, "builds no student"),
+        ({"unlabelled": ["a text"]}, "they are texts and the data tensors"),
+        ({"time_limit": 0}, "positive time limit"),
+    ],
+)
+def test_options_that_cannot_apply_are_refused(options, message):
+    with pytest.raises(hw.HaltwiseError, match=message):
+        hw.fit(fitting.small(), fitting.parity_data(90), **options)
+
+
+class Overwrites(torch.nn.Linear):
+    def forward(self, x):
+        return x.index_put((torch.arange(len(x)),), super().forward(x))
+
+
+class Cancels(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x + 300) - super().forward(torch.full_like(x, 300))
+
+
+@pytest.mark.parametrize(("first", "expected"), [(torch.nn.Linear, True), (Overwrites, False), (Cancels, False)])
+def test_a_model_that_fails_or_drifts_in_bfloat16_does_not_teach_in_it(first, expected):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(first(8, 8), torch.nn.Linear(8, 8), torch.nn.Linear(8, 2)).eval()
+    example = {"input": torch.randn(4, 8)}
+    assert bears_bfloat16(hw.attach(model, example, blocks=["0", "1"]), example) is expected
