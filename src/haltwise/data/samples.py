@@ -75,6 +75,8 @@ class Samples:
     items: Sequence[Data]
     labels: Labels | None = None
     columns: Mapping[str, Sequence[Data]] = field(default_factory=dict)
+    #: Kept once they are known, since those of images take reading every file.
+    _hashes: list[bytes] = field(default_factory=list, init=False, repr=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -88,7 +90,10 @@ class Samples:
 
         labels = None if self.labels is None else pick(self.labels)
         columns = {name: pick(values) for name, values in self.columns.items()}
-        return Samples(self.kind, Lazy(self.items.__getitem__, chosen), labels, columns)
+        taken = Samples(self.kind, Lazy(self.items.__getitem__, chosen), labels, columns)
+        if self._hashes:
+            taken._hashes.extend(pick(self._hashes))
+        return taken
 
     @property
     def is_labelled(self) -> bool:
@@ -97,7 +102,9 @@ class Samples:
 
     def hashes(self) -> list[bytes]:
         """A hash of each item's content, equal for duplicates."""
-        return [_hash(item) for item in self.items]
+        if not self._hashes:
+            self._hashes[:] = map(_hash, self.items)
+        return list(self._hashes)
 
 
 def _hash(item: Data) -> bytes:

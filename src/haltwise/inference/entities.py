@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Array, Columns, Composed, Decoder, Result, softmax
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.preprocessing import WORD_MASK, Batch, HuggingFace, Items, TextPreprocessor
+from haltwise.inference.preprocessing import WORD_MASK, Batch, Items, TextPreprocessor
 from haltwise.inference.ragged import Indices, Ragged
 
 OUTSIDE = "O"
@@ -32,12 +33,22 @@ class Window(NamedTuple):
     words: Sequence[int]
 
 
+class Encoding(NamedTuple):
+    """What a tokenizer says of each token of one text."""
+
+    ids: list[int]
+    type_ids: list[int]
+    tokens: list[str]
+    offsets: list[tuple[int, int]]
+    special_tokens_mask: list[int]
+
+
 @dataclass(frozen=True)
 class Words:
     """A text in tokens. Each word is a range of them."""
 
     text: str
-    encoding: HuggingFace
+    encoding: Encoding
     words: Sequence[range]
     windows: Sequence[Window]
     #: From tokens to a text, and the id of the token that stands for any unknown one.
@@ -85,7 +96,8 @@ class Windows(TextPreprocessor):
             return items
         if not all(isinstance(item, str) for item in items):
             raise HaltwiseError("Expected single texts to find entities in, but got pairs. Pass one text for each.")
-        return list(map(self._words, items, self.backend.encode_batch(items)))
+        rows = self.recall(items, self._encode) if self.recall else self._encode(items)
+        return [self._words(text, Encoding(*row)) for text, row in zip(items, rows, strict=True)]
 
     def layout(self, items: Items) -> Ragged:
         return Ragged.of_rows([[len(window.words) for window in text.windows] for text in self.prepared(items)])
@@ -119,16 +131,19 @@ class Windows(TextPreprocessor):
         """Every token counts as a word."""
         return {WORD_MASK: inputs.get("attention_mask", inputs["input_ids"] * 0 + 1) * 1}
 
-    def _words(self, text: str, encoding: HuggingFace) -> Words:
+    def _encode(self, texts: Items) -> list[Any]:
+        return list(map(attrgetter(*Encoding._fields), self.backend.encode_batch(texts)))
+
+    def _words(self, text: str, encoding: Encoding) -> Words:
         own = [at for at, is_special in enumerate(encoding.special_tokens_mask) if not is_special]
         continues = self._continuations(text, encoding)
         firsts = [at for at in own if at == own[0] or not continues[at]]
         words = [range(first, end) for first, end in pairwise([*firsts, own[-1] + 1])] if own else []
-        windows = self._windows(range(own[0], own[-1] + 1), firsts, len(encoding)) if own else []
+        windows = self._windows(range(own[0], own[-1] + 1), firsts, len(encoding.ids)) if own else []
         join = self.backend.decoder.decode if self.backend.decoder else " ".join
         return Words(text, encoding, words, windows, join, self.tokenizer.unk_token_id)
 
-    def _continuations(self, text: str, encoding: HuggingFace) -> list[bool]:
+    def _continuations(self, text: str, encoding: Encoding) -> list[bool]:
         """Whether each token goes on with the word before it."""
         has_prefix = bool(getattr(self.backend.model, "continuing_subword_prefix", None))
         unknown = self.tokenizer.unk_token_id

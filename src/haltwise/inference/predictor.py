@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -24,13 +25,16 @@ class Predictor:
     run: Callable[[object], Result[np.ndarray]]
     decoder: Decoder
     batch_size: int
+    #: Without a policy, rows that it would compare need not share a batch.
+    has_policy: bool = True
 
     def predict(self, items: Sequence[object]) -> Result[np.ndarray]:
         """The decoded answers, in the order of `items`."""
         items = self.preprocessor.prepared(items)
         layout = self.preprocessor.layout(items)
         rows = len(items) if layout is None else int(layout.opens.sum())
-        batches: Iterable[Batch] = in_windows(self.preprocessor.served, items, self.batch_size)
+        batching = self.preprocessor.served if self.has_policy else partial(self.preprocessor.batches, sort=True)
+        batches: Iterable[Batch] = in_windows(batching, items, self.batch_size)
         if min(rows, len(items) * self.batch_size) > self.batch_size:  # A single batch is not worth a thread.
             batches = track(read_ahead(batches), "Predicting", -(-rows // self.batch_size))
 

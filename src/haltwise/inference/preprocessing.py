@@ -1,7 +1,7 @@
 """From raw texts or images to the batches of NumPy arrays that a model takes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 from itertools import chain, groupby
@@ -18,6 +18,10 @@ from haltwise.inference.ragged import Ragged
 
 #: Rows are sorted by length within a window.
 WINDOW = 4096
+#: A sorted batch ends before its padding exceeds both this many tokens and this share of its real ones. On a CPU, one
+#: more batch costs about as much as those tokens.
+SPARE_TOKENS = 64
+SPARE_SHARE = 0.1
 TEXTS = ("Hello", "My card, No. 42, isn't at the café!")
 #: An object of transformers, whose attributes differ with the architecture and the version.
 HuggingFace: TypeAlias = Any
@@ -27,6 +31,9 @@ Settings: TypeAlias = dict[str, Any]
 Items: TypeAlias = Sequence[Any]
 #: The positions that a batch answers, among those of all items, and the model's inputs: an array, or several.
 Batch: TypeAlias = tuple[list[int], Any]
+
+#: From some texts and a function that tokenises any of them, to the tokens of each.
+Recall: TypeAlias = Callable[[Items, Callable[[Items], list[Any]]], list[Any]]
 
 #: Inputs for haltwise's own stages and policies, which the user's model is not given. The first is 1 at each token
 #: that begins a word. The others give each candidate's query, its place in the retriever's order and its score there.
@@ -104,6 +111,21 @@ def chunks(order: Sequence[int], size: int) -> Iterator[list[int]]:
     return (list(order[start : start + size]) for start in range(0, len(order), size))
 
 
+def of_like_length(lengths: Sequence[int], size: int, spare: int) -> Iterator[list[int]]:
+    """The rows in order of length, in batches of at most `size` rows that waste little on padding."""
+    rows: list[int] = []
+    real = 0
+    for row in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if len(rows) == size or len(rows) * lengths[row] - real > max(spare, SPARE_SHARE * real):
+            yield rows
+            rows = []
+            real = 0
+        rows.append(row)
+        real += lengths[row]
+    if rows:
+        yield rows
+
+
 @dataclass
 class TextPreprocessor(Preprocessor):
     """A Hugging Face tokenizer. Texts over `max_length` tokens are cut, with a warning."""
@@ -124,6 +146,10 @@ class TextPreprocessor(Preprocessor):
         if self.pad_id is None:
             self.pad_id = self.tokenizer.pad_token_id
         self.fill = {"input_ids": self.pad_id, "token_type_ids": self.tokenizer.pad_token_type_id}
+        #: The padding that a sorted batch may always have.
+        self.spare = SPARE_TOKENS
+        #: During a fit, what keeps a text from being tokenised twice.
+        self.recall: Recall | None = None
 
     def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
         if len(items):
@@ -140,7 +166,12 @@ class TextPreprocessor(Preprocessor):
         return any(len(self._tokenize([item])["input_ids"][0]) >= self.max_length for item in self.plain(items)[1])
 
     def _encoded(self, texts: Items) -> dict[str, list[list[int]]]:
-        encoded: dict[str, list[list[int]]] = self._tokenize(texts)
+        encoded: dict[str, list[list[int]]]
+        if self.recall:
+            rows = self.recall(texts, self._tokenize_each)
+            encoded = {name: [row[name] for row in rows] for name in rows[0]}
+        else:
+            encoded = self._tokenize(texts)
         if cut := list(map(len, encoded["input_ids"])).count(self.max_length):
             warn(f"{cut} of {len(texts)} texts reach the model's limit of {self.max_length} tokens, and are cut there.")
         return encoded
@@ -148,11 +179,17 @@ class TextPreprocessor(Preprocessor):
     def _batched(self, encoded: dict[str, list[list[int]]], size: int, sort: bool) -> Iterator[Batch]:
         lengths = [len(ids) for ids in encoded["input_ids"]]
         length = lengths.__getitem__
-        order = sorted(range(len(lengths)), key=length) if sort or self.padding == "none" else range(len(lengths))
-        groups = [list(group) for _, group in groupby(order, length)] if self.padding == "none" else [order]
-        for group in groups:
-            for rows in chunks(group, size):
-                yield rows, self._padded(encoded, rows)
+        order = range(len(lengths))
+        if self.padding == "none":
+            equals = (list(group) for _, group in groupby(sorted(order, key=length), length))
+            batches: Iterator[list[int]] = chain.from_iterable(chunks(group, size) for group in equals)
+        else:
+            batches = of_like_length(lengths, size, self.spare) if sort else chunks(order, size)
+        return ((rows, self._padded(encoded, rows)) for rows in batches)
+
+    def _tokenize_each(self, texts: Items) -> list[dict[str, list[int]]]:
+        encoded = self._tokenize(texts)
+        return [dict(zip(encoded, row, strict=True)) for row in zip(*encoded.values(), strict=True)]
 
     def _tokenize(self, texts: Items, **options: str) -> HuggingFace:
         sides = [texts] if isinstance(texts[0], str) else [list(side) for side in zip(*texts, strict=True)]

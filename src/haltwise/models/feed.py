@@ -42,6 +42,8 @@ COMPARED = 8
 COMPARED_FROM = 128
 #: Samples of several rows are timed in at least this number.
 FEWEST_TIMED = 8
+#: An accelerator runs about this many tokens in the time that it takes to launch a batch.
+SPARE_ON_ACCELERATOR = 4096
 #: In training, texts are sorted by length among this many.
 SHUFFLED = 512
 
@@ -97,6 +99,10 @@ class Feed:
     def of(cls, model: nn.Module, preprocessor: Preprocessor, device: torch.device, part: str = "") -> "Feed":
         fed = model.get_submodule(part)
         return cls(preprocessor, positional_names(fed), device, float_type(fed), part)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.preprocessor, TextPreprocessor) and self.device.type != "cpu":
+            self.preprocessor.spare = SPARE_ON_ACCELERATOR
 
     def place(self, inputs: object) -> Inputs:
         """A tensor or NumPy array, or a tuple or mapping of them, as the model's named inputs."""

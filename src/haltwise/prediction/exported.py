@@ -99,9 +99,9 @@ class Exported(Answerer):
             )
         steering = {FIRST_EXIT: len(self.exit_names) if full else None, LAST_EXIT: last_exit}
         given = {name: np.array(at, np.int64) for name, at in steering.items() if at is not None}
-        return Predictor(preprocessor, partial(self._run, given), self.decoder, batch_size or BATCH).predict(
-            samples.items
-        )
+        has_policy = len(self.exit_names) > 1
+        predictor = Predictor(preprocessor, partial(self._run, given), self.decoder, batch_size or BATCH, has_policy)
+        return predictor.predict(samples.items)
 
     def check_options(self, audit: float | None, full: bool, batch_size: int | None) -> None:
         super().check_options(audit, full, batch_size)
