@@ -3,13 +3,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from haltwise.data.sources import read_samples, stream_samples
-from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
 
 WORDS = ["card", "lost", "café", "€5", "don\u2019t", "“so”", "Größe", "señor", "São", "…", "½", "ÉTÉ"]
 PLAIN = "text\n" + "where is my card\n" * 20_000
-OTHER = {"cp1251": "где моя посылка", "shift_jis": "カードをなくしました", "gbk": "我的包裹在哪里"}
+OTHER = {"cp1251": "где моя посылка", "cp1250": "zgubiłem kartę", "gbk": "我的包裹在哪里"}
 
 
+@pytest.mark.filterwarnings("ignore:.*as Windows-1252")
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(
     texts=st.lists(st.lists(st.sampled_from(WORDS), min_size=1, max_size=5).map(" ".join), min_size=1, max_size=20),
@@ -23,25 +24,44 @@ def test_the_usual_encodings_are_detected(tmp_path_factory, texts, encoding):
     assert read_samples(path, labels="ignored").items == texts
 
 
+@pytest.mark.filterwarnings("ignore:.*as Windows-1252")
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_the_first_accent_may_be_on_the_last_line(save, encoding):
     assert read_samples(save((PLAIN + "café").encode(encoding), "a.txt"), labels="ignored").items[-1] == "café"
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("encoding", OTHER)
-def test_another_script_is_refused_until_its_encoding_is_named(save, encoding):
+def test_another_code_page_is_shown_as_read_until_it_is_named(save, encoding):
     path = save(("text\n" + "where is my card\n" * 100 + OTHER[encoding]).encode(encoding))
-    with pytest.raises(HaltwiseError, match="--encoding"):
-        read_samples(path, labels="ignored")
+    with pytest.warns(HaltwiseWarning, match="--encoding") as caught:
+        garbled = read_samples(path, labels="ignored").items[-1]
+    assert repr(garbled) in str(caught[0].message)
     assert read_samples(path, labels="ignored", encoding=encoding).items[-1] == OTHER[encoding]
     assert next(stream_samples(path, 200, encoding=encoding)).items[-1] == OTHER[encoding]
 
 
+def test_bytes_that_fit_no_usual_encoding_are_refused(save):
+    path = save("text\nカードをなくしました、どこ\n".encode("shift_jis"))
+    with pytest.raises(HaltwiseError, match="--encoding"):
+        read_samples(path, labels="ignored")
+    assert read_samples(path, labels="ignored", encoding="shift_jis").items == ["カードをなくしました、どこ"]
+
+
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("encodings", [("utf-8", "cp1252"), ("cp1252", "utf-8")])
-def test_files_joined_from_two_encodings_are_refused(save, encodings):
-    parts = [("un café noir\n" * 25_000).encode(encoding) for encoding in encodings]
-    with pytest.raises(HaltwiseError, match="mixture"):
+@pytest.mark.parametrize("lines", [1, 25_000])
+def test_files_joined_from_two_encodings_are_never_read_in_silence(save, encodings, lines):
+    parts = [("un café noir\n" * lines).encode(encoding) for encoding in encodings]
+    with pytest.raises((HaltwiseError, HaltwiseWarning), match="--encoding"):
         read_samples(save(b"".join(parts), "a.txt"), labels="ignored")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_unicode_is_read_without_a_warning(save, encoding):
+    for text in (PLAIN, PLAIN + "café"):
+        assert len(read_samples(save(text.encode(encoding)), labels="ignored")) >= 20_000
 
 
 @pytest.mark.parametrize(

@@ -129,8 +129,6 @@ def test_a_guess_is_logged(save, caplog):
         ("a.csv", "text,text,label\na,b,x\n", {}, "'text' repeats"),
         ("a.csv", "index,sentence\n0,a\n1,b\n", {}, "--label"),
         ("a.csv", "text,class,topic\na,x,y\n", {}, "one clear label"),
-        ("a.csv", "text,label\nлюдьми,x\n".encode("cp1251"), {}, "another encoding"),
-        ("a.csv", CLEAN.encode() + "é,x\n".encode("cp1252"), {}, "mixture"),
         ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-9], {}, "whole"),
         ("a.jsonl", LINES + '{"text": "cut\n', {}, "JSON on line 3"),
         ("a.jsonl", LINES + '{"label": "x"}\n', {}, "'text' at line 3"),

@@ -19,7 +19,6 @@ import chardet
 from haltwise.data.archives import extension, open_bytes
 from haltwise.data.columns import LONGEST_TITLE, header_evidence, is_standard_name
 from haltwise.inference.errors import HaltwiseError, first_line, warn
-from haltwise.inference.progress import log
 
 Record = tuple[int, list[str]]  # the line on which it starts, and its cells
 
@@ -31,6 +30,8 @@ RECORDS_TO_SNIFF = 100
 
 @dataclass(frozen=True)
 class TextFile:
+    """A file of text and its encoding. It is read afresh at each pass, in constant memory."""
+
     path: Path
     encoding: str
 
@@ -39,7 +40,7 @@ class TextFile:
         return cls(path, encoding or _detect_encoding(path))
 
     def lines(self) -> Iterator[str]:
-        """With every kind of line ending turned into a line feed."""
+        """The file's lines, with every kind of line ending turned into a line feed."""
         with open_bytes(self.path) as file, io.TextIOWrapper(file, self.encoding) as lines:
             try:
                 for line in lines:
@@ -66,33 +67,22 @@ def check_encoding(name: str) -> None:
 
 
 def _detect_encoding(path: Path) -> str:
+    """The one of `ENCODINGS` that chardet finds in the file. Windows-1252 fits nearly any bytes, so it warns."""
     with open_bytes(path) as file:
-        # Encodings differ only outside plain ASCII, and the first accent may be on the last line.
+        # Plain ASCII fits either of UTF-8 and Windows-1252, and the first accent may be on the last line.
         blocks = (block for block in iter(partial(file.read, 4096), b"") if not block.isascii() or b"\0" in block)
         sample = b"".join(islice(blocks, 64))
-    encoding = chardet.detect(sample, include_encodings=ENCODINGS, compat_names=False)["encoding"]
-    if encoding is None or (encoding == "cp1252" and not _is_western(path)):
+    found = chardet.detect(sample, include_encodings=ENCODINGS, no_match_encoding=None, compat_names=False)
+    encoding = found["encoding"]
+    if encoding is None:
         raise HaltwiseError(
             f"Expected {path} to be UTF-8, UTF-16, UTF-32 or Windows-1252 text, but it is binary, or uses another "
             f"encoding or a mixture. {NAME_THE_ENCODING}"
         )
-    if encoding == "cp1252":
-        log.info("%s is not UTF-8: reading it as Windows-1252. If that is wrong, pass --encoding.", path.name)
+    if encoding == "cp1252" and (accent := re.search(rb".{0,20}[\x80-\xff].{0,20}", sample)):
+        excerpt = accent[0].decode(encoding, "replace")
+        warn(f"Reading {path} as Windows-1252, as in {excerpt!r}. If that is garbled, pass --encoding.")
     return encoding
-
-
-def _is_western(path: Path) -> bool:
-    """Nearly any bytes decode as Windows-1252. But its accents stand alone, where other scripts fill whole words."""
-    utf8 = 0
-    accents = 0
-    in_runs = 0
-    with open_bytes(path) as file:
-        for block in iter(partial(file.read, 1 << 20), b""):
-            text = block.decode("utf-8", "surrogateescape")
-            utf8 += len(re.findall("[^\x00-\x7f\udc80-\udcff]", text))
-            accents += len(re.findall("[\udc80-\udcff]", text))
-            in_runs += sum(map(len, re.findall(b"[\x80-\xff]{4,}", block)))
-    return utf8 <= accents / 20 and in_runs <= accents / 3
 
 
 @dataclass(frozen=True)
