@@ -3,9 +3,12 @@ import threading
 
 import fitting
 import pytest
+from fastapi.testclient import TestClient
 
 import haltwise as hw
+from haltwise.server.app import make_app
 from haltwise.server.batcher import Batcher, tiers_for
+from haltwise.server.gate import Limits
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 TEXTS = fitting.texts(60, seed=1)[0]
@@ -83,6 +86,29 @@ def test_a_bad_input_fails_its_own_request_alone(text_model, easy_and_hard, barr
 
     # With one exit there is one tier, so both wait for the same batch.
     run(fitting.with_rule(text_model, hw.policies.Fixed(), [text_model.model.reference]), scenario)
+
+
+@pytest.mark.parametrize("step", ["choose", "recheck", "update"])
+def test_a_failure_of_the_audit_is_shown_and_answering_goes_on(text_model, easy_and_hard, step, monkeypatch, caplog):
+    easy, _ = easy_and_hard
+
+    def broken(*arguments):
+        raise ZeroDivisionError(easy)
+
+    monkeypatch.setattr(type(text_model if step == "recheck" else text_model.auditor), step, broken)
+    with TestClient(make_app(text_model, "model", Limits(10_000, 100, 100), None, 1.0)) as client:
+        assert client.get("/info").json()["audit"]["failures"] == 0
+        for _ in range(3):
+            assert client.post("/predict", json={"inputs": [[easy]] * 16}).status_code == 200
+    info = client.get("/info").json()
+    assert info["audit"]["failures"] >= 3
+    assert "audit has failed" in info["notes"][-1]
+    assert f"haltwise_audit_failures {info['audit']['failures']}.0" in client.get("/metrics").text
+    assert client.get("/health").status_code == 200
+    assert len(set(caplog.messages)) == len(caplog.messages)
+    assert "in broken" in caplog.text
+    assert "ZeroDivisionError" in caplog.text
+    assert easy not in caplog.text
 
 
 def test_a_later_exit_ends_a_tier_only_where_running_it_twice_costs_little():

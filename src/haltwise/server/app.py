@@ -68,7 +68,7 @@ def make_app(model: Answerer, name: str, limits: Limits, api_key: str | None, au
     model.check_options(audit or None, False, None)
     metrics = Metrics(model.facts["exits"])
     batcher = Batcher(model, audit, metrics.observe)
-    metrics.watch(lambda: batcher.queued, model.auditor if audit else None)
+    metrics.watch(lambda: batcher.queued, batcher.audit_state if audit else None)
     routes = Routes(model, batcher, limits)
 
     @asynccontextmanager
@@ -142,6 +142,8 @@ def _info(model: Answerer, name: str, limits: Limits, batcher: Batcher) -> Json:
         notes.append("The original model is not at hand, so there is no audit.")
     elif facts["reference"] == "int8" and batcher.audit:
         notes.append("The audit compares with the original model in int8.")
+    if batcher.audit_failures:
+        notes.append("The audit has failed, so drift may go unnoticed. The server's log has the traceback.")
     return {
         "model_id": name,
         "model_dtype": facts["precision"],
@@ -158,6 +160,6 @@ def _info(model: Answerer, name: str, limits: Limits, batcher: Batcher) -> Json:
         "guarantee": guarantee(certificate),
         "needs_retriever_scores": bool(facts["preprocessing"].get("scored")),
         "early_answers": len(batcher.tiers) > 1,
-        "audit": {"share": batcher.audit, **model.audit} if batcher.audit else None,
+        "audit": batcher.audit_state() if batcher.audit else None,
         "notes": notes,
     }

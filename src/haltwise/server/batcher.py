@@ -8,8 +8,9 @@ which runs them again from the start: a tier is therefore made only where that c
 import asyncio
 import queue
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import compress, count, groupby
 from operator import attrgetter
@@ -20,6 +21,7 @@ import numpy as np
 from haltwise.data.samples import Samples
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Result
+from haltwise.inference.progress import log
 from haltwise.inference.ranking import Query
 from haltwise.prediction.answerer import Answerer
 
@@ -95,6 +97,9 @@ class Batcher:
         self.early: dict[int, int | None] = {}
         self.reported = 0
         self.audited: queue.Queue[Callable[[], None] | None] = queue.Queue(AUDIT_BACKLOG)
+        self.audit_failures = 0
+        self.logged_traces: set[str] = set()
+        self.failures_lock = threading.Lock()
         self.threads = [threading.Thread(target=self._work, args=(t,), daemon=True) for t in range(len(self.tiers))]
         self.threads.append(threading.Thread(target=self._check, daemon=True))
 
@@ -113,6 +118,10 @@ class Batcher:
     @property
     def queued(self) -> int:
         return sum(tier.waiting.qsize() for tier in self.tiers)
+
+    def audit_state(self) -> Json:
+        """The audit's figures, with the share that it checks and the number of times that it has failed."""
+        return {"share": self.audit, **self.model.auditor.summary(), "failures": self.audit_failures}
 
     def submit(self, items: Sequence[object]) -> "asyncio.Future[list[Answer]]":
         """The future of each item's result and its row there. Cancel it, and what has not run is dropped."""
@@ -182,7 +191,8 @@ class Batcher:
         for row in np.flatnonzero(~is_answered):
             self.tiers[t + 1].waiting.put(entries[row])
         if self.audit:
-            self._audit(samples, result, rows, exits)
+            with self._auditing():
+                self._audit(samples, result, rows, exits)
 
     def _audit(self, samples: Samples, result: Result[Any], rows: np.ndarray, exits: np.ndarray) -> None:
         auditor = self.model.auditor
@@ -207,12 +217,27 @@ class Batcher:
         while all(number in self.early for number in range(self.reported, self.reported + REPORTED)):
             window = [self.early.pop(self.reported + step) for step in range(REPORTED)]
             self.reported += REPORTED
-            self.model.auditor.update([exit for exit in window if exit is not None], [])
+            with self._auditing():
+                self.model.auditor.update([exit for exit in window if exit is not None], [])
 
     def _check(self) -> None:
         while check := self.audited.get():
-            with suppress(Exception):  # The request itself has had its answer.
+            with self._auditing():
                 check()
+
+    @contextmanager
+    def _auditing(self) -> Iterator[None]:
+        """Count a failure of the audit and log its traceback, once for each kind, while answering goes on."""
+        try:
+            yield
+        except Exception as error:
+            # The message is left out, since it may quote the input and texts are never logged.
+            trace = "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__
+            with self.failures_lock:
+                self.audit_failures += 1
+                if trace not in self.logged_traces:
+                    self.logged_traces.add(trace)
+                    log.error("The audit failed, so drift may go unnoticed. /info counts its failures.\n%s", trace)
 
 
 def _length(item: object) -> int:

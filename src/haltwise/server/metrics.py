@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
-from haltwise.inference.audit import Audit
+from haltwise.inference.certificate import Json
 
 SECONDS = [0.0005 * 2**power for power in range(17)]
 AUDIT = {
@@ -14,6 +14,7 @@ AUDIT = {
     "changed": "Of those, the ones that differed",
     "changed_limit": "The share that calibration allows to differ",
     "alarms": "Alarms raised. With any, the certificate may not hold for this traffic",
+    "failures": "Times that the audit itself failed. With any, drift may go unnoticed",
 }
 
 
@@ -34,7 +35,7 @@ class Metrics:
         for exit, count in zip(*np.unique(exits, return_counts=True), strict=True):
             self.left[exit].inc(int(count))
 
-    def watch(self, queued: Callable[[], int], audit: Audit | None) -> None:
+    def watch(self, queued: Callable[[], int], audit: Callable[[], Json] | None) -> None:
         self.queue.set_function(queued)
         if audit is None:
             return
@@ -49,6 +50,6 @@ class Metrics:
         return generate_latest(self.registry)
 
 
-def _figure(audit: Audit, name: str) -> float:
-    figure = audit.summary()[name]
+def _figure(audit: Callable[[], Json], name: str) -> float:
+    figure = audit()[name]
     return float(len(figure) if isinstance(figure, list) else figure)
