@@ -133,6 +133,15 @@ def read_numpy(path: Path, label: str | None = None) -> tuple[Array | dict[str, 
     return arrays if len(arrays) > 1 else arrays[plain[0]], labels
 
 
+def check_unlabelled(inputs: dict[str, Array], path: Path) -> None:
+    """Refuse keyword inputs among which one array has a single value for each sample, as labels have."""
+    if unclear := [name for name, array in inputs.items() if array.ndim == 1]:
+        raise HaltwiseError(
+            f"Expected clear labels or inputs alone in {path}, but the array {unclear[0]!r} may be either. Pass "
+            "--label with the name of the labels, or pass --no-labels."
+        )
+
+
 def _label_key(keys: list[str]) -> str | None:
     if keys == ["arr_0", "arr_1"]:
         return "arr_1"

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from haltwise.data.samples import Need
+from haltwise.data.samples import Need, as_list
 from haltwise.inference.errors import HaltwiseError, suggest, warn
 from haltwise.inference.progress import log
 
@@ -21,6 +21,10 @@ LABEL_NAMES = ({"label", "labels"}, {"category", "class", "target", "intent", "s
 SCORE_NAMES = {"score", "similarity", "similarityscore", "rating", "relevance"}
 #: Where annotation tools keep their labels, as a list or a record.
 ANNOTATION_NAMES = {"accept", "annotation", "cats"}
+TIME_NAMES = {"timestamp", "ts", "date", "datetime", "createdat", "updatedat"}
+DATE = re.compile(r"\d{4}[-/]\d\d?[-/]\d|\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d{4}|[A-Za-z]{3,9} \d\d?, \d{4}")
+#: Among fewer values than this, classes need not repeat.
+ROWS_TO_REPEAT = 20
 PAIRS = (
     ("sentence1", "sentence2"),
     ("sentencea", "sentenceb"),
@@ -137,13 +141,20 @@ def choose_columns(
     if need == "ignored":
         target = None
     elif target is None:
-        target = _guess_label(others, where, any_name=need == "required" or all(map(is_unnamed, names)))
-    if target is None and need == "required":
-        raise _unclear("label", names, where, "Pass --label with its name or number, or pass --no-labels")
+        target = _guess_label(others, where, any_name=need in ("required", "expected") or all(map(is_unnamed, names)))
+    if target is None:
+        check_unlabelled(head, texts, where, need)
     if not text or (target and not label):
         labels = f" and labels from {target!r}" if target else ""
         log.info("%s: reading text from %s%s.", where, " and ".join(map(repr, texts)), labels)
     return texts, target
+
+
+def check_unlabelled(head: Head, inputs: Collection[str], where: str, need: Need) -> None:
+    """Refuse a table with no clear label column if labels are required, or if they are expected and some may be."""
+    others = (name for name in head if name not in inputs)
+    if need == "required" or (need == "expected" and any(_may_hold_labels(name, head[name]) for name in others)):
+        raise _unclear("label", list(head), where, "Pass --label with its name or number, or pass --no-labels")
 
 
 def named(name: str, names: list[str], where: str) -> str:
@@ -201,13 +212,27 @@ def _guess_label(head: Head, where: str, *, any_name: bool) -> str | None:
     found = [name for name in head if name in ANNOTATION_NAMES and isinstance(head[name][0], list | dict)]
     if usual := usual_label(head, where, scores=not found):
         return usual
-    others = [name for name in head if not is_id(name)]
+    others = [name for name in head if not is_id(name) and not _holds_times(name, head[name])]
     if not all(map(is_unnamed, head)):  # Among names, it must be the only other one.
         titled = [name for name in others if not is_unnamed(name) and name.rpartition(".")[0] not in head]
         others = titled if len(titled) == 1 else []
     if not found and any_name:
         found = [name for name in others if _could_label(head[name])]
     return found[0] if len(found) == 1 else None
+
+
+def _may_hold_labels(name: str, values: Sequence[object]) -> bool:
+    """Whether a column is anything but times, identifiers that never repeat, or records, whose fields count singly."""
+    filled = [value for value in values if value not in ("", None)]
+    if _holds_times(name, filled) or (filled and all(isinstance(value, dict) for value in filled)):
+        return False
+    is_too_short = len(filled) < ROWS_TO_REPEAT and not is_id(name)
+    return is_too_short or _could_label(filled) or any(as_list(value) is not None for value in filled)
+
+
+def _holds_times(name: str, values: Sequence[object]) -> bool:
+    cells = [str(value) for value in values if value not in ("", None)]
+    return plain_name(name) in TIME_NAMES or (bool(cells) and all(map(DATE.match, cells)))
 
 
 def _could_label(values: Sequence[object]) -> bool:

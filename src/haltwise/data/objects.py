@@ -82,7 +82,8 @@ class ObjectReader:
         """A data frame with text is read like a file's table. In one without, a row of numbers is a sample."""
         columns = {str(name): np.asarray(frame[name]) for name in getattr(frame, "column_names", frame.columns)}
         # Among numbers, a column such as "rating" is more likely a feature than the label.
-        features, labels = self._split_mapping(columns, guess=True, scores=self.need in ("required", "partial"))
+        scores = self.need in ("required", "expected", "partial")
+        features, labels = self._split_mapping(columns, guess=True, scores=scores)
         if features and not self.text and not any(map(_holds_objects, features.values())):
             return self._labelled(Samples("tensor", _rows_of(np.stack(list(features.values()), 1))), labels)
         rows = _unbatch({name: values.tolist() for name, values in columns.items()})

@@ -23,8 +23,9 @@ Data = Any
 Kind = Literal["text", "image", "tensor"]
 #: All names or all numbers, or a tuple of those for each row; and None for a row that is not labelled.
 Labels = Sequence[Any]
-#: How many rows must have a label: all; at least one; any number; all or none; or they are not read.
-Need = Literal["required", "partial", "any", "optional", "ignored"]
+#: How many rows must have a label: all; all, unless nothing may be one; at least one; any number; all or none; or they
+#: are not read.
+Need = Literal["required", "expected", "partial", "any", "optional", "ignored"]
 Role = Literal["train", "validation", "test"]
 
 #: The names that people give to the splits of a data set.

@@ -9,7 +9,16 @@ from pathlib import Path
 
 from haltwise.data import arrays, images, tables, tagged
 from haltwise.data.archives import extension, open_bytes
-from haltwise.data.columns import Head, choose_columns, first_named, guess_text, is_id, named, usual_label
+from haltwise.data.columns import (
+    Head,
+    check_unlabelled,
+    choose_columns,
+    first_named,
+    guess_text,
+    is_id,
+    named,
+    usual_label,
+)
 from haltwise.data.labels import SPREADSHEET_ERRORS, flag_columns, flagged_labels, read_labels
 from haltwise.data.queries import Queries, are_queries
 from haltwise.data.samples import TAG, Data, Need, Samples, as_list
@@ -44,8 +53,9 @@ def read_samples(
     """Read and check a path, a Dataset, a DataLoader, `(inputs, labels)` or inputs alone.
 
     `text` gives one column or a pair, and `label` one or several; they are guessed where that is clear. With
-    `labels="optional"` the labels are None if the source has none, and with `"ignored"` always. With `"partial"`, some
-    rows may lack one. `encoding` is that of files of text. `output` is the kind that the data are for, if it is known.
+    `labels="optional"` the labels are None if the source has none, and with `"ignored"` always. `"expected"` is like
+    `"required"`, but the labels are None if nothing in the source may be one. With `"partial"`, some rows may lack one.
+    `encoding` is that of files of text. `output` is the kind that the data are for, if it is known.
     """
     samples = Reader(labels, text, label, encoding, output).read(source)
     where = source if isinstance(source, str | os.PathLike | Shards) else "the data"
@@ -103,6 +113,8 @@ class Reader:
             return self._in_memory([path])
         if path.suffix.lower() in (".npy", ".npz"):
             inputs, labels = arrays.read_numpy(path, self.label)
+            if labels is None and self.need == "expected" and isinstance(inputs, dict):
+                arrays.check_unlabelled(inputs, path)
             return self._objects(inputs if labels is None else (inputs, labels), None)
         if extension(path) not in NOT_READ and arrays.is_idx(path):
             return self._objects(arrays.read_idx_pair(path, labelled=self.need != "ignored"), self.label)
@@ -200,6 +212,8 @@ class Reader:
             tags = None
         elif self.label:
             tags = named(self.label, list(table.names), table.path.name)
+        elif tags is None and need == "expected":
+            check_unlabelled(_head(table), [words], table.path.name, need)
         for window in _in_windows(table.rows(), size):
             samples = tagged.tagged_samples(window, words, tags, need, f"{table.unit} {{}} of the data")
             yield replace(samples, columns={**samples.columns, **_columns(table, window)})
@@ -238,7 +252,7 @@ class Reader:
             if self.output not in (None, "multi-label"):
                 raise HaltwiseError(f"Expected one --label for a {self.output} output, but got {len(self.labels)}.")
             return [named(name, list(head), table.path.name) for name in self.labels]
-        may_guess = self.output == "multi-label" or (self.output is None and need == "required")
+        may_guess = self.output == "multi-label" or (self.output is None and need in ("required", "expected"))
         if self.label or not may_guess or usual_label(head, table.path.name, scores=True):
             return []
         found = flag_columns(table, [name for name in table.names if not is_id(name)])

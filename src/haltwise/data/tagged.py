@@ -105,7 +105,7 @@ def tagged_samples(rows: Sequence[Sentence], words: str, tags: str | None, need:
         tokens = as_list(row.get(words))
         own = None if tags is None or is_missing(row.get(tags)) else as_list(row[tags]) or str(row[tags]).split()
         own = [] if own == ["[]"] else own
-        is_wanted = tags is not None and need in ("required", "optional")
+        is_wanted = tags is not None and need in ("required", "expected", "optional")
         if tokens is None or (is_wanted if own is None else len(own) != len(tokens)):
             raise HaltwiseError(
                 f"Expected a list of words with a tag for each at {where.format(at)}, but found "
