@@ -3,6 +3,7 @@
 import io
 import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,35 +18,49 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+    rich_markup_mode="rich",
 )
+
+# The groups of options in `--help`, which shows them in the order of their first parameters.
+in_data = partial(Option, rich_help_panel="Data")
+in_certificate = partial(Option, rich_help_panel="Certificate")
+in_serving = partial(Option, rich_help_panel="How it is served")
+in_students = partial(Option, rich_help_panel="Students")
+in_model = partial(Option, rich_help_panel="Model")
+in_training = partial(Option, rich_help_panel="Fine-tuning and training")
+in_sparse = partial(Option, rich_help_panel="Sparse recovery")
+in_denoising = partial(Option, rich_help_panel="Denoising")
+in_few_shot = partial(Option, rich_help_panel="Few-shot learning")
+in_running = partial(Option, rich_help_panel="Running")
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A saved model, or the shipped `denoiser`.")]
 Served = Annotated[Path, Argument(metavar="MODEL", help="A saved model, an exported .onnx file or `denoiser`.")]
 Data = Annotated[Path, Argument(help="A table of texts, a folder of images, or an array file.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON object, alone, on standard output.")]
+Json = Annotated[bool, in_running("--json", help="Print one JSON object, alone, on standard output.")]
 OwnModel = Annotated[
     str | None, Option("--model", help="module:factory for a model from your own code, or call:module:function.")
 ]
-Device = Annotated[str, Option(help="auto, cpu, cuda, ...")]
-Runtime = Annotated[str | None, Option(help="torch or onnx. Default: the one that the model was fitted for.")]
+Device = Annotated[str, in_serving(help="auto, cpu, cuda, ...")]
+Runtime = Annotated[str | None, in_serving(help="torch or onnx. Default: the one that the model was fitted for.")]
 Text = Annotated[
-    list[str] | None, Option(help="The column of texts, by name or number; twice for pairs. Default: guessed.")
+    list[str] | None, in_data(help="The column of texts, by name or number; twice for pairs. Default: guessed.")
 ]
 Label = Annotated[
-    list[str] | None, Option(help="The column of labels; repeat it for columns of 0 and 1. Default: guessed.")
+    list[str] | None, in_data(help="The column of labels; repeat it for columns of 0 and 1. Default: guessed.")
 ]
-Encoding = Annotated[str | None, Option(help="Of text files, such as shift_jis. Default: UTF or Windows-1252.")]
-Snr = Annotated[list[float] | None, Option(help="For signals without measurements: the SNR in dB; repeat it to mix.")]
+Encoding = Annotated[str | None, in_data(help="Of text files, such as shift_jis. Default: UTF or Windows-1252.")]
+Snr = Annotated[
+    list[float] | None, in_sparse(help="For signals without measurements: the SNR in dB; repeat it to mix.")
+]
 Sigma = Annotated[
-    list[float] | None, Option(help="For clean photos: noise to add, of 255; repeat it to mix (0 to 75).")
+    list[float] | None, in_denoising(help="For clean photos: noise to add, of 255; repeat it to mix (0 to 75).")
 ]
-Ways = Annotated[int | None, Option(help="For a few-shot learner: the classes in a task (5).")]
-Shots = Annotated[list[int] | None, Option(help="Examples of each class in a task; twice for a range (1 to 5).")]
-Vary = Annotated[str | None, Option(help="Whether the shots vary by class (the default) or by task.")]
-Group = Annotated[str | None, Option(help="A column whose rows belong together, such as a customer.")]
+Ways = Annotated[int | None, in_few_shot(help="For a few-shot learner: the classes in a task (5).")]
+Shots = Annotated[list[int] | None, in_few_shot(help="Examples of each class in a task; twice for a range (1 to 5).")]
+Vary = Annotated[str | None, in_few_shot(help="Whether the shots vary by class (the default) or by task.")]
+Group = Annotated[str | None, in_data(help="A column whose rows belong together, such as a customer.")]
 Labels = Annotated[Path | None, Option(help="The table from calibrate --to-label, with its labels filled in.")]
-NoLabels = Annotated[bool, Option("--no-labels", help="Go by the model's own answers, not by labels.")]
+NoLabels = Annotated[bool, in_data("--no-labels", help="Go by the model's own answers, not by labels.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -84,73 +99,93 @@ def fit(
     ],
     data: Data,
     out: Annotated[Path, Option(help="The folder to save into.")],
-    calibration: Annotated[Path | None, Option(help="Unseen data to certify on. Default: part of DATA.")] = None,
-    test: Annotated[Path | None, Option(help="Data to evaluate on at the end. They choose nothing.")] = None,
     tolerance: Annotated[
         float | None,
         Option(
             help="The share of accuracy, F1, nDCG, answers or a score's range that may be lost (0.01). Else, dB (0.1)."
         ),
     ] = None,
-    confidence: Annotated[float, Option(help="The probability with which the tolerance holds.")] = 0.9,
-    per_class: Annotated[bool, Option("--per-class", help="Certify the tolerance within every class.")] = False,
-    no_labels: NoLabels = False,
-    output: Annotated[
-        str | None,
-        Option(help="single-label, multi-label, score, ranking or tokens. Default: read from MODEL and DATA."),
+    time_limit: Annotated[
+        float | None,
+        Option(help="The minutes that the whole fit may take (10), apart from downloads and a function's own time."),
     ] = None,
-    top_k: Annotated[int | None, Option(help="How many of a ranking's first documents are certified (10).")] = None,
-    student: Annotated[
-        str | None, Option(help="auto (the default), none, or a pretrained text encoder for a student to start from.")
-    ] = None,
-    unlabelled: Annotated[Path | None, Option(help="More texts for students to learn from.")] = None,
-    time_limit: Annotated[float | None, Option(help="The minutes that students may take (10).")] = None,
-    batch_size: Annotated[
-        int | None, Option(help="The batch size at which the model will be served (32; to denoise or few-shot, 1).")
-    ] = None,
-    seed: int = 0,
-    device: Device = "auto",
-    runtime: Annotated[str | None, Option(help="torch (the default) or onnx: whose costs choose the exits.")] = None,
-    precision: Annotated[
-        str | None, Option(help="bf16 or fp16, to serve and certify under autocast. Default: no.")
-    ] = None,
-    int8: Annotated[bool, Option("--int8", help="With --runtime onnx: serve in int8, where that pays.")] = False,
-    self_contained: Annotated[
-        bool, Option("--self-contained", help="Save the base model's weights too, for a machine with no network.")
-    ] = False,
-    reference_ms: Annotated[
-        float | None, Option(help="What a function or a logged answer takes for one input. Default: measured, or 1000.")
-    ] = None,
-    blocks: Annotated[
-        list[str] | None, Option("--blocks", help="A submodule to exit after; repeat it. Default: found.")
-    ] = None,
+    calibration: Annotated[Path | None, Option(help="Unseen data to certify on. Default: part of DATA.")] = None,
+    test: Annotated[Path | None, Option(help="Data to evaluate on at the end. They choose nothing.")] = None,
     text: Text = None,
     label: Label = None,
-    encoding: Encoding = None,
+    no_labels: NoLabels = False,
     group: Group = None,
-    tokenizer: Annotated[str | None, Option(help="A Hugging Face tokenizer, if the model has none.")] = None,
-    image_size: Annotated[int | None, Option(help="The side of the images, in pixels. Default: the model's.")] = None,
+    encoding: Encoding = None,
+    confidence: Annotated[float, in_certificate(help="The probability with which the tolerance holds.")] = 0.9,
+    per_class: Annotated[bool, in_certificate("--per-class", help="Certify the tolerance within every class.")] = False,
+    top_k: Annotated[
+        int | None, in_certificate(help="How many of a ranking's first documents are certified (10).")
+    ] = None,
+    device: Device = "auto",
+    runtime: Annotated[
+        str | None, in_serving(help="auto (the default: the fastest on --device), torch or onnx.")
+    ] = None,
+    int8: Annotated[
+        bool | None, in_serving("--int8/--no-int8", help="By default int8 is tried, model by model.")
+    ] = None,
+    precision: Annotated[
+        str | None, in_serving(help="bf16 or fp16, to serve and certify under autocast. Default: no.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, in_serving(help="The batch size at which the model will be served (32; to denoise or few-shot, 1).")
+    ] = None,
+    self_contained: Annotated[
+        bool, in_serving("--self-contained", help="Save the base model's weights too, for a machine with no network.")
+    ] = False,
+    student: Annotated[
+        str | None,
+        in_students(help="auto (the default), none, or a pretrained text encoder for a student to start from."),
+    ] = None,
+    unlabelled: Annotated[Path | None, in_students(help="More texts for students to learn from.")] = None,
+    from_: Annotated[
+        Path | None,
+        in_students(
+            "--from",
+            metavar="DIR",
+            help="Start from that fit's students, as after retraining the model or for new traffic.",
+        ),
+    ] = None,
+    output: Annotated[
+        str | None,
+        in_model(help="single-label, multi-label, score, ranking or tokens. Default: read from MODEL and DATA."),
+    ] = None,
+    blocks: Annotated[
+        list[str] | None, in_model("--blocks", help="A submodule to exit after; repeat it. Default: found.")
+    ] = None,
+    tokenizer: Annotated[str | None, in_model(help="A Hugging Face tokenizer, if the model has none.")] = None,
+    image_size: Annotated[int | None, in_model(help="The side of the images, in pixels. Default: the model's.")] = None,
+    reference_ms: Annotated[
+        float | None,
+        in_model(help="What a function or a logged answer takes for one input. Default: measured, or 1000."),
+    ] = None,
     train: Annotated[
-        str | None, Option(help="heads (a classifier's default), joint (the others'), oracle or, for maml, sampled.")
+        str | None,
+        in_training(help="heads (a classifier's default), joint (the others'), oracle or, for maml, sampled."),
     ] = None,
     epochs: Annotated[
-        float | None, Option(help="Of training. Default: 2; for a solver, 5; for a classifier from scratch, 10.")
+        float | None, in_training(help="Of training. Default: 2; for a solver, 5; for a classifier from scratch, 10.")
     ] = None,
-    learning_rate: Annotated[float | None, Option(help="Of training. Default: the task's own.")] = None,
+    learning_rate: Annotated[float | None, in_training(help="Of training. Default: the task's own.")] = None,
     snr: Snr = None,
-    steps: Annotated[int | None, Option(help="The most steps of a solver (20) or a few-shot learner (10).")] = None,
+    steps: Annotated[int | None, in_sparse(help="The most steps of a solver (20) or a few-shot learner (10).")] = None,
     sigma: Sigma = None,
     tile: Annotated[
-        int | None, Option(help="The greatest side of a denoiser's tiles, which stop singly (256).")
+        int | None, in_denoising(help="The greatest side of a denoiser's tiles, which stop singly (256).")
     ] = None,
     ways: Ways = None,
     shots: Shots = None,
     vary: Vary = None,
-    backbone: Annotated[str | None, Option(help="For fewshot: a pretrained Hugging Face image model.")] = None,
-    first_order: Annotated[bool, Option("--first-order", help="For maml: leave out second derivatives.")] = False,
+    backbone: Annotated[str | None, in_few_shot(help="For fewshot: a pretrained Hugging Face image model.")] = None,
+    first_order: Annotated[bool, in_few_shot("--first-order", help="For maml: leave out second derivatives.")] = False,
+    seed: Annotated[int, in_running(help="The seed of the splits and of training.")] = 0,
     json: Json = False,
 ) -> None:
-    """Add exits to your model or train a built-in model, learn when to stop, and certify the loss of quality."""
+    """Find the fastest plan (runtime, precision, exits and students) that can be certified, and save it."""
     options = _set(locals(), "json")
     with reporting(json):
         from haltwise.cli import commands, summary
@@ -297,8 +332,13 @@ def calibrate(
 def export(
     folder: Folder,
     onnx: Annotated[Path, Option(help="The file to write.")],
-    int8: Annotated[bool, Option("--int8", help="Quantise, and certify the quantised file.")] = False,
-    calibration: Annotated[Path | None, Option(help="For --int8. Rows that fit trained on are left out.")] = None,
+    int8: Annotated[
+        bool,
+        Option("--int8", help="With --calibration: calibrate on those data with int8 among the plans, then export."),
+    ] = False,
+    calibration: Annotated[
+        Path | None, Option(help="The data that --int8 calibrates on. Rows that fit trained on are left out.")
+    ] = None,
     labels: Labels = None,
     model: OwnModel = None,
     text: Text = None,
