@@ -12,18 +12,21 @@ import torch
 
 import haltwise as hw
 from haltwise.data.samples import Samples
-from haltwise.fitting.split import set_aside
-from haltwise.inference.metrics import ACCURACY, ACCURACY_DROP
+from haltwise.fitting.split import set_aside, split_tuning, tuning_size
+from haltwise.inference.metrics import ACCURACY, ACCURACY_DROP, CHANGED
 from haltwise.inference.ragged import Ragged, laid_out, values_of
 from haltwise.inference.ranking import RankingDecoder
 from haltwise.outputs.base import Groups
 from haltwise.outputs.classes import Classes
 from haltwise.outputs.multi_label import MultiLabel
 from haltwise.outputs.ranking import Ranking
+from haltwise.outputs.single_label import SingleLabel
 from haltwise.outputs.tokens import Tokens
+from haltwise.runtimes.profile import LatencyProfile
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.calibration import Calibration, Design, Ledger, Tally, short_hashes
 from haltwise.selection.decision import estimated, select
+from haltwise.selection.search import Search
 from haltwise.selection.shortlist import Candidate
 from haltwise.stopping.rules import Rule
 
@@ -162,6 +165,58 @@ def kinds_of_output(seed, samples=2000, population=30_000):
     return figures
 
 
+def _plan_population(chance, samples):
+    """The logits (samples, 2) of a student, of the reference in int8, and of the reference."""
+    margin = torch.tensor(chance.normal(0, 4, samples), dtype=torch.float32)
+    margins = [margin + spread * torch.tensor(chance.normal(0, 1, samples)).float() for spread in (2.0, 0.15, 0)]
+    return [torch.stack([-each, each], 1) / 2 for each in margins]
+
+
+def plans_and_attempts(seed, rows=3000, population=40_000, tolerance=0.01):
+    """Three fits in a row, by `fit`'s own split, search and test, on a student, int8 and float32.
+
+    The second has the same data and a wider tolerance, and the third three times the data. Each is judged against the
+    confidence that its certificate states, as served and with every stage in float32. Thresholds are searched finely,
+    so some plan always lies at the boundary.
+    """
+    chance = np.random.default_rng(seed)
+    student, rounded, exact = _plan_population(chance, population)
+    output = SingleLabel(Classes(["no", "yes"], own=True))
+    seconds = np.array([[0.05], [0.4], [1.0]])
+    profile = LatencyProfile([1], seconds, 0 * seconds, 0 * seconds, {hw.policies.Confidence: np.zeros(1)}, [0, 1, 2])
+
+    def traces(units):
+        versions = ([student, rounded, exact], [student, exact, exact])
+        return [output.trace([each[units] for each in own], exact[units], None, [0.05, 0.4, 1]) for own in versions]
+
+    def numbers(samples):
+        return np.array(list(map(int, samples.items)))
+
+    ledger = Ledger(short_hashes([]))
+    figures = {}
+    for name, count, factor in (("first", rows, 1), ("same_data", rows, 1.5), ("more_data", 3 * rows, 1)):
+        limit = RiskLimit(CHANGED, factor * tolerance)
+        rest, (held, design) = set_aside(Samples("text", list(map(str, range(count)))), None, limit, seed, None, ledger)
+        tuning, _ = split_tuning(rest, tuning_size(len(rest), False), None, ledger)
+        ledger = ledger.merged(Ledger(short_hashes(rest.hashes()), tuned_on=short_hashes(tuning.hashes())))
+        trace, _ = traces(numbers(tuning))
+        shortlist = Search(trace, profile, limit, design.distinct, static=[1, 2]).shortlist([], trace, output)
+        candidates = shortlist.sequence(limit, design.distinct)
+        served, in_float = traces(numbers(held))
+        tallies = {}
+        for rule in (each.rule for each in candidates):
+            tallies[rule] = Tally(rule.replay(served)[1], torch.ones(len(rule.kept)), 0, rule.replay(in_float)[1])
+        hashes = short_hashes(held.hashes()).unique()
+        tested = Calibration(tallies=tallies, design=design, loss=CHANGED, metric=ACCURACY, reference=1, hashes=hashes)
+        decision = select(candidates, tested, estimated, limit, ledger)
+        risks = [float(decision.rule.replay(each)[1].mean()) for each in traces(slice(None))] if decision.rule else [0]
+        figures[f"{name}_broken"] = max(risks) > limit.tolerance
+        figures[f"{name}_share_of_tolerance"] = risks[0] / limit.tolerance
+        figures[f"{name}_stated_confidence"] = decision.certificate.overall_confidence
+        figures[f"{name}_speedup"] = decision.speedup.value
+    return figures | {"either_on_the_same_data_broken": figures["first_broken"] or figures["same_data_broken"]}
+
+
 def means(simulation, runs):
     results = [simulation(seed) for seed in range(runs)]
     return {name: float(np.mean([result[name] for result in results])) for name in results[0]}
@@ -170,6 +225,6 @@ def means(simulation, runs):
 if __name__ == "__main__":
     from cases import record
 
-    simulations = (repeats, rare_class, partial_labels, kinds_of_output)
+    simulations = (repeats, rare_class, partial_labels, kinds_of_output, plans_and_attempts)
     table = {simulation.__name__: {"runs": RUNS, **means(simulation, RUNS)} for simulation in simulations}
     record("guarantee", "python benchmarks/guarantee.py", table)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import haltwise as hw
+from haltwise.fitting import compiling, pipeline
 
 # With many threads, tiny models spend their time waiting on each other, and `fit` would judge their exits by that.
 torch.set_num_threads(min(torch.get_num_threads(), 2))
@@ -53,8 +54,22 @@ def parity_model():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def auto_means_cpu():
-    """So that the tests are the same on every machine. Those of the GPU ask for it by name."""
+def same_on_every_machine(tmp_path_factory):
+    """The tests of the GPU ask for it by name, and no test touches the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ACCELERATE_USE_CPU", "1")
+        patch.setenv("HALTWISE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def converting_is_asked_for():
+    """Converting takes seconds even for a tiny model, so `auto` serves in torch, except within `fitting.in_auto`."""
+
+    def compile_blocks(job, *others):
+        is_asked = fitting.CONVERTS or job.options.insists_on_onnx
+        return compiling.compile_blocks(job, *others) if is_asked else None
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pipeline, "compile_blocks", compile_blocks)
         yield

@@ -2,8 +2,10 @@
 
 import csv
 import random
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -13,13 +15,15 @@ from typer.testing import CliRunner
 
 import haltwise as hw
 from haltwise.cli.main import app
-from haltwise.plans.model import networks
+from haltwise.core.staged import Subset
+from haltwise.plans.model import networks, open_runtime
 from haltwise.selection.decision import estimated, select
 from haltwise.selection.speedup import Speedup
 from haltwise.stopping.rules import Rule
 
 TOPICS = {"cards": ["card", "pin", "lost"], "loans": ["loan", "rate", "debt"], "NA": ["hello", "thanks", "bye"]}
 FILLER = ["my", "the", "is", "a", "please"]
+CONVERTS = False
 
 
 class Parity(nn.Module):
@@ -106,6 +110,17 @@ def write_images(folder, per_class=30):
     return folder
 
 
+@contextmanager
+def in_auto(faster=True):
+    """Let `fit` choose its runtime as it does for users. Tiny models gain nothing from int8, so it is made `faster`."""
+    with (
+        patch(f"{__name__}.CONVERTS", True),
+        patch("haltwise.fitting.compiling.is_faster", lambda *seconds: faster),
+        patch("haltwise.fitting.compiling.WORTHWHILE", 1e9),
+    ):
+        yield
+
+
 def behind(students, fitted):
     """`fitted` after untrained `students`. Every exit costs a tenth more than the one before it in its model."""
     cascade, _ = networks(fitted.model.backbone, students)
@@ -114,9 +129,29 @@ def behind(students, fitted):
     return type(fitted)(model, fitted.record)
 
 
+def with_int8(fitted, models=None):
+    """`fitted` as `auto` makes it, with an int8 version of these `models` or of all. It has to be given a rule."""
+    from haltwise.runtimes.onnx.graph import Graph
+
+    model = fitted.model
+    backbone = model.backbone
+    converted = {each: Graph.of(Subset(each, range(each.exits)), backbone.example) for each in model.members}
+    quantised = {each: converted[each].quantised([backbone.example]) for each in models or model.members}
+    original, exiting = networks(backbone, model.members[:-1], quantised)
+    runtime = open_runtime("onnx", backbone, "no", quantised, converted)
+    costs = [(t + 1) / 10 for _, t in exiting.places]
+    changes = {"costs": costs, "reference": exiting.exits - 1, "quantised": quantised, "auto": True, "served": None}
+    return type(fitted)(replace(model, original=original, exiting=exiting, runtime=runtime, **changes), fitted.record)
+
+
+def to_the_end(model, last):
+    """`model` with the exit `last` as its reference, though `fit` may have found an earlier one better."""
+    return replace(model, reference=last, costs=[*model.costs, *[1.0] * (last + 1 - len(model.costs))])
+
+
 def with_rule(fitted, policy, kept=None):
     """`fitted` with a rule of the test's choosing, since tiny models rarely gain from exits by the clock."""
-    model = replace(fitted.model, reference=fitted.model.exiting.exits - 1)
+    model = to_the_end(fitted.model, fitted.model.exiting.exits - 1)
     rule = Rule(tuple(kept or range(model.exiting.exits)), policy)
     shares = [1 / len(rule.kept)] * len(rule.kept)
     decision = replace(fitted.record.decision, rule=rule, exit_shares=shares, speedups={rule: Speedup.estimated(1.0)})

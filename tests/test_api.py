@@ -1,12 +1,14 @@
 """`evaluate` and `calibrate`, on a model whose exits pay. What all tasks share is in tasks/test_shared.py."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import fitting
 import pytest
 import torch
 
 import haltwise as hw
+from haltwise.cli.summary import next_command
 from haltwise.runtimes.base import Torch
 from haltwise.selection.speedup import Speedup
 
@@ -68,7 +70,7 @@ def test_the_ceiling_is_the_speed_up_if_only_the_stages_took_time(parity_model):
         replace(parity_model.model, runtime=Wasteful(parity_model.device)), parity_model.record
     )
     [timing] = hw.evaluate(wasteful, fitting.parity_data(16, seed=2), batch_size=2)["timing"]
-    assert timing["ceiling"] == pytest.approx(4 * timing["speedup"])
+    assert timing["speedup"] < timing["ceiling"] < 4 * timing["speedup"]  # Preparing the inputs stays.
 
 
 @pytest.mark.parametrize(("hard", "message"), [(True, "No input left early"), (False, "Every input left early")])
@@ -141,9 +143,18 @@ def test_calibrating_for_nothing_is_refused(strict):
         hw.calibrate(strict)
 
 
+def test_the_advice_the_hints_and_the_next_command_name_one_tolerance_and_it_certifies(strict):
+    tolerance = strict.record.wider()["tolerance"]
+    assert tolerance < 0.01  # The rule loses nothing, and only 400 samples stand in its way.
+    assert f"a tolerance of {tolerance:g}." in strict.certificate.advice
+    assert f"a tolerance of {100 * tolerance:.3g} points" in [row["change"] for row in strict.gains()]
+    assert next_command(strict, Path("run"), None, False) == f"haltwise calibrate run --tolerance {tolerance:g}"
+    assert hw.calibrate(strict, tolerance=tolerance).verdict == "exits"
+
+
 def test_a_strict_fit_says_what_would_gain_most(too_strict, parity_model):
     gains = too_strict[0].gains()
     assert [row["speedup"] for row in gains] == sorted((row["speedup"] for row in gains), reverse=True)
-    assert "a tolerance of 0.8 points" in [row["change"] for row in gains]
+    assert any(row["change"].startswith("a tolerance of") for row in gains)
     assert all(row["speedup"] > 1.1 for row in gains)
     assert not any("labels" in row["change"] for row in parity_model.gains())

@@ -37,7 +37,7 @@ haltwise predict demo noisy.png --out answers.csv
 haltwise fit vamp problem.npz --epochs 1 --out run
 haltwise predict run problem.npz --out x.npy
 haltwise predict denoiser noisy.png --out clean.png
-haltwise export demo --onnx demo.onnx 2> refusal.txt || true
+haltwise export demo --onnx demo.onnx
 
 python - <<'PYTHON'
 from pathlib import Path
@@ -50,7 +50,7 @@ assert np.square(np.load("x.npy") - x).sum() < 0.1 * np.square(x).sum()
 assert np.std(Image.open("clean.png")) < 8
 assert Path("answers.csv").read_text().startswith("file,prediction")
 assert all("Should I ship this?" in Path(run, "report.html").read_text() for run in ("demo", "run"))
-assert "pip install 'haltwise[onnx]'" in Path("refusal.txt").read_text()
+assert Path("demo.onnx").is_file()
 PYTHON
 
 # The second distribution, in an environment with no torch, on a file that the last release exported.

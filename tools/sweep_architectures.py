@@ -196,7 +196,7 @@ def sweep(name, folder):
     except Exception as error:
         return {"result": "not built", "reason": first_line(error)}
     try:
-        hw.fit(folder / "model", inputs, tolerance=0.3).save(folder / "fitted")
+        hw.fit(folder / "model", inputs, tolerance=0.3, runtime="torch").save(folder / "fitted")
         with warnings.catch_warnings(record=True, action="always") as caught:
             found = hw.load(folder / "fitted").predict(inputs[:12], full=True).output
     except hw.HaltwiseError as error:

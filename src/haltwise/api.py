@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,6 @@ from haltwise.inference.manifest import damaged, locate_model
 from haltwise.inference.progress import Steps, log
 from haltwise.models.sources import check_keepable
 from haltwise.selection.bounds import RiskLimit
-from haltwise.selection.calibration import Ledger, short_hashes
 from haltwise.selection.decision import Latency, bound_loss, recorded, select
 from haltwise.storage import folder as folders
 from haltwise.storage.records import Record
@@ -45,12 +45,13 @@ def fit(
     student: str | Path | None = None,
     unlabelled: object = None,
     time_limit: float | None = None,
+    from_: str | Path | None = None,
     batch_size: int | None = None,
     seed: int = 0,
     device: str = "auto",
     runtime: str | None = None,
     precision: str | None = None,
-    int8: bool = False,
+    int8: bool | None = None,
     self_contained: bool = False,
     reference_ms: float | None = None,
     blocks: Sequence[str] | None = None,
@@ -63,17 +64,11 @@ def fit(
     train: str | None = None,
     epochs: float | None = None,
     learning_rate: float | None = None,
-    snr: float | Sequence[float] | None = None,
-    steps: int | None = None,
-    sigma: float | Sequence[float] | None = None,
-    tile: int | None = None,
-    ways: int | None = None,
-    shots: int | Sequence[int] | None = None,
-    vary: str | None = None,
-    backbone: str | Path | None = None,
-    first_order: bool = False,
+    **options: Any,
 ) -> Fitted:
-    """Make `model` faster on data like `data`, losing at most `tolerance` with probability `confidence`.
+    """Find the fastest plan for `model` on data like `data` that loses at most `tolerance`, with that `confidence`.
+
+    A plan is a runtime, a precision for each stage, early exits and students. Ctrl-C certifies the best one so far.
 
     Args:
         model: A module, which is copied and left as it is; a Hugging Face name or folder; `timm:NAME`;
@@ -84,7 +79,7 @@ def fit(
         data: A path, a Dataset, a DataLoader, `(inputs, labels)`, or inputs alone. For a sparse solver, a file or
             a mapping with the matrix `A`, signals `x` and perhaps their measurements `b`. For a denoiser, clean images
             or `(noisy, clean)`. For a few-shot learner, a folder for each class or `(images, labels)`.
-        out: A folder to save into, with a report.html.
+        out: A folder to save into, with a report.html. If it holds a fit of this model, this one goes on from there.
         calibration: Data that the model has never seen, to certify on. By default, part of `data` is set aside.
         test: Data to `evaluate` on at the end, which choose nothing. The result is the model's `evaluation`.
         tolerance: The net drop in accuracy or, without labels, the share of answers that may change (0.01). For a
@@ -98,11 +93,13 @@ def fit(
         student: "auto", the default, puts cheaper models before a large one for texts or images, and keeps those that
             pay. "none" gives it exits alone. A name or folder is a pretrained text encoder for a student to start from.
         unlabelled: More texts for students to learn from. The model itself labels them.
-        time_limit: The minutes that students may take (10), the model's answers for them included.
+        time_limit: The minutes that the whole fit may take (10), apart from downloads, a function's own time, training
+            that `epochs` sets, and the evaluation on `test`.
+        from_: A saved fit whose students to start from, as after retraining the model or for new traffic.
         batch_size, device, runtime, precision: How the model will be served. Exits are chosen by their cost there.
-            `runtime` is "torch" (the default) or "onnx"; `precision` is "no" (the default), or
-            "bf16" or "fp16" for autocast.
-        int8: With the runtime "onnx", quantise the most promising exits, and take them if tuning data favour that.
+            `runtime` is "auto" (the default), "torch" or "onnx"; `precision` is "no" (the default), or "bf16" or
+            "fp16" for autocast in torch.
+        int8: False keeps every stage in float32. By default int8 is tried wherever ONNX Runtime serves.
         self_contained: Put the base model's weights into `out` too, so that it opens with no network.
         reference_ms: What a function or a logged answer takes for one input. By default it is measured, or else 1000.
         blocks: The submodules to exit after, if not the ones that haltwise finds.
@@ -116,17 +113,12 @@ def fit(
             "oracle" by the stages of Learning to Stop, for `epochs` (2) at `learning_rate` (0.0001). The reference
             stays the model that was given. For a network trained from scratch, `epochs` and `learning_rate` are those
             of that training. The other tasks take "joint", their default, or "oracle", and "maml" also "sampled".
-        snr: For a sparse solver without measurements: the signal-to-noise ratios to simulate, in dB.
-        steps: The most steps that a sparse solver (20) or a few-shot learner (10) may take.
-        sigma: For a denoiser without noisy images: the noise to simulate, in units of 1/255 (0 to 75).
-        tile: The greatest side of a denoiser's tiles, each of which stops by itself (256).
-        ways, shots, vary: A few-shot task has `ways` classes (5) with `shots` examples each: a number or a range
-            (1, 5), within which they `vary` by "class" (the default) or by "task".
-        backbone: For "fewshot", a pretrained Hugging Face image model. By default one is trained.
-        first_order: For "maml", leave out second derivatives.
+        options: Those of the papers' tasks: a solver's `snr` and `steps`; a denoiser's `sigma` and `tile`; and a
+            few-shot learner's `ways`, `shots`, `vary`, `steps`, `backbone` and `first_order`.
     """
     given = {name: value for name, value in locals().items() if name not in ("model", "data", "calibration", "test")}
-    processes = Processes.join(_device(given.pop("device"), runtime))
+    given |= given.pop("options")
+    processes = Processes.join(_device(given.pop("device"), "onnx" if int8 else runtime))
     del given["self_contained"]
     folder = _destination(out)
     if self_contained:
@@ -135,20 +127,16 @@ def fit(
     folder = folder if processes.is_main else None
     progress = Steps(3 + (folder is not None) + 2 * (test is not None))
 
-    with folders.reserved(folder) if folder else nullcontext():
+    with folders.reserved(folder) if folder else nullcontext(), task.resources:
         with seeded(seed, processes.device):
             progress.begin("reading the data")
             task.expect(model)
             splits = task.read_splits(data, calibration, test)
             progress.begin("training, and ranking stop rules on tuning data")
-            held_out, shortlist, learned, limit, distilled = task.train(model, splits, processes)
+            held_out, shortlist, ledger, limit = task.train(model, splits, processes)
             progress.begin("certifying on calibration data")
-            findings = held_out.trace(shortlist.rules)
-            tested = held_out.calibration(findings, seed)
-            ledger = Ledger(short_hashes(learned), distilled_on=short_hashes(distilled))
-            candidates = shortlist.sequence(limit, tested.design.distinct)
-            decision = select(candidates, tested, held_out.latency(shortlist.batch_size), limit, ledger)
-        fitted: Fitted = task.fitted_type(held_out.model, Record(decision, shortlist, tested, ledger))
+            record, findings = held_out.certify(shortlist, limit, ledger, seed)
+        fitted: Fitted = task.fitted_type(held_out.model, record)
         warn_of_decision(fitted)
         if self_contained:
             fitted.model.keep_base()
@@ -175,7 +163,10 @@ def load(
     try:
         kind = fitted_type(saved.settings["task"])
         kind.refuse_foreign({"model": model, "runtime": runtime}, kind.options)
-        runtime = runtime or saved.settings["runtime"]
+        if runtime in (None, "auto"):
+            # A plan that fit chose for the CPU is certified in float32 too, which is how an accelerator runs it.
+            moves = saved.settings.get("auto") and Processes.join(device).device.type != "cpu"
+            runtime = "torch" if moves else saved.settings["runtime"]
         processes = Processes.join(_device(device, runtime))
         with generators_restored(processes.device):
             restored = kind.model_type.restore(saved, processes.device, model, runtime)
@@ -313,10 +304,10 @@ def export(
     label: str | int | Sequence[str | int] | None = None,
     encoding: str | None = None,
 ) -> Json:
-    """Write the model as the one ONNX file `onnx`, with its preprocessing in a folder beside it.
+    """Write the certified plan as the one ONNX file `onnx`, with its preprocessing in a folder beside it.
 
-    `int8` quantises it, and needs `calibration` data on which to choose and certify its stop rule again.
-    `labels` are for those data, as in `calibrate`.
+    With `int8` and `calibration` data, it first does as `calibrate` does on those, with int8 among the plans.
+    `labels` are for those data, as there.
     """
     return _task_for_data(model, locals()).export(model, Path(onnx), int8, calibration)
 
@@ -378,7 +369,9 @@ def _destination(out: str | Path | None) -> Path | None:
 
 def _device(device: str, runtime: str | None) -> str:
     if runtime == "onnx" and str(device) not in ("auto", "cpu"):
-        raise HaltwiseError(f"haltwise runs ONNX Runtime on the CPU, but the device is {device}. Use --runtime torch.")
+        raise HaltwiseError(
+            f"haltwise runs ONNX Runtime on the CPU, but the device is {device}. Drop --runtime and --int8."
+        )
     return "cpu" if runtime == "onnx" else device
 
 

@@ -54,13 +54,19 @@ def pipeline(
     return found
 
 
-def quickest(folder: str | Path, model: Any, device: str, runtime: str | None, threads: int = 0) -> Any:
-    """As `load`, but a folder that holds its graph opens as that alone."""
+def quickest(
+    folder: str | Path, model: Any, device: str, runtime: str | None, threads: int = 0, audits: bool = False
+) -> Any:
+    """Open a model as `load` does, but a folder that holds its graph as that alone.
+
+    If the caller `audits`, the graph serves only if the original model is in it.
+    """
     path = locate_model(folder)
     if _suits_graph(model, device, runtime):
         if is_exported(path):
             return Exported(path, threads)
-        if (path / MANIFEST).is_file() and (graph := Exported.in_folder(path, threads)):
+        graph = Exported.in_folder(path, threads) if (path / MANIFEST).is_file() else None
+        if graph and not (audits and graph.facts["reference"] != "float32"):
             return graph
     fitted = load(path, model, device=device, runtime=runtime)
     if threads:
@@ -82,4 +88,4 @@ def is_exported(path: Path) -> bool:
 
 
 def _suits_graph(model: object, device: str, runtime: str | None) -> bool:
-    return model is None and str(device) in ("auto", "cpu") and runtime in (None, "onnx")
+    return model is None and str(device) in ("auto", "cpu") and runtime in (None, "auto", "onnx")

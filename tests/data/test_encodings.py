@@ -7,7 +7,8 @@ from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
 
 WORDS = ["card", "lost", "café", "€5", "don\u2019t", "“so”", "Größe", "señor", "São", "…", "½", "ÉTÉ"]
 PLAIN = "text\n" + "where is my card\n" * 20_000
-OTHER = {"cp1251": "где моя посылка", "cp1250": "zgubiłem kartę", "gbk": "我的包裹在哪里"}
+OTHER = {"cp1250": "zgubiłem kartę", "cp1257": "pazaudēju karti"}
+SCRIPTS = {"cp1251": "где моя посылка", "gbk": "我的包裹在哪里", "shift_jis": "カードをなくしました、どこ"}
 
 
 @pytest.mark.filterwarnings("ignore:.*as Windows-1252")
@@ -32,7 +33,7 @@ def test_the_first_accent_may_be_on_the_last_line(save, encoding):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("encoding", OTHER)
-def test_another_code_page_is_shown_as_read_until_it_is_named(save, encoding):
+def test_another_latin_code_page_is_shown_as_read_until_it_is_named(save, encoding):
     path = save(("text\n" + "where is my card\n" * 100 + OTHER[encoding]).encode(encoding))
     with pytest.warns(HaltwiseWarning, match="--encoding") as caught:
         garbled = read_samples(path, labels="ignored").items[-1]
@@ -41,11 +42,13 @@ def test_another_code_page_is_shown_as_read_until_it_is_named(save, encoding):
     assert next(stream_samples(path, 200, encoding=encoding)).items[-1] == OTHER[encoding]
 
 
-def test_bytes_that_fit_no_usual_encoding_are_refused(save):
-    path = save("text\nカードをなくしました、どこ\n".encode("shift_jis"))
+@pytest.mark.parametrize("encoding", SCRIPTS)
+@pytest.mark.parametrize("rows", [1, 100])
+def test_another_script_is_refused_until_its_encoding_is_named(save, encoding, rows):
+    path = save(("text" + f"\n{SCRIPTS[encoding]}" * rows).encode(encoding))
     with pytest.raises(HaltwiseError, match="--encoding"):
         read_samples(path, labels="ignored")
-    assert read_samples(path, labels="ignored", encoding="shift_jis").items == ["カードをなくしました、どこ"]
+    assert read_samples(path, labels="ignored", encoding=encoding).items[-1] == SCRIPTS[encoding]
 
 
 @pytest.mark.filterwarnings("error")

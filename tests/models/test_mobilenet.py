@@ -83,13 +83,10 @@ def test_it_sees_an_image_as_timm_s_network_does_whatever_the_user_s_normalisati
     assert largest.values.tolist() == pytest.approx([2.0302, 1.3162, 1.2716, 1.2157], abs=1e-3)
 
 
-def test_it_keeps_its_features_in_an_int8_graph(plain, student, photos):
+def test_it_keeps_its_features_in_onnx(plain, student, photos):
     fitted = fitting.with_rule(fitting.behind([student], plain), hw.policies.Fixed(), [0])
-    backbone = plain.model.backbone
-    int8 = Onnx(backbone.example, [backbone.feed.example(Samples("image", photos[::8]))])
-    found = type(fitted)(replace(fitted.model, runtime=int8), fitted.record).predict(photos).output
-    expected = fitted.predict(photos).output
-    assert 0 < (found - expected).norm() < 0.2 * expected.norm()
+    in_onnx = replace(fitted.model, runtime=Onnx(plain.model.backbone.example))
+    fitting.assert_same(type(fitted)(in_onnx, fitted.record).predict(photos), fitted.predict(photos), atol=1e-3)
 
 
 def test_if_it_answers_everything_the_user_s_model_is_not_opened(plain, students, photos, tmp_path):

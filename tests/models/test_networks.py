@@ -43,7 +43,7 @@ def test_a_built_in_network_is_trained_on_a_folder_and_saved_whole(tmp_path):
         for number in range(45):
             stripes = 150 * (np.arange(20)[:, None] // 3 % 2) + chance.integers(0, 100, (20, 20))
             Image.fromarray(np.rot90(stripes, turns).astype(np.uint8)).save(tmp_path / "data" / name / f"{number}.png")
-    fitted = hw.fit("mnist-cnn", tmp_path / "data", out=tmp_path / "run", image_size=16, epochs=25, tolerance=0.1)
+    fitted = hw.fit("mnist-cnn", tmp_path / "data", out=tmp_path / "run", image_size=16, epochs=60, tolerance=0.1)
     assert fitted.certificate.caveats == ()
     answers = hw.load(tmp_path / "run").predict(tmp_path / "data").label
     assert np.mean(np.array(answers) == ["flat"] * 45 + ["upright"] * 45) > 0.9

@@ -10,7 +10,7 @@ from torch import nn
 
 import haltwise as hw
 from haltwise.fitting.export import check_file
-from haltwise.runtimes.onnx.runtime import Onnx, TensorSession
+from haltwise.runtimes.onnx.runtime import Onnx
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 TEXTS = fitting.texts(60, seed=1)[0]
@@ -83,12 +83,12 @@ def test_an_int8_file_that_cannot_be_certified_is_not_written(parity_model, tmp_
     assert not list(tmp_path.iterdir())
 
 
-def test_the_check_catches_a_file_with_other_exits(parity_model):
+def test_the_check_catches_a_file_with_other_exits(parity_model, tmp_path):
     runtime = Onnx(parity_model.model.backbone.example)
     staged, _ = parity_model.model.staged(parity_model.rule)
-    wrong = TensorSession(runtime.graph(staged).adaptive(hw.policies.Fixed(1), steered=True))
+    runtime.export(tmp_path / "wrong.onnx", staged, hw.policies.Fixed(1), [], {})
     with pytest.raises(hw.HaltwiseError, match="does not match PyTorch"):
-        check_file(wrong, False, fitting.with_rule(parity_model, hw.policies.Fixed(0)))
+        check_file(tmp_path / "wrong.onnx", fitting.with_rule(parity_model, hw.policies.Fixed(0)))
 
 
 def test_an_operator_that_onnx_lacks_is_named_and_the_earlier_file_stays(tmp_path):

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import haltwise as hw
 from haltwise.cli import summary
 from haltwise.core.staged import take_rows
-from haltwise.fitting import heads as frozen
+from haltwise.fitting import heads
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning", "ignore:The PyTorch API of nested tensors")
 
@@ -98,7 +98,7 @@ def call(fitted, inputs):
 
 @pytest.mark.parametrize("name", zoo.BUILDERS)
 def test_fitting_leaves_the_model_alone_and_reloading_changes_nothing(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(frozen, "MAX_EPOCHS", 6)  # These labels are noise, from which there is nothing to learn.
+    monkeypatch.setattr(heads, "MAX_EPOCHS", 6)  # These labels are noise, from which there is nothing to learn.
     model, inputs, labels = many_rows(name)
     before = deepcopy(model.train().state_dict())
     fitted = fitting.with_exits(hw.fit(model, (inputs, labels), tolerance=0.05, batch_size=1), (inputs, None))
@@ -167,8 +167,8 @@ def test_a_dataset_and_a_loader():
     assert hw.fit(fitting.small(), data, calibration=unseen, tolerance=0.2).certificate.samples == 30
 
 
-def test_features_on_disk_train_heads_as_good(monkeypatch, tmp_path):
-    monkeypatch.setattr(frozen, "MAX_SHARD_ROWS", 50)
+def test_features_in_shards_train_heads_as_good(monkeypatch, tmp_path):
+    monkeypatch.setattr(heads, "SHARD_BYTES", 50 * 8 * 4)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     inputs, labels = fitting.parity_data(300)
     fitted = fitting.with_rule(hw.fit(fitting.parity(), (inputs, labels), blocks=["first"]), hw.policies.Fixed(0))

@@ -2,7 +2,6 @@ import json
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import fitting
@@ -18,7 +17,6 @@ import haltwise as hw
 from haltwise.data.samples import Samples
 from haltwise.inference.preprocessing import ImageProcessor
 from haltwise.inference.standalone import Resizer
-from haltwise.runtimes.onnx.runtime import Int8
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 TEXTS = [*fitting.texts(40, seed=3)[0], "", "Ünknown " * 50]
@@ -120,7 +118,7 @@ def test_a_folder_for_onnx_keeps_its_graph_also_when_it_is_certified_again(disti
     loaded = hw.load(run)
     expected = loaded.predict(TEXTS)
     assert torch.is_tensor(expected.output)
-    assert not loaded.model.runtime.graphs
+    assert not loaded.model.runtime.converted
     assert [row["prediction"] for row in lean("predict", run, tmp_path / "inputs.jsonl")["rows"]] == expected.label
     again = hw.calibrate(loaded, tolerance=0.6, out=tmp_path / "again")
     assert hw.pipeline(tmp_path / "again").model.certificate == again.certificate
@@ -216,9 +214,8 @@ def test_a_file_reads_the_objects_that_a_folder_reads():
 
 def test_the_saved_int8_graph_never_stands_for_the_reference(distilbert, tmp_path):
     fitted = hw.load(distilbert[1])
-    graph = fitted.model.runtime.graph(fitted.model.staged(fitted.rule)[0]).quantised([fitted.model.backbone.example])
-    type(fitted)(replace(fitted.model, int8=Int8(graph, fitted.kept)), fitted.record).save(tmp_path)
+    fitting.with_rule(fitting.with_int8(fitted), hw.policies.Fixed(), [fitted.model.reference]).save(tmp_path)
     loaded = hw.load(tmp_path)
-    expected = fitted.predict(TEXTS).output
+    expected = fitted.predict(TEXTS, full=True).output
     torch.testing.assert_close(loaded.predict(TEXTS, full=True).output, expected, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(loaded.predict(TEXTS).output, expected, atol=1e-3)

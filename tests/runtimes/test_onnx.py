@@ -23,8 +23,8 @@ from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
 from haltwise.inference.ranking import Query
 from haltwise.models.inputs import name_inputs
 from haltwise.runtimes.onnx.graph import Graph, routing_only
-from haltwise.runtimes.onnx.runtime import Onnx, TensorSession, survivors
-from haltwise.runtimes.onnx.writer import Writer, new_model
+from haltwise.runtimes.onnx.runtime import Onnx, Sessions, TensorSession, decision_seconds, runner_of, survivors
+from haltwise.runtimes.onnx.writer import Writer, new_model, write_model
 from haltwise.stopping.cost_aware import CostAware
 from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.rules import Confidence, Entropy, Fixed, Patience, normalised_entropy, top_probability
@@ -283,11 +283,12 @@ def test_the_share_of_stages_leaves_out_the_policy_and_the_call(monkeypatch):
 
 def test_the_profile_covers_every_exit_and_policy():
     model, inputs = prepared("one-logit")
-    profile = Onnx(inputs).profile(model.model, [inputs], zoo.ROWS, [Patience(2)])
+    graph = Graph.of(Subset(model.model, range(model.model.exits)), inputs)
+    profile = Sessions(graph).profile([inputs], zoo.ROWS)
     for table in (profile.stages, profile.heads, profile.leaving):
         assert table.shape == (model.model.exits, len(profile.rows))
         assert (table > 0).all()
-    assert profile.policies[Patience].shape == (len(profile.rows),)
+    assert decision_seconds(Patience(2), 3, profile.rows).shape == (len(profile.rows),)
 
 
 class Steady(Policy):
@@ -328,7 +329,7 @@ def test_a_model_on_another_device_is_converted_and_stays_there():
     moved = deepcopy(model).to(device)
     moved_policy = deepcopy(policy).to(device)
     batch = {name: value.to(device) for name, value in inputs.items()}
-    result = Onnx(batch, calibration=[batch]).runner(moved, moved_policy)(batch)
+    result = runner_of(Graph.of(moved, batch).quantised([batch]).adaptive(moved_policy), moved.costs)(batch)
     assert len(result.exit.unique()) > 1
     scores = TensorSession(graph_of("one-logit").quantised([inputs]).unrolled())(inputs)
     torch.testing.assert_close(result.output, torch.stack(scores)[result.exit, torch.arange(zoo.ROWS)])
@@ -413,3 +414,9 @@ def test_a_reranker_s_pairs_each_run_at_their_own_length(reranker, tmp_path):
     shapes = {tuple(shape[:2]) for name, kind, shape in ran if kind == "LayerNormalization" and "stage0" not in name}
     assert shapes == {(1, length) for length in inputs["attention_mask"].sum(1).tolist()}
     assert 0 < runtime.stage_share(staged, Fixed(), [inputs]) <= 1
+
+
+def test_a_model_that_is_written_in_parts_is_the_same_model(tmp_path):
+    _, file = converted("bert", int8=True)
+    write_model(file, tmp_path / "model.onnx")
+    assert (tmp_path / "model.onnx").read_bytes() == file.SerializeToString()

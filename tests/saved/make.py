@@ -20,7 +20,6 @@ from haltwise.models.networks import MnistCnn
 from haltwise.papers.denoise.networks import TwoScales
 from haltwise.papers.fewshot.backbones import ConvNet
 from haltwise.papers.fewshot.maml import Maml
-from haltwise.runtimes.onnx.runtime import Int8
 from haltwise.selection.shortlist import Candidate
 from haltwise.selection.speedup import Speedup
 from haltwise.stopping.cost_aware import CostAwareScore
@@ -66,7 +65,7 @@ def with_network(fitted, network, **changes):
 
 
 def classifier():
-    fitted = hw.fit(MnistCnn("012345", 1, 16, 0.05), (images(90), torch.arange(90) % 6), tolerance=0.5)
+    fitted = hw.fit(MnistCnn("012345", 1, 16, 0.05), (images(90), torch.arange(90) % 6), tolerance=0.5, runtime="torch")
     policies = [hw.policies.Confidence(0.2), hw.policies.Entropy(0.99), hw.policies.Patience(2)]
     policies.append(hw.policies.CostAware(0.5, [1.0] * fitted.model.reference))
     repeats = torch.arange(45) % 30
@@ -80,7 +79,7 @@ def scorer(label):
         brightness = torch.rand(samples)
         return (images(samples) * brightness[:, None, None]).byte(), list(map(label, brightness.tolist()))
 
-    fitted = hw.fit(MnistCnn("012", 1, 16, 0.05), data(90), output="score", tolerance=0.5)
+    fitted = hw.fit(MnistCnn("012", 1, 16, 0.05), data(90), output="score", tolerance=0.5, runtime="torch")
     return with_policies(fitted, [CostAwareScore(0.5, [1.0] * fitted.model.reference)], data(30))
 
 
@@ -91,7 +90,7 @@ def tiny_models():
     yield "yes-no", scorer(lambda brightness: "light" if brightness > 0.5 else "dark"), images(8), 1
 
     student = MnistCnn("01", 1, 16, 0.05)
-    logged = hw.fit("logged", (images(90), torch.arange(90) % 6), student=student, tolerance=0.5)
+    logged = hw.fit("logged", (images(90), torch.arange(90) % 6), student=student, tolerance=0.5, runtime="torch")
     yield "deferring", logged, images(8), 6
 
     matrix = torch.randn(15, 20)
@@ -115,7 +114,7 @@ def save(folder, fitted, inputs, features):
     last = max(fitted.model.exiting.exits - 1, fitted.model.reference)
     trace = hw.Trace(torch.zeros(9, 2), [torch.randn(9, features)] * 2, torch.ones(2))
     rule = Rule((0, last), hw.policies.LearnedPolicy.for_trace(trace).using("cumulative"))
-    fitted = following(type(fitted)(replace(fitted.model, reference=last), fitted.record), rule)
+    fitted = following(type(fitted)(fitting.to_the_end(fitted.model, last), fitted.record), rule)
     fitted.save(folder)
     (folder / LOCK).unlink(missing_ok=True)
 
@@ -131,7 +130,9 @@ def with_students(fitted, *networks):
     backbone = fitted.model.backbone
     students = [network.with_exits(backbone, fitted.decoder.width).eval().requires_grad_(False) for network in networks]
     cascade = Cascade.of([*students, backbone.attached])
-    costs = [0.1] * (cascade.exits - backbone.attached.exits) + list(fitted.model.costs)
+    costs = [0.1] * (cascade.exits - backbone.attached.exits) + [
+        *fitting.to_the_end(fitted.model, backbone.attached.exits - 1).costs
+    ]
     model = replace(fitted.model, original=cascade, exiting=cascade, reference=cascade.exits - 1, costs=costs)
     return type(fitted)(model, fitted.record)
 
@@ -142,21 +143,24 @@ def text_models(scratch):
     body = fitting.save_bert(scratch / "body", **small)
     texts = fitting.texts(30, seed=1)[0]
     words = len(listing.WORDS) + 5
-    yield "multi-label", fitting.with_exits(hw.fit(body, listing.label_sets(120), tolerance=0.5), texts), texts
+    yield (
+        "multi-label",
+        fitting.with_exits(hw.fit(body, listing.label_sets(120), tolerance=0.5, runtime="torch"), texts),
+        texts,
+    )
 
     rows = listing.tagged(90)
-    yield "tokens", fitting.with_exits(hw.fit(body, rows, tolerance=0.5), rows), rows[:6]
+    yield "tokens", fitting.with_exits(hw.fit(body, rows, tolerance=0.5, runtime="torch"), rows), rows[:6]
 
     rows = listing.queries(90, scored=True)
-    ranking = hw.fit(listing.save_reranker(scratch / "reranker", **small), rows, tolerance=0.5)
+    ranking = hw.fit(listing.save_reranker(scratch / "reranker", **small), rows, tolerance=0.5, runtime="torch")
     yield "ranking", fitting.with_exits(with_students(ranking, Overlap(words, 2, 3)), rows), rows[:6]
 
-    fitted = hw.fit(body, fitting.texts(120), tolerance=0.5, runtime="onnx")
+    fitted = hw.fit(body, fitting.texts(120), tolerance=0.5, runtime="onnx", int8=False)
     fitted = with_students(fitted, NGrams(words, 1), Encoder("none", words, 24, 8, 2, 8, 2, 1e-6))
-    fitted = fitting.with_rule(fitted, hw.policies.Confidence(0.999), [0, 2, fitted.model.reference])
-    scales = [fitted.model.backbone.example]
-    graph = fitted.model.runtime.graph(fitted.model.staged(fitted.rule)[0]).quantised(scales)
-    yield "students-int8", type(fitted)(replace(fitted.model, int8=Int8(graph, fitted.kept)), fitted.record), texts
+    fitted = fitting.with_int8(fitted, fitted.model.members[1:])
+    # The n-grams, the encoder in int8, the reference in int8, and the reference.
+    yield "students-int8", fitting.with_rule(fitted, hw.policies.Confidence(0.999), [0, 2, 6, 8]), texts
 
 
 def save_with_texts(folder, fitted, inputs):

@@ -92,6 +92,15 @@ def test_the_promise_holds_for_every_kind_of_output():
     assert min(share for name, share in shares.items() if name.endswith("certified")) > 0.5
 
 
+def test_the_promise_holds_for_plans_with_int8_and_for_fits_that_go_on():
+    runs = 8
+    shares = SIMULATIONS["means"](partial(SIMULATIONS["plans_and_attempts"], population=20_000), runs)
+    fits = ("first", "same_data", "more_data")
+    assert [shares[f"{name}_stated_confidence"] for name in fits] == pytest.approx([0.9, 0.8, 0.9])
+    assert max(shares[f"{name}_broken"] for name in fits) <= binom.ppf(0.999, runs, 0.1) / runs
+    assert min(shares[f"{name}_share_of_tolerance"] for name in fits) > 0.2
+
+
 def test_the_first_failure_ends_the_sequence():
     candidates = policies(3)
     decision = decide(candidates, [np.zeros(500), np.ones(500), np.zeros(500)])
@@ -225,3 +234,24 @@ def test_certify_counts_from_the_reference_and_up_to_the_bound():
     _, certificate = hw.certify(trace, given, 0.9, 0.99, reference=better, bound=2, seed=3)
     assert (certificate.certified, certificate.risk, certificate.uncapped_risk) == (True, 0.5, 0.75)
     assert (certificate.confidence, certificate.seed) == (0.99, 3)
+
+
+def test_the_reference_in_a_faster_runtime_needs_no_test_and_the_next_failure_is_explained():
+    exact = Candidate(Rule((1,), hw.policies.Fixed(), is_static=True), 0.8)
+    candidates = [exact, *policies(1)]
+    tallies = {each.rule: Tally(torch.zeros(20), torch.ones(len(each.rule.kept))) for each in candidates}
+    calibration = Calibration(tallies=tallies, design=Design(20), loss=CHANGED, metric=ACCURACY, reference=1.0)
+    decision = select(candidates, calibration, estimated, RiskLimit(CHANGED, 0.01), Ledger(short_hashes([])))
+    assert (decision.rule, decision.verdict, decision.certificate.certified) == (exact.rule, "static", True)
+    assert "It would take about" in decision.certificate.advice
+
+
+@pytest.mark.parametrize(("in_int8", "in_float", "passes"), [(0, 0, True), (0, 30, False), (30, 0, False)])
+def test_a_plan_with_int8_has_to_pass_in_float32_too(in_int8, in_float, passes):
+    [candidate] = policies(1)
+    served, unrounded = ((torch.arange(1000) < count).float() for count in (in_int8, in_float))
+    tallies = {candidate.rule: Tally(served, torch.ones(2), 0, unrounded)}
+    calibration = Calibration(tallies=tallies, design=Design(1000), loss=CHANGED, metric=ACCURACY, reference=1.0)
+    decision = select([candidate], calibration, estimated, RiskLimit(CHANGED, 0.01), Ledger(short_hashes([])))
+    assert decision.certificate.certified == passes
+    assert ("in float32" in decision.certificate.advice) == bool(in_float)

@@ -122,8 +122,8 @@ def test_a_model_s_exits_cost_nothing_of_the_models_that_a_rule_leaves_out():
     costs = replace(profile([1, 10, 20, 100, 200], [0] * 5), starts=[0, 1, 3])
     assert [costs.fixed(exit) for exit in range(5)] == [1, 10, 30, 100, 300]
     assert costs.seconds([1, 4], CostAware, np.array([1, 0.5])) == 10 + 300 / 2
-    without_the_second = costs.of_models([True, False, True])
-    assert [without_the_second.fixed(exit) for exit in range(3)] == [1, 100, 300]
+    joined = LatencyProfile.joined([profile([1], [0]), profile([100, 200], [0, 0])])
+    assert [joined.fixed(exit) for exit in range(3)] == [1, 100, 300]
 
 
 def test_a_student_that_is_good_enough_alone_ends_the_rule_and_is_no_truncation():

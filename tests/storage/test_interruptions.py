@@ -10,7 +10,7 @@ import fitting
 import pytest
 
 import haltwise as hw
-from haltwise.fitting import heads as frozen
+from haltwise.fitting.cache import Cache
 from haltwise.storage import folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
@@ -73,25 +73,27 @@ def test_a_fit_killed_at_ten_moments_loses_nothing_and_resumes(tmp_path):
 
 
 def test_an_interrupted_fit_keeps_its_features_even_if_the_lock_file_is_deleted(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(frozen, "MAX_SHARD_ROWS", 50)
+    answered = []
+    answer = Cache._answer
+    monkeypatch.setattr(Cache, "_answer", lambda *arguments: answered.append(1) or answer(*arguments))
+    monkeypatch.setenv("HALTWISE_CACHE", str(tmp_path / "cache"))
     data = fitting.parity_data(200)
     options = {"blocks": ["0"], "out": tmp_path / "run", "tolerance": 0.2}
 
     class Interrupter(logging.Handler):
         def emit(self, record):
-            if "certifying" in record.getMessage().lower():
+            if "certifying on" in record.getMessage().lower():
                 raise KeyboardInterrupt
 
     caplog.set_level(logging.INFO, "haltwise")
     monkeypatch.setattr(logging.getLogger("haltwise"), "handlers", [Interrupter()])
-    written = []
+    counts = []
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             hw.fit(fitting.small(), data, **options)
         (tmp_path / "run" / folder.LOCK).unlink(missing_ok=True)
-        written.append({path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.npy")})
-    assert len(written[0]) == 6
-    assert written[0] == written[1]
+        counts.append(len(answered))
+    assert 0 < counts[0] == counts[1]
     with pytest.raises(hw.HaltwiseError, match="does not exist"):
         hw.load(tmp_path / "run")
 

@@ -227,3 +227,19 @@ def test_training_stops_once_validation_stops_improving():
         model, lambda batch, _: model(batch).sum(), lambda step: torch.ones(2, 1), recipe, validate=scores.__next__
     )
     assert [report["step"] for report in reports] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("share_of_a_step", "steps_run"), [(0.001, 100), (0.1, 11), (1, 2)])
+def test_a_pace_fits_the_whole_schedule_into_the_time(share_of_a_step, steps_run):
+    model = torch.nn.Linear(2, 1)
+    seen = []
+
+    def loss(batch, progress):
+        seen.append(progress)
+        return model(batch[0]).square().mean()
+
+    recipe = hw.Recipe(steps=100, lr=1.0, schedule=torch.optim.lr_scheduler.CosineAnnealingLR)
+    history = hw.train(model, loss, (torch.randn(8, 2),), recipe, pace=lambda: len(seen) * share_of_a_step)
+    assert len(seen) == steps_run
+    assert history[-1]["step"] == 100
+    assert history[-1]["lr"] < 1e-3

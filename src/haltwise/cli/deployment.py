@@ -43,7 +43,7 @@ def serve(
     from haltwise.server.app import serve
     from haltwise.server.gate import Limits
 
-    model = answerer(quickest(folder, **loading))
+    model = answerer(quickest(folder, **loading, audits=bool(audit)))
     megabytes = max_body_mb or BODY_MB.get(model.preprocessor.takes, 0)
     serve(model, folder.name, host, port, Limits(round(megabytes * 1e6), max_inputs, max_queue), api_key, audit)
 

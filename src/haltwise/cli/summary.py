@@ -32,6 +32,8 @@ def of_fit(fitted: Fitted, out: Path | None) -> Json:
         "certificate": asdict(fitted.certificate),
         "doubts": list(decision.doubts),
         "calibration_timing": fitted.timing,
+        "runtime": fitted.model.runtime_name(fitted.rule),
+        "statics": fitted.statics(),
         "tradeoff": fitted.record.tradeoff(),
         "gains": fitted.gains(),
         "report": str(out / REPORT) if out and (out / REPORT).exists() else None,
@@ -46,9 +48,8 @@ def next_command(fitted: Fitted, folder: Path, model: str | None, is_evaluated: 
     name = shlex.quote(str(folder))
     if fitted.verdict != "keep":
         return f"haltwise predict {name} INPUT{tail}" if is_evaluated else f"haltwise evaluate {name} TEST_DATA{tail}"
-    for row in fitted.record.tradeoff():
-        if row["tolerance"] > fitted.certificate.tolerance and row["speedup"] > 1.2:
-            return f"haltwise calibrate {name} --tolerance {row['tolerance']:g}{tail}"
+    if wider := fitted.record.wider():
+        return f"haltwise calibrate {name} --tolerance {wider['tolerance']:g}{tail}"
     return f"haltwise calibrate {name} MORE_DATA{tail}"
 
 
@@ -63,6 +64,8 @@ def print_fit(report: Json) -> None:
         lines.add_row("Reference", report["shortened"])
     if "timing" in report or report["verdict"] != "keep":
         lines.add_row("Speed", "\n".join(map(_speed, report.get("timing") or [report["calibration_timing"]])))
+    if statics := report.get("statics"):
+        lines.add_row("Plans", "\n".join(_plan(row, certificate) for row in statics))
     if quality:
         metric = METRICS[quality["metric"]]
         ours = f"{metric.title} {metric.format(quality['adaptive'])}"
@@ -72,13 +75,18 @@ def print_fit(report: Json) -> None:
         truncated = f"{metric.title} {metric.format(quality['truncated'])}"
         lines.add_row("Truncation", f"{truncated} at best, cut at {report['truncation']}")
     lines.add_row("Certificate", guarantee(certificate))
+    if certificate.certified and certificate.advice:
+        lines.add_row("No faster", certificate.advice)
     for doubt in report["doubts"]:
         lines.add_row("Doubt", doubt)
     for caveat in certificate.caveats:
         if caveat not in report["doubts"]:
             lines.add_row("Caveat", caveat)
     exits = zip(report["exits"], report["exit_shares"], report["exit_costs"], strict=True)
-    shares = [f"{share:6.1%}  {name}, at {cost:.0%} of the reference's time" for name, share, cost in exits]
+    shares = [
+        f"{share:6.1%}  {name}, at {100 * cost:.{1 if cost < 0.1 else 0}f}% of the reference's time"
+        for name, share, cost in exits
+    ]
     lines.add_row("Leave after", "\n".join(shares))
     if report["verdict"] == "exits" and "policy" in report:
         lines.add_row("Policy", report["policy"]["kind"])
@@ -111,6 +119,11 @@ def _speed(timing: Json) -> str:
     if timing["speedup_low"] == timing["speedup_high"]:
         return speed
     return f"{speed} (95% interval: {timing['speedup_low']:.2f}x to {timing['speedup_high']:.2f}x)"
+
+
+def _plan(row: Json, certificate: Certificate) -> str:
+    lost = LOSSES[certificate.loss].format(row["risk"])
+    return f"{row['speedup']:5.2f}x  {row['plan']}, losing {lost}{'' if row['timed'] else ' (timed by stage)'}"
 
 
 def _timing_table(rows: list[Json]) -> Table:

@@ -23,6 +23,8 @@ from haltwise.inference.errors import HaltwiseError, first_line, warn
 Record = tuple[int, list[str]]  # the line on which it starts, and its cells
 
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252")
+#: Those of other scripts, which would pass for Windows-1252. They are too alike to be read unnamed.
+OTHER_SCRIPTS = ("cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030", "big5hkscs")
 NAME_THE_ENCODING = "Name its encoding with --encoding, or save it as UTF-8."
 LONGEST_FIELD = 1 << 24
 RECORDS_TO_SNIFF = 100
@@ -67,14 +69,16 @@ def check_encoding(name: str) -> None:
 
 
 def _detect_encoding(path: Path) -> str:
-    """The one of `ENCODINGS` that chardet finds in the file. Windows-1252 fits nearly any bytes, so it warns."""
+    """Have chardet find which of `ENCODINGS` a file is in. Windows-1252 looks like its kin, so it warns."""
     with open_bytes(path) as file:
         # Plain ASCII fits either of UTF-8 and Windows-1252, and the first accent may be on the last line.
         blocks = (block for block in iter(partial(file.read, 4096), b"") if not block.isascii() or b"\0" in block)
         sample = b"".join(islice(blocks, 64))
-    found = chardet.detect(sample, include_encodings=ENCODINGS, no_match_encoding=None, compat_names=False)
+    found = chardet.detect(
+        sample, include_encodings=ENCODINGS + OTHER_SCRIPTS, no_match_encoding=None, compat_names=False
+    )
     encoding = found["encoding"]
-    if encoding is None:
+    if encoding is None or encoding in OTHER_SCRIPTS:
         raise HaltwiseError(
             f"Expected {path} to be UTF-8, UTF-16, UTF-32 or Windows-1252 text, but it is binary, or uses another "
             f"encoding or a mixture. {NAME_THE_ENCODING}"

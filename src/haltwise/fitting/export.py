@@ -1,61 +1,54 @@
-"""A model as one ONNX file, checked before it is put in place, and certified afresh if it is quantised."""
+"""Writing the certified plan as one ONNX file, which is checked before it is put in place."""
 
 import random
 import shutil
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from haltwise.core.staged import take_rows
+from haltwise.core.staged import Subset, take_rows
 from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
-from haltwise.fitting.quantisation import batches_for_scales, samples_for_scales
+from haltwise.fitting.compiling import ROUNDING, batches_for_scales, samples_for_scales
 from haltwise.fitting.rows import HeldOutRows
 from haltwise.fitting.split import draw_units, is_known, learned_hashes
 from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.files import replacing
 from haltwise.inference.progress import Steps, log
-from haltwise.inference.ragged import PerSample
-from haltwise.models.feed import collect
 from haltwise.plans.fast import FastModel
+from haltwise.plans.model import networks, open_runtime
 from haltwise.prediction.exported import beside
-from haltwise.runtimes.base import Runner
-from haltwise.runtimes.onnx.graph import STEERING
-from haltwise.runtimes.onnx.runtime import Onnx, TensorSession
+from haltwise.runtimes.onnx.graph import STEERING, Graph
+from haltwise.runtimes.onnx.runtime import TensorSession
 from haltwise.selection.calibration import short_hashes
-from haltwise.selection.decision import select
 from haltwise.selection.shortlist import Candidate
-from haltwise.stopping.rules import Fixed, Rule
 from haltwise.tasks.evaluation import warn_of_shares
 
-#: How far a float file's logits may be from PyTorch's, and the share of exits that may differ, as rounding explains.
-ROUNDING = 2e-3
+#: The share of exits that may differ from PyTorch's, as rounding explains.
 BORDERLINE = 0.05
+#: For a model that was fitted without int8, no rule's time in it is known, only that it is to be tried first. The
+#: clock judges the finalists.
+INT8_COST = 0.5
 
 
-def export_onnx(fitted: FastModel, path: Path, calibration: Samples | None) -> Json:
-    """Write `path` and, beside it, the preprocessing. With `calibration` data the file is int8."""
-    backbone = fitted.model.backbone
-    steps = Steps(2 if calibration is None else 4)
+def export_onnx(fitted: FastModel, path: Path, calibration: Samples | None = None) -> Json:
+    """Write `path` and, beside it, the preprocessing. Given `calibration` data, it first certifies int8 on those."""
+    steps = Steps(2 if calibration is None else 3)
     with replacing(path) as scratch:
         scratch.touch()  # A place that cannot be written is refused before the long work.
-        runtime: Onnx = (fitted.rule and fitted.model.int8_for(fitted.kept)) or Onnx(backbone.example)
         if calibration is not None:
-            runtime, fitted = _quantised(fitted, calibration, steps)
+            steps.begin("certifying the plans, with int8 among them")
+            fitted = _calibrated(fitted, calibration)
         steps.begin("writing the ONNX file")
-        model, policy = fitted.model.staged(fitted.rule)
-        is_int8 = runtime.graph(model).is_int8
+        model = fitted.model
         with tempfile.TemporaryDirectory() as folder:  # What lies beside an earlier file stays until this one is sound.
-            facts = fitted.file_facts(is_int8, Path(folder))
-            runtime.export(scratch, model, policy, fitted.model.optional_inputs(), facts)
-            del runtime
+            facts = fitted.file_facts(Path(folder))
+            model.in_onnx(fitted.rule).export(scratch, *model.staged(fitted.rule), model.optional_inputs(), facts)
             steps.begin("checking it against PyTorch")
-            check_file(TensorSession(scratch), is_int8, fitted)
+            check_file(scratch, fitted)
             beside(path).mkdir(exist_ok=True)
             for file in Path(folder).iterdir():
                 shutil.copyfile(file, beside(path) / file.name)
@@ -64,15 +57,16 @@ def export_onnx(fitted: FastModel, path: Path, calibration: Samples | None) -> J
 
 
 @torch.no_grad()
-def check_file(file: TensorSession, is_int8: bool, fitted: FastModel) -> None:
-    """Every exit's logits against PyTorch's, and the file's choice among them against the policy's."""
+def check_file(path: Path, fitted: FastModel) -> None:
+    """Compare a file's logits at every exit with PyTorch's, and its choice among them with the policy's."""
+    file = TensorSession(path)
     model, policy = fitted.model.staged(fitted.rule)
     batch = fitted.model.backbone.synthetic(rows=24)
     steering = [dict.fromkeys(STEERING, torch.tensor(t)) for t in range(model.exits)] if model.exits > 1 else [{}]
     logits = torch.stack([file(batch | each)[0] for each in steering])
     output, exits = file(batch)
     alone, exit_alone = file(take_rows(batch, torch.tensor([1], device=fitted.device)))
-    if is_int8:
+    if fitted.model.has_int8_stage(fitted.rule):
         # An int8 file is not meant to equal PyTorch, and has its own certificate; rounding also moves its logits more.
         exact = logits
         rounding = 50 * ROUNDING
@@ -91,67 +85,74 @@ def check_file(file: TensorSession, is_int8: bool, fitted: FastModel) -> None:
         )
 
 
-@dataclass(eq=False, kw_only=True)
-class _Int8Rows(HeldOutRows):
-    """Rules run in int8, and the reference in float."""
-
-    int8: Onnx = field(init=False)
-
-    def logits(self, kept: Sequence[int]) -> list[PerSample]:
-        graph = self.int8.graph(self.model.staged(Rule(tuple(kept), Fixed()))[0])
-        return collect(TensorSession(graph.unrolled()), self.model.backbone.feed, self.samples, "Running in int8")
-
-    @cached_property
-    def reference(self) -> PerSample:
-        return self.collect(self.model.cut_at(self.model.reference)[0], "Running the reference")[0]
-
-    def runner(self, rule: Rule) -> Runner:
-        return self.int8.runner(*self.model.staged(rule))
-
-
-def _quantised(fitted: FastModel, data: Samples, steps: Steps) -> tuple[Onnx, FastModel]:
-    """Select among the rules that `fit` ranked, now in int8 and still against the float reference.
-
-    That list was fixed before any calibration data were seen, so they may be the same data as then.
-    """
-    model = fitted.model
-    record = fitted.record
+def _calibrated(fitted: FastModel, data: Samples) -> FastModel:
+    """Certify the plans again on `data`, after quantising the model if `fit` did not."""
+    has_int8 = bool(fitted.model.quantised or fitted.model.assembled)
+    if not has_int8:
+        fitted, data = _quantised(fitted, data)
+    model, record = fitted.model, fitted.record
     seed = fitted.certificate.seed
-    # Scales are learned too, so they come from rows that take no part in the test: old ones if there are any.
-    group = model.group_in(data)
-    shuffled = data.take(random.Random(seed).sample(range(len(data)), len(data)))
-    old_first = (~is_known(shuffled, record.ledger, group)).argsort(stable=True)
-    count = samples_for_scales(model.backbone.feed, data)
-    scales = shuffled.take(old_first[:count])
-    learned = torch.cat([record.ledger.trained_on, short_hashes(learned_hashes(scales, group))])
-    log.info("%d rows set the scales, and count as learned from.", len(scales))
-    rest = shuffled.take(old_first[count:])
-    units = draw_units(rest, replace(record.ledger, trained_on=learned), seed, group)
-    held_out = _Int8Rows.of(model, units, record)
-    held_out.int8 = Onnx(model.backbone.example, batches_for_scales(model.backbone.feed, scales))
-
-    steps.begin("quantising, and trying the stop rules in int8")
-    candidates = _int8_candidates(fitted, held_out.distinct)
-    calibration = held_out.calibration(held_out.trace([each.rule for each in candidates]), seed)
-    steps.begin("certifying and timing them")
-    latency = held_out.latency(record.shortlist.batch_size)
-    decision = select(candidates, calibration, latency, record.limit, record.ledger, may_keep=False)
-    if decision.rule is None:
+    held_out = HeldOutRows.of(model, draw_units(data, record.ledger, seed, model.group_in(data)), record)
+    fitted = FastModel(model, held_out.certify(record.shortlist, record.limit, record.ledger, seed, may_keep=False)[0])
+    if fitted.rule is None or not (has_int8 or model.has_int8_stage(fitted.rule)):
         raise HaltwiseError(
-            f"No int8 model could be certified, so none was written. {decision.certificate.advice} Or export without "
+            f"No int8 model could be certified, so none was written. {fitted.certificate.advice} Or export without "
             "--int8."
         )
-    warn_of_shares(decision.exit_shares)
-    return held_out.int8, FastModel(model, replace(record, decision=decision, calibration=calibration))
+    warn_of_shares(fitted.record.decision.exit_shares)
+    return fitted
 
 
-def _int8_candidates(fitted: FastModel, samples: int) -> list[Candidate]:
-    """The whole model first, since quantising costs something even with no exit taken.
+def _quantised(fitted: FastModel, data: Samples) -> tuple[FastModel, Samples]:
+    """Give each model an int8 version, and move the rules onto those. Also returns the data left to test on."""
+    model, record = fitted.model, fitted.record
+    backbone = model.backbone
+    # Scales are learned too, so they come from rows that take no part in the test: old ones if there are any.
+    group = model.group_in(data)
+    data = data.take(random.Random(fitted.certificate.seed).sample(range(len(data)), len(data)))
+    data = data.take((~is_known(data, record.ledger, group)).argsort(stable=True))
+    scales = samples_for_scales(backbone.feed, data)
+    log.info("%d rows set the scales, and count as learned from.", len(scales))
+    ledger = replace(
+        record.ledger, trained_on=torch.cat([record.ledger.trained_on, short_hashes(learned_hashes(scales, group))])
+    )
 
-    Every other fixed exit would take a conversion of its own, so only the fastest that is likely to pass stays.
-    """
-    limit = fitted.record.limit
-    shortlist = fitted.record.shortlist
-    sequence = shortlist.sequence(limit, samples)
-    likely = [each for each in sequence if each.is_fixed and each.margin(limit, samples) > 0]
-    return [shortlist.fixed[-1], *(each for each in sequence if not each.is_fixed or each in likely[-1:])]
+    *students, last = model.members
+    counts = {each: each.exits for each in students} | {last: model.own_reference + 1}
+    converted = {each: Graph.of(Subset(each, range(count)), backbone.example) for each, count in counts.items()}
+    batches = batches_for_scales(backbone.feed, scales)
+    quantised = {each: graph.quantised(batches) for each, graph in converted.items()}
+    original, exiting = networks(backbone, students, quantised)
+
+    # Each model's exits now come twice. `sources` has the old exit of each new one, and its share of the old cost.
+    sources: list[tuple[int, float]] = []
+    for count in counts.values():
+        own = range(len(sources) // 2, len(sources) // 2 + count)
+        sources += [(exit, share) for share in (INT8_COST, 1.0) for exit in own]
+
+    def moved(each: Candidate, share: float) -> Candidate:
+        kept = tuple(sources.index((exit, share)) for exit in each.rule.kept)
+        is_static = each.rule.kept == (model.reference,) and backbone.tuned is None
+        variance = each.variance or (share < 1) * min(other.variance for other in fixed if other.variance)
+        return Candidate(replace(each.rule, kept=kept, is_static=is_static), share * each.cost, each.risk, variance)
+
+    fixed = record.shortlist.fixed
+    shortlist = replace(
+        record.shortlist,
+        fixed=[moved(fixed[exit], share) for exit, share in sources],
+        families=[[moved(each, INT8_COST) for each in family] for family in record.shortlist.families],
+        truncation=sources.index((record.shortlist.truncation, 1.0)),
+    )
+    model = replace(
+        model,
+        original=original,
+        exiting=exiting,
+        reference=len(sources) - 1,
+        costs=[share * model.costs[exit] for exit, share in sources],
+        runtime=open_runtime("onnx", backbone, model.precision, quantised, converted),
+        quantised=quantised,
+        served=None,
+    )
+    return FastModel(model, replace(record, shortlist=shortlist, ledger=ledger)), data.take(
+        range(len(scales), len(data))
+    )

@@ -1,14 +1,10 @@
-"""Training the heads on a frozen backbone's features, which are computed once and kept on disk when they are large."""
+"""Training the heads of a frozen model, on features that are computed once."""
 
 import math
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from copy import deepcopy
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import cast
 
 import numpy as np
@@ -17,26 +13,28 @@ from torch import Tensor
 from torch.optim.lr_scheduler import OneCycleLR
 
 from haltwise.data.samples import Samples
+from haltwise.fitting.cache import Question, identity
+from haltwise.fitting.job import Job
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.files import replacing
-from haltwise.inference.progress import track
-from haltwise.inference.ragged import PerSample, Ragged, values_of
-from haltwise.models.backbone import Backbone
-from haltwise.models.feed import collect
+from haltwise.inference.progress import log, track
+from haltwise.inference.ragged import PerSample, laid_out, values_of
+from haltwise.models.attached import Attached
+from haltwise.models.blocks import at_full_depth
 from haltwise.models.heads import Head
 from haltwise.models.inputs import Inputs
-from haltwise.models.sources import fingerprint
 from haltwise.outputs.base import Output
-from haltwise.storage.folder import work_folder
 from haltwise.training.recipe import Recipe
 from haltwise.training.trainer import train
 
-#: Features are computed and stored this many bytes at a time, so memory does not grow with the data.
+#: A head's features are read this many bytes at a time, so memory does not grow with the data.
 SHARD_BYTES = 384 * 2**20
-MAX_SHARD_ROWS = 8192
-FOLDS = 3
-#: Enough to rank stop rules on. With more data than this, fewer folds are needed.
-TUNING_ROWS = 8000
+#: Early heads gain little from more samples, or from more positions where a sample has several.
+MOST_SAMPLES = 8000
+MOST_POSITIONS = 40_000
+#: However short the time, heads learn from so many rows.
+FEWEST_ROWS = 256
+#: An earlier exit replaces a new final head as the reference only if it is better by this many standard errors.
+CLEARLY = 2.5
 
 BATCH = 256
 STEPS = 600
@@ -57,205 +55,141 @@ MANY_CLASSES = 256
 
 
 @dataclass(frozen=True)
-class OutOfFold:
-    #: For each exit, logits on the samples in `folds`, from heads that did not train on them.
-    logits: list[PerSample]
-    #: Of every sample: from its label, or else the model's own answer.
-    targets: PerSample
-    #: Heads that never saw the first fold.
-    first_fold: list[Head]
-    #: The logits of the model's own head on every sample, if it has one and they were asked for.
-    teacher: PerSample | None = None
+class Lessons:
+    """The `training` rows whose features are in the cache, and what is known of their answers."""
 
-
-def folds(samples: int) -> list[range]:
-    """Consecutive runs of the shuffled samples, from the first, each held out in turn."""
-    size = min(samples // FOLDS, TUNING_ROWS)
-    return [range(k * size, (k + 1) * size) for k in range(min(FOLDS, math.ceil(TUNING_ROWS / size)))]
-
-
-@torch.no_grad()
-def feature_folder(backbone: Backbone, training: Samples, out: Path | None) -> Path | None:
-    if out is None:
-        return None
-    # The example's features stand for the model's code and precision.
-    features = [values.float().cpu().numpy().tobytes() for values, _ in backbone.attached.tapped(backbone.example)]
-    return work_folder(out, *training.hashes(), fingerprint(backbone.attached.model), *features)
-
-
-def fit_heads(
-    backbone: Backbone,
-    output: Output,
-    samples: Samples,
-    seed: int,
-    folder: Path | None,
-    *,
-    teaches: bool = False,
-    teacher: PerSample | None = None,
-    tuning_rows: int | None = None,
-) -> OutOfFold:
-    """Train the heads on all `samples`. Features that are kept in `folder` outlive an interrupted run.
-
-    A model that `teaches` students keeps its own logits for them. A student follows those of its `teacher`. The folds
-    lie within the first `tuning_rows`, if those are given.
-    """
-    heads = cast(Sequence[Head], backbone.attached.heads)
-    labels = None if samples.labels is None else output.targets(samples.labels, samples.items)
-    device = backbone.feed.device
-    in_bfloat16 = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) == torch.bfloat16
-    precision = "bf16" if in_bfloat16 and output.decoder.width >= MANY_CLASSES else "no"
-    with ExitStack() as stack:
-        widths = [head.width for head in heads] + [output.decoder.width] * (len(heads) < backbone.attached.exits)
-        features = _Features(len(samples), backbone.feed.layout(samples), widths, folder, stack)
-        features.compute(backbone, samples)
-        with torch.autocast(device.type, enabled=False), torch.no_grad():
-            found = _Training(features, output, labels, device, precision, seed, teacher).fit(
-                heads, folds(tuning_rows or len(samples))
-            )
-        if teaches and output.own:
-            found = replace(found, teacher=features.take(len(heads), range(len(samples))))
-    backbone.attached.requires_grad_(False)
-    return found
-
-
-class _Features:
-    """A table with a row for each position of so many `samples`, in shards of whole samples.
-
-    Column t is what head t reads, and a last one holds the model's own logits if it has any.
-    """
-
-    def __init__(
-        self, samples: int, layout: Ragged | None, widths: Sequence[int], folder: Path | None, stack: ExitStack
-    ) -> None:
-        size = max(1, min(MAX_SHARD_ROWS, SHARD_BYTES // (4 * sum(widths))))
-        self.samples = samples
-        self.layout = layout
-        self.starts = np.arange(samples + 1) if layout is None else layout.starts
-        self.columns = len(widths)
-        firsts = np.searchsorted(self.starts, range(0, self.starts[-1], size))
-        bounds = np.unique([*firsts[self.starts[firsts] < self.starts[-1]], samples]).tolist()
-        self.shards = [range(start, stop) for start, stop in pairwise(bounds)]
-        self.held: Sequence[Tensor] = ()
-        self.folder = folder
-        if folder is None and len(self.shards) > 1:
-            self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="haltwise-")))
-
-    def compute(self, backbone: Backbone, samples: Samples) -> None:
-        attached = backbone.attached
-        heads = cast(Sequence[Head], attached.heads)
-
-        def pooled(inputs: Inputs) -> Iterator[Tensor]:
-            for t, (values, mask) in enumerate(attached.tapped(inputs)):
-                values = heads[t].pool(values, mask) if t < len(heads) else values
-                if not values.isfinite().all():
-                    raise HaltwiseError(
-                        f"The model gives NaN or infinity at {attached.taps[t].path or 'its output'!r}. Check its "
-                        "weights, its precision and the scale of the inputs."
-                    )
-                yield values
-
-        for index, shard in enumerate(self.shards):
-            if self.folder and self._path(shard, attached.exits - 1).exists():
-                continue
-            part = f" ({index + 1} of {len(self.shards)})" if len(self.shards) > 1 else ""
-            columns = list(
-                map(values_of, collect(pooled, backbone.feed, samples.take(shard), f"Computing features{part}"))
-            )
-            self.held = columns if len(self.shards) == 1 else ()
-            for t, column in enumerate(columns if self.folder else ()):
-                with replacing(self._path(shard, t)) as scratch:
-                    np.save(scratch, column.numpy())
-            del columns
-
-    def get(self, t: int, shard: range) -> Tensor:
-        return self.held[t] if self.held else torch.from_numpy(np.load(self._path(shard, t)))
-
-    def take(self, t: int, samples: range) -> PerSample:
-        rows = self.rows(samples)
-        parts = []
-        for shard in self.shards:
-            if shard.start < samples.stop and samples.start < shard.stop:
-                first = self.rows(shard).start
-                parts.append(self.get(t, shard)[max(rows.start - first, 0) : rows.stop - first])
-        return self.laid_out(torch.cat(parts), samples)
-
-    def rows(self, samples: range) -> range:
-        return range(self.starts[samples.start], self.starts[samples.stop])
-
-    def laid_out(self, values: Tensor, samples: range) -> PerSample:
-        return values if self.layout is None else self.layout[samples.start : samples.stop].holding(values)
-
-    def _path(self, shard: range, t: int) -> Path:
-        assert self.folder is not None
-        return self.folder / f"{shard.start}-{shard.stop}-{t}.npy"
-
-
-@dataclass
-class _Training:
-    """Heads learn from the targets of the `labels`, from the model's own logits, or from both."""
-
-    features: _Features
-    output: Output
+    training: Samples
+    #: From the labels, if there are any; and the logits of the reference's own head, if it has one.
     labels: PerSample | None
-    device: torch.device
-    precision: str
-    seed: int
-    #: Logits to follow in place of the model's own.
     teacher: PerSample | None
 
-    def fit(self, heads: Sequence[Head], held_out: Sequence[range]) -> OutOfFold:
-        """Each head's temperature is fitted on out-of-fold logits, and folded into its weights."""
-        features = self.features
-        targets = self.labels
-        if targets is None:
-            answers = [values_of(self.output.answers(self._teacher(shard))) for shard in features.shards]
-            targets = features.laid_out(torch.cat(answers), range(features.samples))
-        tuning = range(held_out[-1].stop)
-        logits = []
-        first_fold = []
-        for t, head in enumerate(track(heads, "Training heads")):
-            trained = [self._train(deepcopy(head), t, fold).cpu() for fold in held_out]
-            unseen = torch.cat(
-                [each.score(values_of(features.take(t, fold))) for each, fold in zip(trained, held_out, strict=True)]
-            )
-            temperature = self.output.temperature(unseen, values_of(targets)[: len(unseen)])
-            self._train(head, t, range(0))
-            for parameter in (*head.classifier.parameters(), *trained[0].classifier.parameters()):
-                parameter.div_(temperature)
-            logits.append(features.laid_out(unseen / temperature, tuning))
-            first_fold.append(trained[0])
-        if features.columns > len(heads):
-            logits.append(features.take(len(heads), tuning))
-        return OutOfFold(logits, targets, first_fold)
+    def soft_targets(self, output: Output, rows: slice) -> Tensor:
+        teacher, labels = (None if each is None else values_of(each[rows]) for each in (self.teacher, self.labels))
+        return output.soft_targets(teacher, labels)
 
-    def soft_targets(self, shard: range) -> Tensor:
-        teacher = values_of(self._teacher(shard)) if self.output.own else None
-        labels = None if self.labels is None else values_of(self.labels[shard.start : shard.stop])
-        return self.output.soft_targets(teacher, labels)
+    def first(self, count: int) -> "Lessons":
+        labels, teacher = (None if each is None else each[:count] for each in (self.labels, self.teacher))
+        return Lessons(self.training.take(range(count)), labels, teacher)
 
-    def _teacher(self, shard: range) -> PerSample:
-        if self.teacher is None:
-            return self.features.take(self.features.columns - 1, shard)
-        return self.teacher[shard.start : shard.stop]
 
-    def _train(self, head: Head, t: int, held_out: range) -> Head:
-        reads_idle_token = head.kind == "tokens" and head.pooling == "first" and not self.output.own
-        batches = _Batches(self, t, held_out, LEAST_SPREAD_OF_FIRST_TOKENS if reads_idle_token else LEAST_SPREAD)
-        thin_inputs = _Dropout(INPUT_DROPOUT * (head.width > FEW_FEATURES), head.width, self.seed, self.device)
-        thin_hidden = _Dropout(HIDDEN_DROPOUT, head.classifier.in_features, self.seed, self.device)
-        spread, centre = self.output.logit_scale()
+def features_of(job: Job, model: Attached, precision: str) -> Question:
+    """Ask for what each head of `model` reads and, in a last column, for its own logits if it has any."""
+    heads = cast(Sequence[Head], model.heads)
+
+    def pooled(inputs: Inputs) -> Iterator[Tensor]:
+        for t, (values, mask) in enumerate(model.tapped(inputs)):
+            values = heads[t].pool(values, mask) if t < len(heads) else values
+            if not values.isfinite().all():
+                raise HaltwiseError(
+                    f"The model gives NaN or infinity at {model.taps[t].path or 'its output'!r}. Check its weights, "
+                    "its precision and the scale of the inputs."
+                )
+            yield values
+
+    return job.question((identity(model), len(heads)), pooled, model.exits, precision, "Computing features")
+
+
+def cache_features(job: Job, model: Attached, training: Samples, seconds: float, capped: bool = True) -> Samples:
+    """Compute the features of as many `training` rows as `seconds` allow, and return those rows."""
+    if capped:
+        layout = job.backbone.feed.layout(training.take(range(min(len(training), MOST_SAMPLES))))
+        most = MOST_SAMPLES if layout is None else max(int(np.searchsorted(layout.starts, MOST_POSITIONS)), 1)
+        training = training.take(range(min(len(training), most)))
+    pace = job.budget.pace(seconds)
+
+    def enough(done: int) -> bool:
+        return done * job.rows_per_sample >= FEWEST_ROWS and pace() >= 1
+
+    question = features_of(job, model, job.quick_precision)
+    # Processes differ in what they have cached, so all take the main one's count.
+    used = training.take(range(job.processes.broadcast(len(job.cache.fill(question, training, enough)))))
+    return job.cache.fill(question, used)
+
+
+def train_heads(
+    job: Job, model: Attached, lessons: Lessons, tuning: Samples, truth: PerSample, seconds: float
+) -> list[PerSample]:
+    """Train the heads of `model` within `seconds`, and return every exit's logits on the `tuning` rows.
+
+    Each head's temperature is fitted to the `truth` of those rows, and folded into its weights.
+    """
+    heads = cast(Sequence[Head], model.heads)
+    served = features_of(job, model, job.options.precision)
+    job.cache.fill(served, tuning)
+    training = _Training(job, features_of(job, model, job.quick_precision), lessons)
+    logits = []
+    for t, head in enumerate(track(heads, "Training heads")):
+        # A new final head is part of the reference, so it is never hurried.
+        is_final = model is job.backbone.attached and not job.output.own and at_full_depth(model.taps[t], model.taps)
+        features = job.cache.read(served, t, tuning)
+        with torch.no_grad():
+            training.train(head, t, None if is_final else job.budget.pace(seconds / len(heads)))
+            job.processes.broadcast_tensors(head.parameters())
+            own = head.score(values_of(features).to(job.backbone.feed.device)).cpu()
+            temperature = job.output.temperature(own, values_of(truth))
+            head.rescale(1 / temperature)
+        logits.append(laid_out(own / temperature, features))
+    model.requires_grad_(False)
+    return logits + [job.cache.read(served, t, tuning) for t in range(len(heads), model.exits)]
+
+
+def best_reference(model: Attached, output: Output, logits: Sequence[PerSample], truth: PerSample) -> int:
+    """Choose among new heads the better exit at full depth, or the best one of all if that is clearly better still."""
+    taps = model.taps
+    errors = torch.stack([output.errors(each, truth) for each in logits])
+    means = errors.double().mean(1).tolist()
+    full_depth = [t for t, tap in enumerate(taps) if at_full_depth(tap, taps)]
+    deepest = min(reversed(full_depth), key=means.__getitem__)
+    best = min(range(len(taps)), key=means.__getitem__)
+    gain = errors[deepest] - errors[best]
+    if gain.mean() > CLEARLY * gain.std() / len(gain) ** 0.5:
+        log.info("The exit after %s beats the full depth, so it is the reference.", taps[best].path)
+        return best
+    return deepest
+
+
+class _Training:
+    """Trains one head after another on the cached answers to `question`."""
+
+    def __init__(self, job: Job, question: Question, lessons: Lessons) -> None:
+        self.job = job
+        self.question = question
+        self.lessons = lessons
+        self.device = job.backbone.feed.device
+        layout = job.backbone.feed.layout(lessons.training)
+        #: Each sample's first position, and the end of the last.
+        self.starts = np.arange(len(lessons.training) + 1) if layout is None else layout.starts
+
+    def shards(self, width: int) -> list[slice]:
+        """Cut the samples into runs whose features of that `width` fit into memory."""
+        firsts = np.searchsorted(self.starts, range(0, self.starts[-1], max(SHARD_BYTES // (4 * width), 1)))
+        bounds = np.unique([*firsts[self.starts[firsts] < self.starts[-1]], len(self.starts) - 1]).tolist()
+        return [slice(start, stop) for start, stop in pairwise(bounds)]
+
+    def features(self, t: int, shard: slice) -> Tensor:
+        samples = self.lessons.training.take(range(shard.start, shard.stop))
+        features: Tensor = values_of(self.job.cache.read(self.question, t, samples))
+        return features
+
+    def train(self, head: Head, t: int, pace: Callable[[], float] | None) -> None:
+        output = self.job.output
+        seed = self.job.options.seed
+        reads_idle_token = head.kind == "tokens" and head.pooling == "first" and not output.own
+        least_spread = LEAST_SPREAD_OF_FIRST_TOKENS if reads_idle_token else LEAST_SPREAD
+        batches = _Batches(self, t, self.shards(head.width), least_spread)
+        thin_inputs = _Dropout(INPUT_DROPOUT * (head.width > FEW_FEATURES), head.width, seed, self.device)
+        thin_hidden = _Dropout(HIDDEN_DROPOUT, head.classifier.in_features, seed, self.device)
+        spread, centre = output.logit_scale()
 
         def loss(batch: tuple[Tensor, Tensor], progress: float) -> Tensor:
             values = thin_inputs(batch[0])
             if head.hidden is not None:
                 values = thin_hidden(head.hidden(values).relu())
             logits = head.classifier(values).float() * spread + centre
-            return self.output.training_loss(logits, batch[1]).mean()
+            return output.training_loss(logits, batch[1]).mean()
 
-        samples = self.features.samples
-        per_epoch = math.ceil(self.features.starts[-1] / BATCH)
-        steps = min(max(STEPS, MIN_EPOCHS * math.ceil(samples / BATCH)), MAX_EPOCHS * per_epoch)
-        steps = math.ceil(steps * (1 - len(held_out) / samples))
+        per_epoch = math.ceil(self.starts[-1] / BATCH)
+        steps = min(max(STEPS, MIN_EPOCHS * math.ceil(len(self.lessons.training) / BATCH)), MAX_EPOCHS * per_epoch)
         recipe = Recipe(
             steps=steps,
             every=steps,
@@ -264,51 +198,46 @@ class _Training:
             schedule=lambda optimizer, steps: OneCycleLR(
                 optimizer, LEARNING_RATE, steps, pct_start=0.1, cycle_momentum=False
             ),
-            seed=self.seed,
+            seed=seed,
             device=self.device,
-            precision=self.precision,
+            precision="bf16" if self.job.quick_precision == "bf16" and output.decoder.width >= MANY_CLASSES else "no",
             local=True,
         )
-        train(head, loss, batches, recipe)
+        train(head, loss, batches, recipe, pace=pace)
 
         # The scaling of the features and of the logits goes into the weights.
         first = head.hidden or head.classifier
         first.weight.div_(batches.scale.to(self.device))
         first.bias.sub_(first.weight @ batches.mean.to(self.device))
-        head.classifier.weight.mul_(spread)
-        head.classifier.bias.mul_(spread).add_(centre)
-        return head
+        head.rescale(spread, centre)
 
 
 class _Batches:
-    """Standardised features and soft targets of exit `t`, shuffled, without the rows `held_out`."""
+    """The standardised features of exit `t` with their soft targets, shuffled."""
 
-    def __init__(self, training: _Training, t: int, held_out: range, least_spread: float) -> None:
+    def __init__(self, training: _Training, t: int, shards: Sequence[slice], least_spread: float) -> None:
         self.training = training
         self.t = t
-        self.held_out = held_out
-        self.shards = training.features.shards
-        spread, self.mean = torch.std_mean(training.features.get(t, self.shards[0]), dim=0, correction=0)
+        self.shards = shards
+        features = training.features(t, shards[0])
+        spread, self.mean = torch.std_mean(features, dim=0, correction=0)
         self.scale = spread.clamp(min=least_spread * float(spread.mean()) + 1e-6)
-        self.loaded: dict[int, tuple[Tensor, Tensor]] = {}
+        self.loaded = {0: self._with_targets(features, shards[0])}
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         for index in torch.randperm(len(self.shards)).tolist():
             if index not in self.loaded:
-                self.loaded = {index: self._load(self.shards[index])}
+                shard = self.shards[index]
+                self.loaded = {index: self._with_targets(self.training.features(self.t, shard), shard)}
             features, targets = self.loaded[index]
-            if len(features):
-                order = torch.randperm(len(features)).to(features.device)
-                for rows in order.tensor_split(math.ceil(len(order) / BATCH)):
-                    yield features.index_select(0, rows), targets.index_select(0, rows)
+            order = torch.randperm(len(features)).to(features.device)
+            for rows in order.tensor_split(math.ceil(len(order) / BATCH)):
+                yield features.index_select(0, rows), targets.index_select(0, rows)
 
-    def _load(self, shard: range) -> tuple[Tensor, Tensor]:
+    def _with_targets(self, features: Tensor, shard: slice) -> tuple[Tensor, Tensor]:
         training = self.training
-        rows = torch.tensor(training.features.rows(shard))
-        held_out = training.features.rows(self.held_out)
-        used = (rows < held_out.start) | (rows >= held_out.stop)
-        features = (training.features.get(self.t, shard)[used] - self.mean) / self.scale
-        return features.to(training.device), training.soft_targets(shard)[used].to(training.device)
+        targets = training.lessons.soft_targets(training.job.output, shard)
+        return features.sub_(self.mean).div_(self.scale).to(training.device), targets.to(training.device)
 
 
 class _Dropout:

@@ -1,38 +1,38 @@
 """Trying stop rules on held-out rows: texts, images or tensors."""
 
+import random
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from haltwise.core.staged import Subset
+from haltwise.core.staged import Staged, Subset
 from haltwise.data.samples import Samples
 from haltwise.fitting.split import Units
 from haltwise.inference.decoding import Result
-from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
 from haltwise.inference.images import open_image
 from haltwise.inference.ragged import PerSample, Ragged, laid_out, values_of
-from haltwise.models.feed import collect
-from haltwise.models.inputs import Inputs
+from haltwise.models.attached import Attached
+from haltwise.models.feed import BATCH, collect
 from haltwise.outputs.base import ClassScore, Groups, Output
 from haltwise.plans.model import PretrainedModel
 from haltwise.report.breakdown import Example
 from haltwise.runtimes.base import Runner, Torch
-from haltwise.runtimes.timing import benchmark
+from haltwise.runtimes.timing import benchmark, clock
 from haltwise.selection.speedup import MIN_BATCHES
 from haltwise.stopping.rules import Fixed, Rule
 from haltwise.storage.formats import UNCHECKED
 from haltwise.storage.records import Record
 from haltwise.tasks.held_out import Findings, HeldOut, Outcome
 
-#: The batches that are timed take at most this much memory.
-MAX_BYTES = 2**29
 PARTIAL = "Only some calibration rows have labels. A changed answer without one counts as lost."
 #: A row is easy if no rule changes it, of those that change at most this share of all rows.
 PLAUSIBLE = 0.25
@@ -47,6 +47,8 @@ class HeldOutRows(HeldOut[PretrainedModel]):
     seconds: float = 4.0
     #: Whether an answer has changed if it `differs` in anything that a label could count.
     in_any_way: bool = False
+    #: The logits at every exit, by the model and whether it is in int8. Those that are missing are computed once.
+    traced: dict[tuple[Attached, bool], list[PerSample]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.caveats += partial_caveats(self.samples, self.model.output)
@@ -62,11 +64,6 @@ class HeldOutRows(HeldOut[PretrainedModel]):
             held_out.doubts += (UNGROUPED.format(model.group),)
         return held_out
 
-    def use(self, model: PretrainedModel) -> None:
-        """Go on with a `model` that differs in its int8 graph alone, and keep what was computed in float32."""
-        self.model = model
-        vars(self).pop("_in_int8", None)
-
     def hashes(self) -> list[bytes]:
         return self.samples.take(range(self.distinct)).hashes()
 
@@ -78,9 +75,15 @@ class HeldOutRows(HeldOut[PretrainedModel]):
             costs = [self.model.costs[exit] for exit in kept]
             trace = output.trace(logits, self.reference, self.truth, costs, self._lacks_label)
             changes = output.judged(logits, lambda given, chosen: self._changed(given, self.reference[chosen]), costs)
+            in_float = None
+            if self.model.has_int8(kept):
+                unrounded = self.logits(kept, int8=False)
+                in_float = output.trace(unrounded, self.reference, self.truth, costs, self._lacks_label)
             for rule in (rule for rule in rules if rule.kept == kept):
                 exits = trace.replay(rule.policy)
                 outcome = Outcome(exits, trace.loss_at(exits), exits, changes.loss_at(exits))
+                if in_float is not None:
+                    outcome = outcome._replace(in_float=in_float.loss_at(in_float.replay(rule.policy)))
                 if isinstance(self.reference, Ragged):
                     positions = self.reference.holding(exits[self.reference.rows])
                     depths = positions.sums(positions.values) / positions.sizes.clip(min=1)
@@ -114,17 +117,36 @@ class HeldOutRows(HeldOut[PretrainedModel]):
         ours = output.class_scores(output.served(trace, trace.replay(rule.policy)), self._judged_by)
         return sorted(zip(ours, theirs, strict=True), key=lambda pair: -pair[0].occurrences)
 
-    def batches(self, size: int) -> tuple[Runner, list[Inputs]]:
-        """Of all rows as they come, or of a random part of them that takes the reference about `seconds`."""
-        feed = self.model.backbone.feed
+    def batches(self, size: int) -> tuple[Runner, list[Samples]]:
+        """Draw calls of `predict` on `size` raw rows each, which take the reference about `seconds` in all."""
         rows = self.samples if self.design is None else self.samples.take(self.design.traffic)
-        few = feed.some_batches(rows, size, rows=12)
-        runners = self._reference_runners()
-        times = benchmark({runner: runner for runner in runners}, few, self.model.device)
+        order = random.Random(0).sample(range(len(rows)), len(rows))
+        size = min(max(round(size / self.model.backbone.feed.rows_per_sample(rows)), 1), len(rows))
+        calls = [rows.take(order[start : start + size]) for start in range(0, len(rows) - size + 1, size)]
+        runners = [self.timed(runner, None) for runner in self._reference_runners()]
+        times = benchmark({runner: runner for runner in runners}, calls[: max(12 // size, 1)], self.model.device)
         reference = min(runners, key=lambda runner: sum(times[runner]))
-        batch_bytes = sum(value.nbytes for value in few[0].values())
-        affordable = min(self.seconds / min(times[reference]), MAX_BYTES / batch_bytes)
-        return reference, feed.some_batches(rows, size, rows=max(round(affordable), MIN_BATCHES) * size)
+        return reference, calls[: max(round(self.seconds / min(times[reference])), MIN_BATCHES)]
+
+    def timed(self, runner: Runner, rule: Rule | None) -> Runner:
+        """Go from raw inputs to answers, as `predict` does."""
+
+        def predict(samples: Samples) -> Any:
+            # That texts are cut was said when they were traced.
+            with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
+                return self.model.answer(runner, rule, samples, max(len(samples), BATCH))
+
+        return predict
+
+    def stage_share(self, rule: Rule | None, batches: Sequence[Samples]) -> float:
+        """Preparing the inputs counts with the stages, since no policy could save it."""
+        model = self.model
+        start = clock(model.device)
+        with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
+            inputs = [each for call in batches for each in model.backbone.feed.served(call, max(len(call), BATCH))]
+        preparing = clock(model.device) - start
+        running = sum(benchmark({0: model.runner(rule)}, inputs, model.device)[0])
+        return (preparing + running * super().stage_share(rule, inputs)) / (preparing + running)
 
     def example(self, unit: int, rule: Rule) -> Example:
         output = self.model.output
@@ -153,17 +175,16 @@ class HeldOutRows(HeldOut[PretrainedModel]):
             return Example(caption, texts=[item] if isinstance(item, str) else item)
         return _tensor_example(caption, tree_leaves(item)[0].cpu())
 
-    def logits(self, kept: Sequence[int]) -> list[PerSample]:
-        """At each of these exits, (samples, width)."""
-        if self.model.int8_for(kept):
-            return self._in_int8
-        return [self._every_exit[exit] for exit in kept]
+    def logits(self, kept: Sequence[int], int8: bool = True) -> list[PerSample]:
+        """Give the logits (samples, width) at each of these exits, as served or else without `int8`."""
+        if self.model.assembled_for(kept):
+            return self._assembled
+        places = map(self.model.place_of, kept)
+        return [self._every_exit(member.model, int8 and member.int8)[t] for member, t in places]
 
     @cached_property
     def reference(self) -> PerSample:
-        if self.model.exiting is self.model.original:
-            return self._every_exit[-1]
-        return self.collect(self.model.cut_at(self.model.reference)[0], "Running the reference")[0]
+        return self._every_exit(self.model.backbone.attached, False)[self.model.own_reference]
 
     @cached_property
     def truth(self) -> PerSample:
@@ -201,26 +222,33 @@ class HeldOutRows(HeldOut[PretrainedModel]):
     def distinct(self) -> int:
         return len(self.samples) if self.design is None else self.design.distinct
 
-    def collect(self, network: Subset, description: str) -> list[PerSample]:
-        with Torch(self.model.device, self.model.precision).autocast():
-            return collect(network, self.model.backbone.feed, self.samples, description)
+    def _every_exit(self, model: Attached, int8: bool) -> list[PerSample]:
+        if (model, int8) not in self.traced:
+            network: Staged = model
+            if int8:
+                from haltwise.runtimes.onnx.runtime import Sessions
+
+                network = Sessions(self.model.quantised[model])
+            with Torch(self.model.device, self.model.precision).autocast():
+                self.traced[model, int8] = collect(network, self.model.backbone.feed, self.samples, "Trying every exit")
+        return self.traced[model, int8]
 
     @cached_property
-    def _every_exit(self) -> list[PerSample]:
-        return self.collect(Subset(self.model.exiting, range(self.model.reference + 1)), "Trying every exit")
+    def _assembled(self) -> list[PerSample]:
+        from haltwise.runtimes.onnx.runtime import TensorSession
 
-    @cached_property
-    def _in_int8(self) -> list[PerSample]:
-        assert self.model.int8 is not None
-        return collect(self.model.int8.unrolled(), self.model.backbone.feed, self.samples, "Running in int8")
+        assert self.model.assembled is not None
+        unrolled = TensorSession(self.model.assembled.whole.unrolled())
+        return collect(unrolled, self.model.backbone.feed, self.samples, "Running in int8")
 
     def _reference_runners(self) -> list[Runner]:
         """In torch, the reference's exported stages and its own code, which may have fast paths."""
         model = self.model
         own = model.backbone.attached
-        if model.runtime.name != "torch" or own.obstacle:
+        runtime = model.runtime_for(None)
+        if runtime.name != "torch" or own.obstacle:
             return [model.runner(None)]
-        return [model.runner(None), model.runtime.runner(Subset(own.eager(), [model.own_reference]), Fixed())]
+        return [model.runner(None), runtime.runner(Subset(own.eager(), [model.own_reference]), Fixed())]
 
     def _answer(self, logits: PerSample, item: object) -> str:
         nothing = laid_out(np.zeros(len(values_of(logits)), np.int64), logits)

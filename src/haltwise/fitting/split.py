@@ -1,5 +1,9 @@
-"""Setting calibration data aside before anything is learned, and drawing the units that are tested."""
+"""Splitting the data into calibration, tuning and training rows, before anything is learned.
 
+Nothing learns from the tuning rows, on which plans are ranked, and nothing at all depends on the calibration rows.
+"""
+
+import hashlib
 import random
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -9,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from haltwise.data.augmentation import rewritten
 from haltwise.data.samples import Samples
 from haltwise.data.tables import as_text
 from haltwise.inference.errors import HaltwiseError, suggest
@@ -16,7 +21,7 @@ from haltwise.inference.progress import log
 from haltwise.inference.ranking import Query
 from haltwise.outputs.base import Groups
 from haltwise.selection.bounds import RiskLimit
-from haltwise.selection.calibration import Design, Ledger, unlearned
+from haltwise.selection.calibration import Design, Ledger, short_hashes, unlearned
 
 MIN_TRAINING = 30
 MIN_CALIBRATION = 15
@@ -24,6 +29,13 @@ MIN_CALIBRATION = 15
 ROWS_PER_DISTINCT = 3
 #: Data that hold more than this share of what a model learned from are taken for those that it was fitted on.
 TRAINING_DATA = 0.5
+#: Calibration data should show the tolerance's worth of losses so many times, and up to so many where data are plenty.
+NEEDED_LOSSES = 25
+PLENTY_LOSSES = 100
+#: Up to this share of the other rows rank the plans. A new final head is part of the reference, so it keeps more.
+TUNING_SHARE = 1 / 3
+TUNING_SHARE_WITH_NEW_HEAD = 1 / 5
+MOST_TUNING = 4000
 
 
 class Units(NamedTuple):
@@ -32,20 +44,53 @@ class Units(NamedTuple):
     samples: Samples
     design: Design
 
+    def first(self, count: int, seed: int) -> "Units":
+        """Keep the first `count` distinct units, and the same share of the rows as they come."""
+        distinct, rows = self.design.distinct, self.design.rows
+        if count >= distinct or rows is None:
+            return self if count >= distinct else Units(self.samples.take(range(count)), Design(count))
+        # Every row stays with the same chance. A unit's first row stays with that unit, which saves work.
+        firsts = {place for place in one_of_each(range(len(rows)), rows.tolist()) if rows[place] < distinct}
+        copies = _drawn((place for place in range(len(rows)) if place not in firsts), count / distinct, seed)
+        kept = [*(place for place in sorted(firsts) if rows[place] < count), *copies]
+        return _units(self.samples, self.samples.hashes(), list(range(count)), rows[kept].tolist(), seed)
+
+
+class Split(NamedTuple):
+    """Heads learn from the first `training` rows. Students learn from those, the others, and the `unlabelled` ones."""
+
+    calibration: Units
+    tuning: Samples
+    training: Samples
+    unlabelled: Samples
+    #: The rows of the data that the `tuning` rows are, or that they were edited from.
+    tuning_sources: Samples
+    #: The hashes of all inputs that nothing may learn from.
+    unseen: set[bytes]
+    #: Whether the user gave the calibration data apart.
+    is_given: bool
+
 
 def set_aside(
-    data: Samples, calibration: Samples | None, limit: RiskLimit, seed: int, group: str | None = None
+    data: Samples,
+    calibration: Samples | None,
+    limit: RiskLimit,
+    seed: int,
+    group: str | None = None,
+    ledger: Ledger | None = None,
 ) -> tuple[Samples, Units]:
-    """The training data, shuffled with related rows side by side, and the calibration data.
+    """Split off the calibration data. The rest are shuffled, with related rows side by side.
 
     Rows are related if they are copies or, with `group`, have one value in that column. No input of the distinct
-    calibration samples is among the training data.
+    calibration samples is among the rest, or was learned from by the earlier fits of the `ledger`.
     """
     hashes = data.hashes()
     groups: Sequence[Hashable] = groups_of(data, group) if group else hashes
     related = _related(groups, seed)
     if calibration is None:
         size = _calibration_size(len(related), limit)
+        if ledger:
+            related, size = _unused_first(related, size, data, ledger, group, limit)
         held = [row for rows in related[:size] for row in rows]
         held_keys = {*(hashes[row] for row in held), *(groups[row] for row in held)}
         rows = [rows[0] for rows in related[:size]]
@@ -58,7 +103,7 @@ def set_aside(
         related = related[size:]
     else:
         held_keys = {*calibration.hashes(), *(groups_of(calibration, group) if group else ())}
-        units = draw_units(calibration, None, seed, group)
+        units = draw_units(calibration, ledger, seed, group)
 
     rest = [row for rows in related for row in rows]
     training = [row for row in rest if hashes[row] not in held_keys and groups[row] not in held_keys]
@@ -74,8 +119,52 @@ def set_aside(
     return data.take(training), units
 
 
+def split_tuning(rest: Samples, count: int, group: str | None, ledger: Ledger) -> tuple[Samples, Samples]:
+    """Split `rest` into about `count` tuning rows, which no earlier fit learned from, and training rows.
+
+    Rows keep the roles that they had in the `ledger`, as far as they can, since their answers are then in the cache.
+    """
+    hashes = rest.hashes()
+    groups = groups_of(rest, group) if group else hashes
+    was_tuning = torch.isin(short_hashes(hashes), ledger.tuned_on)
+    was_learned = is_known(rest, ledger, group) & ~was_tuning
+    order = (2 * was_learned + ~was_tuning).argsort(stable=True)
+    tuning = order[: min(count, int((~was_learned).sum()))].tolist()
+    held = {*(hashes[row] for row in tuning), *(groups[row] for row in tuning)}
+    order = (~was_learned).argsort(stable=True)
+    training = [row for row in order.tolist() if hashes[row] not in held and groups[row] not in held]
+    if not (len(tuning) >= min(count, MIN_CALIBRATION) and training):
+        raise HaltwiseError(
+            f"Too few samples: expected some to rank the plans on and others to train on, but got {len(tuning)} and "
+            f"{len(training)}. Pass more data that are unrelated, and that no earlier fit learned from."
+        )
+    return rest.take(tuning), rest.take(training)
+
+
+def tuning_size(rows: int, has_new_head: bool) -> int:
+    """Count how many of the `rows` that do not calibrate may rank the plans."""
+    return min(round(rows * (TUNING_SHARE_WITH_NEW_HEAD if has_new_head else TUNING_SHARE)), MOST_TUNING)
+
+
+def fresh_texts(tuning: Samples, unlabelled: Samples, unseen: set[bytes], seed: int) -> Samples:
+    """Find texts to rank on in place of `tuning` rows that the reference may have been trained on.
+
+    Its early layers seem surer on those than they will be. The texts are `unlabelled` ones or, failing that, edits.
+    """
+    if len(unlabelled) >= 2 * len(tuning):
+        return unlabelled.take(range(len(tuning)))
+    edits = new_inputs(Samples("text", rewritten(tuning.items, random.Random(seed))), unseen)
+    return edits if len(edits) > len(tuning) / 2 else tuning
+
+
+def new_inputs(samples: Samples, unseen: set[bytes]) -> Samples:
+    """Keep one of each input whose hash is not `unseen`."""
+    hashes = samples.hashes()
+    return samples.take(one_of_each((row for row in range(len(samples)) if hashes[row] not in unseen), hashes))
+
+
 def draw_units(samples: Samples, ledger: Ledger | None, seed: int, group: str | None) -> Units:
-    """From data that are all for calibration. The distinct units leave out what the `ledger` says was learned from."""
+    """Draw the units of data that are all for calibration, leaving out what the `ledger` says was learned from."""
     hashes = samples.hashes()
     if group:
         rows = [rows[0] for rows in _related(groups_of(samples, group), seed)]
@@ -87,7 +176,11 @@ def draw_units(samples: Samples, ledger: Ledger | None, seed: int, group: str | 
         known = is_known(samples.take(distinct), ledger, group)
         new = [distinct[place] for place in unlearned(known, "samples", MIN_CALIBRATION)]
         if ledger.share_within(learned_hashes(samples, group)) > TRAINING_DATA:
-            # These are the data of fit, in which a learned input is no new draw. Its copies count as in `set_aside`.
+            # These are the data of fit. Those that no attempt has used make this a first one, if they are enough.
+            tested = ledger.has_tested([hashes[row] for row in new])
+            if tested.sum() <= len(new) / 2:
+                new = [row for row, is_tested in zip(new, tested, strict=True) if not is_tested]
+            # Here a learned input is no new draw. Its copies count as in `set_aside`.
             copies = sorted({*rows} - {*distinct})
             rows = new + _drawn(copies, len(new) / len(distinct), seed)
         distinct = new
@@ -153,12 +246,32 @@ def _drawn(copies: Iterable[int], share: float, seed: int) -> list[int]:
 
 
 def _related(keys: Iterable[Hashable], seed: int) -> list[list[int]]:
-    """The rows that share each key, all in random order."""
+    """Gather the rows that share each key, all in random order. More data leave the order of these keys as it is."""
     rows = defaultdict(list)
     for index, key in enumerate(keys):
         rows[key].append(index)
     chance = random.Random(seed)
-    return [chance.sample(each, len(each)) for each in chance.sample(list(rows.values()), len(rows))]
+    order = sorted(rows, key=lambda key: hashlib.sha256(ascii((seed, key)).encode()).digest())
+    return [chance.sample(rows[key], len(rows[key])) for key in order]
+
+
+def _unused_first(
+    related: list[list[int]], size: int, data: Samples, ledger: Ledger, group: str | None, limit: RiskLimit
+) -> tuple[list[list[int]], int]:
+    """Put first the related rows that are to calibrate, and count them.
+
+    They are those that nothing has used, if there are half as many as are wanted. Otherwise those of earlier attempts
+    are used again, which costs confidence.
+    """
+    known = is_known(data, ledger, group).tolist()
+    tested = ledger.has_tested(data.hashes()).tolist()
+    parts: list[list[list[int]]] = [[], [], []]
+    unused, spent, learned = parts
+    for rows in related:
+        parts[2 if any(known[row] for row in rows) else any(tested[row] for row in rows)].append(rows)
+    if len(unused) >= max(size / 2, limit.fewest_samples):
+        return [*unused, *spent, *learned], min(size, len(unused))
+    return [*spent, *unused, *learned], min(size, len(spent) + len(unused))
 
 
 def groups_of(samples: Samples, name: str) -> Sequence[Hashable]:
@@ -180,8 +293,8 @@ def groups_of(samples: Samples, name: str) -> Sequence[Hashable]:
 
 
 def _calibration_size(units: int, limit: RiskLimit) -> int:
-    """Enough to see the tolerance's worth of losses 25 times, and up to 100 times where data are plenty."""
+    """Choose how many of so many `units` calibrate: never more than a third."""
     if limit.per_class:
         return units // 3
-    needed = max(25 / limit.tolerance, min(units / 10, 100 / limit.tolerance))
+    needed = max(NEEDED_LOSSES / limit.tolerance, min(units / 10, PLENTY_LOSSES / limit.tolerance))
     return min(units // 3, round(needed))

@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
 
@@ -11,32 +12,44 @@ from haltwise.core.processes import Processes
 from haltwise.data.samples import Need, Samples
 from haltwise.data.sources import read_samples
 from haltwise.data.splits import choose_split
-from haltwise.fitting.building import Building, attach, check_data, held_rows
-from haltwise.fitting.fine_tuning import PretrainedOptions, train_from_scratch
+from haltwise.fitting.budget import Budget
+from haltwise.fitting.cache import Cache
+from haltwise.fitting.earlier import Earlier
+from haltwise.fitting.fine_tuning import train_from_scratch
+from haltwise.fitting.job import Job
 from haltwise.fitting.labelling import with_labels, write_to_label
+from haltwise.fitting.options import PretrainedOptions
+from haltwise.fitting.pipeline import fit_plans
+from haltwise.fitting.reference import attach, check_data
 from haltwise.fitting.rows import HeldOutRows, check_partial
+from haltwise.fitting.sizing import split_within_time
 from haltwise.fitting.split import (
+    Units,
     check_class_sizes,
     draw_units,
     groups_of,
-    learned_hashes,
     set_aside,
+    split_tuning,
+    tuning_size,
 )
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Composed
 from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.manifest import SERVED
 from haltwise.inference.progress import log
 from haltwise.inference.ragged import values_of
-from haltwise.models.feed import collect
+from haltwise.models.backbone import Backbone
+from haltwise.models.feed import SHUFFLED, collect
 from haltwise.models.networks import RECOGNISERS
-from haltwise.models.sources import declared_output
-from haltwise.outputs.base import as_tensors
+from haltwise.models.sources import Source, declared_output, open_model
+from haltwise.outputs.base import Output, as_tensors
 from haltwise.outputs.kinds import kind_of_inputs
 from haltwise.outputs.multi_label import MultiLabel
 from haltwise.outputs.single_label import SingleLabel
 from haltwise.outputs.tokens import Tokens
 from haltwise.plans.fast import FastModel
 from haltwise.plans.model import PretrainedModel
+from haltwise.prediction.exported import GRAPH
 from haltwise.runtimes.base import check_runtime
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.calibration import class_harm
@@ -57,28 +70,33 @@ REPORTED = 10_000
 class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
     options_type = PretrainedOptions
     fitted_type = FastModel
+    rows_type: ClassVar[type[HeldOutRows]] = HeldOutRows
 
     def __init__(self, options: PretrainedOptions) -> None:
         super().__init__(options)
         #: The kind of output that data are read for, once it is known.
         self.kind = options.output
         self.is_tagger = False
+        self.budget = Budget(options.time_limit)
 
     def expect(self, model: ModelSource | FastModel) -> None:
         if isinstance(model, FastModel):
             self.kind = model.model.output.name
             return
-        declared = declared_output(model)
+        with self.budget.paused():
+            declared = declared_output(model)
         self.is_tagger = declared == Tokens.name
         # A tagger may also be the body of a classifier, which the labels will show.
         self.kind = self.kind or (None if self.is_tagger else declared)
 
     def read(self, source: object) -> Samples:
-        # A file without labels is more often a wrong column than a wish to do without, but few have tags.
+        # A table's column that may be labels is more often meant as those than not, but few files have tags.
         needs_labels = isinstance(source, str | Path) and not (self.is_tagger or self.kind == Tokens.name)
         samples = self._read(
-            source, "ignored" if self.options.no_labels else "required" if needs_labels else "optional"
+            source, "ignored" if self.options.no_labels else "expected" if needs_labels else "optional"
         )
+        if samples.labels is None and not self.options.no_labels:
+            log.info("The data have no labels, so the certificate is of the model's own answers.")
         self.kind = kind_of_inputs(self.kind, samples, self.is_tagger)
         return samples
 
@@ -95,27 +113,92 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
             raise HaltwiseError(
                 "--epochs and --learning-rate are for fine-tuning. Add --train joint, or leave them out."
             )
-        training, units = set_aside(splits.data, splits.calibration, options.limit(), options.seed, options.group)
-        held_back = [units.samples, *filter(None, (splits.calibration, splits.test))]
-        unlabelled = self._unlabelled(training, held_back)
-        if is_built_in:
-            model = train_from_scratch(str(model), training, held_rows(training), options, processes.device)
-            options = replace(options, image_size=model.shape[-1], epochs=None, learning_rate=None)
-        backbone, output = attach(model, self.kind, training, options, processes.device)
-        limit = replace(options.limit(), loss=output.measures(training.labels is not None)[1])
-        check_data(backbone, output, training, units, splits.test, limit)
+        if is_built_in and options.from_ is not None:
+            raise HaltwiseError(f"{model} is trained from scratch and gets no students, so drop --from.")
+        rest, units = set_aside(splits.data, splits.calibration, options.limit(), options.seed, options.group)
+        earlier = Earlier()
+        with self.budget.paused():
+            if is_built_in:
+                tuning, training = split_tuning(rest, tuning_size(len(rest), True), options.group, earlier.ledger)
+                model = train_from_scratch(str(model), training, tuning, options, processes.device)
+                options = self.options = replace(options, image_size=model.shape[-1], epochs=None, learning_rate=None)
+            source = open_model(model, tags=self.kind == Tokens.name)
+        if not is_built_in:
+            earlier, rest, units = self.going_on(source, splits, rest, units, processes)
+        backbone, output = attach(source, self.kind, rest, options, processes.device)
+        limit = replace(options.limit(), loss=output.measures(rest.labels is not None)[1])
+        job = self.job(backbone, output, rest, limit, processes, is_built_in=is_built_in)
+        check_data(backbone, output, rest, units, splits.test, limit)
         caveats = (MAY_HAVE_SEEN,) if output.own and splits.calibration is None and not is_built_in else ()
         for caveat in caveats:
             warn(caveat)
+        return self.run(job, splits, rest, units, earlier, caveats)
 
-        samples = units.design.distinct
-        log.info("%d exits; %d samples to train on, %d to calibrate.", backbone.attached.exits, len(training), samples)
-        building = Building(backbone, output, options, processes, limit, samples, is_built_in)
-        trained, shortlist, distilled = building.run(training, unlabelled, held_back)
-        held_out = HeldOutRows(model=trained, samples=units.samples, design=units.design, caveats=caveats)
-        return Trained(held_out, shortlist, learned_hashes(training, options.group), limit, distilled)
+    def going_on(
+        self, source: Source, splits: Splits[Samples], rest: Samples, units: Units, processes: Processes
+    ) -> tuple[Earlier, Samples, Units]:
+        """Find what earlier fits of this model left, and split the data again so that it respects what they used."""
+        options = self.options
+        # Machines need not share a disk.
+        earlier = processes.broadcast(Earlier.find(source, options, self.fitted_type.task))
+        if not len(earlier.ledger.trained_on):
+            return earlier, rest, units
+        try:
+            again = set_aside(
+                splits.data, splits.calibration, options.limit(), options.seed, options.group, earlier.ledger
+            )
+            split_tuning(again[0], tuning_size(len(again[0]), True), options.group, earlier.ledger)
+        except HaltwiseError:
+            if options.from_ is not None:
+                raise
+            log.info("The earlier fit learned from too many of these rows, so this one starts afresh.")
+            return earlier.forgotten(), rest, units
+        return earlier, *again
+
+    def job(
+        self, backbone: Backbone, output: Output, rest: Samples, limit: RiskLimit, processes: Processes, **more: Any
+    ) -> Job:
+        """Open the cache, and from here on let Ctrl-C end the fit early."""
+        lasts = self.options.out is not None and processes.is_main
+        cache = self.resources.enter_context(Cache.open(backbone, lasts))
+        self.resources.enter_context(self.budget.interruptible())
+        typical = rest.take(range(min(len(rest), SHUFFLED)))
+        return Job(
+            backbone=backbone,
+            output=output,
+            options=self.options,
+            limit=limit,
+            processes=processes,
+            budget=self.budget,
+            cache=cache,
+            typical=typical,
+            **more,
+        )
+
+    def run(
+        self, job: Job, splits: Splits[Samples], rest: Samples, units: Units, earlier: Earlier, caveats: tuple[str, ...]
+    ) -> Trained:
+        """Split the `rest` of the data, and run the pipeline up to the certificate."""
+        earlier.check(job.backbone, job.options)
+        held_back = [units.samples, *filter(None, (splits.calibration, splits.test))]
+        unlabelled = self._unlabelled(rest, held_back)
+        split = split_within_time(
+            job, rest, units, unlabelled, held_back, earlier.ledger, splits.calibration is not None
+        )
+        fit = fit_plans(job, split, earlier, self.fitted_type.model_type)
+        job.cache.release()
+        ledger = fit.ledger
+        if ledger.attempts and ledger.attempts[0]["loss"] != job.limit.loss.name:  # Those asked another question.
+            ledger = replace(ledger, sets=[], caveats=[], attempts=[])
+        samples, design = split.calibration
+        held_out = self.rows_type(model=fit.model, samples=samples, design=design, caveats=caveats, traced=fit.traced)
+        return Trained(held_out, fit.shortlist, ledger, job.limit)
 
     def check_saved(self, fitted: FastModel, saved: Saved, splits: Splits[Samples]) -> None:
+        if (graph := saved.folder / SERVED / GRAPH).exists():
+            from haltwise.fitting.export import check_file
+
+            check_file(graph, fitted)
         base = saved.settings["base"]
         own_code = None if base["name"] or base.get("kept") else fitted.model.backbone.source.model
         reopened = PretrainedModel.restore(saved, fitted.device, own_code, fitted.model.runtime.name, lean=False)
@@ -164,7 +247,7 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
 
     def export(self, fitted: FastModel, path: Path, int8: bool, calibration: object) -> Json:
         check_runtime("onnx", fitted.model.precision)
-        if calibration is None and fitted.rule and fitted.model.int8_for(fitted.kept):
+        if calibration is None and fitted.model.has_int8_stage(fitted.rule):
             int8 = False  # It is quantised and certified already.
         if int8 != (calibration is not None):
             raise HaltwiseError(
@@ -176,23 +259,23 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
                 "Expected a tolerance to certify the int8 file at, but this model was calibrated for a budget. Run "
                 "calibrate with --tolerance first."
             )
-        from haltwise.fitting.export import export_onnx  # It needs the onnx extra.
+        from haltwise.fitting.export import export_onnx  # ONNX takes seconds to import.
 
         labelled = fitted.record.calibration.loss == fitted.model.output.labelled[1]
         labels = self.options.labels
         if labels is not None and not (int8 and labelled):
             raise HaltwiseError("--labels is for --int8, and a model that was certified with labels. Leave it out.")
         if not int8:
-            return export_onnx(fitted, path, None)
+            return export_onnx(fitted, path)
         source = choose_split(calibration, "validation")
         if labels is None:
-            return export_onnx(fitted, path, self._read(source, "partial" if labelled else "ignored"))
-        return export_onnx(
-            fitted, path, with_labels(self._read(source, "any"), labels, self.options.encoding, str(self.kind))
-        )
+            data = self._read(source, "partial" if labelled else "ignored")
+        else:
+            data = with_labels(self._read(source, "any"), labels, self.options.encoding, str(self.kind))
+        return export_onnx(fitted, path, data)
 
     def _unlabelled(self, training: Samples, held_back: Sequence[Samples]) -> Samples:
-        """The texts of that option, shuffled, without the rows of any group that is `held_back`."""
+        """Read the texts of that option, shuffled, without the rows of any group that is `held_back`."""
         options = self.options
         if options.unlabelled is None:
             return Samples("text", [])

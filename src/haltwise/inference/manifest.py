@@ -10,7 +10,7 @@ from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError, first_line, require
 
 MANIFEST = "haltwise.json"
-FORMAT = 2
+FORMAT = 3
 #: Among a model's files, the folder with the graph that it serves, if it was fitted for ONNX Runtime.
 SERVED = "served"
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")

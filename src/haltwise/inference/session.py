@@ -29,7 +29,7 @@ class Session:
     """
 
     def __init__(self, model: bytes | Path, threads: int = 0, shares_arena: bool = False) -> None:
-        onnxruntime = require("onnxruntime", "Running an ONNX model", "onnx")
+        onnxruntime = require("onnxruntime", "Running an ONNX model")
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         # Threads spin between operators, which is faster, but not between calls, which would slow everyone else.

@@ -86,5 +86,10 @@ def _varint(value: int) -> bytes:
     return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
 
 
+def header(number: int, size: int) -> bytes:
+    """Encode what precedes the content of the field with that `number` and `size`."""
+    return _varint(number << 3 | SIZED) + _varint(size)
+
+
 def _sized(number: int, content: bytes) -> bytes:
-    return _varint(number << 3 | SIZED) + _varint(len(content)) + content
+    return header(number, len(content)) + content

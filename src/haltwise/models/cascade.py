@@ -1,8 +1,10 @@
-"""Several models in a row as one staged model: students first, and the user's model last."""
+"""Several models in a row as one staged model: students first, and the user's model last.
+
+A model may come twice, first in int8 and then in float32, so that precision is an exit like any other.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate, groupby, pairwise
-from typing import cast
 
 from torch import Tensor, nn
 
@@ -12,13 +14,23 @@ from haltwise.models.cut import needed_length
 from haltwise.models.inputs import Inputs
 
 
+class Member(Subset):
+    """The exits `kept` of one model. If it is marked `int8`, ONNX Runtime runs it so, and torch still in float32."""
+
+    model: Attached
+
+    def __init__(self, model: Attached, kept: Sequence[int], int8: bool = False) -> None:
+        super().__init__(model, kept)
+        self.int8 = int8
+
+
 class Cascade(Staged):
     """The exits of its `members`, one model after the other. Each model starts from the same inputs."""
 
-    def __init__(self, members: Sequence[Subset]) -> None:
+    def __init__(self, members: Sequence[Member]) -> None:
         super().__init__(sum(member.exits for member in members))
         self.members = list(members)
-        self.models = [cast(Attached, member.model) for member in members]
+        self.models = [member.model for member in members]
         self.owners = nn.ModuleList(members)
         self.training = False
         #: For each exit, its member's place and its number within that member.
@@ -28,23 +40,20 @@ class Cascade(Staged):
         cuts = [model.cuts[0] for model in self.models if model.cuts and model.cuts[0].trims]
         #: The least length to which the inputs' padding may be trimmed, or None if it must stay.
         self.shortest = max(cut.shortest for cut in cuts) if len(cuts) == len(members) else None
-        self.subsets: dict[tuple[int, ...], Subset] = {}
 
     @classmethod
     def of(cls, models: Sequence[Attached]) -> "Cascade":
-        """With every exit of every model."""
-        return cls([Subset(model, range(model.exits)) for model in models])
+        """Chain these models, each with all of its exits, in float32."""
+        return cls([Member(model, range(model.exits)) for model in models])
 
     def only(self, kept: Sequence[int]) -> Subset:
-        """The exits `kept`. Unlike a `Subset` of the whole, it runs no model further than its last kept exit."""
-        kept = tuple(kept)
-        if kept not in self.subsets:
-            members = []
-            for place, exits in groupby(kept, lambda exit: self.places[exit][0]):
-                own = [self.members[place].kept[exit - self.starts[place]] for exit in exits]
-                members.append(Subset(self.models[place], own))
-            self.subsets[kept] = members[0] if len(members) == 1 else Subset(Cascade(members), range(len(kept)))
-        return self.subsets[kept]
+        """Keep only these exits. Unlike a `Subset` of the whole, it runs no model further than its last kept exit."""
+        members = []
+        for place, exits in groupby(kept, lambda exit: self.places[exit][0]):
+            member = self.members[place]
+            own = [member.kept[exit - self.starts[place]] for exit in exits]
+            members.append(Member(member.model, own, member.int8))
+        return members[0] if len(members) == 1 else Subset(Cascade(members), range(len(kept)))
 
     def start(self, inputs: Inputs) -> State:
         return State(((inputs, self.models[0].mask(inputs)), None))

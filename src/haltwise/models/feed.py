@@ -1,5 +1,6 @@
 """Samples as batches that are ready for one model: encoded, named, and of its type on its device."""
 
+import math
 import random
 import warnings
 from collections import defaultdict
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import default_collate
 
+from haltwise.core.staged import take_rows
 from haltwise.data.samples import Samples
 from haltwise.inference.entities import Windows
 from haltwise.inference.errors import HaltwiseError, HaltwiseWarning, first_line
@@ -40,8 +42,6 @@ BATCH = 32
 #: How many samples batches are compared with single inputs on, and how many those are chosen from.
 COMPARED = 8
 COMPARED_FROM = 128
-#: Samples of several rows are timed in at least this number.
-FEWEST_TIMED = 8
 #: An accelerator runs about this many tokens in the time that it takes to launch a batch.
 SPARE_ON_ACCELERATOR = 4096
 #: In training, texts are sorted by length among this many.
@@ -129,16 +129,23 @@ class Feed:
         layout = self.layout(samples.take(range(min(len(samples), 64))))
         return 1.0 if layout is None else max(float(layout.opens.sum()) / len(layout), 1.0)
 
-    def some_batches(self, samples: Samples, size: int, rows: int) -> list[Inputs]:
-        """Full batches of about `rows` random samples to time, sorted by length within and shuffled between them."""
-        chance = random.Random(0)
-        count = max(rows // size, 1) * size
-        count = min(max(round(count / self.rows_per_sample(samples)), min(count, FEWEST_TIMED)), len(samples))
-        chosen = samples.take(chance.sample(range(len(samples)), count))
-        served = in_windows(self.preprocessor_for(samples).served, chosen.items, size)
-        batches = [self.place(inputs) for _, inputs in served]
-        chance.shuffle(batches)
-        return batches
+    def served(self, samples: Samples, size: int) -> list[Inputs]:
+        """Make the batches that a policy decides on."""
+        return [
+            self.place(inputs) for _, inputs in in_windows(self.preprocessor_for(samples).served, samples.items, size)
+        ]
+
+    def typical_batch(self, samples: Samples, size: int) -> Inputs:
+        """Make a batch of `size` rows that are about as large as the mean of the first `samples`' rows."""
+        rows = size if holds_pixels(samples) else max(size, SHUFFLED)
+        first = samples.take(range(min(math.ceil(rows / self.rows_per_sample(samples)), len(samples))))
+        with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
+            batches = [inputs for _, inputs in self.batches(first, BATCH)] or [self.example(samples)]
+        values = [next(iter(batch.values())) for batch in batches]
+        mean = sum(map(torch.numel, values)) / sum(map(len, values))
+        nearest = min(range(len(batches)), key=lambda index: abs(values[index][0].numel() - mean))
+        typical: Inputs = take_rows(batches[nearest], torch.arange(size, device=self.device) % len(values[nearest]))
+        return typical
 
     def example(self, samples: Samples) -> Inputs:
         for start in range(0, len(samples), 8):

@@ -62,6 +62,12 @@ class Head(nn.Module):
             chosen = real * (seen == (1 if self.pooling == "first" else seen[:, -1:]))
         return torch.bmm(torch.stack([chosen, mean], dim=1), features).flatten(1)
 
+    @torch.no_grad()
+    def rescale(self, factor: float, shift: float = 0.0) -> None:
+        """Change the weights so that every logit is multiplied by `factor`, and then moved by `shift`."""
+        self.classifier.weight.mul_(factor)
+        self.classifier.bias.mul_(factor).add_(shift)
+
     def score(self, pooled: Tensor) -> Tensor:
         if (hidden := child(self, "hidden")) is not None:
             pooled = F.linear(pooled, *own_weights(hidden)).relu()

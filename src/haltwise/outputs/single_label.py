@@ -92,13 +92,15 @@ class SingleLabel(Output):
         return [Confidence(0.5), Entropy(0.5), Patience(2), CostAware(0.1, [1.0] * exits)]
 
     def certainty(self, trace: Trace) -> Tensor:
-        return torch.stack([top_probability(logits) for logits in trace.features[:-1]], 1).nan_to_num(0)
+        """One threshold on the probabilities would not do: at the same one, int8 errs far less than a student."""
+        return -CostAware.fit(trace).break_even(trace)
 
     def families(self, trace: Trace) -> list[Family]:
         entropies = torch.stack([normalised_entropy(logits) for logits in trace.features[:-1]], 1)
+        confidences = torch.stack([top_probability(logits) for logits in trace.features[:-1]], 1).nan_to_num(0)
         learned = CostAware.fit(trace)
         families = [
-            Family(self.certainty(trace), Confidence),
+            Family(confidences, Confidence),
             Family(-entropies, lambda threshold: Entropy(-threshold)),
             Family.of_prices(learned, trace),
         ]

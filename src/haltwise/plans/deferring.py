@@ -16,13 +16,12 @@ from haltwise.data.samples import Samples
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Labels, Result
 from haltwise.inference.errors import HaltwiseError
-from haltwise.models.attached import Attached
-from haltwise.models.cascade import costs_along
 from haltwise.outputs.single_label import SingleLabel
 from haltwise.plans.fast import FastModel
 from haltwise.plans.function import Function
 from haltwise.plans.model import PretrainedModel
 from haltwise.prediction.tables import PredictOptions
+from haltwise.stopping.rules import Rule
 from haltwise.storage.formats import Saved
 from haltwise.tasks.fitted import ModelSource
 
@@ -30,12 +29,11 @@ NO_FUNCTION = "Pass the reference with --model call:module:function, or model=..
 
 
 class Deferring(Staged):
-    """The exits `kept` of `student`, and then one whose `width` logits are all zero."""
+    """The students' exits, if any are kept, and then an opaque one whose `width` logits are all zero."""
 
-    def __init__(self, student: Attached, kept: Sequence[int], width: int) -> None:
-        super().__init__(len(kept) + 1)
-        self.student = student
-        self.own = Subset(student, kept) if kept else None
+    def __init__(self, own: Subset | None, width: int) -> None:
+        super().__init__(1 if own is None else own.exits + 1)
+        self.own = own
         self.width = width
         self.training = False
 
@@ -54,7 +52,7 @@ class Deferring(Staged):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class DeferringModel(PretrainedModel):
-    """Its backbone is the student. The reference's exit is the one after the student's last."""
+    """Its backbone is the last student. The reference's exit is the one after that student's last."""
 
     can_be_timed = False
 
@@ -62,7 +60,15 @@ class DeferringModel(PretrainedModel):
     function: Function | None = None
 
     def exit_name(self, exit: int) -> str:
-        return "the reference" if exit == self.reference else f"student: {super().exit_name(exit)}"
+        if exit == self.reference:
+            return "the reference"
+        return "student: " + super().exit_name(exit).removeprefix("student: ")
+
+    def ends_whole(self, rule: Rule | None) -> bool:
+        return rule is None or rule.kept[-1] == self.reference
+
+    def has_int8(self, kept: Sequence[int]) -> bool:
+        return False
 
     def shortened(self) -> None:
         return None
@@ -79,8 +85,9 @@ class DeferringModel(PretrainedModel):
     def _subset(self, network: Staged, kept: Sequence[int]) -> Subset:
         if kept[-1] != self.reference:
             return super()._subset(network, kept)
-        subset = Subset(Deferring(cast(Attached, network), kept[:-1], self.output.decoder.width), range(len(kept)))
-        subset.costs = costs_along(kept, self.costs, [0, self.reference])
+        own = super()._subset(network, kept[:-1]) if kept[:-1] else None
+        subset = Subset(Deferring(own, self.output.decoder.width), range(len(kept)))
+        subset.costs = [*own.costs, own.costs[-1] + 1] if own else [1.0]
         return subset
 
 

@@ -5,7 +5,7 @@ import shutil
 from dataclasses import asdict, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Decoder, Result
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.manifest import SERVED
-from haltwise.inference.predictor import Predictor
 from haltwise.inference.preprocessing import RETRIEVER_SCORE, Preprocessor
 from haltwise.inference.ragged import Ragged
 from haltwise.inference.ranking import NEEDS_SCORES
@@ -67,7 +66,7 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
 
     @property
     def can_halt(self) -> bool:
-        return self.model.runtime.name == "torch"
+        return self.model.runtime_for(self.rule).name == "torch"
 
     @cached_property
     def facts(self) -> Json:
@@ -77,39 +76,39 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
             "exits": self.exit_names,
             "costs": self.exit_costs,
             "certificate": asdict(self.certificate),
-            "precision": "int8" if self.rule and self.model.int8_for(self.kept) else "float32",
+            "precision": "int8" if self.model.runs_in_int8(self.rule) else "float32",
             "preprocessing": self.preprocessor.settings(),
             "audit": self.calibrated_audit(),
             "reference": "float32",
+            "whole": self.model.ends_whole(self.rule),
             "original": self.model.original_head(),
         }
 
-    def file_facts(self, is_int8: bool, preprocessor_folder: Path) -> Json:
+    def file_facts(self, preprocessor_folder: Path) -> Json:
         """The metadata of its graph, whose preprocessing this writes into that folder."""
+        model = self.model
+        is_standalone = write_preprocessor(self.preprocessor, preprocessor_folder, list(model.backbone.example))
+        is_int8 = model.has_int8_stage(self.rule)
+        facts = self.facts
+        reference = None
+        if facts["whole"]:
+            is_rounded = is_int8 and (model.has_int8(self.kept[-1:]) or model.assembled_for(self.kept))
+            reference = "int8" if is_rounded else "float32"
+            # A file can only check its other exits against its last.
+            facts = facts | {"audit": facts["audit"] | {"early": len(self.kept) - 1}}
         precision = "int8" if is_int8 else "float32"
-        is_standalone = write_preprocessor(self.preprocessor, preprocessor_folder, list(self.model.backbone.example))
-        reference = precision if self.early_exits < len(self.kept) else None
-        return self.facts | {"precision": precision, "reference": reference, "standalone": is_standalone}
+        return facts | {"precision": precision, "reference": reference, "standalone": is_standalone}
 
     def answer(
         self, samples: Samples, full: bool = False, batch_size: int | None = None, last_exit: int | None = None
     ) -> Result[np.ndarray]:
         if full:
             self.complete()
-        backbone = self.model.backbone
-        preprocessor = backbone.feed.preprocessor_for(samples) if len(samples) else backbone.feed.preprocessor
         size = batch_size or max(self.record.shortlist.batch_size, 32)
-        # Through hooks, a pool would only run as long as its slowest row.
-        pools = self.verdict == "exits" and not full and not any(each.obstacle for each in self.model.members)
+        pools = self._pools and not full
         runner = self.runner(full, size if pools else None) if last_exit is None else self._halting(last_exit)
-
-        def run(inputs: object) -> Result[np.ndarray]:
-            result = answer(runner, backbone.feed.place(inputs), backbone.example)
-            output = result.output.float().numpy(force=True)
-            return Result(output, result.exit.numpy(force=True), result.cost.numpy(force=True))
-
-        rows = pool_size(size, self._row_bytes) if pools and preprocessor.pools else size
-        return Predictor(preprocessor, run, self.decoder, rows).predict(samples.items)
+        rows = pool_size(size, self._row_bytes) if pools and self.preprocessor.pools else size
+        return self.model.answer(runner, None if full else self.rule, samples, rows)
 
     def compile(self, **options: object) -> None:
         """Compile each stage with `torch.compile(**options)`. The loop between them stays in Python."""
@@ -126,17 +125,16 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
         """For ONNX Runtime also the graph, so that `predict` and `serve` start without converting it."""
         model = self.model
         model.write_files(folder)
-        if model.runtime.name == "torch":
+        if model.runtime_for(self.rule).name == "torch" and not (model.auto and self.rule):
             return
         graph = folder / SERVED / GRAPH
         graph.parent.mkdir()
-        facts = self.file_facts(self.facts["precision"] == "int8", beside(graph))
+        facts = self.file_facts(beside(graph))
         (graph.parent / FACTS).write_text(json.dumps(facts))
         if saved := model.saved_graph(self.rule):
             shutil.copyfile(saved, graph)
         else:
-            runtime: Any = model.runtime_for(self.rule)
-            runtime.export(graph, *model.staged(self.rule), model.optional_inputs(), {})
+            model.in_onnx(self.rule).export(graph, *model.staged(self.rule), model.optional_inputs(), {})
 
     def as_returned(self, result: Result[np.ndarray]) -> Result:
         values = (getattr(result, field.name) for field in fields(result))
@@ -151,7 +149,14 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
 
     def _halting(self, last_exit: int) -> Runner:
         subset, policy = self.model.staged(self.rule)
-        return self.model.runtime.runner(Subset(Halting(subset, last_exit), range(last_exit + 2)), policy)
+        return self.model.runtime_for(self.rule).runner(
+            Subset(Halting(subset, last_exit), range(last_exit + 2)), policy
+        )
+
+    @cached_property
+    def _pools(self) -> bool:
+        """Whether several batches run as one. Through hooks, a pool would only run as long as its slowest row."""
+        return self.verdict == "exits" and not any(each.obstacle for each in self.model.members)
 
     @cached_property
     def _row_bytes(self) -> int:

@@ -49,16 +49,26 @@ class Function:
         """Meanwhile each answer goes into that file at once, and those that an interrupted run left there count."""
         if path is not None:
             path.parent.mkdir(parents=True, exist_ok=True)
-            for line in path.read_text(encoding="utf-8").splitlines() if path.exists() else ():
-                with suppress(ValueError):  # The interruption may have cut a line short.
-                    name, key, answer, seconds = json.loads(line)
-                    if name == self.name:
-                        self.known[key] = answer, seconds
+            self.known |= self.read(path)
         self.journal = path
         try:
             yield
         finally:
             self.journal = None
+
+    def read(self, path: Path) -> dict[str, tuple[Label, float]]:
+        """Read this function's answers from a journal, if there is one."""
+        answers = {}
+        for line in path.read_text(encoding="utf-8").splitlines() if path.exists() else ():
+            with suppress(ValueError):  # An interruption may have cut a line short.
+                name, key, answer, seconds = json.loads(line)
+                if name == self.name:
+                    answers[key] = answer, seconds
+        return answers
+
+    def write(self, path: Path) -> None:
+        """Replace a journal by one of all the answers that are known."""
+        path.write_text("".join(self._lines(self.known)), encoding="utf-8")
 
     def answers(self, samples: Samples) -> list[Label | None]:
         """None stands for an input on which the function fails."""
@@ -102,7 +112,10 @@ class Function:
         self.known |= answered
         if self.journal is not None:
             with self.journal.open("a", encoding="utf-8") as file:
-                file.writelines(f"\n{json.dumps([self.name, key, *each])}" for key, each in answered.items())
+                file.writelines(self._lines(answered))
+
+    def _lines(self, answers: Mapping[str, tuple[Label, float]]) -> Iterator[str]:
+        return (f"\n{json.dumps([self.name, key, *each])}" for key, each in answers.items())
 
 
 def _as_answers(given: object, count: int) -> list[Label | None]:

@@ -1,35 +1,40 @@
-"""The user's model with exits and students, and how it is saved."""
+"""The user's model with its exits, its students and their int8 versions: how a plan runs, and how it is saved."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
+import numpy as np
 import torch
 
 from haltwise.core.loop import Policy
 from haltwise.core.staged import Staged, Subset
 from haltwise.data.samples import Samples
 from haltwise.inference.certificate import Json
+from haltwise.inference.decoding import Result
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.manifest import SERVED
+from haltwise.inference.predictor import Predictor
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
 from haltwise.models.blocks import at_full_depth
-from haltwise.models.cascade import Cascade, costs_along
+from haltwise.models.cascade import Cascade, Member, costs_along
+from haltwise.models.feed import answer
 from haltwise.outputs.base import Output
 from haltwise.outputs.kinds import OUTPUTS
 from haltwise.prediction.exported import GRAPH
-from haltwise.runtimes.base import Runner, Runtime, check_runtime, choose_runtime
+from haltwise.runtimes.base import Runner, Runtime, Torch, check_runtime
 from haltwise.stopping.rules import Fixed, Rule
-from haltwise.storage.formats import BASE, INT8, PREPROCESSOR, Parts, Saved
+from haltwise.storage.formats import BASE, INT8, PREPROCESSOR, QUANTISED, Parts, Saved
 from haltwise.storage.records import policy_settings
 from haltwise.students.networks import Downsized, network_of, restore_student, student_state
 from haltwise.tasks.fitted import Model, ModelSource
 
-if TYPE_CHECKING:
-    from haltwise.runtimes.onnx.runtime import Int8
+if TYPE_CHECKING:  # ONNX takes seconds to import, which a model in torch is spared.
+    from haltwise.runtimes.onnx.graph import Graph
+    from haltwise.runtimes.onnx.runtime import Assembled, Onnx
 
 LACKS = {
     "time": "a longer --time-limit, since the students had more inputs than time for them",
@@ -46,12 +51,16 @@ class PretrainedModel(Model):
     precision: str
     #: The column whose rows belong together, for whatever is certified later too.
     group: str | None
-    #: Where one set of exits was quantised. All rules on those exits are certified and served in it.
-    int8: "Int8 | None" = None
+    #: The int8 version of each model that has one. Its exits come just before that model's own.
+    quantised: "Mapping[Attached, Graph]" = field(default_factory=dict)
+    #: In a model from format 2, the one set of exits that is in int8.
+    assembled: "Assembled | None" = None
+    #: Whether `fit` chose the runtime. The reference then stays in torch, as the user brought it.
+    auto: bool = False
     #: Whether "time" or "inputs" limited what its students saw.
     students_lacked: str | None = None
-    #: The graph that it was saved with, and that graph's exits, its policy's settings and whether it is in int8.
-    served: tuple[Path, list[int], Json, bool] | None = None
+    #: The graph that it was saved with, and that graph's exits and its policy's settings.
+    served: tuple[Path, list[int], Json] | None = None
     #: If students answer everything, the user's model is not opened, and a student stands in. This opens it all.
     whole: "Callable[[], PretrainedModel] | None" = None
 
@@ -60,45 +69,110 @@ class PretrainedModel(Model):
         return self.backbone.feed.device
 
     @property
+    def chain(self) -> list[Member]:
+        """Each model in each of its precisions, in the order of their exits."""
+        exiting = self.exiting
+        return exiting.members if isinstance(exiting, Cascade) else [Member(exiting, range(exiting.exits))]
+
+    @property
     def members(self) -> list[Attached]:
         """The models that have exits: any students, and then the user's."""
-        return self.exiting.models if isinstance(self.exiting, Cascade) else [self.exiting]
+        return [member.model for member in self.chain if not member.int8]
 
     @property
     def own_reference(self) -> int:
         """The reference's exit among those of the user's model."""
-        return self.reference - sum(student.exits for student in self.members[:-1])
+        return self.reference - sum(member.exits for member in self.chain[:-1])
+
+    def place_of(self, exit: int) -> tuple[Member, int]:
+        """Find the member that has this exit, and the exit's number within it."""
+        return [(member, t) for member in self.chain for t in member.kept][exit]
 
     def exit_name(self, exit: int) -> str:
-        names = [network_of(student).exit_name(tap) for student in self.members[:-1] for tap in student.taps]
-        names += [tap.path or "output" for tap in self.backbone.attached.taps]
-        return names[exit]
+        member, t = self.place_of(exit)
+        tap = member.model.taps[t]
+        is_student = member.model in self.members[:-1]
+        name = network_of(member.model).exit_name(tap) if is_student else tap.path or "output"
+        return f"{name}, int8" if member.int8 else name
 
-    def int8_for(self, kept: Sequence[int]) -> "Int8 | None":
-        return self.int8 if self.int8 and self.int8.kept == tuple(kept) else None
+    def has_int8(self, kept: Sequence[int]) -> bool:
+        """Whether any of these exits is that of an int8 version."""
+        return any(self.place_of(exit)[0].int8 for exit in kept)
+
+    def assembled_for(self, kept: Sequence[int]) -> "Assembled | None":
+        return self.assembled if self.assembled and self.assembled.kept == tuple(kept) else None
+
+    def has_int8_stage(self, rule: Rule | None) -> bool:
+        """Whether ONNX Runtime runs any of that rule in int8."""
+        return rule is not None and (bool(self.assembled_for(rule.kept)) or self.has_int8(rule.kept))
+
+    def runs_in_int8(self, rule: Rule | None) -> bool:
+        return self.runtime.name != "torch" and self.has_int8_stage(rule)
+
+    def in_onnx(self, rule: Rule | None) -> "Onnx":
+        """Get the runtime that makes the ONNX file of that rule, whichever serves it now."""
+        runtime = (rule and self.assembled_for(rule.kept)) or self.runtime
+        if runtime.name == "torch":
+            runtime = open_runtime("onnx", self.backbone, self.precision, self.quantised)
+        return cast("Onnx", runtime)
 
     def runtime_for(self, rule: Rule | None) -> Runtime:
-        return (rule and self.int8_for(rule.kept)) or self.runtime
+        if rule is None:
+            return Torch(self.device) if self.auto else self.runtime
+        return self.assembled_for(rule.kept) or self.runtime
+
+    def runtime_name(self, rule: Rule | None) -> str:
+        return "onnx int8" if self.runs_in_int8(rule) else super().runtime_name(rule)
 
     def staged(self, rule: Rule | None) -> tuple[Subset, Policy]:
         subset, policy = super().staged(rule)
         policy = self.output.running(policy) if subset.exits > 1 else policy
-        if rule and (int8 := self.int8_for(rule.kept)):
-            subset.costs = [int8.share * cost for cost in subset.costs]
+        if rule is None:
+            subset.costs = [1.0]
+        elif assembled := self.assembled_for(rule.kept):
+            subset.costs = [assembled.share * cost for cost in subset.costs]
         return subset, policy
 
     def runner(self, rule: Rule | None, pooled: int | None = None) -> Runner:
-        if self.runtime.name == "torch" or (graph := self.saved_graph(rule)) is None:
+        if self.runtime_for(rule).name == "torch":
             return super().runner(rule, pooled)
         from haltwise.runtimes.onnx.runtime import runner_of
 
-        return runner_of(graph, self.staged(rule)[0].costs)
+        graph = self.saved_graph(rule)
+        in_onnx = super().runner(rule) if graph is None else runner_of(graph, self.staged(rule)[0].costs)
+        if not self.auto:
+            return in_onnx
+        # The graph has fixed input names and image sizes. The original takes others too, and so does the plan in torch.
+        cut = self.backbone.attached.cut_for(self.backbone.example)
+        in_torch = Torch(self.device).runner(*self.staged(rule))
+        return lambda inputs: (in_onnx if cut is None or cut.accepts(inputs) else in_torch)(inputs)
+
+    def ends_whole(self, rule: Rule | None) -> bool:
+        """Whether the last exit of that rule is the whole reference, in any precision."""
+        if rule is None or self.whole:  # If the model was opened in part, a student stands in for the reference.
+            return rule is None
+        member, t = self.place_of(rule.kept[-1])
+        return member.model is self.backbone.attached and t == self.own_reference
+
+    def answer(self, runner: Runner, rule: Rule | None, samples: Samples, rows: int) -> Result[np.ndarray]:
+        """Take raw `samples` to decoded answers through the `runner` of that `rule`, so many `rows` at a time."""
+        feed = self.backbone.feed
+
+        def run(inputs: object) -> Result[np.ndarray]:
+            result = answer(runner, feed.place(inputs), self.backbone.example)
+            output = result.output.float().numpy(force=True)
+            return Result(output, result.exit.numpy(force=True), result.cost.numpy(force=True))
+
+        preprocessor = feed.preprocessor_for(samples) if len(samples) else feed.preprocessor
+        has_policy = rule is not None and len(rule.kept) > 1
+        return Predictor(preprocessor, run, self.output.decoder, rows, has_policy).predict(samples.items)
 
     def saved_graph(self, rule: Rule | None) -> Path | None:
         """The file of that rule, if the model was opened from a folder that still holds it."""
-        is_int8 = bool(rule and self.int8_for(rule.kept))
+        if rule is None and self.assembled_for([self.reference]):
+            return None
         rule = rule or Rule((self.reference,), Fixed())
-        is_same = self.served and self.served[1:] == (list(rule.kept), policy_settings(rule.policy), is_int8)
+        is_same = self.served and self.served[1:] == (list(rule.kept), policy_settings(rule.policy))
         return self.served[0] if self.served and is_same and self.served[0].is_file() else None
 
     def optional_inputs(self) -> list[str]:
@@ -141,7 +215,11 @@ class PretrainedModel(Model):
             "output": output,
             "group": self.group,
             "precision": self.precision,
-            "int8": self.int8 and self.int8.settings(),
+            # A plan that fit chose for ONNX Runtime stays one, also if torch has run it since.
+            "runtime": "onnx" if self.auto else self.runtime.name,
+            "auto": self.auto,
+            "quantised": [self.quantised[each].settings() if each in self.quantised else None for each in self.members],
+            "assembled": self.assembled and self.assembled.settings(),
             "students_lacked": self.students_lacked,
         }, parts
 
@@ -156,16 +234,19 @@ class PretrainedModel(Model):
     def write_files(self, folder: Path) -> None:
         self.backbone.source.write(folder / BASE)
         self.backbone.feed.preprocessor.write(folder / PREPROCESSOR)
-        if self.int8:
-            self.int8.write(folder / INT8)
+        for model, graph in self.quantised.items():
+            graph.write(folder / QUANTISED / str(self.members.index(model)))
+        if self.assembled:
+            self.assembled.whole.write(folder / INT8)
 
     @classmethod
     def restore(
         cls, saved: Saved, device: torch.device, model: ModelSource | None, runtime: str, lean: bool = True
     ) -> Self:
-        """If it is `lean`, no more is opened than the saved rule needs."""
+        """Open a saved model. If it is `lean`, no more is opened than the saved rule needs."""
         settings = saved.settings
-        int8 = _restore_int8(saved, runtime)
+        check_runtime(runtime, settings["precision"])
+        assembled = _restore_assembled(saved, runtime)
         output = OUTPUTS[settings["output"]["name"]].restore(settings["output"]["settings"])
         new_head = None if output.own else output.decoder.width
         lean = lean and model is None and _needs_students_alone(settings)
@@ -181,21 +262,24 @@ class PretrainedModel(Model):
             students.append(restore_student(student, tensors, backbone, output.decoder.width, settings["rounding"]))
         if lean:
             backbone.attached = students[-1]
-        original, exiting = networks(backbone, students)
-        serves_int8 = bool(int8 and settings["verdict"] != "keep" and list(int8.kept) == settings["exits"])
+        quantised = _restore_quantised(saved, students if lean else [*students, backbone.tuned or backbone.attached])
+        original, exiting = networks(backbone, students, quantised)
+        kept = [] if assembled and settings["verdict"] == "keep" else settings["exits"]
         return cls(
             original=original,
             exiting=exiting,
             reference=settings["reference"],
             costs=settings["costs"],
-            runtime=choose_runtime(runtime, backbone.example, device, settings["precision"]),
+            runtime=open_runtime(runtime, backbone, settings["precision"], quantised),
             backbone=backbone,
             output=output,
             precision=settings["precision"],
             group=settings["group"],
-            int8=int8,
+            quantised=quantised,
+            assembled=assembled,
+            auto=settings["auto"],
             students_lacked=settings.get("students_lacked"),
-            served=(saved.folder / SERVED / GRAPH, settings["exits"], settings["policy"], serves_int8),
+            served=(saved.folder / SERVED / GRAPH, kept, settings["policy"]),
             whole=partial(cls.restore, saved, device, None, runtime, lean=False) if lean else None,
         )
 
@@ -209,7 +293,9 @@ class PretrainedModel(Model):
 
 def _needs_students_alone(settings: Json) -> bool:
     """Whether the saved rule ends within students that have their own weights."""
-    exits: int = sum(student.get("depth", 1) for student in _standalone(settings))
+    students = _standalone(settings)
+    exits: int = sum(student.get("depth", 1) for student in students)
+    exits += sum(len(graph["layouts"]) for graph in settings["quantised"][: len(students)] if graph)
     return bool(settings["exits"][-1] < exits)
 
 
@@ -218,20 +304,59 @@ def _standalone(settings: Json) -> list[Json]:
     return [student for student in settings.get("students", ()) if student["kind"] != Downsized.kind]
 
 
-def _restore_int8(saved: Saved, runtime: str) -> "Int8 | None":
-    if not saved.settings.get("int8"):
+def _restore_assembled(saved: Saved, runtime: str) -> "Assembled | None":
+    settings = saved.settings["assembled"]
+    if not settings:
         return None
     if runtime != "onnx":
         raise HaltwiseError(f"This model was certified in int8, which only onnx runs, but got --runtime {runtime}.")
-    check_runtime(runtime, "no")
-    from haltwise.runtimes.onnx.runtime import Int8
+    from haltwise.runtimes.onnx.graph import Graph
+    from haltwise.runtimes.onnx.runtime import Assembled
 
-    return Int8.read(saved.folder / INT8, saved.settings["int8"])
+    return Assembled(Graph.read(saved.folder / INT8, settings, is_int8=True), settings["exits"], settings["share"])
 
 
-def networks(backbone: Backbone, students: Sequence[Attached]) -> tuple[Attached | Cascade, Attached | Cascade]:
-    """The one that holds the reference, and the one with the exits."""
-    if not students:
-        return backbone.attached, backbone.tuned or backbone.attached
-    cascade = Cascade.of([*students, backbone.attached])
-    return cascade, cascade
+def _restore_quantised(saved: Saved, models: Sequence[Attached]) -> "dict[Attached, Graph]":
+    if not any(saved.settings["quantised"]):
+        return {}
+    from haltwise.runtimes.onnx.graph import Graph
+
+    return {
+        model: Graph.read(saved.folder / QUANTISED / str(place), settings, is_int8=True)
+        for place, (model, settings) in enumerate(zip(models, saved.settings["quantised"], strict=False))
+        if settings
+    }
+
+
+def open_runtime(
+    name: str,
+    backbone: Backbone,
+    precision: str,
+    quantised: "Mapping[Attached, Graph]",
+    converted: "Mapping[Attached, Graph] | None" = None,
+) -> Runtime:
+    """Make the runtime "torch" or "onnx", with the models that were `quantised` or `converted` in float32 already."""
+    if name == "torch":
+        return Torch(backbone.feed.device, precision)
+    from haltwise.runtimes.onnx.runtime import Onnx
+
+    versions = {True: quantised, False: converted or {}}
+    return Onnx(backbone.example, {(model, int8): own[model] for int8, own in versions.items() for model in own})
+
+
+def networks(
+    backbone: Backbone, students: Sequence[Attached], quantised: "Mapping[Attached, Graph] | None" = None
+) -> tuple[Attached | Cascade, Attached | Cascade]:
+    """Put together the network that holds the reference, and the one with the exits. Their exits count alike."""
+    last = backbone.tuned or backbone.attached
+    if not (students or quantised):
+        return backbone.attached, last
+    members = []
+    for model in (*students, last):
+        if quantised and model in quantised:
+            members.append(Member(model, quantised[model].kept, int8=True))
+        members.append(Member(model, range(model.exits)))
+    exiting = Cascade(members)
+    if backbone.tuned is None:
+        return exiting, exiting
+    return Cascade([Member(backbone.attached, member.kept) for member in members]), exiting

@@ -52,7 +52,7 @@ def as_item(model: Answerer, texts: Sequence[str]) -> object:
     if isinstance(model.decoder, RankingDecoder):
         if len(texts) != 2:
             raise HaltwiseError("Expected a query and a document for a reranker, but got one text. Pass both.")
-        if model.facts["audit"]["early"] == len(model.facts["exits"]):
+        if not model.facts.get("whole", model.facts["audit"]["early"] < len(model.facts["exits"])):
             raise HaltwiseError(
                 "This reranker was cut short, and is certified for orders, not for scores. Rank with it."
             )

@@ -16,10 +16,16 @@ from haltwise.report.charts import Chart, Point
 from haltwise.storage.folder import REPORT_MARK, check_report
 from haltwise.storage.records import Record
 
-HEADLINES = {"exits": "Ship it", "truncate": "Ship it, cut short", "keep": "Keep the original"}
+HEADLINES = {
+    "exits": "Ship it",
+    "truncate": "Ship it, cut short",
+    "static": "Ship it, whole",
+    "keep": "Keep the original",
+}
 VERDICTS = {
     "exits": "exits pay",
     "truncate": "truncate, since no policy clearly beats cutting the model short",
+    "static": "static, since no exit clearly beats the whole reference in a faster runtime or precision",
     "keep": "keep the reference, since nothing certified is clearly a tenth faster",
 }
 
@@ -33,6 +39,7 @@ def write_page(
     breakdown: Breakdown | None,
     evaluation: Json | None,
     gains: Sequence[Json],
+    statics: Sequence[Json],
     shortened: str | None,
 ) -> None:
     """On the test data of an `evaluation`, or else on the calibration data.
@@ -71,6 +78,7 @@ def write_page(
         exit_names=[names[exit] for exit in decision.rule.kept] if decision.rule else names[-1:],
         costs=costs,
         gains=gains,
+        statics=statics,
         shares=figures["exit_shares"],
         chart=Chart(_points(record, names, breakdown, timing["speedup"]), certificate.tolerance),
         loss=breakdown.loss,

@@ -14,12 +14,12 @@ from haltwise.core.loop import Policy, run
 from haltwise.core.modules import PRECISIONS
 from haltwise.core.staged import Staged, State, Subset
 from haltwise.inference.decoding import Result
-from haltwise.inference.errors import HaltwiseError, require, suggest
+from haltwise.inference.errors import HaltwiseError, suggest
 from haltwise.models.inputs import Inputs
 from haltwise.runtimes.profile import LatencyProfile, measure_profile
 from haltwise.runtimes.timing import clock
 
-RUNTIMES = ("torch", "onnx")
+RUNTIMES = ("auto", "torch", "onnx")
 #: A pool shares the survivors of this many batches, or of fewer if their inputs are large.
 POOL_BATCHES = 8
 POOL_BYTES = 2**26
@@ -91,31 +91,14 @@ class Runtime(Protocol):
     def stage_share(self, model: Subset, policy: Policy, batches: Sequence[Inputs]) -> float:
         """The share of the runner's time that goes to the model's own stages."""
 
-    def profile(
-        self, model: Staged, batches: Sequence[Inputs], batch_size: int, policies: Sequence[Policy]
-    ) -> LatencyProfile:
-        """What each stage, head and kind of policy costs."""
-
-
-def choose_runtime(name: str, example: Inputs, device: torch.device, precision: str) -> Runtime:
-    check_runtime(name, precision)
-    if name == "torch":
-        return Torch(device, precision)
-    from haltwise.runtimes.onnx.runtime import Onnx
-
-    return Onnx(example)
-
 
 def check_runtime(name: str, precision: str) -> None:
     if name not in RUNTIMES:
-        raise HaltwiseError(f"Expected the runtime torch or onnx, but got {name!r}.{suggest(name, RUNTIMES)}")
+        raise HaltwiseError(f"Expected the runtime auto, torch or onnx, but got {name!r}.{suggest(name, RUNTIMES)}")
     if precision not in PRECISIONS:
         raise HaltwiseError(f"Expected a precision among {list(PRECISIONS)}, but got {precision!r}.")
-    if name == "onnx":
-        if precision != "no":
-            raise HaltwiseError(f"ONNX Runtime runs in float32, but this model is for {precision}. Use torch.")
-        for package in ("onnx", "onnxscript", "onnxruntime"):
-            require(package, "ONNX", "onnx")
+    if name == "onnx" and precision != "no":
+        raise HaltwiseError(f"ONNX Runtime runs in float32, but this model is for {precision}. Use torch.")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -11,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from haltwise.core.loop import Policy
 from haltwise.core.staged import Staged
-from haltwise.runtimes.timing import clock
+from haltwise.runtimes.timing import clock, least_seconds
 
 MIN_PASSES = 4
 MAX_PASSES = 24
@@ -34,20 +36,25 @@ class LatencyProfile:
     #: The stages that start a model, and so need none before them.
     starts: Sequence[int] = (0,)
 
+    @classmethod
+    def joined(cls, profiles: Sequence["LatencyProfile"]) -> "LatencyProfile":
+        """Put the profiles of several models in a row. The policies' times are those in the last."""
+        stages, heads, leaving = (
+            np.vstack([getattr(each, part) for each in profiles]) for part in ("stages", "heads", "leaving")
+        )
+        starts = [0, *accumulate(len(each.stages) for each in profiles[:-1])]
+        return replace(profiles[-1], stages=stages, heads=heads, leaving=leaving, starts=starts)
+
+    @staticmethod
+    def sizes(batch_size: int) -> list[int]:
+        """Choose the numbers of rows at which to time the parts."""
+        return sorted({1, max(1, batch_size // 8), batch_size})
+
     def start_of(self, exit: int) -> int:
         return max(start for start in self.starts if start <= exit)
 
     def fixed(self, exit: int) -> float:
         return float(self.stages[self.start_of(exit) : exit + 1, -1].sum() + self.heads[exit, -1])
-
-    def of_models(self, kept: Sequence[bool]) -> "LatencyProfile":
-        """Without the models that are not `kept`."""
-        sizes = np.diff([*self.starts, len(self.stages)])
-        exits = np.repeat(kept, sizes)
-        starts = [0, *np.cumsum(sizes[list(kept)])[:-1].tolist()]
-        return replace(
-            self, stages=self.stages[exits], heads=self.heads[exits], leaving=self.leaving[exits], starts=starts
-        )
 
     def with_opaque(self, seconds: float) -> "LatencyProfile":
         """Followed by a model of one exit, which takes that long for each row."""
@@ -60,9 +67,9 @@ class LatencyProfile:
             starts=[*self.starts, len(self.stages)],
         )
 
-    def shares(self, reference: int) -> list[float]:
-        """The time to reach each exit, as a share of the `reference` exit's, and at most all of it."""
-        return [min(self.fixed(exit) / self.fixed(reference), 1.0) for exit in range(len(self.stages))]
+    def shares(self, reference: int, whole: float | None = None) -> list[float]:
+        """The time to reach each exit, as a share of the `reference` exit's or of `whole` seconds, and at most all."""
+        return [min(self.fixed(exit) / (whole or self.fixed(reference)), 1.0) for exit in range(len(self.stages))]
 
     def seconds(self, kept: Sequence[int], policy: type[Policy], reaching: Floats) -> Floats:
         """The mean time of a batch, when the shares `reaching` (..., len(kept)) of its rows get to the kept exits."""
@@ -85,7 +92,7 @@ def measure_profile(
     model: Staged, batches: Sequence[object], batch_size: int, policies: Sequence[Policy], device: torch.device
 ) -> LatencyProfile:
     """The profile for batches like `batches`. `policies` holds one of each kind, able to decide at every exit."""
-    sizes = sorted({1, max(1, batch_size // 8), batch_size})
+    sizes = LatencyProfile.sizes(batch_size)
     tables = []
     for rows in sizes:
         passes: list[Floats] = []
@@ -100,9 +107,25 @@ def measure_profile(
     return LatencyProfile(sizes, stages, heads, leaving, by_kind)
 
 
+@torch.no_grad()
+def policy_seconds(policy: Policy, logits: Tensor, inputs: dict[str, Tensor], sizes: Sequence[int]) -> Floats:
+    """Time one decision in torch at each of the `sizes`, on the `logits` of a batch of `inputs`."""
+    policy.to(logits.device)
+
+    def decide(rows: int) -> None:
+        memory = policy.first_memory({name: value[:rows] for name, value in inputs.items()})
+        for t in range(2):  # One without a memory of earlier exits, and one with.
+            going, memory = policy.goes_on(t, logits[:rows], memory)
+            going.nonzero()
+
+    return np.array([least_seconds(partial(decide, rows), logits.device) / 2 for rows in sizes])
+
+
 def _time_pass(model: Staged, inputs: object, rows: int, policies: Sequence[Policy], device: torch.device) -> Floats:
     """Seconds (3 + policies, exits) for the stage, the head, dropping rows, and each policy, on `rows` survivors."""
     memories = [tree_map_only(Tensor, lambda each: each[:rows], policy.first_memory(inputs)) for policy in policies]
+    if isinstance(inputs, dict):  # A model that stands behind another is started by its survivors alone.
+        inputs = {name: value[:rows] for name, value in inputs.items()}
     marks = [clock(device)]
     state = model.start(inputs)
     for t in range(model.exits):
@@ -110,7 +133,6 @@ def _time_pass(model: Staged, inputs: object, rows: int, policies: Sequence[Poli
         marks.append(clock(device))
         output = model.read(t, state)
         marks.append(clock(device))
-        # Every row reaches the first exit. From there on, only `rows` of them.
         survivors = state.take(torch.arange(min(rows, len(output)), device=device))
         marks.append(clock(device))
         for index, policy in enumerate(policies):

@@ -16,6 +16,7 @@ Batch = TypeVar("Batch")
 
 #: Contenders take turns of about this many seconds: long enough for warm caches, short enough to share any drift.
 TURN_SECONDS = 0.4
+MOST_RUNS = 5
 
 
 def hardware(device: torch.device | str = "cpu") -> str:
@@ -36,6 +37,16 @@ def clock(device: torch.device) -> float:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter()
+
+
+def least_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """Time `work` at its fastest. It runs at least twice, since the first run builds kernels."""
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < MOST_RUNS and sum(times) < 2 * TURN_SECONDS):
+        start = clock(device)
+        work()
+        times.append(clock(device) - start)
+    return min(times)
 
 
 def benchmark(

@@ -39,6 +39,8 @@ class Tally(NamedTuple):
     losses: Tensor
     exits: Tensor
     changed: int = 0
+    #: For a rule with stages in int8, the losses with all of them in float32, which is how torch runs it.
+    in_float: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,21 @@ class Ledger:
     attempts: list[Json] = field(default_factory=list)
     #: The unlabelled inputs that students learned from, beside the training data.
     distilled_on: Tensor = field(default_factory=lambda: short_hashes([]))
+    #: Those of `trained_on` that only ranked rules, so that a later fit can rank on them again.
+    tuned_on: Tensor = field(default_factory=lambda: short_hashes([]))
+
+    def merged(self, other: "Ledger") -> "Ledger":
+        """Combine the records of two fits. A row stays a tuning row only if neither learned from it."""
+        both = (self, other)
+        learned = torch.cat([each.trained_on[~torch.isin(each.trained_on, each.tuned_on)] for each in both])
+        names = ("trained_on", "distilled_on", "tuned_on")
+        trained, distilled, tuned = (torch.cat([getattr(each, name) for each in both]).unique() for name in names)
+        merged = Ledger(trained, distilled_on=distilled, tuned_on=tuned[~torch.isin(tuned, learned)])
+        for each in both:
+            places = list(map(merged.place_of, each.sets, each.caveats))
+            attempts = [attempt | {"data": places[attempt["data"]]} for attempt in each.attempts]
+            merged.attempts += [attempt for attempt in attempts if attempt not in merged.attempts]
+        return merged
 
     def knows(self, hashes: Sequence[bytes]) -> Tensor:
         """Which of these inputs the model learned from."""
@@ -144,7 +161,11 @@ class Ledger:
 
     def has_seen(self, hashes: Sequence[bytes]) -> Tensor:
         """Which of them it learned from or was calibrated on."""
-        return torch.isin(short_hashes(hashes), torch.cat([self.trained_on, self.distilled_on, *self.sets]))
+        return self.knows(hashes) | self.has_tested(hashes)
+
+    def has_tested(self, hashes: Sequence[bytes]) -> Tensor:
+        """Which of these inputs were in the calibration data of an earlier attempt."""
+        return torch.isin(short_hashes(hashes), torch.cat([short_hashes([]), *self.sets]))
 
     def caveats_of(self, hashes: Sequence[bytes]) -> tuple[str, ...]:
         """Those of the calibration sets that share an input with these."""
@@ -155,13 +176,13 @@ class Ledger:
                 found += caveats
         return tuple(dict.fromkeys(found))
 
-    def place_of(self, calibration: Calibration) -> int:
-        """Its number among the sets, to which it is added if it is new."""
+    def place_of(self, hashes: Tensor, caveats: Sequence[str]) -> int:
+        """Find a calibration set's number among the sets, to which it is added if it is new."""
         for place, known in enumerate(self.sets):
-            if torch.equal(calibration.hashes, known):
+            if torch.equal(hashes, known):
                 return place
-        self.sets.append(calibration.hashes)
-        self.caveats.append(list(calibration.caveats))
+        self.sets.append(hashes)
+        self.caveats.append(list(caveats))
         return len(self.sets) - 1
 
     def count(self, certificate: Certificate, calibration: Calibration) -> Certificate:
@@ -172,7 +193,7 @@ class Ledger:
         losses = hashlib.sha256()
         for tally in calibration.tallies.values():
             losses.update(tally.losses.numpy().tobytes())
-        place = self.place_of(calibration)
+        place = self.place_of(calibration.hashes, calibration.caveats)
         aim = {"budget": certificate.budget} if certificate.budget else {"tolerance": certificate.tolerance}
         attempt = {"data": place, "loss": certificate.loss, **aim, "confidence": certificate.confidence}
         attempt["losses"] = losses.hexdigest()[:16]

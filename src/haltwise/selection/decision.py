@@ -23,7 +23,7 @@ from haltwise.selection.shortlist import WORTHWHILE, Candidate
 from haltwise.selection.speedup import NONE, Speedup
 from haltwise.stopping.rules import Rule
 
-Verdict = Literal["exits", "truncate", "keep"]
+Verdict = Literal["exits", "truncate", "static", "keep"]
 #: Gives the speed-up of each of some candidates: by the clock, from a record, or as their costs predict.
 Latency = Callable[[Sequence[Candidate]], Sequence[Speedup]]
 
@@ -50,6 +50,8 @@ class Decision:
     def verdict(self) -> Verdict:
         if self.rule is None:
             return "keep"
+        if self.rule.is_static:
+            return "static"
         return "truncate" if len(self.rule.kept) == 1 else "exits"
 
     @property
@@ -105,8 +107,16 @@ def select(
         if speedup.beats(NONE if best is None else speedups[best]):
             best = rule
     if best is None:
-        return replace(attempt.keep(" ".join([TOO_SLOW, *notes])), speedups=speedups)
-    return attempt.take(best, speedups, notes)
+        return replace(attempt.keep(" ".join([advice or TOO_SLOW, *notes])), speedups=speedups)
+    decision = attempt.take(best, speedups, notes)
+    return replace(decision, certificate=replace(decision.certificate, advice=advice))
+
+
+def needed_tolerance(candidates: Sequence[Candidate], calibration: Calibration, limit: RiskLimit) -> float | None:
+    """If even the safest of the `candidates` fails its test, the tolerance that `advice` says would let it pass."""
+    safest = next((each for each in candidates if not each.is_exact), None)
+    failed = safest and _Attempt(calibration, limit, Ledger(short_hashes([]))).failure(safest.rule)
+    return limit.least_tolerance(failed[1]) if failed and len(failed[1]) else None
 
 
 def bound_loss(
@@ -145,20 +155,34 @@ class _Attempt:
     budget: float | None = None
 
     def losses(self, rule: Rule) -> dict[str, Losses]:
-        """Of each test that `rule` must pass."""
+        """The losses in each test that `rule` must pass. As all must pass, none needs a correction."""
         calibration = self.calibration
-        tests = calibration.tests(self.limit.per_class)
-        losses = calibration.tallies[rule].losses
-        return {name: self.limit.shuffled(losses[units], calibration.seed) for name, units in tests.items()}
+        tally = calibration.tallies[rule]
+        precisions = {"": tally.losses} | ({} if tally.in_float is None else {" in float32": tally.in_float})
+        return {
+            name + precision: self.limit.shuffled(losses[units], calibration.seed)
+            for precision, losses in precisions.items()
+            for name, units in calibration.tests(self.limit.per_class).items()
+        }
+
+    def failure(self, rule: Rule) -> tuple[str, Losses] | None:
+        """The name and the losses of the first test that `rule` fails."""
+        tests = self.losses(rule).items()
+        return next(
+            ((units, losses) for units, losses in tests if not (len(losses) and self.limit.passes(losses))), None
+        )
 
     def test(self, candidates: Sequence[Candidate]) -> tuple[Sequence[Candidate], str]:
-        """Those that pass before the first failure, and advice if none does."""
+        """The candidates before the first failure, and advice if none of those that take a test passes it."""
         for count, candidate in enumerate(candidates):
-            for units, losses in self.losses(candidate.rule).items():
-                if not len(losses):
-                    return [], f"There are no {units}. Pass calibration data that have some."
-                if not self.limit.passes(losses):
-                    return candidates[:count], "" if count else self.limit.advice(losses, units)
+            if candidate.is_exact or (failed := self.failure(candidate.rule)) is None:
+                continue
+            units, losses = failed
+            if not all(each.is_exact for each in candidates[:count]):
+                return candidates[:count], ""
+            if not len(losses):
+                return candidates[:count], f"There are no {units}. Pass calibration data that have some."
+            return candidates[:count], self.limit.advice(losses, units)
         samples = self.calibration.design.distinct
         if not candidates and samples < self.limit.fewest_samples:
             return [], f"{TOO_SLOW} Besides, {self.limit.too_few(samples)}"

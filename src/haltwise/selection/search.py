@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -78,6 +79,13 @@ class Search:
     profile: LatencyProfile
     limit: RiskLimit
     samples: int
+    #: The exits at which the whole reference answers, in any precision. The last exit is exact if it is among them.
+    static: Sequence[int] = ()
+    #: The seconds that the reference takes for a batch, if not those of the last exit, and that preparing one takes.
+    whole: float | None = None
+    preparing: float = 0.0
+    #: Whether the runtime can serve these exits together.
+    can_serve: Callable[[Sequence[int]], bool] = bool
 
     def shortlist(self, families: Sequence[Sequence[Rule]], original: Trace, output: Output | None = None) -> Shortlist:
         """The fixed exits and the most promising of the `families`, and of those of the `output` if there is one.
@@ -96,11 +104,14 @@ class Search:
 
     def _fixed(self) -> list[Candidate]:
         risks, variances = self._estimates(self.trace.losses.T)
-        costs = [self.profile.fixed(exit) / self._whole for exit in range(self.trace.exits)]
-        return [
-            Candidate(Rule((exit,), Fixed()), cost, float(risks[exit]), float(variances[exit]))
-            for exit, cost in enumerate(costs)
-        ]
+        if self.trace.exits - 1 in self.static:
+            risks[-1] = variances[-1] = 0
+        candidates = []
+        for exit in range(self.trace.exits):
+            rule = Rule((exit,), Fixed(), is_static=exit in self.static)
+            cost = float(self._share(self.profile.fixed(exit)))
+            candidates.append(Candidate(rule, cost, float(risks[exit]), float(variances[exit])))
+        return candidates
 
     def _given(self, rules: Sequence[Rule]) -> list[Candidate]:
         exits = torch.stack([rule.replay(self.trace)[0] for rule in rules])
@@ -108,26 +119,32 @@ class Search:
 
     def _families_of(self, output: Output) -> list[list[Candidate]]:
         subsets = set()
+        frontier = cache(partial(self._frontier, self._certainty(output)))
         for last in self._last_exits():
-            certainty = output.certainty(self._subset(range(last + 1)))
-            frontier = cache(partial(self._frontier, certainty))
-            subsets |= {_best_exits(frontier, last, saving / self.limit.tolerance) for saving in SAVINGS}
+            for saving in SAVINGS:
+                subsets.add(_best_exits(frontier, last, saving / self.limit.tolerance, self.can_serve))
         families = []
-        for kept in sorted(subsets):
+        for kept in sorted(kept for kept in subsets if len(kept) > 1):
             for family in output.families(self._subset(kept)):
                 thresholds, exits = _sweep(family.scores)
                 families.append(self._candidates(kept, list(map(family.policy, thresholds.tolist())), exits))
         return families + self._paired(families)
 
+    def _certainty(self, output: Output) -> Tensor:
+        """How safe it looks (rows, exits - 1) to stop. Each model is judged alone, as the others may not be kept."""
+        last = self.trace.exits - 1
+        models = [range(start, end) for start, end in pairwise([*self.profile.starts, last])]
+        return torch.cat([output.certainty(self._subset([*exits, last])) for exits in models if exits], 1)
+
     def _paired(self, families: Sequence[list[Candidate]]) -> list[list[Candidate]]:
-        """Rules that end at a student are fast but may all fail, so each family of them gets a safer one before it."""
+        """Put a safer family before each that ends short of the reference, whose rules may all fail."""
         last = self.trace.exits - 1
         backed = [family for family in families if family[0].rule.kept[-1] == last]
         alone = [family for family in families if family[0].rule.kept[-1] != last]
         return [safer + faster for safer in backed for faster in alone]
 
     def _last_exits(self) -> list[int]:
-        """Where a rule may end: at the reference, or at the end of a student that may be good enough alone."""
+        """Where a rule may end: at the reference, or at the end of another model that may be good enough alone."""
         ends = [start - 1 for start in self.profile.starts if start > 1]
         good = [end for end in ends if self.trace.losses[:, end].mean() <= WIDER[1] * self.limit.tolerance]
         return [*good, self.trace.exits - 1]
@@ -145,7 +162,9 @@ class Search:
 
     def _candidates(self, kept: tuple[int, ...], policies: Sequence[Policy], exits: Tensor) -> list[Candidate]:
         losses, costs = self._outcomes(kept, type(policies[0]), exits)
-        risks, variances = self._estimates(losses)
+        # Of rules that lose alike on tuning data, the one that lets fewer leave early is the safer.
+        early = (exits < len(kept) - 1).double().mean(1).numpy()
+        risks, variances = self._estimates(losses, early + (kept[-1] < self.trace.exits - 1))
         return [
             Candidate(Rule(kept, policy), float(costs[k]), float(risks[k]), float(variances[k]))
             for k, policy in enumerate(policies)
@@ -154,26 +173,32 @@ class Search:
     def _outcomes(self, kept: tuple[int, ...], policy: type[Policy], exits: Tensor) -> tuple[Tensor, Floats]:
         """Losses (settings, samples) and costs (settings,) for `exits` (settings, samples)."""
         reaching = torch.stack([(exits >= k).sum(1) for k in range(len(kept))], 1).double() / exits.shape[1]
-        costs = self.profile.seconds(kept, policy, reaching.numpy()) / self._whole
+        costs = self._share(self.profile.seconds(kept, policy, reaching.numpy()))
         return self.trace.subset(kept).loss_at(exits), costs
 
-    def _estimates(self, losses: Tensor) -> tuple[Floats, Floats]:
-        """A cautious mean and variance for each row of `losses`."""
+    def _estimates(self, losses: Tensor, unseen: Floats | float = 1.0) -> tuple[Floats, Floats]:
+        """Estimate a cautious mean and variance for each row of `losses`, allowing for so many `unseen` full losses."""
         cap = self.limit.loss.cap
         losses = losses.clamp(max=cap)
         spread = losses.var(1, correction=min(len(self.trace) - 1, 1))  # One unit has no variance to correct.
-        variance = spread.nan_to_num(0).double().numpy() + cap**2 / len(self.trace)
+        variance = spread.nan_to_num(0).double().numpy() + np.maximum(unseen, SHARES[0].item()) * cap**2 / len(
+            self.trace
+        )
         # The best of many rules looks better on tuning data than it is, and most so when its losses vary.
         mean = losses.mean(1).double().clamp(min=0).numpy() + np.sqrt(variance / len(self.trace))
         return mean, variance
 
-    @property
-    def _whole(self) -> float:
-        return self.profile.fixed(self.trace.exits - 1)
+    def _share(self, seconds: Floats | float) -> Floats:
+        """The time from raw inputs to answers, as a share of the reference's, if the model takes so many `seconds`."""
+        whole = self.whole or self.profile.fixed(self.trace.exits - 1)
+        return np.asarray((seconds + self.preparing) / (whole + self.preparing))
 
 
 def _best_exits(
-    frontier: Callable[[tuple[int, ...]], tuple[Floats, Floats]], last: int, cost_per_loss: float
+    frontier: Callable[[tuple[int, ...]], tuple[Floats, Floats]],
+    last: int,
+    cost_per_loss: float,
+    can_serve: Callable[[Sequence[int]], bool],
 ) -> tuple[int, ...]:
     """Add or drop one exit before the `last` at a time while that pays, judging by the best point of its `frontier`."""
 
@@ -185,7 +210,8 @@ def _best_exits(
     least = math.inf
     while True:
         neighbours = [tuple(sorted({*kept} ^ {exit})) for exit in range(last)]
-        value, best = min(((cost(each), each) for each in neighbours if len(each) > 1), default=(math.inf, kept))
+        neighbours = [each for each in neighbours if len(each) > 1 and can_serve(each)]
+        value, best = min(((cost(each), each) for each in neighbours), default=(math.inf, kept))
         if value * PER_EXIT >= least:
             return kept
         kept = best

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -15,6 +16,10 @@ from haltwise.stopping.rules import Rule
 WORTHWHILE = 1.1
 #: Every test is a chance to end the sequence, so candidates are kept this many standard errors apart, or more.
 SPACING = 0.1
+#: Or else they are this factor apart in time, since few tuning rows give many thresholds the same risk.
+CLEARLY_FASTER = 1.03
+#: With this margin a candidate is all but sure to pass.
+SURE = 3.0
 #: A candidate with a margin below this is not worth a test, unless it loses at most `OVERSTATED` tolerances.
 HOPELESS = -4.0
 #: Tuning data may overstate a loss this many times: if they have no labels, or if the reference was trained on them.
@@ -37,11 +42,18 @@ class Candidate:
         return len(self.rule.kept) == 1
 
     @property
+    def is_exact(self) -> bool:
+        """Whether it is the reference itself in a faster runtime, which loses nothing and so needs no test."""
+        return self.rule.is_static and not self.variance
+
+    @property
     def effective_cost(self) -> float:
         return self.cost if self.is_fixed else self.cost * WORTHWHILE
 
     def margin(self, limit: RiskLimit, samples: int) -> float:
         """By how many standard errors it is expected to pass its test."""
+        if self.is_exact:
+            return math.inf
         error = math.sqrt(self.variance / samples)
         if self.risk >= limit.tolerance:  # A noisy rule must not seem the safer when neither is expected to pass.
             error = min(error, math.sqrt(2 * limit.tolerance * limit.loss.cap / samples))
@@ -88,15 +100,13 @@ class Shortlist:
         return min(affordable, key=lambda candidate: (candidate.risk, candidate.cost))
 
     def expected_speedup(self, limit: RiskLimit, samples: int) -> float:
-        """That of the fastest rule that tuning data expect to pass."""
-        if samples < limit.fewest_samples:
-            return 1.0
-        likely = [each.cost for each in self.sequence(limit, samples) if each.margin(limit, samples) > 0]
-        return 1 / min(likely, default=1)
+        """The speed-up of the fastest rule that tuning data expect to pass.
 
-    def expected_cost(self, limit: RiskLimit, samples: int) -> float:
-        """The share of the reference's time to expect, given each rule's chance to pass."""
-        return _expected_cost(self.sequence(limit, samples), limit, samples, float(ndtri(limit.confidence)))
+        The risks are cautious already, so a rule needs only half of the margin that its test demands.
+        """
+        demanded = float(ndtri(limit.confidence)) / 2 if samples >= limit.fewest_samples else math.inf
+        likely = [each.cost for each in self.sequence(limit, samples) if each.margin(limit, samples) >= demanded]
+        return 1 / min(likely, default=1)
 
     def discounted(self, share: float) -> "Shortlist":
         """As if every rule lost only that share of its risk."""
@@ -106,12 +116,20 @@ class Shortlist:
 
         return replace(self, fixed=lighter(self.fixed), families=list(map(lighter, self.families)))
 
-    def likely_exits(self, limit: RiskLimit, samples: int) -> set[int]:
-        """Those of the policies that will be tested, and the fixed ones that are expected to pass."""
-        likely = [
-            each for each in self.sequence(limit, samples) if not each.is_fixed or each.margin(limit, samples) > 0
-        ]
-        return {exit for each in likely for exit in each.rule.kept}
+    def used_exits(self, limit: RiskLimit, samples: int) -> set[int]:
+        """The exits of every policy on the list, and the fixed ones that are expected to pass."""
+        fixed = [each for each in self.sequence(limit, samples) if each.margin(limit, samples) > 0]
+        return {exit for each in chain(fixed, *self.families) for exit in each.rule.kept}
+
+    def only(self, exits: Sequence[int]) -> "Shortlist":
+        """The same list for a model that has only these `exits`, among which are all that the families use."""
+
+        def renumbered(each: Candidate) -> Candidate:
+            return replace(each, rule=replace(each.rule, kept=tuple(map(exits.index, each.rule.kept))))
+
+        fixed = [renumbered(self.fixed[exit]) for exit in exits]
+        families = [list(map(renumbered, family)) for family in self.families]
+        return replace(self, fixed=fixed, families=families, truncation=exits.index(self.truncation))
 
     def thinned(self, limit: RiskLimit, samples: int) -> "Shortlist":
         """Without the families and thresholds that no tolerance near this one would test."""
@@ -127,17 +145,20 @@ class Shortlist:
 
         def expected_cost(family: Sequence[Candidate]) -> float:
             sequence = _frontier([*self.fixed, *family], limit, samples)
-            # Out-of-fold heads are weaker than the final ones, which about makes up for the margin that a test demands.
             exits = max((len(candidate.rule.kept) for candidate in sequence), default=0)
-            return _expected_cost(sequence, limit, samples, 0) * self.per_exit**exits
+            return _expected_cost(sequence, limit, samples) * self.per_exit**exits
 
-        return min([(), *self.families], key=expected_cost)
+        # Where no fixed exit is likely to pass, the list must start with a policy, whose safest rule is far safer.
+        suffices = any(
+            each.margin(limit, samples) > 0 and not each.is_exact for each in _frontier(self.fixed, limit, samples)
+        )
+        return min([(), *self.families] if suffices else self.families, key=expected_cost, default=())
 
 
-def _expected_cost(sequence: Sequence[Candidate], limit: RiskLimit, samples: int, demanded: float) -> float:
-    """Of testing the `sequence`, if a rule needs a margin of so many standard errors."""
+def _expected_cost(sequence: Sequence[Candidate], limit: RiskLimit, samples: int) -> float:
+    """The share of the reference's time to expect from testing the `sequence`, given each rule's chance to pass."""
     costs = np.array([1, *(candidate.effective_cost for candidate in sequence)])
-    passing = ndtr(np.array([candidate.margin(limit, samples) - demanded for candidate in sequence]))
+    passing = ndtr(np.array([candidate.margin(limit, samples) for candidate in sequence]))
     return float(1 + passing @ np.diff(costs))
 
 
@@ -154,9 +175,13 @@ def _frontier(candidates: Sequence[Candidate], limit: RiskLimit, samples: int) -
         if frontier:
             margin = margins[candidate]
             apart = margins[frontier[-1]] - margin >= SPACING * max(margin / 2, 1)
+            apart |= candidate.cost * CLEARLY_FASTER <= frontier[-1].cost
             faster = candidate.effective_cost < frontier[-1].effective_cost
             has_a_chance = margin > HOPELESS or candidate.risk <= OVERSTATED * limit.tolerance
             if not (faster and has_a_chance and (apart or candidate.is_fixed)):
                 continue
         frontier.append(candidate)
-    return frontier
+    # A fixed exit errs on other samples than its neighbours do, so testing it risks the list. That is not worth it
+    # where a faster rule is all but sure to pass.
+    sure = min((each.effective_cost for each in frontier if margins[each] >= SURE), default=math.inf)
+    return [each for each in frontier if not each.is_fixed or each.is_exact or each.effective_cost <= sure]

@@ -22,6 +22,8 @@ class Rule:
 
     kept: tuple[int, ...]
     policy: Policy
+    #: Whether it is the whole reference, only in a faster runtime or precision.
+    is_static: bool = False
 
     def replay(self, trace: Trace) -> tuple[Tensor, Tensor]:
         """Each sample's exit, counting the kept ones, and its loss there."""

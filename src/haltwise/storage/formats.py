@@ -18,6 +18,7 @@ Parts = Mapping[str, Mapping[str, Tensor]]
 
 PREPROCESSOR = "preprocessor"
 INT8 = "int8"
+QUANTISED = "quantised"
 BASE = "base"
 UNCHECKED = (
     "These calibration results come from an earlier haltwise, which kept no classes and counted a repeated input "
@@ -57,7 +58,16 @@ def upgraded(saved: Saved) -> Saved:
     """`saved`, as the present format has it."""
     if saved.settings["format"] == 1:
         saved = _from_format_1(saved)
+    if saved.settings["format"] == 2:
+        saved = _from_format_2(saved)
     return saved
+
+
+def _from_format_2(saved: Saved) -> Saved:
+    """Format 2 held int8 as one graph for one set of exits, whose pieces hand on the inputs of later models."""
+    settings: Json = {**saved.settings, "format": 3, "auto": False, "quantised": []}
+    int8 = settings.pop("int8", None)
+    return replace(saved, settings=settings | {"assembled": int8 and int8 | {"entries": []}})
 
 
 def _from_format_1(saved: Saved) -> Saved:

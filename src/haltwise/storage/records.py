@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from itertools import accumulate, pairwise
 from operator import itemgetter
 
@@ -15,7 +16,7 @@ from haltwise.inference.metrics import LOSSES, METRICS
 from haltwise.outputs.base import Groups
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.calibration import Calibration, Design, Ledger, Tally
-from haltwise.selection.decision import Decision
+from haltwise.selection.decision import Decision, needed_tolerance
 from haltwise.selection.shortlist import WORTHWHILE, Candidate, Shortlist
 from haltwise.selection.speedup import Speedup
 from haltwise.stopping.cost_aware import CostAwareRanking, CostAwareScore, CostAwareSet, CostAwareTags
@@ -36,6 +37,7 @@ POLICIES: dict[str, tuple[Callable[..., Policy], tuple[str, ...]]] = {
     "cost-aware ranking": (CostAwareRanking, ("price", "remaining", "top_k")),
     "learned": (LearnedPolicy, ("rule", "threshold")),
 }
+LEARNED = ("trained_on", "distilled_on", "tuned_on")
 #: Many changed answers change for the better, so accuracy usually falls by about this share of them.
 LOST_SHARE = 1 / 3
 LABELS = "labels from calibrate --to-label, if accuracy falls by a third of the changed answers"
@@ -66,15 +68,16 @@ class Record:
         )
 
     def tradeoff(self) -> list[Json]:
-        """The speed-up that tuning data expect at tolerances near the present one. No calibration loss is looked at."""
+        """The speed-up to expect at tolerances near the present one. Every hint about a tolerance is a row of these."""
         limit = self.limit
-        samples = self._samples
-        rows = []
-        for tolerance in (float(f"{factor * limit.tolerance:.2g}") for factor in (0.5, 1, 2, 3, 5, 10)):
-            if tolerance < limit.loss.cap:
-                speedup = self.shortlist.expected_speedup(replace(limit, tolerance=tolerance), samples)
-                rows.append({"tolerance": tolerance, "speedup": speedup})
-        return rows
+        near = {float(f"{factor * limit.tolerance:.2g}") for factor in (0.5, 2, 3, 5, 10)}
+        tolerances = sorted({*near, limit.tolerance, self._needed or limit.tolerance})
+        return [{"tolerance": each, "speedup": self._expected(each)} for each in tolerances if each < limit.loss.cap]
+
+    def wider(self) -> Json | None:
+        """The first row of `tradeoff` that is clearly faster than the present plan."""
+        least = WORTHWHILE * self.decision.speedup.value
+        return next((row for row in self.tradeoff() if row["speedup"] >= least), None)
 
     def gains(self, may_label: bool) -> list[Json]:
         """The changes to the test after which tuning data expect a clearly greater speed-up, from the greatest."""
@@ -82,15 +85,39 @@ class Record:
         shortlist = self.shortlist
         samples = self._samples
         expected = {f"{4 * samples:,} calibration samples": shortlist.expected_speedup(limit, 4 * samples)}
-        if 2 * limit.tolerance < limit.loss.cap:
-            wider = replace(limit, tolerance=2 * limit.tolerance)
-            change = f"a tolerance of {limit.loss.format_tolerance(wider.tolerance)}"
-            expected[change] = shortlist.expected_speedup(wider, samples)
         if may_label and limit.loss.binary:
             expected[LABELS] = shortlist.discounted(LOST_SHARE).expected_speedup(limit, samples)
         least = WORTHWHILE * shortlist.expected_speedup(limit, samples)
+        expected = {change: self.by_the_clock(each) for change, each in expected.items() if each >= least}
+        if wider := self.wider():
+            expected[f"a tolerance of {limit.loss.format_tolerance(wider['tolerance'])}"] = wider["speedup"]
+        least = WORTHWHILE * self.decision.speedup.value
         gains = [{"change": change, "speedup": speedup} for change, speedup in expected.items() if speedup >= least]
         return sorted(gains, key=itemgetter("speedup"), reverse=True)
+
+    def _expected(self, tolerance: float) -> float:
+        """What tuning data expect at that tolerance, unless the present decision shows it to be false."""
+        limit = self.limit
+        present = self.decision.speedup.value
+        if tolerance == limit.tolerance:
+            return present
+        expected = self.by_the_clock(
+            self.shortlist.expected_speedup(replace(limit, tolerance=tolerance), self._samples)
+        )
+        if tolerance < (self._needed or limit.tolerance):
+            return min(expected, present)
+        return max(expected, present)
+
+    def by_the_clock(self, speedup: float) -> float:
+        """Correct an estimate from the stages' times by how far that of the chosen rule was off."""
+        costs = {each.rule: each.cost for each in self.shortlist.candidates}
+        rule = self.decision.rule
+        return speedup * costs[rule] * self.decision.speedup.value if rule in costs and speedup > 1 else speedup
+
+    @cached_property
+    def _needed(self) -> float | None:
+        sequence = self.shortlist.sequence(self.limit, self.calibration.design.distinct)
+        return needed_tolerance(sequence, self.calibration, self.limit)
 
     @property
     def _samples(self) -> int:
@@ -131,16 +158,13 @@ class Record:
             "policy": nn.ModuleDict({str(owner): rules[owner].policy for owner in owners}).state_dict(),
             "shortlist": {"tuning": torch.tensor(tuning, dtype=torch.float64)},
             "calibration": self._calibration_tensors(),
-            "ledger": {"trained_on": self.ledger.trained_on, "distilled_on": self.ledger.distilled_on, **sets},
+            "ledger": {name: getattr(self.ledger, name) for name in LEARNED} | sets,
         }
         return settings, parts
 
     @classmethod
     def restore(cls, saved: Saved) -> "Record":
-        hashes = saved.part("ledger")
-        sets = [hashes[str(place)] for place in range(len(saved.settings["ledger"]["caveats"]))]
-        ledger = Ledger(hashes["trained_on"], sets, **saved.settings["ledger"])
-        ledger.distilled_on = hashes.get("distilled_on", ledger.distilled_on)
+        ledger = restore_ledger(saved)
         certificate = Certificate.from_json(saved.settings["certificate"])
         shortlist = _restore_shortlist(saved)
         calibration = _restore_calibration(saved, shortlist.rules, certificate, ledger)
@@ -150,7 +174,7 @@ class Record:
         calibration = self.calibration
         classes = calibration.classes
         return {
-            "data": self.ledger.place_of(calibration),
+            "data": self.ledger.place_of(calibration.hashes, calibration.caveats),
             "ternary": calibration.loss.ternary,
             "metric": calibration.metric.name,
             "reference": calibration.reference,
@@ -163,13 +187,13 @@ class Record:
     def _calibration_tensors(self) -> dict[str, Tensor]:
         calibration = self.calibration
         tallies = [calibration.tallies[rule] for rule in self.shortlist.rules]
-        losses = torch.stack([tally.losses for tally in tallies])
-        whole = losses.to(torch.int8)  # A classifier's losses take a quarter of the room so.
         tensors = {
-            "losses": whole if torch.equal(whole.to(losses), losses) else losses,
+            "losses": _compact([tally.losses for tally in tallies]),
             "exits": nn.utils.rnn.pad_sequence([tally.exits for tally in tallies], batch_first=True),
             "changed": torch.tensor([tally.changed for tally in tallies]),
         }
+        if in_float := {place: each.in_float for place, each in enumerate(tallies) if each.in_float is not None}:
+            tensors |= {"in_int8": torch.tensor(list(in_float)), "float_losses": _compact(list(in_float.values()))}
         if calibration.design.rows is not None:
             tensors["rows"] = calibration.design.rows
         if calibration.classes is not None:
@@ -177,9 +201,23 @@ class Record:
         return tensors
 
 
+def restore_ledger(saved: Saved) -> Ledger:
+    hashes = saved.part("ledger")
+    sets = [hashes[str(place)] for place in range(len(saved.settings["ledger"]["caveats"]))]
+    learned: Json = {name: hashes[name] for name in LEARNED if name in hashes}
+    return Ledger(sets=sets, **learned, **saved.settings["ledger"])
+
+
 def policy_settings(policy: Policy) -> Json:
     name = next(name for name, (kind, _) in POLICIES.items() if type(policy) is kind)
     return {"kind": name} | {key: getattr(policy, key) for key in POLICIES[name][1]}
+
+
+def _compact(rows: list[Tensor]) -> Tensor:
+    """Stack losses, as bytes if they are whole numbers, so that a classifier's take a quarter of the room."""
+    losses = torch.stack(rows)
+    whole = losses.to(torch.int8)
+    return whole if torch.equal(whole.to(losses), losses) else losses
 
 
 def _owners(rules: Sequence[Rule]) -> list[int]:
@@ -189,7 +227,8 @@ def _owners(rules: Sequence[Rule]) -> list[int]:
 
 
 def _rule_settings(rule: Rule, owner: int) -> Json:
-    return {"exits": list(rule.kept), "policy": policy_settings(rule.policy), "weights": owner}
+    settings = {"exits": list(rule.kept), "policy": policy_settings(rule.policy), "weights": owner}
+    return settings | ({"static": True} if rule.is_static else {})
 
 
 def _restore_rule(saved: Saved, settings: Json, learned: dict[int, LearnedPolicy]) -> Rule:
@@ -208,7 +247,7 @@ def _restore_rule(saved: Saved, settings: Json, learned: dict[int, LearnedPolicy
     policy = make(**arguments).eval().requires_grad_(False)
     with loading_weights():
         policy.load_state_dict(weights, assign=True)
-    return Rule(kept, policy)
+    return Rule(kept, policy, settings.get("static", False))
 
 
 def _restore_shortlist(saved: Saved) -> Shortlist:
@@ -224,10 +263,15 @@ def _restore_shortlist(saved: Saved) -> Shortlist:
 def _restore_calibration(saved: Saved, rules: Sequence[Rule], certificate: Certificate, ledger: Ledger) -> Calibration:
     settings = saved.settings["calibration"]
     tensors = saved.part("calibration")
+    in_float = {
+        int(place): tensors["float_losses"][row].float() for row, place in enumerate(tensors.get("in_int8", ()))
+    }
     tallies = {}
     for place, rule in enumerate(rules):
         exits = tensors["exits"][place, : len(rule.kept)]
-        tallies[rule] = Tally(tensors["losses"][place].float(), exits, int(tensors["changed"][place]))
+        tallies[rule] = Tally(
+            tensors["losses"][place].float(), exits, int(tensors["changed"][place]), in_float.get(place)
+        )
     return Calibration(
         tallies=tallies,
         design=Design(settings["distinct"], tensors.get("rows")),
@@ -247,7 +291,9 @@ def _restore_decision(saved: Saved, rules: Sequence[Rule], certificate: Certific
     speedups = {rules[int(place)]: Speedup.from_json(each) for place, each in settings["rivals"].items()}
     rule = None
     if saved.settings["verdict"] != "keep":
-        chosen = {key: saved.settings[key] for key in ("exits", "policy", "weights")}
+        chosen: Json = {
+            key: saved.settings[key] for key in ("exits", "policy", "weights", "static") if key in saved.settings
+        }
         listed = saved.settings["shortlist"]["rules"]
         rule = rules[listed.index(chosen)] if chosen in listed else _restore_rule(saved, chosen, {})
         speedups[rule] = Speedup.from_json(settings["speedup"])

@@ -1,8 +1,7 @@
 """Which students suit the user's model, and the weights that they start from."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import islice
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -16,12 +15,12 @@ from haltwise.inference.progress import log
 from haltwise.inference.ranking import Candidates
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
+from haltwise.models.heads import Head
 from haltwise.models.inputs import UNNAMED
 from haltwise.outputs.base import Output
 from haltwise.students import mobilenet
 from haltwise.students.encoders import MAX_DEPTH, depth_within, encoder_for, load_encoder, vocabulary_size
-from haltwise.students.networks import Downsized, MobileNet, NGrams, Overlap, Student, cuts_quietly
-from haltwise.students.training import is_encoder
+from haltwise.students.networks import Downsized, MobileNet, NGrams, Overlap, Student, cuts_quietly, network_of
 
 #: An image student's side, as a share of the reference's. Below the least side, little is left to see.
 SIDE_SHARE = 0.625
@@ -39,14 +38,20 @@ MOST_COUNTED = 20_000
 MATCHING_WIDTH = 96
 
 
-def choose_students(backbone: Backbone, output: Output, training: Samples, name: str) -> list[Attached]:
-    """Untrained, and cheapest first. `name` is "auto", "none" or that of a pretrained encoder."""
+def choose_students(
+    backbone: Backbone, output: Output, training: Samples, name: str, work: float | None = None
+) -> list[Attached]:
+    """Make the untrained students that suit a model, cheapest first.
+
+    `name` is "auto", "none" or that of a pretrained encoder. `work` is the reference's for one token, if that is not
+    the model in `backbone`.
+    """
     preprocessor = backbone.feed.preprocessor
     outputs = output.decoder.width
     networks: list[Student] = []
     downsized = []
     if isinstance(preprocessor, TextPreprocessor) and "input_ids" in backbone.example:
-        networks = [] if name == "none" else _text_students(backbone, preprocessor, training, name)
+        networks = [] if name == "none" else _text_students(backbone, preprocessor, training, name, work)
         if preprocessor.context:  # N-grams answer for a whole text, and cannot compare two.
             networks = [each for each in networks if not isinstance(each, NGrams)]
         if isinstance(preprocessor, Candidates):  # This one is free, and so is there even with no student.
@@ -59,32 +64,16 @@ def choose_students(backbone: Backbone, output: Output, training: Samples, name:
         networks = _mobilenet(backbone)
         downsized = _downsized(backbone, outputs)
     students = [each.to(backbone.feed.device).with_exits(backbone, outputs) for each in networks] + downsized
+    for head in (head for student in students if not network_of(student).is_frozen for head in student.heads):
+        cast(Head, head).rescale(*output.logit_scale())
     return [student for student in students if cuts_quietly(student, backbone.example) or backbone.attached.obstacle]
 
 
-def worth_training(students: list[Attached], backbone: Backbone, reference: int) -> list[Attached]:
-    """Without the encoder, if the `reference` exit has turned out too early to leave room for one."""
-    others = [each for each in students if not is_encoder(each)]
-    if others == students or depth_within(_work_per_token(backbone, reference)) >= LEAST_DEPTH:
-        return students
-    log.info("The reference is too cheap for an encoder to pay, so none is trained.")
-    return others
-
-
-@contextmanager
-def dispensable(name: str) -> Iterator[None]:
-    """Students that the user did not name must not cost them the fit."""
-    try:
-        yield
-    except Exception as error:
-        if name not in ("auto", "none"):
-            raise
-        warn(f"The model gets exits alone, since its students failed with {first_line(error)}.")
-
-
-def _text_students(backbone: Backbone, preprocessor: TextPreprocessor, training: Samples, name: str) -> list[Student]:
+def _text_students(
+    backbone: Backbone, preprocessor: TextPreprocessor, training: Samples, name: str, work: float | None
+) -> list[Student]:
     """An encoder of few layers cannot learn to compare two texts in minutes, so a small reranker gets none."""
-    work = _work_per_token(backbone, -1)
+    work = work or backbone.attached.taps[-1].work / backbone.example["input_ids"].shape[1]
     if name != "auto":
         encoder = load_encoder(name, preprocessor, work)
     elif (
@@ -101,10 +90,6 @@ def _text_students(backbone: Backbone, preprocessor: TextPreprocessor, training:
             warn(f"There is no encoder among the students, since no pretrained encoder could be had: {error}")
             return [_ngrams(_own_vectors(backbone, vocabulary_size(preprocessor)))]
     return [_ngrams(encoder.tokens.weight), encoder]
-
-
-def _work_per_token(backbone: Backbone, exit: int) -> float:
-    return backbone.attached.taps[exit].work / backbone.example["input_ids"].shape[1]
 
 
 @torch.no_grad()

@@ -41,6 +41,8 @@ class Student(nn.Module, ABC):
     kind: ClassVar[str]
     #: Whether its heads alone learn.
     is_frozen: ClassVar[bool] = False
+    #: Whether it is so quick to train and to run that it is always tried.
+    is_cheap: ClassVar[bool] = True
     #: What rebuilds it.
     arguments: Settings
 
@@ -102,6 +104,7 @@ class Encoder(Student):
     """A transformer laid out as BERT is. `origin` names the pretrained one that it started from."""
 
     kind = "encoder"
+    is_cheap = False
 
     def __init__(
         self, origin: str, vocabulary: int, positions: int, width: int, heads: int, inner: int, depth: int, eps: float
@@ -268,6 +271,7 @@ class Downsized(Student):
     """The user's own `model`, on images that are shrunk to `height` by `width` first."""
 
     kind = "downsized"
+    is_cheap = False
     is_frozen = True
 
     def __init__(self, model: nn.Module, height: int, width: int) -> None:

@@ -1,12 +1,11 @@
 """Training one text student on inputs whose targets are known, by deep supervision."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple, cast
 
 import torch
@@ -26,7 +25,7 @@ from haltwise.models.heads import Head
 from haltwise.models.inputs import Inputs
 from haltwise.outputs.base import Output
 from haltwise.students.encoders import WIDTH
-from haltwise.students.networks import Encoder, NGrams, network_of
+from haltwise.students.networks import Encoder, NGrams, cuts_quietly, network_of
 from haltwise.training.losses import per_exit
 from haltwise.training.objectives import DeepSupervision
 from haltwise.training.recipe import Recipe
@@ -35,6 +34,7 @@ from haltwise.training.trainer import train
 Batch = tuple[Inputs, Tensor]
 
 ENCODER_BATCH = 32
+ENCODER_EPOCHS = 2
 #: A tagger's rows have a target for every word, so few make a good step, and a short run gains from more steps.
 TAGGER_BATCH = 8
 NGRAM_BATCH = 64
@@ -73,6 +73,13 @@ class Examples(NamedTuple):
     targets: PerSample
 
 
+class Trained(NamedTuple):
+    """A student, and the logits of each of its exits on the held-out inputs."""
+
+    student: Attached
+    logits: list[PerSample]
+
+
 @dataclass
 class StudentTraining:
     """Students learn from `examples`, and not from the `held_out` ones, whose hard targets are the `truth`."""
@@ -85,68 +92,83 @@ class StudentTraining:
     precision: str
     seed: int
     processes: Processes
+    #: Starts a stopwatch for so many seconds, which gives the share of them that has gone.
+    pace: Callable[[float], Callable[[], float]]
+    #: Is given a student whenever it is worth a checkpoint.
+    keep: Callable[[Attached], None]
 
-    def run(self, student: Attached, steps: int, folder: Path | None) -> list[PerSample]:
-        """Gives each exit's logits on the held-out inputs. An encoder keeps its checkpoint in `folder`."""
-        log.info("Training the %s student, for at most %d batches.", network_of(student).kind, steps)
-        recipe = Recipe(steps=steps, lr=ENCODER_RATE, optimizer=_optimizers, schedule=_warm_up_and_down, seed=self.seed)
-        if not is_encoder(student):
+    def run(self, start: Attached, seconds: float, sample_seconds: float, rival: Attached | None) -> Trained:
+        """Train copies of `start` for `seconds` in all, and return the best on the held-out inputs, or the `rival`.
+
+        `sample_seconds` is about what learning from one sample takes.
+        """
+        recipe = Recipe(steps=1, lr=ENCODER_RATE, optimizer=_optimizers, schedule=_warm_up_and_down, seed=self.seed)
+        rows = len(self.examples.inputs) * self.backbone.feed.rows_per_sample(self.examples.inputs)
+        epoch = rows / batch_size(start, self.backbone)
+        passes = epochs_of(start, self.held_out.inputs)
+        candidates = [rival] if rival else []
+        if seconds > 0 and is_encoder(start):
+            steps = max(math.ceil(epoch * min(passes, seconds / sample_seconds / len(self.examples.inputs))), 20)
+            recipe = replace(recipe, steps=steps, lr=ENCODER_RATE * _haste(start, steps), clip=1.0, patience=PATIENCE)
+            recipe = replace(recipe, device=self.backbone.feed.device, precision=self.precision)
+            candidates.append(self._trained(deepcopy(start), recipe, seconds))
+        elif seconds > 0:
             # N-grams take seconds, and not every GPU has sparse gradients.
-            return self._best_ngrams(student, steps, replace(recipe, device="cpu", precision="no", local=True))
-        recipe = replace(recipe, lr=ENCODER_RATE * _haste(student, steps), clip=1.0, patience=PATIENCE)
-        self._train(student, replace(recipe, device=self.backbone.feed.device, precision=self.precision), folder)
-        return self._calibrated(student)
+            recipe = replace(recipe, device="cpu", precision="no", local=True)
+            for pair_rate, dropout, epochs in regularisations_for(self.held_out.inputs):
+                student = deepcopy(start)
+                cast(NGrams, student.model).dropout = dropout
+                steps = max(math.ceil(epochs * epoch), FEWEST_STEPS)
+                own = replace(recipe, steps=steps, optimizer=partial(_optimizers, pair_rate=pair_rate))
+                candidates.append(self._trained(student, own, seconds * epochs / passes))
+        scored = [Trained(each, self._calibrated(each)) for each in candidates]
+        targets = values_of(self.held_out.targets)
+        losses = [float(self.output.training_loss(values_of(each.logits[-1]), targets).mean()) for each in scored]
+        best = scored[self.processes.broadcast(losses.index(min(losses)))]
+        self.keep(best.student)
+        return best
 
-    def _best_ngrams(self, student: Attached, most: int, recipe: Recipe) -> list[PerSample]:
-        """With labels, of those trained under each of the `REGULARISATIONS`, for at `most` so many steps."""
-        epoch = math.ceil(len(self.examples.inputs) / NGRAM_BATCH)
-        runs = []
-        for pair_rate, dropout, epochs in regularisations_for(self.held_out.inputs):
-            steps = min(max(epochs * epoch, FEWEST_STEPS), most)
-            runs.append((pair_rate, dropout, steps))
-        trained = []
-        losses = []
-        for pair_rate, dropout, steps in dict.fromkeys(runs):
-            candidate = deepcopy(student)
-            cast(NGrams, candidate.model).dropout = dropout
-            optimizer = partial(_optimizers, pair_rate=pair_rate)
-            self._train(candidate, replace(recipe, steps=steps, optimizer=optimizer), None)
-            [logits] = self._calibrated(candidate)
-            trained.append((candidate, logits))
-            losses.append(float(self.output.training_loss(logits, self.held_out.targets).mean()))
-        best, logits = trained[self.processes.broadcast(losses.index(min(losses)))]
-        student.load_state_dict(best.state_dict())
-        student.eval().requires_grad_(False)
-        return [logits]
-
-    def _train(self, student: Attached, recipe: Recipe, folder: Path | None) -> None:
-        """Every exit learns the same targets."""
+    def _trained(self, student: Attached, recipe: Recipe, seconds: float) -> Attached:
+        """Train `student` in place, with the same targets at every exit."""
+        log.info("Training the %s student, for at most %.0f s.", network_of(student).kind, seconds)
         supervision = DeepSupervision(alpha=2 / max(student.exits - 1, 2))
         spread, centre = self.output.logit_scale()
+        heads = cast(Sequence[Head], student.heads)
+
+        def rescale(factor: float, shift: float) -> None:
+            for head in heads:
+                head.rescale(factor, shift)
 
         def loss(batch: Batch, progress: float) -> Tensor:
             logits = [at_positions(each, batch[0]).float() * spread + centre for each in student(batch[0])]
             return supervision(per_exit(logits, batch[1], self.output.training_loss))
 
         def validate() -> Tensor:
+            rescale(spread, centre)
+            self.keep(student)
+            rescale(1 / spread, -centre / spread)
             return torch.stack([loss(batch, 1) for batch in self._checks]).mean()
 
         feed = self.backbone.feed
         batches = Epoch(feed, *self.examples, batch_size(student, self.backbone))
         is_checked = recipe.patience and self._checks
-        train(student, loss, batches, recipe, validate=validate if is_checked else None, folder=folder)
+        for name, weight in student.named_parameters():
+            weight.requires_grad_(not (is_encoder(student) and name == "model.tokens.weight"))
+        rescale(1 / spread, -centre / spread)
+        train(student, loss, batches, recipe, validate=validate if is_checked else None, pace=self.pace(seconds))
+        rescale(spread, centre)
         student.to(feed.device).eval().requires_grad_(False)
-        for head in cast(Sequence[Head], student.heads):
-            head.classifier.weight.mul_(spread)
-            head.classifier.bias.mul_(spread).add_(centre)
+        self.processes.broadcast_tensors(student.parameters())
+        return student
 
     def _calibrated(self, student: Attached) -> list[PerSample]:
-        """Its logits on the held-out inputs, once each head's temperature is in its weights."""
+        """Fold each head's temperature into its weights, and give its logits on the held-out inputs."""
+        cuts_quietly(student.requires_grad_(False), self.backbone.example)
         logits = collect(student, self.backbone.feed, self.held_out.inputs, "Tracing")
         for head, own in zip(cast(Sequence[Head], student.heads), map(values_of, logits), strict=True):
             temperature = self.output.temperature(own, values_of(self.truth))
-            for values in (*head.classifier.parameters(), own):
-                values.div_(temperature)
+            head.rescale(1 / temperature)
+            own.div_(temperature)
         return logits
 
     @cached_property
@@ -157,6 +179,11 @@ class StudentTraining:
         first = inputs.take(range(min(len(inputs), round(CHECKED_ROWS / feed.rows_per_sample(inputs)))))
         values = values_of(targets).to(feed.device)
         return [(batch, values[places]) for places, batch in feed.batches(first, BATCH)]
+
+
+def epochs_of(student: Attached, samples: Samples) -> int:
+    """Count the passes that a student makes over data like `samples`, in all of its runs."""
+    return ENCODER_EPOCHS if is_encoder(student) else sum(each.epochs for each in regularisations_for(samples))
 
 
 def regularisations_for(samples: Samples) -> Sequence[Regularisation]:

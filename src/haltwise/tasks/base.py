@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from pathlib import Path
@@ -17,6 +18,7 @@ from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError, suggest
 from haltwise.inference.metrics import CertifiedLoss, Metric
 from haltwise.selection.bounds import RiskLimit
+from haltwise.selection.calibration import Ledger
 from haltwise.selection.shortlist import Shortlist
 from haltwise.storage.formats import Saved
 from haltwise.tasks.fitted import Fitted, Model, ModelSource
@@ -104,14 +106,12 @@ class Splits(Generic[Data]):
 
 
 class Trained(NamedTuple):
-    """A model, which is in `held_out` with its calibration data; its rules; and the hashes of all that it saw."""
+    """A model, which is in `held_out` with its calibration data; its rules; and the record of all that it saw."""
 
     held_out: HeldOut[Model]
     shortlist: Shortlist
-    learned: Sequence[bytes]
+    ledger: Ledger
     limit: RiskLimit
-    #: Of the unlabelled inputs that students saw.
-    distilled: Sequence[bytes] = ()
 
 
 @dataclass(frozen=True)
@@ -145,6 +145,8 @@ class Task(ABC, Generic[O, Data, F]):
 
     def __init__(self, options: O) -> None:
         self.options = options
+        #: What `train` opens that has to last until the model is saved. `fit` closes it.
+        self.resources = ExitStack()
 
     @classmethod
     def with_options(cls, given: Mapping[str, object]) -> Self:

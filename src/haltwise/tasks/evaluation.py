@@ -75,10 +75,11 @@ def write_report(
         fitted.record,
         names,
         fitted.exit_costs,
-        fitted.model.runtime_for(fitted.rule).name,
+        fitted.model.runtime_name(fitted.rule),
         breakdown,
         figures,
         fitted.gains(),
+        fitted.statics(),
         fitted.model.shortened(),
     )
 
@@ -102,20 +103,21 @@ def warn_of_shares(shares: Sequence[float]) -> None:
 
 
 def _timing(fitted: Fitted, held_out: HeldOut[Model], batch_size: int, shares: Sequence[float]) -> Json:
-    runtime = fitted.model.runtime_for(fitted.rule)
+    runtime = fitted.model.runtime_name(fitted.rule)
     if not fitted.model.can_be_timed:
         cost = sum(share * cost for share, cost in zip(shares, fitted.exit_costs, strict=True))
-        return {"runtime": runtime.name, "batch_size": batch_size, **Speedup.estimated(1 / cost).to_json()}
+        return {"runtime": runtime, "batch_size": batch_size, **Speedup.estimated(1 / cost).to_json()}
     reference, batches = held_out.batches(batch_size)
-    truncated = fitted.truncated_runner()
-    runners = [fitted.runner(), truncated] if truncated else [fitted.runner()]
+    runners = [held_out.timed(fitted.runner(), fitted.rule)]
+    if truncated := fitted.truncated_runner():
+        runners.append(held_out.timed(truncated, None))
     speedup, *others = measure_speedups(runners, reference, batches, fitted.device)
     return {
-        "runtime": runtime.name,
+        "runtime": runtime,
         "batch_size": batch_size,
         "samples": sum(len(tree_leaves(batch)[0]) for batch in batches),
         **speedup.to_json(),
-        "ceiling": speedup.value / runtime.stage_share(*fitted.model.staged(fitted.rule), batches),
+        "ceiling": speedup.value / held_out.stage_share(fitted.rule, batches),
         "truncated_speedup": others[0].value if others else 1.0,
     }
 

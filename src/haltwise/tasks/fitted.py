@@ -18,6 +18,7 @@ from haltwise.inference.errors import HaltwiseError
 from haltwise.prediction.tables import PredictOptions
 from haltwise.runtimes.base import Runner, Runtime
 from haltwise.selection.decision import Verdict
+from haltwise.selection.speedup import Speedup
 from haltwise.stopping.rules import Fixed, Rule
 from haltwise.storage import folder as folders
 from haltwise.storage.formats import Parts, Saved
@@ -26,7 +27,7 @@ from haltwise.storage.records import Record
 #: What a user may give as a model: a module, or whatever names one.
 ModelSource = nn.Module | str | Path
 #: What every task does, whether or not it offers a choice.
-EVERYWHERE = {"runtime": "torch", "precision": "no"}
+EVERYWHERE = {"runtime": ("auto", "torch"), "precision": ("no",), "int8": (False,)}
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -81,6 +82,10 @@ class Model(ABC):
 
     def runtime_for(self, rule: Rule | None) -> Runtime:
         return self.runtime
+
+    def runtime_name(self, rule: Rule | None) -> str:
+        """Name the runtime of that rule, and its precision if that is not the model's own."""
+        return self.runtime_for(rule).name
 
     def lacks(self) -> list[str]:
         """What would make its exits better, as far as its training showed."""
@@ -167,10 +172,12 @@ class Fitted(ABC, Generic[M]):
     @classmethod
     def refuse_foreign(cls, given: Mapping[str, object], allowed: Iterable[str]) -> Json:
         """The options that were set, provided that they are all `allowed`."""
-        chosen = {name: value for name, value in given.items() if not _is_unset(value)}
+        chosen = {name: value for name, value in given.items() if not _is_unset(name, value)}
         for name in sorted(chosen.keys() - allowed):
-            if chosen.pop(name) != EVERYWHERE.get(name):
-                raise HaltwiseError(f"--{name.replace('_', '-')} does not apply to {cls.noun}. Leave it out.")
+            if chosen.pop(name) not in EVERYWHERE.get(name, ()):
+                raise HaltwiseError(
+                    f"--{name.strip('_').replace('_', '-')} does not apply to {cls.noun}. Leave it out."
+                )
         return chosen
 
     @property
@@ -224,7 +231,38 @@ class Fitted(ABC, Generic[M]):
         unknown = [{"change": change, "speedup": None} for change in self.model.lacks()]
         return self.record.gains(self.takes_labels) + unknown
 
+    def statics(self) -> list[Json]:
+        """List the chosen plan beside those that run the whole reference, each with its speed-up and its loss."""
+        record = self.record
+        decision = record.decision
+
+        def row(plan: str, speedup: float, timed: Speedup | None, risk: float) -> Json:
+            return {
+                "plan": plan,
+                "speedup": timed.value if timed else speedup,
+                "timed": bool(timed and timed.times),
+                "risk": risk,
+            }
+
+        rows = []
+        for each in (each for each in reversed(record.shortlist.fixed) if each.rule.is_static):
+            losses = record.calibration.tallies[each.rule].losses[: record.calibration.design.distinct]
+            plan = f"the whole reference in {self.model.runtime_name(each.rule)}"
+            rows.append(
+                row(
+                    plan,
+                    record.by_the_clock(1 / each.cost),
+                    decision.speedups.get(each.rule),
+                    float(losses.double().mean()),
+                )
+            )
+        if rows and self.verdict in ("exits", "truncate"):
+            rows.append(row("this plan", self.speedup, decision.speedup, self.certificate.uncapped_risk))
+        return rows
+
     def runner(self, full: bool = False, pooled: int | None = None) -> Runner:
+        if self.model.runtime_for(self.rule).name != "torch":
+            pooled = None  # A graph pools any batch by itself, so one session serves every size.
         if (full, pooled) not in self._runners:
             self._runners[full, pooled] = self._full_runner() if full else self.model.runner(self.rule, pooled)
         return self._runners[full, pooled]
@@ -255,5 +293,6 @@ class Fitted(ABC, Generic[M]):
         return {**vars(self), "_runners": {}}  # A copy must run its own weights.
 
 
-def _is_unset(value: object) -> bool:
-    return value is None or value is False or (isinstance(value, tuple) and not value)
+def _is_unset(name: str, value: object) -> bool:
+    """A flag that is off counts as unset, except for int8, which is on by default."""
+    return value is None or (value is False and name != "int8") or (isinstance(value, tuple) and not value)

@@ -18,11 +18,13 @@ from haltwise.outputs.base import ClassScore, Groups
 from haltwise.report.breakdown import Breakdown, Example, GroupLoss, by_group, choose_examples
 from haltwise.runtimes.base import Runner
 from haltwise.runtimes.timing import hardware
-from haltwise.selection.calibration import Calibration, Design, Tally, short_hashes
-from haltwise.selection.decision import Latency
-from haltwise.selection.shortlist import Candidate
+from haltwise.selection.bounds import RiskLimit
+from haltwise.selection.calibration import Calibration, Design, Ledger, Tally, short_hashes
+from haltwise.selection.decision import Latency, select
+from haltwise.selection.shortlist import Candidate, Shortlist
 from haltwise.selection.speedup import Speedup, measure_speedups
 from haltwise.stopping.rules import Rule
+from haltwise.storage.records import Record
 from haltwise.tasks.fitted import Model
 
 M = TypeVar("M", bound=Model, covariant=True)
@@ -40,6 +42,8 @@ class Outcome(NamedTuple):
     changed: Tensor | None = None
     #: Where a unit has several positions, their exits.
     positions: Ragged | None = None
+    #: Where some stages are in int8, each unit's loss with all of them in float32.
+    in_float: Tensor | None = None
 
     def counts(self, units: Tensor | slice, exits: int) -> Tensor:
         """The rows of those `units` at each exit or, if they have positions, the units by the shares of those."""
@@ -92,7 +96,15 @@ class HeldOut(ABC, Generic[M]):
     def example(self, unit: int, rule: Rule) -> Example: ...
 
     def runner(self, rule: Rule) -> Runner:
-        return self.model.runner(rule)
+        return self.timed(self.model.runner(rule), rule)
+
+    def timed(self, runner: Runner, rule: Rule | None) -> Runner:
+        """Adapt the `runner` of that rule to what `batches` gives."""
+        return runner
+
+    def stage_share(self, rule: Rule | None, batches: Sequence[Nest]) -> float:
+        """The share of the time on these batches that goes to anything but the heads and the policy."""
+        return self.model.runtime_for(rule).stage_share(*self.model.staged(rule), batches)
 
     def check_reference(self, findings: Findings) -> list[str]:
         """What these data say against relying on the reference."""
@@ -120,7 +132,8 @@ class HeldOut(ABC, Generic[M]):
             rows = slice(None) if design.rows is None else design.rows
             exits = outcome.counts(rows, len(rule.kept))
             changed = 0 if outcome.changed is None else int(outcome.changed[rows].sum())
-            tallies[rule] = Tally(outcome.losses.float(), exits, changed)
+            in_float = None if outcome.in_float is None else outcome.in_float.float()
+            tallies[rule] = Tally(outcome.losses.float(), exits, changed, in_float)
         return Calibration(
             tallies=tallies,
             design=design,
@@ -134,11 +147,21 @@ class HeldOut(ABC, Generic[M]):
             doubts=tuple(dict.fromkeys([*self.doubts, *self.check_reference(findings)])),
         )
 
+    def certify(
+        self, shortlist: Shortlist, limit: RiskLimit, ledger: Ledger, seed: int, may_keep: bool = True
+    ) -> tuple[Record, Findings]:
+        """Try the `shortlist` on these data, and select the fastest rule that is certified."""
+        findings = self.trace(shortlist.rules)
+        tested = self.calibration(findings, seed)
+        candidates = shortlist.sequence(limit, tested.design.distinct)
+        decision = select(candidates, tested, self.latency(shortlist.batch_size), limit, ledger, may_keep=may_keep)
+        return Record(decision, shortlist, tested, ledger), findings
+
     def breakdown(self, findings: Findings, fixed: Sequence[Rule], rule: Rule | None) -> Breakdown:
         at_exits = torch.stack([findings.outcomes[each].losses for each in fixed])
         if rule is None:
             return Breakdown(findings.loss, at_exits)
-        _, losses, depths, changed, _ = findings.outcomes[rule]
+        _, losses, depths, changed, *_ = findings.outcomes[rule]
         names = [self.model.exit_name(exit) for exit in rule.kept]
         taken = depths.float().round().long()
         return Breakdown(

@@ -78,11 +78,15 @@ class TrainingState:
             if any(parameter.grad is not None for group in optimizer.param_groups for parameter in group["params"]):
                 self.scaler.step(optimizer)
         self.scaler.update()
+        self.advance()
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def advance(self) -> None:
+        """Move the learning rates on by one step."""
         for scheduler in self.schedulers:
             if not isinstance(scheduler, ReduceLROnPlateau):
                 scheduler.step()
-        for parameter in self.parameters:
-            parameter.grad = None
 
     def record_score(self, score: float) -> None:
         """Take note of the present weights' validation score. Lower is better."""

@@ -39,6 +39,7 @@ def train(
     *,
     validate: Validate | None = None,
     folder: str | Path | None = None,
+    pace: Callable[[], float] | None = None,
 ) -> list[Report]:
     """Train `model` in place, on the recipe's device, and return the reports.
 
@@ -49,6 +50,8 @@ def train(
         validate: Called at each report, in eval mode and without gradients. It returns a score, lower being better,
             or named figures of which the first is the score. The model ends with the weights that scored best.
         folder: Where the checkpoint and logs go. If a checkpoint is there, the run resumes from it.
+        pace: Gives the share of the allowed time that is spent. Where the steps lag behind that share, some are
+            skipped, so that the whole schedule fits into the time. At 1 the next step is the last.
 
     Returns:
         For each report, `step`, the mean `loss` since the last one, `lr`, `gradient/LAYER` and what `validate` gave.
@@ -69,16 +72,24 @@ def train(
         remaining = range(state.step + 1, steps + 1)
         stream = batches.starting_at(state.step)
         recent: list[float] = []
+        due = 0
         unread = []
         ahead = 1 if processes.device.type == "cpu" else STEPS_AHEAD
+        done = state.step
         for step in track(remaining, "Training") if processes.is_main else remaining:
+            if step < due:
+                state.advance()
+                continue
             batch, share = next(stream)
             reseed(recipe.seed, "step", step, processes.rank, device=processes.device)
             with state.autocast():
                 value = _checked(loss(batch, (step - 1) / steps))
             state.scaler.scale(value).backward()
             unread.append(processes.all_reduce_gradients(state.parameters, value.detach(), share).flatten())
-            is_report = step % every == 0 or step == steps
+            is_report = step // every > done // every or step == steps
+            done = step
+            if pace:
+                due = min(int(steps * processes.broadcast(pace())), steps)
             if is_report or len(unread) == ahead:
                 recent += _finite(torch.cat(unread).tolist(), step, state.step, checkpoint)
                 unread.clear()

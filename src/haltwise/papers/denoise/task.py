@@ -21,7 +21,7 @@ from haltwise.papers.denoise.photos import Draws, HeldOutPhotos, Pair, Unrolled,
 from haltwise.papers.denoise.tiles import Tiled, Tiles
 from haltwise.papers.denoise.training import FINE_TUNING, FROM_SCRATCH, PATCH, DenoiseOptions, stop_rules, train_network
 from haltwise.selection.bounds import RiskLimit
-from haltwise.selection.calibration import unlearned
+from haltwise.selection.calibration import Ledger, short_hashes, unlearned
 from haltwise.selection.search import Search, blank_policy
 from haltwise.storage import folder as folders
 from haltwise.tasks.base import Quality, Splits, Task, Trained
@@ -93,7 +93,9 @@ class DenoiseTask(Task[DenoiseOptions, PhotoSet, Denoiser]):
         held_out = HeldOutPhotos.of(trained, held, noise, options.seed)
         # The profile's batches are of tiles, and the user's of photos.
         shortlist = replace(shortlist, batch_size=options.batch_size)
-        return Trained(held_out, shortlist, [*training.hashes(), *tuning.hashes()], options.limit())
+        return Trained(
+            held_out, shortlist, Ledger(short_hashes([*training.hashes(), *tuning.hashes()])), options.limit()
+        )
 
     def hold_out(self, fitted: Denoiser, source: object, limit: RiskLimit) -> HeldOutPhotos:
         photos = read_photos(source)

@@ -26,6 +26,7 @@ from haltwise.papers.fewshot.training import BATCH, draws, fit_adapter, fit_maml
 from haltwise.report.breakdown import Example
 from haltwise.runtimes.base import Runner, Torch
 from haltwise.selection.bounds import RiskLimit
+from haltwise.selection.calibration import Ledger, short_hashes
 from haltwise.selection.search import Search, blank_policy
 from haltwise.stopping.rules import Rule
 from haltwise.tasks.base import Quality, Splits, Task, Trained
@@ -162,7 +163,12 @@ class FewShotTask(Task[FewShotOptions, ImagesByClass, Learner]):
             shape=shape,
         )
         learned = hashes_of(parts.get(TRAINING, {}) | parts[TUNING])
-        return Trained(HeldOutTasks.of(trained, parts[CALIBRATION], samples, options.seed), shortlist, learned, limit)
+        return Trained(
+            HeldOutTasks.of(trained, parts[CALIBRATION], samples, options.seed),
+            shortlist,
+            Ledger(short_hashes(learned)),
+            limit,
+        )
 
     def hold_out(self, fitted: Learner, source: object, limit: RiskLimit) -> HeldOutTasks:
         classes = read_classes(source)

@@ -22,7 +22,7 @@ from haltwise.papers.sparse.training import Pairs, SparseOptions, gaps, record, 
 from haltwise.report.breakdown import Example
 from haltwise.runtimes.base import Runner, Torch
 from haltwise.selection.bounds import RiskLimit
-from haltwise.selection.calibration import unlearned
+from haltwise.selection.calibration import Ledger, short_hashes, unlearned
 from haltwise.selection.search import Search, blank_policy
 from haltwise.stopping.rules import Fixed, Rule
 from haltwise.storage.folder import work_folder
@@ -126,7 +126,7 @@ class SparseTask(Task[SparseOptions, Signals, Solver]):
             original=network, exiting=exiting, reference=last, costs=costs, runtime=runtime, snr=snr, worst=worst
         )
         learned = [*hashes_of(training.x), *hashes_of(tuned_on.x)]
-        return Trained(HeldOutSignals.of(trained, held, snr), shortlist, learned, options.limit())
+        return Trained(HeldOutSignals.of(trained, held, snr), shortlist, Ledger(short_hashes(learned)), options.limit())
 
     def hold_out(self, fitted: Solver, source: object, limit: RiskLimit) -> HeldOutSignals:
         signals = read_signals(source, fitted.model.matrix.cpu()).distinct()

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from operator import attrgetter
@@ -25,7 +25,6 @@ from haltwise.inference.errors import HaltwiseError, first_line
 from haltwise.inference.preprocessing import WORD_MASK
 from haltwise.models.attached import Attached
 from haltwise.models.blocks import Tap
-from haltwise.models.cascade import Cascade
 from haltwise.models.cut import Cut
 from haltwise.models.heads import DenseHead
 from haltwise.models.inputs import Inputs, Padding, name_inputs
@@ -167,10 +166,8 @@ class Segment:
 
 
 def segments(model: Subset, example: Inputs) -> tuple[list[str], list[Segment]]:
-    """The names of the inputs that the first segment takes, and the segments."""
+    """Cut one model at its kept exits. Returns the names of its inputs, and the segments."""
     attached = model.model
-    if isinstance(attached, Cascade):
-        return _of_cascade(attached, example)
     if not isinstance(attached, Attached) or isinstance(attached.heads[0], DenseHead):
         raise HaltwiseError(
             "Only a model from `attach` with one answer per row converts to ONNX. Use the torch runtime."
@@ -193,63 +190,12 @@ def segments(model: Subset, example: Inputs) -> tuple[list[str], list[Segment]]:
     return list(cut.signature), [chain.segment(t, exit) for t, exit in enumerate(model.kept)]
 
 
-def _of_cascade(cascade: Cascade, example: Inputs) -> tuple[list[str], list[Segment]]:
-    """Each student's segments hand the inputs on after their own values, for the next model to start from."""
-    members = [segments(member, example) for member in cascade.members]
-    names, [first, *_] = members[0]
-    if any(others != names for others, _ in members):
-        raise HaltwiseError(
-            "Could not convert the students to ONNX, since their inputs differ. Fit with --student none."
-        )
-    stages = [segment.stage.module for _, own in members for segment in own]
-    _check_size(weight for stage in stages for weight in stage.state_dict().values())
-    inputs = first.stage
-    chain: list[Segment] = []
-    for place, (_, own) in enumerate(members):
-        is_student = place < len(members) - 1
-        for t, segment in enumerate(own):
-            stage = segment.stage
-            layout = segment.layout
-            taken = range(len(stage.example))
-            if t == 0 and chain:  # What the last head read comes in too, and is left alone.
-                read = chain[-1].head
-                taken = range(len(read.example), len(read.example) + len(names))
-                stage = _beside(read, stage)
-            elif t and is_student:
-                stage = _beside(stage, inputs)
-            given = layout.head_inputs if t == len(own) - 1 else len(layout.length_axes)
-            carried = len(names) if is_student else 0
-            stage = replace(stage, module=_Carrying(segment.stage.module, taken, given, carried))
-            axes = [*layout.length_axes[:given], *inputs.length_axes[:carried]]
-            shortest = cascade.shortest if is_student else layout.shortest
-            chain.append(Segment(stage, segment.head, Layout(layout.head_inputs, axes, shortest)))
-    return names, chain
-
-
 def _check_size(weights: Iterable[Tensor]) -> None:
     size = sum(weight.nbytes for weight in weights)
     if size > MAX_BYTES:
         raise HaltwiseError(
             f"One ONNX file holds up to 2 GB, but this model needs {size / 2**30:.1f} GB. Use the torch runtime."
         )
-
-
-def _beside(first: Part, second: Part) -> Part:
-    return Part(first.module, [*first.example, *second.example], [*first.length_axes, *second.length_axes])
-
-
-class _Carrying(nn.Module):
-    """Runs `stage` on the values `taken`, and gives the first `given` results and then the last `carried` values."""
-
-    def __init__(self, stage: nn.Module, taken: range, given: int, carried: int) -> None:
-        super().__init__()
-        self.stage = stage
-        self.taken = slice(taken.start, taken.stop)
-        self.given = given
-        self.carried = carried
-
-    def forward(self, *values: Tensor) -> list[Tensor]:
-        return [*self.stage(*values[self.taken])[: self.given], *values[len(values) - self.carried :]]
 
 
 class _Chain:

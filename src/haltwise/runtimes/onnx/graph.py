@@ -1,14 +1,20 @@
-"""A model's segments in ONNX, and the files that can be put together from them."""
+"""A model as ONNX pieces, and the files that are assembled from the pieces of one model or several."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import onnx
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from haltwise.core.loop import Policy
 from haltwise.core.modules import evaluating
 from haltwise.core.staged import Subset
+from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.preprocessing import QUERY_INDEX, WORD_MASK
 from haltwise.inference.session import FIRST_EXIT, LAST_EXIT, Array
@@ -20,23 +26,95 @@ from haltwise.runtimes.onnx.writer import Writer, int64, new_model, open_session
 STEERING = (FIRST_EXIT, LAST_EXIT)
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Graph:
-    """The `names` of a model's inputs and, for each kept exit, its stage and its head."""
+    """The `names` of the inputs and, for each piece, its stage, its head and the layout of the values that it gives."""
 
     names: Sequence[str]
     layouts: Sequence[Layout]
-    stages: list[ModelProto]
-    heads: list[ModelProto]
+    stages: Sequence[ModelProto]
+    heads: Sequence[ModelProto]
+    #: The pieces whose heads are read. These are the graph's exits.
+    kept: Sequence[int]
+    #: By each piece at which a model starts, the layout of (mask, mask, *inputs).
+    entries: Mapping[int, Layout]
     is_int8: bool = False
 
     @classmethod
-    def of(cls, model: Subset, example: Inputs) -> "Graph":
-        """`model`, a subset of an attached model's exits, converted for inputs like `example`."""
+    def of(cls, model: Subset, example: Inputs, with_heads: bool = True) -> "Graph":
+        """Convert one model for inputs like `example`, into a piece for each of its kept exits."""
         names, parts = segments(model, example)
+        heads = [part.head for part in parts] if with_heads else []
         with evaluating(model):
-            converted = convert([part for segment in parts for part in (segment.stage, segment.head)], "the model")
-        return cls(names, [segment.layout for segment in parts], converted[::2], converted[1::2])
+            converted = convert([*(part.stage for part in parts), *heads], "the model")
+        first = parts[0]
+        entry = replace(first.layout, length_axes=[(1,), (1,), *first.stage.length_axes])
+        layouts = [part.layout for part in parts]
+        return cls(names, layouts, converted[: len(parts)], converted[len(parts) :], range(len(parts)), {0: entry})
+
+    def with_heads(self, model: Subset, example: Inputs) -> "Graph":
+        """Convert the present heads of `model`, which may end early, for the stages that were converted before."""
+        _, parts = segments(Subset(model.model, range(model.model.exits)), example)
+        with evaluating(model):
+            heads = convert([part.head for part in parts[: model.exits]], "the model")
+        return replace(self.only(range(model.exits)), heads=heads)
+
+    def only(self, exits: Sequence[int]) -> "Graph":
+        """Keep only these exits, and no piece after the last of them."""
+        kept = [self.kept[exit] for exit in exits]
+        used = slice(kept[-1] + 1)
+        return replace(self, layouts=self.layouts[used], stages=self.stages[used], heads=self.heads[used], kept=kept)
+
+    @classmethod
+    def chained(cls, graphs: Sequence["Graph"]) -> "Graph":
+        """Join the graphs of several models, so that the rows that leave one start the next from its inputs."""
+        if any(graph.names != graphs[0].names for graph in graphs):
+            raise HaltwiseError(
+                "Could not convert the students to ONNX, since their inputs differ. Use --student none."
+            )
+        placed = list(zip(accumulate((len(graph.stages) for graph in graphs), initial=0), graphs, strict=False))
+        return cls(
+            names=graphs[0].names,
+            layouts=[each for graph in graphs for each in graph.layouts],
+            stages=[each for graph in graphs for each in graph.stages],
+            heads=[each for graph in graphs for each in graph.heads],
+            kept=[first + piece for first, graph in placed for piece in graph.kept],
+            entries={first + piece: entry for first, graph in placed for piece, entry in graph.entries.items()},
+            is_int8=any(graph.is_int8 for graph in graphs),
+        )
+
+    def sizes(self) -> list[int]:
+        """Count the bytes of each piece."""
+        return [stage.ByteSize() + head.ByteSize() for stage, head in zip(self.stages, self.heads, strict=True)]
+
+    def checksum(self) -> str:
+        hashed = hashlib.sha256()
+        for part in (*self.stages, *self.heads):
+            hashed.update(part.SerializeToString())
+        return hashed.hexdigest()
+
+    def settings(self) -> Json:
+        """Describe what `read` needs beside the files."""
+        entries = [[piece, asdict(entry)] for piece, entry in self.entries.items()]
+        return {"inputs": self.names, "layouts": list(map(asdict, self.layouts)), "entries": entries}
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(parents=True)
+        for name, parts in (("stage", self.stages), ("head", self.heads)):
+            for piece, part in enumerate(parts):
+                onnx.save(part, folder / f"{name}-{piece}.onnx")
+
+    @classmethod
+    def read(cls, folder: Path, settings: Json, is_int8: bool, with_heads: bool = True) -> "Graph":
+        layouts = [Layout(**layout) for layout in settings["layouts"]]
+        pieces = range(len(layouts))
+
+        def parts(name: str) -> list[ModelProto]:
+            return [onnx.load(folder / f"{name}-{piece}.onnx", load_external_data=False) for piece in pieces]
+
+        entries = {piece: Layout(**entry) for piece, entry in settings["entries"]}
+        heads = parts("head") if with_heads else []
+        return cls(settings["inputs"], layouts, parts("stage"), heads, pieces, entries, is_int8)
 
     @property
     def width(self) -> int:
@@ -48,7 +126,7 @@ class Graph:
 
         If it is `steered`, it also takes `FIRST_EXIT` and `LAST_EXIT`. Inputs that are `optional` are zeros by default.
         """
-        decisions = convert_policy(policy, self.width, len(self.stages))
+        decisions = convert_policy(policy, self.width, len(self.kept))
         model, writer = self._begin()
         # An input that has an initializer may be left out, and a session does not list it among its inputs.
         defaults = {name: np.zeros((1, 1), np.int64) for name in optional}
@@ -62,7 +140,8 @@ class Graph:
             for size, meaning in zip(model.graph.input[place].type.tensor_type.shape.dim, "ab", strict=True):
                 size.dim_param = f"{name}_{meaning}"
             values[place] = writer.op("Expand", name, writer.op("Shape", "input_ids"))
-        results = self._from_exit(0, writer, values, [policy.context] if policy.context else [], decisions, steered)
+        rows = _Rows(values, [policy.context] if policy.context else [])
+        results = self._from_exit(0, writer, rows, decisions, steered)
         writer.finish(results, [self._scores("output", "batch"), _exits("exit", "batch")])
         return model
 
@@ -71,26 +150,34 @@ class Graph:
         model, writer = self._begin()
         values = self.names
         scores = []
-        for t in range(len(self.stages)):
+        for t in range(len(self.kept)):
+            if t and self._pieces(t)[0] in self.entries:
+                values = [values[1], values[1], *self.names] if self._runs_unpadded(t) else self.names
             values, logits = self._segment(t, writer, values)
             scores.append(logits)
         writer.finish(scores, [self._scores(f"output_{t}", "batch") for t in range(len(scores))])
         return model
 
-    def quantised(self, calibration: Sequence[Inputs]) -> "Graph":
-        """A copy whose linear layers and convolutions compute in int8, with scales from the `calibration` batches."""
+    def quantised(self, calibration: Sequence[Inputs], stages: Sequence[ModelProto] = ()) -> "Graph":
+        """A copy whose linear layers and convolutions compute in int8, with scales from the `calibration` batches.
+
+        `stages` are this graph's, if they were quantised before its heads were there.
+        """
         if not calibration or any(batch.keys() != set(self.names) for batch in calibration):
             raise HaltwiseError(
                 f"Expected int8 calibration batches with the inputs {self.names}, but got "
                 f"{sorted({tuple(batch) for batch in calibration}) or 'none'}. Give batches like the example."
             )
-        graph = Graph(self.names, self.layouts, [], [], is_int8=True)
-        batches = [self._arrays(batch) for batch in calibration]
-        for stage, head, layout in zip(self.stages, self.heads, self.layouts, strict=True):
-            graph.stages.append(quantise(stage, batches))
+        rounded = []
+        heads = []
+        batches = inputs = [self._arrays(batch) for batch in calibration]
+        for piece, (stage, layout) in enumerate(zip(self.stages, self.layouts, strict=True)):
+            batches = inputs if piece in self.entries else batches
+            rounded.append(stages[piece] if stages else quantise(stage, batches))
             batches = list(map(open_session(stage).positional, batches))
-            graph.heads.append(quantise(head, [values[: layout.head_inputs] for values in batches]))
-        return graph
+            if self.heads:
+                heads.append(quantise(self.heads[piece], [values[: layout.head_inputs] for values in batches]))
+        return replace(self, stages=rounded, heads=heads, is_int8=True)
 
     def _arrays(self, batch: Inputs) -> list[Array]:
         return [batch[name].numpy(force=True) for name in self.names]
@@ -103,13 +190,20 @@ class Graph:
             model.graph.input.append(helper.make_tensor_value_info(name, tensor.elem_type, shape))
         return model, Writer(model.graph, "route")
 
+    def _pieces(self, t: int) -> range:
+        """The pieces that run between exit `t` and the one before it."""
+        return range(self.kept[t - 1] + 1 if t else 0, self.kept[t] + 1)
+
     def _segment(self, t: int, writer: Writer, values: Sequence[str]) -> tuple[list[str], str]:
-        if self._runs_unpadded(t):
-            values = self._row_by_row(t, writer, values)
-        else:
-            values = writer.inline(self.stages[t], values, f"stage{t}/")
-        [logits] = writer.inline(self.heads[t], values[: self.layouts[t].head_inputs], f"head{t}/")
+        last = self.kept[t]
+        values = self._row_by_row(t, writer, values) if self._runs_unpadded(t) else self._stages(t, writer, values)
+        [logits] = writer.inline(self.heads[last], values[: self.layouts[last].head_inputs], f"head{t}/")
         return values, logits
+
+    def _stages(self, t: int, writer: Writer, values: Sequence[str]) -> list[str]:
+        for piece in self._pieces(t):
+            values = writer.inline(self.stages[piece], values, f"stage{t}/{piece}/")
+        return list(values)
 
     def _runs_unpadded(self, t: int) -> bool:
         """A query's pairs cannot be batched by length, so nearly half of their tokens would be padding."""
@@ -117,15 +211,17 @@ class Graph:
 
     def _row_by_row(self, t: int, writer: Writer, values: Sequence[str]) -> list[str]:
         """Stage `t` on each row at its own length. Its values are filled up with zeros, which no later stage sees."""
-        stage = self.stages[t]
+        first = self._pieces(t)[0]
+        stage = self.stages[self.kept[t]]
         rows = writer.op("Squeeze", writer.op("Shape", values[1], end=1))
         length = writer.op("Shape", values[1], start=1, end=2)
         results, body, row = writer.each_row(rows, len(stage.graph.output))
-        own = take(body, values, row, self.layouts[t - 1])
+        own = take(body, values, row, self.entries.get(first) or self.layouts[first - 1])
         missing = body.op("Sub", length, body.op("Shape", own[1], start=1, end=2))
         padding = body.op("Concat", int64(0), missing, axis=0)
         filled = []
-        for value, axes in zip(body.inline(stage, own, f"stage{t}/"), self.layouts[t].length_axes, strict=True):
+        given = self._stages(t, body, own[2:] if first in self.entries else own)
+        for value, axes in zip(given, self.layouts[self.kept[t]].length_axes, strict=True):
             for axis in axes:
                 value = body.op("Pad", value, padding, "", int64(axis))
             filled.append(body.op("Squeeze", value, int64(0)))
@@ -134,21 +230,15 @@ class Graph:
         return results
 
     def _from_exit(
-        self,
-        t: int,
-        writer: Writer,
-        values: Sequence[str],
-        memory: Sequence[str],
-        decisions: Sequence[ModelProto],
-        steered: bool,
+        self, t: int, writer: Writer, rows: "_Rows", decisions: Sequence[ModelProto], steered: bool
     ) -> list[str]:
-        """The output and exit of the rows that have come as far as segment `t`."""
-        values, logits = self._segment(t, writer, values)
+        """The output and exit of the `rows` that have come as far as segment `t`."""
+        values, logits = self._segment(t, writer, rows.values)
         here = numpy_helper.from_array(int64(t))
         exits = writer.op("ConstantOfShape", writer.op("Shape", logits, end=1), value=here)
         if t == len(decisions):
             return [logits, exits]
-        going, *memory = writer.inline(decisions[t], [logits, *memory], f"policy{t}/")
+        going, *memory = writer.inline(decisions[t], [logits, *rows.memory], f"policy{t}/")
         if steered:
             going = writer.op("Or", going, writer.op("Greater", FIRST_EXIT, np.array(t, np.int64)))
         found = writer.op("NonZero", going)
@@ -162,9 +252,16 @@ class Graph:
         done.finish([logits, told], described)
 
         survivors = onward.op("Squeeze", found, int64(0))
-        values = take(onward, values, survivors, self.layouts[t])
         memory = [onward.op("Gather", value, survivors) for value in memory]
-        later = self._from_exit(t + 1, onward, values, memory, decisions, steered)
+        # Without a mask nothing is trimmed, so any value may stand in its place.
+        mask = values[1] if self.layouts[0].head_inputs == 2 else rows.values[0]
+        origin = rows.origin or [mask, mask, *rows.values]
+        alive = onward.op("Gather", rows.alive, survivors) if rows.alive else survivors
+        if entry := self.entries.get(self.kept[t] + 1):
+            values = take(onward, origin, alive, entry, first=0 if self._runs_unpadded(t + 1) else 2)
+        else:
+            values = take(onward, values, survivors, self.layouts[self.kept[t]])
+        later = self._from_exit(t + 1, onward, _Rows(values, memory, origin, alive), decisions, steered)
         places = onward.op("Unsqueeze", survivors, int64(1))
         merged = [onward.op("ScatterND", old, places, new) for old, new in zip((logits, exits), later, strict=True)]
         onward.finish(merged, described)
@@ -175,23 +272,34 @@ class Graph:
         return helper.make_tensor_value_info(name, TensorProto.FLOAT, [rows, *length, self.width])
 
 
+class _Rows(NamedTuple):
+    """The names of what the rows that are still there take into a segment."""
+
+    values: Sequence[str]
+    memory: Sequence[str]
+    #: After the first exit: (mask, mask, *inputs) of the whole batch, and the places of these rows in it.
+    origin: Sequence[str] = ()
+    alive: str = ""
+
+
 def _exits(name: str, rows: str | None) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, TensorProto.INT64, [rows])
 
 
-def take(writer: Writer, values: Sequence[str], rows: str, layout: Layout) -> list[str]:
-    """The `rows` of a segment's values, without the padding that none of them needs."""
-    values = [writer.op("Gather", value, rows) for value in values]
+def take(writer: Writer, values: Sequence[str], rows: str, layout: Layout, first: int = 0) -> list[str]:
+    """The `rows` of a segment's values from the `first` on, without the padding that none of them needs."""
+    taken = [writer.op("Gather", value, rows) for value in values[first:]]
     if layout.shortest is None:
-        return values
-    needed = writer.op("ReduceMax", values[1], int64(0), keepdims=0)
+        return taken
+    mask = writer.op("Gather", values[1], rows) if first else taken[1]
+    needed = writer.op("ReduceMax", mask, int64(0), keepdims=0)
     length = writer.op("Add", writer.op("ArgMax", needed, select_last_index=1), int64(1))
     if layout.shortest > 1:
         length = writer.op("Max", length, int64(layout.shortest))
-    for index, axes in enumerate(layout.length_axes):
+    for index, axes in enumerate(layout.length_axes[first:]):
         for axis in axes:
-            values[index] = writer.op("Slice", values[index], int64(0), length, int64(axis))
-    return values
+            taken[index] = writer.op("Slice", taken[index], int64(0), length, int64(axis))
+    return taken
 
 
 def routing_only(model: ModelProto, stages: bool) -> ModelProto:

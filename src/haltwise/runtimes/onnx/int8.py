@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
 from onnxruntime import quantization
 
+from haltwise.inference.errors import HaltwiseError, first_line
 from haltwise.inference.session import Array
 from haltwise.models.stages import quietly
 from haltwise.runtimes.onnx.writer import CONTRIB, Writer, int64, new_model, open_session
@@ -43,23 +44,25 @@ def _quantise_convolutions(model: ModelProto, batches: Batches) -> ModelProto:
     for node in model.graph.node:
         if node.op_type == "Conv" or (node.op_type in BETWEEN_CONVOLUTIONS and chosen.keys() & node.input):
             chosen[node.output[0]] = node.name
-    # Networks with the hard swish, as MobileNetV3 is, gain a tenth by fixed scales and lose their answers.
-    if not chosen or any(node.op_type == "HardSwish" for node in model.graph.node):
+    if not chosen:
         return model
     names = [value.name for value in model.graph.input]
     reader = _Reader(dict(zip(names, batch, strict=True)) for batch in batches)
     with tempfile.TemporaryDirectory() as folder, quietly():
         path = Path(folder, "model.onnx")
         onnx.save(model, path)
-        quantization.quantize_static(
-            path,
-            path,
-            reader,
-            nodes_to_quantize=list(chosen.values()),
-            per_channel=True,
-            reduce_range=True,  # Or processors without VNNI would overflow.
-            activation_type=quantization.QuantType.QUInt8,
-        )
+        try:
+            quantization.quantize_static(
+                path,
+                path,
+                reader,
+                nodes_to_quantize=list(chosen.values()),
+                per_channel=True,
+                reduce_range=True,  # Or processors without VNNI would overflow.
+                activation_type=quantization.QuantType.QUInt8,
+            )
+        except Exception as error:  # It has no kind of its own.
+            raise HaltwiseError(f"ONNX Runtime cannot quantise the model ({first_line(error)}).") from error
         return onnx.load(path)
 
 

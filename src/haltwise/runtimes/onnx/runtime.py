@@ -1,14 +1,14 @@
 """ONNX Runtime as a way to serve a model with exits, and what each part of a run costs in it."""
 
 import json
+import tempfile
 import timeit
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnxruntime
 import torch
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
@@ -18,10 +18,11 @@ from haltwise.core.loop import Policy
 from haltwise.core.staged import Staged, State, Subset
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Result
+from haltwise.models.cascade import Cascade, Member
 from haltwise.models.inputs import Inputs
 from haltwise.runtimes.onnx.conversion import Layout, blank_batch, convert_policy
 from haltwise.runtimes.onnx.graph import Graph, routing_only, take
-from haltwise.runtimes.onnx.writer import Writer, new_model, open_session
+from haltwise.runtimes.onnx.writer import Writer, new_model, open_session, write_model
 from haltwise.runtimes.profile import Floats, LatencyProfile, measure_profile
 from haltwise.runtimes.timing import benchmark
 
@@ -48,36 +49,44 @@ class TensorSession:
 
 
 class Onnx:
-    """Converts each set of exits once, for inputs like `example`; to int8 if there are `calibration` batches.
+    """Assembles each plan from the `pieces` of its models, by the model and whether it is in int8.
 
-    The model, its policy and the batches may be on any device. What is converted is then a copy on the CPU.
+    A float model without pieces is converted for inputs like `example`, once for each set of exits. The model, its
+    policy and the batches may be on any device. What is converted is then a copy on the CPU.
     """
 
     name = "onnx"
 
-    def __init__(self, example: Inputs, calibration: Sequence[Inputs] | None = None) -> None:
+    def __init__(self, example: Inputs, pieces: Mapping[tuple[Staged, bool], Graph] | None = None) -> None:
         self.example = example
-        self.calibration = calibration
-        self.graphs: dict[tuple[Staged, tuple[int, ...]], Graph] = {}
+        self.pieces = dict(pieces or {})
+        self.converted: dict[tuple[Staged, tuple[int, ...]], Graph] = {}
 
     def graph(self, model: Subset) -> Graph:
+        if isinstance(model.model, Cascade):
+            return Graph.chained(list(map(self.graph, model.model.members)))
+        is_int8 = isinstance(model, Member) and model.int8
+        if is_int8 or (model.model, False) in self.pieces:
+            return self.pieces[model.model, is_int8].only(model.kept)
         key = (model.model, model.kept)
-        if key not in self.graphs:
-            self.graphs[key] = self._convert(model)
-        return self.graphs[key]
+        if key not in self.converted:
+            self.converted[key] = Graph.of(model, self.example)
+        return self.converted[key]
 
     def file(self, model: Subset, policy: Policy) -> ModelProto:
         return self.graph(model).adaptive(policy)
 
     def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> Callable[[Inputs], Result]:
         """A pool needs nothing more than a large batch: the file gathers the survivors of all its rows."""
-        return runner_of(self.file(model, policy), model.costs)
+        with tempfile.TemporaryDirectory(prefix="haltwise-") as folder:
+            write_model(self.file(model, policy), Path(folder, "model.onnx"))
+            return runner_of(Path(folder, "model.onnx"), model.costs)
 
     def export(self, path: Path, model: Subset, policy: Policy, optional: Sequence[str], facts: Json) -> None:
         """The file that is deployed, with `facts` as its metadata."""
         file = self.graph(model).adaptive(policy, steered=True, optional=optional)
         helper.set_model_props(file, {name: json.dumps(value) for name, value in facts.items()})
-        path.write_bytes(file.SerializeToString())
+        write_model(file, path)
 
     def stage_share(self, model: Subset, policy: Policy, batches: Sequence[Inputs]) -> float:
         """The file is timed against a copy with only its stages, and an empty copy.
@@ -98,61 +107,21 @@ class Onnx:
         total, with_stages, without = np.min(runs, axis=0).sum(1)
         return float(np.clip((with_stages - without) / total, 0.01, 1))
 
-    def profile(
-        self, model: Staged, batches: Sequence[Inputs], batch_size: int, policies: Sequence[Policy]
-    ) -> LatencyProfile:
-        graph = self._convert(Subset(model, range(model.exits)))
-        profile = measure_profile(_Sessions(graph), batches, batch_size, [], CPU)
-        # Here each part is a call of its own, while the file is called once.
-        call = _seconds(partial(TensorSession(_identity()).positional, [torch.zeros(1)]))
-        stages, heads, leaving = (
-            np.maximum(t - call, t / 10) for t in (profile.stages, profile.heads, profile.leaving)
-        )
-        stages[0] += call
-        deciding = {type(policy): _decision_seconds(policy, graph, profile.rows) for policy in policies}
-        return replace(profile, stages=stages, heads=heads, leaving=leaving, policies=deciding)
 
-    def _convert(self, model: Subset) -> Graph:
-        graph = Graph.of(model, self.example)
-        return graph if self.calibration is None else graph.quantised(self.calibration)
+class Assembled(Onnx):
+    """Runs the exits `kept` in one int8 graph, at this `share` of their float cost. Format 2 saved int8 so."""
 
-
-class Int8(Onnx):
-    """Runs the exits `kept`, always in one `quantised` graph, which takes this `share` of the float one's time."""
-
-    name = "onnx int8"
-
-    def __init__(self, quantised: Graph, kept: Sequence[int], share: float = 1.0) -> None:
+    def __init__(self, graph: Graph, kept: Sequence[int], share: float) -> None:
         super().__init__({})
-        self.quantised = quantised
+        self.whole = graph
         self.kept = tuple(kept)
         self.share = share
 
     def graph(self, model: Subset) -> Graph:
-        return self.quantised
-
-    def unrolled(self) -> TensorSession:
-        return TensorSession(self.quantised.unrolled())
+        return self.whole
 
     def settings(self) -> Json:
-        layouts = list(map(asdict, self.quantised.layouts))
-        return {"exits": self.kept, "share": self.share, "inputs": self.quantised.names, "layouts": layouts}
-
-    def write(self, folder: Path) -> None:
-        folder.mkdir()
-        for t, (stage, head) in enumerate(zip(self.quantised.stages, self.quantised.heads, strict=True)):
-            onnx.save(stage, folder / f"stage-{t}.onnx")
-            onnx.save(head, folder / f"head-{t}.onnx")
-
-    @classmethod
-    def read(cls, folder: Path, settings: Json) -> "Int8":
-        def parts(name: str) -> list[ModelProto]:
-            paths = (folder / f"{name}-{t}.onnx" for t in range(len(settings["exits"])))
-            return [onnx.load(path, load_external_data=False) for path in paths]
-
-        layouts = [Layout(**layout) for layout in settings["layouts"]]
-        graph = Graph(settings["inputs"], layouts, parts("stage"), parts("head"), is_int8=True)
-        return cls(graph, settings["exits"], settings["share"])
+        return {"exits": self.kept, "share": self.share, **self.whole.settings()}
 
 
 def runner_of(file: ModelProto | Path, exit_costs: Sequence[float]) -> Callable[[Inputs], Result]:
@@ -171,15 +140,15 @@ def survivors(exits: Tensor, branches: int) -> Inputs:
     return {f"survivors_{t}": (exits[exits >= t] > t).nonzero().T for t in range(branches)}
 
 
-class _Sessions(Staged):
-    """A graph's parts, each in a session of its own.
+class Sessions(Staged):
+    """The pieces of one model, each in a session of its own, to be traced and timed. Without heads it reads features.
 
     They share one arena, as in the file. With one each, they would keep the activations of all layers at once.
     """
 
     def __init__(self, graph: Graph) -> None:
         super().__init__(len(graph.stages))
-        self.names = graph.names
+        self.graph = graph
         _register_empty_arena()
         opened = partial(TensorSession, shares_arena=True)
         self.stages = [opened(stage) for stage in graph.stages]
@@ -188,13 +157,23 @@ class _Sessions(Staged):
         _register_empty_arena()  # So that theirs is freed with them.
 
     def start(self, inputs: Inputs) -> State:
-        return State([inputs[name] for name in self.names])
+        return State([inputs[name] for name in self.graph.names])
 
     def step(self, t: int, state: State) -> State:
         return _Values(self.stages[t].positional(state.rows), self.takers[t])
 
     def read(self, t: int, state: State) -> Tensor:
-        return self.heads[t].positional(state.rows[: len(self.heads[t].inputs)])[0]
+        values: list[Tensor] = state.rows
+        return self.heads[t].positional(values[: len(self.heads[t].inputs)])[0] if self.heads else values[0]
+
+    def profile(self, batches: Sequence[Inputs], batch_size: int) -> LatencyProfile:
+        """Time each piece. Here each is a call of its own, which is taken off, since the file is called once."""
+        profile = measure_profile(self, batches, batch_size, [], CPU)
+        call = _seconds(partial(TensorSession(_identity()).positional, [torch.zeros(1)]))
+        stages, heads, leaving = (
+            np.maximum(t - call, t / 10) for t in (profile.stages, profile.heads, profile.leaving)
+        )
+        return replace(profile, stages=stages, heads=heads, leaving=leaving)
 
 
 class _Values(State):
@@ -225,17 +204,17 @@ def _identity() -> ModelProto:
     return model
 
 
-def _decision_seconds(policy: Policy, graph: Graph, sizes: Sequence[int]) -> Floats:
-    """Seconds for one decision at each size. The cost of the call stands in for that of entering a branch."""
+def decision_seconds(policy: Policy, width: int, sizes: Sequence[int]) -> Floats:
+    """Time one decision on `width` logits at each size. The cost of the call stands in for that of a branch."""
     # Two decisions show it all: one without a memory, and one with.
-    decisions = [TensorSession(decision) for decision in convert_policy(policy, graph.width, min(len(graph.stages), 3))]
+    decisions = [TensorSession(decision) for decision in convert_policy(policy, width, 3)]
 
     def decide(logits: Tensor, context: Tensor | None) -> None:
         memory = [] if context is None else [context]
         for decision in decisions:
             _, *memory = decision.positional([logits, *memory])
 
-    batches = [blank_batch(policy, rows, graph.width) for rows in sizes]
+    batches = [blank_batch(policy, rows, width) for rows in sizes]
     return np.array([_seconds(partial(decide, *batch)) / len(decisions) for batch in batches])
 
 

@@ -10,10 +10,13 @@ import torch
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, compose, helper, numpy_helper
 
 from haltwise.inference.session import Array, Session
+from haltwise.inference.weights import header
 
 OPSET = 20
 CONTRIB = "com.microsoft"
 IR_VERSION = 10
+#: The fields that lead from a model to the weights of its branches.
+HOLDING_WEIGHTS = ("graph", "node", "attribute", "g", "initializer")
 
 
 def new_model() -> ModelProto:
@@ -25,6 +28,28 @@ def open_session(model: ModelProto | Path, shares_arena: bool = False) -> Sessio
     """A session with as many threads as torch has."""
     source = model.SerializeToString() if isinstance(model, ModelProto) else model
     return Session(source, torch.get_num_threads(), shares_arena)
+
+
+def write_model(model: ModelProto, path: Path) -> None:
+    """Write `model` one tensor at a time. Serialising it whole would take several times its size in memory."""
+    with path.open("wb") as file:
+        for _, part in _parts(model):
+            file.write(part if isinstance(part, bytes) else part.SerializeToString())
+
+
+def _parts(message: Any) -> list[tuple[int, bytes | TensorProto]]:
+    """Serialise a message but for its tensors, and give each part's size. Each field can be encoded by itself."""
+    parts: list[tuple[int, bytes | TensorProto]] = []
+    for field, value in message.ListFields():
+        if field.name not in HOLDING_WEIGHTS:
+            encoded = type(message)(**{field.name: value}).SerializeToString()
+            parts.append((len(encoded), encoded))
+            continue
+        for each in [value] if isinstance(value, GraphProto) else value:
+            inner = [(each.ByteSize(), each)] if isinstance(each, TensorProto) else _parts(each)
+            opening = header(field.number, sum(size for size, _ in inner))
+            parts += [(len(opening), opening), *inner]
+    return parts
 
 
 def int64(value: int) -> Array:

@@ -1,5 +1,4 @@
 import math
-from copy import deepcopy
 from pathlib import Path
 
 import fitting
@@ -10,14 +9,15 @@ import torch
 import haltwise as hw
 from haltwise.core.processes import Processes
 from haltwise.data.samples import Samples
-from haltwise.fitting.distillation import Distillation, bears_bfloat16
-from haltwise.fitting.fine_tuning import PretrainedOptions
+from haltwise.fitting.budget import Budget
+from haltwise.fitting.job import bears_bfloat16
+from haltwise.fitting.split import fresh_texts
 from haltwise.models.backbone import Backbone, open_feed
 from haltwise.models.feed import collect
 from haltwise.models.sources import open_model
 from haltwise.outputs.multi_label import MultiLabel
 from haltwise.outputs.single_label import SingleLabel
-from haltwise.students.choice import choose_students, worth_training
+from haltwise.students.choice import choose_students
 from haltwise.students.encoders import ENGLISH
 from haltwise.students.networks import NGrams
 from haltwise.students.training import Examples, StudentTraining
@@ -37,7 +37,7 @@ def test_a_student_that_pays_is_kept_and_learns_from_no_held_out_input(bert, tmp
     calibration = fitting.texts(150, seed=1)
     test = fitting.texts(20, seed=2)
     logs = fitting.texts(50, seed=3)[0]
-    options = {"student": bert, "time_limit": 0.05, "tolerance": 0.2, "blocks": ["encoder.layer.0"]}
+    options = {"student": bert, "tolerance": 0.2, "blocks": ["encoder.layer.0"]}
     fitted = hw.fit(
         large,
         fitting.texts(300),
@@ -71,29 +71,31 @@ def test_without_a_pretrained_encoder_n_grams_start_from_the_model_s_own_vectors
     assert isinstance(student.model, NGrams)
 
 
-def test_no_encoder_is_trained_for_a_reference_that_is_as_cheap(bert, tmp_path):
-    large = fitting.save_bert(tmp_path / "large", hidden_size=64, intermediate_size=60_000, num_hidden_layers=1)
-    samples = Samples("text", *fitting.texts(30))
-    backbone = attached(large, samples, 3)
-    ngrams, encoder = choose_students(backbone, SingleLabel.of(samples.labels, None), samples, str(bert))
-    assert worth_training([ngrams, encoder], backbone, backbone.attached.exits - 1) == [ngrams, encoder]
-    assert worth_training([ngrams, encoder], backbone, 0) == [ngrams]
+def test_no_encoder_is_trained_that_would_be_slower_than_the_best_plan(bert, tmp_path, caplog):
+    large = fitting.save_bert(tmp_path / "large", hidden_size=256, intermediate_size=4096, num_hidden_layers=1)
+    with caplog.at_level("INFO", "haltwise"):
+        fitted = hw.fit(bert, fitting.texts(200), student=large, tolerance=0.2)
+    assert "The encoder student would be slower than the best plan" in caplog.text
+    assert "Training the encoder" not in caplog.text
+    assert not any("layer 1 of" in name for name in fitted.exit_names)
 
 
-@pytest.mark.parametrize("logs", [[], fitting.texts(200, seed=1)[0]])
-def test_without_labels_rules_are_not_ranked_on_rows_that_the_model_may_have_been_trained_on(bert, logs):
-    texts, labels = fitting.texts(100)
-    training = Samples("text", texts)
-    backbone = attached(bert, training, 3)
-    output = SingleLabel.of(labels, None)
-    students = choose_students(backbone, output, training, str(bert))
-    distillation = Distillation(backbone, output, students, PretrainedOptions(), Processes.join(torch.device("cpu")))
-    rows, further = distillation.with_fresh_tuning(training, Samples("text", logs), set())
-    assert {*rows.items[:15]}.isdisjoint([*texts, *further.items])
-    assert rows.items[-80:] == texts[-80:]
+def test_a_failure_in_a_student_is_not_swallowed(bert, tmp_path, monkeypatch):
+    monkeypatch.setattr("haltwise.students.choice._text_students", lambda *arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        hw.fit(bert, fitting.texts(200), tolerance=0.2)
+
+
+@pytest.mark.parametrize("logs", [[], [f"{text} again" for text in fitting.texts(200, seed=1)[0]]])
+def test_without_labels_rules_are_not_ranked_on_rows_that_the_model_may_have_been_trained_on(logs):
+    rows = Samples("text", fitting.texts(50)[0])
+    fresh = fresh_texts(rows, Samples("text", logs), {*rows.hashes()}, 0)
+    assert len(fresh) > 25
+    assert {*fresh.items}.isdisjoint(rows.items)
+    assert ({*fresh.items} <= {*logs}) == bool(logs)
 
     words = Samples("text", [f"word{row}" for row in range(100)])
-    assert distillation.with_fresh_tuning(words, Samples("text", []), set())[0] == words
+    assert fresh_texts(words, Samples("text", []), {*words.hashes()}, 0) == words
 
 
 def test_n_grams_do_not_learn_noisy_labels_by_heart(bert):
@@ -109,9 +111,9 @@ def test_n_grams_do_not_learn_noisy_labels_by_heart(bert):
     def held_out_loss(held_out):
         examples = Examples(samples.take(range(150, 300)), targets[150:])
         held_out = Examples(held_out.take(range(150)), targets[:150])
-        training = StudentTraining(backbone, output, examples, held_out, targets[:150], "no", 0, Processes.join(cpu))
-        student = deepcopy(untrained)
-        [logits] = training.run(student, 150, None)
+        settings = ("no", 0, Processes.join(cpu), Budget(10).pace, lambda student: None)
+        training = StudentTraining(backbone, output, examples, held_out, targets[:150], *settings)
+        student, [logits] = training.run(untrained, 600, 1e-4, None)
         assert torch.allclose(collect(student, backbone.feed, held_out.inputs, "Checking")[0], logits)
         return output.training_loss(logits, targets[:150]).mean()
 

@@ -1,0 +1,193 @@
+"""Compiling each model in each precision that pays, and tracing and timing it as it will be served."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib import metadata
+from pathlib import Path
+from secrets import token_hex
+from typing import TYPE_CHECKING
+
+import torch
+
+from haltwise.core.staged import Staged, Subset
+from haltwise.data.samples import Samples
+from haltwise.fitting.cache import Question, digest, identity
+from haltwise.fitting.job import Job
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.progress import log
+from haltwise.inference.ragged import PerSample
+from haltwise.models.attached import Attached
+from haltwise.models.cut import difference
+from haltwise.models.feed import Feed
+from haltwise.models.inputs import Inputs
+from haltwise.models.sources import fingerprint
+from haltwise.runtimes.base import Torch
+from haltwise.runtimes.profile import LatencyProfile
+from haltwise.selection.shortlist import WORTHWHILE
+
+if TYPE_CHECKING:  # ONNX takes seconds to import, which a fit for torch is spared.
+    from haltwise.runtimes.onnx.graph import Graph
+
+ROWS_FOR_SCALES = 64
+#: How far a float graph's logits may be from PyTorch's, as rounding explains.
+ROUNDING = 2e-3
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A model's blocks in ONNX, without heads: in float32 and, where that is faster, in int8."""
+
+    exact: "Graph"
+    rounded: "Graph | None"
+    #: The seconds that each of the two takes for a batch.
+    times: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Version:
+    """One model in one precision, with its `graph` if ONNX Runtime serves it."""
+
+    model: Attached
+    graph: "Graph | None"
+    #: Each exit's logits on the tuning rows, and what each costs.
+    logits: Sequence[PerSample]
+    profile: LatencyProfile
+
+    @property
+    def is_int8(self) -> bool:
+        return self.graph is not None and self.graph.is_int8
+
+
+def samples_for_scales(feed: Feed, training: Samples) -> Samples:
+    """Pick the few rows from which int8 learns its scales."""
+    count = max(round(ROWS_FOR_SCALES / feed.rows_per_sample(training)), 8)
+    return training.take(range(min(count, len(training))))
+
+
+def batches_for_scales(feed: Feed, training: Samples) -> list[Inputs]:
+    """Batch those rows. Images go by twos, as ONNX Runtime's quantiser keeps all of a batch's activations at once."""
+    size = 16 if training.kind == "text" else 2
+    return [inputs for _, inputs in feed.batches(samples_for_scales(feed, training), size)]
+
+
+def compile_blocks(job: Job, model: Attached, training: Samples, torch_seconds: float) -> Blocks | None:
+    """Convert the user's model before its heads are trained. None means that torch, at those seconds, serves it."""
+    options = job.options
+    insists = options.insists_on_onnx
+    is_for_onnx = options.runtime != "torch" and options.precision == "no" and job.function_seconds is None
+    if not insists and not (is_for_onnx and job.backbone.feed.device.type == "cpu"):
+        return None
+    try:
+        blocks = _quantised(job, _converted_once(job, model), training)
+    except HaltwiseError as error:
+        return _stays_in_torch(job, error)
+    if not insists and WORTHWHILE * torch_seconds < min(blocks.times):
+        log.info("The model stays in torch, which runs it faster than ONNX Runtime does.")
+        return None
+    return blocks
+
+
+def compile_student(job: Job, student: Attached, training: Samples) -> Blocks:
+    """Convert a trained student, with its heads."""
+    from haltwise.runtimes.onnx.graph import Graph
+
+    return _quantised(job, Graph.of(Subset(student, range(student.exits)), job.backbone.example), training)
+
+
+def with_heads(job: Job, blocks: Blocks, model: Attached, exits: int, training: Samples) -> Blocks | None:
+    """Add the trained heads of the first `exits`. None means that torch serves, since the graph answers otherwise."""
+    from haltwise.runtimes.onnx.runtime import Sessions
+
+    example = job.backbone.example
+    exact = blocks.exact.with_heads(Subset(model, range(exits)), example)
+    with torch.no_grad():
+        gap = difference(torch.stack(model(example)[:exits]), torch.stack(Sessions(exact)(example)))
+    if gap > ROUNDING:
+        error = HaltwiseError(f"The model's logits in ONNX are {gap:.2%} from PyTorch's. Fit with --runtime torch.")
+        return _stays_in_torch(job, error)
+    scales = batches_for_scales(job.backbone.feed, training)
+    return replace(blocks, exact=exact, rounded=blocks.rounded and exact.quantised(scales, blocks.rounded.stages))
+
+
+def versions_of(
+    job: Job, model: Attached, blocks: Blocks | None, logits: Sequence[PerSample], tuning: Samples
+) -> list[Version]:
+    """Trace and time `model` in each precision, int8 first. `logits` are its own, in torch, on the `tuning` rows."""
+    if blocks is None:
+        runtime = Torch(job.backbone.feed.device, job.options.precision)
+        profile = runtime.profile(Subset(model, range(len(logits))), [job.batch], job.batch_size, [])
+        return [Version(model, None, logits, job.processes.broadcast(profile))]
+    from haltwise.runtimes.onnx.runtime import Sessions
+
+    versions = []
+    for graph in filter(None, (blocks.rounded, blocks.exact)):
+        sessions = Sessions(graph)
+        own = job.cache.answers(logits_of(job, model, graph, sessions), tuning) if graph.is_int8 else logits
+        profile = job.processes.broadcast(sessions.profile([job.batch], job.batch_size))
+        versions.append(Version(model, graph, own, profile))
+    return versions
+
+
+def logits_of(job: Job, model: Attached, graph: "Graph | None" = None, sessions: Staged | None = None) -> Question:
+    """Ask for the logits at every exit of `model`: in its `graph` if one is given, and otherwise in torch."""
+    if graph is None:
+        name = (identity(model), fingerprint(model.heads))
+        return job.question(name, model, model.exits, job.options.precision, "Trying every exit")
+    from haltwise.runtimes.onnx.runtime import Sessions
+
+    network = sessions or Sessions(graph)
+    precision = "int8" if graph.is_int8 else "float32"
+    return job.question(graph.checksum(), network, network.exits, "no", f"Trying every exit in {precision}")
+
+
+def _stays_in_torch(job: Job, error: HaltwiseError) -> Blocks | None:
+    """Say why the model cannot be converted or, if the user asked for ONNX Runtime, refuse it."""
+    if job.options.insists_on_onnx:
+        raise error
+    reason, _, _fix = str(error).rpartition(". ")
+    log.info("The model stays in torch, without int8. %s.", reason)
+    return None
+
+
+def _quantised(job: Job, exact: "Graph", training: Samples) -> Blocks:
+    from haltwise.runtimes.onnx.runtime import Sessions
+
+    seconds = job.seconds(Sessions(exact), job.batch)
+    if job.options.int8 is False:
+        return Blocks(exact, None, [seconds])
+    try:
+        rounded = exact.quantised(batches_for_scales(job.backbone.feed, training))
+        faster = job.seconds(Sessions(rounded), job.batch)
+    except HaltwiseError as error:
+        if job.options.int8:
+            raise
+        log.info("The model stays in float32. %s", error)
+        return Blocks(exact, None, [seconds])
+    return Blocks(exact, rounded, [seconds, faster]) if is_faster(faster, seconds) else Blocks(exact, None, [seconds])
+
+
+def is_faster(seconds: float, others: float) -> bool:
+    """Decide whether int8 gains enough over float32 to be worth tracing and saving."""
+    return WORTHWHILE * seconds <= others
+
+
+def _converted_once(job: Job, model: Attached) -> "Graph":
+    """Read the model's blocks from the cache, after converting them if they are not there."""
+    from haltwise.runtimes.onnx import graph as graphs
+
+    converter = [path.read_bytes() for path in sorted(Path(graphs.__file__).parent.glob("*.py"))]
+    folder = job.cache.folder / digest(identity(model), converter, *map(metadata.version, ("onnx", "onnxscript")))
+    if folder.is_dir():
+        return graphs.Graph.read(folder, json.loads((folder / "graph.json").read_text()), False, with_heads=False)
+    log.info("Converting the model to ONNX.")
+    graph = graphs.Graph.of(Subset(model, range(model.exits)), job.backbone.example, with_heads=False)
+    scratch = folder.with_suffix(f".{token_hex(4)}")
+    try:
+        graph.write(scratch)
+        (scratch / "graph.json").write_text(json.dumps(graph.settings()))
+        scratch.rename(folder)
+    except OSError:  # Another fit was first, or the disk is full. This one has its graph all the same.
+        shutil.rmtree(scratch, ignore_errors=True)
+    return graph

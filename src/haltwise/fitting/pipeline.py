@@ -1,0 +1,184 @@
+"""One fit, from the split data to the list of plans that is certified: cache, train, compile, trace and search.
+
+The reference goes through these steps first, and then each round of students does. So there is a best plan from early
+on, a student is trained only if it can beat that plan, and the fit can end after any round.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from haltwise.core.staged import Subset
+from haltwise.data.samples import Samples
+from haltwise.fitting.compiling import (
+    Blocks,
+    Version,
+    compile_blocks,
+    logits_of,
+    versions_of,
+    with_heads,
+)
+from haltwise.fitting.earlier import Earlier
+from haltwise.fitting.fine_tuning import fine_tune, imitation_rules
+from haltwise.fitting.heads import Lessons, best_reference, cache_features, features_of, train_heads
+from haltwise.fitting.job import Job
+from haltwise.fitting.rounds import Rounds
+from haltwise.fitting.searching import Plans, Ranker
+from haltwise.fitting.sizing import calibration_within_time
+from haltwise.fitting.split import Split
+from haltwise.fitting.teaching import Teaching
+from haltwise.inference.progress import log
+from haltwise.inference.ragged import PerSample
+from haltwise.models.attached import Attached
+from haltwise.plans.model import PretrainedModel, networks, open_runtime
+from haltwise.selection.calibration import Ledger
+from haltwise.selection.shortlist import Shortlist
+from haltwise.selection.speedup import MIN_BATCHES
+from haltwise.stopping.rules import Rule
+
+#: Shares of the time limit: for the features that early heads learn from, for those of a new final head, and for
+#: training the heads.
+FEATURES_TIME = 0.07
+NEW_HEAD_TIME = 0.4
+HEADS_TIME = 0.07
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A model with its plans, the record of what it saw, and each version's logits on the calibration data."""
+
+    model: PretrainedModel
+    shortlist: Shortlist
+    ledger: Ledger
+    traced: dict[tuple[Attached, bool], list[PerSample]]
+
+
+def fit_plans(job: Job, split: Split, earlier: Earlier, kind: type[PretrainedModel]) -> Fit:
+    """Run every step between splitting the data and certifying, and put together a model of that `kind`."""
+    model = job.backbone.attached
+    whole = job.seconds(Subset(model.eager(), [model.exits - 1]), job.batch, job.options.precision)
+    blocks = None if job.options.train != "heads" else compile_blocks(job, model, split.training, whole)
+    split = calibration_within_time(job, split, sum(blocks.times) if blocks else whole)
+    _forecast(job, blocks, whole)
+
+    teaching, logits = _train_exits(job, split, earlier)
+    started = job.budget.spent()
+    versions, ranker = _reference_versions(job, teaching, blocks, logits)
+    compiling = job.processes.broadcast(job.budget.spent() - started)
+    traced = _on_calibration(job, split, versions)
+
+    # Saving assembles and checks what compiling made, and the last timing runs the reference and its rivals.
+    closing = compiling + 2 * MIN_BATCHES * whole
+    plans = Rounds(teaching, ranker, versions, closing).run().without_useless()
+    traced |= _on_calibration(job, split, [each for each in plans.versions if (each.model, each.is_int8) not in traced])
+    return Fit(_assembled(job, plans, teaching, kind), plans.shortlist, teaching.ledger(), traced)
+
+
+def _forecast(job: Job, blocks: Blocks | None, whole: float) -> None:
+    minutes = math.ceil(max(job.left(), 1) / 60)
+    if blocks is None:
+        gain = "Any gain has to come from exits and students"
+    else:
+        how = "in int8" if blocks.rounded else "in ONNX Runtime"
+        gain = f"Running the model {how} gives {whole / min(blocks.times):.1f}x, and exits and students may add to that"
+    log.info("%s. That takes up to %d min from here. Ctrl-C certifies the best plan so far.", gain, minutes)
+
+
+def _train_exits(job: Job, split: Split, earlier: Earlier) -> tuple[Teaching, list[PerSample]]:
+    """Cache the reference's features and train its heads. Also returns each exit's logits on the tuning rows."""
+    model = job.backbone.attached
+    output = job.output
+    share = FEATURES_TIME if output.own else NEW_HEAD_TIME
+    training = cache_features(job, model, split.training, share * job.budget.seconds, capped=output.own)
+    log.info("Exits learn from %d of %d samples.", len(training), len(split.training))
+
+    def lessons_of(samples: Samples, precision: str) -> Lessons:
+        question = features_of(job, model, precision)
+        job.cache.fill(question, samples)
+        labels = None if samples.labels is None else output.targets(samples.labels, samples.items)
+        return Lessons(samples, labels, job.cache.read(question, model.exits - 1, samples) if output.own else None)
+
+    lessons = lessons_of(training, job.quick_precision)
+    held_out = lessons_of(split.tuning, job.options.precision)
+    truth = output.answers(held_out.teacher) if held_out.labels is None else held_out.labels
+    logits = train_heads(job, model, lessons, split.tuning, truth, HEADS_TIME * job.budget.seconds)
+    reference = model.exits - 1
+    if not output.own and job.function_seconds is None:
+        output.tune(logits[-1], truth)
+        reference = best_reference(model, output, logits, truth)
+    return Teaching(job, split, earlier, lessons, reference, held_out, truth), logits[: reference + 1]
+
+
+def _reference_versions(
+    job: Job, teaching: Teaching, blocks: Blocks | None, original: list[PerSample]
+) -> tuple[list[Version], Ranker]:
+    """Compile and trace the user's model or, if it is to be fine-tuned, its copy. Stage II adds rules of its own."""
+    model = job.backbone.attached
+    tuning = teaching.split.tuning
+    training = teaching.lessons.training
+    labels = teaching.held_out.labels
+    whole = job.seconds(Subset(model.eager(), [teaching.reference]), job.batch, job.options.precision)
+    logits = original
+    rules: list[Rule] = []
+    if job.options.train != "heads":
+        lessons = teaching.lessons
+        targets = job.output.answers(lessons.teacher) if lessons.labels is None else lessons.labels
+        with job.budget.paused():  # Its length is set by --epochs.
+            model = job.backbone.tuned = fine_tune(
+                job.backbone, job.output, len(original) - 1, training, targets, job.options
+            )
+        blocks = compile_blocks(job, model, training, whole)
+        logits = job.cache.answers(logits_of(job, model), tuning)[: len(original)]
+    if job.options.train == "oracle":  # Stage II learns from one half, and the rules are ranked on the other.
+        half = len(tuning) // 2
+        first = [each[:half] for each in logits]
+        rules = imitation_rules(job.output, first, teaching.truth[:half], model.costs, job.options.seed)
+        logits, original = ([each[half:] for each in own] for own in (logits, original))
+        tuning = tuning.take(range(half, len(tuning)))
+        labels = None if labels is None else labels[half:]
+    blocks = blocks and with_heads(job, blocks, model, len(logits), training)
+    ranker = Ranker(
+        job=job,
+        tuning=tuning,
+        samples=teaching.split.calibration.design.distinct,
+        original=original,
+        labels=labels,
+        whole=whole if blocks and job.options.runtime == "auto" else None,
+        in_onnx=blocks is not None,
+        rules=rules,
+    )
+    return versions_of(job, model, blocks, logits, tuning), ranker
+
+
+def _on_calibration(
+    job: Job, split: Split, versions: Sequence[Version]
+) -> dict[tuple[Attached, bool], list[PerSample]]:
+    """Run these versions on the calibration data. Nothing looks at the answers before the plans are ranked."""
+    samples = split.calibration.samples
+    return {
+        (each.model, each.is_int8): job.cache.answers(logits_of(job, each.model, each.graph), samples)
+        for each in versions
+    }
+
+
+def _assembled(job: Job, plans: Plans, teaching: Teaching, kind: type[PretrainedModel]) -> PretrainedModel:
+    graphs = [(each.model, each.graph) for each in plans.versions if each.graph]
+    quantised = {model: graph for model, graph in graphs if graph.is_int8}
+    converted = {model: graph for model, graph in graphs if not graph.is_int8}
+    students = [each.model for each in plans.versions[:-1] if not each.is_int8]
+    original, exiting = networks(job.backbone, students, quantised)
+    options = job.options
+    return kind(
+        original=original if job.function_seconds is None else exiting,
+        exiting=exiting,
+        reference=len(plans.costs) - 1,
+        costs=plans.costs,
+        runtime=open_runtime("onnx" if graphs else "torch", job.backbone, options.precision, quantised, converted),
+        backbone=job.backbone,
+        output=job.output,
+        precision=options.precision,
+        group=options.group,
+        quantised=quantised,
+        auto=bool(graphs) and options.runtime == "auto",
+        students_lacked=teaching.lacked,
+    )

@@ -1,0 +1,100 @@
+"""Spending the time that is left on students, in two rounds, where they can pay."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from haltwise.core.staged import Subset
+from haltwise.fitting.compiling import Version, compile_student, versions_of
+from haltwise.fitting.searching import Plans, Ranker
+from haltwise.fitting.teaching import Teaching
+from haltwise.inference.errors import HaltwiseWarning, warn
+from haltwise.inference.progress import log
+from haltwise.models.attached import Attached
+from haltwise.students.networks import network_of
+
+#: The share of the time limit for the first round.
+CHEAP_STUDENTS_TIME = 0.1
+
+
+@dataclass
+class Rounds:
+    """Each round trains some students, compiles and traces them, and ranks all plans with the `reference` behind."""
+
+    teaching: Teaching
+    ranker: Ranker
+    reference: Sequence[Version]
+    #: The seconds to leave for certifying and saving.
+    closing: float
+    #: Each student as it was made or resumed, cheapest first, with its versions once it has been trained.
+    students: dict[Attached, list[Version]] = field(default_factory=dict)
+    resumed: set[Attached] = field(default_factory=set)
+
+    def run(self) -> Plans:
+        """Try the cheap students on what is known already, and give the rest of the time to the promising ones."""
+        teaching = self.teaching
+        job = teaching.job
+        self.students = {student: [] for student in teaching.choose()}
+        self.resumed = set(filter(teaching.resumes, self.students))
+        if len(teaching.split.unlabelled) and all(network_of(each).is_frozen for each in self.students):
+            warn("--unlabelled is for students, and this model gets none, so those inputs are not used.")
+
+        started = job.budget.spent()
+        has_time = job.left() > self.closing
+        cheap = [each for each in self.students if network_of(each).is_cheap and (has_time or each in self.resumed)]
+        seconds = 0 if self.resumed.issuperset(cheap) else CHEAP_STUDENTS_TIME * job.budget.seconds
+        plans = self._round(cheap, seconds, asks=False)
+
+        promising, overhead = self._promising(plans)
+        overhead += job.processes.broadcast(min(job.budget.spent() - started, self.closing) / 2)
+        seconds = job.left() - self.closing - overhead
+        if seconds < overhead and (promising or (self.students and not has_time)):
+            log.info("There is too little time left to train students further.")
+            teaching.lacked = "time"
+            promising = [each for each in promising if each in self.resumed and not self.students[each]]
+            seconds = 0
+        return self._round(promising, seconds, asks=True) if promising else plans
+
+    def _round(self, chosen: Sequence[Attached], seconds: float, asks: bool) -> Plans:
+        teaching = self.teaching
+        job = teaching.job
+        # A student's new weights have to beat those that it has.
+        rivals = {each: each for each in self.resumed} | {
+            each: own[-1].model for each, own in self.students.items() if own
+        }
+        with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):  # That texts are cut has been said.
+            taught = teaching.teach(chosen, seconds, rivals, asks)
+        for student, (trained, logits) in zip(chosen, taught, strict=True):
+            blocks = compile_student(job, trained, teaching.lessons.training) if self.ranker.in_onnx else None
+            self.students[student] = versions_of(job, trained, blocks, logits, teaching.split.tuning)
+        plans = self.ranker.search([*(each for own in self.students.values() for each in own), *self.reference])
+        log.info("Tuning data expect %.1fx so far.", plans.speedup)
+        return plans
+
+    def _promising(self, plans: Plans) -> tuple[list[Attached], float]:
+        """Pick the students for the second round, and estimate the seconds that compiling and tracing them will take.
+
+        A cheap one goes on if the plans use it. Another is trained if all of it would run faster than the best plan.
+        """
+        teaching = self.teaching
+        job = teaching.job
+        used = plans.used_models()
+        can_ask = job.function_seconds is None
+        whole = job.seconds_per_sample(Subset(job.backbone.attached, [teaching.reference]))
+        promising = []
+        overhead = 0.0
+        for student, versions in self.students.items():
+            network = network_of(student)
+            if network.is_cheap:
+                if can_ask and not network.is_frozen and versions and versions[-1].model in used:
+                    promising.append(student)
+                continue
+            seconds = job.seconds_per_sample(student)
+            # It gains as much from a faster runtime and precision as the reference does.
+            if can_ask and seconds / whole * plans.static_cost >= 1 / plans.speedup and student not in self.resumed:
+                log.info("The %s student would be slower than the best plan, so it is not trained.", network.kind)
+                continue
+            promising.append(student)
+            overhead += self.closing * min(seconds / whole, 1)
+            overhead += 1.5 * seconds * (self.ranker.samples + len(teaching.split.tuning))
+        return promising, overhead

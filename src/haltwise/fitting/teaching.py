@@ -1,0 +1,199 @@
+"""Training the students, each only if it can pay, on as many inputs as the time allows."""
+
+import random
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from haltwise.core.staged import Subset
+from haltwise.data.augmentation import augmented
+from haltwise.data.samples import Samples
+from haltwise.fitting.cache import identity
+from haltwise.fitting.earlier import Earlier
+from haltwise.fitting.heads import Lessons, cache_features, train_heads
+from haltwise.fitting.job import Job
+from haltwise.fitting.split import Split, learned_hashes, new_inputs
+from haltwise.inference.progress import log
+from haltwise.inference.ragged import PerSample, laid_out, values_of
+from haltwise.models.attached import Attached
+from haltwise.models.inputs import Inputs
+from haltwise.models.sources import fingerprint
+from haltwise.selection.calibration import Ledger, short_hashes
+from haltwise.students.choice import choose_students
+from haltwise.students.networks import network_of
+from haltwise.students.training import Examples, StudentTraining, Trained, epochs_of, is_encoder
+
+#: For each real text, at most this many are made by augmentation.
+MOST_AUGMENTED = 8
+#: The optimiser and the checks on held-out rows add about this factor to the time of a student's gradient.
+STEP_OVERHEAD = 1.4
+#: A function is taken to do so much work for each token that every size of student is cheap beside it.
+OPAQUE_WORK = 1e12
+
+
+@dataclass
+class Teaching:
+    """Teaches students the `lessons` of the reference, whose exit is `reference`, and keeps count of what they saw."""
+
+    job: Job
+    split: Split
+    earlier: Earlier
+    lessons: Lessons
+    reference: int
+    #: What is known of the tuning rows' answers, and the hard targets that follow from that.
+    held_out: Lessons
+    truth: PerSample
+    #: The real inputs beyond the lessons that students learned from.
+    further: Samples = field(default_factory=lambda: Samples("text", []))
+    #: Whether "time" or "inputs" limited what they saw.
+    lacked: str | None = None
+
+    def choose(self) -> list[Attached]:
+        """Make the untrained students that suit the job, cheapest first."""
+        job = self.job
+        name = str(job.options.student)
+        work = None
+        if job.function_seconds is not None:  # The named student is the last one, and gets no others before it.
+            name = "auto" if name == "auto" and self.split.tuning.kind == "text" else "none"
+            work = OPAQUE_WORK
+        if job.options.train != "heads" or (job.is_built_in and name == "auto"):
+            return []
+        with job.budget.paused():  # Their pretrained weights are downloaded.
+            return choose_students(job.backbone, job.output, self.lessons.training, name, work)
+
+    def resumes(self, student: Attached) -> bool:
+        """Give `student` the weights that an earlier fit had come to, and say whether there were any."""
+        job = self.job
+        if network_of(student).is_frozen:
+            return False
+        found = job.processes.is_main and self.earlier.resume(student, job.backbone, job.output)
+        job.processes.broadcast_tensors(student.parameters())
+        return job.processes.broadcast(found)
+
+    def ledger(self) -> Ledger:
+        """Record every input that this fit or an earlier one has learned from or ranked on."""
+        split = self.split
+        group = self.job.options.group
+        used = {*self.further.hashes(), *split.tuning.hashes()}
+
+        def hashes_of(samples: Samples) -> list[bytes]:
+            return learned_hashes(samples, group) if len(samples) else []
+
+        def used_of(samples: Samples) -> list[bytes]:
+            return hashes_of(samples.take(row for row, each in enumerate(samples.hashes()) if each in used))
+
+        tuned = hashes_of(split.tuning_sources)
+        trained = [*hashes_of(self.lessons.training), *used_of(split.training), *tuned]
+        own = Ledger(short_hashes(trained), tuned_on=short_hashes(tuned))
+        own.distilled_on = short_hashes(used_of(split.unlabelled))
+        return self.earlier.ledger.merged(own)
+
+    def teach(
+        self, students: Sequence[Attached], seconds: float, rivals: Mapping[Attached, Attached], asks: bool
+    ) -> list[Trained]:
+        """Train `students` within `seconds` in all. Each has to beat its rival, if it has one.
+
+        If it `asks`, the reference answers further texts for them first.
+        """
+        frozen = [each for each in students if network_of(each).is_frozen]  # A round has these or learners, not both.
+        learners = [each for each in students if each not in frozen]
+        trained = [self._with_heads(each, seconds / len(frozen)) for each in frozen]
+        if not learners:
+            return trained
+        job = self.job
+        pace = job.budget.pace(seconds)
+        once = [STEP_OVERHEAD * self._gradient_seconds(each) for each in learners]
+        costs = [cost * epochs_of(each, self.split.tuning) for each, cost in zip(learners, once, strict=True)]
+        inputs, logits = self._ask(seconds, sum(costs)) if asks and seconds > 0 else (Samples("text", []), None)
+        if job.processes.is_main:
+            self.earlier.keep_rows(self.ledger())
+        training = self._training(inputs, logits)
+        for place, student in enumerate(learners):
+            left = job.processes.broadcast(seconds * (1 - pace()))
+            rival = rivals.get(student)
+            share = max(left * costs[place] / sum(costs[place:]), 0 if rival else 1)
+            trained.append(training.run(student, share, once[place], rival))
+        return trained
+
+    def _with_heads(self, student: Attached, seconds: float) -> Trained:
+        """Train only the heads of a frozen student."""
+        job = self.job
+        used = cache_features(job, student, self.lessons.training, seconds / 2)
+        log.info("Training the exits of the %s student, on %d samples.", network_of(student).kind, len(used))
+        lessons = self.lessons.first(len(used))
+        return Trained(student, train_heads(job, student, lessons, self.split.tuning, self.truth, seconds / 2))
+
+    def _gradient_seconds(self, student: Attached) -> float:
+        """Time one sample's forward and backward pass."""
+        copy = deepcopy(student).train().requires_grad_(True)
+        copy.get_parameter("model.tokens.weight").requires_grad_(not is_encoder(student))
+
+        @torch.enable_grad()
+        def gradient(inputs: Inputs) -> None:
+            torch.stack(copy(inputs)).mean().backward()
+            copy.zero_grad()
+
+        return self.job.seconds_per_sample(gradient, self.job.quick_precision if is_encoder(student) else "no")
+
+    def _ask(self, seconds: float, learning: float) -> tuple[Samples, PerSample | None]:
+        """Have the reference answer further texts, until learning from all of them would fill the `seconds`."""
+        job = self.job
+        split = self.split
+        known = self.lessons.training
+        if job.function_seconds is not None:  # Its answers cost money, so it is asked about the data alone.
+            return Samples("text", []), None
+        unseen = split.unseen | {*known.hashes()}
+        real = new_inputs(Samples("text", [*split.unlabelled.items, *split.training.items]), unseen)
+        # Students that go on gain most from texts that they have not seen.
+        real = real.take(self.earlier.ledger.knows(real.hashes()).argsort(stable=True))
+        sources = [*known.items, *real.items]
+        model = job.backbone.attached
+        teacher = Subset(model, [self.reference])
+        # The clock decides below, and some may be in the cache, so twice as many are made as the time seems to allow.
+        asking = job.seconds_per_sample(teacher, job.quick_precision)
+        affordable = max(int(2 * (seconds - len(known) * learning) / (learning + asking)), 0)
+        chance = random.Random(f"{job.options.seed} {len(self.earlier.ledger.attempts)}")
+        made = [augmented(sources, chance) for _ in range(min(MOST_AUGMENTED * len(sources), affordable - len(real)))]
+        texts = new_inputs(Samples("text", [*real.items, *made][:affordable]), unseen)
+
+        name = (identity(model), fingerprint(model.heads) if not job.output.own else "", self.reference)
+        question = job.question(name, teacher, 1, job.quick_precision, "Asking the reference")
+        pace = job.budget.pace(seconds)
+        asked = job.cache.fill(question, texts, lambda done: pace() + (len(known) + done) * learning / seconds >= 1)
+        texts = texts.take(range(job.processes.broadcast(len(asked))))
+        self.further = real.take(range(min(len(texts), len(real))))
+        self.lacked = "time" if len(texts) < len(real) or not len(texts) else "inputs"
+        counts = (len(known), len(self.further), len(texts) - len(self.further))
+        log.info("Students learn from %d training rows, %d more inputs and %d augmented ones.", *counts)
+        return texts, job.cache.answers(question, texts)[0] if len(texts) else None
+
+    def _training(self, further: Samples, logits: PerSample | None) -> StudentTraining:
+        """Set up the students' training on the lessons, and on `further` inputs with the reference's `logits`."""
+        job = self.job
+        keep = partial(self.earlier.keep_student, backbone=job.backbone, output=job.output)
+        return StudentTraining(
+            backbone=job.backbone,
+            output=job.output,
+            examples=self._examples(self.lessons, further, logits),
+            held_out=self._examples(self.held_out, further.take([]), None)._replace(inputs=self.split.tuning),
+            truth=self.truth,
+            precision=job.quick_precision,
+            seed=job.options.seed,
+            processes=job.processes,
+            pace=job.budget.pace,
+            keep=keep if job.processes.is_main else lambda student: None,
+        )
+
+    def _examples(self, lessons: Lessons, further: Samples, logits: PerSample | None) -> Examples:
+        output = self.job.output
+        more = torch.zeros(0, output.decoder.width) if logits is None else values_of(logits)
+        own = None if lessons.teacher is None else values_of(lessons.teacher)
+        if own is not None:
+            own, more = output.softened(torch.cat([own, more])).split([len(own), len(more)])
+        labels = None if lessons.labels is None else values_of(lessons.labels)
+        targets = torch.cat([output.soft_targets(own, labels), output.soft_targets(more, None)])
+        inputs = Samples("text", [*lessons.training.items, *further.items])
+        return Examples(inputs, laid_out(targets, self.job.backbone.feed.layout(inputs)))
