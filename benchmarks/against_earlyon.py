@@ -63,7 +63,9 @@ def main():
     calibration = read("calibration")
     images, labels = read("test")
     model = trained(training)
-    fast = hw.fit(model, training, calibration=calibration, tolerance=TOLERANCE, batch_size=max(BATCH_SIZES))
+    fast = hw.fit(
+        model, training, runtime="torch", calibration=calibration, tolerance=TOLERANCE, batch_size=max(BATCH_SIZES)
+    )
     methods = {
         "reference": model,
         "earlyon": with_earlyon(model, training, calibration),

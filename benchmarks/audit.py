@@ -1,6 +1,6 @@
 """The audit's false alarms, how soon it notices film reviews, and what calibrate takes.
 
-python benchmarks/audit.py RUN DATA, where RUN is a model fitted on Banking77 and DATA is as for race.py.
+python benchmarks/audit.py RUN DATA, where RUN is a model fitted on Banking77 and DATA is as for speed.py.
 """
 
 import random

@@ -16,11 +16,12 @@ SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 DINOV2 = "facebook/dinov2-small"
 
 
-def haltwise(*arguments):
+def haltwise(*arguments, **variables):
     """Run a command in a process of its own. Returns its report, with the `seconds` and `peak_mb` that it took."""
     start = time.monotonic()
     command = [sys.executable, "-m", "haltwise", *map(str, arguments), "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         report = json.loads(process.stdout.read())
         _, _, usage = os.wait4(process.pid, 0)
     if "error" in report:

@@ -2,7 +2,7 @@
 
 pip install scikit-learn && python benchmarks/few_examples.py DATA
 
-DATA holds Omniglot's two archives; flower_photos_2000.tar.gz, the flowers of race.py; and
+DATA holds Omniglot's two archives; flower_photos_2000.tar.gz, the flowers of speed.py; and
 tiny-imagenet-200-sample.zip, ten training images a class of Tiny ImageNet in its published layout. The learner is
 fitted on Tiny ImageNet's classes, so it meets flowers only in the test.
 """

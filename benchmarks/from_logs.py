@@ -1,6 +1,6 @@
 """What a user who has logs and no labels gets: python benchmarks/from_logs.py --data DIR --cases NAME ...
 
-`to-label` calibrates the fits of race.py's case ag-news, and makes those that the folder --work lacks.
+`to-label` calibrates the fits of speed.py's case ag-news, and makes those that the folder --work lacks.
 """
 
 import argparse
@@ -11,13 +11,11 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-import race
+import speed
 from cases import haltwise, once, record
-from race_cases import ag_news, lines
+from speed_cases import ag_news, lines
 
 SEEDS = range(3)
-#: That of the recorded race on AG News.
-TIME_LIMIT = 10
 CHOICE = ("verdict", "exits", "policy")
 
 
@@ -40,7 +38,7 @@ def to_label(data, work):
     rows = list(map(json.loads, lines(paths["calibration"])))
     table = {}
     for seed in SEEDS:
-        fit = race.fit("ag-news", paths, seed, TIME_LIMIT, work)
+        fit = speed.fit("ag-news", paths, seed, work)
         with tempfile.TemporaryDirectory() as scratch:
             logs, asked, labelled = (Path(scratch, name) for name in ("logs.jsonl", "asked.jsonl", "labelled.csv"))
             logs.write_text("".join(json.dumps({"text": row["text"]}) + "\n" for row in rows))
@@ -65,7 +63,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="The folder that docs/speed.md describes.")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--work", type=Path, default=Path("build/race"))
+    parser.add_argument("--work", type=Path, default=Path("build/speed"))
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
     for name in options.cases:

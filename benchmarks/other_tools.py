@@ -1,8 +1,6 @@
-"""What race.py's rivals are made with, besides ONNX Runtime: pip install openvino nncf 'model2vec[distill,train]'"""
+"""What speed.py's rivals are made with, besides ONNX Runtime: pip install openvino nncf scikit-learn"""
 
-import tempfile
 import warnings
-from contextlib import chdir
 from functools import partial
 
 import numpy as np
@@ -12,8 +10,6 @@ from scipy.special import expit
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
-
-from haltwise.students.encoders import ENGLISH
 
 
 def write_openvino(module, batches, path):
@@ -32,27 +28,22 @@ def write_openvino(module, batches, path):
 
 
 def open_openvino(path):
-    """A function from a batch to a list of tensors. An ONNX file takes its inputs by name, and others in order."""
+    """A function from a batch to a list of tensors."""
     import openvino
 
     options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
     model = openvino.compile_model(path, "CPU", options)
     request = model.create_infer_request()
-    names = {name for each in model.inputs for name in each.names}
 
     def run(batch):
-        arrays = {name: value.numpy() for name, value in batch.items()}
-        if path.suffix == ".onnx":
-            outputs = request.infer({name: array for name, array in arrays.items() if name in names})
-        else:
-            outputs = request.infer(list(arrays.values()))
+        outputs = request.infer([value.numpy() for value in batch.values()])
         return [torch.from_numpy(each) for each in outputs.values()]
 
     return run
 
 
 def tf_idf(texts, targets):
-    """For each strength of penalty, a function from texts to probabilities. `targets` are classes, or 0/1 columns."""
+    """For each strength of penalty, a function from texts to probabilities."""
     words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True).fit(texts)
     for strength in (1, 10, 100):
         linear = OneVsRestClassifier(LogisticRegression(C=strength, solver="liblinear"))
@@ -65,15 +56,3 @@ def tf_idf(texts, targets):
 def _probabilities(words, weights, bias, texts):
     scores = expit(words.transform(texts) @ weights + bias)
     return scores if len(bias) > 1 else np.hstack([1 - scores, scores])
-
-
-def model2vec(texts, targets):
-    """Likewise its classifier, on vectors that it distils from the encoder that our students start from."""
-    from model2vec.distill import distill
-    from model2vec.train import StaticModelForClassification
-
-    labels = targets.tolist() if targets.ndim == 1 else [row.nonzero()[0].tolist() for row in targets]
-    classifier = StaticModelForClassification.from_static_model(model=distill(ENGLISH, device="cpu"))
-    with torch.enable_grad(), tempfile.TemporaryDirectory() as folder, chdir(folder):  # Lightning writes its logs here.
-        classifier.fit(texts, labels, device="cpu")
-    yield classifier.to_pipeline().predict_proba

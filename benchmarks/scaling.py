@@ -20,7 +20,7 @@ if __name__ == "__main__":
         for size in (USUAL, 10 * USUAL):
             data = work / f"{size}.tsv"
             data.write_text("\n".join([header, *random.Random(0).sample(rows, size)]), encoding="utf-8")
-            reports = {"fit": haltwise("fit", MINILM_L6[0], data, "--out", work / f"run-{size}")}
+            reports = {"fit": haltwise("fit", MINILM_L6[0], data, "--runtime", "torch", "--out", work / f"run-{size}")}
             # One model predicts both sizes, since more data certify a faster one.
             reports["predict"] = haltwise("predict", work / f"run-{USUAL}", data, "--out", work / "answers.csv")
             for verb, report in reports.items():

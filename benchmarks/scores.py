@@ -18,6 +18,7 @@ def main(data):
     table = {}
     for name, model in MODELS.items():
         command = ["fit", model, train, "--output", "score", "--calibration", dev, "--test", test, "--out", WORK / name]
+        command += ["--runtime", "torch"]
         command += ["--student", "none"]
         report = once(WORK / f"{name}.json", lambda command=command: haltwise(*command))
         [timing] = report["timing"]

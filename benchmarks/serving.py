@@ -1,7 +1,7 @@
 """The server against the usual ways to serve a model: python benchmarks/serving.py ENVIRONMENT DIR FOLDER ...
 
-ENVIRONMENT is a virtual environment that holds haltwise-serve alone. Each FOLDER is one that race.py fitted from the
-data in DIR (build/race/CASE/seed-0), for SST-2 or the reranker, and replaces that model's row of the results. The
+ENVIRONMENT is a virtual environment that holds haltwise-serve alone. Each FOLDER is one that speed.py fitted from the
+data in DIR (build/speed/CASE/seed-0), for SST-2 or the reranker, and replaces that model's row of the results. The
 baselines need `pip install litserve`. The load comes from this process, on the same cores.
 """
 
@@ -22,7 +22,7 @@ from statistics import median
 
 import psutil
 from cases import SST2, record
-from race_cases import RERANKER, lines, shuffled
+from speed_cases import RERANKER, lines, shuffled
 
 import haltwise as hw
 from haltwise.papers.experiments.reproduce import commit

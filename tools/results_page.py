@@ -11,12 +11,14 @@ PAGE = ROOT / "docs" / "results.md"
 BLOCK = re.compile(r"(<!-- ([\w-]+): (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 HEADLINE = {
     "ag-news": "News topics\nDistilBERT",
-    "banking77-cascade": "Bank intents\nMiniLM",
-    "sst2-labels": "Film reviews\nDistilBERT",
-    "sst2-cascade": "The same,\nwithout labels",
-    "flowers-cascade": "Photos of flowers\nDINOv2",
+    "banking77": "Bank intents\nMiniLM",
+    "sst2": "Film reviews\nDistilBERT",
+    "ner": "Entities\nBERT",
+    "reranker": "Reranking\nMiniLM",
+    "flowers": "Flowers\nDINOv2",
+    "imagenette": "Imagenette\nResNet-50",
 }
-COLOURS = {"Original, in ONNX": "#c5ccd3", "Best certified alternative": "#7d8b99", "haltwise": "#0b7a53"}
+COLOURS = {"Original, in torch": "#c5ccd3", "Best certified alternative": "#7d8b99", "haltwise": "#0b7a53"}
 
 
 def result(name):
@@ -57,18 +59,16 @@ def filled(page):
 
 def headline_speeds(case):
     """At batch 32, as multiples of the original's, in the order of `COLOURS`."""
-    statics = case["statics"]
-    best = min(row["ms_32"] for row in statics.values() if row["certified"])
-    ours = median(row["haltwise"]["ms_32"] for row in case["seeds"].values())
-    original = statics["reference, float32"]["ms_32"]
-    return 1, original / best, original / ours
+    seeds = case["seeds"].values()
+    ours = median(row["over_eager_32"] for row in seeds)
+    return 1, median(row["over_eager_32"] / row["over_static_32"] for row in seeds), ours
 
 
 def draw_headline(path):
     from matplotlib.figure import Figure
 
     speeds = [headline_speeds(result("speed")[name]) for name in HEADLINE]
-    figure = Figure(figsize=(7, 4), layout="constrained")
+    figure = Figure(figsize=(7, 5), layout="constrained")
     panel = figure.subplots()
     for place, (label, colour) in enumerate(COLOURS.items()):
         rows = [4 * case + place for case in range(len(speeds))]

@@ -1,4 +1,4 @@
-"""The cases of race.py: each one's model, options and data. Every split is the same for every seed."""
+"""The cases of speed.py: each one's model, options and data. Every split is the same for every seed."""
 
 import csv
 import json
@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -25,18 +26,22 @@ class Case:
     #: A name, or a function from the case's paths and its work folder to one.
     model: str | Callable
     #: From the folder of data and the work folder to paths by role: train, calibration, test and perhaps unlabelled.
+    #: Where there are `logs`, they hold train and calibration together, and our fit gets them alone.
     paths: Callable
     tolerance: float
     #: How many test samples are timed. Quality is measured on all of them.
     timed: int
     has_labels: bool = True
+    #: The options that define the reference, for our fit and for that of the rivals' heads.
     options: tuple[str, ...] = ()
-    #: Otherwise it is fitted for torch, which takes a large model far less memory, and then exported in float32.
-    int8: bool = True
+    #: In minutes, if it is not the default.
+    time_limit: float | None = None
+    #: How many training samples the rivals' heads learn from, if not from all.
+    for_heads: int | None = None
     #: Where the head is new: the cheaper model that a user might give one instead, and the options of that `fit`.
     smaller: tuple[str, ...] = ()
-    #: A case without labels, whose fits this one only calibrates again, with them.
-    fitted_as: str | None = None
+    #: Another case of the same model, whose rivals' heads and converted files this one uses.
+    shares: str | None = None
 
     def source(self, paths, work):
         return self.model(paths, work) if callable(self.model) else self.model
@@ -57,22 +62,41 @@ def shuffled(rows):
     return random.Random(0).sample(rows, len(rows))
 
 
-def sst2(data, work):
-    """The logs are whole sentences of other reviews, as the model will serve."""
-    # Most rows of train.tsv are fragments of a few words.
-    header, *rows = lines(data / "SST-2/train.tsv")
-    sentences = random.Random(0).sample([row for row in rows if len(row.split()) > 10], 5000)
-    paths = {"train": work / "sst2.tsv", "calibration": data / "SST-2/dev.tsv", "test": data / "SST-2/test_labeled.tsv"}
-    paths["train"].write_text("\n".join([header, *sentences]), encoding="utf-8")
+def first(path, count, work):
+    """A copy in `work` of a file's first `count` lines, or of as many photos from all the classes of a folder."""
+    copy = work / f"first-{count}-{path.name}"
+    if path.is_file():
+        copy.write_text("\n".join(lines(path)[:count]) + "\n", encoding="utf-8")
+        return copy
+    classes = sorted(path.iterdir())
+    for folder in classes:
+        copied(sorted(folder.iterdir())[: count // len(classes)], copy / folder.name)
+    return copy
+
+
+def copied(files, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in files:
+        if not (folder / file.name).exists():  # Another run may be reading it.
+            shutil.copy(file, folder)
+
+
+def reviews(name, count, calibrating, data, work):
+    """`count` sentences of film reviews as logs, none of which is in SST-2's dev or test set."""
 
     def letters(text):
         return re.sub("[^a-z]", "", text.lower())
 
-    held = {letters(row) for role in ("calibration", "test") for row in lines(paths[role])}
-    logs = [row for row in shuffled(lines(data / "review_sentences/sentences.txt")) if 5 < len(row.split()) < 45]
-    logs = [{"text": row} for row in logs if letters(row) not in held]
-    phrases = [{"text": row.split("\t")[0]} for row in rows if len(row.split()) > 6]
-    return paths | written(work, "sst2", {"unlabelled": logs[: len(phrases)] + phrases})
+    held = {letters(row) for split in ("dev", "test_labeled") for row in lines(data / f"SST-2/{split}.tsv")}
+    rows = {letters(row): row for row in lines(data / "review_sentences/sentences.txt") if 5 < len(row.split()) < 45}
+    rows = shuffled([row for key, row in rows.items() if key not in held])
+    test, logs = rows[:2000], rows[2000:][:count]
+    # Both cases' training rows start with the same 2,000, so that they can share heads.
+    train = logs[:2000] + logs[2000 + calibrating :]
+    parts = {"logs": logs, "train": train, "calibration": logs[2000 : 2000 + calibrating], "test": test}
+    for role, texts in parts.items():
+        (work / f"{name}-{role}.txt").write_text("\n".join(texts) + "\n", encoding="utf-8")
+    return {role: work / f"{name}-{role}.txt" for role in parts}
 
 
 def news(data):
@@ -87,8 +111,8 @@ def news(data):
 
 def ag_news(data, work):
     rows, test = news(data)
-    parts = {"fine-tuning": rows[:4000], "train": rows[:-2500], "calibration": rows[-2500:], "test": test}
-    return written(work, "ag-news", parts)
+    parts = {"fine-tuning": rows[:4000], "train": rows[:-2500], "calibration": rows[-2500:]}
+    return written(work, "ag-news", parts | {"test": shuffled(test)[:2000]})
 
 
 @torch.enable_grad()
@@ -137,11 +161,7 @@ def photos(name, each):
                 ("calibration", files[each : 2 * each]),
                 ("train", files[2 * each :]),
             ):
-                copies = work / name / role / folder.name
-                copies.mkdir(parents=True, exist_ok=True)
-                for file in part:
-                    if not (copies / file.name).exists():  # Another run may be reading it.
-                        shutil.copy(file, copies)
+                copied(part, work / name / role / folder.name)
         return {role: work / name / role for role in ("train", "calibration", "test")}
 
     return paths
@@ -179,7 +199,7 @@ def retrieved(data, split, count):
 def squad(data, work):
     """The thousand queries in between chose the free stage's features, so they cannot certify it."""
     rows = list(retrieved(data, "dev", 2500))
-    parts = {"train": rows[:500], "calibration": rows[1500:], "test": retrieved(data, "test", 400)}
+    parts = {"train": rows[:500], "calibration": rows[1500:], "test": retrieved(data, "test", 200)}
     return written(work, "squad", parts)
 
 
@@ -191,41 +211,20 @@ def news_texts(data, work):
     return written(work, "news", parts)
 
 
-def wnut17(data, work):
-    return {
-        role: data / f"wnut17/{name}.txt"
-        for role, name in (("train", "train"), ("calibration", "dev"), ("test", "test"))
-    }
-
-
-def goemotions(data, work):
-    names = lines(data / "goemotions/emotions.txt")
-
-    def records(split, count):
-        rows = [row.split("\t") for row in shuffled(lines(data / f"goemotions/{split}.tsv"))[:count]]
-        return [{"text": text, "labels": [names[int(id)] for id in ids.split(",")]} for text, ids, _ in rows]
-
-    parts = {"train": records("train", 15_000), "calibration": records("dev", 4000), "test": records("test", 3000)}
-    return written(work, "goemotions", parts)
-
-
 CASES = {
-    "sst2-cascade": Case(SST2, sst2, 0.02, 256, has_labels=False),
-    "sst2-labels": Case(SST2, sst2, 0.02, 256, fitted_as="sst2-cascade"),
-    "ag-news": Case(fine_tuned, ag_news, 0.01, 256),
-    "banking77-cascade": Case(MINILM_L12, banking77, 0.01, 1024, smaller=MINILM_L6),
-    "flowers-cascade": Case(
+    "sst2-few": Case(SST2, partial(reviews, "sst2-few", 3000, 1000), 0.01, 256, has_labels=False, time_limit=6),
+    "sst2": Case(SST2, partial(reviews, "sst2", None, 2500), 0.02, 256, has_labels=False, shares="sst2-few"),
+    "ag-news": Case(fine_tuned, ag_news, 0.01, 192),
+    "banking77": Case(MINILM_L12, banking77, 0.01, 512, smaller=MINILM_L6),
+    "ner": Case("dslim/bert-base-NER", news_texts, 0.03, 64, has_labels=False, for_heads=250),
+    "flowers": Case(
         DINOV2,
         photos("flower_photos", 100),
         0.02,
-        160,
+        128,
         options=("--image-size", "112"),
         smaller=(DINOV2, "--image-size", "84", "--blocks", "encoder.layer.10"),
     ),
-    "imagenette": Case(RESNET, photos("imagenette", 50), 0.02, 96, has_labels=False),
-    "reranker": Case(RERANKER, squad, 0.01, 64),
-    "reranker-unlabelled": Case(RERANKER, squad, 0.01, 64, has_labels=False),
-    "ner": Case("dslim/bert-base-NER", news_texts, 0.03, 128, has_labels=False, int8=False),
-    "wnut17": Case("google-bert/bert-base-cased", wnut17, 0.03, 256, int8=False),
-    "goemotions": Case(MINILM_L12, goemotions, 0.01, 512, smaller=MINILM_L6),
+    "imagenette": Case(RESNET, photos("imagenette", 50), 0.02, 96, has_labels=False, for_heads=100),
+    "reranker": Case(RERANKER, squad, 0.01, 20, for_heads=300),
 }
