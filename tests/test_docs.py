@@ -24,9 +24,10 @@ from haltwise.students.encoders import ENGLISH, MULTILINGUAL
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"```(python|bash)\n(.*?)```", re.DOTALL)
 MINILM = "sentence-transformers/all-MiniLM-L12-v2"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 #: Added to a `fit` of these models, to keep it short.
 QUICK = {
     "vamp": {"epochs": 0.1, "steps": 6},
@@ -38,11 +39,12 @@ QUICK = {
 
 @pytest.fixture(scope="module")
 def text_files(bert, tmp_path_factory):
-    """A folder with a text model, its data, and `run`. Each load and export traces the model, so it has one layer."""
+    """A folder with two text models, their data, and `run`. Each load and export traces one, so they have one layer."""
     folder = tmp_path_factory.mktemp("texts")
     model = shutil.copytree(bert, tmp_path_factory.mktemp("model"), dirs_exist_ok=True)
     transformers.BertModel.from_pretrained(bert, num_hidden_layers=1).save_pretrained(model)
     shutil.copytree(model, folder / MINILM)
+    fitting.save_bert(folder / SST2, transformers.BertForSequenceClassification, num_hidden_layers=1)
     fitting.write_texts(folder / "train.csv", 500)
     fitting.write_texts(folder / "test.csv", 100, seed=1)
     (folder / "logs.txt").write_text("\n".join(fitting.texts(100, seed=2)[0]))
@@ -181,14 +183,14 @@ SETTINGS = {
 
 
 def examples(page):
-    """Python blocks, and the arguments of each `haltwise` command."""
+    """Python blocks, and the arguments of each `haltwise` command but `serve`, which runs until it is stopped."""
     for language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
         if language == "python":
             yield code
             continue
         for line in code.splitlines():
             words = shlex.split(line, comments=True)
-            if words[:1] == ["haltwise"]:
+            if words[:1] == ["haltwise"] and words[1] != "serve":
                 yield words[1:]
 
 
