@@ -1,9 +1,10 @@
-"""How often the promise is broken when the truth is known: python benchmarks/guarantee.py
+"""How often the promise is broken when the truth is known: python benchmarks/guarantee.py [plans]
 
 Each run draws data, sets calibration data aside by `fit`'s own split, and lets `select` choose among nested rules.
 Beside it stands the same choice with the safeguard in question taken out.
 """
 
+import sys
 from dataclasses import replace
 from functools import cache
 
@@ -31,6 +32,8 @@ from haltwise.selection.shortlist import Candidate
 from haltwise.stopping.rules import Rule
 
 RUNS = 500
+#: Each of these runs searches three times.
+PLAN_RUNS = 200
 RULES = 20
 CANDIDATES = [Candidate(Rule((0, 1), hw.policies.Fixed()), cost) for cost in np.linspace(0.7, 0.2, RULES)]
 
@@ -225,6 +228,11 @@ def means(simulation, runs):
 if __name__ == "__main__":
     from cases import record
 
-    simulations = (repeats, rare_class, partial_labels, kinds_of_output, plans_and_attempts)
-    table = {simulation.__name__: {"runs": RUNS, **means(simulation, RUNS)} for simulation in simulations}
-    record("guarantee", "python benchmarks/guarantee.py", table)
+    if sys.argv[1:] == ["plans"]:
+        record(
+            "plans", "python benchmarks/guarantee.py plans", {"runs": PLAN_RUNS, **means(plans_and_attempts, PLAN_RUNS)}
+        )
+    else:
+        simulations = (repeats, rare_class, partial_labels, kinds_of_output)
+        table = {simulation.__name__: {"runs": RUNS, **means(simulation, RUNS)} for simulation in simulations}
+        record("guarantee", "python benchmarks/guarantee.py", table)

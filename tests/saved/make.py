@@ -15,11 +15,11 @@ from safetensors.torch import save_file
 
 import haltwise as hw
 from haltwise.inference.manifest import FORMAT
-from haltwise.models.cascade import Cascade
 from haltwise.models.networks import MnistCnn
 from haltwise.papers.denoise.networks import TwoScales
 from haltwise.papers.fewshot.backbones import ConvNet
 from haltwise.papers.fewshot.maml import Maml
+from haltwise.plans.model import networks
 from haltwise.selection.shortlist import Candidate
 from haltwise.selection.speedup import Speedup
 from haltwise.stopping.cost_aware import CostAwareScore
@@ -126,10 +126,12 @@ def save(folder, fitted, inputs, features):
     save_file({key: value.contiguous().clone() for key, value in expected.items()}, folder / "expected.safetensors")
 
 
-def with_students(fitted, *networks):
+def with_students(fitted, *untrained):
     backbone = fitted.model.backbone
-    students = [network.with_exits(backbone, fitted.decoder.width).eval().requires_grad_(False) for network in networks]
-    cascade = Cascade.of([*students, backbone.attached])
+    students = [
+        network.with_exits(backbone, fitted.decoder.width).eval().requires_grad_(False) for network in untrained
+    ]
+    cascade, _ = networks(backbone, students)
     costs = [0.1] * (cascade.exits - backbone.attached.exits) + [
         *fitting.to_the_end(fitted.model, backbone.attached.exits - 1).costs
     ]

@@ -41,11 +41,6 @@ class Cascade(Staged):
         #: The least length to which the inputs' padding may be trimmed, or None if it must stay.
         self.shortest = max(cut.shortest for cut in cuts) if len(cuts) == len(members) else None
 
-    @classmethod
-    def of(cls, models: Sequence[Attached]) -> "Cascade":
-        """Chain these models, each with all of its exits, in float32."""
-        return cls([Member(model, range(model.exits)) for model in models])
-
     def only(self, kept: Sequence[int]) -> Subset:
         """Keep only these exits. Unlike a `Subset` of the whole, it runs no model further than its last kept exit."""
         members = []

@@ -146,13 +146,11 @@ class Graph:
         return model
 
     def unrolled(self) -> ModelProto:
-        """The model that gives every exit's scores, for all rows."""
+        """Assemble the file of one model that gives every exit's scores, for all rows."""
         model, writer = self._begin()
         values = self.names
         scores = []
         for t in range(len(self.kept)):
-            if t and self._pieces(t)[0] in self.entries:
-                values = [values[1], values[1], *self.names] if self._runs_unpadded(t) else self.names
             values, logits = self._segment(t, writer, values)
             scores.append(logits)
         writer.finish(scores, [self._scores(f"output_{t}", "batch") for t in range(len(scores))])
@@ -170,9 +168,8 @@ class Graph:
             )
         rounded = []
         heads = []
-        batches = inputs = [self._arrays(batch) for batch in calibration]
+        batches = [self._arrays(batch) for batch in calibration]
         for piece, (stage, layout) in enumerate(zip(self.stages, self.layouts, strict=True)):
-            batches = inputs if piece in self.entries else batches
             rounded.append(stages[piece] if stages else quantise(stage, batches))
             batches = list(map(open_session(stage).positional, batches))
             if self.heads:
