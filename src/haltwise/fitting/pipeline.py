@@ -116,7 +116,8 @@ def _reference_versions(
     model = job.backbone.attached
     tuning = teaching.split.tuning
     training = teaching.lessons.training
-    labels = teaching.held_out.labels
+    # By labels, one swap of two near equals would decide among a reranker's few queries, and rule out int8 by luck.
+    labels = None if job.output.has_soft_answers else teaching.held_out.labels
     whole = job.seconds(Subset(model.eager(), [teaching.reference]), job.batch, job.options.precision)
     logits = original
     rules: list[Rule] = []

@@ -174,6 +174,11 @@ class Output(ABC):
     def check_reference(self, logits: PerSample, labels: Labels, items: Items = ()) -> list[str]:
         """Doubts about a reference that gives these `logits`. Labels that cannot be meant for it are refused."""
 
+    @property
+    def has_soft_answers(self) -> bool:
+        """Whether `answers` are the reference's odds, so that the loss without labels estimates the loss with them."""
+        return False
+
     def certainty(self, trace: Trace) -> Tensor:
         """How safe it looks (rows, exits - 1) to stop, whichever other exits are kept."""
         return self.families(trace)[0].scores

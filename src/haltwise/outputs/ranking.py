@@ -52,6 +52,10 @@ class Ranking(Output):
             raise HaltwiseError(f"Expected candidates that differ, but every one has {values[0]:g}. Check the data.")
         return cls(decoder, bool(head and head.width <= 2), float(values.std()), float(values.mean()))
 
+    @property
+    def has_soft_answers(self) -> bool:
+        return self.own  # A new head gives a relevance, which is no logit.
+
     def at(self, top_k: int) -> Self:
         return type(self)(replace(self.decoder, top_k=top_k), self.own, self.spread, self.centre)
 
