@@ -1,77 +1,31 @@
 """Int8 in which no row depends on another: every scale is fixed, or belongs to one token."""
 
-import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper
-from onnxruntime import quantization
+from onnx import GraphProto, ModelProto, numpy_helper
 
-from haltwise.inference.errors import HaltwiseError, first_line
-from haltwise.inference.session import Array
-from haltwise.models.stages import quietly
-from haltwise.runtimes.onnx.writer import CONTRIB, Writer, int64, new_model, open_session
+from haltwise.runtimes.onnx.convolutions import WEIGHT_STEPS, quantise_convolutions
+from haltwise.runtimes.onnx.probing import Batches, attributes, values_within
+from haltwise.runtimes.onnx.writer import CONTRIB, Writer, int64, new_model
 
-#: Weights take seven bits. With eight, processors without VNNI overflow, and would not give the certified answers.
-WEIGHT_STEPS = 64
 INPUT_STEPS = 127
 CENTRE = np.array(128, np.uint8)
 #: Smoothing treats a channel as at least this share of a typical one, since other data may wake a silent channel.
 QUIETEST = 0.1
 #: These give every token about the same size, so a fixed scale, which is cheaper, does as well as one per token.
 EVEN = ("LayerNormalization", "MultiHeadAttention")
-#: Between convolutions these work in int8 too, so that values need not go back to floats.
-BETWEEN_CONVOLUTIONS = ("Add", "Clip", "MaxPool", "Relu")
 
-Batches = Sequence[Sequence[Array]]
 Floats = NDArray[np.float32]
 
 
 def quantise(model: ModelProto, batches: Batches) -> ModelProto:
     """`model` with int8 linear layers and convolutions. `batches` are typical values of its inputs."""
     # Convolutions come first, since the runtime's quantiser cannot infer shapes past the other operators.
-    return _quantise_linears(_quantise_convolutions(model, batches), batches)
-
-
-def _quantise_convolutions(model: ModelProto, batches: Batches) -> ModelProto:
-    """With fixed scales, by ONNX Runtime's own quantiser."""
-    chosen: dict[str, str] = {}
-    for node in model.graph.node:
-        if node.op_type == "Conv" or (node.op_type in BETWEEN_CONVOLUTIONS and chosen.keys() & node.input):
-            chosen[node.output[0]] = node.name
-    if not chosen:
-        return model
-    names = [value.name for value in model.graph.input]
-    reader = _Reader(dict(zip(names, batch, strict=True)) for batch in batches)
-    with tempfile.TemporaryDirectory() as folder, quietly():
-        path = Path(folder, "model.onnx")
-        onnx.save(model, path)
-        try:
-            quantization.quantize_static(
-                path,
-                path,
-                reader,
-                nodes_to_quantize=list(chosen.values()),
-                per_channel=True,
-                reduce_range=True,  # Or processors without VNNI would overflow.
-                activation_type=quantization.QuantType.QUInt8,
-            )
-        except Exception as error:  # It has no kind of its own.
-            raise HaltwiseError(f"ONNX Runtime cannot quantise the model ({first_line(error)}).") from error
-        return onnx.load(path)
-
-
-class _Reader:
-    def __init__(self, feeds: Iterable[dict[str, Array]]) -> None:
-        self.feeds = iter(feeds)
-
-    def get_next(self) -> dict[str, Array] | None:
-        return next(self.feeds, None)
+    return _quantise_linears(quantise_convolutions(model, batches), batches)
 
 
 @dataclass(frozen=True)
@@ -148,7 +102,7 @@ def _find_linears(graph: GraphProto) -> Iterator[_Linear]:
     for node in graph.node:
         if node.op_type not in ("Gemm", "MatMul") or not constants.keys() >= set(node.input[1:]):
             continue
-        options = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+        options = attributes(node)
         weight, *biases = (constants[name] for name in node.input[1:])
         scaled = options.get("alpha", 1) != 1 or options.get("beta", 1) != 1
         if weight.ndim != 2 or weight.dtype != np.float32 or options.get("transA") or scaled:
@@ -167,17 +121,13 @@ def _find_linears(graph: GraphProto) -> Iterator[_Linear]:
 
 
 def _peaks(model: ModelProto, names: Sequence[str], batches: Batches) -> dict[str, Floats]:
-    """The largest magnitude in each channel of the values `names`."""
-    measuring = ModelProto()
-    measuring.CopyFrom(model)
-    writer = Writer(measuring.graph, "peaks")
-    del measuring.graph.output[:]
-    magnitudes = [writer.op("Flatten", writer.op("Abs", name), axis=-1) for name in names]
-    peaks = [writer.op("ReduceMax", value, int64(0), keepdims=0) for value in magnitudes]
-    measuring.graph.output.extend(ValueInfoProto(name=name) for name in peaks)
-    session = open_session(measuring)
-    seen = zip(*(session.positional(batch) for batch in batches), strict=True)
-    return {name: np.nan_to_num(np.stack(values), posinf=0).max(0) for name, values in zip(names, seen, strict=True)}
+    """Measure the largest magnitude in each channel of the values `names`."""
+    peaks: dict[str, Floats] = {}
+    for values in values_within(model, names, batches):
+        for name, value in values.items():
+            largest = np.nan_to_num(np.abs(value).reshape(-1, value.shape[-1]).max(0), posinf=0)
+            peaks[name] = np.maximum(peaks.get(name, 0), largest)
+    return peaks
 
 
 def _smoothing(peaks: Floats, matrices: Sequence[Floats]) -> Floats:
