@@ -137,11 +137,19 @@ class Search:
         return torch.cat([output.certainty(self._subset([*exits, last])) for exits in models if exits], 1)
 
     def _paired(self, families: Sequence[list[Candidate]]) -> list[list[Candidate]]:
-        """Put a safer family before each that ends short of the reference, whose rules may all fail."""
+        """Put the safe end of another family before each that ends short of the reference, whose rules may all fail.
+
+        Two families err on different samples, so a list that went back and forth between them would end early.
+        """
         last = self.trace.exits - 1
         backed = [family for family in families if family[0].rule.kept[-1] == last]
         alone = [family for family in families if family[0].rule.kept[-1] != last]
-        return [safer + faster for safer in backed for faster in alone]
+        least = [min(each.risk for each in family) for family in alone]
+        return [
+            [each for each in safer if each.risk < risk] + faster
+            for safer in backed
+            for faster, risk in zip(alone, least, strict=True)
+        ]
 
     def _last_exits(self) -> list[int]:
         """Where a rule may end: at the reference, or at the end of another model that may be good enough alone."""
