@@ -24,7 +24,7 @@ from haltwise.students.encoders import ENGLISH, MULTILINGUAL
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"```(python|bash)\n(.*?)```", re.DOTALL)
 MINILM = "sentence-transformers/all-MiniLM-L12-v2"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -1,4 +1,7 @@
-"""Write the tables of docs/results.md, and the README's picture, from results/: python tools/results_page.py"""
+"""Write the tables of docs/papers/results.md, and the README's picture, from results/.
+
+python tools/results_page.py
+"""
 
 import json
 import re
@@ -6,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs" / "results.md"
+PAGE = ROOT / "docs" / "papers" / "results.md"
 #: `<!-- NAME: COLUMN COLUMN ... -->`, and all up to `<!-- end -->`. Rows with none of them are left out.
 BLOCK = re.compile(r"(<!-- ([\w-]+): (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 HEADLINE = {
@@ -49,7 +52,8 @@ def table(name, columns):
         published = found["table"].get(f"{row} (published)", {})
         if (ours | published).keys() & columns:
             lines.append([f"`{row}`", *(cell(ours, published, column) for column in columns)])
-    method = f"`{found['command']}`: {found['seconds'] / 60:.0f} minutes on {found['hardware']}."
+    minutes = found["seconds"] / 60
+    method = f"`{found['command']}`: {minutes:.0f} minutes on {found['hardware']}, at commit {found['commit']}."
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{method}\n"
 
 
