@@ -40,3 +40,11 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     with generators_restored(device), torch.inference_mode(False):
         reseed(seed, device=device)
         yield
+
+
+@contextmanager
+def seeded_at(*place: object) -> Iterator[None]:
+    """Draw the CPU's random numbers from the seed of `place`, and afterwards put the generators back."""
+    with generators_restored(torch.device("cpu")):
+        reseed(*place)
+        yield

@@ -8,7 +8,6 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
-import torch
 from torch import Tensor
 
 from haltwise.core.processes import Processes
@@ -67,25 +66,11 @@ class Options:
                 if not value > 0:
                     raise HaltwiseError(f"Expected a positive {name.replace('_', ' ')}, but got {value}.")
 
-    def check_steps(self, steps: int) -> None:
-        self.check_positive(Integral, "steps")
-        if steps < 2:
-            raise HaltwiseError(f"Expected at least 2 steps, to have a choice of where to stop, but got {steps}.")
-
     def _check_number(self, kind: type, name: str) -> None:
         value = getattr(self, name)
         if not (isinstance(value, kind) and abs(getattr(self, name)) < 2**32):
             number = "a whole number below 2^32" if kind is Integral else "a number"
             raise HaltwiseError(f"Expected {number} for {name}, but got {value!r}.")
-
-
-def as_numbers(value: object) -> list[float]:
-    """One number or several, as a list. It is empty for anything else."""
-    try:
-        numbers: list[float] = torch.as_tensor(value, dtype=torch.float64).flatten().tolist()
-    except (TypeError, ValueError, RuntimeError):
-        return []
-    return numbers
 
 
 O = TypeVar("O", bound=Options)  # noqa: E741

@@ -237,25 +237,15 @@ class Fitted(ABC, Generic[M]):
         decision = record.decision
 
         def row(plan: str, speedup: float, timed: Speedup | None, risk: float) -> Json:
-            return {
-                "plan": plan,
-                "speedup": timed.value if timed else speedup,
-                "timed": bool(timed and timed.times),
-                "risk": risk,
-            }
+            is_timed = bool(timed and timed.times)
+            return {"plan": plan, "speedup": timed.value if timed else speedup, "timed": is_timed, "risk": risk}
 
         rows = []
         for each in (each for each in reversed(record.shortlist.fixed) if each.rule.is_static):
             losses = record.calibration.tallies[each.rule].losses[: record.calibration.design.distinct]
             plan = f"the whole reference in {self.model.runtime_name(each.rule)}"
-            rows.append(
-                row(
-                    plan,
-                    record.by_the_clock(1 / each.cost),
-                    decision.speedups.get(each.rule),
-                    float(losses.double().mean()),
-                )
-            )
+            expected = record.by_the_clock(1 / each.cost)
+            rows.append(row(plan, expected, decision.speedups.get(each.rule), float(losses.double().mean())))
         if rows and self.verdict in ("exits", "truncate"):
             rows.append(row("this plan", self.speedup, decision.speedup, self.certificate.uncapped_risk))
         return rows

@@ -53,33 +53,28 @@ def fitted_type(name: str) -> type[Fitted]:
         raise HaltwiseError(
             f"Expected a model for one of {list(TASKS)}, but got {name!r}. Upgrade haltwise to open it."
         )
-    found: type[Fitted] = resolve_name(f"haltwise.{TASKS[name].fitted}")
-    return found
+    return _imported(TASKS[name].fitted)
 
 
 def task_to_fit(model: object) -> type[AnyTask]:
     if isinstance(model, str) and model == LOGGED:
-        return _resolved("fitting.function_task:LoggedTask")
+        return _imported("fitting.function_task:LoggedTask")
     if model.startswith(CALL) if isinstance(model, str) else callable(model) and not isinstance(model, nn.Module):
-        return _task_type("deferring")
-    for name, entry in TASKS.items():
+        return _imported(TASKS["deferring"].task)
+    for entry in TASKS.values():
         is_built_in = isinstance(model, str) and model in entry.models
         if is_built_in or type(model).__module__ == f"haltwise.{entry.networks}":
-            return _task_type(name)
-    return _task_type("pretrained")
+            return _imported(entry.task)
+    return _imported(TASKS["pretrained"].task)
 
 
 def task_of(fitted: object) -> type[AnyTask]:
     if not isinstance(fitted, Fitted):
         fix = "Exported files only predict and serve." if isinstance(fitted, Answerer) else "Load it first."
         raise HaltwiseError(f"Expected what fit or load returned, but got {type(fitted).__name__}. {fix}")
-    return _task_type(fitted.task)
+    return _imported(TASKS[fitted.task].task)
 
 
-def _task_type(name: str) -> type[AnyTask]:
-    return _resolved(TASKS[name].task)
-
-
-def _resolved(path: str) -> type[AnyTask]:
-    found: type[AnyTask] = resolve_name(f"haltwise.{path}")
+def _imported(path: str) -> type[Any]:
+    found: type[Any] = resolve_name(f"haltwise.{path}")
     return found

@@ -21,25 +21,22 @@ from haltwise.inference.progress import log, track
 from haltwise.papers.denoise.networks import DnCNN, Network, TwoScales
 from haltwise.papers.denoise.patches import as_pixels, is_one_channel, listed, without_alpha
 from haltwise.papers.denoise.tiles import Denoised, Tiled
+from haltwise.papers.model import PaperModel
 from haltwise.prediction.tables import PredictOptions, summary
 from haltwise.storage.formats import Parts, Saved
-from haltwise.tasks.fitted import Fitted, Model, ModelSource
+from haltwise.tasks.fitted import Fitted, ModelSource
 
 #: From the first exit to the last: blue, teal, yellow, red.
 RAMP = torch.tensor([[40.0, 70, 220], [0, 190, 170], [250, 220, 40], [240, 40, 30]])
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class DenoiseModel(Model):
+class DenoiseModel(PaperModel):
     original: Network
     exiting: Network
     runtime: Tiled
     #: What `evaluate` simulates by default.
     sigmas: Sequence[float]
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.original.parameters()).device
 
     def exit_name(self, exit: int) -> str:
         return f"block {exit + 1}"
@@ -55,8 +52,7 @@ class DenoiseModel(Model):
             "tile": self.runtime.tile,
             "sigmas": self.sigmas,
         }
-        tuned = {} if self.exiting is network else self.exiting.state_dict()
-        return settings, {"network": network.state_dict(), "tuned": tuned}
+        return settings, self.network_parts("network")
 
     @classmethod
     def restore(cls, saved: Saved, device: torch.device, model: ModelSource | None, runtime: str) -> Self:
@@ -68,15 +64,8 @@ class DenoiseModel(Model):
             made.spares_clean = settings["spares_clean"]
             return made.to(device)
 
-        original = network("network")
-        return cls(
-            original=original,
-            exiting=network("tuned") if saved.part("tuned") else original,
-            reference=settings["reference"],
-            costs=settings["costs"],
-            runtime=Tiled(device, tile=settings["tile"]),
-            sigmas=settings["sigmas"],
-        )
+        tiled = Tiled(device, tile=settings["tile"])
+        return cls.from_parts(saved, "network", network, runtime=tiled, sigmas=settings["sigmas"])
 
 
 class Denoiser(Fitted[DenoiseModel]):

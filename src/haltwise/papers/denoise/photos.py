@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from haltwise.core.seeding import generators_restored, reseed
+from haltwise.core.seeding import seeded_at
 from haltwise.core.staged import Subset, unroll
 from haltwise.core.trace import Trace
 from haltwise.data.photos import from_unit
@@ -56,8 +56,7 @@ class Draws:
     def of(self, index: int, repeats: int = 1) -> Iterator[Pair]:
         pixels = self.photos.pixels(index)
         for repeat in range(repeats):
-            with generators_restored(torch.device("cpu")):
-                reseed(*self.seed, index, repeat)
+            with seeded_at(*self.seed, index, repeat):
                 noisy, clean = noised(pixels, self.noise, self.side)
                 if not self.photos.noisy and torch.rand(()) < self.greyed:
                     clean = grey(clean)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from haltwise.core.processes import Processes
 from haltwise.inference.errors import HaltwiseError, warn
-from haltwise.inference.metrics import DECIBEL_GAP, PSNR
+from haltwise.inference.metrics import PSNR
 from haltwise.inference.progress import log, track
 from haltwise.models.sources import fingerprint
 from haltwise.papers.denoise.denoiser import DenoiseModel, Denoiser
@@ -20,11 +20,11 @@ from haltwise.papers.denoise.patches import Patches, PhotoSet, read_photos
 from haltwise.papers.denoise.photos import Draws, HeldOutPhotos, Pair, Unrolled, tile_gaps
 from haltwise.papers.denoise.tiles import Tiled, Tiles
 from haltwise.papers.denoise.training import FINE_TUNING, FROM_SCRATCH, PATCH, DenoiseOptions, stop_rules, train_network
+from haltwise.papers.task import PaperTask, quality_in_decibels
 from haltwise.selection.bounds import RiskLimit
-from haltwise.selection.calibration import Ledger, short_hashes, unlearned
-from haltwise.selection.search import Search, blank_policy
+from haltwise.selection.calibration import unlearned
 from haltwise.storage import folder as folders
-from haltwise.tasks.base import Quality, Splits, Task, Trained
+from haltwise.tasks.base import Quality, Splits, Trained
 from haltwise.tasks.fitted import ModelSource
 from haltwise.tasks.registry import SHIPPED
 from haltwise.training.muon import muon_recipe
@@ -44,7 +44,7 @@ TRAINING_BETA = 0.1
 REPORTED_SIDE = 1024
 
 
-class DenoiseTask(Task[DenoiseOptions, PhotoSet, Denoiser]):
+class DenoiseTask(PaperTask[DenoiseOptions, PhotoSet, Denoiser]):
     options_type = DenoiseOptions
     fitted_type = Denoiser
 
@@ -61,9 +61,9 @@ class DenoiseTask(Task[DenoiseOptions, PhotoSet, Denoiser]):
         device = processes.device
         start, rate = _start(model, device)
         start.spares_clean = not training.noisy
-        network, exiting = self._trained(start, rate, training, noise, device)
+        network, exiting = self._networks(start, rate, training, noise, device)
 
-        count = max(len(tuning), min(options.batches, 40))
+        count = max(len(tuning), min(options.batches(), 40))
         tuned_on = Draws(tuning, noise, device, (options.seed, "tuning"), count)
         if _mean_error(start, options.tile, tuned_on) < _mean_error(network, options.tile, tuned_on):
             warn("Training did not improve on the weights that it started from, so those are kept. Try more --epochs.")
@@ -72,30 +72,20 @@ class DenoiseTask(Task[DenoiseOptions, PhotoSet, Denoiser]):
         last = int(plain.losses.mean(0).argmin())
         is_same = exiting is network and last == network.exits - 1
         trace = plain if is_same else tile_gaps(exiting, network, last, tuned_on, options.tile)
-        count = min(options.batches, POLICY_PHOTOS)
+        count = min(options.batches(), POLICY_PHOTOS)
         drawn = Draws(training, noise, device, (options.seed, "policy"), count, 3 * POLICY_TILE)
         policy_trace = tile_gaps(exiting, network, last, drawn, POLICY_TILE)
-        families = stop_rules(policy_trace, options.tolerance, min(options.batches, 400), options.seed)
+        families = stop_rules(policy_trace, options.tolerance, min(options.batches(), 400), options.seed)
 
         runtime = Tiled(device, tile=options.tile)
         noisy, _ = next(iter(tuned_on))
         batch = next(Tiles(noisy, options.tile, network.colour).batches())
-        profile = processes.broadcast(runtime.profile(network, [batch], len(batch.images), [blank_policy(plain)]))
-        shortlist = Search(trace, profile, options.limit(), len(held)).shortlist(families, plain.against(plain, last))
+        shortlist, costs = self.rank(families, network, plain, trace, runtime, [batch], len(held))
         trained = DenoiseModel(
-            original=network,
-            exiting=exiting,
-            reference=last,
-            costs=profile.shares(last),
-            runtime=runtime,
-            sigmas=list(noise.sigmas),
+            original=network, exiting=exiting, reference=last, costs=costs, runtime=runtime, sigmas=list(noise.sigmas)
         )
         held_out = HeldOutPhotos.of(trained, held, noise, options.seed)
-        # The profile's batches are of tiles, and the user's of photos.
-        shortlist = replace(shortlist, batch_size=options.batch_size)
-        return Trained(
-            held_out, shortlist, Ledger(short_hashes([*training.hashes(), *tuning.hashes()])), options.limit()
-        )
+        return self.trained(held_out, shortlist, training.hashes() + tuning.hashes())
 
     def hold_out(self, fitted: Denoiser, source: object, limit: RiskLimit) -> HeldOutPhotos:
         photos = read_photos(source)
@@ -126,24 +116,10 @@ class DenoiseTask(Task[DenoiseOptions, PhotoSet, Denoiser]):
             exits.append(served.tile_exits.flatten().cpu())
         table = torch.stack(errors)
         lost = decibels(table[:, 0]) - decibels(table[:, 1])
-        adaptive, reference, truncated, before = (-10 * table.clamp(min=1e-10).log10().mean(0)).tolist()
-        quality = Quality(
-            metric=PSNR,
-            adaptive=adaptive,
-            reference=reference,
-            truncated=truncated,
-            changed=float((lost.abs() > fitted.certificate.tolerance).double().mean()),
-            exits=torch.cat(exits),
-            samples=len(photos),
-            gap=float(lost.clamp(max=1).mean()),
-            loss=DECIBEL_GAP,
-            figures={
-                "noisy": before,
-                "uncapped_gap": float(lost.mean()),
-                "simulated_sigma": None if photos.noisy else list(noise.sigmas),
-            },
-            note=f"the {len(photos):,} noisy images have {PSNR.format(before)}",
-        )
+        *scores, before = (-10 * table.clamp(min=1e-10).log10().mean(0)).tolist()
+        figures = {"noisy": before, "simulated_sigma": None if photos.noisy else list(noise.sigmas)}
+        note = f"the {len(photos):,} noisy images have {PSNR.format(before)}"
+        quality = quality_in_decibels(PSNR, scores, lost, fitted.certificate.tolerance, torch.cat(exits), figures, note)
         return quality, HeldOutPhotos(model=fitted.model, draws=replace(draws, side=REPORTED_SIDE))
 
     def _check(self, splits: Splits[PhotoSet]) -> None:
@@ -158,19 +134,16 @@ class DenoiseTask(Task[DenoiseOptions, PhotoSet, Denoiser]):
                 warn(f"{shared} of the {len(splits.test)} test photos are also fitted on, which flatters the denoiser.")
 
     def _refuse_unused_sigma(self, *given: PhotoSet) -> None:
-        if self.options.sigma is not None and all(each.noisy for each in given):
-            raise HaltwiseError(
-                "Expected either noisy images or --sigma to simulate them, but got both. Leave one out."
-            )
+        self.refuse_unused_noise("sigma", "noisy images", (each.noisy for each in given))
 
-    def _trained(
+    def _networks(
         self, start: Network, rate: float, training: PhotoSet, noise: Noise, device: torch.device
     ) -> tuple[Network, Network]:
         """The reference, trained with deep supervision, and the network with the exits: it, or a copy after Stage I."""
         options = self.options
         patches = Patches(training, noise, PATCH)
         network = copy.deepcopy(start)
-        recipe = muon_recipe(options.batches, options.learning_rate or rate)
+        recipe = muon_recipe(options.batches(), options.learning_rate or rate)
         recipe = replace(recipe, seed=options.seed, device=device, precision="no")
         settings = f"{noise}{recipe.steps}{recipe.lr}"
         noisy = PhotoSet(training.noisy).hashes() if training.noisy else []

@@ -1,6 +1,5 @@
 """Training a denoising network on patches, and its stopping policies."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -11,13 +10,12 @@ from torch import Tensor
 
 from haltwise.core.trace import Trace
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.metrics import DECIBEL_GAP
 from haltwise.papers.denoise.networks import Network
 from haltwise.papers.denoise.patches import Batch, Patches
 from haltwise.papers.denoise.tiles import HALO, Tiled
+from haltwise.papers.task import PaperOptions, as_numbers
 from haltwise.selection.search import learn_to_stop
 from haltwise.stopping.rules import Rule
-from haltwise.tasks.base import Options, as_numbers
 from haltwise.training.methods import train_exits
 from haltwise.training.objectives import DeepSupervision, Objective
 from haltwise.training.recipe import Recipe
@@ -28,23 +26,16 @@ FROM_SCRATCH = 0.006
 FINE_TUNING = 0.003
 #: A patch with no noise counts as much as one with this much, in units of 1/255.
 FAINT = 5.0
-BATCHES_PER_EPOCH = 500
 #: What running every block costs, in units of the tolerance; and the share of the tiles that an exit must take to be
 #: kept, since asking there costs a tenth of a block. A policy is learned for each pair.
 FAMILIES = ((3.0, 0.1), (5.0, 0.02), (5.0, 0.1), (5.0, 0.2))
 
 
 @dataclass(frozen=True, kw_only=True)
-class DenoiseOptions(Options):
-    methods = ("joint", "oracle")
-    loss = DECIBEL_GAP
-
-    tolerance: float = 0.1
-    train: str = "joint"
+class DenoiseOptions(PaperOptions):
     batch_size: int = 1
     sigma: float | Sequence[float] | None = None
     tile: int = Tiled.tile
-    epochs: float = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,11 +50,6 @@ class DenoiseOptions(Options):
     @property
     def sigmas(self) -> list[float]:
         return as_numbers(self.sigma)
-
-    @property
-    def batches(self) -> int:
-        """An epoch is a number of batches, since patches and noise are drawn afresh."""
-        return math.ceil(BATCHES_PER_EPOCH * self.epochs)
 
 
 class PatchSource(Protocol):
@@ -95,7 +81,4 @@ def train_network(
 def stop_rules(trace: Trace, tolerance: float, steps: int, seed: int) -> list[list[Rule]]:
     """For each of the `FAMILIES`, one policy at many thresholds."""
     trace = replace(trace, losses=trace.losses.clamp(max=2))  # Or a few flat drawings would outweigh all photos.
-    families = []
-    for weight, rare in FAMILIES:
-        families.append(learn_to_stop(trace, weight * tolerance, weight * tolerance / 10, steps, seed, rare))
-    return families
+    return [learn_to_stop(trace, cost * tolerance, cost * tolerance / 10, steps, seed, rare) for cost, rare in FAMILIES]

@@ -12,8 +12,10 @@ from typing import IO, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image, ImageOps
 from scipy.io import loadmat
+from torch import Tensor
 
 from haltwise.data.archives import PACKED, entries, is_hidden
 from haltwise.data.arrays import Array, load_arrays, parse_idx, read_plain_pickle
@@ -55,6 +57,12 @@ def members(source: Path, wanted: Callable[[PurePosixPath], bool]) -> Iterator[t
             file = opener() if opener and wanted(name) else None
             if file:
                 yield name, file.read()
+
+
+def noisy_copies(patterns: Tensor, side: int) -> Tensor:
+    """Make 8-bit images for a run without data, by enlarging `patterns` (rows, channels, 4, 4) and adding noise."""
+    images = F.interpolate(patterns, side)
+    return (200 * images + 55 * torch.rand_like(images)).byte()
 
 
 MNIST = PublicDataset("MNIST's four IDX files", ("mnist", "MNIST"), "yann.lecun.com/exdb/mnist")

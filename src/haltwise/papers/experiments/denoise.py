@@ -17,7 +17,7 @@ from haltwise.core.seeding import reseed
 from haltwise.core.staged import Subset
 from haltwise.core.trace import Trace
 from haltwise.inference.progress import track
-from haltwise.papers.denoise.networks import DnCNN, Network, PublishedDnCNN, TwoScales, convolutional_scorer
+from haltwise.papers.denoise.networks import DnCNN, PublishedDnCNN, TwoScales, convolutional_scorer
 from haltwise.papers.denoise.noise import Noisy, psnr
 from haltwise.papers.denoise.photos import tile_gaps
 from haltwise.papers.denoise.tiles import Tiled
@@ -125,13 +125,11 @@ class _Experiment:
         self.test = noised(test, _levels(SIGMAS), "test", self.device)
 
     def denoiser(self, folder: Path) -> Table:
+        """Train our own denoiser, and compare its policy with its fixed depths. Here `cost` counts multiply-adds."""
         reseed("denoiser")
         network = TwoScales(colour=False)
         train_network(network, Crops(self.training, _any_trained, PATCH, self.device), self.preset.denoiser, folder)
-        return self._priced(network, Tiled(self.device))
-
-    def _priced(self, network: Network, runtime: Tiled) -> Table:
-        """A policy that is charged for its multiply-adds, which are these rows' `cost`, beside the fixed depths."""
+        runtime = Tiled(self.device)
         reseed("policy")
         pairs = noised(self.training, _levels(TRAINED), "policy", self.device)
         trace = tile_gaps(network, network, network.exits - 1, pairs, runtime.tile)

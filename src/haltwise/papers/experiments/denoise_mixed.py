@@ -6,7 +6,7 @@ Every image of BSD68 comes twice: at one sigma from 5 to 75, and with a sigma th
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from haltwise.core.seeding import reseed
-from haltwise.core.staged import Subset, take_rows
+from haltwise.core.staged import take_rows
 from haltwise.papers.denoise.networks import Network, TwoScales
 from haltwise.papers.denoise.noise import Noisy, decibels
 from haltwise.papers.denoise.photos import Pair, outcomes, tile_gaps
@@ -25,7 +25,6 @@ from haltwise.papers.experiments import saving
 from haltwise.papers.experiments.grey_images import Crops, noised, read_sets
 from haltwise.papers.experiments.saving import Account
 from haltwise.papers.experiments.workspace import Table, Workspace
-from haltwise.runtimes.base import Runner
 from haltwise.stopping.rules import Rule
 from haltwise.training.muon import muon_recipe
 from haltwise.training.recipe import Recipe
@@ -80,68 +79,58 @@ KINDS = {"even": even, "varying": varying}
 
 
 def run(workspace: Workspace) -> Table:
-    experiment = _Experiment(workspace)
-    workspace.prepare("training", experiment.trained)
-    return workspace.once("stop", experiment.rows)
+    return workspace.once("stop", partial(_rows, workspace))
 
 
-class _Experiment:
-    def __init__(self, workspace: Workspace) -> None:
-        self.preset = PRESETS[workspace.preset]
-        self.device = workspace.device
-        self.folder = workspace.folder
-        self.training, self.validation, self.test = read_sets(workspace)
+def _rows(workspace: Workspace, folder: Path) -> Table:
+    preset = PRESETS[workspace.preset]
+    device = workspace.device
+    training, validation, test = read_sets(workspace)
+    reseed("denoiser")
+    network = TwoScales(preset.width, preset.depth, colour=False)
+    # With deep supervision alone, so that every depth is trained on the whole workload.
+    train_network(network, Crops(training, either, PATCH, device), preset.recipe, folder)
+    runtime, rule = _chosen(network, preset, training, validation, device)
+    pairs = noised(test, KINDS.values(), "test", device)
+    fixed, [own] = accounts(network, runtime, [rule], pairs)
+    whole = fixed.mean().costs[-1]
+    table = {"stop": _row(own, whole) | saving.figures(own, fixed) | {"tile": runtime.tile}}
+    for place, kind in enumerate(KINDS):
+        units = slice(place, None, len(KINDS))
+        table["stop"][f"saving_{kind}"] = round(saving.saving(own.take(units), fixed.take(units)), 3)
+    runner = partial(saving.runner, runtime, network)
+    table["stop"]["clock"] = saving.clock(runner, rule, own, fixed, [noisy for noisy, _ in pairs], device)
+    for depth in range(network.exits):
+        table[f"fixed-{depth + 1}"] = _row(Account(fixed.losses[:, depth], fixed.costs[:, depth]), whole)
+    for side, ceiling in zip(CEILINGS, _in_hindsight(network, pairs, fixed), strict=True):
+        table[f"hindsight-{side}"] = _row(ceiling, whole) | saving.figures(ceiling, fixed)
+    return table
 
-    def trained(self) -> Network:
-        """With deep supervision alone, so that every depth is trained on the whole workload."""
-        reseed("denoiser")
-        network = TwoScales(self.preset.width, self.preset.depth, colour=False)
-        crops = Crops(self.training, either, PATCH, self.device)
-        train_network(network, crops, self.preset.recipe, self.folder / "training")
-        return network
 
-    def rows(self, _: Path) -> Table:
-        network = self.trained()
-        runtime, rule = self._chosen(network)
-        pairs = noised(self.test, list(KINDS.values()), "test", self.device)
-        fixed, [own] = accounts(network, runtime, [rule], pairs)
+def _chosen(
+    network: Network, preset: Preset, training: list[Tensor], validation: list[Tensor], device: torch.device
+) -> tuple[Tiled, Rule]:
+    """Choose the tile, the policy and the threshold that are cheapest on validation images."""
+    fitting = noised(_mosaics(training, preset.mosaics), KINDS.values(), "policy", device)
+    tuning = noised(validation * preset.draws, KINDS.values(), "validation", device)
+    tried: dict[tuple[Tiled, Rule], Account] = {}
+    for tile in preset.tiles:
+        reseed("policy")
+        runtime = Tiled(device, tile=tile)
+        trace = tile_gaps(network, network, network.exits - 1, fitting, tile)
+        families = stop_rules(trace, ALLOWED, 10 * preset.mosaics, 0)
+        rules = [rule for family in families for rule in family] or saving.fixed_rules(network)
+        fixed, own = accounts(network, runtime, rules, tuning)
+        tried |= {(runtime, rule): account for rule, account in zip(rules, own, strict=True)}
+    return saving.cheapest_within(ALLOWED, list(tried), tried.__getitem__, fixed)
 
-        def runner(each: Rule) -> Runner:
-            return runtime.runner(Subset(network, each.kept), each.policy)
 
-        whole = fixed.mean().costs[-1]
-        table = {"stop": _row(own, whole) | saving.figures(own, fixed) | {"tile": runtime.tile}}
-        for place, kind in enumerate(KINDS):
-            units = slice(place, None, len(KINDS))
-            table["stop"][f"saving_{kind}"] = round(saving.saving(own.take(units), fixed.take(units)), 3)
-        table["stop"]["clock"] = saving.clock(runner, rule, own, fixed, [noisy for noisy, _ in pairs], self.device)
-        for depth in range(network.exits):
-            table[f"fixed-{depth + 1}"] = _row(Account(fixed.losses[:, depth], fixed.costs[:, depth]), whole)
-        for side, ceiling in zip(CEILINGS, _in_hindsight(network, pairs, fixed), strict=True):
-            table[f"hindsight-{side}"] = _row(ceiling, whole) | saving.figures(ceiling, fixed)
-        return table
-
-    def _chosen(self, network: Network) -> tuple[Tiled, Rule]:
-        """The tile, the policy and its threshold that are cheapest on validation images."""
-        fitting = noised(self._mosaics(), list(KINDS.values()), "policy", self.device)
-        tuning = noised(self.validation * self.preset.draws, list(KINDS.values()), "validation", self.device)
-        tried: dict[tuple[Tiled, Rule], Account] = {}
-        for tile in self.preset.tiles:
-            reseed("policy")
-            runtime = Tiled(self.device, tile=tile)
-            trace = tile_gaps(network, network, network.exits - 1, fitting, tile)
-            families = stop_rules(trace, ALLOWED, 10 * self.preset.mosaics, 0)
-            rules = [rule for family in families for rule in family] or saving.fixed_rules(network)
-            fixed, own = accounts(network, runtime, rules, tuning)
-            tried |= {(runtime, rule): account for rule, account in zip(rules, own, strict=True)}
-        return saving.cheapest_within(ALLOWED, list(tried), tried.__getitem__, fixed)
-
-    def _mosaics(self) -> Iterator[Tensor]:
-        """Two by three training images each, since one is hardly larger than a tile."""
-        generator = torch.Generator().manual_seed(0)
-        for _ in range(self.preset.mosaics):
-            chosen = torch.randperm(len(self.training), generator=generator)[:6].view(2, 3).tolist()
-            yield torch.cat([torch.cat([self.training[index] for index in row], 2) for row in chosen], 1)
+def _mosaics(images: list[Tensor], count: int) -> Iterator[Tensor]:
+    """Join `images` at random into mosaics of two by three, since one image is hardly larger than a tile."""
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(count):
+        chosen = torch.randperm(len(images), generator=generator)[:6].view(2, 3).tolist()
+        yield torch.cat([torch.cat([images[index] for index in row], 2) for row in chosen], 1)
 
 
 def accounts(

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from haltwise.models.attached import attach
 from haltwise.papers.experiments import recognition
 from haltwise.papers.experiments.datasets import read_fashion_mnist
-from haltwise.papers.experiments.recognition import Data, Method, gain, least, repeated, spread, sweep
+from haltwise.papers.experiments.recognition import Data, Method, best_rate, compare, sweep
 from haltwise.papers.experiments.workspace import Json, Table, Workspace
 from haltwise.training.muon import triangle
 from haltwise.training.objectives import DeepSupervision
@@ -71,8 +71,11 @@ def run(workspace: Workspace) -> Table:
     training, validation = everything.hold_out(500)
     data = Data(training, test, lambda images: (images - 0.286) / 0.353)
     images, labels = next(data.batches(training, workspace.device))
+    rows = {name: Row(name, preset.too_deep, by_he=False) for name in ("plain", "dsn")}
+    rows |= {f"depth-{depth}-{name}": Row(name, depth) for depth in preset.depths for name in METHODS}
 
-    def fit(row: Row, is_trial: bool, rate: float, seed: int, folder: Path) -> Json:
+    def fit(name: str, is_trial: bool, rate: float, seed: int, folder: Path) -> Json:
+        row = rows[name]
         net, model = _build(row, preset.width, seed, images[:2])
         loss = partial(METHODS[row.method].batch_loss, model)
         loss((images, labels), 0.0).backward()
@@ -87,28 +90,17 @@ def run(workspace: Workspace) -> Table:
             seed=seed,
             precision=preset.precision,
         )
-        last = train(model, loss, training.shuffled(data.prepare, preset.batch_size, seed=seed), recipe, folder=folder)[
-            -1
-        ]
+        batches = training.shuffled(data.prepare, preset.batch_size, seed=seed)
+        last = train(model, loss, batches, recipe, folder=folder)[-1]
         prefix = "gradient/" if model is net else "gradient/model."
-        gradients = [first, [size for name, size in last.items() if name.startswith(prefix)]]
+        gradients = [first, [size for layer, size in last.items() if layer.startswith(prefix)]]
         return {"error": recognition.error(net, data, validation if is_trial else test), "gradients": gradients}
 
-    def trial(row: Row, rate: float, folder: Path) -> Json:
-        return fit(row, True, rate, 0, folder)
-
-    rows = {name: Row(name, preset.too_deep, by_he=False) for name in ("plain", "dsn")}
-    rows |= {f"depth-{depth}-{name}": Row(name, depth) for depth in preset.depths for name in METHODS}
-    errors = sweep(workspace, {name: partial(trial, row) for name, row in rows.items()}, preset.rates)
-    fits = {name: partial(fit, row, False, least(errors[name])) for name, row in rows.items()}
-    runs = repeated(workspace, fits, preset.seeds)
-    table: Table = {}
-    for name, row in rows.items():
-        table[name] = spread("error", [run["error"] for run in runs[name]])
-        table[name]["lr"] = least(errors[name])
-        table[name]["first_layer_gradient"] = float(f"{runs[name][0]['gradients'][0][0]:.2g}")
-        if row.method != "plain":
-            table[name] |= gain(runs[name], runs[name.removesuffix(row.method) + "plain"])
+    rates = {name: best_rate(errors) for name, errors in sweep(workspace, fit, rows, preset.rates).items()}
+    controls = {name: name.removesuffix(row.method) + "plain" for name, row in rows.items() if row.method != "plain"}
+    table, runs = compare(workspace, fit, rates, controls, preset.seeds)
+    for name, columns in table.items():
+        columns["first_layer_gradient"] = float(f"{runs[name][0]['gradients'][0][0]:.2g}")
     shown = {"plain": "plain", "dsn": "dsn", "plain-he": f"depth-{preset.too_deep}-plain"}
     _plot(workspace, {label: runs[name][0]["gradients"] for label, name in shown.items()})
     return {label: table[name] for label, name in shown.items()} | table

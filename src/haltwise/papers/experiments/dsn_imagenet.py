@@ -57,9 +57,8 @@ def run(workspace: Workspace) -> Table:
     """Fifty training images of each class set the schedule, and the published validation set is the test."""
     preset = PRESETS[workspace.preset]
     side = preset.side
-    everything, test = (
-        recognition.synthetic(6, 6, 3, side) if workspace.is_smoke else read_imagenet(workspace.data, side)
-    )
+    sets = recognition.synthetic(6, 6, 3, side) if workspace.is_smoke else read_imagenet(workspace.data, side)
+    everything, test = sets
     training, validation = everything.hold_out(50)
     edge = (side - preset.crop) // 2
 

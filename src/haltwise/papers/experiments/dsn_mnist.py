@@ -1,7 +1,7 @@
 """Deeply-supervised nets on MNIST: both losses, with and without companions, from 500 samples to all."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -13,11 +13,10 @@ from torch import Tensor
 from torch.optim import AdamW
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
-from haltwise.data.imagesets import ImageSet
 from haltwise.models.networks import MnistCnn
 from haltwise.papers.experiments import recognition
 from haltwise.papers.experiments.datasets import read_mnist
-from haltwise.papers.experiments.recognition import Data, Method, least, repeated, spread, sweep
+from haltwise.papers.experiments.recognition import Data, Method, best_rate, repeated, spread, sweep
 from haltwise.papers.experiments.workspace import Json, Table, Workspace
 from haltwise.training.losses import cross_entropy, hinge
 from haltwise.training.muon import triangle
@@ -74,65 +73,46 @@ PRESETS = {
 
 
 def run(workspace: Workspace) -> Table:
-    return _Experiment(workspace).table()
+    """Train every method on every number of samples. The table also has the sweeps that chose the methods' rates."""
+    preset = PRESETS[workspace.preset]
+    sets = recognition.synthetic(10, 8, 1, 16) if workspace.is_smoke else read_mnist(workspace.data)
+    everything, test = recognition.placed(workspace, *sets)
+    pool, validation = everything.hold_out(500)
+    *few, full = preset.steps
+    methods = METHODS | {"dsn-l2svm-gate": GATED}
 
-
-class _Experiment:
-    def __init__(self, workspace: Workspace) -> None:
-        self.workspace = workspace
-        self.preset = PRESETS[workspace.preset]
-        sets = recognition.synthetic(10, 8, 1, 16) if workspace.is_smoke else read_mnist(workspace.data)
-        self.everything, self.test = recognition.placed(workspace, *sets)
-        self.pool, self.validation = self.everything.hold_out(500)
-        *self.few, self.full = self.preset.steps
-
-    def table(self) -> Table:
-        """Every method at every number of samples; and the sweeps that chose their rates."""
-        preset = self.preset
-        methods = METHODS | {"dsn-l2svm-gate": GATED}
-
-        def trial(name: str, rate: float, folder: Path) -> Json:
-            return self._sized(methods[name], self.few[-1], self.validation, rate, 0, folder)
-
-        errors = sweep(self.workspace, {name: partial(trial, name) for name in methods}, preset.rates)
-
-        def runs(names: Iterable[str], sizes: Sequence[int], seeds: int) -> dict[str, list[Json]]:
-            fits = {
-                f"{name}-{size}": partial(self._sized, methods[name], size, self.test, least(errors[name]))
-                for name, size in product(names, sizes)
-            }
-            return repeated(self.workspace, fits, seeds)
-
-        found = runs(METHODS, [self.full], preset.full_seeds)
-        found |= runs(METHODS, self.few[:-1], preset.seeds) | runs(methods, self.few[-1:], preset.seeds)
-        table: Table = {name: {} for name in methods}
-        for name, row in table.items():
-            for size in preset.steps if name in METHODS else self.few[-1:]:
-                row |= spread(str(size), [each["error"] for each in found[f"{name}-{size}"]])
-            row["lr"] = least(errors[name])
-        fewest = str(self.few[0])
-        ratio = table["dsn-l2svm"][fewest] / max(table["cnn-softmax"][fewest], 1e-9)
-        table["dsn-l2svm"]["gain_at_fewest"] = round(100 * (1 - ratio), 1)
-        reports = {name: found[f"{name}-{self.full}"][0]["reports"] for name in METHODS}
-        _plot(self.workspace, reports, preset.steps[self.full])
-        sweeps = {f"{name}-sweep": {f"lr={lr}": error for lr, error in errors[name].items()} for name in LOSSES}
-        return table | sweeps
-
-    def _sized(self, method: Method, size: int, scored: ImageSet, rate: float, seed: int, folder: Path) -> Json:
-        is_full = size == self.full
-        training = self.everything if is_full else self.pool.hold_out(size // 10, seed)[1]
-        data = Data(training, scored, scaled)
-        network = recognition.build(MnistCnn, data, self.preset.width, seed)
-        steps = self.preset.steps[size]
-        every = math.ceil(steps / 10) if is_full else steps
-        recipe = replace(self.preset.recipe, steps=steps, lr=rate, seed=seed, every=every)
+    def fit(size: int, name: str, is_trial: bool, rate: float, seed: int, folder: Path) -> Json:
+        training = everything if size == full else pool.hold_out(size // 10, seed)[1]
+        data = Data(training, validation if is_trial else test, scaled)
+        network = recognition.build(MnistCnn, data, preset.width, seed)
+        steps = preset.steps[size]
+        every = math.ceil(steps / 10) if size == full else steps
+        recipe = replace(preset.recipe, steps=steps, lr=rate, seed=seed, every=every)
 
         def curves() -> dict[str, float]:
-            """The score is NaN, so that no checkpoint is chosen by these."""
-            sets = {"train": training.take(torch.arange(min(len(training), 5000))), "test": self.test}
-            return {"score": math.nan} | {name: recognition.error(network, data, each) for name, each in sets.items()}
+            """The errors to plot. The score is NaN, so that test images choose no checkpoint."""
+            sets = {"train": training.take(torch.arange(min(len(training), 5000))), "test": test}
+            return {"score": math.nan} | {part: recognition.error(network, data, each) for part, each in sets.items()}
 
-        return recognition.train_row(network, method, data, recipe, folder, curves if is_full else None)
+        return recognition.train_row(network, methods[name], data, recipe, folder, curves if size == full else None)
+
+    errors = sweep(workspace, partial(fit, few[-1]), methods, preset.rates)
+
+    def runs(cells: Iterable[tuple[str, int]], seeds: int) -> dict[str, list[Json]]:
+        fits = {f"{name}-{size}": partial(fit, size, name, False, best_rate(errors[name])) for name, size in cells}
+        return repeated(workspace, fits, seeds)
+
+    found = runs(product(METHODS, [full]), preset.full_seeds)
+    found |= runs([*product(METHODS, few[:-1]), *product(methods, few[-1:])], preset.seeds)
+    table: Table = {name: {} for name in methods}
+    for name, row in table.items():
+        for size in preset.steps if name in METHODS else few[-1:]:
+            row |= spread(str(size), [each["error"] for each in found[f"{name}-{size}"]])
+        row["lr"] = best_rate(errors[name])
+    ratio = table["dsn-l2svm"][str(few[0])] / max(table["cnn-softmax"][str(few[0])], 1e-9)
+    table["dsn-l2svm"]["gain_at_fewest"] = round(100 * (1 - ratio), 1)
+    _plot(workspace, {name: found[f"{name}-{full}"][0]["reports"] for name in METHODS}, preset.steps[full])
+    return table | {f"{name}-sweep": {f"lr={lr}": error for lr, error in errors[name].items()} for name in LOSSES}
 
 
 def scaled(images: Tensor) -> Tensor:

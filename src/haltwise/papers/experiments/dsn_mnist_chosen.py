@@ -12,7 +12,7 @@ from haltwise.models.networks import MnistCnn
 from haltwise.papers.experiments import recognition
 from haltwise.papers.experiments.datasets import read_mnist
 from haltwise.papers.experiments.dsn_mnist import LOSSES, PUBLISHED_RECIPE, scaled
-from haltwise.papers.experiments.recognition import Data, gain, least, repeated, spread, sweep
+from haltwise.papers.experiments.recognition import Data, compare, sweep
 from haltwise.papers.experiments.workspace import Json, Table, Workspace
 
 PUBLISHED: Table = {"cnn": {"error": 0.53}, "dsn": {"error": 0.39}}
@@ -50,26 +50,25 @@ def run(workspace: Workspace) -> Table:
     everything, test = (images.to(workspace.device) for images in sets)
     training, validation = everything.hold_out(1000)
     published = replace(PUBLISHED_RECIPE, precision="bf16" if workspace.is_gpu else None)
+    # The loss and the weight decay of each trial and, once they are chosen, of each row.
+    settings = {f"{name}-{decay}": (name, decay) for name, decay in product(LOSSES, preset.decays)}
 
-    def fit(name: str, decay: float, is_trial: bool, rate: float, seed: int, folder: Path) -> Json:
+    def fit(row: str, is_trial: bool, rate: float, seed: int, folder: Path) -> Json:
+        name, decay = settings[row]
         steps = preset.trial_steps if is_trial else preset.steps
         recipe = replace(published, steps=steps, lr=rate, optimizer=partial(recognition.sgd, decay=decay), seed=seed)
         data = Data(training, validation, scaled) if is_trial else Data(everything, test, scaled)
         network = recognition.build(TwoDropouts, data, preset.width, seed)
         return recognition.train_row(network, LOSSES[name], data, recipe, folder)
 
-    def trial(name: str, decay: float, rate: float, folder: Path) -> Json:
-        return fit(name, decay, True, rate, 0, folder)
-
-    trials = {f"{name}-{decay}": partial(trial, name, decay) for name, decay in product(LOSSES, preset.decays)}
-    errors = sweep(workspace, trials, preset.rates)
-    table: Table = {}
-    fits = {}
-    for kind in ("cnn", "dsn"):
-        settings = product([name for name in LOSSES if name.startswith(kind)], preset.decays, preset.rates)
-        name, decay, rate = least({each: errors[f"{each[0]}-{each[1]}"][each[2]] for each in settings})
-        table[kind] = {"l2svm": int(name.endswith("l2svm")), "lr": rate, "decay": decay}
-        fits[kind] = partial(fit, name, decay, False, rate)
-    runs = repeated(workspace, fits, preset.seeds)
-    table["dsn"] |= gain(runs["dsn"], runs["cnn"])
-    return {kind: spread("error", [run["error"] for run in runs[kind]]) | table[kind] for kind in table}
+    errors = sweep(workspace, fit, settings, preset.rates)
+    rates = {}
+    for row in PUBLISHED:
+        tried = product([trial for trial in errors if trial.startswith(row)], preset.rates)
+        best, rates[row] = min(tried, key=lambda each: errors[each[0]][each[1]])
+        settings[row] = settings[best]
+    table, _ = compare(workspace, fit, rates, {"dsn": "cnn"}, preset.seeds)
+    for row, columns in table.items():
+        name, columns["decay"] = settings[row]
+        columns["l2svm"] = int(name.endswith("l2svm"))
+    return table

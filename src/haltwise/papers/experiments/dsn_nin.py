@@ -19,17 +19,7 @@ from haltwise.data.imagesets import ImageSet, Transform, Zca, global_contrast, l
 from haltwise.models.networks import NetworkInNetwork
 from haltwise.papers.experiments import recognition
 from haltwise.papers.experiments.datasets import read_cifar, read_svhn
-from haltwise.papers.experiments.recognition import (
-    Data,
-    Method,
-    gain,
-    least,
-    placed,
-    repeated,
-    spread,
-    sweep,
-    synthetic,
-)
+from haltwise.papers.experiments.recognition import Data, Method, best_rate, compare, placed, sweep, synthetic
 from haltwise.papers.experiments.workspace import Json, Table, Workspace
 from haltwise.training.losses import Loss, cross_entropy, hinge
 from haltwise.training.muon import muon_recipe, triangle
@@ -141,28 +131,18 @@ def _rows(
 
     def fit(name: str, is_trial: bool, rate: float, seed: int, folder: Path) -> Json:
         steps = math.ceil((preset.recipe.steps or 1) * (preset.trial if is_trial else 1))
-        recipe = replace(
-            preset.recipe, steps=steps, lr=rate, seed=seed, every=math.ceil(steps / (2 if is_trial else 20))
-        )
+        every = math.ceil(steps / (2 if is_trial else 20))
+        recipe = replace(preset.recipe, steps=steps, lr=rate, seed=seed, every=every)
         scored = validation if is_trial else data.scored
         own = data._replace(scored=scored, augment=augment if name.endswith("-augmented") else None)
         network = recognition.build(NetworkInNetwork, own, preset.width, seed)
         return recognition.train_row(network, methods[name], own, recipe, folder)
 
-    def trial(name: str, rate: float, folder: Path) -> Json:
-        return fit(name, True, rate, 0, folder)
-
-    errors = sweep(workspace, {name: partial(trial, name) for name in methods}, preset.rates)
-    rates = {name: least(errors[name]) if preset.rates else preset.recipe.lr for name in methods}
-    runs = repeated(workspace, {name: partial(fit, name, False, rates[name]) for name in methods}, preset.seeds)
-    table: Table = {}
-    for name, own in runs.items():
-        variance = float(f"{fmean(run['variance'] for run in own):.3g}")
-        table[name] = spread("error", [run["error"] for run in own]) | {
-            "gradient_variance": variance,
-            "lr": rates[name],
-        }
-        if name.startswith("dsn"):
-            table[name] |= gain(own, runs["cnn-augmented" if name.endswith("-augmented") else "cnn"])
+    errors = sweep(workspace, fit, methods, preset.rates)
+    rates = {name: best_rate(errors[name]) if preset.rates else preset.recipe.lr for name in methods}
+    controls = {name: name.replace("dsn", "cnn") for name in methods if name.startswith("dsn")}
+    table, runs = compare(workspace, fit, rates, controls, preset.seeds)
+    for name, columns in table.items():
+        columns["gradient_variance"] = float(f"{fmean(run['variance'] for run in runs[name]):.3g}")
     table["dsn"]["variance_ratio"] = round(table["dsn"]["gradient_variance"] / table["cnn"]["gradient_variance"], 2)
     return table

@@ -18,6 +18,7 @@ from haltwise.core.trace import Trace
 from haltwise.inference.progress import log
 from haltwise.papers.experiments.fewshot_settings import MIXED, SETTINGS, Setting, read_pools, synthetic_pools
 from haltwise.papers.experiments.fewshot_stop import accuracy_row, stop_rows
+from haltwise.papers.experiments.saving import Account, as_costly
 from haltwise.papers.experiments.workspace import Json, Part, Table, Workspace
 from haltwise.papers.fewshot.adapter import Adapter, nearest_prototype
 from haltwise.papers.fewshot.backbones import ConvNet
@@ -74,18 +75,18 @@ PRESETS = {
 
 def cifar_fs(workspace: Workspace) -> Table:
     experiment = _Experiment(workspace, MIXED)
-    table = _table(experiment, {"maml": experiment.maml, "maml-stop": experiment.maml_stop})
+    table = _table(experiment, {})
     return workspace.once("stop", experiment.stop) | table
 
 
 def run(workspace: Workspace) -> Table:
     experiment = _Experiment(workspace, SETTINGS[str(workspace.setting)])
-    parts = {"fewshot": experiment.fewshot, "maml": experiment.maml, "maml-stop": experiment.maml_stop}
-    return _table(experiment, parts)
+    return _table(experiment, {"fewshot": experiment.fewshot})
 
 
-def _table(experiment: "_Experiment", parts: Mapping[str, Part[Json]]) -> Table:
-    rows = experiment.workspace.rows(parts)
+def _table(experiment: "_Experiment", others: Mapping[str, Part[Json]]) -> Table:
+    """Sum up and plot the rows of MAML, of MAML-stop and of any `others`."""
+    rows = experiment.workspace.rows({**others, "maml": experiment.maml, "maml-stop": experiment.maml_stop})
     table = {name: accuracy_row(*map(torch.tensor, (row["mistakes"], row["steps"]))) for name, row in rows.items()}
     policies = [name for name in rows if name.endswith("-stop")]
     tasks = experiment.tasks(experiment.pools[2], "test")
@@ -222,13 +223,12 @@ def _stopping(name: str, rules: Sequence[Rule], tuning: Trace, test: Trace, firs
         return max(float((losses - tuning.losses[:, best]).mean()), ALLOWED), float(exits.float().mean())
 
     losses, exits = outcome(min(rules, key=rank, default=Rule((best,), Fixed())), test)
-    # Between two whole numbers of steps, a task would get one or the other by lot. This is that lottery's mean.
-    mean = float(exits.float().mean())
-    mixed = test.losses[:, int(mean)].lerp(test.losses[:, min(int(mean) + 1, test.exits - 1)], mean % 1)
+    steps = exits + first_step
+    fixed = Account(test.losses, (torch.arange(test.exits) + first_step).expand_as(test.losses))
     return {
-        name: {"mistakes": losses.tolist(), "steps": (exits + first_step).tolist()},
+        name: {"mistakes": losses.tolist(), "steps": steps.tolist()},
         f"{name}-fixed": _fixed_row(test.losses[:, best], best + first_step),
-        f"{name}-equal-cost": _fixed_row(mixed, mean + first_step),
+        f"{name}-equal-cost": _fixed_row(as_costly(Account(losses, steps), fixed).losses, float(steps.double().mean())),
     }
 
 

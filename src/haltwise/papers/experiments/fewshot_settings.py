@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.images import Packed
-from haltwise.papers.experiments.datasets import CIFAR_HOME, PublicDataset, members
+from haltwise.papers.experiments.datasets import CIFAR_HOME, PublicDataset, members, noisy_copies
 from haltwise.papers.experiments.workspace import Table
 from haltwise.papers.fewshot.backbones import Embedder, pixels_for
 from haltwise.papers.fewshot.episodes import Pool, Shape
@@ -81,9 +80,8 @@ def read_pools(setting: Setting, folder: Path | None) -> list[Pool]:
 def synthetic_pools(setting: Setting) -> list[Pool]:
     """Noisy copies of random patterns, for a run without data."""
     size = setting.shape.shots[1] + setting.shape.queries
-    patterns = F.interpolate(torch.rand(18, 1 if setting.data == "omniglot" else 3, 4, 4), 16)
-    images = patterns.repeat_interleave(size, 0)
-    return [Pool(part, [size] * 6, 4) for part in (200 * images + 55 * torch.rand_like(images)).byte().chunk(3)]
+    patterns = torch.rand(18, 1 if setting.data == "omniglot" else 3, 4, 4).repeat_interleave(size, 0)
+    return [Pool(part, [size] * 6, 4) for part in noisy_copies(patterns, 16).chunk(3)]
 
 
 def _omniglot(folder: Path | None) -> list[ImagesByClass]:

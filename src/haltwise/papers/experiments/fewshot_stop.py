@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import CosineAnnealingLR
 
 from haltwise.core.seeding import reseed
-from haltwise.core.staged import Staged, State, Subset, take_rows
+from haltwise.core.staged import State, Subset, take_rows
 from haltwise.core.trace import Trace
 from haltwise.inference.decoding import Result
 from haltwise.papers.experiments import saving
@@ -34,21 +34,12 @@ THRESHOLDS = (0.2, 0.35, 0.5, 0.65, 0.8)
 TIMED_BATCHES = 6
 
 
-class Cued(Staged):
+class Cued(Subset):
     """`maml`, showing its policy the logarithms of the number of examples and of their loss, which come free."""
 
     def __init__(self, maml: Maml) -> None:
-        super().__init__(maml.exits)
-        self.maml = maml
-
-    def start(self, inputs: Episodes) -> State:
-        return self.maml.start(inputs)
-
-    def step(self, t: int, state: State) -> State:
-        return self.maml.step(t, state)
-
-    def read(self, t: int, state: State) -> Tensor:
-        return self.maml.read(t, state)
+        super().__init__(maml, range(maml.exits))
+        self.device = maml.head.device
 
     def observe(self, t: int, state: State, output: Tensor) -> Tensor:
         now: Adapted = state.rows
@@ -65,10 +56,10 @@ class Adapting(Cued):
         first: Adapted = self.start(episodes).rows
         parts = answer.split([weights[0].numel() for weights in first.weights], 1)
         weights = [part.reshape(like.shape) for part, like in zip(parts, first.weights, strict=True)]
-        return self.maml.read(0, State(first._replace(weights=weights)))
+        return self.model.read(0, State(first._replace(weights=weights)))
 
     def runner(self, rule: Rule) -> Runner:
-        adapt = Torch(self.maml.head.device, differentiates=True).runner(Subset(self, rule.kept), rule.policy)
+        adapt = saving.runner(Torch(self.device, differentiates=True), self, rule)
 
         def answer(episodes: Episodes) -> Result:
             result = adapt(episodes)
@@ -127,10 +118,6 @@ def _in_points(account: Account) -> Account:
 
 
 def accuracy_row(errors: Tensor, steps: Tensor) -> dict[str, float]:
-    accuracy = 100 - 100 * errors.double()
-    figures = {
-        "accuracy": float(accuracy.mean()),
-        "interval": interval(accuracy),
-        "steps": float(steps.double().mean()),
-    }
+    right = 100 - 100 * errors.double()
+    figures = {"accuracy": float(right.mean()), "interval": interval(right), "steps": float(steps.double().mean())}
     return {name: round(value, 2) for name, value in figures.items()}

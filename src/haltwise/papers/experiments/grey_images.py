@@ -1,6 +1,6 @@
 """The images of the denoising experiments: Train400 trains, Set12 chooses, and BSD68 is only scored."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +54,7 @@ def with_noise(clean: Tensor, sigmas: Sigmas) -> Tensor:
     return clean + sigmas(clean) / 255 * torch.randn_like(clean)
 
 
-def noised(images: Iterable[Tensor], kinds: Sequence[Sigmas], role: str, device: torch.device) -> list[Pair]:
+def noised(images: Iterable[Tensor], kinds: Collection[Sigmas], role: str, device: torch.device) -> list[Pair]:
     """Every image under each of the `kinds` of noise in turn. All rows of a table see the same noise."""
     pairs = []
     for number, image in enumerate(images):

@@ -1,15 +1,14 @@
 """What the experiments on deeply-supervised nets share: one way to train a row, and to sum up its seeds."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from scipy import stats
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
@@ -17,7 +16,8 @@ from torch.optim import SGD, Optimizer
 from haltwise.core.seeding import reseed
 from haltwise.data.imagesets import ImageSet, Transform
 from haltwise.models.networks import Recogniser
-from haltwise.papers.experiments.workspace import Json, Workspace
+from haltwise.papers.experiments.datasets import noisy_copies
+from haltwise.papers.experiments.workspace import Json, Table, Workspace
 from haltwise.training import diagnostics
 from haltwise.training.losses import Loss, cross_entropy, per_exit, self_distilled
 from haltwise.training.methods import train_layerwise
@@ -25,7 +25,9 @@ from haltwise.training.objectives import Objective
 from haltwise.training.recipe import Recipe
 from haltwise.training.trainer import Diverged, Validate, train
 
-T = TypeVar("T")
+#: `fit(row, is_trial, rate, seed, folder)` trains a row and gives its `error`: on validation images for a trial, and
+#: otherwise on test images.
+Fit = Callable[[str, bool, float, int, Path], Json]
 
 
 class Method(NamedTuple):
@@ -112,38 +114,52 @@ def error(network: nn.Module, data: Data, images: ImageSet, top: int = 1) -> flo
 
 
 def sweep(
-    workspace: Workspace, trials: Mapping[str, Callable[[float, Path], Json]], rates: Sequence[float]
+    workspace: Workspace, fit: Fit, rows: Collection[str], rates: Sequence[float]
 ) -> dict[str, dict[float, float]]:
     """Each row's validation error at each rate. Every row tries the same rates, and one that diverges is all wrong."""
 
     def tried(name: str, rate: float, folder: Path) -> float:
         try:
-            return float(trials[name](rate, folder)["error"])
+            return float(fit(name, True, rate, 0, folder)["error"])
         except Diverged:
             return 100.0
 
-    errors = workspace.each({f"{name}-trial-{rate}": partial(tried, name, rate) for name in trials for rate in rates})
-    return {name: {rate: errors[f"{name}-trial-{rate}"] for rate in rates} for name in trials}
+    errors = workspace.each({f"{name}-trial-{rate}": partial(tried, name, rate) for name in rows for rate in rates})
+    return {name: {rate: errors[f"{name}-trial-{rate}"] for rate in rates} for name in rows}
+
+
+def best_rate(errors: Mapping[float, float]) -> float:
+    return min(errors, key=errors.__getitem__)
 
 
 def repeated(
     workspace: Workspace, runs: Mapping[str, Callable[[int, Path], Json]], seeds: int
 ) -> dict[str, list[Json]]:
-    """Each row at each seed. A seed gives every row the same first weights and the same batches."""
+    """Run each row at each seed. A seed gives every row the same first weights and the same batches."""
     found = workspace.each({f"{name}-{seed}": partial(runs[name], seed) for name in runs for seed in range(seeds)})
     return {name: [found[f"{name}-{seed}"] for seed in range(seeds)] for name in runs}
 
 
-def least(errors: Mapping[T, float]) -> T:
-    return min(errors, key=errors.__getitem__)
+def compare(
+    workspace: Workspace, fit: Fit, rates: Mapping[str, float], controls: Mapping[str, str], seeds: int
+) -> tuple[Table, dict[str, list[Json]]]:
+    """Train each row at its rate for every seed, and return the table of test errors and the runs behind it.
+
+    A row that `controls` pairs with another also gets its gain over that one.
+    """
+    runs = repeated(workspace, {name: partial(fit, name, False, rate) for name, rate in rates.items()}, seeds)
+    errors = {name: [run["error"] for run in own] for name, own in runs.items()}
+    table = {name: spread("error", errors[name]) | {"lr": rate} for name, rate in rates.items()}
+    for name, control in controls.items():
+        table[name] |= _gain([theirs - ours for ours, theirs in zip(errors[name], errors[control], strict=True)])
+    return table, runs
 
 
-def gain(runs: Sequence[Json], controls: Sequence[Json]) -> dict[str, float]:
-    """The points of error that `runs` save, seed by seed, and half the width of their mean's 95% interval."""
-    gains = [control["error"] - run["error"] for run, control in zip(runs, controls, strict=True)]
+def _gain(gains: Sequence[float]) -> dict[str, float]:
+    """The mean of the seeds' `gains` and, if there are several, half the width of its 95% interval."""
     if len(gains) == 1:
         return {"gain": round(gains[0], 3)}
-    half = stats.t.ppf(0.975, len(gains) - 1) * stdev(gains) / len(gains) ** 0.5
+    half = stats.t.ppf(0.975, len(gains) - 1) * stats.sem(gains)
     return {"gain": round(fmean(gains), 3), "gain_interval": round(float(half), 3)}
 
 
@@ -158,7 +174,6 @@ def synthetic(classes: int, each: int, channels: int, side: int) -> tuple[ImageS
     """Noisy copies of random patterns, for a run without data: a set to train on, and a fifth as many to test on."""
     reseed("made up")
     labels = torch.arange(classes * each) % classes
-    patterns = F.interpolate(torch.rand(classes, channels, 4, 4), side)[labels]
-    pixels = (200 * patterns + 55 * torch.rand_like(patterns)).byte().permute(0, 2, 3, 1).numpy()
+    pixels = noisy_copies(torch.rand(classes, channels, 4, 4)[labels], side).permute(0, 2, 3, 1).numpy()
     images = ImageSet.spooled(zip(pixels, labels.tolist(), strict=True), "the synthetic data")
     return images.hold_out(math.ceil(each / 6))

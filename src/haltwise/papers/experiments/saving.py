@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from haltwise.core.loop import Policy
 from haltwise.core.staged import Nest, Staged, Subset
 from haltwise.inference.progress import log
-from haltwise.runtimes.base import Runner
+from haltwise.runtimes.base import Runner, Torch
 from haltwise.runtimes.timing import benchmark
 from haltwise.stopping.rules import Fixed, Rule
 
@@ -47,20 +46,21 @@ def work(model: Staged, rule: Rule, example: Nest) -> Tensor:
     subset = Subset(model, rule.kept)
     totals = []
     memory = None
+    weights = list(rule.policy.state_dict().values())
     with FlopCounterMode(display=False) as counter:
         state = subset.start(example)
         for t in range(subset.exits):
             state = subset.step(t, state)
             output = subset.read(t, state)
             if t < subset.exits - 1:
-                _, memory = _asked(rule.policy, t, subset.observe(t, state, output), memory)
+                seen = subset.observe(t, state, output)
+                _, memory = rule.policy.goes_on(t, seen.to(weights[0].device) if weights else seen, memory)
             totals.append(counter.get_total_flops() / 2)
     return torch.tensor(totals)
 
 
-def _asked(policy: Policy, t: int, features: Tensor, memory: Nest) -> tuple[Tensor, Nest]:
-    weight = next(iter(policy.state_dict().values()), features)
-    return policy.goes_on(t, features.to(weight.device), memory)
+def runner(runtime: Torch, model: Staged, rule: Rule) -> Runner:
+    return runtime.runner(Subset(model, rule.kept), rule.policy)
 
 
 def fixed_rules(model: Staged) -> list[Rule]:

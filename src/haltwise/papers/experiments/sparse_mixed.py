@@ -13,7 +13,7 @@ from torch import Tensor
 
 from haltwise.core.loop import Policy
 from haltwise.core.seeding import reseed
-from haltwise.core.staged import Nest, Staged, State, Subset
+from haltwise.core.staged import Nest, Staged, State
 from haltwise.core.trace import Trace
 from haltwise.papers.experiments import saving
 from haltwise.papers.experiments.saving import Account
@@ -62,11 +62,9 @@ def problems(matrix: Tensor, rows: int) -> Pairs:
 
 def run(workspace: Workspace) -> Table:
     experiment = _Experiment(workspace)
-    for solver in SOLVERS.values():
-        workspace.prepare(solver, partial(experiment.trained, solver))
     table: Table = {}
     for prefix, solver in SOLVERS.items():
-        rows = workspace.once(f"{solver}-rules", partial(experiment.rows, solver))
+        rows = workspace.once(solver, partial(experiment.rows, solver))
         table |= {prefix + name: row for name, row in rows.items()}
     return table
 
@@ -75,22 +73,17 @@ class _Experiment:
     def __init__(self, workspace: Workspace) -> None:
         self.preset = PRESETS[workspace.preset]
         self.device = workspace.device
-        self.folder = workspace.folder
         self.options = SparseOptions(steps=self.preset.steps, epochs=self.preset.epochs, tolerance=ALLOWED)
         reseed("sparse-mixed")
         self.matrix = paper_matrix(*self.preset.shape)
         self.validation = self._draw(self.preset.samples)
         self.test = self._draw(self.preset.samples)
 
-    def trained(self, solver: str) -> tuple[Staged, Staged]:
-        """As by `haltwise fit --train oracle`: with deep supervision, and a copy after Stage I."""
+    def rows(self, solver: str, folder: Path) -> Table:
+        """Train a solver as `fit --train oracle` does, with deep supervision and then Stage I, and score its rules."""
         reseed(solver)
-        sensing = Sensing.of(self.matrix).to(self.device)
-        supervised = train_solver(solver, sensing, self._draw, self.options, self.folder / solver)
-        return supervised, tune_by_oracle(supervised, self._draw, self.options, self.folder / solver)
-
-    def rows(self, solver: str, _: Path) -> Table:
-        supervised, tuned = self.trained(solver)
+        supervised = train_solver(solver, Sensing.of(self.matrix).to(self.device), self._draw, self.options, folder)
+        tuned = tune_by_oracle(supervised, self._draw, self.options, folder)
         by_hand = [Rule(tuple(range(supervised.exits)), Settled(change)) for change in CHANGES]
         rows = {
             "stop": self._stopping(tuned, self._learned(tuned), supervised),
@@ -126,7 +119,7 @@ class _Experiment:
 
         def runner(each: Rule) -> Runner:
             staged = model.network if isinstance(model, Moving) and len(each.kept) == 1 else model
-            return Torch(self.device).runner(Subset(staged, each.kept), each.policy)
+            return saving.runner(Torch(self.device), staged, each)
 
         tuning = record(model, self.validation)
         rule = saving.cheapest_within(ALLOWED, rules, partial(account, tuning), fixed(tuning))

@@ -80,14 +80,6 @@ class Workspace:
         value: T = done["value"]
         return value
 
-    def prepare(self, key: str, work: Callable[[], object]) -> None:
-        """`once`, for work that leaves only its checkpoints behind."""
-
-        def part(_: Path) -> None:
-            work()
-
-        self.once(key, part)
-
     def each(self, parts: Mapping[str, Part[T]]) -> dict[str, T]:
         """All `parts`, `once` each. A worker waits for the others only when it finds no part free."""
         for key, part in parts.items():

@@ -22,10 +22,11 @@ from haltwise.papers.fewshot.backbones import ConvNet, Embedder, Pretrained
 from haltwise.papers.fewshot.episodes import Episodes, Shape
 from haltwise.papers.fewshot.folders import read_classes
 from haltwise.papers.fewshot.maml import Maml
+from haltwise.papers.model import PaperModel
 from haltwise.prediction.tables import PredictOptions, Table, write_answers
 from haltwise.runtimes.base import Torch
 from haltwise.storage.formats import BASE, PREPROCESSOR, Parts, Saved
-from haltwise.tasks.fitted import Fitted, Model, ModelSource
+from haltwise.tasks.fitted import Fitted, ModelSource
 
 Network = Adapter | Maml
 
@@ -42,16 +43,12 @@ class Answers(Labels):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class FewShotModel(Model):
+class FewShotModel(PaperModel):
     original: Network
     exiting: Network
     embedder: Embedder
     #: Of the tasks that it was certified on.
     shape: Shape
-
-    @property
-    def device(self) -> torch.device:
-        return self.embedder.device
 
     def exit_name(self, exit: int) -> str:
         steps = exit + self.original.first_step
@@ -67,12 +64,8 @@ class FewShotModel(Model):
             "preprocessing": self.embedder.preprocessor.settings(),
             "tasks": asdict(self.shape),
         }
-        parts = {
-            "learner": network.state_dict(),
-            "tuned": {} if self.exiting is network else self.exiting.state_dict(),
-            "backbone": backbone.state_dict() if isinstance(backbone, ConvNet) else {},
-        }
-        return settings, parts
+        trained = backbone.state_dict() if isinstance(backbone, ConvNet) else {}
+        return settings, {**self.network_parts("learner"), "backbone": trained}
 
     def keep_base(self) -> None:
         if isinstance(backbone := self.embedder.backbone, Pretrained):
@@ -88,18 +81,16 @@ class FewShotModel(Model):
         settings = saved.settings
         arguments = dict(settings["learner"])
         kind: type[Network] = Maml if arguments.pop("kind") == "maml" else Adapter
-        original = saved.load("learner", kind(**arguments)).to(device)
         backbone: ConvNet | Pretrained | None = None
         if settings["backbone"]:
             backbone = saved.load("backbone", ConvNet(**settings["backbone"])).to(device)
         if settings["base"]:
             backbone = Pretrained(restore_source(settings["base"], kept=saved.folder / BASE)).to(device)
         preprocessor = load_preprocessor(settings["preprocessing"], saved.folder / PREPROCESSOR)
-        return cls(
-            original=original,
-            exiting=saved.load("tuned", kind(**arguments)).to(device) if saved.part("tuned") else original,
-            reference=settings["reference"],
-            costs=settings["costs"],
+        return cls.from_parts(
+            saved,
+            "learner",
+            lambda part: saved.load(part, kind(**arguments)).to(device),
             runtime=Torch(device, differentiates=True),
             embedder=Embedder(preprocessor, backbone, device),
             shape=Shape(**settings["tasks"] | {"shots": tuple(settings["tasks"]["shots"])}),

@@ -1,6 +1,5 @@
 """The settings of a few-shot learner's `fit`, and the tasks that they ask for."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -13,14 +12,13 @@ from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.metrics import TASK_ACCURACY_DROP
 from haltwise.papers.fewshot.episodes import Shape
 from haltwise.papers.fewshot.folders import ImagesByClass
-from haltwise.tasks.base import Options
+from haltwise.papers.task import PaperOptions
 
 #: The roles of classes, as messages name them.
 TRAINING = "to train on"
 TUNING = "to tune on"
 CALIBRATION = "to calibrate on"
 
-BATCHES_PER_EPOCH = 500
 DEFAULT_SHAPE = Shape(5, (1, 5), "class", queries=5)
 #: At most this many images of one role are kept, or a tenth as many for a pretrained backbone; and this many bytes.
 KEPT_IMAGES = 30_000
@@ -28,12 +26,11 @@ KEPT_BYTES = 2**29
 
 
 @dataclass(frozen=True, kw_only=True)
-class FewShotOptions(Options):
+class FewShotOptions(PaperOptions):
     methods = ("joint", "oracle", "sampled")
     loss = TASK_ACCURACY_DROP
 
     tolerance: float = 0.01
-    train: str = "joint"
     batch_size: int = 1
     ways: int | None = None
     shots: int | Sequence[int] | None = None
@@ -42,7 +39,6 @@ class FewShotOptions(Options):
     backbone: str | Path | None = None
     first_order: bool = False
     image_size: int | None = None
-    epochs: float = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -64,10 +60,6 @@ class FewShotOptions(Options):
                 raise HaltwiseError(
                     f"{option} does not apply to {name}. Leave it out, or fit the other few-shot learner."
                 )
-
-    def batches(self, share: float = 1) -> int:
-        """An epoch is a number of batches, since tasks are drawn afresh."""
-        return math.ceil(BATCHES_PER_EPOCH * self.epochs * share)
 
     def shape(self, parts: dict[str, ImagesByClass], default: Shape) -> Shape:
         """Tasks that each of the `parts`, named by its role, can give. Options left out are `default`, or smaller."""

@@ -8,7 +8,7 @@ from itertools import islice
 import torch
 
 from haltwise.core.processes import Processes
-from haltwise.core.seeding import generators_restored, reseed
+from haltwise.core.seeding import seeded_at
 from haltwise.core.staged import Staged, take_rows
 from haltwise.core.trace import Trace
 from haltwise.inference.errors import HaltwiseError
@@ -23,13 +23,12 @@ from haltwise.papers.fewshot.learner import FewShotModel, Learner
 from haltwise.papers.fewshot.maml import Maml
 from haltwise.papers.fewshot.options import CALIBRATION, DEFAULT_SHAPE, TRAINING, TUNING, FewShotOptions, thinned
 from haltwise.papers.fewshot.training import BATCH, draws, fit_adapter, fit_maml, stop_rules
+from haltwise.papers.task import PaperTask
 from haltwise.report.breakdown import Example
 from haltwise.runtimes.base import Runner, Torch
 from haltwise.selection.bounds import RiskLimit
-from haltwise.selection.calibration import Ledger, short_hashes
-from haltwise.selection.search import Search, blank_policy
 from haltwise.stopping.rules import Rule
-from haltwise.tasks.base import Quality, Splits, Task, Trained
+from haltwise.tasks.base import Quality, Splits, Trained
 from haltwise.tasks.fitted import ModelSource
 from haltwise.tasks.held_out import Findings, HeldOut
 
@@ -100,7 +99,7 @@ class HeldOutTasks(HeldOut[FewShotModel]):
         return task
 
 
-class FewShotTask(Task[FewShotOptions, ImagesByClass, Learner]):
+class FewShotTask(PaperTask[FewShotOptions, ImagesByClass, Learner]):
     options_type = FewShotOptions
     fitted_type = Learner
 
@@ -133,8 +132,7 @@ class FewShotTask(Task[FewShotOptions, ImagesByClass, Learner]):
 
         # A task costs MAML a hundred times as much.
         tasks = max(options.batches(0.15 if model == "maml" else 1), 8)
-        limit = options.limit()
-        samples = max(2 * tasks, round(1.2 * limit.fewest_samples))
+        samples = max(2 * tasks, round(1.2 * options.limit().fewest_samples))
 
         def traced(network: Staged, role: str) -> Trace:
             return Trace.record(network, draws(tuning, shape, tasks, device, options.seed, role), mistakes)
@@ -150,25 +148,18 @@ class FewShotTask(Task[FewShotOptions, ImagesByClass, Learner]):
         runtime = Torch(device, differentiates=True)
         size = options.batch_size
         batches = [episodes for episodes, _ in draws(tuning, shape, 2 * size, device, size=size)]
-        profile = processes.broadcast(runtime.profile(network, batches, size, [blank_policy(plain)]))
-        search = Search(gaps(plain, "tuning"), profile, limit, samples)
-        shortlist = search.shortlist(families, plain.against(plain, last))
+        shortlist, costs = self.rank(families, network, plain, gaps(plain, "tuning"), runtime, batches, samples)
         trained = FewShotModel(
             original=network,
             exiting=exiting,
             reference=last,
-            costs=profile.shares(last),
+            costs=costs,
             runtime=runtime,
             embedder=embedder,
             shape=shape,
         )
-        learned = hashes_of(parts.get(TRAINING, {}) | parts[TUNING])
-        return Trained(
-            HeldOutTasks.of(trained, parts[CALIBRATION], samples, options.seed),
-            shortlist,
-            Ledger(short_hashes(learned)),
-            limit,
-        )
+        held_out = HeldOutTasks.of(trained, parts[CALIBRATION], samples, options.seed)
+        return self.trained(held_out, shortlist, hashes_of(parts.get(TRAINING, {}) | parts[TUNING]))
 
     def hold_out(self, fitted: Learner, source: object, limit: RiskLimit) -> HeldOutTasks:
         classes = read_classes(source)
@@ -190,8 +181,7 @@ class FewShotTask(Task[FewShotOptions, ImagesByClass, Learner]):
         model = fitted.model
         classes = read_classes(source)
         shape = self.options.shape({"to test on": classes}, model.shape)
-        with generators_restored(torch.device("cpu")):
-            reseed("evaluation")
+        with seeded_at("evaluation"):
             classes = _thinned(model, classes, shape)
         held_out = HeldOutTasks(model=model, classes=classes, shape=shape, count=EVALUATED_TASKS, seed=("evaluation",))
         cut = fitted.truncated_runner()

@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.optim.swa_utils import update_bn
 from torch.utils._pytree import tree_map
 
-from haltwise.core.seeding import generators_restored, reseed
+from haltwise.core.seeding import seeded_at
 from haltwise.core.staged import Subset, take_rows
 from haltwise.core.trace import Trace
 from haltwise.inference.progress import track
@@ -121,8 +121,7 @@ def draws(
 ) -> Iterator[Batch]:
     """That many tasks in batches of `size`: the same ones for the same `place`."""
     for start in track(range(0, tasks, size), "Adapting"):
-        with generators_restored(torch.device("cpu")):
-            reseed(*place, start)
+        with seeded_at(*place, start):
             batch = pool.draw(min(size, tasks - start), shape)
         yield tree_map(lambda part: part.to(device), batch)
 

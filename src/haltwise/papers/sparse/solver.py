@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 import torch
 from scipy.io import savemat
-from torch import Tensor
+from torch import Tensor, nn
 from torch.linalg import vector_norm
 
 from haltwise.core.processes import Processes
@@ -22,6 +22,7 @@ from haltwise.inference.decoding import NOTICEABLE, Result
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.files import replacing
 from haltwise.inference.progress import track
+from haltwise.papers.model import PaperModel
 from haltwise.papers.sparse.lista import Lista
 from haltwise.papers.sparse.problems import EXACT, Sensing, energy, with_doubles
 from haltwise.papers.sparse.signals import read_measurements, stream_measurements
@@ -29,7 +30,7 @@ from haltwise.papers.sparse.vamp import Prior, Vamp
 from haltwise.prediction.tables import PredictOptions, summary
 from haltwise.runtimes.base import Torch
 from haltwise.storage.formats import Parts, Saved, loading_weights
-from haltwise.tasks.fitted import Fitted, Model, ModelSource
+from haltwise.tasks.fitted import Fitted, ModelSource
 
 Network = Lista | Vamp
 
@@ -54,7 +55,7 @@ class Recovery(Result):
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class SparseModel(Model):
+class SparseModel(PaperModel):
     original: Network
     exiting: Network
     #: The noise that `fit` simulated, or None if it had real measurements.
@@ -66,10 +67,6 @@ class SparseModel(Model):
     def matrix(self) -> Tensor:
         return self.original.sensing.matrix
 
-    @property
-    def device(self) -> torch.device:
-        return self.matrix.device
-
     def exit_name(self, exit: int) -> str:
         return f"step {exit + 1}"
 
@@ -80,18 +77,13 @@ class SparseModel(Model):
             "snr": self.snr,
             "worst": self.worst.tolist(),
         }
-        parts = {
-            "sensing": self.original.sensing.state_dict(),
-            "solver": _learned(self.original),
-            "tuned": {} if self.exiting is self.original else _learned(self.exiting),
-        }
-        return settings, parts
+        return settings, {"sensing": self.original.sensing.state_dict(), **self.network_parts("solver", _learned)}
 
     @classmethod
     def restore(cls, saved: Saved, device: torch.device, model: ModelSource | None, runtime: str) -> Self:
         settings = saved.settings
-        sensing = Sensing(**saved.part("sensing"))
         device = with_doubles(device)
+        sensing = Sensing(**saved.part("sensing")).to(device)
 
         def network(part: str) -> Network:
             made: Network
@@ -101,19 +93,10 @@ class SparseModel(Model):
                 made = Vamp(sensing, Prior(**saved.part(f"{part}.prior")), settings["steps"])
             with loading_weights():
                 made.load_state_dict(saved.part(part) | sensing.state_dict(prefix="sensing."))
-            return made.eval().requires_grad_(False)
+            return made.eval().requires_grad_(False).to(device)
 
-        original = network("solver")
-        exiting = network("tuned") if saved.part("tuned") else original
-        return cls(
-            original=original.to(device),
-            exiting=exiting.to(device),
-            reference=settings["reference"],
-            costs=settings["costs"],
-            runtime=Torch(device),
-            snr=settings["snr"],
-            worst=torch.tensor(settings["worst"]),
-        )
+        worst = torch.tensor(settings["worst"])
+        return cls.from_parts(saved, "solver", network, runtime=Torch(device), snr=settings["snr"], worst=worst)
 
 
 class Solver(Fitted[SparseModel]):
@@ -225,7 +208,7 @@ def diagnostics(matrix: Tensor, b: Tensor, signals: Tensor) -> Tensor:
     return torch.stack([unexplained + EXACT, entries], 1).float()
 
 
-def _learned(network: Network) -> dict[str, Tensor]:
+def _learned(network: nn.Module) -> dict[str, Tensor]:
     return {name: value for name, value in network.state_dict().items() if not name.startswith("sensing.")}
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from haltwise.core.loop import run
 from haltwise.core.processes import Processes
-from haltwise.core.seeding import generators_restored, reseed
+from haltwise.core.seeding import seeded_at
 from haltwise.data.samples import Role
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.metrics import DECIBEL_GAP, MEAN_NMSE, NMSE
@@ -19,14 +19,14 @@ from haltwise.papers.sparse.problems import Sensing, capped_decibels, nmse, with
 from haltwise.papers.sparse.signals import Signals, hashes_of, read_signals
 from haltwise.papers.sparse.solver import Network, Solver, SparseModel, diagnostics
 from haltwise.papers.sparse.training import Pairs, SparseOptions, gaps, record, stop_rules, train_solver, tune_by_oracle
+from haltwise.papers.task import PaperTask, quality_in_decibels
 from haltwise.report.breakdown import Example
 from haltwise.runtimes.base import Runner, Torch
 from haltwise.selection.bounds import RiskLimit
-from haltwise.selection.calibration import Ledger, short_hashes, unlearned
-from haltwise.selection.search import Search, blank_policy
+from haltwise.selection.calibration import unlearned
 from haltwise.stopping.rules import Fixed, Rule
 from haltwise.storage.folder import work_folder
-from haltwise.tasks.base import Quality, Splits, Task, Trained
+from haltwise.tasks.base import Quality, Splits, Trained
 from haltwise.tasks.fitted import ModelSource
 from haltwise.tasks.held_out import Findings, HeldOut
 
@@ -73,7 +73,7 @@ class HeldOutSignals(HeldOut[SparseModel]):
         return Example(caption, curves=[("signal", x[0]), ("recovered", ours[0])])
 
 
-class SparseTask(Task[SparseOptions, Signals, Solver]):
+class SparseTask(PaperTask[SparseOptions, Signals, Solver]):
     options_type = SparseOptions
     fitted_type = Solver
 
@@ -92,7 +92,7 @@ class SparseTask(Task[SparseOptions, Signals, Solver]):
         options = self.options
         snr = options.noise_levels
         self._refuse_unused_snr(*splits.given())
-        for signals in splits.given():  # Refused now, if at all.
+        for signals in splits.given():  # Missing measurements are refused before any training.
             signals.take(torch.arange(1)).measured(snr)
         training, tuned_on, held = _set_aside(splits.data, splits.calibration, options.limit())
         log.info("%d signals to train on, %d to tune and %d to calibrate.", len(training), len(tuned_on), len(held))
@@ -114,19 +114,16 @@ class SparseTask(Task[SparseOptions, Signals, Solver]):
 
         runtime = Torch(device)
         batches = _batches_to_time(tuning[0], options.batch_size)
-        profile = processes.broadcast(runtime.profile(network, batches, options.batch_size, [blank_policy(plain)]))
-        original = plain.against(plain, last)
-        trace = original if exiting is network else record(exiting, tuning).against(plain, last)
-        shortlist = Search(trace, profile, options.limit(), len(held)).shortlist([rules], original)
+        trace = (plain if exiting is network else record(exiting, tuning)).against(plain, last)
+        shortlist, costs = self.rank([rules], network, plain, trace, runtime, batches, len(held))
 
         b = torch.cat([tuning[0], draw(min(options.policy_rows, MAX_HELD))[0]])
         worst = diagnostics(network.sensing.matrix, b, _answers(network, last, b)).nanquantile(0.999, dim=0).cpu()
-        costs = profile.shares(last)
         trained = SparseModel(
             original=network, exiting=exiting, reference=last, costs=costs, runtime=runtime, snr=snr, worst=worst
         )
-        learned = [*hashes_of(training.x), *hashes_of(tuned_on.x)]
-        return Trained(HeldOutSignals.of(trained, held, snr), shortlist, Ledger(short_hashes(learned)), options.limit())
+        learned = hashes_of(training.x) + hashes_of(tuned_on.x)
+        return self.trained(HeldOutSignals.of(trained, held, snr), shortlist, learned)
 
     def hold_out(self, fitted: Solver, source: object, limit: RiskLimit) -> HeldOutSignals:
         signals = read_signals(source, fitted.model.matrix.cpu()).distinct()
@@ -138,8 +135,7 @@ class SparseTask(Task[SparseOptions, Signals, Solver]):
         signals = source if isinstance(source, Signals) else read_signals(source, fitted.model.matrix.cpu())
         self._refuse_unused_snr(signals)
         simulated = None if signals.b is not None else self.options.noise_levels or fitted.model.snr
-        with generators_restored(torch.device("cpu")):
-            reseed("evaluation")
+        with seeded_at("evaluation"):
             b, x = signals.measured(simulated)
         if simulated:
             log.info("Simulated the measurements, at %s dB.", simulated)
@@ -153,31 +149,14 @@ class SparseTask(Task[SparseOptions, Signals, Solver]):
             truncated = torch.cat([cut(batch.to(fitted.device)).output.cpu() for batch in b.split(256)]).nan_to_num(0)
         lost = capped_decibels(ours, x) - capped_decibels(full, x)
         steps = float(served.steps.double().mean())
-        quality = Quality(
-            metric=NMSE,
-            adaptive=nmse(ours, x),
-            reference=nmse(full, x),
-            truncated=nmse(truncated, x),
-            changed=float((lost.abs() > fitted.certificate.tolerance).double().mean()),
-            exits=served.exit,
-            samples=len(x),
-            gap=float(lost.clamp(max=1).mean()),
-            loss=DECIBEL_GAP,
-            figures={
-                "uncapped_gap": float(lost.mean()),
-                "steps": steps,
-                "doubtful": int(served.doubtful.sum()),
-                "simulated_snr": simulated,
-            },
-            note=f"{steps:.1f} steps on average over {len(x):,} signals",
-        )
+        scores = [nmse(answers, x) for answers in (ours, full, truncated)]
+        figures = {"steps": steps, "doubtful": int(served.doubtful.sum()), "simulated_snr": simulated}
+        note = f"{steps:.1f} steps on average over {len(x):,} signals"
+        quality = quality_in_decibels(NMSE, scores, lost, fitted.certificate.tolerance, served.exit, figures, note)
         return quality, HeldOutSignals(model=fitted.model, pairs=(b.to(fitted.device), x.to(fitted.device)))
 
     def _refuse_unused_snr(self, *given: Signals) -> None:
-        if self.options.snr is not None and all(each.b is not None for each in given):
-            raise HaltwiseError(
-                "Expected either measurements b or --snr to simulate them, but got both. Leave one out."
-            )
+        self.refuse_unused_noise("snr", "measurements b", (each.b is not None for each in given))
 
 
 def _set_aside(data: Signals, unseen: Signals | None, limit: RiskLimit) -> tuple[Signals, Signals, Signals]:

@@ -1,7 +1,6 @@
 """Training a solver and its stopping policy. Losses are each signal's error in dB, so clean problems count too."""
 
 import copy
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +11,13 @@ from torch.optim.lr_scheduler import CosineAnnealingLR
 from haltwise.core.staged import Staged
 from haltwise.core.trace import Loss, Trace
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.metrics import DECIBEL_GAP
 from haltwise.papers.sparse.lista import Lista
 from haltwise.papers.sparse.problems import Sensing, capped_decibels, decibels
 from haltwise.papers.sparse.solver import Network
 from haltwise.papers.sparse.vamp import Vamp
+from haltwise.papers.task import PaperOptions, as_numbers
 from haltwise.selection.search import learn_to_stop
 from haltwise.stopping.rules import Rule
-from haltwise.tasks.base import Options, as_numbers
 from haltwise.training.methods import train_exits
 from haltwise.training.objectives import DeepSupervision, Objective, Oracle, cost_prior
 from haltwise.training.recipe import Recipe
@@ -35,18 +33,14 @@ TRAINING_BETA = 0.5
 POLICY_BETA = 0.05
 #: Noise this many dB below the signal is lost in single precision.
 SILENT = 200.0
-BATCHES_PER_EPOCH = 64
 TRAINING_BATCH = 64
 MAX_POLICY_ROWS = 6000
 
 
 @dataclass(frozen=True, kw_only=True)
-class SparseOptions(Options):
-    methods = ("joint", "oracle")
-    loss = DECIBEL_GAP
+class SparseOptions(PaperOptions):
+    batches_per_epoch = 64
 
-    tolerance: float = 0.1
-    train: str = "joint"
     snr: float | Sequence[float] | None = None
     steps: int = 20
     epochs: float = 5
@@ -66,13 +60,8 @@ class SparseOptions(Options):
         return None if self.snr is None else [min(level, SILENT) for level in as_numbers(self.snr)]
 
     @property
-    def batches(self) -> int:
-        """An epoch is a number of batches, since noise is drawn afresh and examples are often few."""
-        return math.ceil(BATCHES_PER_EPOCH * self.epochs)
-
-    @property
     def policy_rows(self) -> int:
-        return min(TRAINING_BATCH * self.batches, MAX_POLICY_ROWS)
+        return min(TRAINING_BATCH * self.batches(), MAX_POLICY_ROWS)
 
 
 def train_solver(
@@ -91,7 +80,7 @@ def tune_by_oracle(network: Network, draw: Draw, options: SparseOptions, folder:
 
 
 def stop_rules(trace: Trace, options: SparseOptions) -> list[Rule]:
-    return learn_to_stop(trace, COST_WEIGHT * options.tolerance, POLICY_BETA, options.batches, options.seed)
+    return learn_to_stop(trace, COST_WEIGHT * options.tolerance, POLICY_BETA, options.batches(), options.seed)
 
 
 def record(model: Staged, pairs: Pairs, loss: Loss = capped_decibels) -> Trace:
@@ -108,7 +97,7 @@ def _trained(
     network: Network, objective: Objective, draw: Draw, options: SparseOptions, folder: Path | None
 ) -> Network:
     recipe = Recipe(
-        steps=options.batches,
+        steps=options.batches(),
         lr=options.learning_rate,
         schedule=CosineAnnealingLR,
         clip=1.0,
