@@ -16,6 +16,7 @@ from haltwise.papers.experiments import (
     dsn_depth,
     dsn_nin,
     optimal_stopping,
+    recognition,
     saving,
     sparse,
     sparse_mixed,
@@ -127,6 +128,24 @@ def test_a_rate_that_diverges_loses_the_sweep(tmp_path, monkeypatch):
     preset = dsn_nin.CIFAR100_PRESETS["smoke"]._replace(rates=(1e30, 0.01), trial=2, seeds=1)
     monkeypatch.setitem(dsn_nin.CIFAR100_PRESETS, "smoke", preset)
     assert reproduce("dsn-cifar100", "smoke", out=tmp_path)["table"]["cnn"]["lr"] == 0.01
+
+
+def test_rows_are_compared_seed_by_seed_at_the_rate_that_validates_best(tmp_path):
+    errors = {"cnn": [10.0, 14.0, 12.0], "dsn": [9.5, 12.0, 11.0]}
+    best = {"cnn": 0.1, "dsn": 0.3}
+
+    def fit(name, is_trial, rate, seed, folder):
+        return {"error": abs(rate - best[name]) + (50 if is_trial else errors[name][seed])}
+
+    workspace = Workspace("name", "cpu", None, tmp_path, "commit")
+    tried = recognition.sweep(workspace, fit, errors, (0.1, 0.3, 1.0))
+    rates = {name: recognition.best_rate(tried[name]) for name in errors}
+    table, _ = recognition.compare(workspace, fit, rates, {"dsn": "cnn"}, 3)
+    low, high = stats.ttest_rel(errors["cnn"], errors["dsn"]).confidence_interval()
+    assert table["cnn"] == {"error": 12, "error_std": 2, "lr": 0.1}
+    assert table["dsn"]["lr"] == 0.3
+    assert table["dsn"]["gain"] == pytest.approx((high + low) / 2, abs=1e-3)
+    assert table["dsn"]["gain_interval"] == pytest.approx((high - low) / 2, abs=1e-3)
 
 
 def test_unfinished_work_remembers_its_commits_and_its_data(tmp_path):
