@@ -28,7 +28,7 @@ class Policy(nn.Module, ABC):
         """
 
     def goes_on(self, t: int, features: Tensor, memory: Nest) -> tuple[Tensor, Nest]:
-        """The opposite of `forward`, except that a row with a non-finite feature always goes on."""
+        """Return which rows go on past exit `t`, and the next memory. A row with a non-finite feature always does."""
         device = features.device.type
         if torch.is_autocast_enabled(device):
             # A policy is certified in full precision, whatever the model runs in.

@@ -27,7 +27,7 @@ def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients."""
+    """Run `model` in eval mode and without gradients, and restore its modes afterwards."""
     with in_mode(model, training=False), torch.no_grad():
         yield
 

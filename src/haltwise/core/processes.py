@@ -100,7 +100,7 @@ class Processes:
 
 
 def _default_device() -> str:
-    """The type of device that "auto" means. Asking opens none."""
+    """The type of device that "auto" means, found without opening it."""
     if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes"):
         return "cpu"
     return str(torch.accelerator.current_accelerator(check_available=True) or "cpu")

@@ -36,7 +36,7 @@ def generators_restored(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Random numbers from `seed` and gradients on, whatever the caller has set."""
+    """Draw random numbers from `seed` and turn gradients on, whatever the caller has set."""
     with generators_restored(device), torch.inference_mode(False):
         reseed(seed, device=device)
         yield

@@ -81,7 +81,7 @@ class Trace:
 
 @dataclass(frozen=True)
 class JointTrace(Trace):
-    """Of samples that the model reads in several rows, which may leave at different exits.
+    """The trace of samples that the model reads in several rows, which may leave at different exits.
 
     `features` and exits are those of the rows, and `losses` those of samples whose rows all leave together. For the
     others, `judge(logits, exits, samples)` gives the losses of those `samples`, whose positions left at those `exits`.
@@ -91,7 +91,7 @@ class JointTrace(Trace):
     judge: Callable[[Ragged, Indices, Indices], Tensor]
 
     def __post_init__(self) -> None:
-        """There are more rows than samples."""
+        """Skip the check of shapes, since there are more rows than samples."""
 
     def subset(self, kept: Sequence[int]) -> "JointTrace":
         features = [self.features[t] for t in kept]

@@ -69,13 +69,13 @@ class CostAware(Policy):
         return policy
 
     def at_price(self, price: float) -> Self:
-        """The same networks at another price: the higher, the sooner rows stop."""
+        """Return a policy with the same networks at another price: the higher, the sooner rows stop."""
         other = copy.copy(self)
         other.price = price
         return other
 
     def expecting_exits(self) -> Self:
-        """The same networks, weighed against the cost that a row is likely to have ahead, not against all of it."""
+        """Return a policy with the same networks that weighs the cost likely to lie ahead, not all that could."""
         remaining = list(self.remaining)
         for t in reversed(range(len(remaining) - 1)):
             remaining[t] = self.remaining[t] - self.remaining[t + 1] + GOING_ON * remaining[t + 1]
@@ -129,7 +129,7 @@ class CostAware(Policy):
 
 
 class CostAwareScore(CostAware):
-    """The same for one logit. It reads the logit, and how far that is from the earlier exits'.
+    """`CostAware` for a model with one logit. It reads the logit, and how far that is from the earlier exits'.
 
     The losses of the trace that it is fitted on say how much each answer changes, from 0 to 1.
     """
@@ -170,7 +170,7 @@ class CostAwareSet(CostAwareScore):
 
 
 class CostAwareTags(CostAwareScore):
-    """The same for a row of words. It reads three sums of them (rows, 3), and how two of those have moved."""
+    """`CostAware` for a row of words. It reads three sums over them (rows, 3), and how two of those have moved."""
 
     def _cues(self, t: int, sums: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
         if memory is None:
@@ -201,7 +201,7 @@ class CostAwareRanking(CostAwareScore):
         return ~goes_on, (*memory, goes_on)
 
     def break_even(self, trace: Trace) -> Tensor:
-        """As if the rows that have left still counted as the best or the k-th."""
+        """The price above which each row would stop at each exit, as if rows that have left still held their ranks."""
         prices = super().break_even(trace)
         so_far = prices.cummin(1).values
         for t, features in enumerate(trace.features[:-1]):

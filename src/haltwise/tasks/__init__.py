@@ -1,1 +1,1 @@
-"""One folder per task: its models and its recipe."""
+"""What every task shares: its options, its fitted model, held-out data, evaluation and the registry."""

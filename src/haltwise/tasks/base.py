@@ -1,4 +1,4 @@
-"""What a task gives to the verbs, and what all tasks do alike."""
+"""The interface through which `fit`, `calibrate`, `evaluate` and `export` reach a task."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ from haltwise.tasks.held_out import HeldOut
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Those of `haltwise.fit` that every task has. They are checked before any work, and each task adds its own."""
+    """The options of `haltwise.fit` that every task has, checked before any work. Each task adds its own."""
 
     #: The values that `train` may take, and the loss that is certified unless the data call for another.
     methods: ClassVar[tuple[str, ...]]
@@ -80,7 +80,7 @@ F = TypeVar("F", bound=Fitted[Any])
 
 @dataclass(frozen=True)
 class Splits(Generic[Data]):
-    """What `fit` was given. Without `calibration` data, a task sets some aside."""
+    """The data that `fit` was given. Without `calibration` data, a task sets some aside."""
 
     data: Data
     calibration: Data | None
@@ -91,7 +91,7 @@ class Splits(Generic[Data]):
 
 
 class Trained(NamedTuple):
-    """A model, which is in `held_out` with its calibration data; its rules; and the record of all that it saw."""
+    """What training yields: the model with its calibration data, its stop rules, and the ledger of what it saw."""
 
     held_out: HeldOut[Model]
     shortlist: Shortlist
@@ -101,7 +101,7 @@ class Trained(NamedTuple):
 
 @dataclass(frozen=True)
 class Quality:
-    """Of the served model, the reference and the best truncation, on all of some test data."""
+    """The quality of the served model, of the reference and of the best truncation on some test data."""
 
     metric: Metric
     adaptive: float
@@ -114,7 +114,7 @@ class Quality:
     #: The mean loss, capped as in the certificate. Without labels it may be another `loss`, which bounds that one.
     gap: float
     loss: CertifiedLoss
-    #: The task's own figures, and the same for people.
+    #: The task's own figures, and a sentence that sums them up.
     figures: Json
     note: str
     #: The classes that lose far more than the tolerance, and what speaks against the reference.
@@ -123,7 +123,7 @@ class Quality:
 
 
 class Task(ABC, Generic[O, Data, F]):
-    """One run of a verb, with its `options`."""
+    """How one family of models reads data, trains and is evaluated. An instance serves one call, with its `options`."""
 
     options_type: type[O]
     fitted_type: type[F]
@@ -155,7 +155,7 @@ class Task(ABC, Generic[O, Data, F]):
 
     @abstractmethod
     def read(self, source: object) -> Data:
-        """Training data, checked."""
+        """Read and check the training data."""
 
     def read_calibration(self, source: object, training: Data) -> Data:
         return self.read(source)
@@ -165,22 +165,22 @@ class Task(ABC, Generic[O, Data, F]):
 
     @abstractmethod
     def train(self, model: ModelSource, splits: Splits[Data], processes: Processes) -> Trained:
-        """Refuse all that can be refused, set calibration data aside, train, and rank stop rules on tuning data."""
+        """Check the input, set calibration data aside, train, and rank stop rules on tuning data."""
 
     @abstractmethod
     def hold_out(self, fitted: F, source: object, limit: RiskLimit) -> HeldOut[Model]:
-        """New calibration data: the independent units in `source` that the model has not learned from."""
+        """Read new calibration data: the independent units in `source` that the model has not learned from."""
 
     @abstractmethod
     def evaluate(self, fitted: F, source: object) -> tuple[Quality, HeldOut[Model]]:
-        """`source` may also be what `test_data` gave."""
+        """Score `fitted` on the test data in `source`, which may also be what `test_data` gave."""
 
     def to_label(self, fitted: F, source: object, limit: RiskLimit, path: Path) -> int:
         """Write the rows of `source` whose labels would decide a certificate, and count them."""
         raise HaltwiseError(f"--to-label does not apply to {fitted.noun}. Leave it out.")
 
     def test_data(self, fitted: F, test: Data) -> Data:
-        """What `fit` evaluates on, now that the model is known."""
+        """Prepare the `test` data of `fit` for `evaluate`, now that the model is known."""
         return test
 
     def check_saved(self, fitted: F, saved: Saved, splits: Splits[Data]) -> None:

@@ -21,7 +21,7 @@ FAMILIAR = 0.05
 
 
 def evaluation(fitted: Fitted, quality: Quality, held_out: HeldOut[Model], batch_sizes: Sequence[int]) -> Json:
-    """What `evaluate` returns."""
+    """Time the model, warn of any doubts, and gather the figures that `evaluate` returns."""
     counts = quality.exits.bincount(minlength=len(fitted.kept))
     shares = (counts.double() / counts.sum()).tolist()
     warn_of_shares(shares)
@@ -63,7 +63,7 @@ def harm_on_test_data(fitted: Fitted, harm: str) -> str:
 def write_report(
     path: Path, fitted: Fitted, held_out: HeldOut[Model] | None, findings: Findings | None, figures: Json | None = None
 ) -> None:
-    """On the `held_out` test data of these `figures` or, without those, on the calibration data."""
+    """Write the HTML report, on the test data of these `figures` or, without those, on the calibration data."""
     fixed = [candidate.rule for candidate in fitted.record.shortlist.fixed]
     breakdown = None
     if held_out is not None:
@@ -123,7 +123,7 @@ def _timing(fitted: Fitted, held_out: HeldOut[Model], batch_size: int, shares: S
 
 
 def _doubts(fitted: Fitted, quality: Quality, timing: Sequence[Json]) -> list[str]:
-    """What these test data say against the verdict."""
+    """List what the quality and the times on test data say against the verdict."""
     doubts = []
     for row in timing:
         if not Speedup.from_json(row).beats(NONE):

@@ -26,7 +26,7 @@ from haltwise.storage.records import Record
 
 #: What a user may give as a model: a module, or whatever names one.
 ModelSource = nn.Module | str | Path
-#: What every task does, whether or not it offers a choice.
+#: The values of options that every task accepts, because it behaves so anyway.
 EVERYWHERE = {"runtime": ("auto", "torch"), "precision": ("no",), "int8": (False,)}
 
 
@@ -52,14 +52,14 @@ class Model(ABC):
 
     @abstractmethod
     def exit_name(self, exit: int) -> str:
-        """For people; `exit` counts all of the model's."""
+        """Name an exit for people. `exit` counts all of the model's exits, not only the kept ones."""
 
     @abstractmethod
     def state(self) -> tuple[Json, Parts]:
         """The settings and tensors that `restore` reads, beside the reference, the costs and the runtime."""
 
     def write_files(self, folder: Path) -> None:  # noqa: B027 - not all models have any.
-        """Write what is neither a setting nor a tensor."""
+        """Write the model's further files, such as a tokenizer's, which are neither settings nor tensors."""
 
     def keep_base(self) -> None:  # noqa: B027 - most models have all their weights saved anyway.
         """From now on, save the weights that would otherwise be fetched again."""
@@ -74,7 +74,7 @@ class Model(ABC):
         return self._subset(self.exiting, rule.kept), rule.policy
 
     def cut_at(self, exit: int) -> tuple[Subset, Policy]:
-        """The original model, ending at `exit`."""
+        """The original model cut short at `exit`, with the policy that runs it to that end."""
         return self._subset(self.original, [exit]), Fixed()
 
     def runner(self, rule: Rule | None, pooled: int | None = None) -> Runner:
@@ -88,7 +88,7 @@ class Model(ABC):
         return self.runtime_for(rule).name
 
     def lacks(self) -> list[str]:
-        """What would make its exits better, as far as its training showed."""
+        """List the changes that would make the model's exits better, as far as its training showed."""
         return []
 
     def shortened(self) -> str | None:
@@ -144,7 +144,7 @@ class Fitted(ABC, Generic[M]):
         self.write(Path(folder), check=None)
 
     def write(self, folder: Path, check: Callable[[Saved], None] | None) -> None:
-        """As `save`, provided that `check` raises nothing for what was written."""
+        """Write the model to `folder`, and keep it only if `check` raises nothing for what was written."""
         model = self.model
         model_settings, model_parts = model.state()
         record_settings, record_parts = self.record.state()
@@ -159,7 +159,7 @@ class Fitted(ABC, Generic[M]):
         """Open whatever `load` left out because `predict` does not need it."""
 
     def calibrated_audit(self) -> Json:
-        """What an `Audit` needs beside the exits' names."""
+        """The calibrated counts of exits and of changed answers that an `Audit` compares traffic with."""
         decision = self.record.decision
         rows = len(self.record.calibration.design.traffic)
         return {
@@ -171,7 +171,7 @@ class Fitted(ABC, Generic[M]):
 
     @classmethod
     def refuse_foreign(cls, given: Mapping[str, object], allowed: Iterable[str]) -> Json:
-        """The options that were set, provided that they are all `allowed`."""
+        """Return the options in `given` that were set, and refuse any of them that is not `allowed`."""
         chosen = {name: value for name, value in given.items() if not _is_unset(name, value)}
         for name in sorted(chosen.keys() - allowed):
             if chosen.pop(name) not in EVERYWHERE.get(name, ()):
@@ -190,7 +190,7 @@ class Fitted(ABC, Generic[M]):
 
     @property
     def speedup(self) -> float:
-        """Over the reference, on the calibration data and at the batch size that it was fitted for."""
+        """The speed-up over the reference, on the calibration data and at the batch size that was fitted for."""
         return self.record.decision.speedup.value
 
     @property
@@ -221,13 +221,13 @@ class Fitted(ABC, Generic[M]):
 
     @property
     def early_exits(self) -> int:
-        """How many kept exits are not the reference: all, unless it is the last of them."""
+        """The number of kept exits that are not the reference: all of them, unless the last one is."""
         is_original = self.rule is None or self.model.exiting is self.model.original
         ends_in_reference = is_original and self.kept[-1] == self.model.reference
         return len(self.kept) - 1 if ends_in_reference else len(self.kept)
 
     def gains(self) -> list[Json]:
-        """What would make it faster, from the most, each with the `speedup` that tuning data expect if they can."""
+        """List the changes that would make the model faster, best first, with the `speedup` expected if known."""
         unknown = [{"change": change, "speedup": None} for change in self.model.lacks()]
         return self.record.gains(self.takes_labels) + unknown
 
@@ -258,12 +258,12 @@ class Fitted(ABC, Generic[M]):
         return self._runners[full, pooled]
 
     def truncated_runner(self) -> Runner | None:
-        """The best fixed exit on tuning data, unless that is the reference."""
+        """The runner of the best fixed exit on tuning data, or None if that exit is the reference."""
         exit = self.record.shortlist.truncation
         return None if exit == self.model.reference else self.model.runtime.runner(*self.model.cut_at(exit))
 
     def among_all(self, exits: Tensor, full: bool) -> Tensor:
-        """The model's own number for each of a result's `exits`, which count the kept ones."""
+        """Convert a result's `exits`, which count the kept ones, to the model's own exit numbers."""
         return torch.full_like(exits, self.model.reference) if full else exits.new_tensor(self.kept)[exits]
 
     def _full_runner(self) -> Runner:
@@ -284,5 +284,5 @@ class Fitted(ABC, Generic[M]):
 
 
 def _is_unset(name: str, value: object) -> bool:
-    """A flag that is off counts as unset, except for int8, which is on by default."""
+    """Whether an option was left out. A flag that is off counts so, except for int8, which is on by default."""
     return value is None or (value is False and name != "int8") or (isinstance(value, tuple) and not value)

@@ -31,7 +31,7 @@ M = TypeVar("M", bound=Model, covariant=True)
 
 
 class Outcome(NamedTuple):
-    """What a rule does. A unit is an independent draw, and is one row unless it is a photo of several tiles."""
+    """What a stop rule does on held-out data. A unit is an independent draw: one row, or a photo of several tiles."""
 
     #: Each row's exit, counting the kept ones.
     exits: Tensor
@@ -78,19 +78,19 @@ class HeldOut(ABC, Generic[M]):
     caveats: tuple[str, ...] = ()
     #: Reasons not to ship that are known before these data are looked at.
     doubts: tuple[str, ...] = ()
-    #: By default, every unit is distinct.
+    #: Which units are tested together. By default, every unit is distinct.
     design: Design | None = None
 
     @abstractmethod
     def hashes(self) -> Sequence[bytes]:
-        """Of each input that the distinct units are made of."""
+        """The hash of each input that the distinct units are made of."""
 
     @abstractmethod
     def trace(self, rules: Sequence[Rule]) -> Findings: ...
 
     @abstractmethod
     def batches(self, size: int) -> tuple[Runner, Sequence[Nest]]:
-        """The reference at its fastest, and the batches on which to time it."""
+        """Return the reference's fastest runner, and the batches of `size` on which to time it."""
 
     @abstractmethod
     def example(self, unit: int, rule: Rule) -> Example: ...
@@ -107,14 +107,14 @@ class HeldOut(ABC, Generic[M]):
         return self.model.runtime_for(rule).stage_share(*self.model.staged(rule), batches)
 
     def check_reference(self, findings: Findings) -> list[str]:
-        """What these data say against relying on the reference."""
+        """List what these data say against relying on the reference."""
         return []
 
     def class_scores(self, rule: Rule) -> list[tuple[ClassScore, ClassScore]]:
         return []
 
     def replay(self, rules: Sequence[Rule], record: Callable[[Staged], Trace]) -> tuple[dict[Rule, Outcome], float]:
-        """What each rule does on the trace that `record` makes of a network, and the reference's mean loss."""
+        """Replay the `rules` on the trace that `record` makes of a network, and add the reference's mean loss."""
         model = self.model
         reference = record(model.original)
         own = reference if model.exiting is model.original else record(model.exiting)
@@ -176,7 +176,7 @@ class HeldOut(ABC, Generic[M]):
         )
 
     def latency(self, batch_size: int) -> Latency:
-        """By the clock, on these data. Every process gets the main one's times, and so decides alike."""
+        """Return a function that times candidates on these data. Every process gets the main one's times."""
         device = self.model.device
 
         def measure(candidates: Sequence[Candidate]) -> list[Speedup]:

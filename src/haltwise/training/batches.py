@@ -19,7 +19,7 @@ Data = Dataset[Nest] | Iterable[Nest] | Callable[[int], Nest]
 
 
 class Batches:
-    """`data` as one process sees it. A batch depends only on the seed and the step."""
+    """The batches of `data` as one process sees them. A batch depends only on the seed and the step."""
 
     def __init__(self, data: Data, batch_size: int, seed: int, processes: Processes) -> None:
         self.data = _batched(data, batch_size)
@@ -42,7 +42,7 @@ class Batches:
         return leaf.to(self.processes.device) if hasattr(leaf, "to") else leaf
 
     def _loaded(self, loader: DataLoader[Nest], start: int) -> Iterator[tuple[Nest, float]]:
-        """Skipping and splitting are done on indices, so no row is loaded in vain."""
+        """Load the batches from step `start` on. It skips and splits indices, so no row is loaded in vain."""
 
         def orders() -> Iterator[list[int]]:
             for epoch in count():

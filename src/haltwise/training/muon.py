@@ -15,7 +15,7 @@ from torch.optim.optimizer import ParamsT
 
 from haltwise.training.recipe import Recipe
 
-#: Of the quintic that drives singular values towards 1, and how often it is applied.
+#: The coefficients of the quintic that drives singular values towards 1, and how often it is applied.
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
 
@@ -48,7 +48,7 @@ class Muon(Optimizer):
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """Newton-Schulz iterations on (count, rows, columns), by the Gram matrix, which is a ninth of a kernel's size."""
+    """Orthogonalise `matrices` (count, rows, columns) by Newton-Schulz iterations on their smaller Gram matrices."""
     _, rows, columns = matrices.shape
     if rows > columns:
         return orthogonalised(matrices.mT).mT
@@ -72,7 +72,7 @@ def muon_and_adam(named: Sequence[tuple[str, nn.Parameter]], lr: float) -> list[
 
 
 def triangle(optimizer: Optimizer, steps: int) -> LambdaLR:
-    """Up for twenty steps, then down to zero."""
+    """A schedule whose rate rises for twenty steps, and then falls evenly to zero."""
     return LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1) * (1 - step / steps))
 
 

@@ -98,7 +98,7 @@ class TrainingState:
             self.best_weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.weights().items()}
 
     def weights(self) -> dict[str, Tensor]:
-        """Trainable parameters and buffers. Frozen parameters may be most of a model, and cannot change."""
+        """The trainable parameters and the buffers. Frozen parameters may be most of a model, and cannot change."""
         return {
             name: tensor.detach()
             for name, tensor in self.model.state_dict(keep_vars=True).items()
@@ -156,7 +156,7 @@ def read_checkpoint(path: Path) -> dict[str, Nest]:
 
 
 def _encode(node: Nest, tensors: dict[str, Tensor]) -> Nest:
-    """JSON that keeps what optimisers rely on: tuples, and dictionaries with whole numbers for keys."""
+    """Turn `node` into JSON and `tensors`, keeping the tuples and whole-number keys that optimisers rely on."""
     if isinstance(node, Tensor):
         name = str(len(tensors))
         tensors[name] = node.detach().to("cpu", copy=True, memory_format=contiguous_format)

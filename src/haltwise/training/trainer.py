@@ -158,7 +158,7 @@ def _checked(loss: object) -> Tensor:
 
 
 def _finite(losses: list[float], step: int, saved_step: int, checkpoint: Path | None) -> list[float]:
-    """The `losses` of the steps up to `step`, provided that all are finite."""
+    """Return the `losses` of the steps up to `step`, or raise `Diverged` if one is not finite."""
     for at, loss in enumerate(losses, step - len(losses) + 1):
         if not math.isfinite(loss):
             raise _diverged(f"The loss is {loss} at step {at}", saved_step, checkpoint)

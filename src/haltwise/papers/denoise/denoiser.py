@@ -35,7 +35,7 @@ class DenoiseModel(PaperModel):
     original: Network
     exiting: Network
     runtime: Tiled
-    #: What `evaluate` simulates by default.
+    #: The noise levels that `evaluate` simulates by default.
     sigmas: Sequence[float]
 
     def exit_name(self, exit: int) -> str:
@@ -69,7 +69,7 @@ class DenoiseModel(PaperModel):
 
 
 class Denoiser(Fitted[DenoiseModel]):
-    """Call it on images (rows, channels, height, width) from 0 to 1, or `predict` on files, arrays or PIL images."""
+    """A fitted denoiser. Call it on images (rows, channels, height, width) from 0 to 1, or `predict` on any others."""
 
     task = "denoise"
     noun = "a denoiser"
@@ -87,7 +87,7 @@ class Denoiser(Fitted[DenoiseModel]):
         return replace(denoised, tile_exits=denoised.tile_exits + self.early_exits) if full else denoised
 
     def predict(self, inputs: object, *, full: bool = False) -> Any:
-        """A `Denoised` for one image, with no axis of rows; or a list of them, for a list, a batch or a folder.
+        """Denoise one image into a `Denoised` with no axis of rows, or a list, a batch or a folder into a list.
 
         Each `output` has the type and layout of its input; for a file it is an array. Images run one at a time.
         """
@@ -97,15 +97,17 @@ class Denoiser(Fitted[DenoiseModel]):
         return results if several else results[0]
 
     def denoise(self, pixels: Tensor, full: bool = False) -> Denoised:
-        """The result for one image (channels, height, width), whose output has the same type."""
+        """Denoise one image (channels, height, width), into an output of the same type."""
         distinct = pixels[:1] if is_one_channel(pixels) else pixels
         batch = self(to_unit(distinct)[None], full=full)
         result = Denoised(*(part[0] for part in vars(batch).values()))
         return replace(result, output=from_unit(result.output, pixels.dtype).expand(pixels.shape))
 
     def predict_file(self, source: Path, options: PredictOptions) -> Json:
-        """`out` and `depth_map` are files for a file, and folders for a folder. An image that fails there is named in
-        `failed`, and the others are done. Under `accelerate launch`, the processes share the images.
+        """Denoise an image file or a folder of them. `out` and `depth_map` are likewise files or folders.
+
+        An image that fails in a folder is named in `failed`, and the others are done. Under `accelerate launch`, the
+        processes share the images.
         """
         processes = Processes.join(self.device)
         located = locate(source)
@@ -187,7 +189,7 @@ def _beside(source: Path, is_folder: bool) -> Path:
 
 
 def _target(source: Path, path: Path, out: Path, suffix: str | None = None) -> Path:
-    """In a folder, an image keeps its name. One in a format that is only read gets .png added."""
+    """Name the output file of an image. In a folder it keeps its name, plus .png if its format cannot be written."""
     if not source.is_dir() and not out.is_dir():
         check_format(out)
         return out

@@ -15,8 +15,9 @@ LEAK = 0.05
 
 
 class Network(Staged):
-    """Takes `Noisy` images, grey or, if `colour`, with three channels. A state's rows start with those and a hidden
-    map of `width` channels.
+    """A denoising network for `Noisy` images, which are grey or, if `colour`, may have three channels.
+
+    A state's rows start with those images and a hidden map of `width` channels.
     """
 
     def __init__(self, exits: int, width: int, colour: bool) -> None:
@@ -28,7 +29,7 @@ class Network(Staged):
         self.spares_clean = False
 
     def observe(self, t: int, state: State, output: Tensor) -> Tensor:
-        """The noise level and, over it, the sizes of what was removed, of the detail left and of each feature.
+        """Show the policy the noise level and, over it, the sizes of what was removed, of detail and of each feature.
 
         Then the tile's contrast over its photo's, which tells a sky beside foliage from a photo that is all sky.
         """
@@ -95,7 +96,7 @@ class TwoScales(Network):
 
 
 class _Block(nn.Module):
-    """Muon's steps keep a branch noisy. Without a gain to turn down and a leak, training silences it for good."""
+    """A residual block on both scales. Without its gains and its leak, Muon's noisy steps silence a branch for good."""
 
     def __init__(self, fine: int, coarse: int) -> None:
         super().__init__()
@@ -121,7 +122,7 @@ def _added(stream: Tensor, last: nn.Conv2d, gain: Tensor, branch: Tensor) -> Ten
 
 
 class DnCNN(Network):
-    """Grey images only, and blind: the noise level reaches the policy, but not the layers.
+    """DnCNN, for grey images only, and blind: the noise level reaches the policy, but not the layers.
 
     Every layer before the last two has a head of two convolutions, so `depth` layers give `depth` - 1 exits.
     """
@@ -154,7 +155,7 @@ class DnCNN(Network):
 
 
 class PublishedDnCNN(DnCNN):
-    """Shows its policy three maps: the noisy image, the predicted noise, and their difference."""
+    """A DnCNN that shows its policy three maps: the noisy image, the predicted noise, and their difference."""
 
     def observe(self, t: int, state: State, output: Tensor) -> Tensor:
         noisy = state.rows[0].images
@@ -162,7 +163,7 @@ class PublishedDnCNN(DnCNN):
 
 
 def convolutional_scorer(width: int = 64) -> nn.Module:
-    """From the maps of `PublishedDnCNN`, of any size, to the logit of stopping. All exits share it."""
+    """Build the network that all exits share, from the maps of `PublishedDnCNN` to the logit of stopping."""
     shrinking = (nn.Sequential(_layer(channels, width), nn.MaxPool2d(2)) for channels in (3, width))
     return nn.Sequential(
         *shrinking, _convolution(width, width), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 1)

@@ -31,7 +31,7 @@ LUMA = (0.299, 0.587, 0.114)
 
 
 def as_pixels(item: object, name: str = "an image") -> Tensor:
-    """(channels, height, width) from a file, a PIL image, an array (HW or HWC) or a tensor (HW or CHW)."""
+    """Read pixels (channels, height, width) from a file, a PIL image, an array (HW or HWC) or a tensor (HW or CHW)."""
     if isinstance(item, str | os.PathLike):
         pixels = Photo.read(Path(item)).pixels
         name = str(item)
@@ -58,19 +58,19 @@ def as_pixels(item: object, name: str = "an image") -> Tensor:
 
 
 def without_alpha(item: object) -> Tensor:
-    """`as_pixels`, less the second or fourth channel of an array or a tensor. A file has none, but may be CMYK."""
+    """Read pixels without an array's or a tensor's alpha channel. A file's pixels have none, but may be CMYK."""
     pixels = as_pixels(item)
     return pixels if isinstance(item, Path) else pixels[: 3 if len(pixels) > 2 else 1]
 
 
 def is_one_channel(pixels: Tensor) -> bool:
-    """Grey saved as colour has one noise in all its channels, which is not the noise of a colour photo."""
+    """Whether all channels are equal. Grey saved as colour has one noise in all of them, unlike a colour photo."""
     return all(torch.equal(channel, pixels[0]) for channel in pixels[1:])
 
 
 @dataclass(frozen=True)
 class PhotoSet:
-    """Anything that `as_pixels` takes. Without `noisy`, noise is simulated."""
+    """Clean photos, as anything that `as_pixels` takes, and their `noisy` partners unless noise is simulated."""
 
     clean: Sequence[object]
     noisy: Sequence[object] | None = None
@@ -82,7 +82,7 @@ class PhotoSet:
         return PhotoSet([self.clean[i] for i in indices], self.noisy and [self.noisy[i] for i in indices])
 
     def hashes(self) -> list[bytes]:
-        """Equal for copies of one clean image, however its noise differs."""
+        """Hash each clean image, so that its copies are equal however their noise differs."""
         return Samples("image", [item if isinstance(item, Path) else as_pixels(item) for item in self.clean]).hashes()
 
     def pixels(self, index: int) -> list[Tensor]:
@@ -104,7 +104,7 @@ def noised(pixels: list[Tensor], noise: Noise, side: int | None = None) -> tuple
 
 
 def read_photos(data: object) -> PhotoSet:
-    """A folder of clean images, or with the subfolders noisy/ and clean/; images; or (noisy images, clean images)."""
+    """Read clean images, a folder of them, a folder with noisy/ and clean/, or (noisy images, clean images)."""
     if isinstance(data, PhotoSet):
         return data
     folder = locate(data) if isinstance(data, str | os.PathLike) else None
@@ -211,7 +211,7 @@ def grey(images: Tensor) -> Tensor:
 
 
 def _cropped(parts: list[Tensor], side: int | None) -> list[Tensor]:
-    """The same random square of each, or all that there is of it."""
+    """Cut the same random square out of each of the `parts`, or as much of it as they have."""
     if side is None:
         return parts
     top, left = [int(torch.randint(max(size - side, 0) + 1, ())) for size in parts[0].shape[1:]]

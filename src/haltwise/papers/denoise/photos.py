@@ -37,7 +37,7 @@ TIMED_PIXELS = 3_000_000
 
 @dataclass(frozen=True)
 class Draws:
-    """`count` pairs, or one of each photo, with the same crops and noise at every pass."""
+    """Noisy and clean pairs, `count` of them or one of each photo, with the same crops and noise at every pass."""
 
     photos: PhotoSet
     noise: Noise
@@ -153,7 +153,7 @@ class HeldOutPhotos(HeldOut[DenoiseModel]):
         return Findings(joined, DECIBEL_GAP, PSNR, -float(torch.cat(errors).mean()), groups)
 
     def batches(self, size: int) -> tuple[Runner, list[Tensor]]:
-        """Only images of one shape share a batch."""
+        """Return the reference's runner, and batches to time. Only images of one shape share a batch."""
         by_shape = defaultdict(list)
         pixels = 0
         for image, _ in self.draws:

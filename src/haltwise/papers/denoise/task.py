@@ -1,4 +1,4 @@
-"""The verbs, for denoisers."""
+"""`fit`, `calibrate` and `evaluate` for denoisers."""
 
 import copy
 from collections import defaultdict
@@ -52,7 +52,7 @@ class DenoiseTask(PaperTask[DenoiseOptions, PhotoSet, Denoiser]):
         return read_photos(source)
 
     def train(self, model: ModelSource, splits: Splits[PhotoSet], processes: Processes) -> Trained:
-        """`model` may also be a network to start from."""
+        """Train a denoiser and rank its stop rules. `model` is a built-in name, or a network to start from."""
         options = self.options
         self._check(splits)
         noise = Noise(options.sigmas or ANY_SIGMA)
@@ -123,7 +123,7 @@ class DenoiseTask(PaperTask[DenoiseOptions, PhotoSet, Denoiser]):
         return quality, HeldOutPhotos(model=fitted.model, draws=replace(draws, side=REPORTED_SIDE))
 
     def _check(self, splits: Splits[PhotoSet]) -> None:
-        """A bad file is refused now, not after the training."""
+        """Check the options and open every photo before any training starts."""
         self._refuse_unused_sigma(*splits.given())
         for photos in splits.given():
             for index in track(range(len(photos)), "Checking photos"):
@@ -139,7 +139,7 @@ class DenoiseTask(PaperTask[DenoiseOptions, PhotoSet, Denoiser]):
     def _networks(
         self, start: Network, rate: float, training: PhotoSet, noise: Noise, device: torch.device
     ) -> tuple[Network, Network]:
-        """The reference, trained with deep supervision, and the network with the exits: it, or a copy after Stage I."""
+        """Train the reference with deep supervision. The second result has the exits: it, or a copy after Stage I."""
         options = self.options
         patches = Patches(training, noise, PATCH)
         network = copy.deepcopy(start)
@@ -160,7 +160,7 @@ class DenoiseTask(PaperTask[DenoiseOptions, PhotoSet, Denoiser]):
 
 
 def set_aside(data: PhotoSet, unseen: PhotoSet | None, limit: RiskLimit) -> tuple[PhotoSet, PhotoSet, PhotoSet]:
-    """Training, tuning and calibration photos. The unit is a photo, so all of its noisy copies go together."""
+    """Split photos for training, tuning and calibration. All noisy copies of one photo go together."""
     given = {} if unseen is None else _copies(unseen)
     rest = list(_copies(data, given).values())
     if len(rest) + bool(given) < MIN_PHOTOS:
@@ -178,7 +178,7 @@ def set_aside(data: PhotoSet, unseen: PhotoSet | None, limit: RiskLimit) -> tupl
 
 
 def _copies(photos: PhotoSet, taken: Container[bytes] = ()) -> dict[bytes, list[int]]:
-    """By the hash of each photo that is not `taken`, the places of its noisy copies, all in random order."""
+    """Map the hash of each photo that is not `taken` to the places of its noisy copies, all in random order."""
     hashes = photos.hashes()
     found = defaultdict(list)
     for index in torch.randperm(len(hashes)).tolist():
@@ -197,6 +197,6 @@ def _start(model: ModelSource, device: torch.device) -> tuple[Network, float]:
 
 
 def _mean_error(network: Network, tile: int, pairs: Iterable[Pair]) -> Tensor:
-    """In dB, over the photos and over the exits, of which the deeper count more, as in training."""
+    """The mean error in dB over the photos and over the exits, of which the deeper count more, as in training."""
     errors = torch.stack([Unrolled(network.eval(), pair, tile).trace.losses.mean(0) for pair in pairs])
     return decibels(errors).mean(0) @ torch.tensor(network.costs)

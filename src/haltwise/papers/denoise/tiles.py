@@ -39,7 +39,7 @@ class Denoised(Result):
 
 
 class Tiles:
-    """`images` (rows, channels, height, width) in tiles of one shape, at most `side` square.
+    """The overlapping tiles of `images` (rows, channels, height, width), all of one shape and at most `side` square.
 
     Unless the network takes `colour` and there are three channels, each channel is a grey image of its own.
     """
@@ -65,7 +65,7 @@ class Tiles:
             yield Noisy(tiles, self.level[rows], self.contrast[rows])
 
     def stitch(self, outputs: Iterable[Tensor]) -> Tensor:
-        """The images, from an output (channels, height, width) for each tile."""
+        """Blend an output (channels, height, width) for each tile into whole images."""
         planes = torch.zeros_like(self.planes)
         for output, (row, (down, vertical), (across, horizontal)) in zip(outputs, self.places, strict=True):
             planes[row, :, down, across].addcmul_(output, vertical[:, None] * horizontal)
@@ -104,7 +104,7 @@ def _spans(size: int, side: int, like: Tensor) -> list[tuple[slice, Tensor]]:
 
 @dataclass(frozen=True)
 class Tiled(Torch):
-    """Its runners take images (rows, channels, height, width), and give `Denoised`."""
+    """The runtime that runs images (rows, channels, height, width) in tiles, and answers with `Denoised`."""
 
     tile: int = 256
 

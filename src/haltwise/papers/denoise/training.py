@@ -57,7 +57,7 @@ class PatchSource(Protocol):
 
 
 def relative_error(output: Tensor, targets: tuple[Tensor, Tensor]) -> Tensor:
-    """The squared error over what is usual at that noise. So every level counts alike, and small changes are in dB."""
+    """Each row's squared error over what is usual at its noise, so that every level counts alike, about in dB."""
     clean, noise = targets
     # The usual error grows about as the noise to the power 1.3, and 4.3 is the dB in a factor of e.
     return (output - clean).square().mean((1, 2, 3)) * 255**2 / (255 * noise + FAINT) ** 1.3 * 4.3
@@ -66,7 +66,7 @@ def relative_error(output: Tensor, targets: tuple[Tensor, Tensor]) -> Tensor:
 def train_network(
     network: Network, patches: PatchSource, recipe: Recipe, folder: Path | None, objective: Objective | None = None
 ) -> None:
-    """By default with deep supervision, in which the early exits together count half as much as the last."""
+    """Train `network` on `patches`. By default its early exits together count half as much as the last."""
 
     def draw(step: int) -> Batch:
         if network.colour and isinstance(patches, Patches) and patches.has_colour and step % 2 == 1:
@@ -79,6 +79,6 @@ def train_network(
 
 
 def stop_rules(trace: Trace, tolerance: float, steps: int, seed: int) -> list[list[Rule]]:
-    """For each of the `FAMILIES`, one policy at many thresholds."""
+    """Learn a policy for each of the `FAMILIES`, and return its rules at many thresholds."""
     trace = replace(trace, losses=trace.losses.clamp(max=2))  # Or a few flat drawings would outweigh all photos.
     return [learn_to_stop(trace, cost * tolerance, cost * tolerance / 10, steps, seed, rare) for cost, rare in FAMILIES]

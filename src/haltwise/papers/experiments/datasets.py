@@ -85,7 +85,7 @@ DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
 def read_mnist(folder: Path | None, published: PublicDataset = MNIST) -> Sets:
-    """The four files may also lie in `folder` itself."""
+    """Read MNIST, or a set in its layout. The four files may also lie in `folder` itself."""
     source = folder if folder and any(folder.glob("train-images*idx3*")) else published.find(folder)
     found = members(source, lambda name: "-ubyte" in name.name and not (source == folder and name.parent.name))
     files = {name.name.removesuffix(".gz").replace(".", "-"): (source / name, content) for name, content in found}
@@ -105,12 +105,12 @@ def read_mnist(folder: Path | None, published: PublicDataset = MNIST) -> Sets:
 
 
 def read_fashion_mnist(folder: Path | None) -> Sets:
-    """Without a `folder`, from Debian's dataset-fashion-mnist if that is installed."""
+    """Read Fashion-MNIST. Without a `folder`, it comes from Debian's dataset-fashion-mnist if that is installed."""
     return read_mnist(folder or (DEBIAN_FASHION if DEBIAN_FASHION.is_dir() else None), FASHION)
 
 
 def read_cifar(folder: Path | None, classes: int) -> tuple[ImageSet, ImageSet, bool]:
-    """The sets, and whether they are a lossy copy, with a folder for each class under train/ and test/."""
+    """Read CIFAR's two sets, and say whether they are a JPEG copy, with class folders under train/ and test/."""
     published = CIFAR[classes]
     source = published.find(folder)
     if "jpeg" not in source.name:
@@ -120,7 +120,7 @@ def read_cifar(folder: Path | None, classes: int) -> tuple[ImageSet, ImageSet, b
 
 
 def read_cifar_batches(source: Path, classes: int) -> Sets:
-    """The Python version."""
+    """Read CIFAR from the pickled batches of its Python version."""
     train = [f"data_batch_{k}" for k in range(1, 6)] if classes == 10 else ["train"]
     test = ["test_batch"] if classes == 10 else ["test"]
     label_key = "labels" if classes == 10 else "fine_labels"
@@ -138,7 +138,10 @@ def read_cifar_batches(source: Path, classes: int) -> Sets:
 
 
 def read_svhn(folder: Path | None) -> tuple[ImageSet, ImageSet, ImageSet]:
-    """Training, validation and test sets. As in the paper, 400 of each class of train and 200 of extra validate."""
+    """Read SVHN's training, validation and test sets.
+
+    As in the paper, 400 images of each class of train and 200 of extra validate.
+    """
     source = folder if folder and (folder / "train_32x32.mat").exists() else SVHN.find(folder)
     sizes = []
 
@@ -158,7 +161,7 @@ def read_svhn(folder: Path | None) -> tuple[ImageSet, ImageSet, ImageSet]:
 
 
 def read_tiny_imagenet(source: Path) -> Sets:
-    """Its test images have no labels, so the second set is the published validation set."""
+    """Read Tiny ImageNet's training and validation sets. Its test images have no labels."""
     found = members(source, lambda name: name.stem in ("wnids", "val_annotations"))
     notes = {name.name: content.decode() for name, content in found}
     classes = _numbered(_required(notes, "wnids.txt", source).split())
@@ -224,7 +227,7 @@ class Place(NamedTuple):
 
 
 def read_imagenet(folder: Path | None, side: int = 256) -> Sets:
-    """The training and the validation set, each image's central square at `side`, read only when it is needed."""
+    """Open ImageNet's training and validation sets, which read each image's central square at `side` when needed."""
     folder = folder / "imagenet" if folder and (folder / "imagenet").is_dir() else folder
     train = _places(IMAGENET_TRAIN.find(folder))
     validation = _places(IMAGENET_VALIDATION.find(folder))
@@ -263,7 +266,7 @@ def _places(source: Path) -> list[Place]:
 
 
 def _in_tar(path: str, file: IO[bytes], start: int, wnid: str) -> Iterator[Place]:
-    """The training archive holds an archive for each class. Only the headers are read."""
+    """List the images in a tar file, and in the tar file of each class inside it, from the headers alone."""
     with tarfile.open(fileobj=file, mode="r:") as archive:
         for member in archive:
             name = Path(member.name)

@@ -22,8 +22,9 @@ LEARNING_RATE = 4e-3
 
 
 def run_demo(out: Path | None, samples: int | None = None, epochs: float = 5) -> Fitted:
-    """`samples` limits each of the training, calibration and test sets. Without `out`, the report goes into the
-    current folder.
+    """Train, certify and time a small CNN, with at most `samples` images in each of the three sets.
+
+    Without `out`, the report goes into the current folder.
     """
     if out:
         check_writable(out)

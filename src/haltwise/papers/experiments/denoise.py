@@ -55,7 +55,7 @@ class Preset(NamedTuple):
     shape: tuple[int, int]
     patch: int
     crop: int
-    #: Of the plain net; of the new heads' warm-up, if any; and of Stages I, II and III.
+    #: The recipes of the plain net; of the new heads' warm-up, if any; and of Stages I, II and III.
     plain: Recipe
     heads: Recipe | None
     stages: tuple[Recipe, Recipe, Recipe]
@@ -113,7 +113,7 @@ def run(workspace: Workspace) -> Table:
 
 
 class _Experiment:
-    """`cost` is a row's mean share of its full depth."""
+    """The images of the experiment, and a method for each group of rows. `cost` is the mean share of the depth."""
 
     def __init__(self, workspace: Workspace) -> None:
         self.preset = PRESETS[workspace.preset]
@@ -151,7 +151,7 @@ class _Experiment:
         return table
 
     def dncnn(self, folder: Path) -> Table:
-        """The plain net trains on for as many batches as the heads and Stage I get, so that both have one budget."""
+        """Train DnCNN and DnCNN-stop. The plain net trains on as long as the heads and Stage I, for one budget."""
         reseed("dncnn")
         preset = self.preset
         network = PublishedDnCNN(*preset.shape)
@@ -178,7 +178,7 @@ class _Experiment:
         return rows | self._stopping(network, {(best,): fixed}, folder)
 
     def _stopping(self, network: DnCNN, scored: Mapping[tuple[int, ...], dict[str, float]], folder: Path) -> Table:
-        """Stages II and III learn on four fifths of the training images, and the rest say which exits to keep.
+        """Run Stages II and III on four fifths of the training images, after the rest have chosen the exits to keep.
 
         Where only one is kept, there is no policy, and its row may be among those `scored` already.
         """
@@ -199,7 +199,7 @@ class _Experiment:
         return rows | {"dncnn-stop-tuned": self._whole(pruned, policy)}
 
     def _settle(self, model: DnCNN | Subset, patches: Crops) -> None:
-        """Running batch statistics remember only the last few batches, whose mix of sigmas is a matter of chance."""
+        """Estimate the batch statistics afresh, since running ones follow the last few batches' mix of sigmas."""
         reseed("statistics", device=self.device)
         update_bn(([patches.draw(self.preset.plain.batch_size)[0]] for _ in range(len(self.training) // 4)), model)
 
@@ -221,7 +221,7 @@ class _Experiment:
 
 
 def _figures(scores: Tensor, costs: Tensor) -> dict[str, float]:
-    """From the PSNR and the cost of each test image at each of the `SIGMAS` in turn."""
+    """Average a row from the PSNR and the cost of each test image, at each of the `SIGMAS` in turn."""
     means = scores.view(-1, len(SIGMAS)).mean(0).tolist()
     row = {str(sigma): round(mean, 3) for sigma, mean in zip(SIGMAS, means, strict=True)}
     return row | {"cost": round(float(costs.mean()), 3)}

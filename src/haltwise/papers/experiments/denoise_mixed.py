@@ -58,12 +58,12 @@ PRESETS = {
 
 
 def even(clean: Tensor) -> Tensor:
-    """One sigma (rows, 1, 1, 1) for each image."""
+    """Draw one sigma (rows, 1, 1, 1) for each image."""
     return LEAST_SIGMA + (GREATEST_SIGMA - LEAST_SIGMA) * torch.rand_like(clean[:, :1, :1, :1])
 
 
 def varying(clean: Tensor) -> Tensor:
-    """Sigmas (rows, 1, height, width) that rise evenly over the whole range, in a random direction."""
+    """Draw sigmas (rows, 1, height, width) that rise evenly over the whole range, in a random direction."""
     angle = 2 * math.pi * torch.rand_like(clean[:, :1, :1, :1])
     down = torch.linspace(-1, 1, clean.shape[2], device=clean.device)[:, None]
     across = torch.linspace(-1, 1, clean.shape[3], device=clean.device)
@@ -136,7 +136,7 @@ def _mosaics(images: list[Tensor], count: int) -> Iterator[Tensor]:
 def accounts(
     network: Network, runtime: Tiled, rules: Sequence[Rule], pairs: Sequence[Pair]
 ) -> tuple[Account, list[Account]]:
-    """Of the fixed depths, and of each rule: every image's PSNR, negated, and its multiply-adds.
+    """Measure every image's negated PSNR and its multiply-adds, at the fixed depths and under each rule.
 
     A fixed depth runs on whole images. A rule pays for its tiles' overlaps, its heads and its policy.
     """
@@ -163,7 +163,7 @@ def accounts(
 
 @torch.no_grad()
 def _in_hindsight(network: Network, pairs: Sequence[Pair], fixed: Account) -> list[Account]:
-    """For each of the `CEILINGS`: the clean image chooses every tile's exit, and tiles need no overlap."""
+    """Let the clean image choose every tile's exit, with no overlap, for each side of tile among the `CEILINGS`."""
     losses = torch.empty(len(CEILINGS), len(pairs))
     costs = torch.empty_like(losses)
     for image, (noisy, clean) in enumerate(pairs):
@@ -180,7 +180,7 @@ def _in_hindsight(network: Network, pairs: Sequence[Pair], fixed: Account) -> li
 
 
 def _row(account: Account, whole: Tensor) -> dict[str, float]:
-    """PSNR over all images and by kind, and the cost as a share of the `whole` network's."""
+    """Make a row of the PSNR over all images and by kind, and of the cost as a share of the `whole` network's."""
     losses = {"psnr": account.losses} | {kind: account.losses[k :: len(KINDS)] for k, kind in enumerate(KINDS)}
     row = {name: round(-float(values.mean()), 3) for name, values in losses.items()}
     return row | {"cost": round(float(account.mean().costs / whole), 3)}

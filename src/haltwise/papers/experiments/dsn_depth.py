@@ -38,7 +38,7 @@ class Row(NamedTuple):
 
 class Preset(NamedTuple):
     depths: tuple[int, ...]
-    #: The one among them at which torch's default weights are tried too.
+    #: The depth at which torch's default weights are tried too.
     too_deep: int
     width: int
     batch_size: int
@@ -107,7 +107,7 @@ def run(workspace: Workspace) -> Table:
 
 
 def _build(row: Row, width: int, seed: int, example: Tensor) -> tuple[nn.Module, nn.Module]:
-    """The net, and what is trained: the net itself, or the net with its companions."""
+    """Build a row's net, and return it with what is trained: the net itself, or the net with its companions."""
     torch.manual_seed(seed)
     net = deep_cnn(row.depth, width)
     for layer in net.modules():

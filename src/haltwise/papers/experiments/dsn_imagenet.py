@@ -36,7 +36,7 @@ CONVERGED = 0.2
 
 class Preset(NamedTuple):
     width: float
-    #: Of the images as read, and of their crops.
+    #: The sides of the images as read, and of their crops.
     side: int
     crop: int
     epochs: int
@@ -54,7 +54,7 @@ PRESETS = {
 
 
 def run(workspace: Workspace) -> Table:
-    """Fifty training images of each class set the schedule, and the published validation set is the test."""
+    """Train the four nets. Fifty training images of each class set the schedule, and the validation set tests."""
     preset = PRESETS[workspace.preset]
     side = preset.side
     sets = recognition.synthetic(6, 6, 3, side) if workspace.is_smoke else read_imagenet(workspace.data, side)
@@ -100,7 +100,7 @@ def run(workspace: Workspace) -> Table:
 
 
 def _deepen(deep: Recogniser, shallow: Recogniser) -> None:
-    """The added convolutions start as the identity, so that the deep net starts with the shallow one's answers."""
+    """Start `deep` with the weights and the answers of `shallow`, by making its added convolutions the identity."""
     for name in deep.load_state_dict(shallow.state_dict(), strict=False).missing_keys:
         if name.endswith("weight"):
             nn.init.dirac_(deep.get_parameter(name))

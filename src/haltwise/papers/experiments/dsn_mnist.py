@@ -28,7 +28,7 @@ PUBLISHED: Table = {
     "dsn-l2svm": {"60000": 0.39, "gain_at_fewest": 26},
     "layerwise": {"60000": 0.43},
 }
-#: The paper gives neither. `linear_decay` starts at a tenth, so under it alpha starts from ALPHA too.
+#: The companions' weight and gate, which the paper does not give. `linear_decay` starts at a tenth of its alpha.
 ALPHA = 0.3
 GAMMA = 0.1
 DECAYING = DeepSupervision(10 * ALPHA, schedule=linear_decay)
@@ -54,7 +54,7 @@ class Preset(NamedTuple):
 
 # Clipping keeps the squared hinge, whose first gradients are large, from diverging.
 PUBLISHED_RECIPE = Recipe(steps=1, batch_size=128, optimizer=recognition.sgd, schedule=CosineAnnealingLR, clip=2.0)
-#: In few steps, this gets further on validation images.
+#: In few steps, AdamW gets further on validation images than the published recipe.
 QUICK_RECIPE = Recipe(steps=1, optimizer=partial(AdamW, weight_decay=0.1, fused=True), schedule=triangle, clip=1.0)
 QUICK_RATES = (0.0005, 0.0015, 0.005, 0.015)
 QUICK_STEPS = {500: 400, 1000: 500, 5000: 900, 60_000: 18_000}

@@ -36,7 +36,7 @@ PRESETS = {
 
 
 class TwoDropouts(MnistCnn):
-    """The paper speaks of two dropout layers, and does not place them. Here the dense layer has one on each side."""
+    """The MNIST net with a dropout on each side of its dense layer. The paper has two, and does not place them."""
 
     def layers(self, channels: int, side: int, classes: int) -> dict[str, list[nn.Module]]:
         layers = super().layers(channels, side, classes)

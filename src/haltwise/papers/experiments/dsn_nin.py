@@ -116,7 +116,7 @@ def _methods(workspace: Workspace, loss: Loss) -> dict[str, Method]:
 
 
 def _whitening(training: ImageSet) -> Transform:
-    """Global contrast normalisation, then ZCA."""
+    """Fit the paper's preprocessing to the `training` images: global contrast normalisation, then ZCA."""
     zca = Zca(images for images, _ in training.batches(global_contrast, 1000))
     return lambda images: zca(global_contrast(images))
 
@@ -124,7 +124,7 @@ def _whitening(training: ImageSet) -> Transform:
 def _rows(
     workspace: Workspace, preset: Preset, methods: Mapping[str, Method], data: Data, validation: ImageSet
 ) -> Table:
-    """A row whose name ends in -augmented trains on padded crops and flips."""
+    """Compare the `methods`, each at its best rate. A row whose name ends in -augmented trains on crops and flips."""
 
     def augment(images: Tensor) -> Tensor:
         return pad_crop_flip(data.prepare(images))

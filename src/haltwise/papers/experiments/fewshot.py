@@ -106,7 +106,7 @@ def _table(experiment: "_Experiment", others: Mapping[str, Part[Json]]) -> Table
 
 
 class _Experiment:
-    """Each public method gives some rows: for every test task, the share of mistakes and the steps taken."""
+    """One setting's classes. Each public method gives some rows, with every test task's mistakes and steps."""
 
     def __init__(self, workspace: Workspace, setting: Setting) -> None:
         self.preset = PRESETS[workspace.preset]
@@ -161,7 +161,7 @@ class _Experiment:
         return _stopping("maml-stop", rules, tuning, self._trace(maml, self.pools[2], "test"), maml.first_step)
 
     def stop(self, _: Path) -> Table:
-        """On more tasks than the other rows, since numbers of steps differ by tenths of a point."""
+        """Score the cheap policy, on more tasks than the other rows, since steps differ by tenths of a point."""
 
         def tasks(role: str) -> Iterable[Batch]:
             return self.tasks(self.pools[2 if role == "test" else 1], role, self.preset.more)
@@ -204,14 +204,14 @@ class _Experiment:
 
 @torch.no_grad()
 def _at_thresholds(policy: LearnedPolicy, trace: Trace) -> list[LearnedPolicy]:
-    """At thresholds that spread the mean number of steps on `trace` evenly, however sure the policy is."""
+    """Copy `policy` at thresholds that spread the mean number of steps on `trace` evenly, however sure it is."""
     stopped = policy.log_stop_time(trace.features).double().exp().cumsum(1)[:, :-1].clamp(1e-30, 1 - 1e-6)
     levels = stopped.quantile(torch.linspace(0, 1, 5 * trace.exits, dtype=torch.float64))
     return [policy.using("cumulative", level) for level in levels.tolist()]
 
 
 def _stopping(name: str, rules: Sequence[Rule], tuning: Trace, test: Trace, first_step: int) -> Json:
-    """The policy that is cheapest within `ALLOWED` on `tuning`, or else the best; and two fixed controls."""
+    """Make the rows of the cheapest rule within `ALLOWED` on `tuning`, or else the best, and of two fixed controls."""
     best = int(tuning.losses.mean(0).argmin())
 
     def outcome(rule: Rule, trace: Trace) -> tuple[Tensor, Tensor]:

@@ -52,7 +52,7 @@ def _shape(ways: int, low: int, high: int, queries: int) -> Shape:
     return Shape(ways, (low, high), "task", queries)
 
 
-#: The first is the default. MAML's 99.9 is as its own paper has it.
+#: The paper's rows, of which the first is the default. MAML's 99.9 is as its own paper has it.
 SETTINGS = {
     "omniglot": Setting("omniglot", _shape(20, 1, 5, 1), 10, 0.1, 0.01, 10, 1e-3, (97.96, 98.45)),
     "omniglot-5way-1shot": Setting("omniglot", _shape(5, 1, 1, 1), 3, 0.05, 0.001, 32, 1e-3, (98.7, 99.62), False),
@@ -68,7 +68,7 @@ MIXED = SETTINGS["mini"]._replace(data="cifar-fs")
 
 
 def read_pools(setting: Setting, folder: Path | None) -> list[Pool]:
-    """Training, validation and test classes. A quarter turn makes another class, but CIFAR-FS tests upright."""
+    """Read the training, validation and test classes. A quarter turn is another class, but CIFAR-FS tests upright."""
     parts = {"omniglot": _omniglot, "mini": _mini, "cifar-fs": _cifar_fs}[setting.data](folder)
     pixels = Embedder(pixels_for(parts[0], SIDES[setting.data]), None, torch.device("cpu"))
     for split, part in zip(SPLITS, parts, strict=True):
@@ -78,14 +78,14 @@ def read_pools(setting: Setting, folder: Path | None) -> list[Pool]:
 
 
 def synthetic_pools(setting: Setting) -> list[Pool]:
-    """Noisy copies of random patterns, for a run without data."""
+    """Make training, validation and test classes of random patterns, for a run without data."""
     size = setting.shape.shots[1] + setting.shape.queries
     patterns = torch.rand(18, 1 if setting.data == "omniglot" else 3, 4, 4).repeat_interleave(size, 0)
     return [Pool(part, [size] * 6, 4) for part in noisy_copies(patterns, 16).chunk(3)]
 
 
 def _omniglot(folder: Path | None) -> list[ImagesByClass]:
-    """The paper's 1,100, 100 and 423 characters, but by a shuffle of our own."""
+    """Divide Omniglot into the paper's 1,100, 100 and 423 characters, but by a shuffle of our own."""
     classes = {name: images for part in OMNIGLOT for name, images in read_classes(part.find(folder)).items()}
     names = random.Random(0).sample(sorted(classes), len(classes))
     first = len(names) * 1100 // 1623
@@ -105,7 +105,7 @@ def _mini(folder: Path | None) -> list[ImagesByClass]:
 
 
 def _cifar_fs(folder: Path | None) -> list[ImagesByClass]:
-    """An image's class is its folder's name, and train.txt, val.txt and test.txt name the classes of each split."""
+    """Read CIFAR-FS from a folder for each class, and the lists of classes train.txt, val.txt and test.txt."""
     source = CIFAR_FS.find(folder)
     images = defaultdict(list)
     names = {}

@@ -35,7 +35,7 @@ TIMED_BATCHES = 6
 
 
 class Cued(Subset):
-    """`maml`, showing its policy the logarithms of the number of examples and of their loss, which come free."""
+    """A MAML that shows its policy the logarithms of the number of examples and of their loss, which come free."""
 
     def __init__(self, maml: Maml) -> None:
         super().__init__(maml, range(maml.exits))
@@ -47,7 +47,7 @@ class Cued(Subset):
 
 
 class Adapting(Cued):
-    """Its answer is each task's weights (rows, weights)."""
+    """A MAML that answers with each task's weights (rows, weights), so that queries are scored only at the end."""
 
     def read(self, t: int, state: State) -> Tensor:
         return torch.cat([weights.flatten(1) for weights in state.rows.weights], 1)
@@ -69,7 +69,10 @@ class Adapting(Cued):
 
 
 def stop_rows(maml: Maml, tasks: Callable[[str], Iterable[Batch]], policy_steps: int) -> Table:
-    """`tasks` gives those for "policy", "validation" or "test". A task's cost is its multiply-adds."""
+    """Compare a learned stop with every fixed number of steps, by multiply-adds.
+
+    `tasks` draws the tasks for "policy", "validation" or "test".
+    """
     fitting, tuning, test = (
         Trace.record(Cued(maml), tasks(role), mistakes) for role in ("policy", "validation", "test")
     )
@@ -104,7 +107,7 @@ def stop_rows(maml: Maml, tasks: Callable[[str], Iterable[Batch]], policy_steps:
 
 
 def _policy(trace: Trace, costs: Tensor, price: float, steps: int) -> LearnedPolicy:
-    """Linear, since a step changes a task's mistakes by far more at random than on average."""
+    """Learn a linear policy at `price`: a step changes a task's mistakes by far more at random than on average."""
     reseed("policy")
     policy = LearnedPolicy([nn.Sequential(Standardise(seen), nn.Linear(2, 1)) for seen in trace.features[:-1]])
     paid = replace(trace, losses=trace.losses + price * costs / costs[:, -1].mean())

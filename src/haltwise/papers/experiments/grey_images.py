@@ -27,7 +27,7 @@ Sigmas = Callable[[Tensor], Tensor | float]
 
 
 def read_sets(workspace: Workspace) -> list[list[Tensor]]:
-    """Training, validation and test images. Without data they are smooth random ones."""
+    """Read the training, validation and test images. A smoke run gets smooth random ones."""
     if workspace.is_smoke:
         reseed("blobs")
         blobs = F.interpolate(torch.rand(10, 1, 4, 4), 24, mode="bicubic")
@@ -40,7 +40,7 @@ def read_sets(workspace: Workspace) -> list[list[Tensor]]:
 
 
 def read_set(published: PublicDataset, folder: Path | None) -> list[Tensor]:
-    """Its 8-bit images (1, height, width)."""
+    """Read a set's 8-bit grey images (1, height, width), in the order of their names."""
     source = published.find(folder)
     files = dict(members(source, lambda name: name.suffix.lower() == ".png"))
     if not files:
@@ -50,7 +50,7 @@ def read_set(published: PublicDataset, folder: Path | None) -> list[Tensor]:
 
 
 def with_noise(clean: Tensor, sigmas: Sigmas) -> Tensor:
-    """As in the paper, neither clipped nor rounded."""
+    """Add white noise to `clean` images. As in the paper, it is neither clipped nor rounded."""
     return clean + sigmas(clean) / 255 * torch.randn_like(clean)
 
 
@@ -82,7 +82,7 @@ class Crops:
         self.side = min(side, *self.scaled[-1].shape[2:])
 
     def draw(self, rows: int) -> Batch:
-        """The noise level is that of each patch's whole image, as it is in use."""
+        """Draw a batch of noisy and clean patches. The noise level is that of the whole image, as it is in use."""
         images = self.scaled[int(torch.randint(len(self.scaled), ()))]
         clean = images[torch.randint(len(images), (rows,), device=images.device)]
         whole = Noisy.of(with_noise(clean, self.sigmas))

@@ -31,7 +31,7 @@ Fit = Callable[[str, bool, float, int, Path], Json]
 
 
 class Method(NamedTuple):
-    """Without `companions`, the network is trained plainly: after greedy pre-training, if `layerwise`.
+    """How a row is trained. Without `companions` that is plainly: after greedy pre-training, if `layerwise`.
 
     Companions that are `distilled` learn from the last classifier's answers as well as from the labels.
     """
@@ -50,7 +50,7 @@ class Method(NamedTuple):
 
 
 class Data(NamedTuple):
-    """`prepare` is for every image, and `augment` takes its place in training."""
+    """A row's images to train and to score on. `prepare` transforms them, or in training `augment` if given."""
 
     training: ImageSet
     scored: ImageSet
@@ -63,19 +63,19 @@ class Data(NamedTuple):
 
 
 def placed(workspace: Workspace, *sets: ImageSet) -> list[ImageSet]:
-    """The `gpu` preset keeps its images on the device."""
+    """Move the `sets` of images to the device, if the preset is `gpu`."""
     return [images.to(workspace.device) if workspace.is_gpu else images for images in sets]
 
 
 def sgd(named: Sequence[tuple[str, nn.Parameter]], lr: float, decay: float = 5e-4) -> Optimizer:
-    """The paper's: momentum 0.9, and decay on the weights but not on the biases."""
+    """Make the paper's optimiser: SGD with momentum 0.9, and decay on the weights but not on the biases."""
     weights = [parameter for _, parameter in named if parameter.ndim > 1]
     biases = [parameter for _, parameter in named if parameter.ndim <= 1]
     return SGD([{"params": weights, "weight_decay": decay}, {"params": biases, "weight_decay": 0.0}], lr, momentum=0.9)
 
 
 def build(kind: type[Recogniser], data: Data, width: float, seed: int) -> Recogniser:
-    """The same seed gives every method the same first weights."""
+    """Build a network for `data`. The same seed gives every method the same first weights."""
     reseed("network", seed)
     _, channels, side, _ = next(data.training.batches(data.prepare, 1))[0].shape
     network = kind(list(map(str, range(data.training.classes))), channels, side, width)
@@ -86,7 +86,7 @@ def build(kind: type[Recogniser], data: Data, width: float, seed: int) -> Recogn
 def train_row(
     network: Recogniser, method: Method, data: Data, recipe: Recipe, folder: Path, validate: Validate | None = None
 ) -> Json:
-    """The error in percent on `data.scored`, the first layer's gradient variance, and the trainer's reports."""
+    """Train `network`, and return its error on `data.scored`, its first layer's gradient variance and the reports."""
     loader = data.training.shuffled(data.augment or data.prepare, recipe.batch_size, data.workers, recipe.seed)
     if method.layerwise:  # It takes half of the steps, so that every method has one budget.
         steps = recipe.steps or math.ceil((recipe.epochs or 1) * len(loader))
@@ -104,7 +104,7 @@ def train_row(
 
 @torch.no_grad()
 def error(network: nn.Module, data: Data, images: ImageSet, top: int = 1) -> float:
-    """In percent."""
+    """The percentage of `images` whose class is not among the network's `top` answers."""
     wrong = 0
     for inputs, labels in data.batches(images, next(network.eval().parameters()).device):
         scores = network(inputs)
@@ -171,7 +171,7 @@ def spread(name: str, values: Sequence[float]) -> dict[str, float]:
 
 
 def synthetic(classes: int, each: int, channels: int, side: int) -> tuple[ImageSet, ImageSet]:
-    """Noisy copies of random patterns, for a run without data: a set to train on, and a fifth as many to test on."""
+    """Make images of random patterns, for a run without data: a set to train on, and a fifth as many to test on."""
     reseed("made up")
     labels = torch.arange(classes * each) % classes
     pixels = noisy_copies(torch.rand(classes, channels, 4, 4)[labels], side).permute(0, 2, 3, 1).numpy()

@@ -123,7 +123,7 @@ def reproduce(
 
 @contextmanager
 def _limited(minutes: float | None) -> Iterator[None]:
-    """After that long, interrupts as Ctrl-C would."""
+    """Interrupt the block after that many `minutes`, as Ctrl-C would, and then say how to go on."""
     if minutes is None:
         yield
         return
@@ -145,7 +145,7 @@ def _limited(minutes: float | None) -> Iterator[None]:
 
 @contextmanager
 def _helped(run: Callable[[Workspace], Table], workspace: Workspace, count: int) -> Iterator[None]:
-    """Meanwhile, `count` more processes run the experiment. The first worker does any part that they fail at."""
+    """Have `count` more processes run the experiment during the block. The first does any part that they fail at."""
     if count and workspace.processes.size > 1:
         raise HaltwiseError("Expected either --workers or `accelerate launch`, but got both. Leave one out.")
     threads = torch.get_num_threads()

@@ -115,7 +115,7 @@ def saving(own: Account, fixed: Account) -> float:
 
 
 def figures(own: Account, fixed: Account) -> dict[str, float]:
-    """`saving`, the low end of its 95% interval by a paired bootstrap, and the loss saved over the best depth."""
+    """A rule's `saving`, the low end of its 95% interval by a paired bootstrap, and its lead over the best depth."""
     units = len(own.losses)
     draws = torch.randint(units, (RESAMPLES, units), generator=torch.Generator().manual_seed(0))
     resampled = torch.tensor([saving(own.take(drawn), fixed.take(drawn)) for drawn in draws])
@@ -135,7 +135,7 @@ def clock(
     batches: Sequence[Nest],
     device: torch.device,
 ) -> float:
-    """`saving` in seconds on `batches`."""
+    """Measure the `saving` of `rule` by the clock, on `batches`."""
     chances = as_good(own.mean().losses, fixed.mean())
     depths = chances.nonzero()[:, 0].tolist()
     runners = {depth: runner(Rule((depth,), Fixed())) for depth in depths}

@@ -41,7 +41,7 @@ PUBLISHED: Table = {
     "lista-stop-aevb": {"mixed": -21.92, "20": -19.92, "30": -23.27, "40": -23.58},
     "lista-stop-tuned": {"mixed": -22.78, "20": -20.59, "30": -24.29, "40": -24.73},
 }
-#: The problems take these in turn.
+#: The signal-to-noise ratios in dB, which the problems take in turn.
 SNRS = (20, 30, 40)
 #: The rows whose convergence is plotted, and for each plotted policy the row of its network.
 CURVES = ("ista-20", "fista-20", "lista", "lista-last", "lista-stop-fixed", "vamp")
@@ -54,7 +54,7 @@ CLASSICAL = {
     "fista-100": (100, 0.05, 4.5, True),
 }
 BETA = 0.28
-#: Stage III's. `BETA` exceeds a problem's whole error, so its entropy term would spread the stops over poor exits.
+#: Stage III's temperature. `BETA` exceeds a problem's whole error, and would spread the stops over poor exits.
 COLD = 0.001
 error = partial(squared_error, summed=True)
 
@@ -63,7 +63,7 @@ class Preset(NamedTuple):
     shape: tuple[int, int]
     layers: int
     samples: int
-    #: For every network, so that all rows have one budget; for Stage II; and for Stage III.
+    #: The recipes for every network, so that all rows have one budget; for Stage II; and for Stage III.
     network: Recipe
     policy: Recipe
     joint: Recipe
@@ -173,7 +173,7 @@ class _Experiment:
         return self._jointly("lista-stop-aevb", whole, policy, BETA, self.preset.network, folder)
 
     def vamp(self, _: Path) -> Json:
-        """Trained and certified as by `haltwise fit vamp`, but with steps for a cost, so that no clock chooses."""
+        """Train and certify VAMP as `haltwise fit vamp` does, but with steps for a cost, so that no clock chooses."""
         reseed("vamp")
         options = SparseOptions(steps=self.preset.layers, epochs=self.preset.vamp_epochs)
         last = self.preset.layers - 1
@@ -210,7 +210,7 @@ class _Experiment:
         return self._stopping(name, model, policy)
 
     def _stopping(self, name: str, model: Subset, policy: LearnedPolicy) -> Json:
-        """A real stop, by the paper's draw or by the rule that does better on validation data."""
+        """Score `policy` on the test problems, by the paper's draw or by the rule that does best on validation data."""
         trace = self._trace(model)
         rules: list[RuleName] = ["draw"] if self.dense else ["draw", "threshold", "cumulative"]
         chosen = min(map(policy.using, rules), key=lambda each: float(trace.loss_at(trace.replay(each)).mean()))
@@ -251,7 +251,7 @@ def _expected_error(policy: LearnedPolicy, trace: Trace) -> Tensor:
 
 
 def published_policy(trace: Trace) -> LearnedPolicy:
-    """One perceptron for all exits, which is told where it is."""
+    """Build the paper's policy: one perceptron for all exits, which is told where it is."""
     layers = [nn.Linear(a, b) for a, b in pairwise([trace.features[0].shape[1] + 2, 256, 128, 16, 1])]
     scorer = nn.Sequential()
     for layer in layers:
@@ -303,7 +303,7 @@ def on_support(matrix: Tensor, measurements: Tensor, signals: Tensor) -> Tensor:
 
 
 class Scores(NamedTuple):
-    """Rows from squared `errors` (samples, exits), for signals of these `energies` (samples,).
+    """Makes rows of the table from squared errors (samples, exits), for signals of these `energies` (samples,).
 
     A row has `figures`, and perhaps a `curve` or `stops` to draw.
     """

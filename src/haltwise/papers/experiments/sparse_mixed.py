@@ -64,7 +64,7 @@ def run(workspace: Workspace) -> Table:
     experiment = _Experiment(workspace)
     table: Table = {}
     for prefix, solver in SOLVERS.items():
-        rows = workspace.once(solver, partial(experiment.rows, solver))
+        rows = workspace.once(f"{solver}-rules", partial(experiment.rows, solver))
         table |= {prefix + name: row for name, row in rows.items()}
     return table
 
@@ -141,7 +141,7 @@ def _row(losses: Tensor, exits: Tensor) -> dict[str, float]:
 
 
 class Moving(Staged):
-    """`network`, showing its policy the logarithm of the estimate's squared change, over its square."""
+    """A solver that shows its policy the logarithm of the estimate's squared change, over its square."""
 
     def __init__(self, network: Staged) -> None:
         super().__init__(network.exits)

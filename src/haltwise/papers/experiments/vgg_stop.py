@@ -33,7 +33,7 @@ from haltwise.training.objectives import ForwardKL, Oracle, RampedWeights, cost_
 from haltwise.training.recipe import Recipe
 from haltwise.training.trainer import train
 
-#: On another data set, which only the `paper` preset uses.
+#: The published figures are for Tiny ImageNet, which only the `paper` preset uses.
 PUBLISHED: Table = {
     "final-only-last": {"tiny_imagenet": 58.60},
     "sdn-hindsight": {"tiny_imagenet": 77.78},
@@ -94,7 +94,7 @@ PRESETS = {
 
 
 def run(workspace: Workspace) -> Table:
-    """`cost` is a row's multiply-adds, with those of its classifiers and its policy, over the final-only net's.
+    """Run the experiment. `cost` is a row's multiply-adds, with its classifiers and policy, over the final-only net's.
 
     `chosen` is the policy, of any training, that validation images favour.
     """
@@ -153,7 +153,7 @@ class _Experiment:
         whole = model.taps[-1].work
 
         def costs(extra: Sequence[float]) -> Tensor:
-            """Of each exit, when every early exit up to it adds its `extra` multiply-adds."""
+            """The cost of each exit, when every early exit up to it adds its `extra` multiply-adds."""
             passed = torch.tensor([*extra, 0.0]).cumsum(0)
             return (torch.tensor([float(tap.work) for tap in model.taps]) + passed) / whole
 
@@ -227,7 +227,7 @@ class _Experiment:
 
 
 def _merit(floor: float, row: dict[str, float]) -> tuple[float, float]:
-    """Least for the cheapest that reaches the `floor`, or else for the most accurate."""
+    """A sort key that puts first the cheapest row that reaches the `floor`, or else the most accurate."""
     return -min(row["validation"], floor), row["validation_cost"]
 
 
@@ -237,14 +237,14 @@ def _accuracy(mistakes: Tensor) -> float:
 
 @torch.no_grad()
 def _work(module: nn.Module, rows: Tensor) -> float:
-    """Multiply-adds for one row."""
+    """Count the multiply-adds that `module` takes for one of the `rows`."""
     with FlopCounterMode(display=False) as counter:
         module(rows)
     return float(counter.get_total_flops()) / 2 / len(rows)
 
 
 class Watched(Staged):
-    """`model`, showing its policies the class scores, then the pooled image, then the pooled feature map."""
+    """A classifier that shows its policies the class scores, then the pooled image, then the pooled feature map."""
 
     def __init__(self, model: Attached) -> None:
         super().__init__(model.exits)
@@ -323,7 +323,7 @@ class FromMaps(nn.Module):
 
 
 def scorers(kind: str, model: Attached, channels: int, width: float) -> list[nn.Module]:
-    """One for each early exit, of the kind "statistics", "scores" or "maps"."""
+    """Build a policy's network for each early exit, of the kind "statistics", "scores" or "maps"."""
     *taps, (classes,) = [tap.shape for tap in model.taps]
 
     def perceptron(inputs: int, *published: int) -> nn.Module:

@@ -29,7 +29,7 @@ MIXED_PRECISION = "ACCELERATE_MIXED_PRECISION"
 
 
 class Workspace:
-    """Unfinished work lies in a hidden folder of `out`, which `clear` removes once the result is written.
+    """One run's settings and its unfinished work, in a hidden folder of `out` that `clear` removes at the end.
 
     Several workers may run one experiment on it. They share out its parts, and only the first keeps the record.
     """
@@ -69,7 +69,7 @@ class Workspace:
         return float(self._earlier["seconds"]) + time.monotonic() - self._started
 
     def once(self, key: str, part: Part[T], wait: bool = True) -> T:
-        """What `part` gives, unless an earlier attempt or another worker has finished it."""
+        """Return what `part` gives, and compute it only if no earlier attempt or other worker has."""
         with self.lock(key, wait):
             done = self._read(key, "value")
             if done is None:
@@ -81,18 +81,18 @@ class Workspace:
         return value
 
     def each(self, parts: Mapping[str, Part[T]]) -> dict[str, T]:
-        """All `parts`, `once` each. A worker waits for the others only when it finds no part free."""
+        """Compute all `parts`, `once` each. A worker waits for the others only when it finds no part free."""
         for key, part in parts.items():
             with suppress(Timeout):
                 self.once(key, part, wait=False)
         return {key: self.once(key, part) for key, part in parts.items()}
 
     def rows(self, parts: Mapping[str, Part[dict[str, T]]]) -> dict[str, T]:
-        """The rows that all `parts` give."""
+        """Compute all `parts`, and join the rows that they give."""
         return {name: row for rows in self.each(parts).values() for name, row in rows.items()}
 
     def lock(self, key: str, wait: bool = True) -> AbstractContextManager[object]:
-        """Keeps other workers out. The processes of an `accelerate launch` job do every part together."""
+        """Keep other workers out of the part `key`. The processes of an `accelerate launch` job do it together."""
         if self.processes.size > 1:
             return nullcontext()
         return FileLock(self.folder / f"{key}.lock", blocking=wait)

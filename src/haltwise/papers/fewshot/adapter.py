@@ -12,7 +12,7 @@ from haltwise.papers.fewshot.episodes import Episodes
 
 
 class Adaptation(NamedTuple):
-    """One row per task. Features are centred and of unit length."""
+    """The adapter's state, with one row per task. Features are centred and of unit length."""
 
     support: Tensor
     queries: Tensor
@@ -26,7 +26,7 @@ class Adaptation(NamedTuple):
 
 
 class Adapter(Staged):
-    """Exit t is the head after t steps. It takes any number of classes and of features, and weighs classes alike.
+    """A head whose exit t follows t steps. It takes any number of classes and features, and weighs classes alike.
 
     A query meets only the finished head, so neither the steps nor the stop depend on the queries.
     """
@@ -41,7 +41,7 @@ class Adapter(Staged):
         self.scarcity = nn.Parameter(torch.tensor(0.0))
         self.log_rates = nn.Parameter(torch.full((steps,), -1.5))
         self.pulls = nn.Parameter(torch.zeros(steps))
-        #: Of the softmax that the steps descend, and of the answer at each exit.
+        #: The log sharpness of the softmax that the steps descend, and of the answer at each exit.
         self.log_inner = nn.Parameter(torch.tensor(math.log(6.0)))
         self.log_sharpness = nn.Parameter(torch.full((steps + 1,), math.log(15.0)))
 
@@ -66,7 +66,7 @@ class Adapter(Staged):
         return State(head._replace(weights=head.weights - self.log_rates[t - 1].exp() * gradient - pull))
 
     def read(self, t: int, state: State) -> Tensor:
-        """Scores (rows, ways, queries)."""
+        """Score the queries (rows, ways, queries) by the head after `t` steps."""
         head: Adaptation = state.rows
         return self.log_sharpness[t].exp() * torch.baddbmm(head.bias, head.weights, head.queries.mT)
 

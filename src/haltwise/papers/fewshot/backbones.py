@@ -66,7 +66,7 @@ class Pretrained(nn.Module):
 
 @dataclass(frozen=True)
 class Embedder:
-    """Without a `backbone` it gives pixels, for MAML."""
+    """Turns images into a `backbone`'s features or, without one, into pixels for MAML."""
 
     preprocessor: Preprocessor
     backbone: ConvNet | Pretrained | None
@@ -74,7 +74,7 @@ class Embedder:
 
     @torch.no_grad()
     def __call__(self, images: Sequence[object]) -> Tensor:
-        """One row for each image, on the CPU."""
+        """Embed the `images`, one row each, on the CPU."""
         rows = []
         for _, batch in track(self.preprocessor.batches(images, 32), "Reading images", -(-len(images) // 32)):
             batch = tree_map(lambda part: torch.as_tensor(part, device=self.device), batch)
@@ -82,7 +82,7 @@ class Embedder:
         return torch.cat(rows)
 
     def pool(self, classes: ImagesByClass, views: int = 1) -> Pool:
-        """`views` are for pixels only."""
+        """Embed `classes` into a pool to draw tasks from. Only pixels can have several `views`."""
         sizes = [len(images) for images in classes.values()]
         if self.backbone is not None:
             return Pool(self([image for images in classes.values() for image in images])[None], sizes)
@@ -91,7 +91,7 @@ class Embedder:
 
 
 def pixels_for(classes: ImagesByClass, side: int | None) -> PixelPreprocessor:
-    """Grey if the images are, and inverted, so that padding looks like paper."""
+    """Make the preprocessor for `classes`: grey if the images are, and inverted, so that padding looks like paper."""
     grey = is_grey(images[0] for images in list(classes.values())[:50])
     side = side or (GREY_SIDE if grey else COLOUR_SIDE)
     return PixelPreprocessor(side, side, "L" if grey else "RGB", mean=(1.0,), std=(-1.0,))

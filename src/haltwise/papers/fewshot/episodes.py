@@ -12,7 +12,7 @@ from haltwise.inference.errors import HaltwiseError
 
 
 class Episodes(NamedTuple):
-    """A row is a task: `support` (rows, examples, ...), their `labels` (rows, examples), and `queries` (rows, n, ...).
+    """Few-shot tasks, one a row: `support` (rows, examples, ...), `labels` (rows, examples), `queries` (rows, n, ...).
 
     Labels run from 0. Tasks with fewer examples are padded at the end, with the label -100.
     """
@@ -28,7 +28,7 @@ Batch = tuple[Episodes, Tensor]
 
 @dataclass(frozen=True)
 class Shape:
-    """`ways` classes, each with `queries` queries, and with `shots` examples: a range that they `vary` in."""
+    """The shape of a task: `ways` classes, each with `queries` queries and a range of `shots` that they `vary` in."""
 
     ways: int
     shots: tuple[int, int]
@@ -70,7 +70,7 @@ class Pool:
         return len(self.sizes) * self.views
 
     def embedded(self, embed: Callable[[Tensor], Tensor]) -> "Pool":
-        """The same classes, as features."""
+        """Return a pool of the same classes, with the features that `embed` gives in place of images."""
         batches = self.items.split(256)
         views = [
             torch.cat([embed(_turned(batch, view) / 255).cpu() for batch in batches]) for view in range(self.views)
@@ -78,7 +78,7 @@ class Pool:
         return replace(self, items=torch.stack(views))
 
     def sample(self, rows: int, ways: int, each: int) -> Tensor:
-        """(rows, ways, each, ...): distinct classes in a row, and distinct items of a class."""
+        """Draw items (rows, ways, each, ...), with distinct classes in a row and distinct items of a class."""
         sizes = torch.tensor(self.sizes)
         chosen = torch.ones(rows, self.classes).multinomial(ways)
         views = chosen // len(sizes)
@@ -110,7 +110,7 @@ class Pool:
         return Episodes(support, labels, drawn[:, :, high:].flatten(1, 2)), truth
 
     def _moved(self, tensor: Tensor) -> Tensor:
-        """Choices are made on the CPU, so that a seed gives the same tasks wherever the `items` are."""
+        """Move indices to the `items`. They are drawn on the CPU, so that a seed gives the same tasks on any device."""
         return tensor.to(self.items.device, non_blocking=self.items.is_cuda)
 
 

@@ -21,7 +21,7 @@ ImagesByClass = dict[Any, list[Any]]
 
 
 def read_classes(source: object) -> ImagesByClass:
-    """At least two classes, none of them empty. In a folder or an archive, a class is a folder that holds images."""
+    """Read two or more classes, none of them empty. In a folder or an archive, a class is a folder of images."""
     where = source if isinstance(source, str | os.PathLike) else "the data"
     if isinstance(source, str | os.PathLike):
         source = locate(source)
@@ -56,7 +56,7 @@ def hashes_of(classes: ImagesByClass) -> list[bytes]:
 
 
 def _from_folder(source: Path) -> ImagesByClass:
-    """A class is the outermost folder that holds images, with all below it. Names count from the `source`."""
+    """Read a class from each outermost folder that holds images, with all below it, named by its path in `source`."""
     paths, _ = list_images(source, by_class=False)
     check_images(paths)
     images = {path.relative_to(source): path for path in paths}
@@ -81,7 +81,7 @@ def _from_folder(source: Path) -> ImagesByClass:
 
 
 def mini_imagenet(content: bytes, name: object) -> ImagesByClass:
-    """One of the three files in the archive of Ren et al."""
+    """Read the classes in one of the three mini-ImageNet files of Ren et al."""
     cache = read_plain_pickle(content, name)
     try:
         return {label: [cache["image_data"][row] for row in rows] for label, rows in cache["class_dict"].items()}

@@ -36,7 +36,7 @@ WINDOW = 512
 
 @dataclass(frozen=True)
 class Answers(Labels):
-    """With a row for each query: `output` is its logits (rows, classes), in the order of `classes`."""
+    """A few-shot learner's answers, one row a query. `output` holds logits in the order of `classes`."""
 
     steps: Tensor
     classes: list[Label]
@@ -47,7 +47,7 @@ class FewShotModel(PaperModel):
     original: Network
     exiting: Network
     embedder: Embedder
-    #: Of the tasks that it was certified on.
+    #: The shape of the tasks that it was certified on.
     shape: Shape
 
     def exit_name(self, exit: int) -> str:
@@ -98,7 +98,7 @@ class FewShotModel(PaperModel):
 
 
 class Learner(Fitted[FewShotModel]):
-    """`predict` classifies queries by a few examples of each class."""
+    """A fitted few-shot learner, whose `predict` classifies queries by a few examples of each class."""
 
     task = "fewshot"
     noun = "a few-shot learner"

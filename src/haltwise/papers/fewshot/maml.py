@@ -18,7 +18,7 @@ Weights = list[Tensor]
 
 
 class Adapted(NamedTuple):
-    """One row per task. All but the `weights` are from before the last update."""
+    """MAML's state, with one row per task. All but the `weights` are from before the last update."""
 
     episodes: Episodes
     weights: Weights
@@ -84,7 +84,7 @@ class Maml(Staged):
         return hidden.reshape(len(hidden), tasks, -1).transpose(0, 1)
 
     def embed_unadapted(self, images: Tensor) -> Tensor:
-        """Features (n, d) by the initial weights."""
+        """Embed `images` as features (n, d), by the weights from before any adaptation."""
         return self.embed(images[None], [kernel[None] for kernel in self.blocks])[0]
 
     def start(self, inputs: Episodes) -> State:
@@ -115,7 +115,7 @@ class Maml(Staged):
         return State(Adapted(old.episodes, weights, pooled, losses, scores))
 
     def read(self, t: int, state: State) -> Tensor:
-        """Scores (rows, ways, queries)."""
+        """Score the queries (rows, ways, queries) by each task's adapted weights."""
         return _scores(self._queries(state.rows), state.rows.weights).mT
 
     @torch.no_grad()
@@ -169,7 +169,7 @@ def _by_group(compute: Callable[[Episodes, Weights], list[Tensor]], now: Adapted
 
 
 class PublishedMaml(Maml):
-    """Shows its policy what `Scorer` reads: the support set's scores and labels, for up to `examples` of them."""
+    """A MAML that shows its policy what `Scorer` reads: the scores and labels of up to `examples` examples."""
 
     examples = 100
 

@@ -62,7 +62,7 @@ class FewShotOptions(PaperOptions):
                 )
 
     def shape(self, parts: dict[str, ImagesByClass], default: Shape) -> Shape:
-        """Tasks that each of the `parts`, named by its role, can give. Options left out are `default`, or smaller."""
+        """Choose a shape of task that all `parts` can give. Options left out are `default`, or as the data allow."""
         counts = [] if self.shots is None else np.ravel(self.shots).tolist()
         if len(counts) > 2 or not all(isinstance(count, int) and count > 0 for count in counts):
             raise HaltwiseError(
@@ -86,7 +86,7 @@ class FewShotOptions(PaperOptions):
 
 
 def thinned(classes: ImagesByClass, shape: Shape, is_costly: bool, side: int | None) -> ImagesByClass:
-    """A random part of each class, where all of it would take too much memory or time."""
+    """Keep a random part of each class, where all of it would take too much memory or time."""
     kept = KEPT_IMAGES // 10 if is_costly else min(KEPT_IMAGES, KEPT_BYTES // (3 * (side or 1) ** 2))
     each = max(kept // len(classes), shape.shots[1] + shape.queries)
     return {name: [images[i] for i in torch.randperm(len(images))[:each]] for name, images in classes.items()}

@@ -1,4 +1,4 @@
-"""The verbs, for few-shot learners."""
+"""`fit`, `calibrate` and `evaluate` for few-shot learners."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ SHOWN_CLASSES = 5
 
 @dataclass(eq=False, kw_only=True)
 class HeldOutTasks(HeldOut[FewShotModel]):
-    """`count` tasks, drawn from some held-out `classes`."""
+    """Held-out data of `count` few-shot tasks, drawn from some `classes`."""
 
     classes: ImagesByClass
     shape: Shape
@@ -177,7 +177,7 @@ class FewShotTask(PaperTask[FewShotOptions, ImagesByClass, Learner]):
         return HeldOutTasks.of(model, _thinned(model, new, model.shape), tasks, fitted.certificate.seed)
 
     def evaluate(self, fitted: Learner, source: object) -> tuple[Quality, HeldOutTasks]:
-        """A sample is a task, drawn from the classes in `source`."""
+        """Score the learner on tasks drawn from the classes in `source`. Each task is one sample."""
         model = fitted.model
         classes = read_classes(source)
         shape = self.options.shape({"to test on": classes}, model.shape)
@@ -222,7 +222,7 @@ def _refuse_known(option: str, given: ImagesByClass, known: ImagesByClass) -> No
 
 
 def _set_aside(data: ImagesByClass, unseen: ImagesByClass | None, options: FewShotOptions) -> dict[str, ImagesByClass]:
-    """Classes by role. No class has two, and a pretrained backbone needs none to train on."""
+    """Give each class one role: training, tuning or calibration. A pretrained backbone needs none to train on."""
     roles = [TUNING]
     if unseen is None:
         roles.insert(0, CALIBRATION)

@@ -119,7 +119,7 @@ def stop_rules(trace: Trace, tolerance: float, steps: int, seed: int) -> list[li
 def draws(
     pool: Pool, shape: Shape, tasks: int, device: torch.device, *place: object, size: int = BATCH
 ) -> Iterator[Batch]:
-    """That many tasks in batches of `size`: the same ones for the same `place`."""
+    """Draw that many `tasks` in batches of `size`. The same `place` gives the same tasks."""
     for start in track(range(0, tasks, size), "Adapting"):
         with seeded_at(*place, start):
             batch = pool.draw(min(size, tasks - start), shape)
@@ -161,7 +161,7 @@ def _by_prototypes(
     recipe: Recipe,
     folder: Path | None,
 ) -> None:
-    """A batch is two images each of many classes, and each image is the prototype for the other."""
+    """Train `model` on batches of two images each of many classes, where each is the prototype for the other."""
     ways = min(recipe.batch_size, pool.classes)
     groups = recipe.batch_size // ways
 
@@ -174,7 +174,7 @@ def _by_prototypes(
 
 
 def _jittered(images: Tensor) -> Tensor:
-    """Each image a little turned, stretched and moved."""
+    """Turn, stretch and move each image a little, at random."""
     changes = torch.randn(len(images), 2, 3, device=images.device)
     changes[..., :2] *= 0.07
     changes[..., 2] *= 0.05
@@ -184,21 +184,21 @@ def _jittered(images: Tensor) -> Tensor:
 
 
 def train_adapter(adapter: Adapter, pool: Pool, shape: Shape, steps: int, seed: int, device: torch.device) -> None:
-    """`pool` must hold classes that the backbone was not trained on, or there is nothing left to adapt."""
+    """Meta-train the adapter, on classes that the backbone has not seen: on others there is nothing to adapt."""
     recipe = Recipe(steps=steps, lr=0.05, schedule=CosineAnnealingLR, seed=seed, device=device, precision="no")
     train_exits(adapter, MeanOverExits(), cross_entropy, lambda _: pool.draw(16, shape), recipe)
     adapter.eval().requires_grad_(False)
 
 
 def meta_recipe(steps: int, tasks: int) -> Recipe:
-    """Gentle, since it follows a warm start."""
+    """The recipe for MAML's outer steps, which is gentle since it follows a warm start."""
     return Recipe(steps=steps, batch_size=tasks, lr=3e-4, schedule=CosineAnnealingLR, clip=1.0)
 
 
 def train_maml(
     maml: Maml, objective: Objective, pool: Pool, shape: Shape, recipe: Recipe, folder: Path | None = None
 ) -> None:
-    """A task's graph is freed before the next one's is built, so memory is that of one task, whatever the batch.
+    """Meta-train `maml` on one task at a time, so that memory is that of one task, whatever the batch.
 
     A `pool` on an accelerator trains on a whole batch at once instead. Its tasks then share their number of shots.
     """

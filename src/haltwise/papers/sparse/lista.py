@@ -15,7 +15,7 @@ def shrink(values: Tensor, threshold: Tensor) -> Tensor:
 
 
 class DenseLista(Staged):
-    """As published: every entry of W1 and W2 is learned, starting from ISTA. A policy sees b, b - A x and x."""
+    """LISTA as published, which learns every entry of W1 and W2, starting from ISTA. A policy sees b, b - A x and x."""
 
     matrix: Tensor
 
@@ -46,7 +46,7 @@ class DenseLista(Staged):
 
 
 class Lista(Staged):
-    """The same network, with W1 and W2 held to matrices that share the singular vectors of A.
+    """LISTA with W1 and W2 held to matrices that share the singular vectors of A.
 
     Nothing in the problem prefers other directions, so little is lost, and a layer has 14 numbers to learn,
     whatever the size of A: W1 = D V diag(gain) U^T and W2 = keep - D V diag(feedback) V^T, with `gain` and `feedback`

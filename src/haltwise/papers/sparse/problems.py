@@ -13,7 +13,7 @@ POWER = 0.1
 
 
 class Sensing(nn.Module):
-    """`matrix` (m, n) is `left` diag(`values`) `right` diag(`norms`): unit columns, and their thin SVD.
+    """A `matrix` (m, n), factored as `left` diag(`values`) `right` diag(`norms`): the thin SVD of its unit columns.
 
     A solver sees y = `left`^T b / scale, and estimates u = `norms` x / scale, so that y = `values` (`right` u) + noise.
     Each row has its own scale, which makes the answer to 1000 b exactly 1000 times the answer to b.
@@ -39,7 +39,7 @@ class Sensing(nn.Module):
         return cls(matrix=matrix, left=left, values=values, right=right, norms=norms)
 
     def project(self, b: Tensor) -> tuple[Tensor, Tensor]:
-        """y (rows, rank) and the scale (rows, 1), which is zero for measurements that are."""
+        """Bring `b` into the solvers' units: y (rows, rank), and the scale (rows, 1), which is zero if b is."""
         y = b @ self.left
         # Weighed so that neither one dominant direction of the matrix nor the noise in its weak ones sets the scale.
         weights = (self.values.square() + self.values.square().mean() / 2).rsqrt()
@@ -56,7 +56,7 @@ class Sensing(nn.Module):
 
 
 def with_doubles(device: torch.device) -> torch.device:
-    """`device`, or the CPU in place of one that lacks the double precision in which norms are taken."""
+    """Return `device`, or the CPU in place of one that lacks the double precision in which norms are taken."""
     return torch.device("cpu") if device.type == "mps" else device
 
 
@@ -74,7 +74,7 @@ EXACT = 1e-8
 
 
 def paper_matrix(m: int = 250, n: int = 500, condition: float = 5.0) -> Tensor:
-    """Gaussian singular vectors, singular values spaced evenly in their logarithm, and then columns of unit norm."""
+    """Draw the paper's matrix: Gaussian singular vectors, log-spaced singular values, then columns of unit norm."""
     left, _, right = torch.linalg.svd(torch.randn(m, n, dtype=torch.float64), full_matrices=False)
     matrix = left * torch.logspace(0, -math.log10(condition), min(m, n), dtype=torch.float64) @ right
     unit: Tensor = matrix / vector_norm(matrix, dim=0)

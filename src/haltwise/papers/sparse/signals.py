@@ -34,7 +34,7 @@ class Signals:
         return Signals(self.matrix, self.x[rows], None if self.b is None else self.b[rows])
 
     def measured(self, snr: Sequence[float] | None, device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
-        """(b, x). Measurements that are not known are simulated, with fresh noise each time."""
+        """Return the pairs (b, x). Measurements that are not known are simulated, with fresh noise each time."""
         if self.b is not None:
             return self.b.to(device), self.x.to(device)
         if snr is None:
@@ -45,7 +45,7 @@ class Signals:
         return measure(self.matrix, self.x, snr).to(device), self.x.to(device)
 
     def distinct(self, without: Container[bytes] = ()) -> "Signals":
-        """In random order, and with a signal that occurs again counted once."""
+        """Shuffle the signals, and drop repeats and those whose hashes are in `without`."""
         places = {digest: place for place, digest in enumerate(hashes_of(self.x))}
         rows = torch.tensor([place for digest, place in places.items() if digest not in without], dtype=torch.long)
         return self.take(rows[torch.randperm(len(rows))])
@@ -56,7 +56,10 @@ def hashes_of(signals: Tensor) -> list[bytes]:
 
 
 def read_signals(source: object, matrix: Tensor | None = None) -> Signals:
-    """From a mapping, a `.npz` or `.mat` file, or a folder of `.npy` files. A known `matrix` need not be there."""
+    """Read a problem from a mapping, a `.npz` or `.mat` file, or a folder of `.npy` files.
+
+    If the `matrix` is known, the source need not hold it.
+    """
     arrays = _named(source, alone="x")
     needed = ("A", "x") if matrix is None else ("x",)
     if missing := [name for name in needed if name not in arrays]:
@@ -94,7 +97,7 @@ def _check_pairs(matrix: Tensor, x: Tensor, b: Tensor) -> None:
 
 
 def read_measurements(source: object, matrix: Tensor) -> tuple[Tensor, bool]:
-    """b (rows, m) from an array or a file, and whether it was a single vector."""
+    """Read the measurements b (rows, m) from an array or a file, and say whether they were a single vector."""
     arrays = _named(source, alone="b")
     if "b" not in arrays:
         raise HaltwiseError(f"Expected measurements b, but got {list(arrays)}. Save them alone, or under that name.")
@@ -104,7 +107,7 @@ def read_measurements(source: object, matrix: Tensor) -> tuple[Tensor, bool]:
 
 
 def stream_measurements(path: Path, matrix: Tensor, rows: int) -> tuple[Iterator[Tensor], tuple[int, ...]]:
-    """b in windows of so many `rows`, and the shape of its signals. A .npy file is read a window at a time."""
+    """Read b in windows of so many `rows`, and give the shape of its signals. A long .npy file is streamed."""
     m, n = matrix.shape
     stored = load_arrays(path) if path.suffix == ".npy" and path.is_file() else None
     if isinstance(stored, np.ndarray) and stored.shape[1:] == (m,) and len(stored) > max(rows, m):
@@ -129,7 +132,7 @@ def _named(source: object, alone: str) -> dict[str, object]:
 
 
 def _numbers(name: str, value: object) -> Tensor:
-    """`value` in single precision."""
+    """Convert the array `name` to a single-precision tensor, provided that it holds finite real numbers."""
     try:
         if isinstance(value, Tensor):
             value = value.to_dense().to(torch.promote_types(value.dtype, torch.float32)).numpy(force=True)
@@ -184,7 +187,7 @@ def _same_matrix(arrays: Mapping[str, object], matrix: Tensor) -> Tensor:
 
 
 def _rows(name: str, value: object, matrix: Tensor, axis: int) -> Tensor:
-    """`value` as rows that are as long as that `axis` of the matrix."""
+    """Convert the array `name` to rows that are as long as that `axis` of the matrix."""
     rows = _numbers(name, value)
     width = matrix.shape[axis]
     if rows.shape in ((width,), (width, 1)):  # MATLAB's vectors are columns.

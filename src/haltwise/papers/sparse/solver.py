@@ -100,7 +100,7 @@ class SparseModel(PaperModel):
 
 
 class Solver(Fitted[SparseModel]):
-    """Call it on measurements (rows, m), or `predict` on any number of them."""
+    """A fitted sparse solver. Call it on measurements (rows, m), or `predict` on any number of them."""
 
     task = "sparse"
     noun = "a sparse solver"
@@ -144,7 +144,7 @@ class Solver(Fitted[SparseModel]):
         return result
 
     def predict_file(self, source: Path, options: PredictOptions) -> Json:
-        """A `.npy` file gets the signals alone; `.npz` and `.mat` get `x`, `steps` and `doubtful`."""
+        """Solve a file of measurements into the signals. `.npz` and `.mat` outputs also get `steps` and `doubtful`."""
         out = options.out
         if out and out.suffix not in SUFFIXES:
             raise HaltwiseError(f"Expected --out to end in one of {SUFFIXES}, but got {out}. Rename it.")
@@ -177,7 +177,7 @@ class Solver(Fitted[SparseModel]):
 
     @property
     def audit(self) -> Json:
-        """What all calls with `audit` have seen. Its alarms are of a shift in where signals leave."""
+        """The summary of all calls with `audit`. Its alarms are of a shift in where signals leave."""
         return self._auditor.summary()
 
     @cached_property
@@ -202,7 +202,7 @@ class Solver(Fitted[SparseModel]):
 
 
 def diagnostics(matrix: Tensor, b: Tensor, signals: Tensor) -> Tensor:
-    """(rows, 2), needing no truth: the share of b's energy left unexplained, and about how many entries matter."""
+    """Judge answers without the truth (rows, 2): the share of b's energy unexplained, and how many entries matter."""
     unexplained = energy(b - signals @ matrix.T) / energy(b).clamp(min=1e-200)
     entries = vector_norm(signals, 1, dim=1, dtype=torch.float64).square() / energy(signals).clamp(min=1e-200)
     return torch.stack([unexplained + EXACT, entries], 1).float()

@@ -1,4 +1,4 @@
-"""The verbs, for sparse solvers."""
+"""`fit`, `calibrate` and `evaluate` for sparse solvers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -78,7 +78,7 @@ class SparseTask(PaperTask[SparseOptions, Signals, Solver]):
     fitted_type = Solver
 
     def choose_split(self, source: object, *roles: Role) -> object:
-        """A folder of .npy files is one problem, whatever else is in it."""
+        """Choose a split of `source`, unless it is a folder of .npy files, which is one problem."""
         is_problem = isinstance(source, str | Path) and any(Path(source).glob("*.npy"))
         return source if is_problem else super().choose_split(source, *roles)
 
@@ -160,7 +160,7 @@ class SparseTask(PaperTask[SparseOptions, Signals, Solver]):
 
 
 def _set_aside(data: Signals, unseen: Signals | None, limit: RiskLimit) -> tuple[Signals, Signals, Signals]:
-    """Training, tuning and calibration data."""
+    """Split the signals into training, tuning and calibration data."""
     if unseen is None:
         held, rest = _first_third(data.distinct())
     else:
@@ -177,13 +177,13 @@ def _set_aside(data: Signals, unseen: Signals | None, limit: RiskLimit) -> tuple
 
 
 def _first_third(signals: Signals) -> tuple[Signals, Signals]:
-    """That third, or `MAX_HELD` if that is less, and the rest."""
+    """Split off the first third of the `signals`, but at most `MAX_HELD`, from the rest."""
     size = min(len(signals) // 3, MAX_HELD)
     return signals.take(torch.arange(size)), signals.take(torch.arange(size, len(signals)))
 
 
 def _batches_to_time(b: Tensor, size: int) -> Sequence[Tensor]:
-    """Full batches, going round `b` again if it is short."""
+    """Cut `b` into full batches to time, going round it again if it is short."""
     fewest, most = TIMED_BATCHES
     rows = min(TIMED_ROWS, TIMED_REPEATS * len(b))
     count = min(max(rows // size, fewest), most)

@@ -67,13 +67,13 @@ class SparseOptions(PaperOptions):
 def train_solver(
     name: str, sensing: Sensing, draw: Draw, options: SparseOptions, folder: Path | None = None
 ) -> Network:
-    """With deep supervision, so that every step gives an answer."""
+    """Build the solver `name` and train it with deep supervision, so that every step gives an answer."""
     network = Vamp.for_examples(sensing, *draw(500), options.steps) if name == "vamp" else Lista(sensing, options.steps)
     return _trained(network, DeepSupervision(alpha=4 / options.steps), draw, options, folder)
 
 
 def tune_by_oracle(network: Network, draw: Draw, options: SparseOptions, folder: Path | None = None) -> Network:
-    """Stage I on a copy, under a prior that charges for each step."""
+    """Tune a copy of `network` by Stage I, under a prior that charges for each step."""
     prior = cost_prior(network.costs, COST_WEIGHT * options.tolerance, TRAINING_BETA)
     tuned = copy.deepcopy(network, {id(network.sensing): network.sensing}).requires_grad_()
     return _trained(tuned, Oracle(TRAINING_BETA, prior), draw, options, folder and folder / "oracle")

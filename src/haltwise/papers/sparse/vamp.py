@@ -25,7 +25,10 @@ class Prior(nn.Module):
     means: Tensor
 
     def __init__(self, log_weights: Tensor, means: Tensor, log_variances: Tensor) -> None:
-        """Each is (components,). Training leaves the means alone: a spike moved off zero would spoil clean problems."""
+        """Make a Gaussian mixture from three tensors (components,).
+
+        Training leaves the means alone: a spike moved off zero would spoil clean problems.
+        """
         super().__init__()
         self.log_weights = nn.Parameter(log_weights)
         self.log_variances = nn.Parameter(log_variances)
@@ -61,7 +64,7 @@ class Prior(nn.Module):
 
 
 def learn_prior(entries: Tensor) -> Prior:
-    """By expectation maximisation on `entries`, of any shape, with as few components as describe them."""
+    """Fit a Gaussian mixture to `entries` by expectation maximisation, with as few components as describe them."""
     values = entries.flatten()[:MAX_VALUES].double().cpu()
     large = values[values.abs() > 0.3 * values.square().mean().sqrt()]
     quiet = values.square().quantile(0.25)[None]
@@ -79,7 +82,7 @@ def learn_prior(entries: Tensor) -> Prior:
 
 
 def _maximise(values: Tensor, repeats: Tensor, means: Tensor, variances: Tensor) -> tuple[float, tuple[Tensor, ...]]:
-    """The mean log-likelihood of `values` that occur `repeats` times each, and the arguments of a `Prior`."""
+    """Fit a mixture to `values` that occur `repeats` times each. Give its mean log-likelihood and its parameters."""
     log_weights = torch.zeros_like(means)
     for _ in range(EM_STEPS):
         distances = (values - means[:, None]).square() / variances[:, None]
@@ -93,7 +96,7 @@ def _maximise(values: Tensor, repeats: Tensor, means: Tensor, variances: Tensor)
 
 
 class Beliefs(NamedTuple):
-    """One row per problem, in the units of `Sensing`. Variances are (rows, 1)."""
+    """VAMP's state, with one row per problem, in the units of `Sensing`. Variances are (rows, 1)."""
 
     y: Tensor
     scale: Tensor
@@ -110,7 +113,7 @@ class Beliefs(NamedTuple):
 
 
 class Vamp(Staged):
-    """Each step asks the measurements what they add to the last message, and the prior what it adds to that.
+    """Unrolled VAMP, whose every step asks what the measurements add to the last message, and then the prior.
 
     Learned: the prior and, for each step, the damping and corrections to the variances, which theory gives only for
     endlessly large random matrices.
