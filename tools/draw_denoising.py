@@ -1,4 +1,4 @@
-"""Draw docs/denoising.jpg: a noisy photo, the shipped denoiser's answer, and its depth map."""
+"""Draw docs/papers/denoising.jpg: a noisy photo, the shipped denoiser's answer, and its depth map."""
 
 import numpy as np
 import torch
@@ -18,4 +18,4 @@ batch, _ = noised([as_pixels(photo)], Noise([35]))
 noisy = from_unit(batch[0], torch.uint8)
 result = denoiser.denoise(noisy)
 row = torch.cat([noisy, result.output, depth_picture(result, len(denoiser.kept))], 2)
-Image.fromarray(np.moveaxis(row.numpy(), 0, 2)).save("docs/denoising.jpg", quality=88, subsampling=0)
+Image.fromarray(np.moveaxis(row.numpy(), 0, 2)).save("docs/papers/denoising.jpg", quality=88, subsampling=0)
