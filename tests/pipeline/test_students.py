@@ -19,7 +19,8 @@ from haltwise.outputs.multi_label import MultiLabel
 from haltwise.outputs.single_label import SingleLabel
 from haltwise.students.choice import choose_students
 from haltwise.students.encoders import ENGLISH
-from haltwise.students.networks import NGrams
+from haltwise.students.hidden import SPANS, in_spans
+from haltwise.students.networks import Encoder, NGrams
 from haltwise.students.training import Examples, StudentTraining
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
@@ -119,6 +120,51 @@ def test_n_grams_do_not_learn_noisy_labels_by_heart(bert):
 
     chance = 2 * math.log(2)
     assert held_out_loss(samples) < 1.15 * chance < held_out_loss(Samples("text", texts))
+
+
+@pytest.mark.parametrize("length", [1, 5, SPANS, 31])
+def test_spans_weigh_every_token_alike_and_ignore_padding_on_either_side(length):
+    states = torch.randn(1, length, 3, generator=torch.Generator().manual_seed(length))
+    spans = in_spans(states, {"input_ids": torch.ones(1, length)})
+    torch.testing.assert_close(spans, states.repeat_interleave(SPANS, 1).view(SPANS, length, 3).mean(1).view(1, -1))
+    mask = torch.tensor([[0, 0] + [1] * length + [0]])
+    padded = torch.nn.functional.pad(states, (0, 0, 2, 1), value=100)
+    torch.testing.assert_close(in_spans(padded, {"input_ids": mask, "attention_mask": mask}), spans, atol=1e-4, rtol=0)
+
+
+def test_an_encoder_and_its_tokens_learn_from_hidden_states_that_only_some_texts_have(bert):
+    samples = Samples("text", list(dict.fromkeys(fitting.texts(100)[0])))
+    backbone = attached(bert, samples, 2)
+    output = SingleLabel.of(["a", "b"], None)
+    torch.manual_seed(0)
+    start = Encoder("none", len(listing.WORDS) + 5, 64, 16, 2, 32, 1, 1e-6).with_exits(backbone, 2)
+    for weight in start.heads.parameters():  # Undecided targets then move nothing.
+        weight.detach().zero_()
+    targets = torch.full((len(samples), 2), 0.5)
+
+    def movement(hidden):
+        settings = ("no", 0, Processes.join(torch.device("cpu")), Budget(10).pace, lambda student: None)
+        examples = Examples(samples, targets, hidden)
+        training = StudentTraining(backbone, output, examples, examples, targets.argmax(1), *settings)
+        student, _ = training.run(start, 600, 1e-4, None)
+        return (student.model.tokens.weight - start.model.tokens.weight).abs().max()
+
+    assert movement(None) < 1e-4 < movement(torch.randn(20, 4 * SPANS))
+
+
+def test_the_encoder_gets_hidden_states_for_every_text_and_no_text_is_asked_twice(bert, tmp_path, monkeypatch):
+    large = fitting.save_bert(tmp_path / "large", hidden_size=256, intermediate_size=2048, num_hidden_layers=2)
+    monkeypatch.setattr("haltwise.fitting.searching.Plans.least_cost", lambda *arguments: 0)
+    monkeypatch.setattr("haltwise.fitting.teaching.MOST_AUGMENTED", 1)
+    seen = []
+    run = StudentTraining.run
+    monkeypatch.setattr(
+        StudentTraining, "run", lambda *arguments: seen.append(arguments[0].examples) or run(*arguments)
+    )
+    hw.fit(large, fitting.texts(200), student=bert, tolerance=0.2, blocks=["encoder.layer.0"])
+    first, *_, last = seen
+    assert first.hidden is None
+    assert len(first.inputs) < len(last.inputs) == len({*last.inputs.items}) == len(last.hidden)
 
 
 def test_unlabelled_rows_need_the_column_that_groups_the_data(bert):

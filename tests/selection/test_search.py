@@ -134,6 +134,14 @@ def test_a_student_that_is_good_enough_alone_ends_the_rule_and_is_no_truncation(
     assert shortlist.truncation == 3
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_list_that_has_left_the_reference_out_does_not_return_to_it(seed):
+    costs = replace(profile([1, 20, 24], [0] * 3), starts=[0, 1, 2])
+    for family in search(noisy_trace([1.5, 0.06], samples=800, seed=seed), costs, 0.02).families:
+        ends = [each.rule.kept[-1] for each in sorted(family, key=lambda each: each.risk)]
+        assert ends == sorted(ends, reverse=True)
+
+
 def test_the_list_runs_on_to_rules_that_tuning_data_may_overstate():
     sequence = search(noisy_trace([1.5]), profile([1, 9], [0, 0]), 0.01).sequence(RiskLimit(CHANGED, 0.01), 2000)
     assert 0.04 < max(candidate.risk for candidate in sequence) <= 0.05

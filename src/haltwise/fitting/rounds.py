@@ -11,6 +11,7 @@ from haltwise.fitting.teaching import Teaching
 from haltwise.inference.errors import HaltwiseWarning, warn
 from haltwise.inference.progress import log
 from haltwise.models.attached import Attached
+from haltwise.selection.shortlist import WORTHWHILE
 from haltwise.students.networks import network_of
 
 #: The share of the time limit for the first round.
@@ -43,7 +44,7 @@ class Rounds:
         has_time = job.left() > self.closing
         cheap = [each for each in self.students if network_of(each).is_cheap and (has_time or each in self.resumed)]
         seconds = 0 if self.resumed.issuperset(cheap) else CHEAP_STUDENTS_TIME * job.budget.seconds
-        plans = self._round(cheap, seconds, asks=False)
+        plans = self._round(cheap, seconds, ())
 
         promising, overhead = self._promising(plans)
         overhead += job.processes.broadcast(min(job.budget.spent() - started, self.closing) / 2)
@@ -53,9 +54,11 @@ class Rounds:
             teaching.lacked = "time"
             promising = [each for each in promising if each in self.resumed and not self.students[each]]
             seconds = 0
-        return self._round(promising, seconds, asks=True) if promising else plans
+        # A function's answers cost money, so it is asked about the data alone.
+        teachers = self.reference if job.function_seconds is None else ()
+        return self._round(promising, seconds, teachers) if promising else plans
 
-    def _round(self, chosen: Sequence[Attached], seconds: float, asks: bool) -> Plans:
+    def _round(self, chosen: Sequence[Attached], seconds: float, teachers: Sequence[Version]) -> Plans:
         teaching = self.teaching
         job = teaching.job
         # A student's new weights have to beat those that it has.
@@ -63,7 +66,7 @@ class Rounds:
             each: own[-1].model for each, own in self.students.items() if own
         }
         with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):  # That texts are cut has been said.
-            taught = teaching.teach(chosen, seconds, rivals, asks)
+            taught = teaching.teach(chosen, seconds, rivals, teachers)
         for student, (trained, logits) in zip(chosen, taught, strict=True):
             blocks = compile_student(job, trained, teaching.lessons.training) if self.ranker.in_onnx else None
             self.students[student] = versions_of(job, trained, blocks, logits, teaching.split.tuning)
@@ -74,7 +77,7 @@ class Rounds:
     def _promising(self, plans: Plans) -> tuple[list[Attached], float]:
         """Pick the students for the second round, and estimate the seconds that compiling and tracing them will take.
 
-        A cheap one goes on if the plans use it. Another is trained if all of it would run faster than the best plan.
+        A cheap one goes on if the plans use it. Another is trained if it can spare the reference enough work.
         """
         teaching = self.teaching
         job = teaching.job
@@ -91,7 +94,8 @@ class Rounds:
                 continue
             seconds = job.seconds_per_sample(student)
             # It gains as much from a faster runtime and precision as the reference does.
-            if can_ask and seconds / whole * plans.static_cost >= 1 / plans.speedup and student not in self.resumed:
+            cost = seconds / whole * plans.static_cost
+            if can_ask and plans.least_cost(cost) * WORTHWHILE * plans.speedup >= 1 and student not in self.resumed:
                 log.info("The %s student would be slower than the best plan, so it is not trained.", network.kind)
                 continue
             promising.append(student)

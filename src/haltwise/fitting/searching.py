@@ -49,6 +49,14 @@ class Plans:
         """The share of the reference's time that all of it takes, in its fastest runtime and precision."""
         return min((each.cost for each in self.shortlist.fixed if each.rule.is_static), default=1)
 
+    def least_cost(self, student: float) -> float:
+        """Bound the cost of a plan with a further student, which takes that share of the reference's time.
+
+        At best it answers all inputs or, in place of the reference, those that the cheapest exit passes on today.
+        """
+        first = min(each.cost for each in self.shortlist.fixed)
+        return min(student, first + max(1 / self.speedup - first, 0) * student / self.static_cost)
+
     def used_models(self) -> set[Attached]:
         """Find the models that have an exit in any plan on the list."""
         return {each.model for each in compress(self.versions, self._used)}

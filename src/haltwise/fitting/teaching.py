@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import torch
+from torch import Tensor
 
-from haltwise.core.staged import Subset
 from haltwise.data.augmentation import augmented
 from haltwise.data.samples import Samples
-from haltwise.fitting.cache import identity
+from haltwise.fitting.asking import quickest_teacher
+from haltwise.fitting.compiling import Version
 from haltwise.fitting.earlier import Earlier
 from haltwise.fitting.heads import Lessons, cache_features, train_heads
 from haltwise.fitting.job import Job
@@ -20,7 +21,6 @@ from haltwise.inference.progress import log
 from haltwise.inference.ragged import PerSample, laid_out, values_of
 from haltwise.models.attached import Attached
 from haltwise.models.inputs import Inputs
-from haltwise.models.sources import fingerprint
 from haltwise.selection.calibration import Ledger, short_hashes
 from haltwise.students.choice import choose_students
 from haltwise.students.networks import network_of
@@ -32,6 +32,7 @@ MOST_AUGMENTED = 8
 STEP_OVERHEAD = 1.4
 #: A function is taken to do so much work for each token that every size of student is cheap beside it.
 OPAQUE_WORK = 1e12
+NO_TEXTS = Samples("text", [])
 
 
 @dataclass
@@ -92,11 +93,15 @@ class Teaching:
         return self.earlier.ledger.merged(own)
 
     def teach(
-        self, students: Sequence[Attached], seconds: float, rivals: Mapping[Attached, Attached], asks: bool
+        self,
+        students: Sequence[Attached],
+        seconds: float,
+        rivals: Mapping[Attached, Attached],
+        teachers: Sequence[Version],
     ) -> list[Trained]:
         """Train `students` within `seconds` in all. Each has to beat its rival, if it has one.
 
-        If it `asks`, the reference answers further texts for them first.
+        If there are `teachers`, which are the reference's versions, one of them answers further texts first.
         """
         frozen = [each for each in students if network_of(each).is_frozen]  # A round has these or learners, not both.
         learners = [each for each in students if each not in frozen]
@@ -106,11 +111,16 @@ class Teaching:
         job = self.job
         pace = job.budget.pace(seconds)
         once = [STEP_OVERHEAD * self._gradient_seconds(each) for each in learners]
-        costs = [cost * epochs_of(each, self.split.tuning) for each, cost in zip(learners, once, strict=True)]
-        inputs, logits = self._ask(seconds, sum(costs)) if asks and seconds > 0 else (Samples("text", []), None)
+        costs = [
+            cost * epochs_of(each, self.split.tuning, rivals.get(each))
+            for each, cost in zip(learners, once, strict=True)
+        ]
+        examples = self._examples(self.lessons)
+        if teachers and seconds > 0:
+            examples = self._ask(teachers, seconds, sum(costs), any(map(is_encoder, learners)))
         if job.processes.is_main:
             self.earlier.keep_rows(self.ledger())
-        training = self._training(inputs, logits)
+        training = self._training(examples)
         for place, student in enumerate(learners):
             left = job.processes.broadcast(seconds * (1 - pace()))
             rival = rivals.get(student)
@@ -138,47 +148,52 @@ class Teaching:
 
         return self.job.seconds_per_sample(gradient, self.job.quick_precision if is_encoder(student) else "no")
 
-    def _ask(self, seconds: float, learning: float) -> tuple[Samples, PerSample | None]:
-        """Have the reference answer further texts, until learning from all of them would fill the `seconds`."""
+    def _ask(self, teachers: Sequence[Version], seconds: float, learning: float, with_hidden: bool) -> Examples:
+        """Have the reference answer further texts, until `learning` from each of them would fill the `seconds`."""
         job = self.job
         split = self.split
         known = self.lessons.training
-        if job.function_seconds is not None:  # Its answers cost money, so it is asked about the data alone.
-            return Samples("text", []), None
+        pace = job.budget.pace(seconds)
+        question, asking = quickest_teacher(job, teachers)
+        with_hidden &= question.columns > 1
         unseen = split.unseen | {*known.hashes()}
         real = new_inputs(Samples("text", [*split.unlabelled.items, *split.training.items]), unseen)
         # Students that go on gain most from texts that they have not seen.
         real = real.take(self.earlier.ledger.knows(real.hashes()).argsort(stable=True))
         sources = [*known.items, *real.items]
-        model = job.backbone.attached
-        teacher = Subset(model, [self.reference])
         # The clock decides below, and some may be in the cache, so twice as many are made as the time seems to allow.
-        asking = job.seconds_per_sample(teacher, job.quick_precision)
         affordable = max(int(2 * (seconds - len(known) * learning) / (learning + asking)), 0)
         chance = random.Random(f"{job.options.seed} {len(self.earlier.ledger.attempts)}")
         made = [augmented(sources, chance) for _ in range(min(MOST_AUGMENTED * len(sources), affordable - len(real)))]
         texts = new_inputs(Samples("text", [*real.items, *made][:affordable]), unseen)
 
-        name = (identity(model), fingerprint(model.heads) if not job.output.own else "", self.reference)
-        question = job.question(name, teacher, 1, job.quick_precision, "Asking the reference")
-        pace = job.budget.pace(seconds)
-        asked = job.cache.fill(question, texts, lambda done: pace() + (len(known) + done) * learning / seconds >= 1)
-        texts = texts.take(range(job.processes.broadcast(len(asked))))
+        # The lessons' answers are known, but not their hidden states.
+        again = known.items if with_hidden else []
+        asked = Samples("text", [*again, *texts.items])
+
+        def enough(done: int) -> bool:
+            return pace() + (len(known) + max(done - len(again), 0)) * learning / seconds >= 1
+
+        asked = asked.take(range(job.processes.broadcast(len(job.cache.fill(question, asked, enough)))))
+        job.cache.fill(question, asked)
+        texts = asked.take(range(len(again), len(asked)))
         self.further = real.take(range(min(len(texts), len(real))))
         self.lacked = "time" if len(texts) < len(real) or not len(texts) else "inputs"
         counts = (len(known), len(self.further), len(texts) - len(self.further))
         log.info("Students learn from %d training rows, %d more inputs and %d augmented ones.", *counts)
-        return texts, job.cache.answers(question, texts)[0] if len(texts) else None
+        examples = self._examples(self.lessons, texts, job.cache.read(question, 0, texts) if len(texts) else None)
+        if not (with_hidden and len(asked)):
+            return examples
+        return examples._replace(hidden=_standardised(values_of(job.cache.read(question, 1, asked))))
 
-    def _training(self, further: Samples, logits: PerSample | None) -> StudentTraining:
-        """Set up the students' training on the lessons, and on `further` inputs with the reference's `logits`."""
+    def _training(self, examples: Examples) -> StudentTraining:
         job = self.job
         keep = partial(self.earlier.keep_student, backbone=job.backbone, output=job.output)
         return StudentTraining(
             backbone=job.backbone,
             output=job.output,
-            examples=self._examples(self.lessons, further, logits),
-            held_out=self._examples(self.held_out, further.take([]), None)._replace(inputs=self.split.tuning),
+            examples=examples,
+            held_out=self._examples(self.held_out)._replace(inputs=self.split.tuning),
             truth=self.truth,
             precision=job.quick_precision,
             seed=job.options.seed,
@@ -187,7 +202,8 @@ class Teaching:
             keep=keep if job.processes.is_main else lambda student: None,
         )
 
-    def _examples(self, lessons: Lessons, further: Samples, logits: PerSample | None) -> Examples:
+    def _examples(self, lessons: Lessons, further: Samples = NO_TEXTS, logits: PerSample | None = None) -> Examples:
+        """Join the `lessons` and any `further` texts, which have the reference's `logits`."""
         output = self.job.output
         more = torch.zeros(0, output.decoder.width) if logits is None else values_of(logits)
         own = None if lessons.teacher is None else values_of(lessons.teacher)
@@ -197,3 +213,8 @@ class Teaching:
         targets = torch.cat([output.soft_targets(own, labels), output.soft_targets(more, None)])
         inputs = Samples("text", [*lessons.training.items, *further.items])
         return Examples(inputs, laid_out(targets, self.job.backbone.feed.layout(inputs)))
+
+
+def _standardised(values: Tensor) -> Tensor:
+    spread, mean = torch.std_mean(values, 0, correction=0)
+    return values.sub_(mean).div_(spread + 1e-6)

@@ -19,7 +19,7 @@ from haltwise.models.heads import Head
 from haltwise.models.inputs import UNNAMED
 from haltwise.outputs.base import Output
 from haltwise.students import mobilenet
-from haltwise.students.encoders import MAX_DEPTH, depth_within, encoder_for, load_encoder, vocabulary_size
+from haltwise.students.encoders import CPU_DEPTH, MAX_DEPTH, depth_within, encoder_for, load_encoder, vocabulary_size
 from haltwise.students.networks import Downsized, MobileNet, NGrams, Overlap, Student, cuts_quietly, network_of
 
 #: An image student's side, as a share of the reference's. Below the least side, little is left to see.
@@ -74,6 +74,8 @@ def _text_students(
 ) -> list[Student]:
     """An encoder of few layers cannot learn to compare two texts in minutes, so a small reranker gets none."""
     work = work or backbone.attached.taps[-1].work / backbone.example["input_ids"].shape[1]
+    compares = isinstance(preprocessor, Candidates) or not isinstance(training.items[0], str)
+    most = CPU_DEPTH if backbone.feed.device.type == "cpu" and not compares else MAX_DEPTH
     if name != "auto":
         encoder = load_encoder(name, preprocessor, work)
     elif (
@@ -85,7 +87,7 @@ def _text_students(
         try:
             name = encoder_for(preprocessor.tokenizer, preprocessor.plain(training.items[:200])[1])
             log.info("A student starts from %s, which is downloaded unless it is in the cache.", name)
-            encoder = load_encoder(name, preprocessor, work)
+            encoder = load_encoder(name, preprocessor, work, most)
         except HaltwiseError as error:
             warn(f"There is no encoder among the students, since no pretrained encoder could be had: {error}")
             return [_ngrams(_own_vectors(backbone, vocabulary_size(preprocessor)))]

@@ -19,6 +19,8 @@ LAYER_WORK = 12 * WIDTH**2
 #: A student has at most this many layers, and this share of the reference's work.
 MAX_DEPTH = 6
 MAX_SHARE = 0.55
+#: In the minutes that a CPU has, more texts gain more than further layers do, unless two texts must be compared.
+CPU_DEPTH = 3
 #: The English encoder suits texts for which it needs at most this many tokens for each of the reference's.
 MAX_TOKEN_RATIO = 1.2
 MAX_UNKNOWN = 0.01
@@ -44,12 +46,12 @@ def encoder_for(tokenizer: HuggingFace | None, items: Sequence[str | Sequence[st
 
 
 @torch.no_grad()
-def load_encoder(name: str, preprocessor: TextPreprocessor, reference_work: float) -> Encoder:
-    """The first layers of the pretrained `name`, with a vector for each of the `preprocessor`'s tokens."""
+def load_encoder(name: str, preprocessor: TextPreprocessor, reference_work: float, most: int = MAX_DEPTH) -> Encoder:
+    """Copy at `most` so many layers of the pretrained `name`, with a vector for each of the `preprocessor`'s tokens."""
     model: HuggingFace = open_model(name).model.float()
     tokenizer = load_pretrained("AutoTokenizer", name)
     try:
-        encoder = _copied(name, model.base_model, reference_work)
+        encoder = _copied(name, model.base_model, reference_work, most)
         tokens = tokenizer(TEXTS[1], return_tensors="pt")
         expected = model.base_model(**tokens, output_hidden_states=True).hidden_states[len(encoder.layers)]
         if difference(expected, encoder(**tokens)) > 1e-3:
@@ -69,7 +71,7 @@ def vocabulary_size(preprocessor: TextPreprocessor) -> int:
     return int(max(*preprocessor.tokenizer.get_vocab().values(), preprocessor.pad_id or 0)) + 1
 
 
-def _copied(name: str, model: HuggingFace, reference_work: float) -> Encoder:
+def _copied(name: str, model: HuggingFace, reference_work: float, most: int) -> Encoder:
     embeddings = model.embeddings
     layers = next(module for module in model.modules() if isinstance(module, nn.ModuleList))
     matrices = [weight for weight in layers[0].parameters() if weight.ndim == 2]
@@ -84,7 +86,7 @@ def _copied(name: str, model: HuggingFace, reference_work: float) -> Encoder:
         width=tokens.shape[1],
         heads=model.config.num_attention_heads,
         inner=matrices[-1].shape[1],
-        depth=min(max(depth, 1), len(layers)),
+        depth=min(max(depth, 1), len(layers), most),
         eps=embeddings.LayerNorm.eps,
     )
     encoder.tokens.weight.copy_(tokens)

@@ -1,23 +1,24 @@
 """Training one text student on inputs whose targets are known, by deep supervision."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain
 from typing import NamedTuple, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import OneCycleLR
 
 from haltwise.core.processes import Processes
+from haltwise.core.seeding import seeded_at
 from haltwise.data.samples import Samples
 from haltwise.inference.preprocessing import WORD_MASK, at_positions
 from haltwise.inference.progress import log
-from haltwise.inference.ragged import PerSample, values_of
+from haltwise.inference.ragged import PerSample, laid_out, values_of
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
 from haltwise.models.feed import BATCH, Epoch, collect
@@ -25,12 +26,14 @@ from haltwise.models.heads import Head
 from haltwise.models.inputs import Inputs
 from haltwise.outputs.base import Output
 from haltwise.students.encoders import WIDTH
-from haltwise.students.networks import Encoder, NGrams, cuts_quietly, network_of
+from haltwise.students.hidden import SPANS, in_spans
+from haltwise.students.networks import Encoder, NGrams, Regularisation, cuts_quietly, network_of
 from haltwise.training.losses import per_exit
 from haltwise.training.objectives import DeepSupervision
 from haltwise.training.recipe import Recipe
 from haltwise.training.trainer import train
 
+#: A batch's inputs, and the places of its positions among those of the examples.
 Batch = tuple[Inputs, Tensor]
 
 ENCODER_BATCH = 32
@@ -51,14 +54,9 @@ LONG_RUN = 4000
 MOST_HASTE = 3
 HEAD_RATE = 2e-3
 TOKEN_RATE = 1e-2
-
-
-class Regularisation(NamedTuple):
-    """Of n-grams: the learning rate of the pairs' vectors, the dropout of the pooled features, and the most epochs."""
-
-    pair_rate: float
-    dropout: float
-    epochs: int
+PRETRAINED_TOKEN_RATE = 3e-3
+#: The weight of the loss on the reference's hidden states, each of which has a variance of 1.
+HIDDEN_WEIGHT = 3.0
 
 
 #: The first suits a model's answers and clean labels. Noisy labels it learns by heart, through pairs that occur once.
@@ -67,10 +65,11 @@ REGULARISATIONS = (Regularisation(1e-2, 0.0, 8), Regularisation(1e-3, 0.3, 8), R
 
 
 class Examples(NamedTuple):
-    """Inputs, and the soft targets of their positions."""
+    """Inputs and the soft targets of their positions. The first positions may have the reference's `hidden` states."""
 
     inputs: Samples
     targets: PerSample
+    hidden: Tensor | None = None
 
 
 class Trained(NamedTuple):
@@ -105,21 +104,32 @@ class StudentTraining:
         recipe = Recipe(steps=1, lr=ENCODER_RATE, optimizer=_optimizers, schedule=_warm_up_and_down, seed=self.seed)
         rows = len(self.examples.inputs) * self.backbone.feed.rows_per_sample(self.examples.inputs)
         epoch = rows / batch_size(start, self.backbone)
-        passes = epochs_of(start, self.held_out.inputs)
+        passes = epochs_of(start, self.held_out.inputs, rival)
         candidates = [rival] if rival else []
         if seconds > 0 and is_encoder(start):
             steps = max(math.ceil(epoch * min(passes, seconds / sample_seconds / len(self.examples.inputs))), 20)
-            recipe = replace(recipe, steps=steps, lr=ENCODER_RATE * _haste(start, steps), clip=1.0, patience=PATIENCE)
+            rate = ENCODER_RATE * _rate_factor(start, steps)
+            recipe = replace(recipe, steps=steps, lr=rate, clip=1.0, patience=PATIENCE)
             recipe = replace(recipe, device=self.backbone.feed.device, precision=self.precision)
-            candidates.append(self._trained(deepcopy(start), recipe, seconds))
+            student = deepcopy(start)
+            # On a CPU, a dense step on the whole table would take as long as the layers' gradients.
+            if self.backbone.feed.device.type == "cpu" and self.processes.size == 1:
+                cast(Encoder, student.model).tokens.sparse = True
+                recipe = replace(recipe, optimizer=partial(_optimizers, sparse={"tokens": PRETRAINED_TOKEN_RATE}))
+            candidates.append(self._trained(student, recipe, seconds))
         elif seconds > 0:
             # N-grams take seconds, and not every GPU has sparse gradients.
             recipe = replace(recipe, device="cpu", precision="no", local=True)
-            for pair_rate, dropout, epochs in regularisations_for(self.held_out.inputs):
+            for regularisation in regularisations_for(self.held_out.inputs, rival):
+                pair_rate, _, epochs = regularisation
                 student = deepcopy(start)
-                cast(NGrams, student.model).dropout = dropout
+                cast(NGrams, student.model).regularisation = regularisation
                 steps = max(math.ceil(epochs * epoch), FEWEST_STEPS)
-                own = replace(recipe, steps=steps, optimizer=partial(_optimizers, pair_rate=pair_rate))
+                own = replace(
+                    recipe,
+                    steps=steps,
+                    optimizer=partial(_optimizers, sparse={"tokens": TOKEN_RATE, "pairs": pair_rate}),
+                )
                 candidates.append(self._trained(student, own, seconds * epochs / passes))
         scored = [Trained(each, self._calibrated(each)) for each in candidates]
         targets = values_of(self.held_out.targets)
@@ -139,23 +149,39 @@ class StudentTraining:
             for head in heads:
                 head.rescale(factor, shift)
 
-        def loss(batch: Batch, progress: float) -> Tensor:
-            logits = [at_positions(each, batch[0]).float() * spread + centre for each in student(batch[0])]
-            return supervision(per_exit(logits, batch[1], self.output.training_loss))
+        feed = self.backbone.feed
+        trained = nn.ModuleDict({"student": student})
+        if is_encoder(student) and self.examples.hidden is not None:
+            channels = self.examples.hidden.shape[1] // (1 if WORD_MASK in self.backbone.example else SPANS)
+            with seeded_at(self.seed):
+                trained["projection"] = nn.Linear(student.taps[-1].shape[-1], channels)
+
+        def loss(batch: Batch, progress: float, examples: Examples = self.examples) -> Tensor:
+            inputs, places = batch[0], batch[1].cpu()
+            features = list(student.tapped(inputs))
+            logits = [head(*each) for head, each in zip(heads, features, strict=True)]
+            logits = [at_positions(each, inputs).float() * spread + centre for each in logits]
+            targets = values_of(examples.targets)[places].to(logits[0].device)
+            value: Tensor = supervision(per_exit(logits, targets, self.output.training_loss))
+            if (hidden := examples.hidden) is None or "projection" not in trained:
+                return value
+            found = at_positions(in_spans(trained["projection"](features[-1][0]), inputs), inputs).float()
+            is_known = places < len(hidden)
+            errors: Tensor = F.mse_loss(found[is_known], hidden[places[is_known]].to(found), reduction="sum")
+            return value + errors * (HIDDEN_WEIGHT / found.numel())
 
         def validate() -> Tensor:
             rescale(spread, centre)
             self.keep(student)
             rescale(1 / spread, -centre / spread)
-            return torch.stack([loss(batch, 1) for batch in self._checks]).mean()
+            return torch.stack([loss(batch, 1, self.held_out) for batch in self._checks]).mean()
 
-        feed = self.backbone.feed
-        batches = Epoch(feed, *self.examples, batch_size(student, self.backbone))
+        places = laid_out(torch.arange(len(values_of(self.examples.targets))), self.examples.targets)
+        batches = Epoch(feed, self.examples.inputs, places, batch_size(student, self.backbone))
         is_checked = recipe.patience and self._checks
-        for name, weight in student.named_parameters():
-            weight.requires_grad_(not (is_encoder(student) and name == "model.tokens.weight"))
+        student.requires_grad_(True)
         rescale(1 / spread, -centre / spread)
-        train(student, loss, batches, recipe, validate=validate if is_checked else None, pace=self.pace(seconds))
+        train(trained, loss, batches, recipe, validate=validate if is_checked else None, pace=self.pace(seconds))
         rescale(spread, centre)
         student.to(feed.device).eval().requires_grad_(False)
         self.processes.broadcast_tensors(student.parameters())
@@ -175,18 +201,20 @@ class StudentTraining:
     def _checks(self) -> list[Batch]:
         """A few batches of the held-out examples."""
         feed = self.backbone.feed
-        inputs, targets = self.held_out
+        inputs = self.held_out.inputs
         first = inputs.take(range(min(len(inputs), round(CHECKED_ROWS / feed.rows_per_sample(inputs)))))
-        values = values_of(targets).to(feed.device)
-        return [(batch, values[places]) for places, batch in feed.batches(first, BATCH)]
+        return [(batch, torch.tensor(places)) for places, batch in feed.batches(first, BATCH)]
 
 
-def epochs_of(student: Attached, samples: Samples) -> int:
+def epochs_of(student: Attached, samples: Samples, rival: Attached | None) -> int:
     """Count the passes that a student makes over data like `samples`, in all of its runs."""
-    return ENCODER_EPOCHS if is_encoder(student) else sum(each.epochs for each in regularisations_for(samples))
+    return ENCODER_EPOCHS if is_encoder(student) else sum(each.epochs for each in regularisations_for(samples, rival))
 
 
-def regularisations_for(samples: Samples) -> Sequence[Regularisation]:
+def regularisations_for(samples: Samples, rival: Attached | None) -> Sequence[Regularisation]:
+    """List those to try on n-grams. A `rival` from an earlier round has shown which one suits the data."""
+    if rival and (chosen := cast(NGrams, rival.model).regularisation):
+        return [chosen]
     return REGULARISATIONS[:1] if samples.labels is None else REGULARISATIONS
 
 
@@ -201,23 +229,20 @@ def batch_size(student: Attached, backbone: Backbone) -> int:
     return min(max(BATCH_TOKENS // backbone.example["input_ids"].shape[1], 2), most)
 
 
-def _haste(student: Attached, steps: int) -> float:
-    """Encoders that are wider than the usual ones diverge at a higher rate."""
+def _rate_factor(student: Attached, steps: int) -> float:
+    """Choose how much faster a short run learns. Encoders that are wider than the usual ones would diverge."""
     is_small = network_of(student).arguments["width"] <= WIDTH
     return min(max(math.sqrt(LONG_RUN / steps), 1), MOST_HASTE) if is_small else 1
 
 
-def _optimizers(named: list[tuple[str, nn.Parameter]], lr: float, pair_rate: float = TOKEN_RATE) -> list[Optimizer]:
-    """Tables of tokens and pairs get sparse steps, pretrained layers small ones, and new heads larger ones."""
-    rates = {"model.tokens.weight": TOKEN_RATE, "model.pairs.weight": pair_rate}
-    tables = {weight: rates[name] for name, weight in named if name in rates}
-    heads = [weight for name, weight in named if name.startswith("heads.")]
-    taken = set(chain(tables, heads))
-    layers = [weight for _, weight in named if weight not in taken]
-    dense = torch.optim.AdamW([{"params": layers, "lr": lr}, {"params": heads, "lr": HEAD_RATE}], fused=True)
-    if not tables:
-        return [dense]
-    return [dense, torch.optim.SparseAdam([{"params": [table], "lr": rate} for table, rate in tables.items()])]
+def _optimizers(named: list[tuple[str, nn.Parameter]], lr: float, sparse: Mapping[str, float] = {}) -> list[Optimizer]:
+    """Give pretrained layers small steps, new ones larger steps, and the `sparse` tables the rates named there."""
+    rates = {f"student.model.{table}.weight": rate for table, rate in sparse.items()}
+    tables = [{"params": [weight], "lr": rates[name]} for name, weight in named if name in rates]
+    layers = [weight for name, weight in named if name.startswith("student.model.") and name not in rates]
+    new = [weight for name, weight in named if not name.startswith("student.model.")]
+    dense = torch.optim.AdamW([{"params": layers, "lr": lr}, {"params": new, "lr": HEAD_RATE}], fused=True)
+    return [dense, torch.optim.SparseAdam(tables)] if tables else [dense]
 
 
 def _warm_up_and_down(optimizer: Optimizer, steps: int) -> OneCycleLR:

@@ -73,7 +73,9 @@ class TrainingState:
     def update(self, clip: float | None) -> None:
         """Take one step along the unscaled gradients, and clear them."""
         if clip is not None:
-            nn.utils.clip_grad_norm_(self.parameters, clip)
+            # torch takes no norm of a sparse gradient.
+            dense = [each for each in self.parameters if each.grad is not None and not each.grad.is_sparse]
+            nn.utils.clip_grad_norm_(dense, clip)
         for optimizer in self.optimizers:
             if any(parameter.grad is not None for group in optimizer.param_groups for parameter in group["params"]):
                 self.scaler.step(optimizer)
