@@ -67,6 +67,20 @@ def test_unicode_is_read_without_a_warning(save, encoding):
         assert len(read_samples(save(text.encode(encoding)), labels="ignored")) >= 20_000
 
 
+@pytest.mark.filterwarnings("error")
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    before=st.integers(0, 4) | st.integers(4085, 4096) | st.just(300_000),
+    word=st.sampled_from(["где", "包裹", "αβ", "שלום", "บัตร", "😀"]),
+    claim=st.sampled_from(["", '<meta charset="windows-1252">']),
+)
+def test_a_few_words_in_another_script_leave_a_file_utf_8(tmp_path_factory, before, word, claim):
+    path = tmp_path_factory.getbasetemp() / "foreign.txt"
+    text = ("where is my card " * 20_000)[:before] + f"{word} is lost {claim}"
+    path.write_text(text, "utf-8")
+    assert read_samples(path, labels="ignored").items == [text]
+
+
 @pytest.mark.parametrize(
     "text", ["ID3 tags é", '<meta charset="koi8-r">', '<meta charset="cp1251"> é', "a\0b", "\x1b[0m é"]
 )

@@ -6,7 +6,7 @@ import tracemalloc
 
 import pytest
 import torch
-from hypothesis import given, seed, settings
+from hypothesis import assume, given, seed, settings
 from hypothesis import strategies as st
 
 from haltwise.data.sources import read_samples, stream_samples
@@ -65,6 +65,8 @@ def test_files_as_people_save_them(save, name):
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
 def test_what_the_csv_module_writes_is_read_back(tmp_path_factory, rows, separator, quoting, ending, encoding):
+    # Such a field may as well be two rows with plain quotes, which is how it is read, with a warning.
+    assume(not (separator == "\t" and any({"\t", "\n"} <= set(text) for text, _ in rows)))
     rows = [*rows, ("z", "NA")]  # a column with no text at all is refused
     path = tmp_path_factory.getbasetemp() / "round-trip.csv"
     with path.open("w", encoding=encoding, newline="") as file:

@@ -23,6 +23,9 @@ SCORE_NAMES = {"score", "similarity", "similarityscore", "rating", "relevance"}
 ANNOTATION_NAMES = {"accept", "annotation", "cats"}
 TIME_NAMES = {"timestamp", "ts", "date", "datetime", "createdat", "updatedat"}
 DATE = re.compile(r"\d{4}[-/]\d\d?[-/]\d|\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d{4}|[A-Za-z]{3,9} \d\d?, \d{4}")
+#: Classes and grades are small numbers, and a text is more than a number behind a few letters.
+LONG_NUMBER = re.compile(r"\d{4,}(\.0)?")
+IDENTIFIER = re.compile(r"[A-Za-z_-]{0,8}\d[\d_-]*|[\da-f]{8}[\da-f-]{8,}")
 #: Among fewer values than this, classes need not repeat.
 ROWS_TO_REPEAT = 20
 PAIRS = (
@@ -85,7 +88,7 @@ def header_verdict(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> bool
     short = []
     for at, cell in enumerate(top):
         values = [cells[at].strip() for cells in below if cells[at].strip()]
-        if cell and _is_prose(values or [cell]):
+        if cell and is_prose(values or [cell]):
             prose.append(cell)
         elif cell and values:
             short.append((cell, values))
@@ -98,7 +101,7 @@ def header_verdict(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> bool
         return True
     if any(not re.search(r"\d", cell) for cell in numeric):  # a word above numbers: a name, or else a missing number
         return True if min(words) < 3 else None
-    if len(unique) < len(short) or any(map(_is_number, numeric)):  # a cell like those below it
+    if len(unique) < len(short) or any(map(is_number, numeric)):  # a cell like those below it
         return None if prose and max(words) == 1 else False
     # A cell that is missing from a column of classes is that column's name, or else a rare class.
     heads_classes = any(_repeats(values) for _, values in short)
@@ -141,7 +144,8 @@ def choose_columns(
     if need == "ignored":
         target = None
     elif target is None:
-        target = _guess_label(others, where, any_name=need in ("required", "expected") or all(map(is_unnamed, names)))
+        any_name = need in ("required", "expected") or all(map(is_unnamed, names))
+        target = _guess_label(others, where, any_name=any_name, inputs=head[texts[0]])
     if target is None:
         check_unlabelled(head, texts, where, need)
     if not text or (target and not label):
@@ -152,9 +156,34 @@ def choose_columns(
 
 def check_unlabelled(head: Head, inputs: Collection[str], where: str, need: Need) -> None:
     """Refuse a table with no clear label column if labels are required, or if they are expected and some may be."""
-    others = (name for name in head if name not in inputs)
-    if need == "required" or (need == "expected" and any(_may_hold_labels(name, head[name]) for name in others)):
-        raise _unclear("label", list(head), where, "Pass --label with its name or number, or pass --no-labels")
+    doubtful = [name for name in head if name not in inputs and _may_hold_labels(name, head[name])]
+    if need == "required" or (need == "expected" and doubtful):
+        fix = "Pass --label with its name or number, or pass --no-labels"
+        ranking = ". For queries with their documents, pass --output ranking" * (len(inputs) == 2)
+        raise _unclear("label", list(head), where, fix + ranking)
+    if need == "optional" and doubtful:
+        warn(f"Reading {where} without labels. If they are in {_listed(doubtful)}, pass --label.")
+
+
+def refuse_ids(values: Sequence[object], name: str, where: object, need: Need) -> None:
+    """Refuse a column that was taken for texts, if it holds nothing but identifiers."""
+    # A few texts to predict may well be numbers.
+    if (need != "ignored" or len(values) >= ROWS_TO_REPEAT) and are_ids(values):
+        raise HaltwiseError(
+            f"Expected texts in column {name!r} of {where}, but found ids such as {values[0]!r}. Join the texts to "
+            "them or, if these are the texts, name the column with --text."
+        )
+
+
+def are_ids(values: Sequence[object]) -> bool:
+    cells = {str(value).strip() for value in values if value not in ("", None)}
+    return len(cells) > 1 and all(map(IDENTIFIER.fullmatch, cells))
+
+
+def are_long_numbers(values: Iterable[object]) -> bool:
+    """Whether most of the `values` are whole numbers too large to be classes or grades, as ids are."""
+    found = [bool(LONG_NUMBER.fullmatch(str(value).strip())) for value in values if value not in ("", None)]
+    return 2 * sum(found) > len(found)
 
 
 def named(name: str, names: list[str], where: str) -> str:
@@ -189,7 +218,7 @@ def guess_text(head: Head) -> list[str]:
     others = [name for name in head if not _usual([name], LABEL_NAMES) and not is_id(name)]
     if len(head) == 1:
         return others
-    prose = [name for name in others if _is_prose(head[name])]
+    prose = [name for name in others if is_prose(head[name])]
     if all(map(is_unnamed, head)):
         # Long names of classes are prose too, but few.
         found = [name for name in prose if 10 * len(set(map(str, head[name]))) > len(head[name])]
@@ -208,7 +237,7 @@ def usual_label(names: Collection[str], where: str, *, scores: bool) -> str | No
     return found[0] if found else None
 
 
-def _guess_label(head: Head, where: str, *, any_name: bool) -> str | None:
+def _guess_label(head: Head, where: str, *, any_name: bool, inputs: Sequence[object]) -> str | None:
     found = [name for name in head if name in ANNOTATION_NAMES and isinstance(head[name][0], list | dict)]
     if usual := usual_label(head, where, scores=not found):
         return usual
@@ -217,8 +246,15 @@ def _guess_label(head: Head, where: str, *, any_name: bool) -> str | None:
         titled = [name for name in others if not is_unnamed(name) and name.rpartition(".")[0] not in head]
         others = titled if len(titled) == 1 else []
     if not found and any_name:
-        found = [name for name in others if _could_label(head[name])]
+        found = [name for name in others if _could_label(head[name]) and not identifies(head[name], inputs)]
     return found[0] if len(found) == 1 else None
+
+
+def identifies(values: Sequence[object], inputs: Sequence[object]) -> bool:
+    """Whether `values` that repeat are ids all the same: long numbers, or one for each of the `inputs`."""
+    pairs = {(str(value), str(each)) for value, each in zip(values, inputs, strict=True)}
+    is_one_each = len(pairs) == len({value for value, _ in pairs}) == len({each for _, each in pairs})
+    return are_long_numbers(values) or (is_one_each and 1 < len(pairs) <= len(values) / 2)
 
 
 def _may_hold_labels(name: str, values: Sequence[object]) -> bool:
@@ -238,14 +274,14 @@ def _holds_times(name: str, values: Sequence[object]) -> bool:
 def _could_label(values: Sequence[object]) -> bool:
     """Classes repeat, and scores have decimals, while ids do neither."""
     cells = [str(value) for value in values if value not in ("", None)]
-    return _repeats(cells) or (all(map(_is_number, cells)) and any(re.search("[.,]", cell) for cell in cells))
+    return _repeats(cells) or (all(map(is_number, cells)) and any(re.search("[.,]", cell) for cell in cells))
 
 
 def _repeats(values: Sequence[str]) -> bool:
     return len(set(values)) < len(values)
 
 
-def _is_number(cell: str) -> bool:
+def is_number(cell: str) -> bool:
     return re.fullmatch(r"[+-]?(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?", cell.strip()) is not None
 
 
@@ -254,7 +290,7 @@ def is_unnamed(name: str) -> bool:
 
 
 def is_id(name: str) -> bool:
-    return re.fullmatch(r"(.*[ _-])?(id|idx|index)|unnamed.*", name.lower()) is not None
+    return re.fullmatch(r"(?i:(.*[ ._-])?((q|p|g?u|uu|doc)?id|idx|index)|unnamed.*)|.*[a-z]I[Dd]", name) is not None
 
 
 def _count_words(text: str) -> int:
@@ -262,7 +298,7 @@ def _count_words(text: str) -> int:
     return len(text.split()) + len(re.findall("[\u0e00-\u0e7f\u3040-\u9fff]", text)) // 3
 
 
-def _is_prose(values: Sequence[object]) -> bool:
+def is_prose(values: Sequence[object]) -> bool:
     return sum(_count_words(value) for value in values if isinstance(value, str)) >= 3 * max(len(values), 1)
 
 

@@ -2,19 +2,24 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
 from unicodedata import normalize
 
-from haltwise.data.columns import SCORE_NAMES, plain_name
-from haltwise.data.samples import Labels, Need, as_list, is_missing, parts_of
+from haltwise.data.columns import ROWS_TO_REPEAT, SCORE_NAMES, is_number, plain_name
+from haltwise.data.samples import Labels, Need, as_list, as_tags, parts_of
 from haltwise.data.tables import Row, Table, as_text, cell_of, plain_cell
 from haltwise.inference.errors import HaltwiseError, warn
 
 SPREADSHEET_ERRORS = {"#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!"}
 FLAGS = {"1": 1, "1.0": 1, "true": 1, "yes": 1, "0": 0, "0.0": 0, "false": 0, "no": 0, "": 0}
+#: What people and programs write where they have no label.
+NO_VALUE = {"n/a", "na", "nan", "null", "none", "?", "-", *map(str.lower, SPREADSHEET_ERRORS)}
+UNSCORED = {"-1", "-1.0"}
+#: A column is of flags if it has this many for each other value. Counts have fewer.
+FLAGS_FOR_EACH_OTHER = 2
 #: If a smaller share of the rows have several labels, those may be slips.
-FEW_WITH_SEVERAL = 0.01
+FEW_WITH_SEVERAL = 0.02
 
 
 def read_labels(table: Table, rows: Sequence[Row], name: str, need: Need, output: str | None) -> Labels | None:
@@ -24,6 +29,8 @@ def read_labels(table: Table, rows: Sequence[Row], name: str, need: Need, output
     if need in ("optional", "any") and not any(each):
         return None
     lists = list(map(as_list, cells))
+    if output in (None, "tokens") and (tags := as_tags([" ".join(names) or None for names in each])):
+        return tags if all(tags) or need in ("partial", "any") else _refuse_empty(table, rows, name, each)
     several = [] if output in ("tokens", "ranking") else _with_several(name, each, lists)
     are_decimals = all(re.fullmatch(r"\d+,\d+", " ".join(each[row])) for row in several)
     if are_decimals and output == "score":
@@ -34,53 +41,128 @@ def read_labels(table: Table, rows: Sequence[Row], name: str, need: Need, output
             "multi-label, or write a decimal point."
         )
     if output == "multi-label" or (several and output is None):
-        if output is None and len(several) < FEW_WITH_SEVERAL * len(rows):
-            warn(
-                f"{len(several)} rows of {table.path} have several labels, the first at {table.unit} "
-                f"{rows[several[0]][0]}, so the data are read as multi-label. If those are slips, mend them."
-            )
+        if output is None:
+            _check_sets(table, rows, each, several)
+        if errors := [row for row, cell in enumerate(cells) if isinstance(cell, str) and cell in SPREADSHEET_ERRORS]:
+            raise _bad_cell("labels", table, rows[errors[0]], name, "Mend or remove that row")
         # A blank cell is a row to which no label applies. One that is not there at all was never labelled.
         sets = [_label_set(*row) for row in zip(cells, each, lists, strict=True)]
         may_lack = need in ("partial", "any")
         return [None if cell is None and may_lack else own for cell, own in zip(cells, sets, strict=True)]
     if [] in each and not (need in ("partial", "any") and any(each)):
-        raise HaltwiseError(
-            f"Expected a label in column {name!r} on every row of {table.path}, but found {each.count([])} empty, the "
-            f"first at {table.unit} {rows[each.index([])][0]}. Fill in blanks and error cells, or remove those rows. "
-            "If a row may have no label, pass --output multi-label."
-        )
+        _refuse_empty(table, rows, name, each)
     if several:
         raise HaltwiseError(
             f"Expected at most one label in column {name!r} at {table.unit} {rows[several[0]][0]} of {table.path}, but "
             f"found {', '.join(each[several[0]])[:60]!r}. These are multi-label data, and the output is {output}: keep "
             "one label a row, or pass --no-labels."
         )
+    if output in (None, "score"):
+        _check_numbers(table, rows, name, [next(iter(names), "") for names in each], output)
     if output is None and (joined := _perhaps_joined(each)):
         warn(f"The label {joined[0]!r} in {table.path} is read as one. If it joins several, pass --output multi-label.")
     return [tuple(names) if len(names) > 1 else next(iter(names), None) for names in each]
 
 
 def flagged_labels(table: Table, rows: Sequence[Row], names: Sequence[str], need: Need) -> Labels:
-    """From a column of 0 and 1 for each label. Where rows may lack labels, one that is all blank does."""
+    """Read a column of 0 and 1 for each label. Where rows may lack labels, one that is all blank or all -1 does."""
     labels: list[tuple[str, ...] | None] = []
     for at, row in rows:
-        flags = {name: FLAGS.get(as_text(plain_cell(row.get(name))).strip().lower()) for name in names}
-        for name in (name for name, flag in flags.items() if flag is None):
-            raise HaltwiseError(
-                f"Expected 0 or 1 in column {name!r} at {table.unit} {at} of {table.path}, but found "
-                f"{row.get(name)!r:.40}. Mend or remove that row."
-            )
-        is_blank = need in ("partial", "any") and all(is_missing(row.get(name)) for name in names)
-        labels.append(None if is_blank else tuple(name for name, flag in flags.items() if flag))
+        cells = {name: _flag(row.get(name)) for name in names}
+        if need in ("partial", "any") and set(cells.values()) <= {"", *UNSCORED}:
+            labels.append(None)
+        elif others := [name for name, cell in cells.items() if cell not in FLAGS]:
+            fix = "Mend or remove that row or, if this column is no label, name each that is with --label"
+            raise _bad_cell("0 or 1", table, (at, row), others[0], fix)
+        else:
+            labels.append(tuple(name for name, cell in cells.items() if FLAGS[cell]))
     return labels
 
 
+def scored_rows(table: Table, names: Sequence[str]) -> Iterator[Row]:
+    """Leave out the rows with -1 in each of those columns, which marks them as never labelled."""
+    unscored = [at for at, row in table.rows() if all(_flag(row.get(name)) in UNSCORED for name in names)]
+    if unscored:
+        warn(
+            f"Leaving out {len(unscored):,} rows of {table.path} that have -1 for every label, the first at "
+            f"{table.unit} {unscored[0]}."
+        )
+    left_out = set(unscored)
+    return ((at, row) for at, row in table.rows() if at not in left_out)
+
+
 def flag_columns(table: Table, names: Sequence[str]) -> list[str]:
-    """Those of `names` that begin with 0 and 1 alone, if there are several."""
-    top = [row for _, row in islice(table.rows(), 200)]
-    cells = {name: {as_text(plain_cell(row.get(name))).strip().lower() for row in top} for name in names}
-    found = [name for name, values in cells.items() if values <= FLAGS.keys() and values != {""}]
+    """Find those of `names` that hold mostly 0 and 1, if there are several. A bad cell must not hide its column."""
+    lead = Counter[str]()
+    for _, row in table.rows():
+        for name in names:
+            if (cell := _flag(row.get(name))) and cell not in NO_VALUE and cell not in UNSCORED:
+                lead[name] += 1 if cell in FLAGS else -FLAGS_FOR_EACH_OTHER
+    found = [name for name in names if lead.get(name, -1) >= 0]
     return found if len(found) > 1 else []
+
+
+def _flag(cell: object) -> str:
+    return as_text(plain_cell(cell)).strip().lower()
+
+
+def _bad_cell(expected: str, table: Table, row: Row, name: str, fix: str) -> HaltwiseError:
+    at, cells = row
+    return HaltwiseError(
+        f"Expected {expected} in column {name!r} at {table.unit} {at} of {table.path}, but found "
+        f"{cell_of(cells, name)!r:.40}. {fix}."
+    )
+
+
+def _refuse_empty(table: Table, rows: Sequence[Row], name: str, each: list[list[str]]) -> NoReturn:
+    raise HaltwiseError(
+        f"Expected a label in column {name!r} on every row of {table.path}, but found {each.count([])} empty, the "
+        f"first at {table.unit} {rows[each.index([])][0]}. Fill in blanks and error cells, or remove those rows. "
+        "If a row may have no label, pass --output multi-label."
+    )
+
+
+def refuse_slips(several: int, rows: int, first: str) -> None:
+    """Refuse data in which so few rows have `several` labels that those may be slips. `first` says where one is."""
+    if 0 < several < FEW_WITH_SEVERAL * rows:
+        raise HaltwiseError(
+            f"Expected one label on every row or several on many, but only {several} of {rows:,} rows have several, "
+            f"the first at {first}. Mend them or, if they are meant so, pass --output multi-label."
+        )
+
+
+def _check_sets(table: Table, rows: Sequence[Row], each: Sequence[list[str]], several: Sequence[int]) -> None:
+    """Refuse what only looks like sets of labels: a few slips, or a start and an end on every row."""
+    refuse_slips(len(several), len(rows), f"{table.unit} {rows[several[0]][0]} of {table.path}")
+    pairs = [re.fullmatch(r"\W*(\d+)\W+(\d+)\W*", " ".join(names)) for names in each]
+    if len(rows) >= ROWS_TO_REPEAT and all(pair and int(pair[1]) <= int(pair[2]) for pair in pairs):
+        raise HaltwiseError(
+            f"Expected classes in {table.path}, but every label is two rising numbers, as the offsets of a span are. "
+            "Pass --no-labels or, if they are the ids of labels, --output multi-label."
+        )
+
+
+def _check_numbers(table: Table, rows: Sequence[Row], name: str, labels: Sequence[str], output: str | None) -> None:
+    """Refuse what would pass for a class among numbers: a stray word, the -1 of an unlabelled row, or ids."""
+    counts = Counter(filter(None, labels))
+    words = [label for label in counts if not is_number(label)]
+    fix = "Mend or remove such rows or, if that is a class, pass --output single-label"
+    strays = [word for word in words if word.lower() in NO_VALUE or counts[word] == 1]
+    are_few = len(counts) > len(words) + 1 and 4 * sum(counts[word] for word in words) <= counts.total()
+    if strays and strays == words and are_few:
+        raise _bad_cell("a number, as on the other rows,", table, rows[labels.index(words[0])], name, fix)
+    others = counts.keys() - UNSCORED
+    if output is not None or not all(re.fullmatch(r"\d+(\.0)?", label) for label in others):
+        return
+    # Beside 0 and 1 alone, -1 is the negative class.
+    if len(others) < len(counts) and max(map(float, others), default=0) > 1:
+        first = next(row for row, label in zip(rows, labels, strict=True) if label in UNSCORED)
+        raise _bad_cell("a class from 0 up", table, first, name, fix)
+    if len(counts) == counts.total() >= ROWS_TO_REPEAT:
+        raise HaltwiseError(
+            f"Expected classes in column {name!r} of {table.path}, but no number repeats, as with ids. Name another "
+            "column with --label, pass --no-labels or, if they are scores, pass --output score."
+        )
 
 
 def _label_set(cell: object, names: list[str], listed: list[object] | None) -> tuple[str, ...]:

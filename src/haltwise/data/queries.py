@@ -1,87 +1,27 @@
-"""Data for a reranker: a row for each query and document, or a row for each query with its list of documents."""
+"""Data for a reranker: a row for each query and document, or a row for each query with its lists of documents."""
 
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from haltwise.data.columns import first_named, is_unnamed, named, plain_name
-from haltwise.data.samples import Data, Need, Samples, as_list, check_commas, is_missing
+from haltwise.data.columns import (
+    are_long_numbers,
+)
+from haltwise.data.query_columns import TRUTHS, QueryColumns, field_of, text_of, texts_in
+from haltwise.data.samples import Data, Need, Samples, as_list, is_missing
 from haltwise.data.tables import Row, Table, as_text, plain_cell
 from haltwise.inference.errors import HaltwiseError, warn
-from haltwise.inference.progress import log
 from haltwise.inference.ranking import Query, numbers
-
-DOCUMENT_NAMES = ("documents", "document", "passages", "passage", "docs", "doc", "candidates", "candidate")
-#: Beside a query these may as well be the texts of a pair, so they count only if a ranking was asked for.
-OTHER_TEXT_NAMES = ("texts", "text", "sentence", "answer", "context")
-RELEVANCE_NAMES = ("relevance", "relevances", "relevant", "rel", "label", "labels", "grade")
-SCORE_NAMES = ("retrieverscore", "retrieverscores")
-ID_NAMES = ("queryid", "qid")
-TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0}
-
-
-def are_queries(top: Sequence[Mapping[str, Data]]) -> bool:
-    """Going by the first rows. With a column of texts beside them, or classes for labels, these are no rankings."""
-    names = list(top[0]) if top else []
-    relevance = first_named(names, RELEVANCE_NAMES)
-    cells = [row.get(relevance or "") for row in top]
-    words = {cell.lower() for cell in cells if isinstance(cell, str) and cell.strip()[:1].isalpha()}
-    is_plain = not first_named(names, ["text", "sentence"]) and (
-        words <= TRUTHS.keys() or plain_name(str(relevance)) not in ("label", "labels")
-    )
-    return bool(is_plain and first_named(names, ["query"]) and first_named(names, DOCUMENT_NAMES))
 
 
 @dataclass(frozen=True)
 class Queries:
-    """The columns of a `table` that hold each part of a query."""
+    """A reader of the queries in those `columns` of a table."""
 
     table: Table
-    query: str
-    document: str
-    relevance: str | None
-    score: str | None
-    id: str | None
-    #: Whether a row holds all the documents of its query.
-    has_lists: bool
-
-    @classmethod
-    def of(cls, table: Table, need: Need, text: Sequence[str], label: str | None) -> "Queries":
-        names = list(table.names)
-        texts: list[str | None] = [named(name, names, table.path.name) for name in text]
-        relevance = first_named(names, RELEVANCE_NAMES)
-        if not texts and all(map(is_unnamed, names)) and len(names) <= 3:
-            *texts, relevance = [*names, None][:3]
-        texts = texts or [
-            first_named(names, ["query", "question"]),
-            first_named(names, DOCUMENT_NAMES + OTHER_TEXT_NAMES),
-        ]
-        if len(texts) != 2 or None in texts:
-            raise HaltwiseError(
-                f"Expected the columns query and document (or documents) in {table.path}, but found {names[:20]}. Name "
-                "both with --text, the query first."
-            )
-        if need == "ignored":
-            relevance = None
-        elif label is not None:
-            relevance = named(label, names, table.path.name)
-        elif relevance is None and (unclear := first_named(names, ["score", "scores"])):
-            raise HaltwiseError(
-                f"The column {unclear!r} of {table.path} may be the relevance or the retriever's score. Rename it to "
-                "relevance or retriever_score."
-            )
-        score = first_named(names, SCORE_NAMES)
-        for name in filter(None, (relevance, score)):
-            cells = (row.get(name) for _, row in table.rows())
-            check_commas((each for cell in cells for each in as_list(cell) or [cell]), name)
-        found = ", ".join(repr(name) for name in (*texts, relevance, score) if name)
-        log.info("%s: reading queries with their candidates from %s.", table.path.name, found)
-        documents = [row.get(str(texts[1])) for _, row in islice(table.rows(), 200)]
-        if len(documents) > 1 and all(map(is_missing, documents)):
-            raise HaltwiseError(f"Expected documents in column {texts[1]!r} of {table.path}, but it is empty.")
-        has_lists = 2 * sum(as_list(each) is not None for each in documents) >= len(documents)
-        return cls(table, str(texts[0]), str(texts[1]), relevance, score, first_named(names, ID_NAMES), has_lists)
+    columns: QueryColumns
 
     def windows(self, size: int | None, need: Need) -> Iterator[Samples]:
         """Of `size` queries each, or of all. There is always a first, if only an empty one."""
@@ -89,7 +29,7 @@ class Queries:
         window = list(islice(groups, size))
         while True:
             queries = list(map(self._query, window))
-            yield Samples("text", queries, self._labels(window, queries, need), self._columns(window))
+            yield Samples("text", queries, self._labels(window, queries, need), self._cells(window, queries))
             window = list(islice(groups, size))
             if not window:
                 return
@@ -98,7 +38,11 @@ class Queries:
         """The rows of each query, which need not be next to each other, in the order of their first."""
 
         def key(at: int, row: Mapping[str, Data]) -> object:
-            return at if self.has_lists else (as_text(row.get(self.id or "")), as_text(row.get(self.query)))
+            return (
+                at
+                if self.columns.has_lists
+                else (as_text(row.get(self.columns.id or "")), as_text(row.get(self.columns.query)))
+            )
 
         left = Counter(key(at, row) for at, row in self.table.rows())
         waiting: dict[object, list[Row]] = {}
@@ -110,30 +54,69 @@ class Queries:
 
     def _values(self, rows: Sequence[Row], name: str) -> list[Data]:
         """That column's value for each document of one query."""
-        if not self.has_lists:
-            return [row.get(name) for _, row in rows]
-        if (documents := as_list(rows[0][1].get(self.document))) is None:
+        if not self.columns.has_lists:
+            return [text_of(field_of(row, name)) for _, row in rows]
+        if (documents := as_list(text_of(rows[0][1].get(self.columns.document or "")))) is None:
             raise HaltwiseError(f"Expected the documents as a list of texts{self._place(rows)}. Mend or remove it.")
-        value = rows[0][1].get(name)
+        value = text_of(field_of(rows[0][1], name))
         return [None] * len(documents) if is_missing(value) else as_list(value) or ([value] if documents else [])
 
+    def _judgements(self, rows: Sequence[Row]) -> dict[str, int]:
+        """Map each document in the `judged` columns to its relevance. One that is in both kinds is relevant."""
+        found: dict[str, int] = {}
+        for name, gain in self.columns.judged.items():
+            for document in (each for _, row in rows for each in texts_in(row.get(name))):
+                if not isinstance(document, str):
+                    raise HaltwiseError(
+                        f"Expected texts in {name!r}{self._place(rows)}, but found {document!r:.60}. Write them out."
+                    )
+                found[document] = max(gain, found.get(document, 0))
+        return found
+
     def _query(self, rows: Sequence[Row]) -> Query:
-        documents = [each.get("text") if isinstance(each, dict) else each for each in self._values(rows, self.document)]
-        texts = [rows[0][1].get(self.query), *documents]
+        query = text_of(rows[0][1].get(self.columns.query))
+        if self.columns.document is None:
+            # Their order passes for the retriever's, so it must not show which are relevant.
+            documents = sorted(self._judgements(rows), key=lambda each: zlib.crc32(ascii((query, each)).encode()))
+        else:
+            documents = list(map(text_of, self._values(rows, self.columns.document)))
         query, *documents = (
-            as_text(each) if isinstance(each, int | float) and each == each else each for each in texts
+            as_text(each) if isinstance(each, int | float) and each == each else each for each in (query, *documents)
         )
-        scores = self._values(rows, self.score) if self.score else []
+        scores = self._values(rows, self.columns.score) if self.columns.score and self.columns.document else []
         return Query.checked(query, documents, None if all(map(is_missing, scores)) else scores, self._place(rows))
+
+    def _judged_labels(self, window: Sequence[list[Row]], queries: Sequence[Query]) -> list[Data]:
+        """Give a relevance of 1 to the positive documents. Those that the retriever missed cannot be ranked."""
+        labels = []
+        missed = []
+        for rows, query in zip(window, queries, strict=True):
+            gains = {document.strip(): gain for document, gain in self._judgements(rows).items()}
+            documents = [document.strip() for document in query.documents]
+            labels.append(tuple(float(gains.get(document, 0)) for document in documents))
+            missed += [rows for document, gain in gains.items() if gain and document not in documents]
+        if missed and not any(map(any, labels)):
+            raise HaltwiseError(
+                f"Expected the positive documents among the candidates, but none is, from the query"
+                f"{self._place(missed[0])} on. Add them to {self.columns.document!r}, or pass --no-labels."
+            )
+        if missed:
+            first = self._place(missed[0])
+            warn(f"{len(missed):,} positive documents are not among the candidates, and do not count. One is{first}.")
+        return labels
 
     def _labels(self, window: Sequence[list[Row]], queries: Sequence[Query], need: Need) -> list[Data] | None:
         """A document without a relevance counts as irrelevant, if another of its query has one."""
-        if self.relevance is None:
-            return None
+        if self.columns.relevance is None:
+            return self._judged_labels(window, queries) if self.columns.judged and need != "ignored" else None
         labels = []
         unjudged = 0
         for rows, query in zip(window, queries, strict=True):
-            values = self._values(rows, self.relevance)
+            if not self.columns.has_lists and all(map(is_missing, query.documents)):
+                raise HaltwiseError(
+                    f"Expected a document for the query {query.text!r:.40}{self._place(rows)}. Remove it."
+                )
+            values = self._values(rows, self.columns.relevance)
             missing = sum(map(is_missing, values))
             gains = [0 if is_missing(value) else TRUTHS.get(str(value).lower(), value) for value in values]
             is_judged = missing < len(values) or not values
@@ -141,6 +124,12 @@ class Queries:
             unjudged += missing * is_judged
         if not any(labels):
             return None
+        if are_long_numbers(round(gain) for label in labels for gain in label or ()):
+            raise HaltwiseError(
+                f"Expected grades of relevance in column {self.columns.relevance!r} of "
+                f"{self.table.path}, but found numbers as "
+                "large as ids. Give each document a grade, such as 0 or 1, or pass --no-labels."
+            )
         if None in labels and need not in ("partial", "any"):
             raise HaltwiseError(
                 f"Expected a relevance for some document of every query, but found none"
@@ -150,15 +139,19 @@ class Queries:
             warn(f"{unjudged:,} documents of {self.table.path} have no relevance, and count as irrelevant.")
         return labels
 
-    def _columns(self, window: Sequence[list[Row]]) -> dict[str, list[object]]:
+    def _cells(self, window: Sequence[list[Row]], queries: Sequence[Query]) -> dict[str, list[object]]:
         """With one row for each query. Where it had several, every column but its own holds a list."""
 
         def cell(rows: Sequence[Row], name: str) -> object:
-            is_whole = name in (self.query, self.id) or self.has_lists
+            is_whole = name in (self.columns.query, self.columns.id) or self.columns.has_lists
             values = [plain_cell(row.get(name)) for _, row in rows]
             return values[0] if is_whole else values
 
-        return {name: [cell(rows, name) for rows in window] for name in self.table.names}
+        columns = {name: [cell(rows, name) for rows in window] for name in self.table.names}
+        # An answer gives places in the list of candidates, so that list has to be seen.
+        return (
+            columns if self.columns.document else {**columns, "documents": [list(query.documents) for query in queries]}
+        )
 
     def _place(self, rows: Sequence[Row]) -> str:
         return f" at {self.table.unit} {rows[0][0]} of {self.table.path}"

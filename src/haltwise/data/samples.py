@@ -36,7 +36,7 @@ ROLES: dict[str, Role] = {
 }
 
 
-TAG = re.compile(r"O|[BIESLU]-\S+")
+TAG = re.compile(r"O|[BIMESLU]-\S+")
 QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 
 
@@ -166,9 +166,15 @@ def _several(listed: Sequence[Data]) -> Labels:
         labels.append(
             tuple(_label(part, row) for part in parts) if isinstance(parts, list | tuple) else _label(parts, row)
         )
-    parts = [part for label in labels for part in (label if isinstance(label, tuple) else [label])]
-    are_tags = "O" in parts and all(TAG.fullmatch(str(part)) for part in set(parts))
-    return [Tags(parts_of(label, None)) for label in labels] if are_tags else labels
+    return as_tags(labels) or labels
+
+
+def as_tags(labels: Labels) -> Labels | None:
+    """Give `labels` as `Tags` if they list or join nothing but tags, and some row has several."""
+    rows = {label: Tags(map(str, parts_of(label, None))) for label in set(labels) - {None}}
+    tags = {tag for row in rows.values() for tag in row}
+    are_tags = "O" in tags and all(map(TAG.fullmatch, tags)) and max(map(len, rows.values())) > 1
+    return [rows.get(label) for label in labels] if are_tags else None
 
 
 def parts_of(label: Data, separators: str | None = ",;|") -> Sequence[Data]:

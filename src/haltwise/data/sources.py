@@ -10,17 +10,20 @@ from pathlib import Path
 from haltwise.data import arrays, images, tables, tagged
 from haltwise.data.archives import extension, open_bytes
 from haltwise.data.columns import (
+    ALL_LABEL_NAMES,
     Head,
     check_unlabelled,
     choose_columns,
-    first_named,
     guess_text,
     is_id,
     named,
+    plain_name,
+    refuse_ids,
     usual_label,
 )
-from haltwise.data.labels import SPREADSHEET_ERRORS, flag_columns, flagged_labels, read_labels
-from haltwise.data.queries import Queries, are_queries
+from haltwise.data.labels import SPREADSHEET_ERRORS, flag_columns, flagged_labels, read_labels, scored_rows
+from haltwise.data.queries import Queries
+from haltwise.data.query_columns import QueryColumns, are_queries
 from haltwise.data.samples import TAG, Data, Need, Samples, as_list
 from haltwise.data.splits import Shards, documents_in, joined, locate, tables_in
 from haltwise.data.tables import Row, Table, as_text, cell_of, is_picture, plain_cell, with_class_names, with_fields
@@ -131,19 +134,29 @@ class Reader:
             source = joined(files)
         if isinstance(source, Shards):
             return tables.arrow_table(source.paths)
-        wanted = [*self.text, *self.labels]
-        return tables.open_table(source, wanted, self.encoding) if extension(source) in tables.EXTENSIONS else None
+        if extension(source) not in tables.EXTENSIONS:
+            return None
+        return tables.open_table(source, self.text, self.labels, self.encoding, self.output)
 
     def windows(self, table: Table, size: int | None, need: Need, text: Sequence[str]) -> Iterator[Samples]:
         """The table in windows of `size` samples, or whole for None. There is always a first, if only an empty one."""
         top = [row for _, row in islice(table.rows(), 20)]
         if self.output == "ranking" or (self.output is None and not text and are_queries(top)):
-            return Queries.of(table, need, text, self.label).windows(size, need)
+            return Queries(table, QueryColumns.of(table, need, text, self.label)).windows(size, need)
         words = named(text[0], list(table.names), table.path.name) if text else tagged.word_column(table.names)
-        tags = None if need == "ignored" else first_named(table.names, tagged.TAG_NAMES)
+        head = _head(table)
+        tags = None if need == "ignored" else tagged.tag_column(head)
+        if need != "ignored":
+            self._refuse_spans(table, head, tags)
         if self.output in (None, "tokens") and words and tagged.are_words(top, words, self.label or tags, bool(text)):
-            return self._tagged(table, size, need, words)
-        return self._texts_or_images(table, size, need, text)
+            return self._tagged(table, size, need, words, tags)
+        return self._texts_or_images(table, head, size, need, text)
+
+    def _refuse_spans(self, table: Table, head: Head, tags: str | None) -> None:
+        """Look for spans in the column of labels or, if none is evident, in all."""
+        names = [named(name, list(head), table.path.name) for name in self.labels]
+        names = names or [name for name in head if name == tags or plain_name(name) in ALL_LABEL_NAMES] or list(head)
+        tagged.refuse_spans({name: head[name] for name in names}, table.path)
 
     def _whole(self, table: Table) -> Samples:
         return next(self.windows(table, None, self.need, self.text))
@@ -206,20 +219,18 @@ class Reader:
         is_ranking = self.output == "ranking" or (self.output is None and are_queries([record]))
         return is_ranking or len(self.labels) > 1 or (has_words and "input_ids" not in record)
 
-    def _tagged(self, table: Table, size: int | None, need: Need, words: str) -> Iterator[Samples]:
-        tags = first_named(table.names, tagged.TAG_NAMES)
-        if need == "ignored":
-            tags = None
-        elif self.label:
+    def _tagged(self, table: Table, size: int | None, need: Need, words: str, tags: str | None) -> Iterator[Samples]:
+        if self.label and need != "ignored":
             tags = named(self.label, list(table.names), table.path.name)
-        elif tags is None and need == "expected":
+        elif tags is None and need in ("expected", "optional"):
             check_unlabelled(_head(table), [words], table.path.name, need)
         for window in _in_windows(table.rows(), size):
             samples = tagged.tagged_samples(window, words, tags, need, f"{table.unit} {{}} of the data")
             yield replace(samples, columns={**samples.columns, **_columns(table, window)})
 
-    def _texts_or_images(self, table: Table, size: int | None, need: Need, text: Sequence[str]) -> Iterator[Samples]:
-        head = _head(table)
+    def _texts_or_images(
+        self, table: Table, head: Head, size: int | None, need: Need, text: Sequence[str]
+    ) -> Iterator[Samples]:
         has_rows = any(head.values())
         need = need if has_rows else "ignored"  # An empty file is refused for being so, not for its columns.
         flags = [] if need == "ignored" else self._flags(table, head, need)
@@ -232,11 +243,16 @@ class Reader:
                 raise HaltwiseError(
                     f"Expected inputs in column {name!r} of {table.path}, but it is empty. Check --text."
                 )
+            if not chosen:
+                refuse_ids(head[name], name, table.path, need)
         first = head[inputs[0]]
         # A column that the user calls text is text, unless the files that it names are there.
         names_files = _names_images(first) and (not text or bool(_find_image(table, str(first[0]))))
         holds_images = any(map(is_picture, first))
-        for window in _in_windows(table.rows() if target in (None, "answer") else _accepted(table), size):
+        rows = table.rows() if target in (None, "answer") else _accepted(table)
+        for window in _in_windows(
+            scored_rows(table, flags) if flags and need not in ("partial", "any") else rows, size
+        ):
             if names_files or holds_images:
                 items: Sequence[object] = [_image(table, at, cell_of(row, inputs[0])) for at, row in window]
             else:

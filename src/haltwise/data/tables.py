@@ -4,7 +4,7 @@ import csv
 import json
 import re
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -13,9 +13,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO, TypeGuard
 
-from haltwise.data import tagged
+from haltwise.data import conll
 from haltwise.data.archives import extension
 from haltwise.data.columns import LONGEST_TITLE, has_header, header_evidence, header_verdict
+from haltwise.data.lines import line_layout
 from haltwise.data.samples import Data
 from haltwise.data.textfiles import Record, TextFile, sniff, trimmed
 from haltwise.inference.errors import HaltwiseError, first_line, require, warn
@@ -29,10 +30,9 @@ Write = Callable[[Columns], None]
 JSON_LINES = (".jsonl", ".ndjson")
 ARROW = (".parquet", ".pq", ".arrow", ".feather")
 SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-EXTENSIONS = (".csv", ".tsv", ".tab", ".txt", ".json", *JSON_LINES, *ARROW, *SPREADSHEETS, *tagged.EXTENSIONS)
+EXTENSIONS = (".csv", ".tsv", ".tab", ".txt", ".json", *JSON_LINES, *ARROW, *SPREADSHEETS, *conll.EXTENSIONS)
 ROWS_TO_GUESS_FROM = 500
-FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
-TRAILING_LABEL = re.compile(r"(?P<text>.*\S)\s*(;|(?<=[.!?])@|(?<!\|)\|+)\s*(?P<label>[\w-]+)\s*")
+TOTAL = re.compile(r"(grand )?totals?\W*( ?\d[\d,.]*( rows)?\)?)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,11 @@ class Table:
         return [path for path in self.path.parent.iterdir() if path.is_dir()]
 
 
-def open_table(path: Path, wanted: Sequence[str], encoding: str | None) -> Table:
-    """`wanted` are the columns that the user named or numbered, which help to find the header."""
+def open_table(
+    path: Path, texts: Sequence[str], labels: Sequence[str], encoding: str | None, output: str | None
+) -> Table:
+    """Open a file as a table. The columns that the user named or numbered help to find its header."""
+    wanted = [*texts, *labels]
     if extension(path) in ARROW:
         return arrow_table([path])
     if extension(path) in SPREADSHEETS:
@@ -58,10 +61,12 @@ def open_table(path: Path, wanted: Sequence[str], encoding: str | None) -> Table
     file = TextFile.open(path, encoding)
     if extension(path) in (".json", *JSON_LINES):
         return _json_table(file)
-    if separator := tagged.conll_separator(file):
-        return Table(path, ["tokens", "ner_tags"], partial(tagged.conll_rows, file, separator))
-    if extension(path) == ".txt" and (table := _line_table(file, wanted)):
-        return table
+    text, label = (next(iter(names), None) for names in (texts, labels))
+    if columns := conll.Conll.detect(file, text, label, output):
+        names = [text or "tokens", label or "ner_tags"]
+        return Table(path, names, partial(columns.sentences, names))
+    if extension(path) == ".txt" and (layout := line_layout(file, wanted)):
+        return Table(path, *layout)
     way = sniff(file, wanted)
     if next(way.records())[0] < way.top_line:
         log.info("%s: the table starts on line %d; skipping what is above it.", path.name, way.top_line)
@@ -84,6 +89,12 @@ def _from_records(path: Path, records: Callable[[], Iterator[Record]], wanted: S
     names = [(name.strip() if headed else "") or f"column {at}" for at, name in enumerate(head[0], 1)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise HaltwiseError(f"Expected distinct column names in {path}, but {repeated[0]!r} repeats. Rename one.")
+    [(end, last)] = deque(records(), 1)
+    if width > 1 and end > start and _is_total(last):
+        raise HaltwiseError(
+            f"Expected a sample at {unit} {end} of {path}, but found a row of totals. Remove it or, if it is a sample, "
+            "move it up."
+        )
 
     def rows() -> Iterator[Row]:
         for at, cells in records():
@@ -94,27 +105,9 @@ def _from_records(path: Path, records: Callable[[], Iterator[Record]], wanted: S
     return Table(path, names, rows, unit)
 
 
-def _line_table(file: TextFile, wanted: Sequence[str]) -> Table | None:
-    """A text a line, perhaps with its label. None if the lines are delimited, as spreadsheets save .txt files."""
-    top = [line for _, line in islice(file.filled_lines(), ROWS_TO_GUESS_FROM)]
-    headers = (re.split("[\t,;]", line.replace('"', "")) for line in top[:3])
-    if any(len(cells) > 1 and header_evidence(cells, wanted) > 1 for cells in headers):
-        return None
-    tabs = {line.strip().count("\t") for line in top}
-    is_fasttext = sum("__label__" in line for line in top) > len(top) / 2
-    if len(tabs) == 1 and tabs != {0} and not is_fasttext:
-        return None
-    endings = [match["label"] for match in map(TRAILING_LABEL.fullmatch, top) if match]
-    ends_in_label = len(endings) == len(top) and len(set(endings)) < len(endings)
-
-    def cells(line: str) -> Mapping[str, object]:
-        if is_fasttext:
-            return {"text": FASTTEXT_LABEL.sub("", line).strip(), "label": FASTTEXT_LABEL.findall(line)}
-        match = TRAILING_LABEL.fullmatch(line) if ends_in_label else None
-        return match.groupdict() if match else {"text": line}
-
-    names = ["text", "label"] if is_fasttext or ends_in_label else ["text"]
-    return Table(file.path, names, lambda: ((at, cells(line)) for at, line in file.filled_lines()))
+def _is_total(cells: Sequence[str]) -> bool:
+    first, *others = filter(None, map(str.strip, cells))
+    return bool(TOTAL.fullmatch(first)) and not any(map(str.isalpha, "".join(others)))
 
 
 def _json_table(file: TextFile) -> Table:
@@ -166,12 +159,15 @@ def _from_label_studio(record: Mapping[str, Data]) -> Mapping[str, Data]:
         return record
     annotations = [each for each in record["annotations"] if isinstance(each, dict) and not each.get("was_cancelled")]
     choices = set[str]()
+    spans = []
     for result in chain.from_iterable(each.get("result") or () for each in annotations):
         match result:
             case {"value": {"choices": [*chosen]}}:
                 choices.update(map(as_text, chosen))
+            case {"value": {"start": _} as span}:
+                spans.append(span)
     answer = "accept" if annotations else "ignore"
-    return {"id": record.get("id"), **record["data"], "label": sorted(choices), "answer": answer}
+    return {"id": record.get("id"), **record["data"], "label": sorted(choices) or spans, "answer": answer}
 
 
 def _parse(source: str, path: Path, start: int) -> Data:

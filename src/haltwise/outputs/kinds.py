@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from haltwise.data.labels import refuse_slips
 from haltwise.data.samples import Samples, Tags
 from haltwise.inference.decoding import Label
 from haltwise.inference.errors import HaltwiseError, suggest, warn
@@ -36,6 +37,9 @@ def kind_of_inputs(choice: str | None, training: Samples, is_tagger: bool) -> st
     labels = training.labels
     if choice in (Ranking.name, Tokens.name) and training.kind != "text":
         raise HaltwiseError(f"Expected texts for --output {choice}, but got {training.kind}s.")
+    several = [row for row, label in enumerate(labels or ()) if type(label) is tuple]
+    if choice is None and several:  # Files are checked as they are read, and then all their labels are sets.
+        refuse_slips(len(several), len(training), f"row {several[0]} (counting from 0)")
     if choice or training.kind != "text":
         return choice
     if isinstance(training.items[0], Query):
