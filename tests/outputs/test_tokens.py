@@ -92,6 +92,32 @@ def test_tags_that_do_not_fit_the_words_are_refused_and_strays_are_named():
     assert not Tokens.of([("O", "B-Z")], OwnHead(torch.zeros(1, 3), ["O", "B-X", "I-X"])).own
 
 
+@pytest.mark.parametrize("tags", [("B", "I", "O"), ("B_X", "I_X", "O"), ("X-B", "X-I", "O")])
+def test_prefixes_that_would_pass_for_types_are_refused(tags):
+    with pytest.raises(hw.HaltwiseError, match="a prefix, a hyphen and a type"):
+        Tokens.of([tags], None)
+
+
+def test_tags_without_prefixes_make_an_entity_of_each_run():
+    output = Tokens.of([("X", "X", "O", "Y")], None)
+    output.use(Windows(word_pieces(), 64))
+    targets = output.targets([("X", "X", "O", "Y")], ["a b a b"])
+    assert output.errors(certain(output, [["B-X", "I-X", "O", "B-Y"]]), targets).item() == 0
+
+
+@pytest.mark.parametrize("copies", [2, 30])
+def test_tags_that_are_numbered_in_another_order_are_refused(copies):
+    output = output_of(["O", "B-X", "I-X", "B-Y", "I-Y"])
+    texts = ["a-b b a a"] * copies
+    logits = certain(output, [["B-X", "I-X", "I-X", "O", "O", "B-Y"]] * copies)
+    assert output.check_reference(logits, [("1", "0", "0", "3")] * copies, texts) == []
+    with pytest.raises(hw.HaltwiseError, match=r"order differs.* 1 for B-Y, not B-X; 3 for B-X, not B-Y"):
+        output.check_reference(logits, [("3", "0", "0", "1")] * copies, texts)
+    for weak in (["O"] * 6, ["B-X", "I-X", "I-X", "O", "O", "B-X"]):
+        doubts = output.check_reference(certain(output, [weak] * copies), [("1", "0", "0", "3")] * copies, texts)
+        assert bool(doubts) == ("B-X" not in weak)
+
+
 @pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")
 @pytest.mark.parametrize("make_tokenizer", [word_pieces, byte_pairs])
 def test_entities_are_those_of_the_pipeline(make_tokenizer):

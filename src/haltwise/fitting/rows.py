@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from haltwise.core.staged import Staged, Subset
-from haltwise.data.samples import Samples
+from haltwise.data.samples import Samples, Tags
 from haltwise.fitting.split import Units
 from haltwise.inference.decoding import Result
 from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
@@ -34,6 +35,7 @@ from haltwise.storage.records import Record
 from haltwise.tasks.held_out import Findings, HeldOut, Outcome
 
 PARTIAL = "Only some calibration rows have labels. A changed answer without one counts as lost."
+MERGED = "Labels that differ only by letter case were taken for one class:"
 #: A row is easy if no rule changes it, of those that change at most this share of all rows.
 PLAUSIBLE = 0.25
 FEWEST_CHECKED = 10
@@ -52,12 +54,16 @@ class HeldOutRows(HeldOut[PretrainedModel]):
 
     def __post_init__(self) -> None:
         self.caveats += partial_caveats(self.samples, self.model.output)
+        if not any(caveat.startswith(MERGED) for caveat in self.caveats):
+            self.caveats += merged_caveats(self.samples)
 
     @classmethod
     def of(cls, model: PretrainedModel, units: Units, earlier: Record) -> Self:
         """Later calibration data, which inherit the caveats of any earlier ones that they overlap."""
-        held_out = cls(model=model, samples=units.samples, design=units.design)
-        held_out.caveats += tuple(each for each in earlier.ledger.caveats_of(held_out.hashes()) if each != PARTIAL)
+        merged = tuple(each for each in earlier.calibration.caveats if each.startswith(MERGED))  # That is of the model.
+        held_out = cls(model=model, samples=units.samples, design=units.design, caveats=merged)
+        overlapped = earlier.ledger.caveats_of(held_out.hashes())
+        held_out.caveats += tuple(each for each in overlapped if not each.startswith((PARTIAL, MERGED)))
         if not units.samples.is_labelled:  # Nothing in these data can lay an earlier doubt to rest.
             held_out.doubts = tuple(doubt for doubt in earlier.calibration.doubts if doubt != UNCHECKED)
         if model.group != model.group_in(units.samples):
@@ -263,6 +269,17 @@ def partial_caveats(samples: Samples, output: Output) -> tuple[str, ...]:
         return ()
     check_partial(output)
     return (PARTIAL,)
+
+
+def merged_caveats(*parts: Samples | None) -> tuple[str, ...]:
+    """Name the labels of these data that differ only by letter case, and so count as one class."""
+    spellings = defaultdict[str, set[str]](set)
+    for label in {label for part in parts if part for label in part.labels or () if not isinstance(label, Tags)}:
+        for name in label if isinstance(label, tuple) else [label]:
+            if isinstance(name, str):
+                spellings[name.casefold()].add(name)
+    merged = sorted(" and ".join(map(repr, sorted(names))) for names in spellings.values() if len(names) > 1)
+    return (f"{MERGED} {'; '.join(merged[:8])}.",) if merged else ()
 
 
 def check_partial(output: Output) -> None:

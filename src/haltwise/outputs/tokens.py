@@ -1,5 +1,7 @@
 """The entities in each text."""
 
+import re
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Self
@@ -32,6 +34,8 @@ from haltwise.stopping.cost_aware import SMALL, CostAwareTags, Observing
 
 #: A reference with a lower F1 over all texts is doubted.
 WEAK = 0.1
+#: Numbered tags are in another order than the model's if this many words show it, or most of those in entities.
+RENUMBERED_WORDS = 10
 
 
 class Tokens(Output):
@@ -63,6 +67,13 @@ class Tokens(Output):
         types = sorted({split_tag(tag)[1] for tag in tags} - {OUTSIDE})
         if not types:
             raise HaltwiseError("Expected entities in some texts, but every tag is O. Check the column of tags.")
+        if all(re.fullmatch(r"(?i)[BIMESLU]([_:.-].+)?|.+[_-][BI]", name) for name in types) and any(
+            re.fullmatch(r"(?i)I([_:.-].+)?|.+[_-]I", name) for name in types
+        ):
+            raise HaltwiseError(
+                f"Expected tags with a prefix, a hyphen and a type, such as B-PER and I-PER, but got {types[:8]}. "
+                "Write them so."
+            )
         if own:
             warn(f"The types {types[:8]} are not all the model's own, so a new final head is fitted for them.")
         return cls([OUTSIDE, *(f"{prefix}-{name}" for name in types for prefix in "BI")], own=False)
@@ -141,6 +152,7 @@ class Tokens(Output):
 
     def check_reference(self, logits: Ragged, labels: Labels, items: Items = ()) -> list[str]:
         found = self.figures(logits, self.targets(labels, items))["corpus_f1"]
+        self._refuse_renumbered(logits, labels, items)
         if found >= WEAK:
             return []
         return [f"The reference finds hardly any entity: its F1 over all texts is {found:.1%}. Check the tags."]
@@ -180,15 +192,33 @@ class Tokens(Output):
         entity = np.zeros(len(tags), np.int64)
         for number, (first, last) in enumerate(zip(spans.first, spans.last, strict=True), 1):
             entity[first : last + 1] = number
-        starts = []
-        at = 0
-        for word in given:
-            starts.append(text.text.index(word, at))
-            at = starts[-1] + len(word)
-        within = np.searchsorted(starts, [end for _, end in text.spans]) - 1
-        entity = np.append(entity, 0)[within]
+        entity = np.append(entity, 0)[_given_words(text)]
         begins = entity != np.append(0, entity[:-1])
         return np.stack([np.append(0, spans.type)[entity], begins, np.zeros_like(entity)], 1)
+
+    def _refuse_renumbered(self, logits: Ragged, labels: Labels, items: Items) -> None:
+        """Refuse numbers that go with other tags of the model's than those at their places."""
+        pairs = Counter[tuple[int, int]]()
+        for row, (label, text) in enumerate(zip(labels, self.windows.prepared(items), strict=True)):
+            tags = list(map(str, parts_of(label, None)))
+            answers = logits.values[logits.starts[row] : logits.starts[row + 1]].argmax(1)
+            for word, first in zip(*np.unique(_given_words(text), return_index=True), strict=True):
+                if word >= 0 and tags[word].isdecimal():
+                    pairs[int(tags[word]), int(answers[first])] += 1
+        counts = np.zeros((self.decoder.width, self.decoder.width))
+        for place, count in pairs.items():
+            counts[place] = count
+        # A weak model misses entities or merges two types, but does not give one tag just where the data give another.
+        matches = (counts > 1) & (2 * counts > counts.sum(0)) & (2 * counts > counts.sum(1, keepdims=True))
+        np.fill_diagonal(matches, False)
+        hits = counts[matches].sum()
+        if hits >= RENUMBERED_WORDS or 2 * hits > counts.sum() - counts.sum(1).max():
+            names = self.decoder.tags
+            moves = [f"{number} for {names[tag]}, not {names[number]}" for number, tag in np.argwhere(matches)]
+            raise HaltwiseError(
+                f"Expected tags numbered in the model's order, but the order differs: going by its answers, the data "
+                f"say {'; '.join(moves[:8])}. Write the tags' names into the data."
+            )
 
     def _chances(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """That each word's tag is another than the likeliest, and that the word is in an entity."""
@@ -202,6 +232,12 @@ class Tokens(Output):
         return _sums(doubt.sum(1), doubt.amax(1), inside.sum(1))
 
 
+def _given_words(text: Words) -> Indices:
+    """Find the word of `text.split()` in which each of the tokenizer's words ends, or -1 before the first."""
+    starts = [word.start() for word in re.finditer(r"\S+", text.text)]
+    return np.searchsorted(starts, [end for _, end in text.spans]) - 1
+
+
 def _sums(doubt: Tensor, greatest: Tensor, inside: Tensor) -> Tensor:
     return torch.stack([doubt + SMALL, greatest + SMALL, inside + 0.1], 1).log()
 
@@ -213,6 +249,6 @@ def _strays(texts: Sequence[Sequence[str]]) -> int:
     for tags in texts:
         parts = [split_tag(tag) for tag in (OUTSIDE, *tags)]
         fresh = [prefix for (_, before), (prefix, name) in pairwise(parts) if name != before]
-        counts.append(fresh.count("I") + fresh.count("E"))
+        counts.append(sum(map(fresh.count, "IME")))
         begun += fresh.count("B") + fresh.count("S")
     return int(np.count_nonzero(counts)) if begun else 0
