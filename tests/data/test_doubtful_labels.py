@@ -1,9 +1,12 @@
 """Nothing that looks like labels is dropped or taken for something else in silence."""
 
 import json
+import warnings
 
+import fitting
 import pytest
 
+import haltwise as hw
 from haltwise.data.samples import Samples, Tags
 from haltwise.data.sources import read_samples
 from haltwise.fitting.rows import merged_caveats
@@ -30,6 +33,13 @@ def test_a_bad_cell_does_not_hide_its_column_of_flags(save, cell, above):
     path = save(table("wind,string,shop", [*FLAGS * above, f"0,{cell},1"]))
     with pytest.raises(HaltwiseError, match=f"0 or 1 in column 'string' at line {4 * above + 2} "):
         read_samples(path, labels="expected")
+
+
+@pytest.mark.parametrize("title", ["", "Post,Topics,\n"])
+@pytest.mark.parametrize("one", ["1", "1.00", "1E+00", '"1,0"', "\uff11"])
+def test_flags_as_spreadsheets_write_them(save, title, one):
+    path = save(title + table("wind,string", [f"{one},0", f"0,{one}"]))
+    assert read_samples(path, labels="expected").labels == [("wind",), ("string",)]
 
 
 def test_a_label_may_first_be_flagged_far_down_and_counts_are_no_flags(save):
@@ -179,3 +189,13 @@ def test_labels_that_differ_by_case_are_named_across_the_splits():
     training, calibration = (Samples("text", ["a", "b"], labels) for labels in (["Wind", "shop"], [("wind",), None]))
     assert merged_caveats(training, None) == ()
     assert merged_caveats(training, calibration)[0].endswith("one class: 'Wind' and 'wind'.")
+
+
+def test_that_labels_were_merged_is_saved_and_outlasts_a_calibration(bert, tmp_path):
+    warnings.simplefilter("ignore", HaltwiseWarning)
+    texts, labels = fitting.texts(150)
+    labels = [label.title() if at % 3 and label == "cards" else label for at, label in enumerate(labels)]
+    hw.fit(bert, (texts, labels), tolerance=0.3, out=tmp_path / "run")
+    fitted = hw.load(tmp_path / "run")
+    for model in (fitted, hw.calibrate(fitted, fitting.texts(80, seed=1))):
+        assert sum("'Cards' and 'cards'" in caveat for caveat in model.certificate.caveats) == 1

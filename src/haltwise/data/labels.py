@@ -103,7 +103,9 @@ def flag_columns(table: Table, names: Sequence[str]) -> list[str]:
 
 
 def _flag(cell: object) -> str:
-    return as_text(plain_cell(cell)).strip().lower()
+    """Give a cell in lower case, and a number in its shortest form."""
+    text = normalize("NFKC", as_text(plain_cell(cell))).strip().lower()
+    return f"{float(text.replace(',', '.')):g}" if is_number(text) else text
 
 
 def _bad_cell(expected: str, table: Table, row: Row, name: str, fix: str) -> HaltwiseError:

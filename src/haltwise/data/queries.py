@@ -126,9 +126,8 @@ class Queries:
             return None
         if are_long_numbers(round(gain) for label in labels for gain in label or ()):
             raise HaltwiseError(
-                f"Expected grades of relevance in column {self.columns.relevance!r} of "
-                f"{self.table.path}, but found numbers as "
-                "large as ids. Give each document a grade, such as 0 or 1, or pass --no-labels."
+                f"Expected grades of relevance in column {self.columns.relevance!r} of {self.table.path}, but found "
+                "numbers as large as ids. Give each document a grade, such as 0 or 1, or pass --no-labels."
             )
         if None in labels and need not in ("partial", "any"):
             raise HaltwiseError(

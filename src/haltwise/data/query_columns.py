@@ -42,7 +42,7 @@ TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 
 def are_queries(top: Sequence[Mapping[str, Data]]) -> bool:
     """Going by the first rows. With a column of texts beside them, or classes for labels, these are no rankings."""
-    names = list(top[0]) if top else []
+    names = list({name: None for row in top for name in row})
     relevance = first_named(names, RELEVANCE_NAMES)
     cells = [row.get(relevance or "") for row in top]
     words = {cell.lower() for cell in cells if isinstance(cell, str) and cell.strip()[:1].isalpha()}

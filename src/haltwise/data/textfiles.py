@@ -197,7 +197,8 @@ def _count_titles(head: list[Record], wanted: Sequence[str]) -> int:
     for at in range(first + 1, len(evidence)):
         is_below_gap = head[at][0] > head[at - 1][0] + 1
         heads_lone_column = width == len(rows[at]) == 1 and (is_below_gap or is_standard_name(rows[at][0]))
-        if evidence[at] == 1 and not heads_lone_column:
+        is_below_groups = len(trimmed(rows[at])) > len(trimmed(rows[first])) and any(map(is_standard_name, rows[at]))
+        if evidence[at] == 1 and not (heads_lone_column or is_below_groups):
             evidence[at] = 0
     return evidence.index(max(evidence)) if max(evidence) > evidence[first] else first
 
