@@ -75,6 +75,14 @@ def test_f1_is_that_of_seqeval_whatever_the_scheme_of_the_labels():
         assert output.figures(certain(output, given), targets)["corpus_f1"] == pytest.approx(f1_score(bio, given))
 
 
+def test_an_m_tag_goes_on_with_its_entity_in_the_labels_and_in_the_model_s_answers():
+    output = output_of(["O", "B-X", "M-X", "E-X"])
+    tags = ("B-X", "M-X", "M-X", "E-X", "O")
+    targets = output.targets([tags], ["a b a b a"])
+    assert list(zip(*spans_in(targets.numpy()), strict=True)) == [(0, 3, 1)]
+    assert output.errors(certain(output, [tags]), targets).item() == 0
+
+
 def test_a_word_that_the_tokenizer_splits_is_one_entity():
     output = output_of(["O", "B-X", "I-X"])
     targets = output.targets([("B-X", "B-X", "O")], ["a-b yorkers b"])

@@ -21,7 +21,7 @@ from haltwise.fitting.labelling import with_labels, write_to_label
 from haltwise.fitting.options import PretrainedOptions
 from haltwise.fitting.pipeline import fit_plans
 from haltwise.fitting.reference import attach, check_data
-from haltwise.fitting.rows import HeldOutRows, check_partial
+from haltwise.fitting.rows import HeldOutRows, check_partial, merged_caveats
 from haltwise.fitting.sizing import split_within_time
 from haltwise.fitting.split import (
     Units,
@@ -191,6 +191,7 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         if ledger.attempts and ledger.attempts[0]["loss"] != job.limit.loss.name:  # Those asked another question.
             ledger = replace(ledger, sets=[], caveats=[], attempts=[])
         samples, design = split.calibration
+        caveats += merged_caveats(splits.data, splits.calibration)
         held_out = self.rows_type(model=fit.model, samples=samples, design=design, caveats=caveats, traced=fit.traced)
         return Trained(held_out, fit.shortlist, ledger, job.limit)
 

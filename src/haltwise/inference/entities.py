@@ -21,7 +21,7 @@ from haltwise.inference.preprocessing import WORD_MASK, Batch, Items, TextPrepro
 from haltwise.inference.ragged import Indices, Ragged
 
 OUTSIDE = "O"
-TAG = re.compile(r"(?:(?P<prefix>[BIESLU])-)?(?P<type>.*)", re.DOTALL)
+TAG = re.compile(r"(?:(?P<prefix>[BIMESLU])-)?(?P<type>.*)", re.DOTALL)
 #: Neighbouring windows share this much of their length. Each word is answered by the one that shows more around it.
 OVERLAP = 0.25
 
@@ -184,7 +184,7 @@ class Spans(NamedTuple):
 def marks_of(tags: Sequence[str], types: Mapping[str, int]) -> Indices:
     """For each tag (tags, 3): its type, and whether it must begin an entity, and end one. An unknown type comes last.
 
-    That covers BIO, IOB1, BIOES and BILOU alike. An I- after another type begins an entity, as in seqeval.
+    That covers BIO, IOB1, BIOES, BMES and BILOU alike. An I- after another type begins an entity, as in seqeval.
     """
     marks = []
     for tag in tags:
