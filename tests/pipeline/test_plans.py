@@ -127,6 +127,18 @@ def test_a_model_that_cannot_be_converted_fits_in_torch_and_fit_says_why(caplog)
         hw.fit(model, data, tolerance=0.2, runtime="onnx")
 
 
+def test_a_model_whose_heads_cannot_be_converted_fits_in_torch(monkeypatch, caplog):
+    def refuse(*arguments):
+        raise hw.HaltwiseError("Could not convert a head. Use the torch runtime.")
+
+    monkeypatch.setattr("haltwise.runtimes.onnx.graph.Graph.with_heads", refuse)
+    monkeypatch.setattr("haltwise.fitting.compiling.WORTHWHILE", 1e6)  # However slow ONNX Runtime is here, it is tried.
+    with fitting.in_auto(), caplog.at_level("INFO", "haltwise"):
+        fitted = hw.fit(fitting.small(), fitting.parity_data(100), blocks=["0"], tolerance=0.2, int8=False)
+    assert fitted.model.runtime.name == "torch"
+    assert "stays in torch, without int8. Could not convert a head" in caplog.text
+
+
 def test_no_int8_keeps_every_stage_in_float32():
     with fitting.in_auto():
         fitted = hw.fit(fitting.small(), fitting.parity_data(100), int8=False, blocks=["0"], tolerance=0.2)

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from secrets import token_hex
@@ -97,15 +98,17 @@ def compile_student(job: Job, student: Attached, training: Samples) -> Blocks:
 
 
 def with_heads(job: Job, blocks: Blocks, model: Attached, exits: int, training: Samples) -> Blocks | None:
-    """Add the trained heads of the first `exits`. None means that torch serves, since the graph answers otherwise."""
+    """Add the trained heads of the first `exits`. None means that torch serves, since ONNX cannot do the same."""
     from haltwise.runtimes.onnx.runtime import Sessions
 
     example = job.backbone.example
-    exact = blocks.exact.with_heads(Subset(model, range(exits)), example)
-    with torch.no_grad():
-        gap = difference(torch.stack(model(example)[:exits]), torch.stack(Sessions(exact)(example)))
-    if gap > ROUNDING:
-        error = HaltwiseError(f"The model's logits in ONNX are {gap:.2%} from PyTorch's. Fit with --runtime torch.")
+    try:
+        exact = blocks.exact.with_heads(Subset(model, range(exits)), example)
+        with torch.no_grad():
+            gap = difference(torch.stack(model(example)[:exits]), torch.stack(Sessions(exact)(example)))
+        if gap > ROUNDING:
+            raise HaltwiseError(f"The model's logits in ONNX are {gap:.2%} from PyTorch's. Fit with --runtime torch.")
+    except HaltwiseError as error:
         return _stays_in_torch(job, error)
     scales = batches_for_scales(job.backbone.feed, training)
     return replace(blocks, exact=exact, rounded=blocks.rounded and exact.quantised(scales, blocks.rounded.stages))
@@ -137,9 +140,9 @@ def logits_of(job: Job, model: Attached, graph: "Graph | None" = None, sessions:
         return job.question(name, model, model.exits, job.options.precision, "Trying every exit")
     from haltwise.runtimes.onnx.runtime import Sessions
 
-    network = sessions or Sessions(graph)
-    precision = "int8" if graph.is_int8 else "float32"
-    return job.question(graph.checksum(), network, network.exits, "no", f"Trying every exit in {precision}")
+    opened = cache(lambda: sessions or Sessions(graph))  # No session is needed for answers that are in the cache.
+    doing = f"Trying every exit in {'int8' if graph.is_int8 else 'float32'}"
+    return job.question(graph.checksum(), lambda inputs: opened()(inputs), len(graph.stages), "no", doing)
 
 
 def _stays_in_torch(job: Job, error: HaltwiseError) -> Blocks | None:
