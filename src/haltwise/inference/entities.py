@@ -1,12 +1,14 @@
 """From texts to the windows of tokens that a tagger reads, and from its logits to entities.
 
-Words and entities are formed as transformers' pipeline forms them with `aggregation_strategy="first"`.
+A word ends where it would for BERT, and is tagged at its first token, as with `aggregation_strategy="first"`.
 """
 
 import re
+import string
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -17,13 +19,25 @@ from numpy.typing import NDArray
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Array, Columns, Composed, Decoder, Result, softmax
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.preprocessing import WORD_MASK, Batch, Items, TextPreprocessor
+from haltwise.inference.preprocessing import WORD_MASK, Batch, Items, Settings, TextPreprocessor
 from haltwise.inference.ragged import Indices, Ragged
 
 OUTSIDE = "O"
 TAG = re.compile(r"(?:(?P<prefix>[BIESLU])-)?(?P<type>.*)", re.DOTALL)
 #: Neighbouring windows share this much of their length. Each word is answered by the one that shows more around it.
 OVERLAP = 0.25
+#: The characters that BERT's tokenizer takes for Chinese.
+CHINESE = re.compile(
+    "[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002ceaf\U0002f800-\U0002fa1f]"
+)
+#: How SentencePiece and byte-level BPE write the space before a word.
+SPACES = ("▁", "Ġ")
+
+
+class GivenWords(str):
+    """A text that the data give as a list of words, joined by spaces. No entity begins or ends within one of them."""
+
+    __slots__ = ()
 
 
 class Window(NamedTuple):
@@ -51,18 +65,29 @@ class Words:
     encoding: Encoding
     words: Sequence[range]
     windows: Sequence[Window]
-    #: From tokens to a text, and the id of the token that stands for any unknown one.
-    join: Callable[[list[str]], str]
+    #: From tokens to a text, or None to quote the text; and the id of the token that stands for any unknown one.
+    join: Callable[[list[str]], str] | None
     unknown: int | None
 
     @cached_property
     def spans(self) -> list[tuple[int, int]]:
         """Each word's first character, and the end of its last."""
         offsets = self.encoding.offsets
-        return [(offsets[word[0]][0], offsets[word[-1]][1]) for word in self.words]
+        spans = [(offsets[word[0]][0], offsets[word[-1]][1]) for word in self.words]
+        if self.join:
+            return spans
+        return [(end - len(self.text[start:end].lstrip()), end) for start, end in spans]
+
+    @cached_property
+    def joined(self) -> list[bool]:
+        """Whether each word has no space between it and the one before."""
+        gaps = (self.text[before - 1 : start + 1] for (_, before), (start, _) in pairwise(self.spans))
+        return [False, *(not any(map(str.isspace, gap)) for gap in gaps)][: len(self.words)]
 
     def spelling(self, first: int, last: int) -> str:
-        """Of the words from `first` to `last`, as the tokenizer writes them."""
+        """The words from `first` to `last`, as the tokenizer writes them if it can."""
+        if self.join is None or isinstance(self.text, GivenWords):
+            return self.text[self.spans[first][0] : self.spans[last][1]]
         return self.join([self.join([self._tokens[at] for at in word]) for word in self.words[first : last + 1]])
 
     @cached_property
@@ -75,6 +100,8 @@ class Words:
 class Windows(TextPreprocessor):
     """A text is never cut. One that is too long for the model is read in several rows."""
 
+    #: Whether words end where BERT's do. Models of earlier formats were certified on those of transformers' pipeline.
+    bert_words: bool = False
     kind = "windows"
     context = (WORD_MASK,)
 
@@ -89,6 +116,8 @@ class Windows(TextPreprocessor):
         self.backend = type(self.tokenizer.backend_tokenizer).from_str(self.tokenizer.backend_tokenizer.to_str())
         self.backend.no_truncation()
         self.backend.no_padding()
+        self.backend.encode_special_tokens = self.tokenizer.backend_tokenizer.encode_special_tokens
+        self.unknown = self.tokenizer.unk_token_id
 
     def prepared(self, items: Items) -> list[Words]:
         items = list(items)
@@ -131,27 +160,34 @@ class Windows(TextPreprocessor):
         """Every token counts as a word."""
         return {WORD_MASK: inputs.get("attention_mask", inputs["input_ids"] * 0 + 1) * 1}
 
+    def settings(self) -> Settings:
+        return super().settings() | {"bert_words": self.bert_words}
+
     def _encode(self, texts: Items) -> list[Any]:
         return list(map(attrgetter(*Encoding._fields), self.backend.encode_batch(texts)))
 
     def _words(self, text: str, encoding: Encoding) -> Words:
         own = [at for at, is_special in enumerate(encoding.special_tokens_mask) if not is_special]
-        continues = self._continuations(text, encoding)
-        firsts = [at for at in own if at == own[0] or not continues[at]]
-        words = [range(first, end) for first, end in pairwise([*firsts, own[-1] + 1])] if own else []
+        prefix = getattr(self.backend.model, "continuing_subword_prefix", None)
+        join = None
+        if self.bert_words and not prefix:
+            words = _words_by_characters(text, encoding, own)
+        else:
+            firsts = [at for at in own if at == own[0] or not self._continues(text, encoding, at, prefix)]
+            words = [range(first, end) for first, end in pairwise([*firsts, own[-1] + 1])] if own else []
+            join = self.backend.decoder.decode if self.backend.decoder else " ".join
+        firsts = [word.start for word in words]
         windows = self._windows(range(own[0], own[-1] + 1), firsts, len(encoding.ids)) if own else []
-        join = self.backend.decoder.decode if self.backend.decoder else " ".join
-        return Words(text, encoding, words, windows, join, self.tokenizer.unk_token_id)
+        return Words(text, encoding, words, windows, join, self.unknown)
 
-    def _continuations(self, text: str, encoding: Encoding) -> list[bool]:
-        """Whether each token goes on with the word before it."""
-        has_prefix = bool(getattr(self.backend.model, "continuing_subword_prefix", None))
-        unknown = self.tokenizer.unk_token_id
-        found = []
-        for id, token, (start, end) in zip(encoding.ids, encoding.tokens, encoding.offsets, strict=True):
-            goes_on = len(token) != end - start if has_prefix else start > 0 and " " not in text[start - 1 : start + 1]
-            found.append(goes_on and id != unknown)
-        return found
+    def _continues(self, text: str, encoding: Encoding, at: int, prefix: str | None) -> bool:
+        """Whether the token `at` goes on with the word before it. WordPiece gives such tokens a `prefix`."""
+        token = encoding.tokens[at]
+        if self.bert_words and prefix:
+            return token.startswith(prefix)
+        start, end = encoding.offsets[at]
+        goes_on = len(token) != end - start if prefix else start > 0 and " " not in text[start - 1 : start + 1]
+        return goes_on and encoding.ids[at] != self.unknown
 
     def _windows(self, body: range, firsts: list[int], length: int) -> list[Window]:
         """Each has the special tokens that stand before and after the `body`."""
@@ -164,6 +200,36 @@ class Windows(TextPreprocessor):
             tokens = [*range(body.start), *range(start, min(start + room, body.stop)), *range(body.stop, length)]
             windows.append(Window(tokens, firsts[first:end]))
         return [window for window in windows if window.words]
+
+
+def _words_by_characters(text: str, encoding: Encoding, own: Sequence[int]) -> list[range]:
+    """Group the tokens `own` into words, which end at white space and around punctuation and Chinese characters."""
+    words: list[range] = []
+    read = 0
+    for at in own:
+        token = encoding.tokens[at]
+        start, end = encoding.offsets[at]
+        start = end - len(text[start:end].lstrip())
+        if start == end or token in SPACES:
+            continue
+        before = text[start - 1 : start]
+        is_apart = before.isspace() or _stands_alone(before) or _stands_alone(text[start])
+        if words and (start < read or not is_apart):  # One character can take several tokens.
+            words[-1] = range(words[-1].start, at + 1)
+        else:
+            # A lone space that the tokenizer put before a word is the token that a tagger was trained to answer at.
+            is_led = at > 0 and encoding.tokens[at - 1] in SPACES and not token.startswith(SPACES)
+            words.append(range(at - (is_led and not _stands_alone(text[start])), at + 1))
+        read = end
+    return words
+
+
+@lru_cache(maxsize=4096)
+def _stands_alone(character: str) -> bool:
+    """Whether BERT makes a word of this character alone."""
+    if not character or character in string.punctuation:
+        return True
+    return unicodedata.category(character).startswith("P") or bool(CHINESE.match(character))
 
 
 @dataclass(frozen=True)
@@ -182,15 +248,16 @@ class Spans(NamedTuple):
 
 
 def marks_of(tags: Sequence[str], types: Mapping[str, int]) -> Indices:
-    """For each tag (tags, 3): its type, and whether it must begin an entity, and end one. An unknown type comes last.
+    """For each tag (tags, 4): its type, and whether it must begin an entity, and end one. An unknown type comes last.
 
-    That covers BIO, IOB1, BIOES and BILOU alike. An I- after another type begins an entity, as in seqeval.
+    That covers BIO, IOB1, BIOES and BILOU alike. An I- after another type begins an entity, as in seqeval. The fourth
+    mark is 0 here. Among targets, it is 1 where the tokenizer's word goes on with a word that the data give.
     """
     marks = []
     for tag in tags:
         prefix, name = split_tag(tag)
-        marks.append((types.get(name, len(types)), prefix in ("B", "S", "U"), prefix in ("E", "L", "S", "U")))
-    return np.array(marks, np.int64).reshape(-1, 3)
+        marks.append((types.get(name, len(types)), prefix in ("B", "S", "U"), prefix in ("E", "L", "S", "U"), 0))
+    return np.array(marks, np.int64).reshape(-1, 4)
 
 
 def split_tag(tag: str) -> tuple[str | None, str]:
@@ -199,9 +266,17 @@ def split_tag(tag: str) -> tuple[str | None, str]:
     return match["prefix"], match["type"]
 
 
+def as_given(marks: Ragged, joined: NDArray[np.bool_]) -> Ragged:
+    """The `marks` in which each given word has the tag of its first position. Its other positions are `joined`."""
+    values = marks.values[np.maximum.accumulate(np.arange(len(joined)) * ~joined)]
+    values[joined, 1] = 0
+    values[np.roll(joined, -1), 2] = 0
+    return marks.holding(values)
+
+
 def spans_in(marks: Ragged) -> Spans:
-    """The entities of words with these `marks_of` (positions, 3). Type 0 is outside any."""
-    types, begins, ends = marks.values.T
+    """The entities of words with these `marks_of` (positions, 4). Type 0 is outside any."""
+    types, begins, ends, _ = marks.values.T
     opens = (begins == 1) | (np.roll(ends, 1) == 1) | (types != np.roll(types, 1))
     opens[marks.starts[:-1][marks.sizes > 0]] = True
     first = np.flatnonzero(opens)
@@ -246,13 +321,17 @@ class EntityDecoder(Decoder):
         scores = softmax(logits.values).max(1)
         names = list(self.types)
         entities: list[list[Json]] = [[] for _ in items]
-        for first, last, kind in np.transpose(spans_in(self.marks(logits))).tolist():
+        joined = np.zeros(len(scores), bool)
+        for each, start in zip(items, logits.starts, strict=False):
+            if isinstance(each.text, GivenWords):
+                joined[start : start + len(each.words)] = each.joined
+        for first, last, kind in np.transpose(spans_in(as_given(self.marks(logits), joined))).tolist():
             sample = logits.owners[first]
             text: Words = items[sample]
             start = logits.starts[sample]
             entity = {
                 "entity_group": names[kind],
-                "score": float(scores[first : last + 1].mean()),
+                "score": float(scores[first : last + 1][~joined[first : last + 1]].mean()),
                 "word": text.spelling(first - start, last - start),
                 "start": text.spans[first - start][0],
                 "end": text.spans[last - start][1],
