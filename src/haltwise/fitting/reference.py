@@ -15,6 +15,7 @@ from haltwise.inference.progress import log
 from haltwise.inference.ragged import values_of
 from haltwise.models.backbone import Backbone, open_feed, own_outputs, own_width
 from haltwise.models.feed import Feed, answer
+from haltwise.models.libraries import check_library, is_cross_encoder
 from haltwise.models.sources import Source
 from haltwise.outputs.base import Output, OwnHead
 from haltwise.outputs.kinds import OUTPUTS, choose_output
@@ -39,16 +40,22 @@ def attach(
     if options.top_k and kind != Ranking.name:
         raise HaltwiseError("--top-k is for a ranking, but these data have no query and documents. Leave it out.")
     feed = open_feed(source, training, options.tokenizer, options.image_size, device, for_texts)
+    ranks = kind == Ranking.name
+    check_library(source, feed, training, options.tokenizer, ranks)
+    problem_type = source.problem_type
     head = None
     labels = training.labels
     if own_width(source, feed, training, options.blocks) is not None:
         # Distinct inputs, or one that repeats would speak for the whole head. Their labels go first.
         rows = one_of_each(range(len(training)), training.hashes())[: _few(feed, training)]
-        head = OwnHead(
-            values_of(own_outputs(source, feed, training.take(rows))), source.class_names, source.has_sigmoid
-        )
+        logits = values_of(own_outputs(source, feed, training.take(rows)))
+        # Where no activation is named, CrossEncoder puts a sigmoid on a lone logit.
+        usual = "Sigmoid" if logits.shape[1] == 1 and is_cross_encoder(source, ranks) else None
+        head = OwnHead(logits, source.class_names, (source.sentence.activation or usual) == "Sigmoid")
+        if head.sigmoid and head.width > 1:
+            problem_type = "multi_label_classification"
         labels = training.take([*rows, *sorted({*range(len(training))} - {*rows})]).labels
-    output = choose_output(kind, labels, head, source.problem_type)
+    output = choose_output(kind, labels, head, problem_type)
     if isinstance(output, Ranking) and options.top_k:
         output = output.at(options.top_k)
     if getattr(feed.preprocessor, "scored", False):

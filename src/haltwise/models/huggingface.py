@@ -1,29 +1,18 @@
 """Opening a Hugging Face name or folder as its owner would, and setting the model up for batches."""
 
 import inspect
-import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
 from difflib import get_close_matches
-from pathlib import Path
 
 from torch import Tensor, nn
 
-from haltwise.inference.errors import HaltwiseError, first_line, require, suggest
+from haltwise.inference.errors import HaltwiseError, first_line, require
 from haltwise.inference.preprocessing import HuggingFace, Settings, quiet_transformers
+from haltwise.models.checkpoints import Checkpoint, is_offline, loading_error
+from haltwise.models.sentence import SentenceSettings
 
-WELL_KNOWN = (
-    "sentence-transformers/all-MiniLM-L12-v2",
-    "sentence-transformers/all-MiniLM-L6-v2",
-    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    "google-bert/bert-base-uncased",
-    "FacebookAI/roberta-base",
-    "facebook/dinov2-small",
-    "google/vit-base-patch16-224",
-    "microsoft/resnet-50",
-)
 #: The names of classes that give one answer for a whole input, and of those with any other head.
 CLASSIFIER = re.compile(r"(?<!Token)(?<!Frame)Classification")
 TAGGER = "ForTokenClassification"
@@ -40,44 +29,13 @@ MOVED = {
 }
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    """A name on the hub, or a folder."""
+def sentence_settings(checkpoint: Checkpoint, config: Settings) -> SentenceSettings:
+    """Read what sentence-transformers saved beside a model with this `config`.
 
-    name: str
-    revision: str | None = None
-
-    def read(self, file: str) -> Settings:
-        """The content of a JSON file, which is empty if there is no such file."""
-        hub = require("huggingface_hub", f"Loading {self.name}", "hf")
-        errors = require("huggingface_hub.errors", f"Loading {self.name}", "hf")
-        path = Path(self.name, file)
-        if not Path(self.name).is_dir():
-            with suppress(OSError, ValueError, errors.EntryNotFoundError):
-                path = Path(hub.hf_hub_download(self.name, file, revision=self.revision))
-        try:
-            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-        except (ValueError, TypeError) as error:
-            raise HaltwiseError(f"{path} is damaged ({first_line(error)}). Restore it from a copy.") from error
-
-    def base(self) -> "Checkpoint | None":
-        """The model that this one is an adapter for, if it is one."""
-        adapter = self.read("adapter_config.json")
-        return Checkpoint(str(adapter.get("base_model_name_or_path")), adapter.get("revision")) if adapter else None
-
-    def load(self, kind: HuggingFace, **options: object) -> HuggingFace:
-        return kind.from_pretrained(self.name, revision=self.revision, trust_remote_code=False, **options)
-
-
-def cached_revision(name: str) -> str | None:
-    """The commit of the hub model `name` that was last fetched, after which the cache names its folder."""
-    with suppress(ImportError, ValueError):  # Then it is no hub model.
-        from huggingface_hub import try_to_load_from_cache
-
-        for file in ("config.json", "adapter_config.json"):
-            if not Path(name).is_dir() and isinstance(path := try_to_load_from_cache(name, file), str):
-                return Path(path).parent.name
-    return None
+    Offline, a model with a head is as it was cached: the library that fetched it did not need what is missing.
+    """
+    has_head = "Classification" in str(config.get("architectures")) or "task_type" in config
+    return SentenceSettings.of_checkpoint(checkpoint, config, assume_absent=has_head and is_offline())
 
 
 def load_model(checkpoint: Checkpoint, dtype: str, class_name: str | None, tags: bool) -> tuple[nn.Module, str | None]:
@@ -92,7 +50,7 @@ def load_model(checkpoint: Checkpoint, dtype: str, class_name: str | None, tags:
             _class(transformers, class_name or saved_as, tags), dtype=dtype, output_loading_info=True
         )
     _settle_missing(checkpoint.name, model, list(report["missing_keys"]))
-    if checkpoint.read("config_setfit.json"):
+    if checkpoint.read("config_setfit.json", assume_absent=True):
         return model, "model_head.pkl, a pickle"
     unread = sorted(filter(HEAD_WEIGHT.match, report["unexpected_keys"]))
     return model, f"{unread[0]}, of the class {saved_as}" if unread and not hasattr(transformers, saved_as) else None
@@ -141,13 +99,7 @@ def _loading(name: str) -> Iterator[HuggingFace]:
         except ImportError as error:
             raise HaltwiseError(f"{name} needs a package that is missing ({first_line(error)}). Install it.") from error
         except Exception as error:
-            cache = Path(require("huggingface_hub.constants", name).HF_HUB_CACHE)
-            cached = [path.name.removeprefix("models--").replace("--", "/") for path in cache.glob("models--*")]
-            nearest = suggest(name, {*WELL_KNOWN, *cached} - {name})
-            raise HaltwiseError(
-                f"Could not load the model {name} ({first_line(error)}).{nearest} A model is a Hugging Face name or "
-                "folder, timm:NAME, torchvision:NAME or module:factory."
-            ) from error
+            raise loading_error(name, error) from error
 
 
 def _class(transformers: HuggingFace, name: str, tags: bool) -> HuggingFace:

@@ -11,6 +11,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from haltwise.data.samples import Samples
+from haltwise.inference.entities import Windows
 from haltwise.inference.errors import HaltwiseError, HaltwiseWarning, require
 from haltwise.inference.images import open_image
 from haltwise.inference.preprocessing import (
@@ -27,9 +28,9 @@ from haltwise.inference.preprocessing import (
 from haltwise.inference.progress import log
 from haltwise.inference.ranking import Candidates
 from haltwise.models.blocks import Pooling
+from haltwise.models.checkpoints import Checkpoint
 from haltwise.models.cut import difference
 from haltwise.models.feed import Rows, holds_pixels
-from haltwise.models.huggingface import Checkpoint
 from haltwise.models.inputs import name_inputs
 from haltwise.models.sources import Source
 
@@ -50,7 +51,9 @@ def choose_preprocessor(
     """`tokenizer` is a Hugging Face tokenizer or its name, for a model that does not bring one."""
     convolution = next((module for module in source.model.modules() if isinstance(module, nn.Conv2d)), None)
     if samples.kind == "text":
-        preprocessor = _text_preprocessor(source, _tokenizer(source, tokenizer or source.tokenizer), for_texts)
+        preprocessor = _text_preprocessor(source, open_tokenizer(source, tokenizer), for_texts)
+        if isinstance(preprocessor, Windows):
+            preprocessor.bert_words = True
         if isinstance(preprocessor, Candidates):
             preprocessor.scored = any(query.scores for query in samples.items)
         return preprocessor
@@ -73,9 +76,9 @@ def choose_pooling(source: Source, preprocessor: Preprocessor) -> Pooling:
     """What the heads read of a sequence beside its mean: what a sentence-transformers model was trained to pool."""
     if WORD_MASK in preprocessor.context:
         return "none"
-    settings = source.checkpoint.read("1_Pooling/config.json") if source.checkpoint else {}
-    modes = str(settings.get("pooling_mode") or [name for name, value in settings.items() if value is True])
-    return next((pooling for mode, pooling in POOLINGS.items() if mode in modes), "first")
+    if isinstance(preprocessor, TextPreprocessor):
+        return next((pooling for mode, pooling in POOLINGS.items() if mode in source.sentence.pooling), "first")
+    return "first"
 
 
 def _holder(source: Source, file: str) -> Checkpoint:
@@ -85,7 +88,10 @@ def _holder(source: Source, file: str) -> Checkpoint:
     return checkpoint if checkpoint.read(file) else checkpoint.base() or checkpoint
 
 
-def _tokenizer(source: Source, given: object) -> HuggingFace:
+def open_tokenizer(source: Source, given: object) -> HuggingFace:
+    """A tokenizer that nothing else holds: a copy of the one `given` or named, or else the model's."""
+    if given is None and source.encoder is not None:
+        given = source.encoder.tokenizer
     if callable(given):
         return deepcopy(given)
     if given is not None:
@@ -100,18 +106,21 @@ def _tokenizer(source: Source, given: object) -> HuggingFace:
 
 
 def _text_preprocessor(source: Source, tokenizer: HuggingFace, kind: type[TextPreprocessor]) -> TextPreprocessor:
-    sentence = source.checkpoint.read("sentence_bert_config.json") if source.checkpoint else {}
-    prompts = source.checkpoint.read("config_sentence_transformers.json") if source.checkpoint else {}
-    limit = min(sentence.get("max_seq_length") or tokenizer.model_max_length, _positions(source))
     if tokenizer.pad_token_id is None:
         tokenizer.pad_token = tokenizer.eos_token
     return kind(
         tokenizer,
-        max_length=limit if limit < NO_LIMIT else USUAL_LENGTH,
+        max_length=stated_length(source, tokenizer) or USUAL_LENGTH,
         pad_id=_pad_id(source, tokenizer),
-        prompt=(prompts.get("prompts") or {}).get(prompts.get("default_prompt_name"), ""),
-        lowercase=bool(sentence.get("do_lower_case")),
+        prompt=source.sentence.prompt,
+        lowercase=source.sentence.lowercase,
     )
+
+
+def stated_length(source: Source, tokenizer: HuggingFace) -> int | None:
+    """The most tokens that the model reads, if it or its `tokenizer` says."""
+    limit = min(source.sentence.max_length or tokenizer.model_max_length, _positions(source))
+    return int(limit) if limit < NO_LIMIT else None
 
 
 def _positions(source: Source) -> int:

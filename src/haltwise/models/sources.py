@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,9 +20,11 @@ from haltwise.inference.errors import HaltwiseError, first_line, require, sugges
 from haltwise.inference.preprocessing import HuggingFace, Settings, quiet_transformers
 from haltwise.inference.progress import log
 from haltwise.models import huggingface
-from haltwise.models.huggingface import CLASSIFIER, TAGGER, Checkpoint
+from haltwise.models.checkpoints import Checkpoint, cached_revision
+from haltwise.models.huggingface import CLASSIFIER, TAGGER
 from haltwise.models.inputs import float_type
 from haltwise.models.networks import BUILT_IN, Recogniser
+from haltwise.models.sentence import CROSS_ENCODER, OWN_MODULE, SentenceSettings, sentence_class
 
 FACTORY = re.compile(r"(?P<module>.+):(?P<name>[A-Za-z_]\w*)")
 ZOOS = ("timm:", "torchvision:")
@@ -46,9 +49,8 @@ class Source:
     unread_head: str | None = None
     #: The fingerprint from before an adapter was merged, since machines round the merging differently.
     unmerged: str | None = None
-    #: What came with the module, as with a `CrossEncoder` of sentence-transformers.
-    tokenizer: HuggingFace = None
-    activation: str | None = None
+    #: The object of sentence-transformers that `model` is part of, if the user passed one.
+    encoder: HuggingFace = None
     #: Whether its weights are saved with the fitted model.
     is_kept: bool = False
 
@@ -88,12 +90,17 @@ class Source:
         """What a Hugging Face head says it was trained for: "regression", "multi_label_classification" and so on."""
         return None if self.headless else getattr(self.config, "problem_type", None)
 
-    @property
-    def has_sigmoid(self) -> bool:
-        """Whether sentence-transformers was told to put one on this model's logit."""
-        stated = getattr(self.config, "sentence_transformers", {}).get("activation_fn")
-        stated = self.activation or stated or getattr(self.config, "sbert_ce_default_activation_function", None)
-        return str(stated).endswith("Sigmoid")
+    @cached_property
+    def sentence(self) -> SentenceSettings:
+        """What sentence-transformers does around the model. It is read for a fit, and never for a saved model."""
+        if self.encoder is not None:
+            return SentenceSettings.of_object(self.encoder)
+        config = self.config.to_dict() if self.is_hugging_face else {}
+        if self.checkpoint is None or (self.copied and not self.headless):  # The user calls that one directly.
+            return SentenceSettings.of_config(config)
+        if self.copied:
+            return SentenceSettings.of_checkpoint(self.checkpoint, config, assume_absent=True)
+        return huggingface.sentence_settings(self.checkpoint, config | {"architectures": [type(self.model).__name__]})
 
     def move_to(self, device: torch.device) -> None:
         self.model.to(device)
@@ -154,30 +161,18 @@ def check_keepable(model: object) -> None:
         )
 
 
-def declared_output(model: object) -> str | None:
-    """ "tokens" or "multi-label", if a Hugging Face model's configuration says so. No weights are read."""
-    if isinstance(model, nn.Module):
-        problem = getattr(getattr(model, "config", None), "problem_type", None)
-        config = {"architectures": [type(model).__name__], "problem_type": problem}
-    elif str(model).startswith(ZOOS) or _factory(str(model)) or model in BUILT_IN:
-        return None
-    else:
-        checkpoint = Checkpoint(str(model))
-        config = checkpoint.read("config.json") or checkpoint.read("adapter_config.json")
-    if TAGGER in str(config.get("architectures")) or config.get("task_type") == "TOKEN_CLS":
-        return "tokens"
-    has_several = len(config.get("id2label") or "..") > 1
-    return "multi-label" if config.get("problem_type") == "multi_label_classification" and has_several else None
+def names_checkpoint(model: object) -> bool:
+    """Whether `model` stands for a Hugging Face name or folder."""
+    is_name = isinstance(model, str | Path) and model not in BUILT_IN
+    return is_name and not (str(model).startswith(ZOOS) or _factory(str(model)))
 
 
 def open_model(model: nn.Module | str | Path, revision: str | None = None, tags: bool = False) -> Source:
     """A module is copied, so that nothing done to either later touches the other. See `load_model` for `tags`."""
-    if any(
-        kind.__name__ == "CrossEncoder" and "sentence_transformers" in kind.__module__ for kind in type(model).__mro__
-    ):
-        return _from_cross_encoder(model)
+    if sentence_class(model):
+        return _from_encoder(model)
     if isinstance(model, nn.Module):
-        return _frozen(_from_module(model))
+        return _frozen(_passed(_copy(model)))
     if not isinstance(model, str | Path):
         raise HaltwiseError(f"Expected a torch.nn.Module or a model's name, but got {type(model).__name__}.")
     if factory := _factory(str(model)):
@@ -288,29 +283,31 @@ def _frozen(source: Source) -> Source:
     return source
 
 
-def _from_cross_encoder(encoder: HuggingFace) -> Source:
-    parts = [type(part).__name__ for part in encoder.children() if part is not encoder.activation_fn]
-    if len(parts) > 1 or not CLASSIFIER.search(type(encoder.model).__name__):
+def _from_encoder(encoder: HuggingFace) -> Source:
+    """The model of transformers within a copy of a `CrossEncoder` or a `SentenceTransformer`."""
+    encoder = _copy(encoder)
+    model = next((each for each in encoder.modules() if hasattr(each, "base_model_prefix")), encoder)
+    if sentence_class(encoder) == CROSS_ENCODER and not CLASSIFIER.search(type(model).__name__):
         raise HaltwiseError(
-            f"Expected a CrossEncoder of one sequence classifier, but this has {parts} around a "
-            f"{type(encoder.model).__name__}. Pass a module that returns its logits, with tokenizer=."
+            f"Expected a CrossEncoder of a sequence classifier, but this holds a {type(model).__name__}. {OWN_MODULE}"
         )
-    source = _frozen(_from_module(encoder.model))
-    return replace(source, tokenizer=encoder.tokenizer, activation=type(encoder.activation_fn).__name__)
+    return _frozen(replace(_passed(model), encoder=encoder))
 
 
-def _from_module(model: nn.Module) -> Source:
-    model = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
+def _copy(model: nn.Module) -> nn.Module:
     try:
-        copy = deepcopy(model)
+        return deepcopy(getattr(model, "_orig_mod", model))  # What torch.compile wrapped.
     except Exception as error:
         raise HaltwiseError(
             f"The model cannot be copied ({first_line(error)}). Name a function that builds it: 'module:factory'."
         ) from error
+
+
+def _passed(model: nn.Module) -> Source:
     if name := getattr(model, "name_or_path", None):
-        return Source(copy, _absolute(name), huggingface.cached_revision(name), copied=True, dtype=_dtype(model))
+        return Source(model, _absolute(name), cached_revision(name), copied=True, dtype=_dtype(model))
     built_in = next((known for known, kind in BUILT_IN.items() if type(model) is kind), None)
-    return Source(copy, built_in, copied=True)
+    return Source(model, built_in, copied=True)
 
 
 def _fetch(
@@ -334,7 +331,7 @@ def _fetch(
         model = huggingface.merged(adapted)
     else:
         model, unread = huggingface.load_model(checkpoint, dtype, class_name, tags)
-    revision = revision or huggingface.cached_revision(name)
+    revision = revision or cached_revision(name)
     return _frozen(Source(model, _absolute(name), revision, dtype=dtype, unread_head=unread, unmerged=unmerged))
 
 
