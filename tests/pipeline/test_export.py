@@ -1,4 +1,6 @@
+import errno
 import json
+import shutil
 
 import fitting
 import numpy as np
@@ -101,3 +103,41 @@ def test_an_operator_that_onnx_lacks_is_named_and_the_earlier_file_stays(tmp_pat
     with pytest.raises(hw.HaltwiseError, match="bessel_j0"):
         hw.export(hw.fit(model, fitting.parity_data(100)), tmp_path / "model.onnx")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"model.onnx": "earlier"}
+
+
+def test_a_file_takes_only_the_folder_that_it_was_exported_with(text_model, tmp_path):
+    hw.export(text_model, tmp_path / "fast.onnx")
+    expected = hw.load(tmp_path / "fast.onnx").predict(TEXTS).label
+    file = tmp_path / "fast.preprocessor" / "tokenizer.json"
+    file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
+    (file.parent / "notes.txt").touch()
+    assert hw.load(tmp_path / "fast.onnx").predict(TEXTS).label == expected
+    tokenizer = json.loads(file.read_bytes())
+    words = tokenizer["model"]["vocab"]
+    words["card"], words["loan"] = words["loan"], words["card"]
+    file.write_text(json.dumps(tokenizer))
+    with pytest.raises(hw.HaltwiseError, match=r"another or no tokenizer\.json"):
+        hw.load(tmp_path / "fast.onnx")
+
+
+@pytest.mark.parametrize("room", [0, 1, 2])
+def test_a_disk_that_fills_leaves_the_earlier_export_whole(text_model, tmp_path, monkeypatch, room):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    (tmp_path / "fast.preprocessor").mkdir()
+    for name in ("onnx", "preprocessor/tokenizer.json", "preprocessor/preprocessing.json"):
+        (tmp_path / f"fast.{name}").write_text("earlier")
+    earlier = contents()
+    copies = [shutil.copyfile] * room
+
+    def copy_until_full(source, target):
+        if copies:
+            return copies.pop()(source, target)
+        target.write_bytes(source.read_bytes()[:5])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(shutil, "copyfile", copy_until_full)
+    with pytest.raises(hw.HaltwiseError, match="No space left on device"):
+        hw.export(text_model, tmp_path / "fast.onnx")
+    assert contents() == earlier

@@ -1,7 +1,6 @@
 """Writing the certified plan as one ONNX file, which is checked before it is put in place."""
 
 import random
-import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +15,8 @@ from haltwise.fitting.rows import HeldOutRows
 from haltwise.fitting.split import draw_units, is_known, learned_hashes
 from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.files import replacing
+from haltwise.inference.files import copy_files, flush, replacing
+from haltwise.inference.manifest import text_checksums
 from haltwise.inference.progress import Steps, log
 from haltwise.plans.fast import FastModel
 from haltwise.plans.model import networks, open_runtime
@@ -45,13 +45,12 @@ def export_onnx(fitted: FastModel, path: Path, calibration: Samples | None = Non
         steps.begin("writing the ONNX file")
         model = fitted.model
         with tempfile.TemporaryDirectory() as folder:  # What lies beside an earlier file stays until this one is sound.
-            facts = fitted.file_facts(Path(folder))
+            facts = fitted.file_facts(Path(folder)) | {"preprocessor_files": text_checksums(Path(folder))}
             model.in_onnx(fitted.rule).export(scratch, *model.staged(fitted.rule), model.optional_inputs(), facts)
             steps.begin("checking it against PyTorch")
             check_file(scratch, fitted)
-            beside(path).mkdir(exist_ok=True)
-            for file in Path(folder).iterdir():
-                shutil.copyfile(file, beside(path) / file.name)
+            flush(scratch)
+            copy_files(Path(folder), beside(path))
     timing = {} if calibration is None else {"calibration_timing": fitted.timing}
     return {"onnx": str(path), "preprocessor": str(beside(path)), "bytes": path.stat().st_size, **facts, **timing}
 

@@ -2,8 +2,9 @@
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from haltwise.inference.errors import HaltwiseError
@@ -31,3 +32,16 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         if scratch.exists():
             scratch.unlink()
+
+
+def copy_files(source: Path, folder: Path) -> None:
+    """Copy the files of `source` into `folder`. None takes an earlier one's place until all are on the disk."""
+    try:
+        with ExitStack() as stack:
+            for file in filter(Path.is_file, source.rglob("*")):
+                scratch = stack.enter_context(replacing(folder / file.relative_to(source)))
+                shutil.copyfile(file, scratch)
+                flush(scratch)
+    finally:
+        with suppress(OSError):  # If it is empty, it was made in vain.
+            folder.rmdir()

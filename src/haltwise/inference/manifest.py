@@ -16,16 +16,18 @@ SERVED = "served"
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def locate_model(name: str | os.PathLike[str]) -> Path:
+def locate_model(name: str | os.PathLike[str], revision: str | None = None, token: str | bool | None = None) -> Path:
     """The folder or file of that name or, failing that, the one in that repository of the Hugging Face hub."""
     path = Path(name)
     if path.exists() or path.parent.exists() or not HUB_NAME.fullmatch(path.as_posix()):
+        if revision is not None:
+            raise HaltwiseError(f"A revision is for a model on the hub, but {path} is on this machine. Leave it out.")
         return path
     hub = require("huggingface_hub", f"{name} is no file or folder, and fetching it from the hub", "hf")
     try:
         # The manifest comes first, so that some other model of that name is not downloaded whole.
-        hub.hf_hub_download(path.as_posix(), MANIFEST)
-        return Path(hub.snapshot_download(path.as_posix()))
+        hub.hf_hub_download(path.as_posix(), MANIFEST, revision=revision, token=token)
+        return Path(hub.snapshot_download(path.as_posix(), revision=revision, token=token))
     except Exception as error:  # Each version of the client has errors of its own.
         raise HaltwiseError(
             f"Expected a saved model in {name}, but it does not exist; nor does the Hugging Face hub have one of that "
@@ -65,6 +67,13 @@ def sealed(manifest: Json) -> Json:
     """`manifest` with the hash of its own content. Spacing and line endings, which tools change, do not count."""
     content = {key: value for key, value in manifest.items() if key != "digest"}
     return content | {"digest": hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()}
+
+
+def text_checksums(folder: Path) -> dict[str, str]:
+    """A hash of each file in `folder`, by its name. Line endings, which git may change, do not count."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    contents = ((path.relative_to(folder).as_posix(), path.read_bytes().replace(b"\r", b"")) for path in files)
+    return {name: hashlib.sha256(content).hexdigest() for name, content in contents}
 
 
 def checksum(path: Path) -> str:

@@ -14,6 +14,7 @@ from haltwise.inference.decoding import Decoder, LabelDecoder, LabelSetDecoder, 
 from haltwise.inference.entities import EntityDecoder, Windows
 from haltwise.inference.errors import HaltwiseError, first_line, require
 from haltwise.inference.images import open_image
+from haltwise.inference.manifest import text_checksums
 from haltwise.inference.preprocessing import (
     Batch,
     ImageProcessor,
@@ -55,6 +56,7 @@ def preprocessor_of(facts: Json, folder: Path, input_names: Sequence[str]) -> Pr
         raise HaltwiseError(f"Expected the model's preprocessing in {folder}, but it is missing. Copy it there too.")
     is_exact = facts.get("standalone")
     try:
+        _check_files(folder, facts.get("preprocessor_files", {}))
         if kind == ImageProcessor.kind:
             config = json.loads((folder / "preprocessor_config.json").read_bytes())
             is_plain = config.get("image_processor_type", "").partition("ImageProcessor")[0] in PLAIN_PROCESSORS
@@ -67,6 +69,16 @@ def preprocessor_of(facts: Json, folder: Path, input_names: Sequence[str]) -> Pr
         raise
     except Exception as error:  # The tokenizers package raises no narrower kind.
         raise HaltwiseError(f"{folder} is damaged ({first_line(error)}). Restore it, or export again.") from error
+
+
+def _check_files(folder: Path, expected: dict[str, str]) -> None:
+    """Refuse a folder other than the one that the graph was exported with. An earlier release recorded no files."""
+    found = text_checksums(folder) if expected else {}
+    if changed := [name for name, digest in expected.items() if found.get(name) != digest]:
+        raise HaltwiseError(
+            f"Expected the preprocessing that this model was exported with, but {folder} has another or no "
+            f"{', '.join(changed)}. Copy the file and its folder together, or export again."
+        )
 
 
 class FileTokenizer:

@@ -176,7 +176,12 @@ def beside(graph: Path) -> Path:
 def write_preprocessor(preprocessor: Preprocessor, folder: Path, input_names: Sequence[str]) -> bool:
     """Write it, and say whether haltwise gives the same inputs from those files without transformers."""
     folder.mkdir(exist_ok=True)
-    preprocessor.write(folder)
+    try:
+        preprocessor.write(folder)
+    except Exception as error:
+        if "(os error" not in str(error):  # As the tokenizers package reports a full disk.
+            raise
+        raise OSError(str(error)) from error
     settings = preprocessor.settings()
     (folder / "preprocessing.json").write_text(json.dumps(settings, indent=2) + "\n")
     if preprocessor.takes == "tensor":
