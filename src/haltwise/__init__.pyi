@@ -13,6 +13,8 @@ from .inference.certificate import Certificate as Certificate
 from .inference.decoding import Result as Result
 from .inference.errors import HaltwiseError as HaltwiseError
 from .inference.errors import HaltwiseWarning as HaltwiseWarning
+from .loading import as_cross_encoder as as_cross_encoder
+from .loading import as_sklearn as as_sklearn
 from .loading import load as load
 from .loading import pipeline as pipeline
 from .models.attached import attach as attach
