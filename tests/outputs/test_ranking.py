@@ -81,7 +81,8 @@ def test_a_query_stops_once_its_best_has_no_rival(reranker):
 def test_odd_lists(reranker):
     assert reranker.rank(QUERY, []) == []
     [alone] = reranker.rank(QUERY, DOCUMENTS[:1])
-    assert alone["score"] == pytest.approx(reranker.predict([(QUERY, DOCUMENTS[0])], full=True).output[0].item())
+    logit = reranker.predict([(QUERY, DOCUMENTS[0])], full=True).output[0]
+    assert alone["score"] == pytest.approx(logit.sigmoid().item())
     twice = reranker.rank(QUERY, [DOCUMENTS[1], "", DOCUMENTS[1]])
     scores = {each["corpus_id"]: each["score"] for each in twice}
     assert scores[0] == pytest.approx(scores[2], abs=1e-3)

@@ -164,13 +164,13 @@ def test_both_rerank_routes(rerank_url, reranker):
     expected = reranker.rank(QUERY, DOCUMENTS)
     body = {"query": QUERY, "texts": DOCUMENTS, "raw_scores": True, "return_text": True}
     assert post(f"{rerank_url}/rerank", body, headers=KEY).json() == [
-        {"index": at, "score": pytest.approx(score, abs=1e-3), "text": DOCUMENTS[at]}
+        {"index": at, "score": pytest.approx(np.log(score / (1 - score)), abs=1e-3), "text": DOCUMENTS[at]}
         for at, score in map(dict.values, expected)
     ]
     client = cohere.ClientV2("secret", base_url=rerank_url)
     results = client.rerank(model="any", query=QUERY, documents=DOCUMENTS, top_n=2).results
     assert [each.index for each in results] == [each["corpus_id"] for each in expected[:2]]
-    assert results[0].relevance_score == pytest.approx(1 / (1 + np.exp(-expected[0]["score"])), abs=1e-3)
+    assert results[0].relevance_score == pytest.approx(expected[0]["score"], abs=1e-3)
     with pytest.raises(cohere.BadRequestError):
         client.rerank(model="any", query=QUERY, documents=[])
 

@@ -169,6 +169,10 @@ def test_a_hub_model_is_pinned_and_opens_offline(bert, tmp_path, monkeypatch):
 
     def publish(commit):
         (cached / "main").write_text(commit)
+        absent = cached.parent / ".no_exist" / commit
+        absent.mkdir(parents=True)
+        for file in ("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"):
+            (absent / file).touch()
         return shutil.copytree(bert, cached.parent / "snapshots" / commit)
 
     publish("a" * 40)

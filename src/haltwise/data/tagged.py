@@ -7,6 +7,7 @@ from itertools import chain, islice, pairwise
 from haltwise.data.columns import first_named, plain_name
 from haltwise.data.samples import TAG, Data, Need, Samples, Tags, as_list, is_missing
 from haltwise.data.textfiles import TextFile, trimmed
+from haltwise.inference.entities import GivenWords
 from haltwise.inference.errors import HaltwiseError
 
 #: Beside those of tables.
@@ -111,6 +112,6 @@ def tagged_samples(rows: Sequence[Sentence], words: str, tags: str | None, need:
                 f"Expected a list of words with a tag for each at {where.format(at)}, but found "
                 f"{len(tokens or ())} words and {len(own or ())} tags. Mend or remove it."
             )
-        texts.append(" ".join("".join(str(token).split()) or "_" for token in tokens))
+        texts.append(GivenWords(" ".join("".join(str(token).split()) or "_" for token in tokens)))
         labels.append(None if own is None else Tags(map(str, own)))
     return Samples("text", texts, None if tags is None else labels, {"text": texts})

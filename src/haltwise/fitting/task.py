@@ -39,12 +39,14 @@ from haltwise.inference.manifest import SERVED
 from haltwise.inference.progress import log
 from haltwise.inference.ragged import values_of
 from haltwise.models.backbone import Backbone
+from haltwise.models.declared import Declared
 from haltwise.models.feed import SHUFFLED, collect
 from haltwise.models.networks import RECOGNISERS
-from haltwise.models.sources import Source, declared_output, open_model
+from haltwise.models.sources import Source, open_model
 from haltwise.outputs.base import Output, as_tensors
 from haltwise.outputs.kinds import kind_of_inputs
 from haltwise.outputs.multi_label import MultiLabel
+from haltwise.outputs.ranking import Ranking
 from haltwise.outputs.single_label import SingleLabel
 from haltwise.outputs.tokens import Tokens
 from haltwise.plans.fast import FastModel
@@ -77,6 +79,7 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         #: The kind of output that data are read for, once it is known.
         self.kind = options.output
         self.is_tagger = False
+        self.declared = Declared()
         self.budget = Budget(options.time_limit)
 
     def expect(self, model: ModelSource | FastModel) -> None:
@@ -84,10 +87,10 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
             self.kind = model.model.output.name
             return
         with self.budget.paused():
-            declared = declared_output(model)
-        self.is_tagger = declared == Tokens.name
+            self.declared = Declared.by(model)
+        self.is_tagger = self.declared.output == Tokens.name
         # A tagger may also be the body of a classifier, which the labels will show.
-        self.kind = self.kind or (None if self.is_tagger else declared)
+        self.kind = self.kind or (None if self.is_tagger else self.declared.output)
 
     def read(self, source: object) -> Samples:
         # A table's column that may be labels is more often meant as those than not, but few files have tags.
@@ -95,9 +98,10 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         samples = self._read(
             source, "ignored" if self.options.no_labels else "expected" if needs_labels else "optional"
         )
+        self.kind = kind_of_inputs(self.kind, samples, self.is_tagger)
+        self.declared.check_use(samples.labels is not None, self.kind == Ranking.name)
         if samples.labels is None and not self.options.no_labels:
             log.info("The data have no labels, so the certificate is of the model's own answers.")
-        self.kind = kind_of_inputs(self.kind, samples, self.is_tagger)
         return samples
 
     def read_calibration(self, source: object, training: Samples) -> Samples:

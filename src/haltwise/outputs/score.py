@@ -52,7 +52,9 @@ class Score(Output):
     @classmethod
     def of(cls, labels: Sequence[Label] | None, head: OwnHead | None) -> Self:
         values = head.logits[:, 0] if labels is None and head else _numbers(labels or ())
-        decoder = ScoreDecoder(range=float(values.max() - values.min()))
+        sigmoid = bool(labels is None and head and head.sigmoid)
+        values = values.sigmoid() if sigmoid else values
+        decoder = ScoreDecoder(sigmoid, range=float(values.max() - values.min()))
         if not decoder.range > 0:
             raise HaltwiseError(f"Expected scores that differ, but every one is {values[0]:g}. Check the data.")
         own = decoder if labels is None else head and _in_units_of(values, head.logits, decoder)

@@ -18,6 +18,7 @@ from haltwise.inference.entities import (
     EntityDecoder,
     Windows,
     Words,
+    as_given,
     marks_of,
     shared,
     spans_in,
@@ -105,7 +106,7 @@ class Tokens(Output):
         if teacher is not None:
             return teacher.softmax(1)
         assert targets is not None
-        types, begins, _ = targets.T
+        types, begins, *_ = targets.T
         is_known = types < len(self.decoder.types)
         return F.one_hot((2 * types - begins).clamp(min=0) * is_known, self.decoder.width).float()
 
@@ -154,7 +155,7 @@ class Tokens(Output):
 
     def _counts(self, logits: Ragged, targets: Ragged) -> Tensor:
         """The entities that are right, given and wanted, for each text and type: (3, samples, types + 1)."""
-        given = spans_in(self.decoder.marks(logits.numpy()))
+        given = spans_in(as_given(self.decoder.marks(logits.numpy()), targets.values[:, 3].numpy() == 1))
         wanted = spans_in(targets.numpy())
         width = len(self.decoder.types) + 1
         ours, theirs = (logits.owners[spans.first] * width + spans.type for spans in (given, wanted))
@@ -169,7 +170,7 @@ class Tokens(Output):
         return [names.get(int(tag), tag) if tag.isdecimal() else tag for tag in map(str, parts_of(label, None))]
 
     def _aligned(self, text: Words, tags: Sequence[str]) -> Indices:
-        """The marks (words, 3) of the tokenizer's words, each of which is part of the user's word in which it ends."""
+        """The marks (words, 4) of the tokenizer's words, each of which is part of the user's word in which it ends."""
         given = text.text.split()
         if len(tags) != len(given) or any(map(str.isdecimal, tags)):
             raise HaltwiseError(
@@ -188,7 +189,8 @@ class Tokens(Output):
         within = np.searchsorted(starts, [end for _, end in text.spans]) - 1
         entity = np.append(entity, 0)[within]
         begins = entity != np.append(0, entity[:-1])
-        return np.stack([np.append(0, spans.type)[entity], begins, np.zeros_like(entity)], 1)
+        joined = np.array(text.joined, np.int64)
+        return np.stack([np.append(0, spans.type)[entity], begins, np.zeros_like(entity), joined], 1)
 
     def _chances(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """That each word's tag is another than the likeliest, and that the word is in an entity."""
