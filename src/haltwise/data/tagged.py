@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from haltwise.data.columns import Head, first_named
 from haltwise.data.samples import Data, Need, Samples, Tags, as_list, as_tags, is_missing
+from haltwise.inference.entities import GivenWords
 from haltwise.inference.errors import HaltwiseError
 
 WORD_NAMES = ("tokens", "words")
@@ -73,6 +74,6 @@ def tagged_samples(rows: Sequence[Sentence], words: str, tags: str | None, need:
             raise HaltwiseError(
                 f"Expected words at {where.format(at)}, but found a tokenizer's ids: {tokens!r:.60}. Decode them."
             )
-        texts.append(" ".join("".join(str(token).split()) or "_" for token in tokens))
+        texts.append(GivenWords(" ".join("".join(str(token).split()) or "_" for token in tokens)))
         labels.append(None if own is None else Tags(map(str, own)))
     return Samples("text", texts, None if tags is None else labels, {"text": texts})
