@@ -1,4 +1,5 @@
 import hashlib
+from copy import deepcopy
 from dataclasses import replace
 
 import fitting
@@ -12,9 +13,11 @@ import haltwise as hw
 from haltwise.data.samples import Samples
 from haltwise.models.inputs import UNNAMED, call
 from haltwise.runtimes.onnx.runtime import Onnx
-from haltwise.students import mobilenet
+from haltwise.students import mobilenet, training
 from haltwise.students.choice import choose_students
 from haltwise.students.networks import Downsized, MobileNet
+from haltwise.students.views import views_of
+from haltwise.training.trainer import train
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 
@@ -61,12 +64,36 @@ def student(students):
 
 
 @pytest.mark.usefixtures("students")
-def test_a_fit_trains_the_exits_of_both_image_students(vit, photos, caplog):
+def test_a_fit_trains_both_image_students_and_then_the_mobilenet_s_last_layers(vit, photos, caplog, monkeypatch):
+    monkeypatch.setattr("haltwise.fitting.searching.Plans.least_cost", lambda *arguments: 0)
+    monkeypatch.setattr(training, "MOST_VIEWS", 1)
+    monkeypatch.setattr(training, "FEWEST_TUNING_STEPS", 3)
+    moved = []
+
+    def watched(model, *arguments, **options):
+        before = deepcopy(model.student.model.layers)
+        train(model, *arguments, **options)
+        for old, new in zip(before, model.student.model.layers, strict=True):
+            moved.append(not all(map(torch.equal, old.parameters(), new.parameters())))
+
+    monkeypatch.setattr(training, "train", watched)
     with caplog.at_level("INFO", "haltwise"), pytest.warns(hw.HaltwiseWarning) as warned:
         hw.fit(vit, photos, blocks=["vit.embeddings"])
     assert not [each for each in warned if "student" in str(each.message)]
     assert "exits of the mobilenet student" in caplog.text
     assert "exits of the downsized student" in caplog.text
+    assert moved.index(True) == mobilenet.FIRST_TUNED
+
+
+def test_views_are_crops_and_blends_of_their_images():
+    torch.manual_seed(0)
+    ramps = torch.linspace(0, 1, 32).expand(200, 3, 24, 32)
+    views = views_of(ramps)
+    rises = views[:, 0, 12, -1] - views[:, 0, 12, 0]
+    assert views.shape == ramps.shape
+    assert 0 <= views.min() < views.max() <= 1
+    assert 0.3 < (rises > 0).float().mean() < 0.7
+    assert 0.4 < rises.abs().median() < 0.9
 
 
 def test_it_takes_the_input_of_a_module_that_does_not_name_it():

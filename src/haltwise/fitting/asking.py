@@ -1,4 +1,4 @@
-"""Having the reference answer further texts for the students, in whichever of its versions does that soonest."""
+"""Having the reference answer further inputs for the students, in whichever of its versions does that soonest."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -26,7 +26,7 @@ def quickest_teacher(job: Job, versions: Sequence[Version]) -> tuple[Question, f
     exact = versions[-1]
     model = exact.model
     last = len(exact.logits) - 1
-    hidden = deepest_tokens(model, job.backbone.example, last) if job.typical.kind == "text" else None
+    hidden = deepest_tokens(model, job.backbone.example, last) if "input_ids" in job.backbone.example else None
 
     def answer(network: Staged, inputs: Inputs) -> Iterator[Tensor]:
         state = network.start(inputs)

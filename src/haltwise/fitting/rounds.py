@@ -77,7 +77,7 @@ class Rounds:
     def _promising(self, plans: Plans) -> tuple[list[Attached], float]:
         """Pick the students for the second round, and estimate the seconds that compiling and tracing them will take.
 
-        A cheap one goes on if the plans use it. Another is trained if it can spare the reference enough work.
+        N-grams go on if the plans use them. Another is trained if it can spare the reference enough work.
         """
         teaching = self.teaching
         job = teaching.job
@@ -88,7 +88,7 @@ class Rounds:
         overhead = 0.0
         for student, versions in self.students.items():
             network = network_of(student)
-            if network.is_cheap:
+            if network.is_cheap and not (network.learns_from_views and can_ask and versions):
                 if can_ask and not network.is_frozen and versions and versions[-1].model in used:
                     promising.append(student)
                 continue

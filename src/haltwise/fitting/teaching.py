@@ -1,7 +1,7 @@
 """Training the students, each only if it can pay, on as many inputs as the time allows."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +12,7 @@ from torch import Tensor
 from haltwise.data.augmentation import augmented
 from haltwise.data.samples import Samples
 from haltwise.fitting.asking import quickest_teacher
+from haltwise.fitting.cache import Question
 from haltwise.fitting.compiling import Version
 from haltwise.fitting.earlier import Earlier
 from haltwise.fitting.heads import Lessons, cache_features, train_heads
@@ -23,8 +24,8 @@ from haltwise.models.attached import Attached
 from haltwise.models.inputs import Inputs
 from haltwise.selection.calibration import Ledger, short_hashes
 from haltwise.students.choice import choose_students
-from haltwise.students.networks import network_of
-from haltwise.students.training import Examples, StudentTraining, Trained, epochs_of, is_encoder
+from haltwise.students.networks import Encoder, NGrams, network_of
+from haltwise.students.training import Examples, StudentTraining, Trained, epochs_of, is_encoder, unfreeze
 
 #: For each real text, at most this many are made by augmentation.
 MOST_AUGMENTED = 8
@@ -68,7 +69,7 @@ class Teaching:
     def resumes(self, student: Attached) -> bool:
         """Give `student` the weights that an earlier fit had come to, and say whether there were any."""
         job = self.job
-        if network_of(student).is_frozen:
+        if network_of(student).is_frozen and not network_of(student).learns_from_views:
             return False
         found = job.processes.is_main and self.earlier.resume(student, job.backbone, job.output)
         job.processes.broadcast_tensors(student.parameters())
@@ -103,11 +104,27 @@ class Teaching:
 
         If there are `teachers`, which are the reference's versions, one of them answers further texts first.
         """
-        frozen = [each for each in students if network_of(each).is_frozen]  # A round has these or learners, not both.
-        learners = [each for each in students if each not in frozen]
-        trained = [self._with_heads(each, seconds / len(frozen)) for each in frozen]
-        if not learners:
-            return trained
+        job = self.job
+        pace = job.budget.pace(seconds)
+        frozen = [
+            each
+            for each in students
+            if network_of(each).is_frozen and not (network_of(each).learns_from_views and each in rivals)
+        ]
+        trained = {each: self._with_heads(each, seconds / len(students)) for each in frozen}
+        if learners := [each for each in students if each not in frozen]:
+            left = job.processes.broadcast(seconds * (1 - pace()))
+            trained.update(zip(learners, self._learn(learners, left, rivals, teachers), strict=True))
+        return [trained[each] for each in students]
+
+    def _learn(
+        self,
+        learners: Sequence[Attached],
+        seconds: float,
+        rivals: Mapping[Attached, Attached],
+        teachers: Sequence[Version],
+    ) -> Iterator[Trained]:
+        """Train the networks of `learners` in turn, each for its share of the `seconds`."""
         job = self.job
         pace = job.budget.pace(seconds)
         once = [STEP_OVERHEAD * self._gradient_seconds(each) for each in learners]
@@ -116,7 +133,11 @@ class Teaching:
             for each, cost in zip(learners, once, strict=True)
         ]
         examples = self._examples(self.lessons)
-        if teachers and seconds > 0:
+        if teachers and seconds > 0 and network_of(learners[0]).learns_from_views:
+            question, asking = quickest_teacher(job, teachers)
+            examples = examples._replace(teacher=partial(self._soft_answers, question))
+            once = [each + asking for each in once]
+        elif teachers and seconds > 0:
             examples = self._ask(teachers, seconds, sum(costs), any(map(is_encoder, learners)))
         if job.processes.is_main:
             self.earlier.keep_rows(self.ledger())
@@ -125,8 +146,13 @@ class Teaching:
             left = job.processes.broadcast(seconds * (1 - pace()))
             rival = rivals.get(student)
             share = max(left * costs[place] / sum(costs[place:]), 0 if rival else 1)
-            trained.append(training.run(student, share, once[place], rival))
-        return trained
+            yield training.run(student, share, once[place], rival)
+
+    @torch.no_grad()
+    def _soft_answers(self, question: Question, inputs: Inputs) -> Tensor:
+        output = self.job.output
+        [logits] = (each.float() for each in question.compute(inputs))
+        return output.soft_targets(output.softened(logits) if output.own else logits, None)
 
     def _with_heads(self, student: Attached, seconds: float) -> Trained:
         """Train only the heads of a frozen student."""
@@ -138,15 +164,18 @@ class Teaching:
 
     def _gradient_seconds(self, student: Attached) -> float:
         """Time one sample's forward and backward pass."""
-        copy = deepcopy(student).train().requires_grad_(True)
-        copy.get_parameter("model.tokens.weight").requires_grad_(not is_encoder(student))
+        copy = unfreeze(deepcopy(student).train())
+        if isinstance(copy.model, Encoder):
+            copy.model.tokens.sparse = True
 
         @torch.enable_grad()
         def gradient(inputs: Inputs) -> None:
             torch.stack(copy(inputs)).mean().backward()
             copy.zero_grad()
 
-        return self.job.seconds_per_sample(gradient, self.job.quick_precision if is_encoder(student) else "no")
+        return self.job.seconds_per_sample(
+            gradient, "no" if isinstance(copy.model, NGrams) else self.job.quick_precision
+        )
 
     def _ask(self, teachers: Sequence[Version], seconds: float, learning: float, with_hidden: bool) -> Examples:
         """Have the reference answer further texts, until `learning` from each of them would fill the `seconds`."""
@@ -211,7 +240,7 @@ class Teaching:
             own, more = output.softened(torch.cat([own, more])).split([len(own), len(more)])
         labels = None if lessons.labels is None else values_of(lessons.labels)
         targets = torch.cat([output.soft_targets(own, labels), output.soft_targets(more, None)])
-        inputs = Samples("text", [*lessons.training.items, *further.items])
+        inputs = Samples(lessons.training.kind, [*lessons.training.items, *further.items])
         return Examples(inputs, laid_out(targets, self.job.backbone.feed.layout(inputs)))
 
 

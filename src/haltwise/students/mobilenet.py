@@ -53,6 +53,8 @@ BLOCKS = (
 )
 #: The first blocks use ReLU, and all others the hard swish.
 RELU_BLOCKS = 6
+#: The layers before this one work on large maps, whose gradients would take most of the time, and stay as they are.
+FIRST_TUNED = 9
 
 
 class Mean(nn.Module):

@@ -39,8 +39,9 @@ NEARLY_SAME = 0.5
 class Student(nn.Module, ABC):
     #: The name under which it is saved.
     kind: ClassVar[str]
-    #: Whether its heads alone learn.
+    #: Whether its heads alone learn from the data, and whether it then goes on to learn from views of the images.
     is_frozen: ClassVar[bool] = False
+    learns_from_views: ClassVar[bool] = False
     #: Whether it is so quick to train and to run that it is always tried.
     is_cheap: ClassVar[bool] = True
     #: What rebuilds it.
@@ -53,8 +54,12 @@ class Student(nn.Module, ABC):
     @abstractmethod
     def exit_name(self, tap: Tap) -> str: ...
 
+    def learning_part(self) -> nn.Module:
+        """Give the part of the network whose weights training changes."""
+        return self
+
     def own_weights(self) -> dict[str, Tensor]:
-        """Those that the user's model does not hold."""
+        """Give the weights that the user's model does not hold."""
         return self.state_dict()
 
     def _with_one_exit(self, backbone: Backbone, width: int, outputs: int, hidden: int) -> Attached:
@@ -250,6 +255,7 @@ class MobileNet(Student):
 
     kind = "mobilenet"
     is_frozen = True
+    learns_from_views = True
     scale: Tensor
     shift: Tensor
 
@@ -264,8 +270,13 @@ class MobileNet(Student):
     def forward(self, *unnamed: Tensor, **named: Tensor) -> Tensor:
         [images] = [*unnamed, *named.values()]
         images = F.interpolate(images.float(), self.size, mode="bilinear")
+        if self.training:  # Its gradients are quicker in this layout.
+            images = images.contiguous(memory_format=torch.channels_last)
         features: Tensor = self.layers(images * self.scale + self.shift)
         return features
+
+    def learning_part(self) -> nn.Module:
+        return self.layers[mobilenet.FIRST_TUNED :]
 
     def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
         hidden = HIDDEN if outputs <= HIDDEN else 0

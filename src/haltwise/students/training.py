@@ -1,4 +1,4 @@
-"""Training one text student on inputs whose targets are known, by deep supervision."""
+"""Training one student to imitate the reference, by deep supervision."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -28,6 +28,7 @@ from haltwise.outputs.base import Output
 from haltwise.students.encoders import WIDTH
 from haltwise.students.hidden import SPANS, in_spans
 from haltwise.students.networks import Encoder, NGrams, Regularisation, cuts_quietly, network_of
+from haltwise.students.views import views_of
 from haltwise.training.losses import per_exit
 from haltwise.training.objectives import DeepSupervision
 from haltwise.training.recipe import Recipe
@@ -41,8 +42,12 @@ ENCODER_EPOCHS = 2
 #: A tagger's rows have a target for every word, so few make a good step, and a short run gains from more steps.
 TAGGER_BATCH = 8
 NGRAM_BATCH = 64
+#: An image student sees at most so many views of each image, and its pretrained layers learn at this rate.
+MOST_VIEWS = 40
+MOBILENET_RATE = 2e-4
 #: A few epochs of very few rows would leave n-grams untrained.
 FEWEST_STEPS = 150
+FEWEST_TUNING_STEPS = 20
 #: The encoder's batches have fewer rows if they would hold more tokens than this.
 BATCH_TOKENS = 4096
 #: The encoder is checked on this many rows at every tenth of its training, and stops after so many checks in vain.
@@ -51,7 +56,7 @@ PATIENCE = 4
 #: Pretrained layers learn at this rate, or in a run of fewer steps up to so many times faster, to get as far.
 ENCODER_RATE = 1e-4
 LONG_RUN = 4000
-MOST_HASTE = 3
+MOST_FASTER = 3
 HEAD_RATE = 2e-3
 TOKEN_RATE = 1e-2
 PRETRAINED_TOKEN_RATE = 3e-3
@@ -70,6 +75,8 @@ class Examples(NamedTuple):
     inputs: Samples
     targets: PerSample
     hidden: Tensor | None = None
+    #: For images, gives the soft targets of a batch of views, which are then learned in place of the inputs.
+    teacher: Callable[[Inputs], Tensor] | None = None
 
 
 class Trained(NamedTuple):
@@ -101,42 +108,49 @@ class StudentTraining:
 
         `sample_seconds` is about what learning from one sample takes.
         """
-        recipe = Recipe(steps=1, lr=ENCODER_RATE, optimizer=_optimizers, schedule=_warm_up_and_down, seed=self.seed)
-        rows = len(self.examples.inputs) * self.backbone.feed.rows_per_sample(self.examples.inputs)
-        epoch = rows / batch_size(start, self.backbone)
-        passes = epochs_of(start, self.held_out.inputs, rival)
         candidates = [rival] if rival else []
-        if seconds > 0 and is_encoder(start):
-            steps = max(math.ceil(epoch * min(passes, seconds / sample_seconds / len(self.examples.inputs))), 20)
-            rate = ENCODER_RATE * _rate_factor(start, steps)
-            recipe = replace(recipe, steps=steps, lr=rate, clip=1.0, patience=PATIENCE)
-            recipe = replace(recipe, device=self.backbone.feed.device, precision=self.precision)
-            student = deepcopy(start)
-            # On a CPU, a dense step on the whole table would take as long as the layers' gradients.
-            if self.backbone.feed.device.type == "cpu" and self.processes.size == 1:
-                cast(Encoder, student.model).tokens.sparse = True
-                recipe = replace(recipe, optimizer=partial(_optimizers, sparse={"tokens": PRETRAINED_TOKEN_RATE}))
-            candidates.append(self._trained(student, recipe, seconds))
+        if seconds > 0 and isinstance(start.model, NGrams):
+            passes = epochs_of(start, self.held_out.inputs, rival)
+            for each in regularisations_for(self.held_out.inputs, rival):
+                candidates.append(self._ngrams(deepcopy(start), each, seconds * each.epochs / passes))
         elif seconds > 0:
-            # N-grams take seconds, and not every GPU has sparse gradients.
-            recipe = replace(recipe, device="cpu", precision="no", local=True)
-            for regularisation in regularisations_for(self.held_out.inputs, rival):
-                pair_rate, _, epochs = regularisation
-                student = deepcopy(start)
-                cast(NGrams, student.model).regularisation = regularisation
-                steps = max(math.ceil(epochs * epoch), FEWEST_STEPS)
-                own = replace(
-                    recipe,
-                    steps=steps,
-                    optimizer=partial(_optimizers, sparse={"tokens": TOKEN_RATE, "pairs": pair_rate}),
-                )
-                candidates.append(self._trained(student, own, seconds * epochs / passes))
+            affordable = seconds / sample_seconds / len(self.examples.inputs)
+            epochs = min(epochs_of(start, self.held_out.inputs, rival), affordable)
+            # A MobileNet goes on from its rival, whose head has learned already.
+            student = deepcopy(rival if rival and self.examples.teacher else start)
+            candidates.append(self._fine_tuned(student, epochs, seconds))
         scored = [Trained(each, self._calibrated(each)) for each in candidates]
         targets = values_of(self.held_out.targets)
         losses = [float(self.output.training_loss(values_of(each.logits[-1]), targets).mean()) for each in scored]
         best = scored[self.processes.broadcast(losses.index(min(losses)))]
         self.keep(best.student)
         return best
+
+    def _ngrams(self, student: Attached, regularisation: Regularisation, seconds: float) -> Attached:
+        """Train n-grams on the CPU, since they take seconds, and not every GPU has sparse gradients."""
+        cast(NGrams, student.model).regularisation = regularisation
+        optimizer = partial(_optimizers, sparse={"tokens": TOKEN_RATE, "pairs": regularisation.pair_rate})
+        recipe = self._recipe(student, regularisation.epochs, FEWEST_STEPS)
+        recipe = replace(recipe, optimizer=optimizer, device="cpu", precision="no", local=True)
+        return self._trained(student, recipe, seconds)
+
+    def _fine_tuned(self, student: Attached, epochs: float, seconds: float) -> Attached:
+        """Train a pretrained encoder or MobileNet."""
+        device = self.backbone.feed.device
+        recipe = self._recipe(student, epochs, FEWEST_TUNING_STEPS)
+        recipe = replace(recipe, lr=MOBILENET_RATE, clip=1.0, device=device, precision=self.precision)
+        if isinstance(student.model, Encoder):
+            recipe = replace(recipe, lr=_encoder_rate(student.model, cast(int, recipe.steps)), patience=PATIENCE)
+            # On a CPU, a dense step on the whole table would take as long as the layers' gradients.
+            if device.type == "cpu" and self.processes.size == 1:
+                student.model.tokens.sparse = True
+                recipe = replace(recipe, optimizer=partial(_optimizers, sparse={"tokens": PRETRAINED_TOKEN_RATE}))
+        return self._trained(student, recipe, seconds)
+
+    def _recipe(self, student: Attached, epochs: float, fewest_steps: int) -> Recipe:
+        rows = len(self.examples.inputs) * self.backbone.feed.rows_per_sample(self.examples.inputs)
+        steps = max(math.ceil(epochs * rows / batch_size(student, self.backbone)), fewest_steps)
+        return Recipe(steps=steps, optimizer=_optimizers, schedule=_warm_up_and_down, seed=self.seed)
 
     def _trained(self, student: Attached, recipe: Recipe, seconds: float) -> Attached:
         """Train `student` in place, with the same targets at every exit."""
@@ -158,17 +172,20 @@ class StudentTraining:
 
         def loss(batch: Batch, progress: float, examples: Examples = self.examples) -> Tensor:
             inputs, places = batch[0], batch[1].cpu()
+            targets = values_of(examples.targets)[places]
+            if examples.teacher:
+                inputs = {name: views_of(images) for name, images in inputs.items()}
+                targets = examples.teacher(inputs)
             features = list(student.tapped(inputs))
             logits = [head(*each) for head, each in zip(heads, features, strict=True)]
             logits = [at_positions(each, inputs).float() * spread + centre for each in logits]
-            targets = values_of(examples.targets)[places].to(logits[0].device)
-            value: Tensor = supervision(per_exit(logits, targets, self.output.training_loss))
+            value: Tensor = supervision(per_exit(logits, targets.to(logits[0].device), self.output.training_loss))
             if (hidden := examples.hidden) is None or "projection" not in trained:
                 return value
             found = at_positions(in_spans(trained["projection"](features[-1][0]), inputs), inputs).float()
             is_known = places < len(hidden)
-            errors: Tensor = F.mse_loss(found[is_known], hidden[places[is_known]].to(found), reduction="sum")
-            return value + errors * (HIDDEN_WEIGHT / found.numel())
+            errors = F.mse_loss(found[is_known], hidden[places[is_known]].to(found), reduction="sum")
+            return value.add(errors, alpha=HIDDEN_WEIGHT / found.numel())
 
         def validate() -> Tensor:
             rescale(spread, centre)
@@ -178,8 +195,8 @@ class StudentTraining:
 
         places = laid_out(torch.arange(len(values_of(self.examples.targets))), self.examples.targets)
         batches = Epoch(feed, self.examples.inputs, places, batch_size(student, self.backbone))
-        is_checked = recipe.patience and self._checks
-        student.requires_grad_(True)
+        is_checked = not isinstance(student.model, NGrams) and self._checks
+        unfreeze(student)
         rescale(1 / spread, -centre / spread)
         train(trained, loss, batches, recipe, validate=validate if is_checked else None, pace=self.pace(seconds))
         rescale(spread, centre)
@@ -208,7 +225,9 @@ class StudentTraining:
 
 def epochs_of(student: Attached, samples: Samples, rival: Attached | None) -> int:
     """Count the passes that a student makes over data like `samples`, in all of its runs."""
-    return ENCODER_EPOCHS if is_encoder(student) else sum(each.epochs for each in regularisations_for(samples, rival))
+    if isinstance(student.model, NGrams):
+        return sum(each.epochs for each in regularisations_for(samples, rival))
+    return ENCODER_EPOCHS if is_encoder(student) else MOST_VIEWS
 
 
 def regularisations_for(samples: Samples, rival: Attached | None) -> Sequence[Regularisation]:
@@ -229,10 +248,17 @@ def batch_size(student: Attached, backbone: Backbone) -> int:
     return min(max(BATCH_TOKENS // backbone.example["input_ids"].shape[1], 2), most)
 
 
-def _rate_factor(student: Attached, steps: int) -> float:
-    """Choose how much faster a short run learns. Encoders that are wider than the usual ones would diverge."""
-    is_small = network_of(student).arguments["width"] <= WIDTH
-    return min(max(math.sqrt(LONG_RUN / steps), 1), MOST_HASTE) if is_small else 1
+def unfreeze(student: Attached) -> Attached:
+    """Turn gradients on for the heads and for the parts of the network that learn."""
+    for module in (student.requires_grad_(False).heads, network_of(student).learning_part()):
+        module.requires_grad_(True)
+    return student
+
+
+def _encoder_rate(encoder: Encoder, steps: int) -> float:
+    """Choose a higher rate for a shorter run. Encoders that are wider than the usual ones would diverge at it."""
+    is_small = encoder.tokens.embedding_dim <= WIDTH
+    return ENCODER_RATE * (min(max(math.sqrt(LONG_RUN / steps), 1), MOST_FASTER) if is_small else 1)
 
 
 def _optimizers(named: list[tuple[str, nn.Parameter]], lr: float, sparse: Mapping[str, float] = {}) -> list[Optimizer]:
