@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from haltwise.inference.cores import core_limit
 from haltwise.inference.errors import HaltwiseError, first_line, require
 from haltwise.inference.weights import with_weights_apart
 
@@ -25,13 +26,16 @@ LAST_EXIT = "last_exit"
 class Session:
     """A stock ONNX Runtime session on the CPU, for a file or its bytes. With 0 `threads`, it takes one per core.
 
-    One that `shares_arena` works in the memory that is registered with the runtime when it is opened.
+    It never takes more than the cores that the process may use. One that `shares_arena` works in the memory that is
+    registered with the runtime when it is opened.
     """
 
     def __init__(self, model: bytes | Path, threads: int = 0, shares_arena: bool = False) -> None:
         onnxruntime = require("onnxruntime", "Running an ONNX model")
+        onnxruntime.disable_telemetry_events()  # In case it was imported before haltwise set ORT_DISABLE_TELEMETRY.
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
+        # Left to itself, the runtime counts the machine's cores, and pins a thread to each.
+        options.intra_op_num_threads = min(filter(None, (threads, core_limit())), default=0)
         # Threads spin between operators, which is faster, but not between calls, which would slow everyone else.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if shares_arena:
