@@ -12,6 +12,9 @@ from PIL import Image, ImageOps
 
 from haltwise.inference.errors import HaltwiseError, first_line
 
+#: An image is converted in strips of about this many pixels, since each step makes a copy.
+STRIP = 2**20
+
 
 @dataclass(frozen=True)
 class Packed:
@@ -25,8 +28,10 @@ def open_image(item: object, mode: Literal["RGB", "L"]) -> Image.Image:
     """A file, a PIL image or a uint8 row (HW, HWC or CHW) as a person sees it: upright, and on white if transparent."""
     if isinstance(item, str | Path | Packed):
         with opened(item) as image:
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
             return _flatten(image, mode)
-    return _flatten(item if isinstance(item, Image.Image) else _from_pixels(item), mode)
+    return _flatten(ImageOps.exif_transpose(item if isinstance(item, Image.Image) else _from_pixels(item)), mode)
 
 
 @contextmanager
@@ -40,21 +45,30 @@ def opened(file: str | Path | Packed) -> Iterator[Image.Image]:
 
 
 def _flatten(image: Image.Image, mode: str) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        image = _to_8_bits(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert(mode)
+    if image.mode == mode and not image.has_transparency_data:
+        return image
+    white = _white(image)
+    flat = Image.new(mode, image.size, None)
+    rows = max(STRIP // max(image.width, 1), 1)
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        if white:  # Pillow's own conversion clips at 255, which turns a 16-bit image white.
+            strip = Image.fromarray(
+                (np.asarray(strip, np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)
+            )
+        if strip.has_transparency_data:
+            strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
+        flat.paste(strip.convert(mode), (0, top))
+    return flat
 
 
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
-    pixels = np.asarray(image, dtype=np.float32)
+def _white(image: Image.Image) -> int | None:
+    """The value of white in an image of over 8 bits."""
+    if not image.mode.startswith(("I", "F")):
+        return None
     # 32-bit modes state no range, so take the smallest usual one that fits.
     ranges = {"F": (1, 255), "I": (255,)}.get(image.mode, ())
-    white = next((top for top in ranges if pixels.max() <= top), 65535)
-    return Image.fromarray((pixels * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    return next((top for top in ranges if np.max(image.getextrema()) <= top), 65535)
 
 
 def _from_pixels(row: object) -> Image.Image:
