@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, fields
 from itertools import chain, groupby
 from pathlib import Path
 from types import ModuleType
-from typing import Any, ClassVar, Literal, Self, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -15,6 +15,7 @@ from PIL import Image, ImageOps
 from haltwise.inference.errors import HaltwiseError, first_line, require, warn
 from haltwise.inference.images import open_image
 from haltwise.inference.ragged import Ragged
+from haltwise.inference.shortening import CHARACTERS, MARGIN, Shortener
 
 #: Rows are sorted by length within a window.
 WINDOW = 4096
@@ -22,6 +23,11 @@ WINDOW = 4096
 #: more batch costs about as much as those tokens.
 SPARE_TOKENS = 64
 SPARE_SHARE = 0.1
+#: That texts are cut is a caveat of the certificate from this share on, among about so many of them.
+OFTEN_CUT = 1 / 3
+SAMPLED = 300
+#: The tokens of this many long texts are held at once.
+REMEMBERED = 64
 TEXTS = ("Hello", "My card, No. 42, isn't at the café!")
 #: An object of transformers, whose attributes differ with the architecture and the version.
 HuggingFace: TypeAlias = Any
@@ -47,6 +53,18 @@ CONTEXT = (WORD_MASK, QUERY_INDEX, RETRIEVER_RANK, RETRIEVER_SCORE)
 def at_positions(values: Any, inputs: Any) -> Any:
     """A batch's `values` with a row for each position. Those for every token (rows, length, ...) keep the words'."""
     return values[inputs[WORD_MASK] == 1] if isinstance(inputs, Mapping) and WORD_MASK in inputs else values
+
+
+class Size(NamedTuple):
+    """The `tokens` of a text or of both of a pair, the `special` ones, and the `characters` that must be tokenised."""
+
+    tokens: tuple[int, ...]
+    special: int
+    characters: int
+
+    @property
+    def total(self) -> int:
+        return sum(self.tokens) + self.special
 
 
 class Preprocessor(ABC):
@@ -85,6 +103,10 @@ class Preprocessor(ABC):
         """The model's inputs for one item, as its owner would make them."""
         [(_, inputs)] = self.batches([item], 1)
         return inputs
+
+    def caveats(self, items: Items) -> tuple[str, ...]:
+        """Say what a certificate on these items should add about how they are read."""
+        return ()
 
     def settings(self) -> Settings:
         """What `load_preprocessor` needs beside the files."""
@@ -128,7 +150,7 @@ def of_like_length(lengths: Sequence[int], size: int, spare: int) -> Iterator[li
 
 @dataclass
 class TextPreprocessor(Preprocessor):
-    """A Hugging Face tokenizer. Texts over `max_length` tokens are cut, with a warning."""
+    """A Hugging Face tokenizer. Texts over `max_length` tokens are cut, with one warning."""
 
     tokenizer: HuggingFace
     max_length: int
@@ -139,6 +161,8 @@ class TextPreprocessor(Preprocessor):
     #: Put before each text, or each pair.
     prompt: str = ""
     lowercase: bool = False
+    #: Whether the model is known to have been fitted on single texts, and not on pairs.
+    single: bool = False
     kind = "tokens"
     takes = "text"
 
@@ -150,6 +174,12 @@ class TextPreprocessor(Preprocessor):
         self.spare = SPARE_TOKENS
         #: During a fit, what keeps a text from being tokenised twice.
         self.recall: Recall | None = None
+        self.has_warned = False
+
+    @property
+    def cut_side(self) -> str:
+        """The side on which a long text loses tokens: "right" or "left"."""
+        return str(getattr(self.tokenizer, "truncation_side", "right"))
 
     def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
         if len(items):
@@ -161,9 +191,34 @@ class TextPreprocessor(Preprocessor):
     def alone(self, item: object) -> object:
         return self._tokenize([item], return_tensors="np")
 
-    def cuts(self, items: Items) -> bool:
-        """Whether any of them reaches the model's limit."""
-        return any(len(self._tokenize([item])["input_ids"][0]) >= self.max_length for item in self.plain(items)[1])
+    def sizes(self, items: Items, most: int = 0) -> Iterator[Size]:
+        """Measure each text or pair, as it is asked for. Counting may stop past the model's limit, or past `most`."""
+        shortener = self._shortener(self.cut_side)
+        enough = max(most, self.max_length) + 1
+        specials: dict[int, int] = {}
+        for item in self.plain(items)[1]:
+            texts = self._as_read(item)
+            if len(texts) not in specials:
+                specials[len(texts)] = len(self._tokenized([[""] * len(texts)])["input_ids"][0])
+            tokens = tuple(len(shortener.reach(text, enough)) for text in texts)
+            yield Size(tokens, specials[len(texts)], sum(len(shortener.kept(text, enough)) for text in texts))
+
+    def caveats(self, items: Items) -> tuple[str, ...]:
+        plain, rows = self.plain(items[:: len(items) // SAMPLED + 1])
+        rows = rows[:: len(rows) // SAMPLED + 1]
+        if WORD_MASK in self.context or not len(rows):  # A tagger reads all of a text.
+            return ()
+        if np.mean([size.total > self.max_length for size in plain.sizes(rows)]) < OFTEN_CUT:
+            return ()
+        part = "start" if self.cut_side == "right" else "end"
+        return (f"A third or more of the texts are over {self.max_length} tokens, and only their {part} is read.",)
+
+    def starts(self, texts: Sequence[str], count: int) -> list[str]:
+        """Cut each of the `texts` after `count` tokens."""
+        if not hasattr(self.tokenizer, "backend_tokenizer"):
+            raise HaltwiseError("This model's tokenizer cannot say where a token ends. Cut the texts yourself.")
+        shortener = self._shortener("right")
+        return [shortener.kept(text, count) for text in texts]
 
     def _encoded(self, texts: Items) -> dict[str, list[list[int]]]:
         encoded: dict[str, list[list[int]]]
@@ -172,8 +227,12 @@ class TextPreprocessor(Preprocessor):
             encoded = {name: [row[name] for row in rows] for name in rows[0]}
         else:
             encoded = self._tokenize(texts)
-        if cut := list(map(len, encoded["input_ids"])).count(self.max_length):
-            warn(f"{cut} of {len(texts)} texts reach the model's limit of {self.max_length} tokens, and are cut there.")
+        if not self.has_warned and (cut := list(map(len, encoded["input_ids"])).count(self.max_length)):
+            self.has_warned = True
+            warn(
+                f"{cut} of {len(texts)} texts reach the model's limit of {self.max_length} tokens, and are cut there. "
+                "Later ones are cut without a warning."
+            )
         return encoded
 
     def _batched(self, encoded: dict[str, list[list[int]]], size: int, sort: bool) -> Iterator[Batch]:
@@ -192,14 +251,31 @@ class TextPreprocessor(Preprocessor):
         return [dict(zip(encoded, row, strict=True)) for row in zip(*encoded.values(), strict=True)]
 
     def _tokenize(self, texts: Items, **options: str) -> HuggingFace:
-        sides = [texts] if isinstance(texts[0], str) else [list(side) for side in zip(*texts, strict=True)]
-        if self.prompt:
-            sides[0] = [self.prompt + text for text in sides[0]]
-        if self.lowercase:
-            sides = [list(map(str.lower, side)) for side in sides]
+        rows = list(map(self._as_read, texts))
+        # Up to here, finding the part that is read would cost more than it saves.
+        longest = 2 * CHARACTERS * (self.max_length + MARGIN) // len(rows[0])
+        if long := [at for at, row in enumerate(rows) if sum(map(len, row)) > longest]:
+            for part in chunks(long, REMEMBERED):
+                shortener = self._shortener(self.cut_side)
+                for at in part:
+                    rows[at] = shortener.shortened(rows[at], self.max_length)
+        return self._tokenized(rows, **options)
+
+    def _tokenized(self, rows: Sequence[Sequence[str]], **options: str) -> HuggingFace:
+        sides = map(list, zip(*rows, strict=True))
         return self.tokenizer(
             *sides, truncation=True, max_length=self.max_length, return_attention_mask=True, **options
         ).data
+
+    def _as_read(self, item: str | Sequence[str]) -> list[str]:
+        """The text, or both of a pair, as the tokenizer gets them."""
+        first, *second = [item] if isinstance(item, str) else item
+        texts = [self.prompt + first, *second]
+        return list(map(str.lower, texts)) if self.lowercase else texts
+
+    def _shortener(self, side: str) -> Shortener:
+        self._tokenized([[""]])  # The tokenizer keeps the padding and the stride of its last call, or of its file.
+        return Shortener(self.tokenizer, keeps_end=side == "left")
 
     def _padded(self, encoded: dict[str, list[list[int]]], rows: list[int]) -> dict[str, np.ndarray]:
         lengths = [len(encoded["input_ids"][row]) for row in rows]
@@ -215,7 +291,7 @@ class TextPreprocessor(Preprocessor):
         return inputs
 
     def settings(self) -> Settings:
-        names = ("kind", "max_length", "pad_id", "padding", "prompt", "lowercase")
+        names = ("kind", "max_length", "pad_id", "padding", "prompt", "lowercase", "single")
         return {name: getattr(self, name) for name in names}
 
     def write(self, folder: Path) -> None:
@@ -223,6 +299,7 @@ class TextPreprocessor(Preprocessor):
         self.tokenizer.model_max_length = self.max_length
         self.tokenizer.padding_side = "left" if self.padding == "left" else "right"
         self.tokenizer.init_kwargs["padding_side"] = self.tokenizer.padding_side
+        self.tokenizer.init_kwargs["truncation_side"] = self.cut_side
         self._tokenize([""])  # tokenizer.json holds the limit of the last call.
         self.tokenizer.save_pretrained(folder)
 
@@ -241,12 +318,13 @@ class ImageProcessor(Preprocessor):
 
     def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
         for rows in chunks(range(len(items)), size):
-            processed = self.processor([open_image(items[row], "RGB") for row in rows], return_tensors=None)
+            # One at a time, so that only one is held at its full size.
+            processed = [self.processor([open_image(items[row], "RGB")], return_tensors=None) for row in rows]
             # A processor that keeps each image's proportions gives several sizes, which cannot share a batch.
-            shapes = [np.shape(image) for image in next(iter(processed.values()))]
+            shapes = [np.shape(next(iter(each.values()))[0]) for each in processed]
             for _, group in groupby(range(len(rows)), shapes.__getitem__):
                 alike = list(group)
-                inputs = {name: np.stack([values[index] for index in alike]) for name, values in processed.items()}
+                inputs = {name: np.stack([processed[index][name][0] for index in alike]) for name in processed[0]}
                 yield [rows[index] for index in alike], inputs
 
     def alone(self, item: object) -> object:

@@ -10,12 +10,15 @@ from haltwise.data.samples import Samples
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import LabelDecoder, LabelSetDecoder, Result, ScoreDecoder, sigmoid, softmax
 from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.manifest import MANIFEST
+from haltwise.inference.preprocessing import TEXTS, Preprocessor, TextPreprocessor, load_pretrained
 from haltwise.inference.ranking import Query, RankingDecoder
 from haltwise.prediction.answerer import Answerer
+from haltwise.prediction.cutting import CUTTING, check_cutting, differing
 
 FUNCTIONS = {"none": lambda logits: logits, "sigmoid": sigmoid, "softmax": softmax}
-#: Options of transformers that change no answer here.
-IGNORED = ("truncation", "padding", "num_workers", "stride", "tokenizer")
+#: Options of transformers that change no answer.
+IGNORED = ("padding", "num_workers")
 IMAGE_TOP_K = 5
 UNSET: Any = object()
 
@@ -76,6 +79,7 @@ class Pipeline:
     def __init__(self, model: Answerer, **defaults: Any) -> None:
         if model.preprocessor.takes == "tensor":
             raise HaltwiseError("Expected a model for texts or images, but this one takes arrays. Use hw.load.")
+        _check_tokenizer(model.preprocessor, defaults.pop("tokenizer", None))
         self.model = model
         self.defaults = defaults
         self.rank = model.rank
@@ -91,14 +95,17 @@ class Pipeline:
         items = [inputs] if is_one else list(inputs)
         has_own_top_k = "top_k" in options
         options = {name: value for name, value in (self.defaults | options).items() if name not in IGNORED}
-        limit = getattr(self.model.preprocessor, "max_length", 0)
-        if (options.pop("max_length", None) or limit) < limit:
-            raise HaltwiseError(f"The model was certified on texts of up to {limit} tokens. Leave out max_length.")
+        _check_tokenizer(self.model.preprocessor, options.pop("tokenizer", None))
+        cutting = {name: options.pop(name, None) for name in CUTTING}
         tasks = {"text": self._texts, "image": self._images, "token": self._entities}
         compute: Any = tasks[self.task.partition("-")[0]]
         known = compute.__code__.co_varnames[: compute.__code__.co_argcount]
         if unknown := sorted(options.keys() - set(known)):
-            raise HaltwiseError(f"Expected options among {[*known[2:], *IGNORED]}, but got {unknown}. Leave them out.")
+            expected = [*known[2:], *CUTTING, *IGNORED]
+            raise HaltwiseError(f"Expected options among {expected}, but got {unknown}. Leave them out.")
+        preprocessor = self.model.preprocessor
+        if isinstance(preprocessor, TextPreprocessor) and (asked := differing(preprocessor, cutting)):
+            check_cutting(preprocessor, preprocessor.sizes([as_item(self.model, _texts_of(e)) for e in items]), asked)
         answers = compute(items, **options)
         # transformers wraps the answer for one text in a list, unless that very call names top_k.
         stays_wrapped = compute == self._texts and isinstance(inputs, str) and not has_own_top_k
@@ -131,18 +138,48 @@ class Pipeline:
         self,
         inputs: list[Any],
         aggregation_strategy: str = "first",
-        ignore_labels: Sequence[str] = (),
+        ignore_labels: Sequence[str] | None = None,
         batch_size: int | None = None,
     ) -> list[Any]:
-        check_aggregation(aggregation_strategy)
+        check_entity_options(aggregation_strategy, ignore_labels)
         result: Any = self.model.answer(Samples("text", inputs), batch_size=batch_size)
-        return [[each for each in found if each["entity_group"] not in ignore_labels] for found in result.entities]
+        return [entities_but(ignore_labels, found) for found in result.entities]
 
 
-def check_aggregation(strategy: str | None) -> None:
+def entities_but(ignored: Sequence[str] | None, entities: list[Json]) -> list[Json]:
+    """Leave out the `entities` of the `ignored` types."""
+    return [each for each in entities if each["entity_group"] not in (ignored or ())]
+
+
+def check_entity_options(strategy: str | None, ignored: Sequence[str] | None) -> None:
+    if ignored is not None and "O" not in ignored:
+        raise HaltwiseError(
+            f"Expected 'O' among the ignore_labels, since words outside any entity are never listed, but got "
+            f"{ignored!r:.60}. Add it."
+        )
     if strategy is not None and str(getattr(strategy, "value", strategy)).lower() != "first":
         raise HaltwiseError(
             f"Expected the aggregation_strategy 'first', whose entities were certified, but got {strategy!r}."
+        )
+
+
+def _check_tokenizer(preprocessor: Preprocessor, given: Any) -> None:
+    """Refuse a tokenizer, or the name of one, that reads texts otherwise than the model's own."""
+    if given is None or not isinstance(preprocessor, TextPreprocessor):
+        return
+    if isinstance(given, str | Path):
+        if Path(given).is_file() or Path(given, MANIFEST).is_file():  # The model's own name, given twice.
+            return
+        given = load_pretrained("AutoTokenizer", str(given))
+    texts = [*TEXTS, TEXTS[1] + " a" * preprocessor.max_length]
+    ours, theirs = (
+        each(texts, truncation=True, max_length=preprocessor.max_length).data["input_ids"]
+        for each in (preprocessor.tokenizer, given)
+    )
+    if ours != theirs:
+        raise HaltwiseError(
+            "Expected the tokenizer that the model was certified with, but this one gives other tokens. Leave it out, "
+            "or fit again with it."
         )
 
 
