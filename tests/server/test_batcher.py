@@ -88,6 +88,21 @@ def test_a_bad_input_fails_its_own_request_alone(text_model, easy_and_hard, barr
     run(fitting.with_rule(text_model, hw.policies.Fixed(), [text_model.model.reference]), scenario)
 
 
+def test_nobody_waits_for_a_large_request(text_model, easy_and_hard, barrier):
+    _, hard = easy_and_hard
+
+    async def scenario(batcher):
+        large = batcher.submit([hard] * 40, is_large=True)
+        await asyncio.to_thread(barrier.reached.wait)
+        barrier.hook.remove()
+        assert len(await batcher.submit([hard])) == 1
+        assert not large.done()
+        barrier.open.set()
+        assert len(await large) == 40
+
+    run(text_model, scenario)
+
+
 @pytest.mark.parametrize("step", ["choose", "recheck", "update"])
 def test_a_failure_of_the_audit_is_shown_and_answering_goes_on(text_model, easy_and_hard, step, monkeypatch, caplog):
     easy, _ = easy_and_hard

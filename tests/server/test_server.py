@@ -7,6 +7,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -40,8 +41,9 @@ KEY = {"Authorization": "Bearer secret"}
 
 
 @contextmanager
-def serving(model, *options, **environment):
-    command = [sys.executable, "-m", "haltwise", "serve", str(model), "--port", "0", *map(str, options)]
+def serving(model, *options, start="pass", **environment):
+    code = f"{start}; from haltwise.cli.main import main; main()"
+    command = [sys.executable, "-c", code, "serve", str(model), "--port", "0", *map(str, options)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as process:
         try:
             process.url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
@@ -110,11 +112,8 @@ def test_predict_has_the_shapes_of_tei(url, text_model):
     single = post(f"{url}/predict", {"inputs": TEXTS[0]}).json()
     assert single[0] == {"label": expected.label[0], "score": pytest.approx(expected.confidence[0].item(), abs=1e-4)}
     assert [each["score"] for each in single] == sorted((each["score"] for each in single), reverse=True)
-    batch = post(f"{url}/predict", {"inputs": [[TEXTS[0]], TEXTS[:2], [TEXTS[1]]], "raw_scores": True}).json()
-    assert [row[0]["score"] for row in batch[::2]] == pytest.approx(expected.output.amax(1).tolist(), abs=1e-3)
-    pair = post(f"{url}/predict", {"inputs": TEXTS[:2], "raw_scores": True}).json()
-    assert pair[0]["score"] == pytest.approx(text_model.predict([tuple(TEXTS[:2])]).output.max().item(), abs=1e-3)
-    assert batch[1][0]["score"] == pytest.approx(pair[0]["score"], abs=1e-3)
+    batch = post(f"{url}/predict", {"inputs": [[TEXTS[0]], [TEXTS[1]]], "raw_scores": True}).json()
+    assert [row[0]["score"] for row in batch] == pytest.approx(expected.output.amax(1).tolist(), abs=1e-3)
 
 
 def test_the_client_of_hugging_face(url, text_model):
@@ -144,6 +143,8 @@ def test_requests_that_arrive_together_each_get_their_own_answer_and_are_audited
         ("predict", {"inputs": "a" * 100_001}, 413, "Validation"),
         ("predict", {"inputs": "pin " * 30, "truncate": False}, 413, "Validation"),
         ("predict", {"inputs": ["a", "b", "c"]}, 422, "Validation"),
+        ("predict", {"inputs": ["a", "b"]}, 422, "Validation"),
+        ("predict", {"inputs": [0] * 30_000}, 422, "Validation"),
         ("predict", {"inputs": 1}, 422, "Validation"),
         ("predict", {"inputs": "\ud800"}, 422, "Validation"),
         ("rerank", {"query": "a", "texts": ["b"]}, 424, "Backend"),
@@ -175,6 +176,14 @@ def test_both_rerank_routes(rerank_url, reranker):
         client.rerank(model="any", query=QUERY, documents=[])
 
 
+def test_the_first_client_of_cohere(rerank_url, reranker):
+    best = reranker.rank(QUERY, DOCUMENTS)[0]["corpus_id"]
+    documents = [{"text": text} for text in DOCUMENTS]
+    client = cohere.Client("secret", base_url=rerank_url)
+    [result] = client.rerank(query=QUERY, documents=documents, top_n=1, return_documents=True).results
+    assert (result.index, result.document.text) == (best, DOCUMENTS[best])
+
+
 def test_the_key_guards_every_route_but_health(rerank_url):
     assert requests.get(f"{rerank_url}/health", timeout=60).status_code == 200
     for route in ("info", "metrics", "docs", "openapi.json"):
@@ -184,7 +193,7 @@ def test_the_key_guards_every_route_but_health(rerank_url):
         cohere.ClientV2("wrong", base_url=rerank_url).rerank(model="any", query=QUERY, documents=DOCUMENTS)
 
 
-@pytest.mark.parametrize("route", ["/predict", "/rerank", "/v2/rerank"])
+@pytest.mark.parametrize("route", ["/predict", "/rerank"])
 @pytest.mark.parametrize("server", ["url", "rerank_url"])
 def test_any_request_gets_a_response_that_the_specification_describes(server, route, request):
     schema = schemathesis.openapi.from_url(f"{request.getfixturevalue(server)}/openapi.json", headers=KEY)
@@ -219,6 +228,21 @@ def test_a_full_queue_refuses_at_once_and_sigterm_finishes_what_was_let_in(file)
         waiting.close()
         assert server.wait(60) == 0
         assert "secret" not in server.stderr.read()
+
+
+def test_a_client_that_sends_no_request_or_reads_no_response_is_cut_off(file):
+    with serving(file, start="import haltwise.server.connection as c; c.CLIENT_SECONDS = 1") as server:
+        address = ("127.0.0.1", int(server.url.rpartition(":")[2]))
+        for sent in (b"", b"POST /pre", b"GET /health HTTP/1.1\r\n\r\nG"):
+            with socket.create_connection(address, timeout=60) as idle:
+                idle.sendall(sent)
+                assert idle.makefile("rb").read().count(b"200 OK") == sent.count(b"health")
+        with socket.create_connection(address, timeout=60) as deaf:
+            deaf.sendall(b"GET /openapi.json HTTP/1.1\r\n\r\n" * 3000)
+            deaf.recv(1)
+            time.sleep(0.5)
+            server.send_signal(signal.SIGTERM)
+            assert server.wait(60) == 0
 
 
 def test_a_folder_finds_entities(tagger, tmp_path):

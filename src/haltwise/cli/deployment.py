@@ -34,18 +34,21 @@ def serve(
     port: int,
     max_inputs: int,
     max_queue: int,
+    max_tokens: int,
+    function_timeout: float,
     api_key: str | None = None,
     audit: float | None = None,
     max_body_mb: float | None = None,
 ) -> None:
-    for package in ("fastapi", "uvicorn", "prometheus_client", "python_multipart"):
+    for package in ("fastapi", "uvicorn", "httptools", "prometheus_client", "python_multipart"):
         require(package, "The server", "serve")
     from haltwise.server.app import serve
     from haltwise.server.gate import Limits
 
     model = answerer(quickest(folder, **loading, audits=bool(audit)))
     megabytes = max_body_mb or BODY_MB.get(model.preprocessor.takes, 0)
-    serve(model, folder.name, host, port, Limits(round(megabytes * 1e6), max_inputs, max_queue), api_key, audit)
+    limits = Limits(round(megabytes * 1e6), max_inputs, max_queue, max_tokens, function_timeout)
+    serve(model, folder.name, host, port, limits, api_key, audit)
 
 
 def print_prediction(report: Json) -> None:

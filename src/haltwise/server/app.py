@@ -18,8 +18,10 @@ from haltwise.inference.certificate import Certificate, Json, guarantee
 from haltwise.inference.errors import HaltwiseError, HaltwiseWarning, version
 from haltwise.inference.progress import log
 from haltwise.prediction.answerer import Answerer
+from haltwise.prediction.cutting import TooLong
 from haltwise.server import schemas
 from haltwise.server.batcher import Batcher
+from haltwise.server.connection import Connection
 from haltwise.server.gate import Gate, Limits, refusing
 from haltwise.server.metrics import Metrics
 from haltwise.server.routes import Routes
@@ -27,6 +29,10 @@ from haltwise.server.schemas import Refusal
 
 #: Of the early answers, unless another share is asked for.
 AUDITED = 0.01
+NO_ROUTE = (
+    "There is no such route. This server classifies, scores and reranks, and gives neither embeddings nor tokens. It "
+    "has POST /predict, /rerank, /v1/rerank and /v2/rerank, and GET /health, /info, /metrics and /docs."
+)
 ERRORS = {
     400: "There is no input",
     401: "The key is wrong",
@@ -35,6 +41,7 @@ ERRORS = {
     422: "The request is malformed",
     424: "The model cannot answer it",
     429: "Too many requests are waiting",
+    504: "The function that the model defers to took too long",
 }
 
 
@@ -49,12 +56,12 @@ def serve(
         raise HaltwiseError(f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port.") from error
     # asyncio does this only for sockets that it made. Without it, a response waits 40 ms for its header's receipt.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # These come with every batch, and with other numbers each time.
-    warnings.filterwarnings("ignore", ".*(reach the model's limit|are not finite)", HaltwiseWarning)
+    # This comes with every batch, and with other numbers each time.
+    warnings.filterwarnings("ignore", ".*are not finite", HaltwiseWarning)
     for stop in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it is done.
         signal.signal(stop, lambda *_: None)
     log.info("Serving %s on http://%s:%d", name, f"[{host}]" if ":" in host else host, listener.getsockname()[1])
-    config = uvicorn.Config(app, log_level="warning", access_log=False, server_header=False, ws="none")
+    config = uvicorn.Config(app, log_level="warning", access_log=False, server_header=False, http=Connection, ws="none")
     uvicorn.Server(config).run([listener])
 
 
@@ -67,7 +74,7 @@ def make_app(model: Answerer, name: str, limits: Limits, api_key: str | None, au
         audit = AUDITED if model.facts.get("reference") and model.facts["audit"]["early"] else 0
     model.check_options(audit or None, False, None)
     metrics = Metrics(model.facts["exits"])
-    batcher = Batcher(model, audit, metrics.observe)
+    batcher = Batcher(model, audit, metrics.observe, limits.function_seconds)
     metrics.watch(lambda: batcher.queued, batcher.audit_state if audit else None)
     routes = Routes(model, batcher, limits)
 
@@ -84,14 +91,16 @@ def make_app(model: Answerer, name: str, limits: Limits, api_key: str | None, au
 
     uploads = model.preprocessor.takes == "image"
     app.post("/predict", **_described(schemas.PredictRequest, schemas.PredictResponse, uploads))(routes.predict)
-    app.post("/", include_in_schema=False)(routes.predict)
-    app.post("/rerank", **_described(schemas.RerankRequest, list[schemas.Rank]))(routes.rerank)
-    app.post("/v2/rerank", **_described(schemas.CohereRequest, schemas.CohereResponse))(routes.cohere_rerank)
+    for path in ("/", "/invocations"):
+        app.post(path, include_in_schema=False)(routes.either)
+    for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
+        app.post(path, **_described(schemas.RerankRequest, schemas.RerankResponse))(routes.rerank)
 
+    @app.get("/ping", include_in_schema=False)
     @app.get("/health", response_class=Response)
     async def health() -> Response:
-        """200 once the model is loaded. It needs no key."""
-        return Response()
+        """200 once the model is loaded, and 503 while the function that it defers to hangs. It needs no key."""
+        return Response(status_code=503 if batcher.calls and batcher.calls.is_down else 200)
 
     @app.get("/info")
     async def info() -> Json:
@@ -108,17 +117,19 @@ def make_app(model: Answerer, name: str, limits: Limits, api_key: str | None, au
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        response = refusing(Refusal(error.status_code, "Validation", error.detail))
+        response = refusing(
+            Refusal(error.status_code, "Validation", NO_ROUTE if error.status_code == 404 else error.detail)
+        )
         response.headers.update(error.headers or {})
         return response
-    return refusing(error if isinstance(error, Refusal) else Refusal(422, "Validation", str(error)))
+    status = 413 if isinstance(error, TooLong) else 422
+    return refusing(error if isinstance(error, Refusal) else Refusal(status, "Validation", str(error)))
 
 
 def _described(body: type[BaseModel], response: object, uploads: bool = False) -> dict[str, Any]:
     """For OpenAPI. The routes parse their own bodies, since one takes several types and all give TEI's errors."""
     schema = body.model_json_schema()
-    if "$defs" in schema:
-        schema["properties"]["parameters"]["anyOf"][0] = schema.pop("$defs")["Parameters"]
+    schema = _inlined(schema, schema.pop("$defs", {}))
     content: Json = {"application/json": {"schema": schema}}
     if uploads:
         file = {"type": "string", "format": "binary"}
@@ -127,6 +138,16 @@ def _described(body: type[BaseModel], response: object, uploads: bool = False) -
     errors = {status: {"model": schemas.Error, "description": meaning} for status, meaning in ERRORS.items()}
     extra = {"requestBody": {"required": True, "content": content}}
     return {"response_model": response, "responses": errors, "openapi_extra": extra}
+
+
+def _inlined(schema: Any, definitions: Json) -> Any:
+    """Replace each reference in a JSON schema by its definition."""
+    if isinstance(schema, list):
+        return [_inlined(each, definitions) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    own = definitions[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
+    return {key: _inlined(value, definitions) for key, value in own.items()}
 
 
 def _info(model: Answerer, name: str, limits: Limits, batcher: Batcher) -> Json:
@@ -151,6 +172,7 @@ def _info(model: Answerer, name: str, limits: Limits, batcher: Batcher) -> Json:
         "max_input_length": facts["preprocessing"].get("max_length"),
         "max_client_batch_size": limits.inputs,
         "max_concurrent_requests": limits.requests,
+        "max_request_tokens": limits.tokens,
         "max_body_bytes": limits.body_bytes,
         "auto_truncate": True,
         "version": version(),
@@ -159,7 +181,7 @@ def _info(model: Answerer, name: str, limits: Limits, batcher: Batcher) -> Json:
         "certificate": asdict(certificate),
         "guarantee": guarantee(certificate),
         "needs_retriever_scores": bool(facts["preprocessing"].get("scored")),
-        "early_answers": len(batcher.tiers) > 1,
+        "early_answers": bool(batcher.tiers) and batcher.tiers[0].last_exit is not None,
         "audit": batcher.audit_state() if batcher.audit else None,
         "notes": notes,
     }

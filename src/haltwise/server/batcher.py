@@ -3,16 +3,19 @@
 Each tier of exits has a queue and a thread, which takes whatever waits whenever it is free. So there is no timer, and
 an input that leaves in the first tier never waits for the hard inputs of its batch. Those move on to the next tier,
 which runs them again from the start: a tier is therefore made only where that costs little.
+
+Nobody waits for another's slow work either: large requests have a tier to themselves, and each call of a function that
+the model defers to has a thread.
 """
 
 import asyncio
 import queue
 import threading
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import compress, count, groupby
+from functools import partial
+from itertools import count, groupby, pairwise
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -21,13 +24,19 @@ import numpy as np
 from haltwise.data.samples import Samples
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Result
-from haltwise.inference.progress import log
+from haltwise.inference.preprocessing import chunks
 from haltwise.inference.ranking import Query
 from haltwise.prediction.answerer import Answerer
+from haltwise.server.calls import Calls, Tracebacks, failed
+from haltwise.server.schemas import Refusal
 
 #: A thread takes at most this many inputs at once, and runs at most this many rows together.
 MOST_TAKEN = 256
 MOST_ROWS = 32
+#: On a CPU, a batch also ends where it might hold over this many tokens, which bounds its memory.
+MOST_TOKENS = 4096
+#: A function is asked about this many inputs at once.
+ASKED = 16
 #: On a CPU, a call costs about as much as this many characters of padding cost the original model.
 PADDING = 150
 #: After the first, an exit ends a tier if this share of the inputs leave by it, and the rerun adds at most this share.
@@ -48,6 +57,8 @@ class Job:
     future: "asyncio.Future[list[Answer]]"
     size: int
     answers: dict[int, Answer] = field(default_factory=dict)
+    #: Held during a call of the function, so that one request never takes all of its threads.
+    asking: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Entry(NamedTuple):
@@ -61,13 +72,15 @@ class Entry(NamedTuple):
     number: int
 
 
-@dataclass
+@dataclass(eq=False)
 class Tier:
     """It answers the inputs that leave by its `last_exit`, or all if that is None, at up to this `cost`."""
 
     last_exit: int | None
     cost: float
     waiting: "queue.SimpleQueue[Entry | None]" = field(default_factory=queue.SimpleQueue)
+    #: Where the other inputs go, if not to a function.
+    next: "Tier | None" = None
 
 
 def tiers_for(facts: Json) -> list[Tier]:
@@ -82,15 +95,36 @@ def tiers_for(facts: Json) -> list[Tier]:
     return [*tiers, Tier(None, float(costs[-1]))]
 
 
-class Batcher:
-    """Answers for `model`, and audits that share of the early answers. `observe` is told the exits of every batch."""
+def _before_function(tiers: list[Tier], costs: Sequence[float]) -> list[Tier]:
+    """Make the last of the `tiers` end before the last exit, which is the function."""
+    last = len(costs) - 2
+    return [*(tier for tier in tiers[:-1] if tier.last_exit != last), Tier(last, costs[last])] if last >= 0 else []
 
-    def __init__(self, model: Answerer, audit: float, observe: Callable[[np.ndarray], None]) -> None:
+
+class Batcher:
+    """Answers for `model`, and audits that share of the early answers. `observe` is told the exits of every batch.
+
+    If the model defers to a function, a call of that may take `function_seconds`.
+    """
+
+    def __init__(
+        self, model: Answerer, audit: float, observe: Callable[[np.ndarray], None], function_seconds: float = 60
+    ) -> None:
         self.model = model
         self.audit = audit
         self.observe = observe
+        function = getattr(getattr(model, "model", None), "function", None)
+        self.calls = None if function is None else Calls(function, function_seconds)
+        self.asking: set[asyncio.Task[None]] = set()
         self.tiers = tiers_for(model.facts) if model.can_halt else [Tier(None, 1.0)]
+        if self.calls:
+            self.tiers = _before_function(self.tiers, model.facts["costs"])
+        for tier, following in pairwise(self.tiers):
+            tier.next = following
+        #: The tier of large requests, which run all the way at once. There is none if a function answers everything.
+        self.large = [Tier(tier.last_exit, tier.cost) for tier in self.tiers[-1:]]
         self.pads_freely = getattr(getattr(model, "device", None), "type", "cpu") != "cpu"
+        self.max_length: int = getattr(model.preprocessor, "max_length", 0)
         self.jobs = 0
         self.numbers = count()
         #: The exits of inputs that were answered before earlier ones, by their number; None if there was no answer.
@@ -98,53 +132,82 @@ class Batcher:
         self.reported = 0
         self.audited: queue.Queue[Callable[[], None] | None] = queue.Queue(AUDIT_BACKLOG)
         self.audit_failures = 0
-        self.logged_traces: set[str] = set()
+        self.tracebacks = Tracebacks()
         self.failures_lock = threading.Lock()
-        self.threads = [threading.Thread(target=self._work, args=(t,), daemon=True) for t in range(len(self.tiers))]
-        self.threads.append(threading.Thread(target=self._check, daemon=True))
+        self.workers = [threading.Thread(target=self._work, args=(t,), daemon=True) for t in self.tiers + self.large]
+        self.auditing = threading.Thread(target=self._check, daemon=True)
 
     def start(self) -> None:
         self.loop = asyncio.get_running_loop()
-        for thread in self.threads:
+        for thread in (*self.workers, self.auditing):
             thread.start()
 
     def stop(self) -> None:
-        for tier in self.tiers:
+        for tier in self.tiers + self.large:
             tier.waiting.put(None)
-        self.audited.put(None)
-        for thread in self.threads:
+        for thread in self.workers:
             thread.join()
+        patience = 1 if self.calls else None  # The audit may be in a function that hangs.
+        with suppress(queue.Full):
+            self.audited.put(None, timeout=patience)
+        self.auditing.join(patience)
 
     @property
     def queued(self) -> int:
-        return sum(tier.waiting.qsize() for tier in self.tiers)
+        return sum(tier.waiting.qsize() for tier in self.tiers + self.large)
 
     def audit_state(self) -> Json:
         """The audit's figures, with the share that it checks and the number of times that it has failed."""
         return {"share": self.audit, **self.model.auditor.summary(), "failures": self.audit_failures}
 
-    def submit(self, items: Sequence[object]) -> "asyncio.Future[list[Answer]]":
+    def submit(self, items: Sequence[object], is_large: bool = False) -> "asyncio.Future[list[Answer]]":
         """The future of each item's result and its row there. Cancel it, and what has not run is dropped."""
         job = Job(self.loop.create_future(), len(items))
+        entries = [
+            Entry(job, place, item, type(item).__name__, _length(item), next(self.numbers))
+            for place, item in enumerate(items)
+        ]
         # With nobody to overtake, a request runs all the way at once.
-        tier = self.tiers[0 if self.jobs else -1]
+        tiers = self.large if is_large else self.tiers[:1] if self.jobs else self.tiers[-1:]
         self.jobs += 1
         job.future.add_done_callback(self._end)
-        for place, item in enumerate(items):
-            tier.waiting.put(Entry(job, place, item, type(item).__name__, _length(item), next(self.numbers)))
+        self._pass_on(entries, next(iter(tiers), None))
         return job.future
 
     def _end(self, future: object) -> None:
         self.jobs -= 1
 
-    def _work(self, t: int) -> None:
-        tier = self.tiers[t]
+    def _pass_on(self, entries: list[Entry], tier: Tier | None) -> None:
+        """Queue the `entries` for that tier or, without one, for the function."""
+        if tier:
+            for entry in entries:
+                tier.waiting.put(entry)
+        elif entries:
+            self.loop.call_soon_threadsafe(self._defer, entries)
+
+    def _defer(self, entries: list[Entry]) -> None:
+        # Requests share no call, so that an input on which the function hangs holds up its own request alone.
+        for own in _by_job(entries):
+            for rows in chunks(range(len(own)), ASKED):
+                task = self.loop.create_task(self._ask([own[row] for row in rows]))
+                self.asking.add(task)
+                task.add_done_callback(self.asking.discard)
+
+    async def _ask(self, entries: list[Entry]) -> None:
+        assert self.calls is not None
+        async with entries[0].job.asking:
+            try:
+                await self.calls.run(partial(self._run, entries, None))
+            except Refusal as refusal:
+                self._fail(entries, refusal)
+
+    def _work(self, tier: Tier) -> None:
         while True:
             taken = [tier.waiting.get()]
             while len(taken) < MOST_TAKEN and not tier.waiting.empty():
                 taken.append(tier.waiting.get())
             for batch in self._batches([entry for entry in taken if entry], tier.cost):
-                self._run(batch, t)
+                self._run(batch, tier)
             if None in taken:
                 return
 
@@ -154,52 +217,70 @@ class Batcher:
             batch: list[Entry] = []
             for entry in alike:
                 padding = cost * sum(entry.length - each.length for each in batch)
-                is_full = len(batch) == MOST_ROWS or (padding > PADDING and not self.pads_freely)
+                is_slow = padding > PADDING or len(batch) * min(entry.length, self.max_length) >= MOST_TOKENS
+                is_full = len(batch) == MOST_ROWS or (is_slow and not self.pads_freely)
                 if batch and (is_full or isinstance(entry.item, Query)):
                     yield batch
                     batch = []
                 batch.append(entry)
             yield batch
 
-    def _run(self, entries: list[Entry], t: int) -> None:
-        is_dropped = [entry.job.future.done() for entry in entries]
-        if any(is_dropped):
-            self.loop.call_soon_threadsafe(
-                self._report, {entry.number: None for entry in compress(entries, is_dropped)}
-            )
-            entries = [entry for entry, dropped in zip(entries, is_dropped, strict=True) if not dropped]
+    def _run(self, entries: list[Entry], tier: Tier | None) -> None:
+        """Answer in that tier or, without one, by the function."""
+        dropped = {entry.number: None for entry in entries if entry.job.future.done()}
+        if dropped:
+            self._soon(self._report, dropped)
+            entries = [entry for entry in entries if entry.number not in dropped]
         if not entries:
             return
-        last_exit = self.tiers[t].last_exit
+        last_exit = tier.last_exit if tier else None
         samples = Samples(self.model.preprocessor.takes, [entry.item for entry in entries])
         try:
             result = self.model.answer(samples, last_exit=last_exit)
         except Exception as error:
-            jobs = list(dict.fromkeys(entry.job for entry in entries))
-            if len(jobs) == 1:
-                self.loop.call_soon_threadsafe(_fail, jobs[0], error)
-                self.loop.call_soon_threadsafe(self._report, {entry.number: None for entry in entries})
-            for job in jobs if len(jobs) > 1 else ():  # One bad input must fail its own request alone.
-                self._run([entry for entry in entries if entry.job is job], t)
+            if tier is None:  # The message may quote what the function returned.
+                self.tracebacks.log("The function's answers could not be used.", error)
+            if len(jobs := _by_job(entries)) == 1:
+                self._soon(self._fail, entries, error if tier else failed())
+            for own in jobs if len(jobs) > 1 else ():  # One bad input must fail its own request alone.
+                self._run(own, tier)
+            return
+        if tier is None and None in getattr(result, "label", ()):
+            self._soon(self._fail, entries, failed())
             return
         is_answered = np.ones(len(entries), bool) if last_exit is None else result.exit <= last_exit
         rows = np.flatnonzero(is_answered)
         exits = result.drawn_exits()[rows]
         self.observe(exits)
-        answers = [(entries[row], result, row) for row in rows.tolist()]
-        self.loop.call_soon_threadsafe(self._deliver, answers, exits.tolist())
-        for row in np.flatnonzero(~is_answered):
-            self.tiers[t + 1].waiting.put(entries[row])
+        self._soon(self._deliver, [(entries[row], result, row) for row in rows.tolist()], exits.tolist())
+        self._pass_on([entries[row] for row in np.flatnonzero(~is_answered)], tier.next if tier else None)
         if self.audit:
             with self._auditing():
-                self._audit(samples, result, rows, exits)
+                # Two large inputs at once would take twice the memory.
+                self._audit(samples, result, rows, exits, at_once=tier in self.large and not self.calls)
 
-    def _audit(self, samples: Samples, result: Result[Any], rows: np.ndarray, exits: np.ndarray) -> None:
+    def _soon(self, callback: Callable[..., None], *arguments: object) -> None:
+        with suppress(RuntimeError):  # A function has returned after the server stopped.
+            self.loop.call_soon_threadsafe(callback, *arguments)
+
+    def _audit(self, samples: Samples, result: Result[Any], rows: np.ndarray, exits: np.ndarray, at_once: bool) -> None:
         auditor = self.model.auditor
         chosen = rows[auditor.choose(exits, self.audit)].tolist()
-        if chosen:
+
+        def check() -> None:
+            auditor.update([], self.model.recheck(samples, result, chosen))
+
+        if chosen and at_once:
+            check()
+        elif chosen:
             with suppress(queue.Full):
-                self.audited.put_nowait(lambda: auditor.update([], self.model.recheck(samples, result, chosen)))
+                self.audited.put_nowait(check)
+
+    def _fail(self, entries: Sequence[Entry], error: Exception) -> None:
+        """Fail the one request that the `entries` are of."""
+        if not entries[0].job.future.done():
+            entries[0].job.future.set_exception(error)
+        self._report({entry.number: None for entry in entries})
 
     def _deliver(self, answers: Sequence[tuple[Entry, Result[Any], int]], exits: Sequence[int]) -> None:
         for entry, result, row in answers:
@@ -213,7 +294,8 @@ class Batcher:
         """Tell the audit of exits in the order of arrival. In that of the answers, early ones would seem to surge."""
         if not self.audit:
             return
-        self.early |= exits
+        # A call that ran out of time was reported then.
+        self.early |= {number: exit for number, exit in exits.items() if number >= self.reported}
         while all(number in self.early for number in range(self.reported, self.reported + REPORTED)):
             window = [self.early.pop(self.reported + step) for step in range(REPORTED)]
             self.reported += REPORTED
@@ -231,19 +313,14 @@ class Batcher:
         try:
             yield
         except Exception as error:
-            # The message is left out, since it may quote the input and texts are never logged.
-            trace = "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__
             with self.failures_lock:
                 self.audit_failures += 1
-                if trace not in self.logged_traces:
-                    self.logged_traces.add(trace)
-                    log.error("The audit failed, so drift may go unnoticed. /info counts its failures.\n%s", trace)
+            self.tracebacks.log("The audit failed, so drift may go unnoticed. /info counts its failures.", error)
 
 
 def _length(item: object) -> int:
     return len(item) if isinstance(item, str) else sum(map(len, item)) if type(item) is tuple else 0
 
 
-def _fail(job: Job, error: Exception) -> None:
-    if not job.future.done():
-        job.future.set_exception(error)
+def _by_job(entries: Sequence[Entry]) -> list[list[Entry]]:
+    return [[entry for entry in entries if entry.job is job] for job in dict.fromkeys(each.job for each in entries)]

@@ -12,9 +12,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from haltwise.server.metrics import Metrics
 from haltwise.server.schemas import Refusal
 
-OPEN_ROUTE = "/health"
+OPEN_ROUTES = ("/health", "/ping")
 #: A request holds its place while its body arrives, so that may take this many seconds.
 BODY_SECONDS = 30
+#: The bodies that are held at once may have this many bytes, or twice those that one may have.
+HELD_BYTES = 128_000_000
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,10 @@ class Limits:
     inputs: int
     #: Requests that have been let in and not yet answered.
     requests: int
+    #: That the model would read of one request.
+    tokens: int = 2**18
+    #: For one call of the function that a student defers to.
+    function_seconds: float = 60
 
 
 def refusing(refusal: Refusal) -> JSONResponse:
@@ -38,9 +44,10 @@ class Gate:
         self.api_key = api_key
         self.metrics = metrics
         self.admitted = 0
+        self.held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] == OPEN_ROUTE:
+        if scope["type"] != "http" or scope["path"] in OPEN_ROUTES:
             await self.app(scope, receive, send)
             return
         try:
@@ -76,6 +83,7 @@ class Gate:
         start = time.perf_counter()
         self.metrics.requests.inc()
         self.admitted += 1
+        body = bytearray()
 
         async def counted(message: Message) -> None:
             if message.get("status") == 200:
@@ -85,7 +93,7 @@ class Gate:
             await send(message)
 
         try:
-            unread = [await self._body(receive)]
+            unread = [await self._body(receive, body)]
 
             async def again() -> Message:
                 return unread.pop() if unread else await receive()
@@ -94,15 +102,18 @@ class Gate:
                 await self.app(scope, again, counted)
         finally:
             self.admitted -= 1
+            self.held_bytes -= len(body)
 
-    async def _body(self, receive: Receive) -> Message:
-        """All of it as one message, or else the news that the client has gone."""
-        body = bytearray()
+    async def _body(self, receive: Receive, body: bytearray) -> Message:
+        """Read the `body`, and give all of it as one message, or else the news that the client has gone."""
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 while (message := await receive())["type"] == "http.request":
                     body += message.get("body", b"")
+                    self.held_bytes += len(message.get("body", b""))
                     self._check_size(len(body))
+                    if self.held_bytes > max(HELD_BYTES, 2 * self.limits.body_bytes):
+                        raise Refusal(429, "Overloaded", "Too many large requests are waiting. Try again later.")
                     if not message.get("more_body"):
                         return {"type": "http.request", "body": bytes(body)}
         except TimeoutError:

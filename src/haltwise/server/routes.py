@@ -4,8 +4,10 @@ import asyncio
 import base64
 import binascii
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,22 +19,27 @@ from starlette.responses import JSONResponse
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import ScoreDecoder, sigmoid
 from haltwise.inference.errors import HaltwiseError, warn
-from haltwise.inference.images import Packed, opened
+from haltwise.inference.images import Packed
 from haltwise.inference.preprocessing import TextPreprocessor
 from haltwise.inference.ranking import Query, RankingDecoder
 from haltwise.prediction.answerer import Answerer
-from haltwise.prediction.pipelines import as_item, check_aggregation, label_scores
+from haltwise.prediction.cutting import differing
+from haltwise.prediction.pipelines import as_item, check_entity_options, entities_but, label_scores
 from haltwise.server.batcher import Answer, Batcher
 from haltwise.server.gate import Limits
-from haltwise.server.schemas import CohereRequest, Parameters, PredictRequest, Refusal, RerankRequest
+from haltwise.server.schemas import Parameters, PredictRequest, Refusal, RerankRequest
+from haltwise.server.sizes import MANY_CHARACTERS, characters, check_count, check_images, check_texts
 
+T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
 
-MOST_PIXELS = 64_000_000
-#: An image is resized by its shorter side, so a thinner one would grow without bound.
-THINNEST = 100
 #: As nginx says that a client has gone. Nobody receives it.
 GONE = 499
+AS_BATCH = 'Send a batch as [["a"], ["b"]].'
+
+
+class _Either(BaseModel):
+    query: str | None = None
 
 
 @dataclass
@@ -40,6 +47,13 @@ class Routes:
     model: Answerer
     batcher: Batcher
     limits: Limits
+    #: Long texts are measured one request at a time, which bounds the tokenizer's memory.
+    measuring: ThreadPoolExecutor = field(default_factory=partial(ThreadPoolExecutor, 1))
+
+    async def either(self, request: Request) -> JSONResponse:
+        """Rerank if the request has a query, and predict otherwise."""
+        has_query = self.model.preprocessor.takes == "text" and _parsed(_Either, await request.body()).query is not None
+        return await (self.rerank if has_query else self.predict)(request)
 
     async def predict(self, request: Request) -> JSONResponse:
         """Classify or score texts, pairs or images, or find entities."""
@@ -49,59 +63,60 @@ class Routes:
             body = _parsed(PredictRequest, await request.body())
             items, is_batch = self._texts(body)
         options = body.parameters or Parameters()
-        check_aggregation(options.aggregation_strategy)
-        answers = await self._answers(request, items, len(items), body.truncate)
+        check_entity_options(options.aggregation_strategy, options.ignore_labels)
         rows = []
-        for result, row in answers:
+        for result, row in await self._answers(request, items, vars(body) | vars(options)):
             if hasattr(result, "entities"):
-                ignored = options.ignore_labels or ()
-                rows.append([each for each in result.entities[row] if each["entity_group"] not in ignored])
+                rows.append(entities_but(options.ignore_labels, result.entities[row]))
             else:
                 function = "none" if body.raw_scores else options.function_to_apply
                 rows.append(label_scores(self.model, result, row, function)[: options.top_k])
         return _json(rows if is_batch else rows[0])
 
     async def rerank(self, request: Request) -> JSONResponse:
-        """Order texts by their relevance to a query, as text-embeddings-inference does."""
+        """Order texts or documents by their relevance to a query."""
         body = _parsed(RerankRequest, await request.body())
-        logits = await self._logits(
-            request, Query.checked(body.query, body.texts, body.retriever_scores), body.truncate
-        )
-        scores = logits if body.raw_scores else sigmoid(logits)
-        ranks: list[Json] = [{"index": index, "score": float(scores[index])} for index in _best_first(logits)]
-        return _json([each | {"text": body.texts[each["index"]]} for each in ranks] if body.return_text else ranks)
-
-    async def cohere_rerank(self, request: Request) -> JSONResponse:
-        """Order documents by their relevance to a query, as Cohere does."""
-        body = _parsed(CohereRequest, await request.body())
-        logits = await self._logits(request, Query.checked(body.query, body.documents, body.retriever_scores), None)
-        scores = sigmoid(logits)
-        results = [{"index": at, "relevance_score": float(scores[at])} for at in _best_first(logits)[: body.top_n]]
-        covered = getattr(self.model.decoder, "top_k", len(results))
-        if body.top_n and len(results) > covered:
+        texts = body.candidates()
+        logits = await self._logits(request, body, texts)
+        scores = (logits if body.raw_scores else sigmoid(logits)).tolist()
+        best = (-logits).argsort(kind="stable").tolist()[: body.top_n]
+        covered = getattr(self.model.decoder, "top_k", len(best))
+        if body.top_n and len(best) > covered:
             warn(f"A request asked for more than the top {covered}, which the certificate covers.")
-        return _json({"id": str(uuid.uuid4()), "results": results, "meta": {"api_version": {"version": "2"}}})
+        if body.documents is None:
+            ranks: list[Json] = [{"index": at, "score": scores[at]} for at in best]
+            has_texts = body.return_text or body.return_documents
+            return _json([each | {"text": texts[each["index"]]} for each in ranks] if has_texts else ranks)
+        version = "2" if request.url.path.endswith("/v2/rerank") else "1"
+        ranks = [{"index": at, "relevance_score": scores[at]} for at in best]
+        if version == "1" if body.return_documents is None else body.return_documents:
+            ranks = [each | {"document": {"text": texts[each["index"]]}} for each in ranks]
+        return _json({"id": str(uuid.uuid4()), "results": ranks, "meta": {"api_version": {"version": version}}})
 
     def _texts(self, body: PredictRequest) -> tuple[list[object], bool]:
         """The items, and whether the response is a list of their answers."""
         inputs: Any = body.inputs
         finds_entities = self.model.decoder.kind == "tokens"
         if isinstance(inputs, str):
-            return [as_item(self.model, [inputs])], body.parameters is not None and not finds_entities
-        if not inputs or isinstance(inputs[0], list):
-            return [as_item(self.model, texts) for texts in inputs], True
-        if body.parameters is not None or finds_entities:
-            return [as_item(self.model, [text]) for text in inputs], True
+            return [self._item([inputs])], body.parameters is not None and not finds_entities
+        is_nested = not inputs or isinstance(inputs[0], list)
+        if is_nested or body.parameters is not None or finds_entities:
+            check_count(len(inputs), self.limits.inputs)
+            return [self._item(each if is_nested else [each]) for each in inputs], True
         if len(inputs) > 2:
-            raise HaltwiseError(
-                f'Expected a text or a pair, but got {len(inputs)} texts. Send a batch as [["a"], ["b"]].'
-            )
-        return [as_item(self.model, inputs)], False
+            raise HaltwiseError(f"Expected a text or a pair, but got {len(inputs)} texts. {AS_BATCH}")
+        return [self._item(inputs)], False
+
+    def _item(self, texts: Sequence[str]) -> object:
+        if len(texts) == 2 and getattr(self.model.preprocessor, "single", False):
+            raise HaltwiseError(f"Expected single texts, as this model was fitted on, but got a pair. {AS_BATCH}")
+        return as_item(self.model, texts)
 
     async def _images(self, request: Request) -> tuple[PredictRequest, list[object], bool]:
         """From the body itself, from the files of a form, or from JSON with base64."""
         kind = request.headers.get("content-type", "")
         body = PredictRequest(inputs="")
+        files: Sequence[object]
         if kind.startswith("multipart/"):
             async with request.form(max_files=self.limits.inputs + 1) as form:
                 files = [await each.read() for _, each in form.multi_items() if isinstance(each, UploadFile)]
@@ -109,45 +124,52 @@ class Routes:
         elif kind.startswith("application/json"):
             body = _parsed(PredictRequest, await request.body())
             is_batch = not isinstance(body.inputs, str)
-            files = list(map(_decoded, body.inputs if is_batch else [body.inputs]))
+            files = body.inputs if is_batch else [body.inputs]
         else:
             is_batch = False
             files = [await request.body()]
-        return body, [_checked(Packed(f"number {at}", content)) for at, content in enumerate(files, 1)], is_batch
+        check_count(len(files), self.limits.inputs)
+        return body, [Packed(f"number {at}", _content(file)) for at, file in enumerate(files, 1)], is_batch
 
-    async def _logits(self, request: Request, query: Query, truncate: bool | None) -> np.ndarray:
+    async def _logits(self, request: Request, body: RerankRequest, texts: list[str]) -> np.ndarray:
         """Of each document. A scorer of pairs reranks too, by scoring every one."""
         decoder = self.model.decoder
+        preprocessor = self.model.preprocessor
+        reads_pairs = isinstance(preprocessor, TextPreprocessor) and not preprocessor.single
+        if not (reads_pairs and isinstance(decoder, RankingDecoder | ScoreDecoder)):
+            found = "reads no pairs" if isinstance(decoder, ScoreDecoder) else f"has the output {decoder.kind}"
+            raise Refusal(424, "Backend", f"Expected a reranker, but this model {found}. Use /predict.")
+        assert isinstance(preprocessor, TextPreprocessor)
+        check_count(len(texts), self.limits.inputs)
+        if body.max_tokens_per_doc:
+            cutting = partial(preprocessor.starts, texts, body.max_tokens_per_doc)
+            texts = await self._tokenising(cutting, sum(map(len, texts)))
+        query = Query.checked(body.query, texts, body.retriever_scores)
         if isinstance(decoder, RankingDecoder):
-            [(result, row)] = await self._answers(request, [query], len(query.documents), truncate)
+            [(result, row)] = await self._answers(request, [query], vars(body))
             return np.asarray(decoder.logit(result.output[row]))
-        if not isinstance(decoder, ScoreDecoder) or self.model.preprocessor.takes != "text":
-            raise Refusal(
-                424, "Backend", f"Expected a reranker, but this model's output is {decoder.kind}. Use /predict."
-            )
-        pairs = [(query.text, document) for document in query.documents]
-        return np.array(
-            [result.output[row, 0] for result, row in await self._answers(request, pairs, len(pairs), truncate)]
+        answers = await self._answers(request, [(query.text, text) for text in texts], vars(body))
+        return np.array([result.output[row, 0] for result, row in answers])
+
+    async def _is_large(self, items: Sequence[Any], options: Json) -> bool:
+        """Check the `items` against the limits and the request's `options`, and say whether they take long."""
+        preprocessor = self.model.preprocessor
+        if not isinstance(preprocessor, TextPreprocessor):
+            return await asyncio.to_thread(check_images, items)
+        cutting = differing(preprocessor, options)
+        size = characters(preprocessor, items)
+        if not cutting and size < min(MANY_CHARACTERS, self.limits.tokens // 4):
+            return False
+        return await self._tokenising(partial(check_texts, preprocessor, items, cutting, self.limits.tokens), size)
+
+    async def _tokenising(self, work: Callable[[], T], size: int) -> T:
+        """Do `work` on texts of `size` characters in a thread, where short ones do not wait for long ones."""
+        return await asyncio.get_running_loop().run_in_executor(
+            self.measuring if size > MANY_CHARACTERS else None, work
         )
 
-    async def _answers(
-        self, request: Request, items: Sequence[object], inputs: int, truncate: bool | None
-    ) -> list[Answer]:
-        if not inputs:
-            raise Refusal(400, "Empty", "Expected at least one input, but got none.")
-        if inputs > self.limits.inputs:
-            fix = "Send fewer, or raise --max-inputs."
-            raise Refusal(
-                413, "Validation", f"Expected at most {self.limits.inputs:,} inputs, but got {inputs:,}. {fix}"
-            )
-        preprocessor = self.model.preprocessor
-        is_strict = truncate is False and isinstance(preprocessor, TextPreprocessor)
-        if is_strict and await asyncio.to_thread(preprocessor.cuts, items):  # type: ignore[attr-defined]
-            raise Refusal(
-                413, "Validation", "A text has more tokens than the model takes. Shorten it, or set truncate."
-            )
-
-        answers = self.batcher.submit(items)
+    async def _answers(self, request: Request, items: Sequence[object], options: Json) -> list[Answer]:
+        answers = self.batcher.submit(items, await self._is_large(items, options))
         # The body has been read, so this waits for a disconnect.
         leaving: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
         try:
@@ -158,7 +180,7 @@ class Routes:
         if is_dropped:
             raise Refusal(GONE, "Backend", "The client has gone.")
         error = answers.exception()
-        if error is None or isinstance(error, HaltwiseError):
+        if error is None or isinstance(error, HaltwiseError | Refusal):
             return answers.result()
         # Another library's message may quote the input, so it goes to the client alone, and not into a log.
         raise Refusal(424, "Backend", f"The model failed with {type(error).__name__}: {error}"[:300])
@@ -168,30 +190,19 @@ def _parsed(kind: type[Body], content: bytes) -> Body:
     try:
         return kind.model_validate_json(content)
     except ValidationError as error:
-        faults = [f"{'.'.join(map(str, each['loc'])) or 'the body'}: {each['msg']}" for each in error.errors()[:3]]
+        errors = error.errors(include_input=False)[:3]
+        faults = [f"{'.'.join(map(str, each['loc'])) or 'the body'}: {each['msg']}" for each in errors]
         raise HaltwiseError(f"Expected JSON as /docs describes it, but found: {'; '.join(faults)}.") from None
 
 
-def _decoded(text: object) -> bytes:
+def _content(file: object) -> bytes:
+    """The bytes of a file that came as those, or in base64."""
     try:
-        return base64.b64decode(str(text).rpartition("base64,")[2])
+        return file if isinstance(file, bytes) else base64.b64decode(str(file).rpartition("base64,")[2])
     except (binascii.Error, ValueError) as error:
         raise HaltwiseError(
             "Expected each image in base64, but got other text. Neither paths nor URLs are read."
         ) from error
-
-
-def _checked(image: Packed) -> Packed:
-    with opened(image) as header:
-        width, height = header.size
-    if width * height > MOST_PIXELS or max(width, height) > THINNEST * min(width, height):
-        expected = f"at most {MOST_PIXELS:,} pixels, with no side {THINNEST} times the other"
-        raise Refusal(413, "Validation", f"Expected an image of {expected}, but got {width} x {height}.")
-    return image
-
-
-def _best_first(logits: np.ndarray) -> list[int]:
-    return list((-logits).argsort(kind="stable").tolist())
 
 
 def _json(content: object) -> JSONResponse:

@@ -1,0 +1,71 @@
+"""Measuring what the model would have to read of a request, before it reads any of it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from haltwise.inference.entities import Windows
+from haltwise.inference.images import Packed, opened
+from haltwise.inference.preprocessing import TextPreprocessor
+from haltwise.prediction.cutting import check_cutting
+from haltwise.server.schemas import Refusal
+
+#: A request is large from this many characters and tokens on, or this many pixels or images.
+MANY_CHARACTERS = 2**15
+MANY_TOKENS = 2048
+MANY_PIXELS = 16_000_000
+MANY_IMAGES = 32
+#: This many characters count as a token even if they give none, as spaces do. They are tokenised all the same.
+CHARACTERS = 16
+#: In one image, and in one request.
+MOST_PIXELS = 64_000_000
+MOST_PIXELS_IN_ALL = 8 * MOST_PIXELS
+#: An image is resized by its shorter side, so a thinner one would grow without bound.
+THINNEST = 100
+
+
+def check_count(inputs: int, most: int) -> None:
+    if not inputs:
+        raise Refusal(400, "Empty", "Expected at least one input, but got none.")
+    if inputs > most:
+        fix = "Send fewer, or raise --max-inputs."
+        raise Refusal(413, "Validation", f"Expected at most {most:,} inputs, but got {inputs:,}. {fix}")
+
+
+def characters(preprocessor: TextPreprocessor, items: Sequence[object]) -> int:
+    """Count the characters of all texts. A query counts once for each of its documents."""
+    return sum(len(row) if isinstance(row, str) else sum(map(len, row)) for row in preprocessor.plain(items)[1])
+
+
+def check_texts(preprocessor: TextPreprocessor, items: Sequence[object], cutting: Mapping[str, Any], most: int) -> bool:
+    """Refuse texts of over `most` tokens, or that `cutting` would cut otherwise. Returns whether they are large."""
+    is_whole = isinstance(preprocessor, Windows)
+    tokens = 0
+    for size in preprocessor.sizes(items, most if is_whole else 0):
+        check_cutting(preprocessor, [size], cutting)
+        tokens += max(
+            size.total if is_whole else min(size.total, preprocessor.max_length), size.characters // CHARACTERS
+        )
+        if tokens > most:
+            raise Refusal(
+                413,
+                "Validation",
+                f"Expected at most {most:,} tokens for the model to read, but got more. A query counts once for each "
+                "document. Send less, or raise --max-tokens.",
+            )
+    return tokens > MANY_TOKENS and characters(preprocessor, items) >= MANY_CHARACTERS
+
+
+def check_images(images: Sequence[Packed]) -> bool:
+    """Refuse images that cost too much to decode, by their headers. Returns whether they are large."""
+    pixels = 0
+    for image in images:
+        with opened(image) as header:
+            width, height = header.size
+        if width * height > MOST_PIXELS or max(width, height) > THINNEST * min(width, height):
+            expected = f"at most {MOST_PIXELS:,} pixels, with no side {THINNEST} times the other"
+            raise Refusal(413, "Validation", f"Expected an image of {expected}, but got {width} x {height}.")
+        pixels += width * height
+    if pixels > MOST_PIXELS_IN_ALL:
+        fix = "Send fewer images, or smaller ones."
+        raise Refusal(413, "Validation", f"Expected at most {MOST_PIXELS_IN_ALL:,} pixels, but got {pixels:,}. {fix}")
+    return pixels > MANY_PIXELS or len(images) > MANY_IMAGES
