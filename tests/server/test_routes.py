@@ -134,6 +134,8 @@ def test_the_response_follows_the_shape_of_the_request(ranks, predicts):
     for route, expected in (("/rerank", whole), ("/v1/rerank", whole), ("/v2/rerank", bare)):
         assert ranks(route, documents=DOCUMENTS, top_n=2).json()["results"] == expected
     assert ranks("/v1/rerank", documents=DOCUMENTS, top_n=2, return_documents=False).json()["results"] == bare
+    [best] = ranks(documents=DOCUMENTS, top_n=1, return_documents=True).json()["results"]
+    assert best == bare[0] | {"text": DOCUMENTS[best["index"]]}
     assert refused(ranks(), 422, "texts or documents")
     assert refused(ranks("/embed"), 404, "embeddings")
 

@@ -4,6 +4,7 @@ Elsewhere it is refused, since the certificate is for the model's own way of cut
 """
 
 from collections.abc import Iterable, Mapping
+from itertools import product
 from typing import Any
 
 from haltwise.inference.entities import Windows
@@ -41,16 +42,16 @@ def differing(preprocessor: TextPreprocessor, options: Mapping[str, Any]) -> dic
 def check_cutting(preprocessor: TextPreprocessor, sizes: Iterable[Size], options: Mapping[str, Any]) -> None:
     """Refuse the first of these `differing` options that changes what is read of an input of one of the `sizes`."""
     limit = preprocessor.max_length
-    for size in sizes if options else ():
-        for name, value in options.items() if size.total > limit else ():
-            if value in (False, "do_not_truncate") and name != "stride":
-                raise TooLong(f"A text is over the model's limit of {limit} tokens. Shorten it, or set {name} to true.")
-            if not _cuts_alike(size, value, limit):
-                way = "reads it in windows" if name == "stride" else f"cuts the longer on the {preprocessor.cut_side}"
-                raise HaltwiseError(
-                    f"A text is over the limit of {limit} tokens, and {name}={value!r} would change what is read of "
-                    f"it. The model was certified as it {way}. Leave out {name}, or shorten the text."
-                )
+    too_long = (size for size in sizes if size.total > limit)
+    for size, (name, value) in product(too_long, options.items()):
+        if name in ("truncate", "truncation") and value in (False, "do_not_truncate"):
+            raise TooLong(f"A text is over the model's limit of {limit} tokens. Shorten it, or set {name} to true.")
+        if not _cuts_alike(size, value, limit):
+            way = "reads it in windows" if name == "stride" else f"cuts the longer text on the {preprocessor.cut_side}"
+            raise HaltwiseError(
+                f"A text is over the limit of {limit} tokens, and {name}={value!r} would change what is read of it. "
+                f"The model was certified as it {way}. Leave out {name}, or shorten the text."
+            )
 
 
 def _cuts_alike(size: Size, strategy: object, limit: int) -> bool:

@@ -87,11 +87,13 @@ class Routes:
             ranks: list[Json] = [{"index": at, "score": scores[at]} for at in best]
             has_texts = body.return_text or body.return_documents
             return _json([each | {"text": texts[each["index"]]} for each in ranks] if has_texts else ranks)
-        version = "2" if request.url.path.endswith("/v2/rerank") else "1"
-        ranks = [{"index": at, "relevance_score": scores[at]} for at in best]
-        if version == "1" if body.return_documents is None else body.return_documents:
-            ranks = [each | {"document": {"text": texts[each["index"]]}} for each in ranks]
-        return _json({"id": str(uuid.uuid4()), "results": ranks, "meta": {"api_version": {"version": version}}})
+        version = request.url.path.removesuffix("rerank").strip("/v")
+        results = [
+            {"index": at, "relevance_score": scores[at], **_document(texts[at], version, body.return_documents)}
+            for at in best
+        ]
+        meta = {"api_version": {"version": "2" if version == "2" else "1"}}
+        return _json({"id": str(uuid.uuid4()), "results": results, "meta": meta})
 
     def _texts(self, body: PredictRequest) -> tuple[list[object], bool]:
         """The items, and whether the response is a list of their answers."""
@@ -193,6 +195,14 @@ def _parsed(kind: type[Body], content: bytes) -> Body:
         errors = error.errors(include_input=False)[:3]
         faults = [f"{'.'.join(map(str, each['loc'])) or 'the body'}: {each['msg']}" for each in errors]
         raise HaltwiseError(f"Expected JSON as /docs describes it, but found: {'; '.join(faults)}.") from None
+
+
+def _document(text: str, version: str, is_wanted: bool | None) -> Json:
+    """Give the fields that return a document, on the route of that `version`."""
+    if is_wanted and version not in ("1", "2"):
+        # Clients of vLLM and of Infinity send this same request, and each fails on the other's form of `document`.
+        return {"text": text}
+    return {"document": {"text": text}} if is_wanted or (is_wanted is None and version != "2") else {}
 
 
 def _content(file: object) -> bytes:

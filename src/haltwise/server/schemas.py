@@ -113,6 +113,7 @@ class CohereResult(BaseModel):
     index: int
     relevance_score: float
     document: Document | None = None
+    text: str | None = None
 
 
 class CohereResponse(BaseModel):
