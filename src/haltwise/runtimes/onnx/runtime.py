@@ -20,7 +20,7 @@ from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Result
 from haltwise.models.cascade import Cascade, Member
 from haltwise.models.inputs import Inputs
-from haltwise.runtimes.onnx.conversion import Layout, blank_batch, convert_policy
+from haltwise.runtimes.onnx.conversion import Layout, blank_batch, check_size, convert_policy
 from haltwise.runtimes.onnx.graph import Graph, routing_only, take
 from haltwise.runtimes.onnx.writer import Writer, new_model, open_session, write_model
 from haltwise.runtimes.profile import Floats, LatencyProfile, measure_profile
@@ -79,14 +79,14 @@ class Onnx:
     def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> Callable[[Inputs], Result]:
         """A pool needs nothing more than a large batch: the file gathers the survivors of all its rows."""
         with tempfile.TemporaryDirectory(prefix="haltwise-") as folder:
-            write_model(self.file(model, policy), Path(folder, "model.onnx"))
+            _write(self.file(model, policy), Path(folder, "model.onnx"))
             return runner_of(Path(folder, "model.onnx"), model.costs)
 
     def export(self, path: Path, model: Subset, policy: Policy, optional: Sequence[str], facts: Json) -> None:
         """The file that is deployed, with `facts` as its metadata."""
         file = self.graph(model).adaptive(policy, steered=True, optional=optional)
         helper.set_model_props(file, {name: json.dumps(value) for name, value in facts.items()})
-        write_model(file, path)
+        _write(file, path)
 
     def stage_share(self, model: Subset, policy: Policy, batches: Sequence[Inputs]) -> float:
         """The file is timed against a copy with only its stages, and an empty copy.
@@ -122,6 +122,11 @@ class Assembled(Onnx):
 
     def settings(self) -> Json:
         return {"exits": self.kept, "share": self.share, **self.whole.settings()}
+
+
+def _write(file: ModelProto, path: Path) -> None:
+    write_model(file, path)
+    check_size(path.stat().st_size)  # Each of its models may fit, and yet not all together.
 
 
 def runner_of(file: ModelProto | Path, exit_costs: Sequence[float]) -> Callable[[Inputs], Result]:
