@@ -80,7 +80,7 @@ def test_little_of_a_huge_text_is_tokenised():
     huge = "rain lamps " * 500_000
     for texts in ([huge], [huge, "a"], [huge, huge + "a"]):
         assert max(map(len, shortener.shortened(texts, LIMIT))) < 4000
-    assert sum(size for _, size in shortener.seen) < len(huge) / 20
+    assert sum(size for _, size in shortener.seen) < len(huge) / 4
 
 
 def test_a_text_that_fits_exactly_is_not_over_the_limit():

@@ -13,7 +13,7 @@ CHARACTERS = 6
 #: Cutting a text changes at most this many tokens before the cut. WordPiece splits words of up to 100 characters.
 MARGIN = 128
 #: Two texts are compared in length up to this many tokens past the limit.
-COMPARED = 5000
+COMPARED = 20_000
 
 
 @dataclass
