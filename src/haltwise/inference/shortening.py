@@ -58,7 +58,8 @@ class Shortener:
         if (text, size) not in self.seen:
             part = self._part(text, size)
             if hasattr(self.tokenizer, "backend_tokenizer"):
-                first = self.tokenizer.backend_tokenizer.encode(part, add_special_tokens=False)
+                # Unlike `encode`, this lets other threads run meanwhile.
+                [first] = self.tokenizer.backend_tokenizer.encode_batch([part], add_special_tokens=False)
                 spans = (span for each in (first, *first.overflowing) for span in each.offsets)
                 reach = sorted(size - start if self.keeps_end else end for start, end in spans)
             else:  # A tokenizer in Python does not say where its tokens are, so nothing is shortened.

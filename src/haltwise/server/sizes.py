@@ -14,6 +14,8 @@ MANY_CHARACTERS = 2**15
 MANY_TOKENS = 2048
 MANY_PIXELS = 16_000_000
 MANY_IMAGES = 32
+#: From here on it is large even if few tokens are read, since finding them takes time.
+HUGE_CHARACTERS = 2**18
 #: This many characters count as a token even if they give none, as spaces do. They are tokenised all the same.
 CHARACTERS = 16
 #: In one image, and in one request.
@@ -52,7 +54,8 @@ def check_texts(preprocessor: TextPreprocessor, items: Sequence[object], cutting
                 f"Expected at most {most:,} tokens for the model to read, but got more. A query counts once for each "
                 "document. Send less, or raise --max-tokens.",
             )
-    return tokens > MANY_TOKENS and characters(preprocessor, items) >= MANY_CHARACTERS
+    sent = characters(preprocessor, items)
+    return sent >= (MANY_CHARACTERS if tokens > MANY_TOKENS else HUGE_CHARACTERS)
 
 
 def check_images(images: Sequence[Packed]) -> bool:
