@@ -45,7 +45,8 @@ def test_tokens_give_what_texts_give(text_model, bert):
     assert_same(text_model(tokens["input_ids"], attention_mask=tokens["attention_mask"]), text_model.predict(texts))
 
 
-def test_long_and_empty_input(text_model):
+def test_long_and_empty_input(text_model, monkeypatch):
+    monkeypatch.setattr(text_model.preprocessor, "has_warned", False)
     with pytest.warns(hw.HaltwiseWarning, match="1 of 2 texts reach the model's limit of 24 tokens"):
         assert text_model.predict(["card pin lost " * 40, ""]).label[0] == "cards"
     assert text_model.predict([]).label == []

@@ -243,13 +243,15 @@ def serve(
     ] = None,
     max_inputs: Annotated[int, Option(min=1, help="The texts, documents or images that a request may hold.")] = 1024,
     max_queue: Annotated[int, Option(min=1, help="The requests that may wait. Further ones get 429.")] = 512,
+    max_tokens: Annotated[int, Option(min=1, help="The tokens that the model may read of one request.")] = 2**18,
+    function_timeout: Annotated[float, Option(min=0.001, help="Seconds for a call of a student's function.")] = 60,
     max_body_mb: Annotated[float | None, Option(min=0.001, max=1e4, help="Of a request (2; for images, 20).")] = None,
     threads: Annotated[int, Option(min=0, help="For the model. Default: one for each core.")] = 0,
     model: OwnModel = None,
     device: Device = "auto",
     runtime: Runtime = None,
 ) -> None:
-    """Answer over HTTP, with the routes of text-embeddings-inference and Cohere's /v2/rerank."""
+    """Answer over HTTP, with the routes of text-embeddings-inference and Cohere's reranking."""
     options = _set(locals(), "folder", "model", "device", "runtime", "threads")
     with reporting(False):
         from haltwise.cli import deployment

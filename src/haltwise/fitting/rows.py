@@ -52,12 +52,14 @@ class HeldOutRows(HeldOut[PretrainedModel]):
 
     def __post_init__(self) -> None:
         self.caveats += partial_caveats(self.samples, self.model.output)
+        self.caveats += self.model.backbone.feed.preprocessor_for(self.samples).caveats(self.samples.items)
 
     @classmethod
     def of(cls, model: PretrainedModel, units: Units, earlier: Record) -> Self:
         """Later calibration data, which inherit the caveats of any earlier ones that they overlap."""
         held_out = cls(model=model, samples=units.samples, design=units.design)
-        held_out.caveats += tuple(each for each in earlier.ledger.caveats_of(held_out.hashes()) if each != PARTIAL)
+        inherited = earlier.ledger.caveats_of(held_out.hashes())
+        held_out.caveats += tuple(each for each in inherited if each not in (PARTIAL, *held_out.caveats))
         if not units.samples.is_labelled:  # Nothing in these data can lay an earlier doubt to rest.
             held_out.doubts = tuple(doubt for doubt in earlier.calibration.doubts if doubt != UNCHECKED)
         if model.group != model.group_in(units.samples):

@@ -124,9 +124,6 @@ class Windows(TextPreprocessor):
         for rows, inputs in self._batched(encoded, size, sort):
             yield [place for row in rows for place in places[row]], inputs
 
-    def cuts(self, items: Items) -> bool:
-        return False
-
     def default_context(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Every token counts as a word."""
         return {WORD_MASK: inputs.get("attention_mask", inputs["input_ids"] * 0 + 1) * 1}

@@ -77,7 +77,9 @@ class FileTokenizer:
         tokenizers = require("tokenizers", "Reading texts", "hf")
         self.backend_tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         self.backend_tokenizer.no_padding()
-        self.backend_tokenizer.enable_truncation(max_length, direction=config.get("truncation_side", "right"))
+        stored = self.backend_tokenizer.truncation or {}
+        self.truncation_side = config.get("truncation_side") or stored.get("direction", "right")
+        self.backend_tokenizer.enable_truncation(max_length, direction=self.truncation_side)
         self.backend_tokenizer.encode_special_tokens = bool(config.get("split_special_tokens"))
         self.pad_token_id = self._id(config.get("pad_token")) or 0
         self.unk_token_id = self._id(config.get("unk_token"))

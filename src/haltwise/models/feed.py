@@ -139,8 +139,7 @@ class Feed:
         """Make a batch of `size` rows that are about as large as the mean of the first `samples`' rows."""
         rows = size if holds_pixels(samples) else max(size, SHUFFLED)
         first = samples.take(range(min(math.ceil(rows / self.rows_per_sample(samples)), len(samples))))
-        with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
-            batches = [inputs for _, inputs in self.batches(first, BATCH)] or [self.example(samples)]
+        batches = [inputs for _, inputs in self.batches(first, BATCH)] or [self.example(samples)]
         values = [next(iter(batch.values())) for batch in batches]
         mean = sum(map(torch.numel, values)) / sum(map(len, values))
         nearest = min(range(len(batches)), key=lambda index: abs(values[index][0].numel() - mean))

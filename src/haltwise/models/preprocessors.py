@@ -51,6 +51,7 @@ def choose_preprocessor(
     convolution = next((module for module in source.model.modules() if isinstance(module, nn.Conv2d)), None)
     if samples.kind == "text":
         preprocessor = _text_preprocessor(source, _tokenizer(source, tokenizer or source.tokenizer), for_texts)
+        preprocessor.single = isinstance(samples.items[0], str)
         if isinstance(preprocessor, Candidates):
             preprocessor.scored = any(query.scores for query in samples.items)
         return preprocessor

@@ -1,7 +1,7 @@
 """Turning a model, in one segment per kept exit, and a policy's decisions into small ONNX models."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
@@ -190,8 +190,8 @@ def segments(model: Subset, example: Inputs) -> tuple[list[str], list[Segment]]:
     return list(cut.signature), [chain.segment(t, exit) for t, exit in enumerate(model.kept)]
 
 
-def _check_size(weights: Iterable[Tensor]) -> None:
-    size = sum(weight.nbytes for weight in weights)
+def check_size(size: int) -> None:
+    """Refuse a model whose file would have `size` bytes, if no file can."""
     if size > MAX_BYTES:
         raise HaltwiseError(
             f"One ONNX file holds up to 2 GB, but this model needs {size / 2**30:.1f} GB. Use the torch runtime."
@@ -217,7 +217,7 @@ class _Chain:
         source = inputs.get(padding.name) if padding else None
         self.head_inputs = 1 if source is None else 2
         attention = self._link(groups, source)
-        _check_size(weight for weight in self.weights.values() if isinstance(weight, Tensor))
+        check_size(sum(map(self._bytes, groups)))
         self.graph.output([end[: self.head_inputs] for end in self.ends[1:]])
 
         interpreter = fx.Interpreter(fx.GraphModule(self.weights, self.graph), garbage_collect_values=False)
@@ -226,6 +226,11 @@ class _Chain:
         for node, mask in attention:
             fuse_attention(node, self.values, mask, source)
         self.graph.eliminate_dead_code()
+
+    def _bytes(self, group: range) -> int:
+        """Count the weights of one segment. It has its own copy of those that it shares with another."""
+        names = {node.target for at in group for node in self.cut.stages[at].graph.graph.find_nodes(op="get_attr")}
+        return sum(weight.nbytes for name in names if isinstance(weight := self.weights[name], Tensor))
 
     def _link(self, groups: Sequence[range], source: fx.Node | None) -> list[tuple[fx.Node, fx.Node | None]]:
         """Copy the stages in, and return each attention step with the mask of its segment."""
