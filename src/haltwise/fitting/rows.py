@@ -56,6 +56,7 @@ class HeldOutRows(HeldOut[PretrainedModel]):
         self.caveats += partial_caveats(self.samples, self.model.output)
         if not any(caveat.startswith(MERGED) for caveat in self.caveats):
             self.caveats += merged_caveats(self.samples)
+        self.caveats += self.model.backbone.feed.preprocessor_for(self.samples).caveats(self.samples.items)
 
     @classmethod
     def of(cls, model: PretrainedModel, units: Units, earlier: Record) -> Self:
@@ -63,7 +64,9 @@ class HeldOutRows(HeldOut[PretrainedModel]):
         merged = tuple(each for each in earlier.calibration.caveats if each.startswith(MERGED))  # That is of the model.
         held_out = cls(model=model, samples=units.samples, design=units.design, caveats=merged)
         overlapped = earlier.ledger.caveats_of(held_out.hashes())
-        held_out.caveats += tuple(each for each in overlapped if not each.startswith((PARTIAL, MERGED)))
+        held_out.caveats += tuple(
+            each for each in overlapped if not each.startswith((PARTIAL, MERGED, *held_out.caveats))
+        )
         if not units.samples.is_labelled:  # Nothing in these data can lay an earlier doubt to rest.
             held_out.doubts = tuple(doubt for doubt in earlier.calibration.doubts if doubt != UNCHECKED)
         if model.group != model.group_in(units.samples):

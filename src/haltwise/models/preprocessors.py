@@ -52,6 +52,7 @@ def choose_preprocessor(
     convolution = next((module for module in source.model.modules() if isinstance(module, nn.Conv2d)), None)
     if samples.kind == "text":
         preprocessor = _text_preprocessor(source, open_tokenizer(source, tokenizer), for_texts)
+        preprocessor.single = isinstance(samples.items[0], str)
         if isinstance(preprocessor, Windows):
             preprocessor.bert_words = True
         if isinstance(preprocessor, Candidates):
