@@ -5,7 +5,6 @@ import json
 import os
 import sqlite3
 import tempfile
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor
 
 from haltwise.data.samples import Samples
-from haltwise.inference.errors import HaltwiseError, HaltwiseWarning, first_line
+from haltwise.inference.errors import HaltwiseError, first_line
 from haltwise.inference.preprocessing import Items, TextPreprocessor
 from haltwise.inference.progress import log, track
 from haltwise.inference.ragged import PerSample, laid_out, values_of
@@ -134,9 +133,7 @@ class Cache:
         ends = np.arange(1, len(samples)) if layout is None else layout.starts[1:-1]
         columns = [torch.zeros(0)] * question.columns
         if layout is None or len(layout.values):
-            # That texts are cut is said once, and not for every chunk.
-            with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
-                columns = list(map(values_of, collect(question.compute, self.feed, samples, question.description)))
+            columns = list(map(values_of, collect(question.compute, self.feed, samples, question.description)))
         with self.database:
             for column, values in enumerate(columns):
                 self._put(_keys(question.name, column, samples.hashes()), np.split(values.numpy(), ends))

@@ -1,6 +1,5 @@
 """Spending the time that is left on students, in two rounds, where they can pay."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -8,7 +7,7 @@ from haltwise.core.staged import Subset
 from haltwise.fitting.compiling import Version, compile_student, versions_of
 from haltwise.fitting.searching import Plans, Ranker
 from haltwise.fitting.teaching import Teaching
-from haltwise.inference.errors import HaltwiseWarning, warn
+from haltwise.inference.errors import warn
 from haltwise.inference.progress import log
 from haltwise.models.attached import Attached
 from haltwise.selection.shortlist import WORTHWHILE
@@ -65,8 +64,7 @@ class Rounds:
         rivals = {each: each for each in self.resumed} | {
             each: own[-1].model for each, own in self.students.items() if own
         }
-        with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):  # That texts are cut has been said.
-            taught = teaching.teach(chosen, seconds, rivals, teachers)
+        taught = teaching.teach(chosen, seconds, rivals, teachers)
         for student, (trained, logits) in zip(chosen, taught, strict=True):
             blocks = compile_student(job, trained, teaching.lessons.training) if self.ranker.in_onnx else None
             self.students[student] = versions_of(job, trained, blocks, logits, teaching.split.tuning)

@@ -1,7 +1,6 @@
 """Trying stop rules on held-out rows: texts, images or tensors."""
 
 import random
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ from haltwise.core.staged import Staged, Subset
 from haltwise.data.samples import Samples, Tags
 from haltwise.fitting.split import Units
 from haltwise.inference.decoding import Result
-from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
+from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.images import open_image
 from haltwise.inference.ragged import PerSample, Ragged, laid_out, values_of
 from haltwise.models.attached import Attached
@@ -141,9 +140,7 @@ class HeldOutRows(HeldOut[PretrainedModel]):
         """Go from raw inputs to answers, as `predict` does."""
 
         def predict(samples: Samples) -> Any:
-            # That texts are cut was said when they were traced.
-            with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
-                return self.model.answer(runner, rule, samples, max(len(samples), BATCH))
+            return self.model.answer(runner, rule, samples, max(len(samples), BATCH))
 
         return predict
 
@@ -151,8 +148,7 @@ class HeldOutRows(HeldOut[PretrainedModel]):
         """Preparing the inputs counts with the stages, since no policy could save it."""
         model = self.model
         start = clock(model.device)
-        with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
-            inputs = [each for call in batches for each in model.backbone.feed.served(call, max(len(call), BATCH))]
+        inputs = [each for call in batches for each in model.backbone.feed.served(call, max(len(call), BATCH))]
         preparing = clock(model.device) - start
         running = sum(benchmark({0: model.runner(rule)}, inputs, model.device)[0])
         return (preparing + running * super().stage_share(rule, inputs)) / (preparing + running)

@@ -6,7 +6,6 @@ from haltwise.data.samples import Samples
 from haltwise.fitting.job import Job
 from haltwise.fitting.split import NEEDED_LOSSES, Split, Units, fresh_texts, new_inputs, split_tuning, tuning_size
 from haltwise.inference.progress import log
-from haltwise.models.feed import BATCH
 from haltwise.selection.calibration import Ledger
 
 #: Shares of the time limit: for the calibration rows that a test needs, for those beyond, and for the tuning rows.
@@ -45,8 +44,6 @@ def split_within_time(
         known = unseen | {*rest.hashes()}
         fresh = new_inputs(unlabelled.take((~ledger.knows(unlabelled.hashes())).nonzero()[:, 0]), known)
         tuning = fresh_texts(sources, fresh, known, options.seed)
-    if rest.kind == "text":
-        next(feed.batches(tuning, BATCH), None)  # This warns, once, if texts are cut.
     counts = (job.backbone.attached.exits, len(training), len(tuning), units.design.distinct)
     log.info("%d exits; %d samples to train on, %d to rank plans on and %d to calibrate.", *counts)
     return Split(units, tuning, training, unlabelled, sources, unseen | {*tuning.hashes()}, is_given)
