@@ -16,6 +16,7 @@ from haltwise.fitting.rows import HeldOutRows
 from haltwise.prediction.exported import Exported
 from haltwise.selection.shortlist import Candidate
 from haltwise.stopping.rules import Rule
+from haltwise.tasks.evaluation import warn_of_shares
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 INPUTS, LABELS = fitting.parity_data(200, seed=2)
@@ -69,6 +70,13 @@ def test_rows_that_int8_is_unsure_of_get_the_reference_s_own_answer(fitted):
     again = result.exit == 1
     assert 0 < again.sum() < len(INPUTS)
     torch.testing.assert_close(result.output[again], exact[again])
+
+
+def test_an_unused_float_backup_is_no_reason_to_advise_a_shorter_model(fitted, recwarn):
+    warn_of_shares(fitted, [1.0, 0.0])
+    assert not recwarn
+    with pytest.warns(hw.HaltwiseWarning, match="Every input left early"):
+        warn_of_shares(fitting.with_rule(fitted, hw.policies.Fixed(), [0, WHOLE]), [1.0, 0.0])
 
 
 def test_what_is_certified_is_what_is_served(fitted):

@@ -98,7 +98,7 @@ def _calibrated(fitted: FastModel, data: Samples) -> FastModel:
             f"No int8 model could be certified, so none was written. {fitted.certificate.advice} Or export without "
             "--int8."
         )
-    warn_of_shares(fitted.record.decision.exit_shares)
+    warn_of_shares(fitted, fitted.record.decision.exit_shares)
     return fitted
 
 

@@ -95,6 +95,12 @@ class PretrainedModel(Model):
         name = network_of(member.model).exit_name(tap) if is_student else tap.path or "output"
         return f"{name}, int8" if member.int8 else name
 
+    def is_whole(self, exit: int) -> bool:
+        if exit == self.reference:
+            return True
+        member, t = self.place_of(exit)
+        return member.model is self.members[-1] and t == self.own_reference
+
     def has_int8(self, kept: Sequence[int]) -> bool:
         """Whether any of these exits is that of an int8 version."""
         return any(self.place_of(exit)[0].int8 for exit in kept)

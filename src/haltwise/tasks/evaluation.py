@@ -24,7 +24,7 @@ def evaluation(fitted: Fitted, quality: Quality, held_out: HeldOut[Model], batch
     """Time the model, warn of any doubts, and gather the figures that `evaluate` returns."""
     counts = quality.exits.bincount(minlength=len(fitted.kept))
     shares = (counts.double() / counts.sum()).tolist()
-    warn_of_shares(shares)
+    warn_of_shares(fitted, shares)
     timing = [_timing(fitted, held_out, min(size, quality.samples), shares) for size in batch_sizes]
     seen_before = float(fitted.record.ledger.has_seen(held_out.hashes()).double().mean())
     doubts = list(quality.doubts)
@@ -88,17 +88,18 @@ def warn_of_decision(fitted: Fitted) -> None:
     decision = fitted.record.decision
     for doubt in decision.doubts:
         warn(doubt)
-    warn_of_shares(decision.exit_shares)
+    warn_of_shares(fitted, decision.exit_shares)
     if decision.verdict == "keep":
         warn(f"No input leaves early: the reference model is kept. {decision.certificate.advice}")
     if decision.verdict == "truncate" and fitted.early_exits:
         warn(f"Every input leaves after {fitted.exit_names[0]}: no policy beats cutting the model there.")
 
 
-def warn_of_shares(shares: Sequence[float]) -> None:
+def warn_of_shares(fitted: Fitted, shares: Sequence[float]) -> None:
+    """Warn if the `shares` of inputs at the kept exits show that the first or the last exits go unused."""
     if len(shares) > 1 and shares[-1] == 1:
         warn("No input left early, so the exits only cost time. These data may be unlike those that were fitted on.")
-    elif len(shares) > 1 and shares[-1] == 0:
+    elif len(shares) > 1 and shares[-1] == 0 and not (shares[-2] and fitted.model.is_whole(fitted.kept[-2])):
         warn("Every input left early: none reached the last exit. A shorter model may serve these data as well.")
 
 

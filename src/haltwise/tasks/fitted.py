@@ -54,6 +54,10 @@ class Model(ABC):
     def exit_name(self, exit: int) -> str:
         """Name an exit for people. `exit` counts all of the model's exits, not only the kept ones."""
 
+    def is_whole(self, exit: int) -> bool:
+        """Whether all of the reference runs to reach that exit, in any precision."""
+        return exit == self.reference
+
     @abstractmethod
     def state(self) -> tuple[Json, Parts]:
         """The settings and tensors that `restore` reads, beside the reference, the costs and the runtime."""
