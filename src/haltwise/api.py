@@ -39,6 +39,7 @@ def fit(
     tolerance: float | None = None,
     confidence: float = 0.9,
     per_class: bool = False,
+    threshold: float | Sequence[float] = (),
     no_labels: bool = False,
     output: str | None = None,
     top_k: int | None = None,
@@ -86,6 +87,8 @@ def fit(
             score, the rise in its error as a share of its range. For labels and entities, the drop in F1, and for a
             ranking in nDCG. For a solver or a denoiser, the loss in dB (0.1).
         per_class: Certify the tolerance within every class, not only on average.
+        threshold: One probability or several, such as 0.95. The decision whether a label's probability is above each is
+            certified too: it changes for at most the share `tolerance` of the inputs.
         no_labels: Learn from the model's own answers, even if the data have labels.
         output: "single-label", "multi-label", "score", "ranking" or "tokens". By default it is read from the model
             and the data.

@@ -92,6 +92,14 @@ def test_whole_numbers_are_regressed_when_the_output_is_said_to_be_a_score(tmp_p
     assert len({row["prediction"] for row in csv.DictReader(lines)}) > 100
 
 
+def test_logits_that_are_not_finite_give_no_class_and_status_2(run, tmp_path):
+    np.save(tmp_path / "in.npy", np.array([[1, 1], [3e38, 3e38]], np.float32))
+    result = haltwise("predict", run, tmp_path / "in.npy", "--model", "fitting:parity", "--json")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["unanswered"]) == (2, 1)
+    assert [row["prediction"] for row in report["rows"]] == [1, None]
+
+
 def test_an_input_column_called_prediction_is_not_lost(text_model, tmp_path):
     (tmp_path / "in.csv").write_text("text,prediction\nmy card pin is lost,mine\n")
     text_model.predict_file(tmp_path / "in.csv", PredictOptions(out=tmp_path / "out.csv"))

@@ -2,14 +2,19 @@
 
 import csv
 import json
+import signal
+import subprocess
+import sys
 from collections import Counter
 
 import fitting
+import numpy as np
 import pytest
 from fitting import TOPICS, haltwise
 
 import haltwise as hw
 from haltwise.data.samples import Samples
+from haltwise.outputs.function_answers import Answer
 from haltwise.plans.function import Function
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
@@ -105,7 +110,7 @@ def test_a_call_that_fails_loses_no_other_row():
     inputs = [f"pin {number}" for number in range(100)]
     with pytest.warns(hw.HaltwiseWarning, match="failed on 1 inputs, first with .*no answer"):
         answers = Function(Counting(fails_on=["pin 7"])).answers(Samples("text", inputs))
-    assert answers == ["cards"] * 7 + [None] + ["cards"] * 92
+    assert [each.label for each in answers] == ["cards"] * 7 + [None] + ["cards"] * 92
     with pytest.raises(hw.HaltwiseError, match="32 inputs in a row"):
         Function(Counting(fails_on=inputs)).answers(Samples("text", inputs))
 
@@ -139,6 +144,99 @@ def test_paid_answers_survive_an_interrupted_prediction(run, tmp_path, monkeypat
     assert list(out.parent.iterdir()) == [out]
 
 
+def test_rows_that_the_function_fails_on_count_against_a_student_that_answers_them(bert):
+    def no_loans(inputs):
+        return [None if each == "loans" else each for each in topics(inputs)]
+
+    fitted = hw.fit(no_loans, fitting.texts(900)[0], student=bert, tolerance=0.04, reference_ms=50)
+    assert any("has no answer for" in caveat for caveat in fitted.certificate.caveats)
+    fresh, truth = fitting.texts(75, seed=1)
+    result = fitted.predict(fresh)
+    assert sum(label not in (None, each) for label, each in zip(result.label, truth, strict=True)) <= 0.04 * 75
+    assert (result.exit < fitted.early_exits).sum() > 0.9 * sum(each != "loans" for each in truth)
+
+
+def test_a_gap_in_logs_counts_against_a_student_too(run):
+    quality = hw.evaluate(hw.load(run), (["pin card lost", "loan rate debt", DEFERRED], ["cards", None, None]))[
+        "quality"
+    ]
+    assert quality["changed"] == pytest.approx(1 / 3)
+
+
+def test_a_deferred_answer_has_the_function_s_score_or_none(run):
+    scored = hw.load(run, lambda inputs: [{"labels": ["CARDS", "other"], "scores": [0.625, 0.25]}] * len(inputs))
+    assert scored.predict([DEFERRED]).confidence.tolist() == [0.625]
+    expected = [{"label": "cards", "score": 0.625}, {"label": "other", "score": 0.25}]
+    assert hw.pipeline(scored)(DEFERRED, top_k=None) == expected
+    plain = hw.load(run, lambda inputs: ["cards"] * len(inputs))
+    assert plain.predict([DEFERRED]).confidence.isnan().all()
+    assert hw.pipeline(plain)(DEFERRED) == [{"label": "cards", "score": None}]
+
+
+def test_a_function_s_scores_are_learned_from_and_certified(bert, tmp_path):
+    scores = {"cards": 0.99, "loans": 0.7, "NA": 0.99}
+
+    def scored(inputs):
+        return [{"label": each, "score": scores[each]} for each in topics(inputs)]
+
+    options = {"student": bert, "tolerance": 0.05, "reference_ms": 50, "threshold": 0.9, "out": tmp_path}
+    hw.fit(scored, fitting.texts(900)[0], **options)
+    fitted = hw.load(tmp_path, scored)
+    fresh, truth = fitting.texts(300, seed=1)
+    result = fitted.predict(fresh)
+    changed = np.mean((result.confidence.numpy() > 0.9) != [scores[each] > 0.9 for each in truth])
+    assert changed <= 0.05
+    assert (result.exit < fitted.early_exits).float().mean() > 0.8
+    assert hw.evaluate(fitted, fresh)["quality"]["changed_decisions"]["0.9"] == pytest.approx(changed)
+
+
+@pytest.mark.parametrize("failing", [3, 20])
+def test_a_prediction_with_failures_fails_and_loses_nothing(run, tmp_path, monkeypatch, failing):
+    (tmp_path / "paid_reference.py").write_text("function = None")
+    monkeypatch.syspath_prepend(tmp_path)
+    inputs = fitting.texts(20, seed=4)[0]
+    function = Counting(fails_on=inputs[:failing])
+    monkeypatch.setattr("paid_reference.function", function)
+    (tmp_path / "in.txt").write_text("\n".join(inputs))
+    out = tmp_path / "answers" / "out.jsonl"
+    out.parent.mkdir()
+    out.write_text("earlier")
+    command = ["predict", run, tmp_path / "in.txt", "--model", "call:paid_reference:function", "--full", "--out", out]
+
+    def predictions(path):
+        return [json.loads(line)["prediction"] for line in path.read_text().splitlines()]
+
+    result = haltwise(*command)
+    assert result.exit_code == 2
+    assert f"{failing} of 20 have none" in result.stderr
+    assert out.read_text() == "earlier"
+    assert predictions(out.with_name("out.incomplete.jsonl")) == [None] * failing + topics(inputs[failing:])
+    function.fails_on.clear()
+    assert haltwise(*command).exit_code == 0
+    assert predictions(out) == topics(inputs)
+    assert max(function.answered.values()) == 1
+    assert list(out.parent.iterdir()) == [out]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows ends a process without a signal.")
+def test_sigterm_leaves_the_paid_answers_and_no_copy_of_the_texts(run, tmp_path):
+    (tmp_path / "ending.py").write_text(
+        "import signal\n"
+        "def ask(texts):\n"
+        "    if 'stop' in texts:\n"
+        "        signal.raise_signal(signal.SIGTERM)\n"
+        "    return ['cards'] * len(texts)\n"
+    )
+    (tmp_path / "in.txt").write_text("\n".join([*fitting.texts(16)[0], "stop"]))
+    out = tmp_path / "answers" / "out.csv"
+    options = ["--model", "call:ending:ask", "--full", "--out", out]
+    command = [sys.executable, "-m", "haltwise", "predict", run, "in.txt", *options]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == -signal.SIGTERM
+    [journal] = out.parent.iterdir()
+    assert journal.read_text().count("cards") == 16
+    assert "please" not in journal.read_text()
+
+
 def test_a_fine_tuned_student_defers_too(bert, tmp_path):
     hw.fit(topics, texts(600), student=bert, train="joint", tolerance=0.06, reference_ms=50, out=tmp_path)
     assert hw.load(tmp_path).predict(["pin card lost", DEFERRED]).label == ["cards", None]
@@ -150,10 +248,22 @@ def test_a_student_that_could_not_be_opened_again_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "answer", ["a", {"label": "a", "score": 1}, [{"label": "a"}, {"label": "b"}], {"labels": ["a", "b"]}]
+    ("answer", "scores"),
+    [
+        ("a", {}),
+        ({"label": "a", "score": 1}, {"a": 1}),
+        ({"label": "a", "score": "high"}, {}),
+        ([{"label": "a"}, {"label": "b"}], {}),
+        ([{"label": "b", "score": 0.25}, {"label": "a", "score": 0.75}], {"a": 0.75, "b": 0.25}),
+        ({"labels": ["a", "b"]}, {}),
+        ({"labels": ["a", "b"], "scores": np.array([0.75, 0.25], np.float32)}, {"a": 0.75, "b": 0.25}),
+    ],
 )
-def test_a_pipelines_answers_are_read(answer):
-    assert Function(lambda inputs: [answer] * len(inputs)).answers(Samples("text", ["x", "y"])) == ["a", "a"]
+def test_a_pipelines_answers_are_read_and_journalled(answer, scores, tmp_path):
+    function = Function(lambda inputs: [answer] * len(inputs))
+    with function.journalled(tmp_path / "journal"):
+        assert function.answers(Samples("text", ["x", "y"])) == [Answer("a", tuple(scores.items()))] * 2
+    assert function.read(tmp_path / "journal") == function.known
 
 
 @pytest.mark.parametrize(
@@ -165,6 +275,7 @@ def test_a_pipelines_answers_are_read(answer):
         (topics, {"student": "none"}, "needs a student"),
         (topics, {"runtime": "onnx"}, "--runtime does not apply"),
         ("logged", {}, "label"),
+        (topics, {"threshold": 0.9}, "needs the reference's probabilities"),
     ],
 )
 def test_mistakes_are_named(bert, model, options, message):

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -62,6 +63,28 @@ def usage_errors_as_json() -> Iterator[None]:
         if "--json" in sys.argv and (message := getattr(stop.__context__, "format_message", None)):
             print(json.dumps({"error": message()}))
         raise
+
+
+@contextmanager
+def tidy_on_signals() -> Iterator[None]:
+    """On SIGTERM or SIGHUP, remove half-written files as an error would, and only then die of the signal."""
+    known = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    fatal = [number for number in known if signal.getsignal(number) == signal.SIG_DFL]  # Not one that nohup ignores.
+    received = []
+
+    def unwind(number: int, frame: object) -> None:
+        received.append(number)
+        raise SystemExit(128 + number)
+
+    for number in fatal:
+        signal.signal(number, unwind)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            signal.raise_signal(received[0])
 
 
 def show(report: Json, for_people: Callable[[Json], None], as_json: bool) -> None:

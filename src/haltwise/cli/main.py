@@ -3,6 +3,7 @@
 import io
 import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +11,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from haltwise.cli.console import USER_MISTAKE, reporting, show, usage_errors_as_json
+from haltwise.cli.console import USER_MISTAKE, reporting, show, tidy_on_signals, usage_errors_as_json
 from haltwise.inference.errors import version
 
 app = typer.Typer(
@@ -118,6 +119,12 @@ def fit(
     encoding: Encoding = None,
     confidence: Annotated[float, in_certificate(help="The probability with which the tolerance holds.")] = 0.9,
     per_class: Annotated[bool, in_certificate("--per-class", help="Certify the tolerance within every class.")] = False,
+    threshold: Annotated[
+        list[float] | None,
+        in_certificate(
+            metavar="P", help='Also certify the decision "probability above P", for every label; repeat it.'
+        ),
+    ] = None,
     top_k: Annotated[
         int | None, in_certificate(help="How many of a ranking's first documents are certified (10).")
     ] = None,
@@ -226,7 +233,9 @@ def predict(
         loading = {"model": model, "device": device, "runtime": runtime}
         report = deployment.predict(folder, input, loading, options | {"inline": json})
         show(report, deployment.print_prediction, json)
-        if report.get("failed"):
+        if report.get("unanswered"):
+            print(f"Error: {report['error']}", file=sys.stderr)
+        if report.get("failed") or report.get("unanswered"):
             raise typer.Exit(USER_MISTAKE)
 
 
@@ -386,5 +395,6 @@ def main() -> None:
         # Windows would write redirected output in its code page, and fail on any other character.
         if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    with usage_errors_as_json():
+    # The server has a way of its own to stop.
+    with nullcontext() if sys.argv[1:2] == ["serve"] else tidy_on_signals(), usage_errors_as_json():
         app(prog_name="haltwise")

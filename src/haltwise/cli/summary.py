@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from haltwise.inference.certificate import Certificate, Json, guarantee
+from haltwise.inference.certificate import Certificate, Json, decisions_in_words, guarantee
 from haltwise.inference.metrics import LOSSES, METRICS
 from haltwise.report.page import VERDICTS
 from haltwise.runtimes.timing import hardware
@@ -75,6 +75,8 @@ def print_fit(report: Json) -> None:
         truncated = f"{metric.title} {metric.format(quality['truncated'])}"
         lines.add_row("Truncation", f"{truncated} at best, cut at {report['truncation']}")
     lines.add_row("Certificate", guarantee(certificate))
+    if certificate.changed_decisions:
+        lines.add_row("Decisions", _decisions(certificate))
     if certificate.certified and certificate.advice:
         lines.add_row("No faster", certificate.advice)
     for doubt in report["doubts"]:
@@ -121,6 +123,11 @@ def _speed(timing: Json) -> str:
     return f"{speed} (95% interval: {timing['speedup_low']:.2f}x to {timing['speedup_high']:.2f}x)"
 
 
+def _decisions(certificate: Certificate) -> str:
+    hint = "" if certificate.thresholds else " To bound that, fit with --threshold."
+    return f"On the calibration data, {decisions_in_words(certificate.changed_decisions)}.{hint}"
+
+
 def _plan(row: Json, certificate: Certificate) -> str:
     lost = LOSSES[certificate.loss].format(row["risk"])
     return f"{row['speedup']:5.2f}x  {row['plan']}, losing {lost}{'' if row['timed'] else ' (timed by stage)'}"
@@ -147,6 +154,8 @@ def print_export(report: Json) -> None:
         print(f"Speed over the float reference: {_speed(report['calibration_timing'])}.")
     certificate = Certificate.from_json(report["certificate"])
     print(f"Certificate: {guarantee(certificate)}")
+    if certificate.changed_decisions:
+        print(f"Decisions: {_decisions(certificate)}")
     for caveat in certificate.caveats:
         print(f"Caveat: {caveat}")
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from numbers import Real
 from pathlib import Path
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from haltwise.core.processes import Processes
@@ -17,19 +17,22 @@ from haltwise.data.samples import Samples, as_labels
 from haltwise.fitting.cache import digest, lasting_folder
 from haltwise.fitting.options import PretrainedOptions
 from haltwise.fitting.rows import HeldOutRows
-from haltwise.fitting.searching import certain, deferring_trace
 from haltwise.fitting.split import check_class_sizes, draw_units, set_aside
 from haltwise.fitting.task import PretrainedTask
+from haltwise.inference.certificate import Json, decisions_in_words
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.metrics import AGREEMENT, CHANGED
 from haltwise.inference.progress import log
 from haltwise.models.backbone import Backbone, open_feed
 from haltwise.models.feed import holds_pixels
 from haltwise.models.sources import open_model
+from haltwise.outputs.base import shares_of
+from haltwise.outputs.function_answers import Answer, FunctionAnswers
 from haltwise.outputs.single_label import SingleLabel
 from haltwise.plans.deferring import NO_FUNCTION, Deferrer, DeferringModel
 from haltwise.plans.fast import FastModel
-from haltwise.plans.function import Function
+from haltwise.plans.function import BATCH, Function
+from haltwise.report.breakdown import Example
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.calibration import Ledger, class_harm
 from haltwise.selection.decision import Latency, estimated
@@ -45,6 +48,9 @@ IMAGE_STUDENT = "facebook/dinov2-small"
 LOGGED_MS = 1000.0
 #: A function can change unseen, so it is asked again about this many inputs before its cached answers are used.
 RECHECKED = 32
+UNANSWERED = (
+    "The reference has no answer for {:,} of {:,} calibration samples. A student that answers one counts as wrong."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,18 +86,37 @@ class Answered(HeldOutRows):
 
     model: DeferringModel
 
+    def __post_init__(self) -> None:
+        answers = (self.samples.labels or ())[: self.distinct]
+        if failed := sum(answer.label is None for answer in answers):
+            self.caveats += (UNANSWERED.format(failed, len(answers)),)
+
     def trace(self, rules: Sequence[Rule]) -> Findings:
-        trace = deferring_trace(
-            self.model.output, self.logits(range(self.model.reference)), self.truth, self.model.costs
-        )
+        output = self.model.output
+        logits = self.logits(range(self.model.reference))
+        trace = output.deferring_trace(logits, self.truth, self.model.costs)
+        wrong = [output.is_wrong(each, self.truth) for each in logits]
+        decisions = [output.changed_against(each, self.truth) for each in logits]
+
+        def served(flags: Sequence[Tensor], taken: Tensor) -> Tensor:
+            """Pick the flag of each sample's exit. The function's own changes nothing."""
+            return torch.stack([*flags, torch.zeros_like(flags[0])]).gather(0, taken[None])[0]
+
         outcomes = {}
         for rule in rules:
             exits, losses = rule.replay(trace)
-            outcomes[rule] = Outcome(exits, losses, exits, losses > 0)
+            taken = torch.tensor(rule.kept)[exits]
+            moved = {level: served([each[level] for each in decisions], taken) for level in decisions[0]}
+            outcomes[rule] = Outcome(exits, losses, exits, served(wrong, taken), decisions=moved)
         return Findings(outcomes, CHANGED, AGREEMENT, 1.0, self.groups)
 
     def check_reference(self, findings: Findings) -> list[str]:
         return []
+
+    def example(self, unit: int, rule: Rule) -> Example:
+        example = super().example(unit, rule)
+        has_failed = (self.samples.labels or ())[unit].label is None
+        return replace(example, caption="The reference failed on it.") if has_failed else example
 
     def latency(self, batch_size: int) -> Latency:
         return estimated
@@ -102,7 +127,7 @@ class Answered(HeldOutRows):
 
     @cached_property
     def reference(self) -> Tensor:
-        return certain(self.truth, self.model.output)
+        return self.model.output.certain(self.truth)
 
     def logits(self, kept: Sequence[int], int8: bool = True) -> list[Tensor]:
         own = super().logits([exit for exit in kept if exit != self.model.reference])
@@ -147,7 +172,7 @@ class DeferringTask(PretrainedTask):
             function, splits = self.ask(model, splits, earlier.ledger)
         ledger = earlier.ledger if len(earlier.ledger.trained_on) else None
         rest, units = set_aside(splits.data, splits.calibration, limit, options.seed, options.group, ledger)
-        output = SingleLabel.of(rest.labels, None)
+        output = FunctionAnswers.of([each.label for each in rest.labels or () if each.label is not None], None)
         if limit.per_class:
             truth = output.targets(units.samples.labels or ())
             check_class_sizes(units.design, output.groups(truth, False), range(output.decoder.width), limit)
@@ -178,6 +203,8 @@ class DeferringTask(PretrainedTask):
                     kept / "answers.jsonl",
                     splits.data.take(ledger.knows(splits.data.hashes()).nonzero()[:, 0]),
                 )
+            if thresholds := self.options.limit().thresholds:  # Before the other answers are paid for.
+                _check_scores(function.answers(splits.data.take(range(BATCH))), thresholds)
             data = _answered(function, splits.data)
             calibration = splits.calibration and _answered(function, splits.calibration)
         if kept:
@@ -191,7 +218,7 @@ class DeferringTask(PretrainedTask):
         rows = [row for row, key in enumerate(keys) if key in kept]
         checked = rows[:RECHECKED]
         answers = function.answers(learned.take(checked))
-        changed = sum(answer != kept[keys[row]][0] for row, answer in zip(checked, answers, strict=True))
+        changed = sum(answer.label != kept[keys[row]][0].label for row, answer in zip(checked, answers, strict=True))
         if changed > self.options.tolerance * len(checked):
             log.info(
                 "%s answers otherwise than in the earlier fit, so it is asked about every input again.", function.name
@@ -219,9 +246,16 @@ class DeferringTask(PretrainedTask):
         held_out = Answered(model=fitted.model, samples=self._with_answers(fitted, source))
         rule = fitted.rule or fitted.record.shortlist.fixed[-1].rule
         findings = held_out.trace([rule])
-        exits, losses, *_ = findings.outcomes[rule]
-        changed = float(losses.double().mean())
+        outcome = findings.outcomes[rule]
+        exits, losses, _, is_changed, *_ = outcome
+        assert is_changed is not None
+        changed = float(is_changed.double().mean())
         deferred = float((exits == fitted.early_exits).double().mean())
+        figures: Json = {"deferred": deferred}
+        note = f"{changed:.2%} of {len(exits):,} answers changed, and {deferred:.1%} were deferred"
+        if decisions := shares_of(outcome.decisions):
+            figures["changed_decisions"] = decisions
+            note += f"; {decisions_in_words(decisions)}"
         quality = Quality(
             metric=AGREEMENT,
             adaptive=1 - changed,
@@ -230,10 +264,10 @@ class DeferringTask(PretrainedTask):
             changed=changed,
             exits=exits,
             samples=len(exits),
-            gap=changed,
+            gap=float(losses.double().mean()),
             loss=CHANGED,
-            figures={"deferred": deferred},
-            note=f"{changed:.2%} of {len(exits):,} answers changed, and {deferred:.1%} were deferred",
+            figures=figures,
+            note=note,
             harm=class_harm(findings.groups, losses, fitted.certificate.tolerance),
         )
         return quality, held_out
@@ -242,13 +276,15 @@ class DeferringTask(PretrainedTask):
         """From the function, unless there is none or a column of answers is named."""
         function = fitted.model.function
         if function is not None and self.options.label is None:
-            return _answered(function, self._read(source, "ignored"))
+            samples = _answered(function, self._read(source, "ignored"))
+            _check_scores(samples.labels or (), fitted.certificate.thresholds)
+            return samples
         samples = self._read(source, "any")
         if not any(label is not None for label in samples.labels or ()):
             raise HaltwiseError(
                 f"Expected a column of the reference's answers, but these data have none. {NO_FUNCTION}"
             )
-        return _without_gaps(samples)
+        return _logged(samples, fitted.certificate.thresholds)
 
     def _student(self, data: Samples) -> ModelSource:
         if self.options.student != "auto":
@@ -266,7 +302,7 @@ class LoggedTask(DeferringTask):
     def read(self, source: object) -> Samples:
         if self.options.no_labels or self.options.unlabelled is not None:
             raise HaltwiseError("Logged answers are the labels, so --no-labels and --unlabelled do not apply.")
-        return _without_gaps(self._read(source, "partial"))
+        return _logged(self._read(source, "partial"), self.options.limit().thresholds)
 
     def ask(self, model: ModelSource, splits: Splits[Samples], ledger: Ledger) -> tuple[None, Splits[Samples]]:
         return None, splits
@@ -275,13 +311,28 @@ class LoggedTask(DeferringTask):
 def _answered(function: Function, samples: Samples) -> Samples:
     log.info("Asking %s about %d inputs.", function.name, len(samples))
     answers = function.answers(samples)
-    if all(answer is None for answer in answers):
+    if all(answer.label is None for answer in answers):
         raise HaltwiseError(f"{function.name} answered none of {len(samples)} inputs. Mend it, and run again.")
-    return _without_gaps(replace(samples, labels=as_labels(answers, len(answers), partial=True)))
+    labels = as_labels([answer.label for answer in answers], len(answers), partial=True)
+    return replace(samples, labels=[replace(each, label=label) for each, label in zip(answers, labels, strict=True)])
 
 
-def _without_gaps(samples: Samples) -> Samples:
-    rows = np.flatnonzero([label is not None for label in samples.labels or ()])
-    if len(rows) < len(samples):
-        warn(f"{len(samples) - len(rows):,} inputs have no answer from the reference, and are left out.")
-    return samples.take(rows)
+def _logged(samples: Samples, thresholds: Sequence[float]) -> Samples:
+    """Take the labels for the reference's answers, and a missing one for a call that failed."""
+    answers = list(map(Answer, samples.labels or ()))
+    _check_scores(answers, thresholds)
+    if failed := answers.count(Answer()):
+        warn(
+            f"{failed:,} rows have no answer, so the reference is taken to have failed on them, and a student that "
+            "answers them counts as wrong. Remove any that it was never asked about."
+        )
+    return replace(samples, labels=answers)
+
+
+def _check_scores(answers: Sequence[Answer], thresholds: Sequence[float]) -> None:
+    given = [answer for answer in answers if answer.label is not None]
+    if thresholds and given and not any(answer.probabilities for answer in given):
+        raise HaltwiseError(
+            "--threshold needs the reference's probabilities, but its answers have none. Use a function that returns "
+            "{'label': ..., 'score': ...} with a score from 0 to 1 for each input, or fit without --threshold."
+        )

@@ -11,7 +11,7 @@ from haltwise.inference.metrics import F1_DROP
 from haltwise.outputs.kinds import check_choice
 from haltwise.runtimes.base import check_runtime
 from haltwise.selection.bounds import RiskLimit
-from haltwise.tasks.base import Options
+from haltwise.tasks.base import Options, as_numbers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,7 @@ class PretrainedOptions(Options):
     tolerance: float = 0.01
     train: str = "heads"
     per_class: bool = False
+    threshold: float | Sequence[float] = ()
     no_labels: bool = False
     output: str | None = None
     top_k: int | None = None
@@ -62,4 +63,10 @@ class PretrainedOptions(Options):
             raise HaltwiseError(f"--train {self.train} tunes a copy of the model, and builds no student. Drop one.")
 
     def limit(self) -> RiskLimit:
-        return replace(super().limit(), per_class=self.per_class)
+        thresholds = as_numbers(self.threshold)
+        is_empty = isinstance(self.threshold, list | tuple) and not self.threshold
+        if not (thresholds or is_empty) or not all(0 < each < 1 for each in thresholds):
+            raise HaltwiseError(
+                f"Expected each --threshold above 0 and below 1, such as 0.95, but got {self.threshold!r}."
+            )
+        return replace(super().limit(), per_class=self.per_class, thresholds=tuple(sorted(set(thresholds))))

@@ -32,7 +32,7 @@ from haltwise.fitting.split import (
     split_tuning,
     tuning_size,
 )
-from haltwise.inference.certificate import Json
+from haltwise.inference.certificate import Json, decisions_in_words
 from haltwise.inference.decoding import Composed
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.manifest import SERVED
@@ -42,7 +42,7 @@ from haltwise.models.backbone import Backbone
 from haltwise.models.feed import SHUFFLED, collect
 from haltwise.models.networks import RECOGNISERS
 from haltwise.models.sources import Source, declared_output, open_model
-from haltwise.outputs.base import Output, as_tensors
+from haltwise.outputs.base import Output, as_tensors, shares_of
 from haltwise.outputs.kinds import kind_of_inputs
 from haltwise.outputs.multi_label import MultiLabel
 from haltwise.outputs.single_label import SingleLabel
@@ -159,6 +159,12 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         self, backbone: Backbone, output: Output, rest: Samples, limit: RiskLimit, processes: Processes, **more: Any
     ) -> Job:
         """Open the cache, and from here on let Ctrl-C end the fit early."""
+        if limit.thresholds and not output.decoder.has_probabilities:
+            raise HaltwiseError(
+                f"--threshold needs a probability for every label of an input, but this output is of the kind "
+                f"{output.name!r}. Leave it out or, if a lone logit stands for yes or no, pass --output single-label."
+            )
+        output.thresholds = limit.thresholds
         lasts = self.options.out is not None and processes.is_main
         cache = self.resources.enter_context(Cache.open(backbone, lasts))
         self.resources.enter_context(self.budget.interruptible())
@@ -341,6 +347,9 @@ def _quality(fitted: FastModel, samples: Samples) -> Quality:
     changed = float(output.changed(adaptive, reference).double().mean())
     note = f"{changed:.2%} of {len(samples):,} answers changed"
     figures: Json = {}
+    if decisions := shares_of(output.changed_decisions(adaptive, reference)):
+        figures["changed_decisions"] = decisions
+        note += f"; {decisions_in_words(decisions)}"
     ours = output.figures(adaptive, truth)
     for name, value in output.figures(reference, truth).items():
         figures |= {name: ours[name], f"reference_{name}": value}

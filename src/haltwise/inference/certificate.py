@@ -1,6 +1,7 @@
 """The record of what was certified, and that record in words."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from haltwise.inference.metrics import LOSSES
@@ -37,10 +38,15 @@ class Certificate:
     rows: int | None = None
     #: Whether the tolerance holds within every class.
     per_class: bool = False
+    #: An input counts as wholly lost if any of its probabilities is above one of these in just one of the two models.
+    thresholds: tuple[float, ...] = ()
+    #: By threshold, such as "0.9", the share of the calibration data on which that is so. It is measured, not promised.
+    changed_decisions: dict[str, float] = field(default_factory=dict, hash=False)
 
     @classmethod
     def from_json(cls, fields: Json) -> "Certificate":
-        return cls(**{**fields, "caveats": tuple(fields["caveats"])})
+        tuples: Json = {name: tuple(fields.get(name, ())) for name in ("caveats", "thresholds")}
+        return cls(**fields | tuples)
 
 
 def guarantee(certificate: Certificate) -> str:
@@ -48,8 +54,12 @@ def guarantee(certificate: Certificate) -> str:
         return f"Nothing is certified. {certificate.advice}"
     loss = LOSSES[certificate.loss]
     promise = loss.promise.format(loss.format_tolerance(certificate.tolerance))
-    if certificate.per_class:
-        promise += ", within every class,"
+    terms = ["within every class"] if certificate.per_class else []
+    if certificate.thresholds:
+        levels = _listed(map(str, certificate.thresholds), "or")
+        terms.append(f"counting as lost any input on which a probability moves across {levels}")
+    if terms:
+        promise += f", {' and '.join(terms)},"
     measured = loss.format(certificate.risk)
     if loss.number(certificate.uncapped_risk) != loss.number(certificate.risk):
         measured += f", or {loss.format(certificate.uncapped_risk)} uncapped"
@@ -63,3 +73,14 @@ def guarantee(certificate: Certificate) -> str:
     if certificate.attempts > 1:
         text += f" The confidence allows for these data having been tried {certificate.attempts} times."
     return text
+
+
+def decisions_in_words(changed: Mapping[str, float]) -> str:
+    """Say how often decisions changed, from the share at each threshold."""
+    shares = _listed((f"{share:.2%}" for share in changed.values()), "and")
+    return f"whether a probability is above {_listed(changed, 'and')} changed for {shares} of the inputs"
+
+
+def _listed(words: Iterable[str], conjunction: str) -> str:
+    *first, last = words
+    return f"{', '.join(first)} {conjunction} {last}" if first else last

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Generic
@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from typing_extensions import TypeVar
 
 from haltwise.inference.certificate import Json
-from haltwise.inference.ragged import Indices, PerSample, Ragged
+from haltwise.inference.ragged import Indices, PerSample, Ragged, values_of
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 #: A tensor or, where there is no torch, a NumPy array.
 Array = TypeVar("Array", default="Tensor")
+T = TypeVar("T")
 Label = str | int | float
 Logits = NDArray[np.float32]
 Columns = dict[str, Sequence[object]]
@@ -38,6 +39,12 @@ class Result(Generic[Array]):
     def drawn_exits(self) -> Array:
         """An exit for each row, independent of the other rows'."""
         return self.exit
+
+    def failures(self) -> int:
+        """Count the inputs that were to be answered and were not, as their logits are not finite."""
+        logits: Any = self.output
+        void = is_void(np.asarray(values_of(logits)))
+        return int(np.count_nonzero(logits.sums(void) if isinstance(logits, Ragged) else void))
 
 
 @dataclass(frozen=True)
@@ -66,20 +73,33 @@ class Composed(Result[Array]):
 
 @dataclass(frozen=True)
 class Labels(Result[Array]):
-    """A `Result` whose `output` is logits (rows, classes), with each row's class and its probability (rows,)."""
+    """A `Result` whose `output` is logits (rows, classes), with each row's class and its probability (rows,).
 
-    label: list[Label]
+    A row without an answer has the label None, and one without a probability the confidence NaN.
+    """
+
+    label: list[Label | None]
     confidence: Array
+
+
+@dataclass(frozen=True)
+class Deferred(Labels[Array]):
+    """`Labels` of which some are a function's. `asked` has those rows, each with the labels and scores that it gave."""
+
+    asked: Mapping[int, Mapping[Label, float | None]]
+
+    def failures(self) -> int:
+        return super().failures() + sum(self.label[row] is None for row in self.asked)
 
 
 @dataclass(frozen=True)
 class LabelSets(Result[Array]):
     """A `Result` whose `output` is logits (rows, labels), with each row's `labels`, from the likeliest.
 
-    `probabilities` (rows, labels) are those of all the `names`.
+    `probabilities` (rows, labels) are those of all the `names`. A row without an answer has None.
     """
 
-    labels: list[list[Label]]
+    labels: list[list[Label] | None]
     probabilities: Array
     names: Sequence[Label]
 
@@ -92,7 +112,7 @@ class Scores(Result[Array]):
     """
 
     score: Array
-    label: list[Label] | None
+    label: list[Label | None] | None
 
 
 class Decoder(ABC):
@@ -118,6 +138,15 @@ class Decoder(ABC):
             return ", ".join(map(str, answer)) or "none"
         return f"{answer:.4g}" if isinstance(answer, float) else str(answer)
 
+    @property
+    def has_probabilities(self) -> bool:
+        """Whether each input gets a probability for every label, which `probabilities` then gives."""
+        return False
+
+    def probabilities(self, logits: Logits) -> Logits:
+        """Turn logits into each label's probability (rows, labels)."""
+        raise NotImplementedError
+
     def settled(self, logits: Ragged, exits: Indices) -> Ragged:
         """The `logits` that are served, where the positions of an input left at different `exits` (positions,)."""
         return logits
@@ -137,6 +166,7 @@ class LabelDecoder(Decoder):
 
     names: Sequence[Label]
     kind = "single-label"
+    has_probabilities = True
 
     @property
     def width(self) -> int:
@@ -148,12 +178,16 @@ class LabelDecoder(Decoder):
         first: dict[Label, int] = {}
         return np.array([first.setdefault(name, index) for index, name in enumerate(self.names)], np.int64)
 
+    def probabilities(self, logits: Logits) -> Logits:
+        return softmax(logits)
+
     def decode(self, result: Result[np.ndarray], items: Sequence[Any] = ()) -> Labels[np.ndarray]:
         logits = result.output
-        return Labels(logits, result.exit, result.cost, self._labels(logits), _top_probability(logits))
+        labels = _unless_void([self.names[index] for index in logits.argmax(1).tolist()], logits)
+        return Labels(logits, result.exit, result.cost, labels, _top_probability(logits))
 
     def columns(self, result: Labels[np.ndarray]) -> Columns:
-        """A row that no model answered has no confidence."""
+        """A row has no confidence if nothing answered it, or a function that gives no scores did."""
         confidence = [None if np.isnan(value) else value for value in _rounded(result.confidence)]
         return {"prediction": result.label, "confidence": confidence}
 
@@ -162,9 +196,6 @@ class LabelDecoder(Decoder):
 
     def metadata(self) -> Json:
         return {"classes": list(self.names)}
-
-    def _labels(self, logits: Logits) -> list[Label]:
-        return [self.names[index] for index in logits.argmax(1).tolist()]
 
 
 @dataclass(frozen=True)
@@ -175,6 +206,7 @@ class LabelSetDecoder(Decoder):
     sigmoid: bool = True
     threshold: float = 0.5
     kind = "multi-label"
+    has_probabilities = True
 
     @property
     def width(self) -> int:
@@ -193,11 +225,13 @@ class LabelSetDecoder(Decoder):
         counts = (logits > self.boundary).sum(1)
         order = (-logits).argsort(1, kind="stable")
         labels = [[self.names[index] for index in row[:count]] for row, count in zip(order, counts, strict=True)]
-        return LabelSets(logits, result.exit, result.cost, labels, self.probabilities(logits), self.names)
+        answers = _unless_void(labels, logits)
+        return LabelSets(logits, result.exit, result.cost, answers, self.probabilities(logits), self.names)
 
     def columns(self, result: LabelSets[np.ndarray]) -> Columns:
         highest = -np.sort(-result.probabilities, axis=1)
-        confidence = [_rounded(row[: len(labels)]) for row, labels in zip(highest, result.labels, strict=True)]
+        rows = zip(highest, result.labels, strict=True)
+        confidence = [None if labels is None else _rounded(row[: len(labels)]) for row, labels in rows]
         return {"prediction": result.labels, "confidence": confidence}
 
     def changed(self, logits: Logits, reference: Logits) -> NDArray[np.bool_]:
@@ -231,12 +265,23 @@ class ScoreDecoder(Decoder):
         scores = np.asarray(self.scale * values + self.offset, np.float32)
         return scores.clip(0, 1) if self.names else scores
 
+    @property
+    def has_probabilities(self) -> bool:
+        return bool(self.names)
+
+    def probabilities(self, logits: Logits) -> Logits:
+        scores = self.scores(logits)
+        return np.stack([1 - scores, scores], 1)
+
     def decode(self, result: Result[np.ndarray], items: Sequence[Any] = ()) -> Scores[np.ndarray]:
-        scores = self.scores(result.output)
-        return Scores(result.output, result.exit, result.cost, scores, self._labels(scores) if self.names else None)
+        logits = result.output
+        scores = np.where(is_void(logits), np.float32("nan"), self.scores(logits))
+        labels = _unless_void([self.names[score > 0.5] for score in scores.tolist()], logits) if self.names else None
+        return Scores(logits, result.exit, result.cost, scores, labels)
 
     def columns(self, result: Scores[np.ndarray]) -> Columns:
-        columns: Columns = {"prediction": [float(f"{score:.7g}") for score in result.score.tolist()]}
+        scores = [float(f"{score:.7g}") for score in result.score.tolist()]
+        columns: Columns = {"prediction": _unless_void(scores, result.output)}
         if result.label is not None:
             columns["class"] = result.label
         return columns
@@ -251,12 +296,19 @@ class ScoreDecoder(Decoder):
     def metadata(self) -> Json:
         return {"score": asdict(self)}
 
-    def _labels(self, scores: Logits) -> list[Label]:
-        return [self.names[score > 0.5] for score in scores.tolist()]
+
+def is_void(logits: Logits) -> NDArray[np.bool_]:
+    """Find the rows whose logits stand for no answer. Minus infinity alone is how a model rules a class out."""
+    return np.asarray(~np.isfinite(logits.max(1)))
+
+
+def _unless_void(answers: Sequence[T], logits: Logits) -> list[T | None]:
+    return [None if void else answer for answer, void in zip(answers, is_void(logits).tolist(), strict=True)]
 
 
 def sigmoid(logits: Logits) -> Logits:
-    return np.asarray(np.exp(-np.logaddexp(0, -logits)), np.float32)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(np.exp(-np.logaddexp(0, -logits)), np.float32)
 
 
 def softmax(logits: Logits) -> Logits:

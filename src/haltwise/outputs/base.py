@@ -1,12 +1,14 @@
 """What the rest of haltwise needs to know of a kind of output."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
+from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from haltwise.core.loop import Policy
@@ -21,6 +23,10 @@ from haltwise.stopping.cost_aware import CostAware
 
 #: Some of the samples, or all.
 Chosen = Indices | slice
+#: How often decisions at these probabilities change is always reported.
+REPORTED_THRESHOLDS = (0.9, 0.99)
+#: To reach the reference's scale, an exit's logits grow or shrink by this factor at most.
+MOST_STRETCH = 10
 
 
 @dataclass(frozen=True)
@@ -122,6 +128,8 @@ class Output(ABC):
     decoder: Decoder
     #: Whether the last exit is the model's own head, and not one that haltwise fits.
     own: bool
+    #: A sample is wholly lost if one of its probabilities moves across one of these.
+    thresholds: tuple[float, ...] = ()
 
     @classmethod
     @abstractmethod
@@ -206,6 +214,54 @@ class Output(ABC):
         """What a head's logits should be divided by, going by these out-of-fold ones."""
         return 1.0
 
+    @property
+    def boundary(self) -> float:
+        """The logit from which all others can be stretched without changing an answer."""
+        return 0.0
+
+    def stretched(self, logits: Tensor, factor: float) -> Tensor:
+        """Make the same answers surer, by a `factor` over 1, or less sure."""
+        return logits * factor + self.boundary * (1 - factor)
+
+    def policy_temperatures(self, trace: Trace) -> list[float]:
+        """Find for each early exit what to divide its logits by, so that they are no surer than it is right.
+
+        Exits answer on the reference's scale, which is often too sure for a policy to tell easy rows from hard ones.
+        """
+        answers = self.answers(trace.features[-1])
+
+        def temperature(logits: Tensor) -> float:
+            def loss(log: float) -> float:
+                return float(self.training_loss(self.stretched(logits, math.exp(-log)), answers).nanmean())
+
+            best = minimize_scalar(loss, bounds=(0, math.log(MOST_STRETCH)), method="bounded", options={"xatol": 0.01})
+            return round(math.exp(best.x), 1)
+
+        return list(map(temperature, trace.features[:-1]))
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Give each label's probability (samples, labels) as it is served, if the decoder `has_probabilities`."""
+        return torch.from_numpy(self.decoder.probabilities(logits.float().numpy()))
+
+    def reference_probabilities(self, reference: PerSample, targets: PerSample | None) -> Tensor | None:
+        """Give the probabilities that exits are to match, from the `reference` logits. Not every output has any."""
+        return self.probabilities(reference) if self.decoder.has_probabilities else None
+
+    def changed_decisions(self, logits: PerSample, reference: PerSample) -> dict[str, Tensor]:
+        """For each threshold that is reported, find the samples (samples,) on which a probability moves across it."""
+        if not self.decoder.has_probabilities:
+            return {}
+        ours, theirs = self.probabilities(logits), self.probabilities(reference)
+        return {str(each): crossed(ours, theirs, [each]) for each in self.reported_thresholds}
+
+    @property
+    def reported_thresholds(self) -> list[float]:
+        return sorted({*REPORTED_THRESHOLDS, *self.thresholds})
+
+    def changes(self, trace: Trace) -> Tensor:
+        """Measure what each exit loses (samples, exits) against the last one's answers, as policies learn from it."""
+        return self.trace(trace.features, trace.features[-1], None, trace.costs.tolist()).losses
+
     def softened(self, logits: Tensor) -> Tensor:
         """A teacher's logits, as a student learns best from them."""
         return logits
@@ -228,7 +284,18 @@ class Output(ABC):
     def losses(self, logits: PerSample, reference: PerSample, targets: PerSample | None) -> Tensor:
         """What each sample (samples,) loses against the `reference` logits."""
         truth = self.answers(reference) if targets is None else targets
-        return self.errors(logits, truth) - self.errors(reference, truth)
+        losses = self.errors(logits, truth) - self.errors(reference, truth)
+        return self._with_decisions(losses, logits, reference) if self.decoder.has_probabilities else losses
+
+    def _with_decisions(self, losses: Tensor, logits: PerSample, reference: PerSample) -> Tensor:
+        """Take the greater of each loss and a changed decision, so that the mean bounds both.
+
+        Logits that are not finite are served as no answer, and so are lost whichever is the greatest.
+        """
+        losses = losses.where(logits.amax(1).isfinite() | ~reference.amax(1).isfinite(), 1)
+        if not self.thresholds:
+            return losses
+        return losses.maximum(crossed(self.probabilities(logits), self.probabilities(reference), self.thresholds))
 
     def changed(self, logits: PerSample, reference: PerSample) -> Tensor:
         return torch.from_numpy(self.decoder.changed(logits.numpy(), reference.numpy()))
@@ -251,9 +318,9 @@ class Output(ABC):
 
         def judge(given: PerSample, samples: Chosen) -> Tensor:
             losses = self.errors(given, truth[samples]) - baseline[samples]
-            if lacks_label is None:
-                return losses
-            return self.differs(given, reference[samples]).to(losses).where(lacks_label[samples], losses)
+            if lacks_label is not None:
+                losses = self.differs(given, reference[samples]).to(losses).where(lacks_label[samples], losses)
+            return self._with_decisions(losses, given, reference[samples]) if self.decoder.has_probabilities else losses
 
         return self.judged(logits, judge, costs)
 
@@ -282,6 +349,17 @@ class Output(ABC):
 
 def as_tensors(arrays: PerSample) -> PerSample:
     return laid_out(torch.from_numpy(values_of(arrays)), arrays)
+
+
+def crossed(ours: Tensor, theirs: Tensor, thresholds: Sequence[float]) -> Tensor:
+    """Find the samples on which any label's probabilities (samples, labels) lie on two sides of any threshold."""
+    # In float64, as Python compares a served score.
+    return torch.stack([((ours.double() > each) != (theirs.double() > each)).any(1) for each in thresholds]).any(0)
+
+
+def shares_of(flags: Mapping[str, Tensor], units: Tensor | slice = slice(None)) -> dict[str, float]:
+    """Turn each named set of flags (units,) into the share of those `units` that have theirs set."""
+    return {name: float(each[units].double().mean()) for name, each in flags.items()}
 
 
 def f1(shared: Tensor, given: Tensor, wanted: Tensor) -> Tensor:

@@ -109,12 +109,16 @@ class MultiLabel(Output):
         """Most labels are absent from most rows."""
         return (1.0, -torch.tensor(self.decoder.width).log().item()) if self.decoder.sigmoid else (0.25, 0.0)
 
+    @property
+    def boundary(self) -> float:
+        return self.decoder.boundary
+
     def policies(self, exits: int) -> list[Policy]:
         return [CostAwareSet(0.1, [1.0] * exits)]
 
     def families(self, trace: Trace) -> list[Family]:
-        changes = self.trace(trace.features, trace.features[-1], None, trace.costs.tolist())
-        learned = CostAwareSet.fit(changes, boundary=self.decoder.boundary)
+        temperatures = self.policy_temperatures(trace)
+        learned = CostAwareSet.fit(trace, changes=self.changes(trace), boundary=self.boundary, temperature=temperatures)
         return [Family.of_prices(each, trace) for each in (learned, learned.expecting_exits())]
 
     def groups(self, targets: Tensor, labelled: bool) -> Groups:

@@ -104,7 +104,7 @@ class Score(Output):
         return [CostAwareScore(0.1, [1.0] * exits)]
 
     def families(self, trace: Trace) -> list[Family]:
-        learned = CostAwareScore.fit(self.trace(trace.features, trace.features[-1], None, trace.costs.tolist()))
+        learned = CostAwareScore.fit(trace, changes=self.changes(trace))
         return [Family.of_prices(learned, trace)]
 
     def groups(self, targets: Tensor, labelled: bool) -> Groups:
@@ -157,6 +157,10 @@ class YesNo(Score):
     @property
     def classes(self) -> Classes:
         return Classes(self.decoder.names, self.own)
+
+    @property
+    def boundary(self) -> float:
+        return 0.0 if self.decoder.sigmoid else 0.5
 
     def targets(self, labels: Sequence[Label], items: Items = ()) -> Tensor:
         return self.classes.indices(labels)

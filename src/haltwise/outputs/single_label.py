@@ -93,15 +93,18 @@ class SingleLabel(Output):
 
     def certainty(self, trace: Trace) -> Tensor:
         """One threshold on the probabilities would not do: at the same one, int8 errs far less than a student."""
-        return -CostAware.fit(trace).break_even(trace)
+        learned = CostAware.fit(trace, changes=self.changes(trace), temperature=self.policy_temperatures(trace))
+        return -learned.break_even(trace)
 
     def families(self, trace: Trace) -> list[Family]:
-        entropies = torch.stack([normalised_entropy(logits) for logits in trace.features[:-1]], 1)
-        confidences = torch.stack([top_probability(logits) for logits in trace.features[:-1]], 1).nan_to_num(0)
-        learned = CostAware.fit(trace)
+        temperatures = self.policy_temperatures(trace)
+        seen = [logits / each for logits, each in zip(trace.features, temperatures, strict=False)]
+        entropies = torch.stack(list(map(normalised_entropy, seen)), 1)
+        confidences = torch.stack(list(map(top_probability, seen)), 1).nan_to_num(0)
+        learned = CostAware.fit(trace, changes=self.changes(trace), temperature=temperatures)
         families = [
-            Family(confidences, Confidence),
-            Family(-entropies, lambda threshold: Entropy(-threshold)),
+            Family(confidences, lambda threshold: Confidence(threshold, temperatures)),
+            Family(-entropies, lambda threshold: Entropy(-threshold, temperatures)),
             Family.of_prices(learned, trace),
         ]
         if trace.exits > 2:

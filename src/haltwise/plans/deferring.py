@@ -1,8 +1,8 @@
 """A student that answers what it safely can, and defers the rest to a reference that haltwise cannot look into."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from dataclasses import dataclass, fields
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Self, cast
 
@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 from haltwise.core.staged import Nest, Staged, State, Subset
 from haltwise.data.samples import Samples
 from haltwise.inference.certificate import Json
-from haltwise.inference.decoding import Labels, Result
+from haltwise.inference.decoding import Deferred, Label, Labels, Result
 from haltwise.inference.errors import HaltwiseError
-from haltwise.outputs.single_label import SingleLabel
+from haltwise.outputs.function_answers import Answer, FunctionAnswers
 from haltwise.plans.fast import FastModel
 from haltwise.plans.function import Function
 from haltwise.plans.model import PretrainedModel
@@ -56,7 +56,7 @@ class DeferringModel(PretrainedModel):
 
     can_be_timed = False
 
-    output: SingleLabel
+    output: FunctionAnswers
     function: Function | None = None
 
     def exit_name(self, exit: int) -> str:
@@ -80,6 +80,7 @@ class DeferringModel(PretrainedModel):
         student = PretrainedModel.restore(saved, device, None, runtime, lean=False)
         parts = {field.name: getattr(student, field.name) for field in fields(student)}
         parts["original"] = student.exiting  # A student that was fine-tuned has no use for its first weights.
+        parts["output"] = FunctionAnswers.restore(student.output.settings())
         return cls(**parts, function=None if model is None else Function(model))
 
     def _subset(self, network: Staged, kept: Sequence[int]) -> Subset:
@@ -105,18 +106,21 @@ class Deferrer(FastModel):
     def answer(
         self, samples: Samples, full: bool = False, batch_size: int | None = None, last_exit: int | None = None
     ) -> Labels[np.ndarray]:
-        """A deferred row has no logits, so its `output` is zeros and its `confidence` NaN."""
+        """A deferred row has no logits, so its `output` is zeros. Its `confidence` is the function's score, or NaN."""
         function = self.model.function if last_exit is None else None
         if full and function is None:
             raise HaltwiseError(f"--full and --audit ask the reference, which is not saved. {NO_FUNCTION}")
         result = cast(Labels[np.ndarray], super().answer(samples, full, batch_size, last_exit))
         deferred = np.flatnonzero(result.exit == self.early_exits)
-        answers = function.answers(samples.take(deferred)) if function else [None] * len(deferred)
-        labels: list[object] = list(result.label)
-        for row, answer in zip(deferred, answers, strict=True):
-            labels[row] = None if answer is None else self.model.output.classes.spelt(answer)
-        result.confidence[deferred] = np.nan
-        return replace(result, label=labels)  # type: ignore[arg-type]
+        answers = function.answers(samples.take(deferred)) if function else [Answer()] * len(deferred)
+        spelt = cache(self.model.output.classes.spelt)
+        asked = {}
+        for row, answer in zip(deferred.tolist(), answers, strict=True):
+            label = result.label[row] = None if answer.label is None else spelt(answer.label)
+            scores: dict[Label, float | None] = {} if label is None else {label: None}
+            asked[row] = scores | {spelt(name): score for name, score in answer.scores}
+            result.confidence[row] = dict(answer.scores).get(answer.label, np.nan)  # type: ignore[arg-type]
+        return Deferred(**vars(result), asked=asked if function else {})
 
     @cached_property
     def facts(self) -> Json:
@@ -124,17 +128,19 @@ class Deferrer(FastModel):
         return super().facts | {"reference": None}
 
     def predict_file(self, source: Path, options: PredictOptions) -> Json:
-        """Until the table is written, the reference's answers are kept in a file beside it."""
+        """Until a table with every answer is written, the reference's answers are kept in a file beside it."""
         function = self.model.function
         if function is None or options.out is None:
             return super().predict_file(source, options)
         journal = options.out.with_name(f".answers-{options.out.name}")
         with function.journalled(journal):
             summary = super().predict_file(source, options)
-        journal.unlink(missing_ok=True)
+        if not summary.get("unanswered"):
+            journal.unlink(missing_ok=True)
         return summary
 
     def recheck(self, samples: Samples, result: Result[np.ndarray], chosen: list[int]) -> list[bool]:
+        """As in the certificate, a student's answer counts as changed if the function fails on that input."""
         assert isinstance(result, Labels)
         answers = self.answer(samples.take(chosen), full=True).label
-        return [answer != result.label[row] for row, answer in zip(chosen, answers, strict=True) if answer is not None]
+        return [answer != result.label[row] for row, answer in zip(chosen, answers, strict=True)]

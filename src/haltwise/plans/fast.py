@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import asdict, fields
+from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -31,6 +31,7 @@ from haltwise.runtimes.base import Halting, Runner, pool_size
 from haltwise.tasks.fitted import Fitted
 
 
+@dataclass(eq=False, repr=False)
 class FastModel(Answerer, Fitted[PretrainedModel]):
     """Call it as you would the original model, or `predict` on raw data."""
 
@@ -39,6 +40,10 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
     model_type: ClassVar[type[PretrainedModel]] = PretrainedModel
     options: ClassVar[tuple[str, ...]] = ("model", "runtime", "batch_size", "text", "encoding", "audit")
     takes_labels = True
+
+    def __post_init__(self) -> None:
+        # Whatever is certified or evaluated later covers the same decisions.
+        self.model.output.thresholds = self.certificate.thresholds
 
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Result:
         """Answer the tensors that the original model takes, on the device that they came from."""
@@ -119,6 +124,7 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
     def complete(self) -> None:
         if self.model.whole:
             self.model = self.model.whole()
+            self.__post_init__()
             vars(self).pop("facts", None)
 
     def write_files(self, folder: Path) -> None:

@@ -42,22 +42,40 @@ def summary(exits: Counter[int], kept: int, cost: float, out: Path | None) -> Js
 def write_answers(
     parts: Iterable[tuple[Table, Table, Result[Any]]], kept: int, options: PredictOptions, is_main: bool
 ) -> Json:
-    """Write each part's input columns, answers and exits as one table, and sum up their exits and costs."""
+    """Write each part's input columns, answers and exits as one table, and sum up their exits and costs.
+
+    If any row is `unanswered`, the summary has an `error`, and an earlier file stays: the table is then beside it.
+    """
     is_inline = options.inline and not options.out
+    out = options.out
+    if out and is_main and out.is_file():
+        out = out.with_suffix(f".incomplete{out.suffix}")
+    unanswered = 0
     exits = Counter[int]()
     cost = 0.0
     rows = []
-    with write_table(options.out) if is_main and not is_inline else nullcontext() as write:
+    with write_table(out) if is_main and not is_inline else nullcontext() as write:
         for inputs, answers, result in parts:
             answers = {**answers, "exit": result.exit.tolist()}
             columns = {**out_of_the_way(inputs, answers, announce=not exits), **answers}
             exits.update(result.exit.tolist())
             cost += float(result.cost.sum())
+            unanswered += result.failures()
             if write:
                 write(columns)
             elif is_main:
                 rows += [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    return summary(exits, kept, cost, options.out) | ({"rows": rows} if is_inline else {})
+    extra: Json = {"rows": rows} if is_inline else {}
+    if unanswered:
+        earlier = "" if out == options.out else f" {options.out} is left as it was."
+        extra["unanswered"] = unanswered
+        extra["error"] = (
+            f"Expected an answer for every row, but {unanswered:,} of {exits.total():,} have none.{earlier} Mend what "
+            "the warnings name, and run the same command again."
+        )
+    elif out and options.out and out != options.out:
+        out = out.replace(options.out)
+    return summary(exits, kept, cost, out) | extra
 
 
 def out_of_the_way(columns: Table, added: Table, announce: bool) -> Table:

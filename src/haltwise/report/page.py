@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 import torch
 
-from haltwise.inference.certificate import Json, guarantee
+from haltwise.inference.certificate import Json, decisions_in_words, guarantee
 from haltwise.inference.files import replacing
 from haltwise.inference.metrics import METRICS
 from haltwise.report import charts
@@ -67,6 +67,7 @@ def write_page(
         doubts=doubts,
         certificate=certificate,
         guarantee=guarantee(certificate),
+        decisions=certificate.changed_decisions and decisions_in_words(certificate.changed_decisions),
         quality=figures["quality"],
         metric=METRICS[figures["quality"]["metric"]],
         samples=figures["samples"],

@@ -36,6 +36,8 @@ class RiskLimit:
     tolerance: float
     confidence: float = 0.9
     per_class: bool = False
+    #: The probabilities at which decisions count in the loss. The output sees to that, and the certificate names them.
+    thresholds: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
         if not 0 < self.tolerance < self.loss.cap:

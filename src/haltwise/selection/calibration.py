@@ -41,6 +41,8 @@ class Tally(NamedTuple):
     changed: int = 0
     #: For a rule with stages in int8, the losses with all of them in float32, which is how torch runs it.
     in_float: Tensor | None = None
+    #: By threshold, the share of the rows on which a probability has moved across it.
+    decisions: Mapping[str, float] = {}
 
 
 @dataclass(frozen=True)

@@ -195,7 +195,13 @@ class _Attempt:
         tally = self.calibration.tallies[rule]
         losses = tally.losses[: self.calibration.design.distinct].double()
         risk = float(losses.clamp(max=self.limit.loss.cap).mean())
-        certificate = replace(self._certificate(), certified=True, risk=risk, uncapped_risk=float(losses.mean()))
+        certificate = replace(
+            self._certificate(),
+            certified=True,
+            risk=risk,
+            uncapped_risk=float(losses.mean()),
+            changed_decisions=dict(tally.decisions),
+        )
         decision = self._decision(rule, certificate, [*notes, *self._small_classes()])
         rows = round(float(tally.exits.sum()))
         shares = (tally.exits.double() / rows).tolist()
@@ -212,6 +218,7 @@ class _Attempt:
             samples=design.distinct,
             rows=None if design.rows is None else len(design.rows),
             per_class=self.limit.per_class,
+            thresholds=self.limit.thresholds,
             risk=0.0,
             seed=self.calibration.seed,
             budget=self.budget,

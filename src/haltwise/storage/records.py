@@ -28,11 +28,11 @@ from haltwise.storage.formats import Parts, Saved, loading_weights
 POLICIES: dict[str, tuple[Callable[..., Policy], tuple[str, ...]]] = {
     "fixed": (Fixed, ("exit",)),
     "confidence": (Confidence, ("threshold", "temperature")),
-    "entropy": (Entropy, ("threshold",)),
+    "entropy": (Entropy, ("threshold", "temperature")),
     "patience": (Patience, ("patience",)),
-    "cost-aware": (CostAware, ("price", "remaining")),
+    "cost-aware": (CostAware, ("price", "remaining", "temperature")),
     "cost-aware score": (CostAwareScore, ("price", "remaining")),
-    "cost-aware set": (CostAwareSet, ("price", "remaining", "boundary")),
+    "cost-aware set": (CostAwareSet, ("price", "remaining", "boundary", "temperature")),
     "cost-aware tags": (CostAwareTags, ("price", "remaining")),
     "cost-aware ranking": (CostAwareRanking, ("price", "remaining", "top_k")),
     "learned": (LearnedPolicy, ("rule", "threshold")),
@@ -55,7 +55,8 @@ class Record:
     @property
     def limit(self) -> RiskLimit:
         certificate = self.decision.certificate
-        return RiskLimit(self.calibration.loss, certificate.tolerance, certificate.confidence, certificate.per_class)
+        terms = (certificate.tolerance, certificate.confidence, certificate.per_class, certificate.thresholds)
+        return RiskLimit(self.calibration.loss, *terms)
 
     def doubting(self, doubt: str) -> "Record":
         """With one more doubt, which later decisions on these calibration data inherit."""
@@ -194,6 +195,10 @@ class Record:
         }
         if in_float := {place: each.in_float for place, each in enumerate(tallies) if each.in_float is not None}:
             tensors |= {"in_int8": torch.tensor(list(in_float)), "float_losses": _compact(list(in_float.values()))}
+        for level in tallies[0].decisions:
+            tensors[f"decisions.{level}"] = torch.tensor(
+                [tally.decisions[level] for tally in tallies], dtype=torch.float64
+            )
         if calibration.design.rows is not None:
             tensors["rows"] = calibration.design.rows
         if calibration.classes is not None:
@@ -266,11 +271,13 @@ def _restore_calibration(saved: Saved, rules: Sequence[Rule], certificate: Certi
     in_float = {
         int(place): tensors["float_losses"][row].float() for row, place in enumerate(tensors.get("in_int8", ()))
     }
+    by_threshold = sorted(saved.part("calibration.decisions").items(), key=lambda each: float(each[0]))
     tallies = {}
     for place, rule in enumerate(rules):
         exits = tensors["exits"][place, : len(rule.kept)]
+        decisions = {level: float(shares[place]) for level, shares in by_threshold}
         tallies[rule] = Tally(
-            tensors["losses"][place].float(), exits, int(tensors["changed"][place]), in_float.get(place)
+            tensors["losses"][place].float(), exits, int(tensors["changed"][place]), in_float.get(place), decisions
         )
     return Calibration(
         tallies=tallies,
