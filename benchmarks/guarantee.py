@@ -1,4 +1,4 @@
-"""How often the promise is broken when the truth is known: python benchmarks/guarantee.py [plans]
+"""How often the promise is broken when the truth is known: python benchmarks/guarantee.py [plans | thresholds]
 
 Each run draws data, sets calibration data aside by `fit`'s own split, and lets `select` choose among nested rules.
 Beside it stands the same choice with the safeguard in question taken out.
@@ -14,6 +14,7 @@ import torch
 import haltwise as hw
 from haltwise.data.samples import Samples
 from haltwise.fitting.split import set_aside, split_tuning, tuning_size
+from haltwise.inference.decoding import ScoreDecoder
 from haltwise.inference.metrics import ACCURACY, ACCURACY_DROP, CHANGED
 from haltwise.inference.ragged import Ragged, laid_out, values_of
 from haltwise.inference.ranking import RankingDecoder
@@ -21,6 +22,7 @@ from haltwise.outputs.base import Groups
 from haltwise.outputs.classes import Classes
 from haltwise.outputs.multi_label import MultiLabel
 from haltwise.outputs.ranking import Ranking
+from haltwise.outputs.score import YesNo
 from haltwise.outputs.single_label import SingleLabel
 from haltwise.outputs.tokens import Tokens
 from haltwise.runtimes.profile import LatencyProfile
@@ -35,6 +37,7 @@ RUNS = 500
 #: Each of these runs searches three times.
 PLAN_RUNS = 200
 RULES = 20
+THRESHOLD = 0.95
 CANDIDATES = [Candidate(Rule((0, 1), hw.policies.Fixed()), cost) for cost in np.linspace(0.7, 0.2, RULES)]
 
 
@@ -168,6 +171,56 @@ def kinds_of_output(seed, samples=2000, population=30_000):
     return figures
 
 
+@cache
+def _decision_populations(samples):
+    """By kind of output: its loss, each rule's losses with the threshold and without, and each rule's true rate.
+
+    That is the greater of the rates that are promised: of changed decisions, and of the quality lost. The reference is
+    mostly sure, so noise changes far more decisions than answers, and the decisions are what is near the boundary.
+    """
+    torch.manual_seed(0)
+    kinds = [
+        (SingleLabel(Classes(list("abc"), own=True)), 3, lambda logits: logits.softmax(1)),
+        (MultiLabel(Classes(list("abc"), own=True)), 3, torch.sigmoid),
+        (YesNo(ScoreDecoder(sigmoid=True, names=[0, 1]), own=True), 1, lambda x: torch.cat([-x, x], 1).sigmoid()),
+    ]
+    found = {}
+    for output, width, probabilities in kinds:
+        signs = 2 * torch.nn.functional.one_hot(torch.randint(3, (samples,)))[:, :width] - 1
+        reference = signs * (2.2 if isinstance(output, SingleLabel) else 4.0) + torch.randn(samples, width)
+        targets = output.answers(reference + 2 * torch.randn_like(reference))
+        noise = torch.randn_like(reference)
+        rules = [reference + scale * noise for scale in np.geomspace(0.004, 1, RULES)]
+        above = probabilities(reference) > THRESHOLD
+        decisions = torch.stack([((probabilities(each) > THRESHOLD) != above).any(1) for each in rules])
+        for name, labels in (("with", targets), ("without", None)):
+            output.thresholds = ()
+            blind = torch.stack([output.losses(each, reference, labels) for each in rules])
+            output.thresholds = (THRESHOLD,)
+            losses = torch.stack([output.losses(each, reference, labels) for each in rules])
+            rates = np.r_[0, decisions.double().mean(1).maximum(blind.double().mean(1))]
+            found[f"{output.name}_{name}_labels"] = output.measures(labels is not None)[1], losses, blind, rates
+    return found
+
+
+def thresholds(seed, samples=2000, population=40_000):
+    """Certify the decision "above 0.95", at a tolerance just under one rule's true rate of changed decisions."""
+    drawn = np.random.default_rng(seed).integers(population, size=samples)
+    figures = {}
+    for name, (loss, losses, blind, rates) in _decision_populations(population).items():
+        limit = RiskLimit(loss, 0.999 * rates[rates > 0.02][0])
+        for title, own in ((name, losses), (f"{name}_and_no_threshold", blind)):
+            tallies = {
+                each.rule: Tally(row, torch.ones(2)) for each, row in zip(CANDIDATES, own[:, drawn], strict=True)
+            }
+            tested = Calibration(tallies=tallies, design=Design(samples), loss=loss, metric=ACCURACY, reference=1)
+            rule = chosen(tested, limit)
+            figures[f"{title}_broken"] = rates[rule] > limit.tolerance
+            if own is losses:
+                figures[f"{title}_share_of_tolerance"] = rates[rule] / limit.tolerance
+    return figures
+
+
 def _plan_population(chance, samples):
     """The logits (samples, 2) of a student, of the reference in int8, and of the reference."""
     margin = torch.tensor(chance.normal(0, 4, samples), dtype=torch.float32)
@@ -232,6 +285,8 @@ if __name__ == "__main__":
         record(
             "plans", "python benchmarks/guarantee.py plans", {"runs": PLAN_RUNS, **means(plans_and_attempts, PLAN_RUNS)}
         )
+    elif sys.argv[1:] == ["thresholds"]:
+        record("thresholds", "python benchmarks/guarantee.py thresholds", {"runs": RUNS, **means(thresholds, RUNS)})
     else:
         simulations = (repeats, rare_class, partial_labels, kinds_of_output)
         table = {simulation.__name__: {"runs": RUNS, **means(simulation, RUNS)} for simulation in simulations}
