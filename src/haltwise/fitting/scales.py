@@ -18,8 +18,6 @@ from haltwise.outputs.base import MOST_STRETCH, Output
 USUAL = 0.005
 EXTREME = 1e-6
 EXTREME_WEIGHT = 0.03
-#: With very many labels, only so many probabilities are compared.
-MOST_COMPARED = 500_000
 
 
 def on_reference_scale(
@@ -48,8 +46,7 @@ def best_stretch(output: Output, logits: Tensor, wanted: Tensor) -> float:
     Two probabilities give different decisions at the thresholds between them. So over all thresholds, evenly spaced in
     log odds, the changed decisions come to the distance between the two log odds. Rows of NaN are left out.
     """
-    rows = max(MOST_COMPARED // wanted.shape[1], 256)
-    logits, wanted = logits[:rows], _log_odds(wanted[:rows])
+    logits, wanted = logits[output.enough_rows], _log_odds(wanted[output.enough_rows])
 
     def distance(log: float) -> float:
         return float(

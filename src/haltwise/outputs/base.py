@@ -228,7 +228,7 @@ class Output(ABC):
 
         Exits answer on the reference's scale, which is often too sure for a policy to tell easy rows from hard ones.
         """
-        answers = self.answers(trace.features[-1])
+        answers = self.answers(trace.features[-1][self.enough_rows])
 
         def temperature(logits: Tensor) -> float:
             def loss(log: float) -> float:
@@ -237,11 +237,16 @@ class Output(ABC):
             best = minimize_scalar(loss, bounds=(0, math.log(MOST_STRETCH)), method="bounded", options={"xatol": 0.01})
             return round(math.exp(best.x), 1)
 
-        return list(map(temperature, trace.features[:-1]))
+        return [temperature(logits[self.enough_rows]) for logits in trace.features[:-1]]
+
+    @property
+    def enough_rows(self) -> slice:
+        """The rows that one factor is fitted on: all, unless there are so many labels that this would be slow."""
+        return slice(max(500_000 // self.decoder.width, 256))
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Give each label's probability (samples, labels) as it is served, if the decoder `has_probabilities`."""
-        return torch.from_numpy(self.decoder.probabilities(logits.float().numpy()))
+        return torch.from_numpy(self.decoder.probabilities(logits.float().numpy(force=True)))
 
     def reference_probabilities(self, reference: PerSample, targets: PerSample | None) -> Tensor | None:
         """Give the probabilities that exits are to match, from the `reference` logits. Not every output has any."""
