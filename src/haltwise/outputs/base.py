@@ -232,7 +232,11 @@ class Output(ABC):
 
         def temperature(logits: Tensor) -> float:
             def loss(log: float) -> float:
-                return float(self.training_loss(self.stretched(logits, math.exp(-log)), answers).nanmean())
+                cooled = self.stretched(logits, math.exp(-log))
+                # One row's weight goes to other rows' answers. Else an exit that never errs here would stay so sure
+                # that its probabilities all round to 1.
+                smoothing = self.training_loss(cooled, answers.roll(1, 0)) / len(answers)
+                return float((self.training_loss(cooled, answers) + smoothing).nan_to_num(0, 0).mean())
 
             best = minimize_scalar(loss, bounds=(0, math.log(MOST_STRETCH)), method="bounded", options={"xatol": 0.01})
             return round(math.exp(best.x), 1)
