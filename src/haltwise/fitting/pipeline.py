@@ -23,6 +23,7 @@ from haltwise.fitting.fine_tuning import fine_tune, imitation_rules
 from haltwise.fitting.heads import Lessons, best_reference, cache_features, features_of, train_heads
 from haltwise.fitting.job import Job
 from haltwise.fitting.rounds import Rounds
+from haltwise.fitting.scales import on_reference_scale
 from haltwise.fitting.searching import Plans, Ranker
 from haltwise.fitting.sizing import calibration_within_time
 from haltwise.fitting.split import Split
@@ -130,6 +131,7 @@ def _reference_versions(
             )
         blocks = compile_blocks(job, model, training, whole)
         logits = job.cache.answers(logits_of(job, model), tuning)[: len(original)]
+    logits = on_reference_scale(job, model, logits, original[-1], labels)
     if job.options.train == "oracle":  # Stage II learns from one half, and the rules are ranked on the other.
         half = len(tuning) // 2
         first = [each[:half] for each in logits]

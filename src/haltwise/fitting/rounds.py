@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from haltwise.core.staged import Subset
 from haltwise.fitting.compiling import Version, compile_student, versions_of
+from haltwise.fitting.scales import on_reference_scale
 from haltwise.fitting.searching import Plans, Ranker
 from haltwise.fitting.teaching import Teaching
 from haltwise.inference.errors import HaltwiseWarning, warn
@@ -64,7 +65,8 @@ class Rounds:
         }
         with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):  # That texts are cut has been said.
             taught = teaching.teach(chosen, seconds, rivals, asks)
-        for student, (trained, logits) in zip(chosen, taught, strict=True):
+        for student, (trained, own) in zip(chosen, taught, strict=True):
+            logits = on_reference_scale(job, trained, own, self.ranker.original[-1], self.ranker.labels)
             blocks = compile_student(job, trained, teaching.lessons.training) if self.ranker.in_onnx else None
             self.students[student] = versions_of(job, trained, blocks, logits, teaching.split.tuning)
         plans = self.ranker.search([*(each for own in self.students.values() for each in own), *self.reference])

@@ -75,13 +75,16 @@ class HeldOutRows(HeldOut[PretrainedModel]):
             costs = [self.model.costs[exit] for exit in kept]
             trace = output.trace(logits, self.reference, self.truth, costs, self._lacks_label)
             changes = output.judged(logits, lambda given, chosen: self._changed(given, self.reference[chosen]), costs)
+            crossings = [output.changed_decisions(each, self.reference) for each in logits]
+            decisions = {level: torch.stack([each[level] for each in crossings]) for level in crossings[0]}
             in_float = None
             if self.model.has_int8(kept):
                 unrounded = self.logits(kept, int8=False)
                 in_float = output.trace(unrounded, self.reference, self.truth, costs, self._lacks_label)
             for rule in (rule for rule in rules if rule.kept == kept):
                 exits = trace.replay(rule.policy)
-                outcome = Outcome(exits, trace.loss_at(exits), exits, changes.loss_at(exits))
+                moved = {level: flags.gather(0, exits[None])[0] for level, flags in decisions.items()}
+                outcome = Outcome(exits, trace.loss_at(exits), exits, changes.loss_at(exits), decisions=moved)
                 if in_float is not None:
                     outcome = outcome._replace(in_float=in_float.loss_at(in_float.replay(rule.policy)))
                 if isinstance(self.reference, Ragged):

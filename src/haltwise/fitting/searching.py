@@ -7,8 +7,6 @@ from itertools import compress
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
 from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
@@ -16,16 +14,13 @@ from haltwise.fitting.compiling import Version
 from haltwise.fitting.job import Job
 from haltwise.inference.ragged import PerSample
 from haltwise.models.attached import Attached
-from haltwise.outputs.base import Output
+from haltwise.outputs.function_answers import FunctionAnswers
 from haltwise.runtimes.profile import Floats, LatencyProfile, policy_seconds
 from haltwise.runtimes.timing import least_seconds
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.search import Search
 from haltwise.selection.shortlist import Shortlist
 from haltwise.stopping.rules import Rule
-
-#: The logit that stands for a function's answer, beside zeros.
-CERTAIN = 10.0
 
 
 @dataclass(frozen=True)
@@ -121,9 +116,9 @@ class Ranker:
         return Plans(versions, search.shortlist([shifted], original, job.output), costs, job.limit, self.samples)
 
     def _trace(self, logits: Sequence[PerSample], costs: Sequence[float]) -> Trace:
-        if self.job.function_seconds is not None:
+        if isinstance(self.job.output, FunctionAnswers):
             assert self.labels is not None
-            return deferring_trace(self.job.output, logits, self.labels, costs)
+            return self.job.output.deferring_trace(logits, self.labels, costs)
         return self.job.output.trace(logits, self.original[-1], self.labels, costs)
 
     @cached_property
@@ -151,17 +146,6 @@ class Ranker:
         preprocessor, items = feed.preprocessor_for(few).plain(few.items)
         seconds = least_seconds(lambda: list(preprocessor.batches(items, len(items))), torch.device("cpu"))
         return job.processes.broadcast(seconds / max(len(items), 1) * job.batch_size)
-
-
-def deferring_trace(output: Output, logits: Sequence[Tensor], answers: Tensor, costs: Sequence[float]) -> Trace:
-    """Trace the students' exits and then a function's, which loses nothing even where its answer is a new class."""
-    losses = [*(output.errors(each, answers) for each in logits), torch.zeros(len(answers))]
-    return Trace(torch.stack(losses, 1), [*logits, certain(answers, output)], torch.tensor(costs))
-
-
-def certain(answers: Tensor, output: Output) -> Tensor:
-    """Make logits that stand for a function's `answers`."""
-    return CERTAIN * F.one_hot(answers.clamp(min=0), output.decoder.width).float()
 
 
 def _fits_one_file(versions: Sequence[Version]) -> Callable[[Sequence[int]], bool]:

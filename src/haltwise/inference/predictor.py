@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from haltwise.inference.decoding import Decoder, Result
+from haltwise.inference.decoding import Decoder, Result, is_void
 from haltwise.inference.errors import warn
 from haltwise.inference.preprocessing import WINDOW, WORD_MASK, Batch, Items, Preprocessor, at_positions
 from haltwise.inference.progress import track
@@ -49,8 +49,7 @@ class Predictor:
             exits[places] = result.exit.repeat(words)
             costs[places] = result.cost.repeat(words)
 
-        # Minus infinity is how a model rules a class out.
-        if broken := positions - np.count_nonzero(np.isfinite(output.max(1))):
+        if broken := np.count_nonzero(is_void(output)):
             warn(f"The scores of {broken} inputs are not finite, so their answers are void.")
         return self.decoder.decode(Result(*(laid_out(each, layout) for each in (output, exits, costs))), items)
 

@@ -8,7 +8,16 @@ import numpy as np
 
 from haltwise.data.samples import Samples
 from haltwise.inference.certificate import Json
-from haltwise.inference.decoding import LabelDecoder, LabelSetDecoder, Result, ScoreDecoder, sigmoid, softmax
+from haltwise.inference.decoding import (
+    Deferred,
+    LabelDecoder,
+    LabelSetDecoder,
+    Result,
+    ScoreDecoder,
+    is_void,
+    sigmoid,
+    softmax,
+)
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.ranking import Query, RankingDecoder
 from haltwise.prediction.answerer import Answerer
@@ -28,10 +37,13 @@ def label_scores(model: Answerer, result: Any, row: int, function: str | None = 
     logits = result.output[row].reshape(1, -1)
     original = model.facts.get("original") or {}
     names: Sequence[object]
-    if isinstance(decoder, LabelDecoder) and np.isnan(result.confidence[row]) and not logits.any():
-        return (
-            [] if result.label[row] is None else [{"label": str(result.label[row]), "score": 1.0}]
-        )  # It was deferred.
+    if is_void(logits)[0]:
+        return [{"label": None, "score": np.nan}]
+    if isinstance(result, Deferred) and (row in result.asked or result.label[row] is None):
+        given = result.asked.get(row, {}).items()  # A function has no logits, and may give no scores.
+        return [
+            {"label": str(name), "score": score if function in (None, "softmax") else None} for name, score in given
+        ]
     if isinstance(decoder, LabelDecoder | LabelSetDecoder):
         names = decoder.names
         scores = softmax(logits) if isinstance(decoder, LabelDecoder) else decoder.probabilities(logits)

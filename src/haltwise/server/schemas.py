@@ -54,7 +54,7 @@ class CohereRequest(Body):
 
 class Prediction(BaseModel):
     label: str
-    score: float
+    score: float | None
 
 
 class Entity(BaseModel):

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Sequence
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from haltwise.core.loop import Policy
 from haltwise.core.modules import child, own_weights
 from haltwise.core.staged import Nest
 from haltwise.core.trace import Trace
+from haltwise.stopping.rules import PerExit, tempered
 
 #: The number of cues at the first exit and at later ones, and the width of the networks that read them.
 FIRST_CUES = 3
@@ -33,21 +34,26 @@ class CostAware(Policy):
 
     A small network per exit estimates that chance from the two top probabilities, the entropy, and the probability
     that the exit before, and all exits before on average, gave this exit's class. Make one with `CostAware.fit`.
+    Logits are first divided by `temperature`: one number, or one per exit.
     """
 
-    def __init__(self, price: float, remaining: Sequence[float]) -> None:
+    def __init__(self, price: float, remaining: Sequence[float], temperature: PerExit = 1.0) -> None:
         super().__init__()
+        self.temperature = temperature
         self.price = price
         self.remaining = list(remaining)
         seeded = torch.Generator().manual_seed(0)
         self.networks = nn.ModuleList(_Network(CUES if t else FIRST_CUES, seeded) for t in range(len(remaining)))
 
     @classmethod
-    def fit(cls, trace: Trace, price: float = 0.1, **settings: float) -> Self:
-        """Learn from a trace of logits on samples that the heads were not trained on. No labels are used."""
+    def fit(cls, trace: Trace, price: float = 0.1, changes: Tensor | None = None, **settings: Any) -> Self:
+        """Learn from a trace of logits on samples that the heads were not trained on. No labels are used.
+
+        `changes` (samples, exits), from 0 to 1, say how far each answer is from the last exit's, if not by its class.
+        """
         policy = cls(price, (trace.costs[-1] - trace.costs[:-1]).tolist(), **settings).to(trace.losses.device)
         networks = cast(Sequence[_Network], list(policy.networks))
-        changes = policy._changes(trace)
+        wanted = policy._changes(trace) if changes is None else changes[:, :-1].T.clamp(0, 1)
         cues = policy._all_cues(trace)
         standardised = [(seen - seen.mean(0)) / policy._scale(seen) for seen in cues]
         solver = torch.optim.LBFGS(policy.parameters(), max_iter=60, line_search_fn="strong_wolfe")
@@ -56,7 +62,7 @@ class CostAware(Policy):
             solver.zero_grad()
             odds = torch.stack([network(seen) for network, seen in zip(networks, standardised, strict=True)])
             prior = sum(network.first.square().sum() + network.second.square().sum() for network in networks)
-            loss = (F.binary_cross_entropy_with_logits(odds, changes, reduction="sum") + prior) / len(trace)
+            loss = (F.binary_cross_entropy_with_logits(odds, wanted, reduction="sum") + prior) / len(trace)
             loss.backward()
             return loss
 
@@ -106,7 +112,7 @@ class CostAware(Policy):
 
     def _cues(self, t: int, logits: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
         """What the networks read (rows, up to CUES), and the next memory."""
-        log_p = logits.log_softmax(1, dtype=torch.float32).clamp(min=FLOOR)
+        log_p = tempered(logits, self.temperature, t).log_softmax(1, dtype=torch.float32).clamp(min=FLOOR)
         top, classes = log_p.topk(2)
         entropy = (log_p.exp() * log_p).sum(1, keepdim=True)
         if memory is None:
@@ -155,12 +161,14 @@ class CostAwareScore(CostAware):
 class CostAwareSet(CostAwareScore):
     """The same for labels that each have a logit. It reads their nearness to the `boundary`, and their movement."""
 
-    def __init__(self, price: float, remaining: Sequence[float], boundary: float = 0.0) -> None:
-        super().__init__(price, remaining)
+    def __init__(
+        self, price: float, remaining: Sequence[float], boundary: float = 0.0, temperature: PerExit = 1.0
+    ) -> None:
+        super().__init__(price, remaining, temperature)
         self.boundary = boundary
 
     def _cues(self, t: int, logits: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
-        p = (logits.float() - self.boundary).sigmoid()
+        p = tempered(logits.float() - self.boundary, self.temperature, t).sigmoid()
         doubt = torch.minimum(p, 1 - p)
         own = [(doubt.sum(1) + SMALL).log(), doubt.amax(1), p.amax(1)]
         if memory is None:

@@ -41,6 +41,11 @@ def _at(value: PerExit, t: int) -> float:
     return value[t] if isinstance(value, Sequence) else value
 
 
+def tempered(logits: Tensor, temperature: PerExit, t: int) -> Tensor:
+    """Divide the logits of exit `t` by its temperature."""
+    return logits if _at(temperature, t) == 1 else logits / _at(temperature, t)
+
+
 class Fixed(Policy):
     """Stops every row at `exit`. With no exit, it never stops early."""
 
@@ -61,21 +66,19 @@ class Confidence(Policy):
         self.temperature = _plain(temperature)
 
     def forward(self, t: int, features: Tensor, memory: Nest) -> tuple[Tensor, Nest]:
-        temperature = _at(self.temperature, t)
-        if temperature != 1:
-            features = features / temperature
-        return top_probability(features) >= _at(self.threshold, t), None
+        return top_probability(tempered(features, self.temperature, t)) >= _at(self.threshold, t), None
 
 
 class Entropy(Policy):
-    """Stops when the entropy, as a share of its maximum, falls to `threshold`: one number, or one per exit."""
+    """Stops when the entropy, as a share of its maximum, falls to `threshold`. Its arguments are as `Confidence`'s."""
 
-    def __init__(self, threshold: PerExit) -> None:
+    def __init__(self, threshold: PerExit, temperature: PerExit = 1.0) -> None:
         super().__init__()
         self.threshold = _plain(threshold)
+        self.temperature = _plain(temperature)
 
     def forward(self, t: int, features: Tensor, memory: Nest) -> tuple[Tensor, Nest]:
-        return normalised_entropy(features) <= _at(self.threshold, t), None
+        return normalised_entropy(tempered(features, self.temperature, t)) <= _at(self.threshold, t), None
 
 
 class Patience(Policy):

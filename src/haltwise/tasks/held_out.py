@@ -14,7 +14,7 @@ from haltwise.core.trace import Trace
 from haltwise.inference.metrics import CertifiedLoss, Metric
 from haltwise.inference.progress import log
 from haltwise.inference.ragged import Ragged
-from haltwise.outputs.base import ClassScore, Groups
+from haltwise.outputs.base import ClassScore, Groups, shares_of
 from haltwise.report.breakdown import Breakdown, Example, GroupLoss, by_group, choose_examples
 from haltwise.runtimes.base import Runner
 from haltwise.runtimes.timing import hardware
@@ -44,6 +44,8 @@ class Outcome(NamedTuple):
     positions: Ragged | None = None
     #: Where some stages are in int8, each unit's loss with all of them in float32.
     in_float: Tensor | None = None
+    #: By threshold, whether a probability of each unit has moved across it.
+    decisions: Mapping[str, Tensor] = {}
 
     def counts(self, units: Tensor | slice, exits: int) -> Tensor:
         """The rows of those `units` at each exit or, if they have positions, the units by the shares of those."""
@@ -133,7 +135,7 @@ class HeldOut(ABC, Generic[M]):
             exits = outcome.counts(rows, len(rule.kept))
             changed = 0 if outcome.changed is None else int(outcome.changed[rows].sum())
             in_float = None if outcome.in_float is None else outcome.in_float.float()
-            tallies[rule] = Tally(outcome.losses.float(), exits, changed, in_float)
+            tallies[rule] = Tally(outcome.losses.float(), exits, changed, in_float, shares_of(outcome.decisions, rows))
         return Calibration(
             tallies=tallies,
             design=design,
