@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from haltwise.core.staged import Subset
 from haltwise.fitting.compiling import Version, compile_student, versions_of
+from haltwise.fitting.scales import on_reference_scale
 from haltwise.fitting.searching import Plans, Ranker
 from haltwise.fitting.teaching import Teaching
 from haltwise.inference.errors import warn
@@ -65,7 +66,8 @@ class Rounds:
             each: own[-1].model for each, own in self.students.items() if own
         }
         taught = teaching.teach(chosen, seconds, rivals, teachers)
-        for student, (trained, logits) in zip(chosen, taught, strict=True):
+        for student, (trained, own) in zip(chosen, taught, strict=True):
+            logits = on_reference_scale(job, trained, own, self.ranker.original[-1], self.ranker.labels)
             blocks = compile_student(job, trained, teaching.lessons.training) if self.ranker.in_onnx else None
             self.students[student] = versions_of(job, trained, blocks, logits, teaching.split.tuning)
         plans = self.ranker.search([*(each for own in self.students.values() for each in own), *self.reference])

@@ -92,7 +92,7 @@ class RerankRequest(CutBody):
 
 class Prediction(BaseModel):
     label: str
-    score: float
+    score: float | None
 
 
 class Entity(BaseModel):
