@@ -4,9 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
@@ -45,14 +44,6 @@ class PaperOptions(Options):
         self.check_positive(Integral, "steps")
         if steps < 2:
             raise HaltwiseError(f"Expected at least 2 steps, to have a choice of where to stop, but got {steps}.")
-
-
-def as_numbers(value: Any) -> list[float]:
-    """Read one number or several as a list. The list is empty for anything else."""
-    try:
-        return torch.as_tensor(value, dtype=torch.float64).flatten().tolist()
-    except (TypeError, ValueError, RuntimeError):
-        return []
 
 
 class PaperTask(Task[O, Data, F]):

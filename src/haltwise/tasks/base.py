@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
+import torch
 from torch import Tensor
 
 from haltwise.core.processes import Processes
@@ -190,3 +191,11 @@ class Task(ABC, Generic[O, Data, F]):
         raise HaltwiseError(
             f"Expected a model that you brought to export, but got {fitted.noun}. Run it with `predict` or `load`."
         )
+
+
+def as_numbers(value: Any) -> list[float]:
+    """Read one number or several as a list. The list is empty for anything else."""
+    try:
+        return torch.as_tensor(value, dtype=torch.float64).flatten().tolist()
+    except (TypeError, ValueError, RuntimeError):
+        return []

@@ -13,9 +13,10 @@ from haltwise.inference.errors import HaltwiseError
 from haltwise.papers.denoise.networks import Network
 from haltwise.papers.denoise.patches import Batch, Patches
 from haltwise.papers.denoise.tiles import HALO, Tiled
-from haltwise.papers.task import PaperOptions, as_numbers
+from haltwise.papers.task import PaperOptions
 from haltwise.selection.search import learn_to_stop
 from haltwise.stopping.rules import Rule
+from haltwise.tasks.base import as_numbers
 from haltwise.training.methods import train_exits
 from haltwise.training.objectives import DeepSupervision, Objective
 from haltwise.training.recipe import Recipe

@@ -15,9 +15,10 @@ from haltwise.papers.sparse.lista import Lista
 from haltwise.papers.sparse.problems import Sensing, capped_decibels, decibels
 from haltwise.papers.sparse.solver import Network
 from haltwise.papers.sparse.vamp import Vamp
-from haltwise.papers.task import PaperOptions, as_numbers
+from haltwise.papers.task import PaperOptions
 from haltwise.selection.search import learn_to_stop
 from haltwise.stopping.rules import Rule
+from haltwise.tasks.base import as_numbers
 from haltwise.training.methods import train_exits
 from haltwise.training.objectives import DeepSupervision, Objective, Oracle, cost_prior
 from haltwise.training.recipe import Recipe
