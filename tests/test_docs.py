@@ -20,7 +20,7 @@ from torch import nn
 
 import haltwise as hw
 from haltwise import api
-from haltwise.students.encoders import ENGLISH, MULTILINGUAL
+from haltwise.students.pretrained import ENGLISH, MULTILINGUAL
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 ROOT = Path(__file__).parents[1]

@@ -10,12 +10,14 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 
 import haltwise as hw
+from haltwise.cli import summary
 from haltwise.data.samples import Samples
 from haltwise.models.inputs import UNNAMED, call
 from haltwise.runtimes.onnx.runtime import Onnx
 from haltwise.students import mobilenet, training
 from haltwise.students.choice import choose_students
 from haltwise.students.networks import Downsized, MobileNet
+from haltwise.students.pretrained import MOBILENET, REVISIONS
 from haltwise.students.views import views_of
 from haltwise.training.trainer import train
 
@@ -52,9 +54,9 @@ def students_of(fitted, photos):
 @pytest.fixture(scope="module")
 def students(plain, photos):
     try:
-        hf_hub_download(mobilenet.PRETRAINED, "model.safetensors")
+        hf_hub_download(MOBILENET, "model.safetensors", revision=REVISIONS[MOBILENET])
     except OSError:
-        pytest.skip(f"{mobilenet.PRETRAINED} could not be downloaded.")
+        pytest.skip(f"{MOBILENET} could not be downloaded.")
     return [each.requires_grad_(False) for each in students_of(plain, photos)]
 
 
@@ -123,6 +125,14 @@ def test_if_it_answers_everything_the_user_s_model_is_not_opened(plain, students
     fitting.assert_same(loaded.predict(photos), fitted.predict(photos))
     assert not loaded.model.backbone.source.is_hugging_face
     torch.testing.assert_close(loaded.predict(photos, full=True).output, plain.predict(photos, full=True).output)
+
+
+def test_the_summary_names_its_terms_only_if_a_model_keeps_it(plain, students, capsys):
+    for kept, expected in ((students, True), (students[1:], False)):
+        fitted = fitting.with_rule(fitting.behind(kept, plain), hw.policies.Fixed(), [0])
+        summary.print_fit(summary.of_fit(fitted, None) | {"next": ""})
+        printed = capsys.readouterr().out
+        assert ("ImageNet" in printed, "--student none" in printed) == (expected, expected)
 
 
 def test_without_its_weights_the_fit_goes_on(plain, photos, tmp_path, monkeypatch):

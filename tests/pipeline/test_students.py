@@ -18,9 +18,9 @@ from haltwise.models.sources import open_model
 from haltwise.outputs.multi_label import MultiLabel
 from haltwise.outputs.single_label import SingleLabel
 from haltwise.students.choice import choose_students
-from haltwise.students.encoders import ENGLISH
 from haltwise.students.hidden import SPANS, in_spans
 from haltwise.students.networks import Encoder, NGrams
+from haltwise.students.pretrained import ENGLISH
 from haltwise.students.training import Examples, StudentTraining
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
@@ -59,6 +59,7 @@ def test_a_student_that_pays_is_kept_and_learns_from_no_held_out_input(bert, tmp
     assert ledger.knows(Samples("text", logs).hashes()).any()
     assert not ledger.knows(Samples("text", [*calibration[0], *test[0]]).hashes()).any()
     assert isinstance(loaded.model.members[0].model, NGrams)
+    assert loaded.model.borrowed()[0].startswith(str(bert))
 
 
 def test_without_a_pretrained_encoder_n_grams_start_from_the_model_s_own_vectors(tmp_path, monkeypatch):

@@ -25,6 +25,7 @@ def of_fit(fitted: Fitted, out: Path | None) -> Json:
         "out": out and str(out),
         "verdict": fitted.verdict,
         "shortened": fitted.model.shortened(),
+        "borrowed": fitted.model.borrowed(),
         "exits": fitted.exit_names,
         "exit_shares": list(decision.exit_shares),
         "exit_costs": fitted.exit_costs,
@@ -92,6 +93,8 @@ def print_fit(report: Json) -> None:
     lines.add_row("Leave after", "\n".join(shares))
     if report["verdict"] == "exits" and "policy" in report:
         lines.add_row("Policy", report["policy"]["kind"])
+    if borrowed := report.get("borrowed"):
+        lines.add_row("Weights from", "\n".join(borrowed))
     if "tradeoff" in report:
         loss = LOSSES[certificate.loss]
         rows = [f"{row['speedup']:5.2f}x  at {loss.format_tolerance(row['tolerance'])}" for row in report["tradeoff"]]

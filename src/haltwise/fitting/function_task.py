@@ -39,11 +39,11 @@ from haltwise.selection.decision import Latency, estimated
 from haltwise.stopping.rules import Rule
 from haltwise.storage.folder import work_folder
 from haltwise.students.encoders import encoder_for
+from haltwise.students.pretrained import DINOV2, REVISIONS
 from haltwise.tasks.base import Quality, Splits, Task, Trained
 from haltwise.tasks.fitted import ModelSource
 from haltwise.tasks.held_out import Findings, Outcome
 
-IMAGE_STUDENT = "facebook/dinov2-small"
 #: What a logged answer is taken to cost, as a call to a large language model does.
 LOGGED_MS = 1000.0
 #: A function can change unseen, so it is asked again about this many inputs before its cached answers are used.
@@ -160,7 +160,8 @@ class DeferringTask(PretrainedTask):
         # All that can be refused is, before any answer is paid for.
         parts = set_aside(splits.data, splits.calibration, limit, options.seed, options.group)
         with self.budget.paused():
-            source = open_model(self._student(splits.data))
+            student = self._student(splits.data)
+            source = open_model(student, REVISIONS.get(str(student)))
         if options.out and source.name is None:
             raise HaltwiseError(
                 "Expected a student that can be fetched again by name, but got your own code, which is not saved. "
@@ -291,7 +292,7 @@ class DeferringTask(PretrainedTask):
             return self.options.student
         if data.kind != "text" and not holds_pixels(data):
             raise HaltwiseError("There is no pretrained student for arrays. Name a network for them with --student.")
-        name = encoder_for(None, data.items) if data.kind == "text" else IMAGE_STUDENT
+        name = encoder_for(None, data.items) if data.kind == "text" else DINOV2
         log.info("The student is %s, which is downloaded unless it is in the cache.", name)
         return name
 

@@ -23,6 +23,7 @@ from haltwise.plans.model import PretrainedModel
 from haltwise.prediction.tables import PredictOptions
 from haltwise.stopping.rules import Rule
 from haltwise.storage.formats import Saved
+from haltwise.students.pretrained import with_terms
 from haltwise.tasks.fitted import ModelSource
 
 NO_FUNCTION = "Pass the reference with --model call:module:function, or model=... in Python."
@@ -69,6 +70,10 @@ class DeferringModel(PretrainedModel):
 
     def has_int8(self, kept: Sequence[int]) -> bool:
         return False
+
+    def borrowed(self) -> list[str]:
+        names = dict.fromkeys(filter(None, [*self._origins(), self.backbone.source.name]))
+        return [*map(with_terms, names), "--student NAME fits with that model's weights alone."] if names else []
 
     def shortened(self) -> None:
         return None

@@ -29,7 +29,8 @@ from haltwise.runtimes.base import Runner, Runtime, Torch, check_runtime
 from haltwise.stopping.rules import Fixed, Rule
 from haltwise.storage.formats import BASE, INT8, PREPROCESSOR, QUANTISED, Parts, Saved
 from haltwise.storage.records import policy_settings
-from haltwise.students.networks import Downsized, network_of, restore_student, student_state
+from haltwise.students.networks import Downsized, Student, network_of, restore_student, student_state
+from haltwise.students.pretrained import with_terms
 from haltwise.tasks.fitted import Model, ModelSource
 
 if TYPE_CHECKING:  # ONNX takes seconds to import, which a model in torch is spared.
@@ -192,6 +193,14 @@ class PretrainedModel(Model):
 
     def lacks(self) -> list[str]:
         return [LACKS[self.students_lacked]] if self.students_lacked else []
+
+    def borrowed(self) -> list[str]:
+        names = self._origins()
+        return [*map(with_terms, names), "--student none fits without these weights."] if names else []
+
+    def _origins(self) -> list[str]:
+        students = [each.model for each in self.members if isinstance(each.model, Student)]
+        return list(dict.fromkeys(filter(None, (each.origin() for each in students))))
 
     def shortened(self) -> str | None:
         if self.whole:  # A student stands in for the user's model.

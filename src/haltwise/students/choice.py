@@ -21,6 +21,7 @@ from haltwise.outputs.base import Output
 from haltwise.students import mobilenet
 from haltwise.students.encoders import CPU_DEPTH, MAX_DEPTH, depth_within, encoder_for, load_encoder, vocabulary_size
 from haltwise.students.networks import Downsized, MobileNet, NGrams, Overlap, Student, cuts_quietly, network_of
+from haltwise.students.pretrained import MOBILENET, with_terms
 
 #: An image student's side, as a share of the reference's. Below the least side, little is left to see.
 SIDE_SHARE = 0.625
@@ -91,7 +92,7 @@ def _text_students(
         except HaltwiseError as error:
             warn(f"There is no encoder among the students, since no pretrained encoder could be had: {error}")
             return [_ngrams(_own_vectors(backbone, vocabulary_size(preprocessor)))]
-    return [_ngrams(encoder.tokens.weight), encoder]
+    return [_ngrams(encoder.tokens.weight, name), encoder]
 
 
 @torch.no_grad()
@@ -115,10 +116,10 @@ def _own_vectors(backbone: Backbone, vocabulary: int) -> Tensor:
 
 
 @torch.no_grad()
-def _ngrams(vectors: Tensor) -> NGrams:
-    """Starting from the principal components of pretrained `vectors`, so that unseen words mean something too."""
+def _ngrams(vectors: Tensor, origin: str | None = None) -> NGrams:
+    """Make n-grams from the principal components of pretrained `vectors`, so that unseen words mean something too."""
     components = _principal_components(vectors, NGRAM_WIDTH)
-    network = NGrams(*components.shape)
+    network = NGrams(len(components), components.shape[1], origin)
     network.tokens.weight.copy_(components / components.std())
     return network
 
@@ -139,7 +140,7 @@ def _mobilenet(backbone: Backbone) -> list[Student]:
     if min(height, width) < LEAST_SIDE or backbone.attached.taps[-1].work < least_work:
         return []
     network = MobileNet(height, width)
-    log.info("A student starts from %s, which is downloaded unless it is in the cache.", mobilenet.PRETRAINED)
+    log.info("A student starts from %s, which is downloaded unless it is in the cache.", with_terms(MOBILENET))
     try:
         mobilenet.load_imagenet_weights(network)
     except Exception as error:  # The hub's client and the file's reader each have their own.

@@ -10,10 +10,9 @@ from haltwise.inference.preprocessing import TEXTS, HuggingFace, TextPreprocesso
 from haltwise.models.cut import difference
 from haltwise.models.sources import open_model
 from haltwise.students.networks import Encoder
+from haltwise.students.pretrained import ENGLISH, MULTILINGUAL, REVISIONS
 
-ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
-MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-#: Of either, and the multiply-adds for one token in one of its layers.
+#: The hidden size of both default encoders, and the multiply-adds for one token in one of their layers.
 WIDTH = 384
 LAYER_WORK = 12 * WIDTH**2
 #: A student has at most this many layers, and this share of the reference's work.
@@ -36,9 +35,9 @@ def depth_within(reference_work: float, layer_work: float = LAYER_WORK) -> int:
 
 def encoder_for(tokenizer: HuggingFace | None, items: Sequence[str | Sequence[str]]) -> str:
     """The name of the encoder that suits the language of these texts or pairs, going by a `tokenizer` that does."""
-    tokenizer = tokenizer or load_pretrained("AutoTokenizer", MULTILINGUAL)
+    tokenizer = tokenizer or _tokenizer_of(MULTILINGUAL)
     texts = [item if isinstance(item, str) else " ".join(item) for item in items[:200]]
-    english = load_pretrained("AutoTokenizer", ENGLISH)
+    english = _tokenizer_of(ENGLISH)
     ids = [each for row in english(texts, verbose=False)["input_ids"] for each in row]
     own = sum(map(len, tokenizer(texts, verbose=False)["input_ids"]))
     suits = len(ids) <= MAX_TOKEN_RATIO * own and ids.count(english.unk_token_id) <= MAX_UNKNOWN * len(ids)
@@ -48,8 +47,8 @@ def encoder_for(tokenizer: HuggingFace | None, items: Sequence[str | Sequence[st
 @torch.no_grad()
 def load_encoder(name: str, preprocessor: TextPreprocessor, reference_work: float, most: int = MAX_DEPTH) -> Encoder:
     """Copy at `most` so many layers of the pretrained `name`, with a vector for each of the `preprocessor`'s tokens."""
-    model: HuggingFace = open_model(name).model.float()
-    tokenizer = load_pretrained("AutoTokenizer", name)
+    model: HuggingFace = open_model(name, REVISIONS.get(name)).model.float()
+    tokenizer = _tokenizer_of(name)
     try:
         encoder = _copied(name, model.base_model, reference_work, most)
         tokens = tokenizer(TEXTS[1], return_tensors="pt")
@@ -69,6 +68,10 @@ def load_encoder(name: str, preprocessor: TextPreprocessor, reference_work: floa
 
 def vocabulary_size(preprocessor: TextPreprocessor) -> int:
     return int(max(*preprocessor.tokenizer.get_vocab().values(), preprocessor.pad_id or 0)) + 1
+
+
+def _tokenizer_of(name: str) -> HuggingFace:
+    return load_pretrained("AutoTokenizer", name, REVISIONS.get(name))
 
 
 def _copied(name: str, model: HuggingFace, reference_work: float, most: int) -> Encoder:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
 from haltwise.inference.errors import require
+from haltwise.students.pretrained import MOBILENET, REVISIONS
 
-PRETRAINED = "timm/mobilenetv3_large_100.ra_in1k"
 #: What those weights expect of an image whose channels run from 0 to 1, and what they add to a variance.
 MEAN = (0.485, 0.456, 0.406)
 SPREAD = (0.229, 0.224, 0.225)
@@ -99,8 +99,8 @@ def network() -> nn.Sequential:
 
 @torch.no_grad()
 def load_imagenet_weights(layers: nn.Module) -> None:
-    hub = require("huggingface_hub", f"Loading {PRETRAINED}", "hf")
-    weights = load_file(hub.hf_hub_download(PRETRAINED, "model.safetensors"))
+    hub = require("huggingface_hub", f"Loading {MOBILENET}", "hf")
+    weights = load_file(hub.hf_hub_download(MOBILENET, "model.safetensors", revision=REVISIONS[MOBILENET]))
     convolutions = [module for module in layers.modules() if isinstance(module, nn.Conv2d)]
     for convolution, (name, norm) in zip(convolutions, _names(weights), strict=True):
         weight = weights[f"{name}.weight"]

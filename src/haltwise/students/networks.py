@@ -23,6 +23,7 @@ from haltwise.models.heads import Head
 from haltwise.models.inputs import Inputs, call
 from haltwise.models.preprocessors import allow_image_size
 from haltwise.students import mobilenet
+from haltwise.students.pretrained import MOBILENET
 
 #: Pairs of tokens share this many vectors, by a hash. It is a prime, as is the factor that mixes the two ids.
 PAIRS = 32_749
@@ -54,6 +55,10 @@ class Student(nn.Module, ABC):
     @abstractmethod
     def exit_name(self, tap: Tap) -> str: ...
 
+    def origin(self) -> str | None:
+        """Name the pretrained model that its weights started from, if that is not the user's own."""
+        return self.arguments.get("origin")
+
     def learning_part(self) -> nn.Module:
         """Give the part of the network whose weights training changes."""
         return self
@@ -81,9 +86,9 @@ class NGrams(Student):
 
     kind = "n-grams"
 
-    def __init__(self, vocabulary: int, width: int) -> None:
+    def __init__(self, vocabulary: int, width: int, origin: str | None = None) -> None:
         super().__init__()
-        self.arguments = {"vocabulary": vocabulary, "width": width}
+        self.arguments = {"vocabulary": vocabulary, "width": width, "origin": origin}
         self.tokens = nn.Embedding(vocabulary, width)
         self.pairs = nn.Embedding(PAIRS, width)
         nn.init.zeros_(self.pairs.weight)
@@ -274,6 +279,9 @@ class MobileNet(Student):
             images = images.contiguous(memory_format=torch.channels_last)
         features: Tensor = self.layers(images * self.scale + self.shift)
         return features
+
+    def origin(self) -> str:
+        return MOBILENET
 
     def learning_part(self) -> nn.Module:
         return self.layers[mobilenet.FIRST_TUNED :]

@@ -99,6 +99,10 @@ class Model(ABC):
         """What to tell the user if the reference is less than the model that they brought."""
         return None
 
+    def borrowed(self) -> list[str]:
+        """Name each pretrained model, other than the user's, whose weights are in this one, and how to do without."""
+        return []
+
     def _subset(self, network: Staged, kept: Sequence[int]) -> Subset:
         subset = Subset(network, kept)
         subset.costs = [self.costs[exit] for exit in kept]

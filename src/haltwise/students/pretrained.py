@@ -1,0 +1,21 @@
+"""The pretrained models that students start from: which revision is downloaded, and on what terms."""
+
+ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+MOBILENET = "timm/mobilenetv3_large_100.ra_in1k"
+DINOV2 = "facebook/dinov2-small"
+
+REVISIONS = {
+    ENGLISH: "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
+    MULTILINGUAL: "e8f8c211226b894fcb81acc59f3b34ba3efd5f42",
+    MOBILENET: "96f46a1c52932f27492dff66c72378eb99b443a7",
+    DINOV2: "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+}
+TERMS = dict.fromkeys(REVISIONS, "Apache 2.0") | {
+    MOBILENET: "Apache 2.0, but trained on ImageNet, whose non-commercial terms may cover them"
+}
+
+
+def with_terms(name: str) -> str:
+    """Name a pretrained model together with the licence of its weights."""
+    return f"{name} ({TERMS.get(name, 'see its own licence')})"
