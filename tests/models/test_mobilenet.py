@@ -12,8 +12,11 @@ from PIL import Image
 import haltwise as hw
 from haltwise.cli import summary
 from haltwise.data.samples import Samples
+from haltwise.fitting.earlier import Earlier
 from haltwise.models.inputs import UNNAMED, call
+from haltwise.outputs.single_label import SingleLabel
 from haltwise.runtimes.onnx.runtime import Onnx
+from haltwise.storage.folder import read
 from haltwise.students import mobilenet, training
 from haltwise.students.choice import choose_students
 from haltwise.students.networks import Downsized, MobileNet
@@ -133,6 +136,14 @@ def test_the_summary_names_its_terms_only_if_a_model_keeps_it(plain, students, c
         summary.print_fit(summary.of_fit(fitted, None) | {"next": ""})
         printed = capsys.readouterr().out
         assert ("ImageNet" in printed, "--student none" in printed) == (expected, expected)
+
+
+def test_it_goes_on_from_an_earlier_fit_only_with_that_fit_s_head(plain, student, tmp_path):
+    fitting.with_rule(fitting.behind([student], plain), hw.policies.Fixed(), [0]).save(tmp_path)
+    earlier = Earlier(saved=read(tmp_path))
+    backbone = plain.model.backbone
+    assert earlier.resume(deepcopy(student), backbone, plain.model.output)
+    assert not earlier.resume(deepcopy(student), backbone, SingleLabel.of(["x", "y", "z"], None))
 
 
 def test_without_its_weights_the_fit_goes_on(plain, photos, tmp_path, monkeypatch):

@@ -153,7 +153,29 @@ def test_an_encoder_and_its_tokens_learn_from_hidden_states_that_only_some_texts
     assert movement(None) < 1e-4 < movement(torch.randn(20, 4 * SPANS))
 
 
-def test_the_encoder_gets_hidden_states_for_every_text_and_no_text_is_asked_twice(bert, tmp_path, monkeypatch):
+def test_a_good_rival_is_not_displaced_because_its_logits_were_stretched(bert):
+    texts, _ = fitting.texts(200)
+    flips = torch.rand(200, generator=torch.Generator().manual_seed(0)) < 0.1
+    labels = [("a",) if ("card" in text) != flip else ("b",) for text, flip in zip(texts, flips, strict=True)]
+    output = MultiLabel.of(labels, None)
+    targets = output.targets(labels)
+    backbone = attached(bert, Samples("text", texts), 2)
+    torch.manual_seed(0)
+    untrained = NGrams(len(listing.WORDS) + 5, 16).with_exits(backbone, 2)
+    settings = ("no", 0, Processes.join(torch.device("cpu")), Budget(10).pace, lambda student: None)
+    held_out = Examples(Samples("text", texts), targets)
+
+    def run(examples, rival):
+        return StudentTraining(backbone, output, examples, held_out, targets, *settings).run(
+            untrained, 600, 1e-4, rival
+        )
+
+    rival = run(held_out, None).student
+    rival.heads[0].rescale(16)
+    assert run(held_out._replace(targets=torch.full(targets.shape, 0.5)), rival).student is rival
+
+
+def test_the_encoder_gets_hidden_states_for_every_text(bert, tmp_path, monkeypatch):
     large = fitting.save_bert(tmp_path / "large", hidden_size=256, intermediate_size=2048, num_hidden_layers=2)
     monkeypatch.setattr("haltwise.fitting.searching.Plans.least_cost", lambda *arguments: 0)
     monkeypatch.setattr("haltwise.fitting.teaching.MOST_AUGMENTED", 1)

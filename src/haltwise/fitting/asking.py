@@ -18,10 +18,11 @@ from haltwise.students.hidden import CHANNELS, SPANS, deepest_tokens, in_spans
 TEACHER_LOSS = 0.05
 
 
-def quickest_teacher(job: Job, versions: Sequence[Version]) -> tuple[Question, float]:
-    """Choose among the reference's `versions` and torch. Returns its question, and the seconds for one sample.
+def teacher_question(job: Job, versions: Sequence[Version]) -> Question:
+    """Ask the reference for its logits and, if it has a vector for each token, for its hidden states.
 
-    The answers are its logits and, if it has a vector for each token, its hidden states.
+    Of its `versions`, int8 is preferred, then torch in half precision, then the float graph. The clock has no say,
+    so that a later fit asks the same question and finds the answers in the cache.
     """
     exact = versions[-1]
     model = exact.model
@@ -43,15 +44,10 @@ def quickest_teacher(job: Job, versions: Sequence[Version]) -> tuple[Question, f
         name = (name, last, SPANS, CHANNELS)
         return job.question(name, partial(answer, network), columns, precision, "Asking the reference")
 
-    questions = [
-        question((identity(model), "" if job.output.own else fingerprint(model.heads)), model, job.quick_precision)
-    ]
     for version in versions:
         loss = job.output.losses(version.logits[-1], exact.logits[-1], None).mean()
-        if version.graph and loss <= TEACHER_LOSS:
+        if version.graph and (loss <= TEACHER_LOSS if version.is_int8 else job.quick_precision == "no"):
             from haltwise.runtimes.onnx.runtime import Sessions
 
-            questions.append(question(version.graph.checksum(), Sessions(version.graph), "no"))
-            break  # Int8 comes first, and is there only if it is the faster.
-    seconds = [job.seconds_per_sample(each.compute) for each in questions]
-    return questions[seconds.index(min(seconds))], min(seconds)
+            return question(version.graph.checksum(), Sessions(version.graph), "no")
+    return question((identity(model), "" if job.output.own else fingerprint(model.heads)), model, job.quick_precision)

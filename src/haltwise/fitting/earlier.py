@@ -95,7 +95,9 @@ class Earlier:
                 tensors = {name: value for name, value in tensors.items() if name.startswith("network.")}
         if not _load_if_alike(student.model, part_of(tensors, "network.")):
             return False
-        _load_if_alike(student.heads, part_of(tensors, "heads."))
+        # A frozen network's head is trained before all else, so without one there is nothing to go on from.
+        if not _load_if_alike(student.heads, part_of(tensors, "heads.")) and network_of(student).is_frozen:
+            return False
         log.info("The %s student goes on from where it was.", kind)
         return True
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from haltwise.data.augmentation import augmented
 from haltwise.data.samples import Samples
-from haltwise.fitting.asking import quickest_teacher
+from haltwise.fitting.asking import teacher_question
 from haltwise.fitting.cache import Question
 from haltwise.fitting.compiling import Version
 from haltwise.fitting.earlier import Earlier
@@ -134,9 +134,9 @@ class Teaching:
         ]
         examples = self._examples(self.lessons)
         if teachers and seconds > 0 and network_of(learners[0]).learns_from_views:
-            question, asking = quickest_teacher(job, teachers)
+            question = teacher_question(job, teachers)
             examples = examples._replace(teacher=partial(self._soft_answers, question))
-            once = [each + asking for each in once]
+            once = [each + job.seconds_per_sample(question.compute) for each in once]
         elif teachers and seconds > 0:
             examples = self._ask(teachers, seconds, sum(costs), any(map(is_encoder, learners)))
         if job.processes.is_main:
@@ -183,7 +183,8 @@ class Teaching:
         split = self.split
         known = self.lessons.training
         pace = job.budget.pace(seconds)
-        question, asking = quickest_teacher(job, teachers)
+        question = teacher_question(job, teachers)
+        asking = job.seconds_per_sample(question.compute)
         with_hidden &= question.columns > 1
         unseen = split.unseen | {*known.hashes()}
         real = new_inputs(Samples("text", [*split.unlabelled.items, *split.training.items]), unseen)

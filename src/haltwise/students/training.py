@@ -62,6 +62,8 @@ TOKEN_RATE = 1e-2
 PRETRAINED_TOKEN_RATE = 3e-3
 #: The weight of the loss on the reference's hidden states, each of which has a variance of 1.
 HIDDEN_WEIGHT = 3.0
+#: The factors on a rival's logits that are tried.
+STRETCHES = [2 ** (power / 4) for power in range(-16, 17)]
 
 
 #: The first suits a model's answers and clean labels. Noisy labels it learns by heart, through pairs that occur once.
@@ -120,11 +122,20 @@ class StudentTraining:
             student = deepcopy(rival if rival and self.examples.teacher else start)
             candidates.append(self._fine_tuned(student, epochs, seconds))
         scored = [Trained(each, self._calibrated(each)) for each in candidates]
-        targets = values_of(self.held_out.targets)
-        losses = [float(self.output.training_loss(values_of(each.logits[-1]), targets).mean()) for each in scored]
+        losses = [self._held_out_loss(each.logits[-1], each.student is rival) for each in scored]
         best = scored[self.processes.broadcast(losses.index(min(losses)))]
         self.keep(best.student)
         return best
+
+    def _held_out_loss(self, logits: PerSample, is_rival: bool) -> float:
+        """Score a student. A rival has since been stretched to the reference's scale, so it counts at its best one."""
+        output = self.output
+        factors = STRETCHES if is_rival and output.is_discrete else [1.0]
+        losses = (
+            output.training_loss(output.stretched(values_of(logits), each), values_of(self.held_out.targets))
+            for each in factors
+        )
+        return min(float(each.mean()) for each in losses)
 
     def _ngrams(self, student: Attached, regularisation: Regularisation, seconds: float) -> Attached:
         """Train n-grams on the CPU, since they take seconds, and not every GPU has sparse gradients."""
