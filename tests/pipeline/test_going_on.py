@@ -164,6 +164,15 @@ def test_from_starts_a_retrained_model_s_students_where_they_were(large, bert, t
         fit_with_students(large, bert, fitting.texts(300), from_=tmp_path / "nowhere")
 
 
+@pytest.fixture
+def in_foreground():
+    """A shell's background job ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("in_foreground")
 def test_ctrl_c_certifies_what_there_is_and_a_second_one_loses_nothing(large, bert, tmp_path, monkeypatch, caplog):
     def press(times):
         return lambda: [signal.raise_signal(signal.SIGINT) for _ in range(times)]
