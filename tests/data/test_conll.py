@@ -85,3 +85,15 @@ def test_lists_of_tags_are_found_under_any_name(save):
     path = save("\n".join(map(json.dumps, rows)), "a.jsonl")
     assert read_samples(path, labels="optional").labels == TAGS
     assert read_samples(path, labels="optional", label="pos").labels == PARTS
+
+
+@pytest.mark.parametrize("options", [{}, {"output": "single-label", "text": 1, "label": "label"}])
+@pytest.mark.parametrize(("name", "end"), [("sentence", ""), ("sentence", "\n\n"), ("text", "\n\n")])
+@pytest.mark.parametrize("classes", ["OX", "OOOOOOOOOX"])
+def test_texts_without_spaces_in_a_class_called_o_are_a_table(save, options, name, end, classes):
+    labels = list(classes * 4)
+    texts = [f"风筝飞了{at}次" for at in range(len(labels))]
+    path = save(f"{name}\tlabel\n" + "\n".join(map("{}\t{}".format, texts, labels)) + end, "a.tsv")
+    samples = read_samples(path, labels="expected", **options)
+    assert (samples.items, samples.labels) == (texts, labels)
+    assert read_samples(path, labels="ignored", **options).items == texts

@@ -18,6 +18,7 @@ from haltwise.inference.errors import HaltwiseError, warn
 EXTENSIONS = (".conll", ".bio", ".bmes", ".iob", ".iob2", ".train", ".testa", ".testb")
 WORD_NAMES = {"word", "words", "token", "tokens", "form", "text"}
 TAG_NAMES = {"tag", "tags", "ner", "nertag", "nertags", "label", "labels", "entity", "bio", "iob"}
+SENTENCE_ID = re.compile(r"sent(?!iment|ence[12ab]$).*")
 LINES_TO_GUESS_FROM = 200
 LONGEST_LINE = 1000
 MOST_CELLS = 10
@@ -53,12 +54,16 @@ class Conll:
             rows = rows[rows.index(header) + 1 :] if header in rows else rows
             word, sentence = _word_and_sentence(header, rows)
             are_words = _most([len(cells) == width and " " not in cells[word] for cells in rows])
-            has_gaps = any(above and not below for (_, above), (_, below) in pairwise(top[header_line:]))
-            has_sentences = are_words and (is_named or has_gaps or sentence is not None)
+            filled = "".join("x" if cells else " " for _, cells in top[header_line:])
+            has_gaps = "x " in (filled if is_named else filled.rstrip())  # A table may end in blank lines too.
+            # Texts without spaces look like words, and a class may be called O.
+            is_table = output not in (None, "tokens") or (bool(header) and plain_name(header[word]) == "sentence")
+            has_sentences = are_words and (is_named or (not is_table and (has_gaps or sentence is not None)))
 
             others = [at for at in range(word + 1, width - 1) if are_words and at != sentence]
             columns = {at: [cells[at] if len(cells) > max(at, 1) else "" for cells in rows] for at in (*others, -1)}
             found = [at for at, tags in columns.items() if "O" in tags and _most(list(map(_is_tag, tags)))]
+            found = [at for at in found if has_sentences or any(map(_is_tag, set(columns[at]) - {"O"}))]
             if not found and has_sentences:  # Without prefixes, tags show by O or by what the user said of the file.
                 found = [at for at, tags in columns.items() if 2 * tags.count("O") >= len(tags)]
                 found = found or [-1] * (has_gaps and (is_named or bool(label and output == "tokens")))
@@ -129,7 +134,7 @@ def _word_and_sentence(header: Sequence[str], rows: Sequence[Sequence[str]]) -> 
     """Find the column of the words, and that of the sentences' ids if there is one."""
     names = [plain_name(name).strip("#") for name in header[:-1]]
     word = next((at for at, name in enumerate(names) if name in WORD_NAMES), None)
-    sentence = next((at for at, name in enumerate(names) if name.startswith("sent") and at != word), None)
+    sentence = next((at for at, name in enumerate(names) if SENTENCE_ID.fullmatch(name) and at != (word or 0)), None)
     firsts = [cells[0] for cells in rows if len(cells) > 2 and cells[0].isdecimal()]
     if word is not None or len(firsts) < MOST_LINES * len(rows):
         return word or 0, sentence
