@@ -61,6 +61,7 @@ def test_rows_of_minus_one_are_left_out_and_counted(save, need, output):
     ("cells", "message", "output"),
     [
         (["a", "b"] * 299 + ['"a,b"', "a"], "only 1 of 600 rows have several, the first at line 600", "multi-label"),
+        (["bad", "good"] * 299 + ["N/A", "bad"], "a class .* line 600 .*'N/A'", "single-label"),
         (["0", "1"] * 5 + ["n/a"], "a number.* line 12 .*'n/a'", "single-label"),
         ([f"{at}.5" for at in range(30)] + ["4.5x"], "a number.* line 32", "single-label"),
         (["0", "1", "-1", "2"], "class from 0 up .* line 4", "single-label"),
@@ -151,9 +152,25 @@ def test_spans_are_refused_by_name(save, record, need):
     assert len(read_samples(path, labels="ignored")) == 2
 
 
-def test_spans_beside_a_class_are_only_another_column(save):
-    path = save(jsonl(*[{"text": "Ines left", "intent": "leave", "entities": [[0, 4, "PER"]]}] * 2), "a.jsonl")
-    assert read_samples(path, labels="expected").labels == ["leave"] * 2
+@pytest.mark.parametrize("column", ["tokens", "mentions", "spans"])
+@pytest.mark.parametrize(
+    ("record", "label"),
+    [
+        ({"intent": "leave"}, "leave"),
+        ({"accept": ["a"], "answer": "accept"}, "a"),
+        ({"rating": 4}, "4"),
+        ({"wind": 1, "shop": 0}, ("wind",)),
+        ({"cats": {"a": 1.0, "b": 0.0}}, "a"),
+    ],
+)
+def test_spans_beside_a_class_are_only_another_column(save, column, record, label):
+    record = {"text": "Ines left", column: [{"text": "Ines", "start": 0, "end": 4}]} | record
+    assert read_samples(save(jsonl(record, record), "a.jsonl"), labels="expected").labels == [label] * 2
+
+
+@pytest.mark.parametrize("cells", [["bad", "good"] * 9 + ["n/a"], [f"kind{at}" for at in range(80)] + ["none"]])
+def test_a_class_may_be_called_none(save, cells):
+    assert read_samples(save(table("label", cells * 5)), labels="expected").labels == cells * 5
 
 
 @pytest.mark.parametrize("cell", ["B-PER O", "\"['B-PER', 'O']\""])

@@ -2,9 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from haltwise.data.samples import Need, as_list
+from haltwise.data.samples import Data, Need, as_list
 from haltwise.inference.errors import HaltwiseError, suggest, warn
 from haltwise.inference.progress import log
 
@@ -21,6 +21,7 @@ LABEL_NAMES = ({"label", "labels"}, {"category", "class", "target", "intent", "s
 SCORE_NAMES = {"score", "similarity", "similarityscore", "rating", "relevance"}
 #: Where annotation tools keep their labels, as a list or a record.
 ANNOTATION_NAMES = {"accept", "annotation", "cats"}
+START_NAMES = ("start", "startoffset", "startchar", "begin")
 TIME_NAMES = {"timestamp", "ts", "date", "datetime", "createdat", "updatedat"}
 DATE = re.compile(r"\d{4}[-/]\d\d?[-/]\d|\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d{4}|[A-Za-z]{3,9} \d\d?, \d{4}")
 #: Classes and grades are small numbers, and a text is more than a number behind a few letters.
@@ -146,6 +147,8 @@ def choose_columns(
     elif target is None:
         any_name = need in ("required", "expected") or all(map(is_unnamed, names))
         target = _guess_label(others, where, any_name=any_name, inputs=head[texts[0]])
+    if need != "ignored":
+        refuse_spans({target: head[target]} if target else others, where)
     if target is None:
         check_unlabelled(head, texts, where, need)
     if not text or (target and not label):
@@ -163,6 +166,26 @@ def check_unlabelled(head: Head, inputs: Collection[str], where: str, need: Need
         raise _unclear("label", list(head), where, fix + ranking)
     if need == "optional" and doubtful:
         warn(f"Reading {where} without labels. If they are in {_listed(doubtful)}, pass --label.")
+
+
+def refuse_spans(head: Head, where: object) -> None:
+    """Refuse entities that are given by their offsets, which would otherwise pass for classes or be ignored."""
+    for name, cells in head.items():
+        if span := next((each for cell in cells for each in _spans_in(as_list(cell) or [])), None):
+            raise HaltwiseError(
+                f"Expected classes or a tag for each word, but column {name!r} of {where} holds spans with offsets, "
+                f"such as {span!r:.60}. Convert them to lists of tokens and ner_tags, name another column "
+                "with --label, or pass --no-labels."
+            )
+
+
+def _spans_in(values: list[Data]) -> Iterator[Data]:
+    for value in [values, *values]:
+        match value:
+            case [int(), int(), str()] | [str(), int(), int()]:
+                yield value
+            case dict() if isinstance(value.get(first_named(value, START_NAMES)), int):
+                yield value
 
 
 def refuse_ids(values: Sequence[object], name: str, where: object, need: Need) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from statistics import median
 from typing import NoReturn
 from unicodedata import normalize
 
@@ -20,6 +21,9 @@ UNSCORED = {"-1", "-1.0"}
 FLAGS_FOR_EACH_OTHER = 2
 #: If a smaller share of the rows have several labels, those may be slips.
 FEW_WITH_SEVERAL = 0.02
+#: A word for no value is no class if it has less than these shares of all rows, and of a typical class's rows.
+RARE_AMONG_ROWS = 0.02
+RARE_AMONG_CLASSES = 0.1
 
 
 def read_labels(table: Table, rows: Sequence[Row], name: str, need: Need, output: str | None) -> Labels | None:
@@ -57,8 +61,11 @@ def read_labels(table: Table, rows: Sequence[Row], name: str, need: Need, output
             f"found {', '.join(each[several[0]])[:60]!r}. These are multi-label data, and the output is {output}: keep "
             "one label a row, or pass --no-labels."
         )
+    labels = [next(iter(names), "") for names in each]
     if output in (None, "score"):
-        _check_numbers(table, rows, name, [next(iter(names), "") for names in each], output)
+        _check_numbers(table, rows, name, labels, output)
+    if output is None:
+        _check_no_value(table, rows, name, labels)
     if output is None and (joined := _perhaps_joined(each)):
         warn(f"The label {joined[0]!r} in {table.path} is read as one. If it joins several, pass --output multi-label.")
     return [tuple(names) if len(names) > 1 else next(iter(names), None) for names in each]
@@ -165,6 +172,20 @@ def _check_numbers(table: Table, rows: Sequence[Row], name: str, labels: Sequenc
             f"Expected classes in column {name!r} of {table.path}, but no number repeats, as with ids. Name another "
             "column with --label, pass --no-labels or, if they are scores, pass --output score."
         )
+
+
+def _check_no_value(table: Table, rows: Sequence[Row], name: str, labels: Sequence[str]) -> None:
+    """Refuse a word such as n/a that is too rare to be a class."""
+    counts = Counter(label.lower() for label in labels if label)
+    typical = median([count for label, count in counts.items() if label not in NO_VALUE] or [0])
+    fewest = min(RARE_AMONG_ROWS * counts.total(), RARE_AMONG_CLASSES * typical)
+    for row, label in zip(rows, map(str.lower, labels), strict=True):
+        if label in NO_VALUE and counts[label] < fewest:
+            fix = (
+                f"It is on only {counts[label]} of {len(rows):,} rows, as a missing label would be. Mend or remove "
+                "such rows or, if that is a class, pass --output single-label"
+            )
+            raise _bad_cell("a class", table, row, name, fix)
 
 
 def _label_set(cell: object, names: list[str], listed: list[object] | None) -> tuple[str, ...]:

@@ -10,15 +10,14 @@ from pathlib import Path
 from haltwise.data import arrays, images, tables, tagged
 from haltwise.data.archives import extension, open_bytes
 from haltwise.data.columns import (
-    ALL_LABEL_NAMES,
     Head,
     check_unlabelled,
     choose_columns,
     guess_text,
     is_id,
     named,
-    plain_name,
     refuse_ids,
+    refuse_spans,
     usual_label,
 )
 from haltwise.data.labels import SPREADSHEET_ERRORS, flag_columns, flagged_labels, read_labels, scored_rows
@@ -146,17 +145,9 @@ class Reader:
         words = named(text[0], list(table.names), table.path.name) if text else tagged.word_column(table.names)
         head = _head(table)
         tags = None if need == "ignored" else tagged.tag_column(head)
-        if need != "ignored":
-            self._refuse_spans(table, head, tags)
         if self.output in (None, "tokens") and words and tagged.are_words(top, words, self.label or tags, bool(text)):
             return self._tagged(table, size, need, words, tags)
         return self._texts_or_images(table, head, size, need, text)
-
-    def _refuse_spans(self, table: Table, head: Head, tags: str | None) -> None:
-        """Look for spans in the column of labels or, if none is evident, in all."""
-        names = [named(name, list(head), table.path.name) for name in self.labels]
-        names = names or [name for name in head if name == tags or plain_name(name) in ALL_LABEL_NAMES] or list(head)
-        tagged.refuse_spans({name: head[name] for name in names}, table.path)
 
     def _whole(self, table: Table) -> Samples:
         return next(self.windows(table, None, self.need, self.text))
@@ -222,8 +213,11 @@ class Reader:
     def _tagged(self, table: Table, size: int | None, need: Need, words: str, tags: str | None) -> Iterator[Samples]:
         if self.label and need != "ignored":
             tags = named(self.label, list(table.names), table.path.name)
-        elif tags is None and need in ("expected", "optional"):
-            check_unlabelled(_head(table), [words], table.path.name, need)
+        head = _head(table)
+        if need != "ignored":
+            refuse_spans({tags: head[tags]} if tags else head, table.path.name)
+        if tags is None and need in ("expected", "optional"):
+            check_unlabelled(head, [words], table.path.name, need)
         for window in _in_windows(table.rows(), size):
             samples = tagged.tagged_samples(window, words, tags, need, f"{table.unit} {{}} of the data")
             yield replace(samples, columns={**samples.columns, **_columns(table, window)})

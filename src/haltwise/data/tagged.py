@@ -1,6 +1,6 @@
 """Tables that hold a list of words for each text, and perhaps a list of their tags."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from haltwise.data.columns import Head, first_named
 from haltwise.data.samples import Data, Need, Samples, Tags, as_list, as_tags, is_missing
@@ -9,7 +9,6 @@ from haltwise.inference.errors import HaltwiseError
 
 WORD_NAMES = ("tokens", "words")
 TAG_NAMES = ("nertags", "ner", "tags", "labels", "label")
-START_NAMES = ("start", "startoffset", "startchar", "begin")
 
 Sentence = tuple[int, Mapping[str, Data]]
 
@@ -34,26 +33,6 @@ def tag_column(head: Head) -> str | None:
         return usual
     found = [name for name, cells in head.items() if as_tags([str(as_list(cell) or "") for cell in cells])]
     return found[0] if len(found) == 1 else None
-
-
-def refuse_spans(head: Head, where: object) -> None:
-    """Refuse entities that are given by their offsets, which would otherwise pass for classes or be ignored."""
-    for name, cells in head.items():
-        if span := next((each for cell in cells for each in _spans_in(as_list(cell) or [])), None):
-            raise HaltwiseError(
-                f"Expected classes or a tag for each word, but column {name!r} of {where} holds spans with offsets, "
-                f"such as {span!r:.60}. Convert them to lists of tokens and ner_tags, name another column "
-                "with --label, or pass --no-labels."
-            )
-
-
-def _spans_in(values: list[Data]) -> Iterator[Data]:
-    for value in [values, *values]:
-        match value:
-            case [int(), int(), str()] | [str(), int(), int()]:
-                yield value
-            case dict() if isinstance(value.get(first_named(value, START_NAMES)), int):
-                yield value
 
 
 def tagged_samples(rows: Sequence[Sentence], words: str, tags: str | None, need: Need, where: str) -> Samples:
