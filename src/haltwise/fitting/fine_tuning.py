@@ -112,6 +112,7 @@ def fine_tune(
     )
     weights = fingerprint(backbone.attached.model)
     folder = work_folder(options.out, *samples.hashes(), targets.numpy().tobytes(), options.train, weights)
+    targets = targets.float() if targets.is_floating_point() else targets  # MPS has no float64.
     train(model, loss, Epoch(feed, samples, targets, TUNING_BATCH), recipe, folder=folder)
     tuned.to(backbone.feed.dtype).eval().requires_grad_(False)
     tuned.cut_for(backbone.example)  # The example has padding, which a sorted batch may lack, to check trimming on.
