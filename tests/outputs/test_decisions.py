@@ -92,7 +92,7 @@ def test_what_a_function_leaves_open_counts_against_a_student():
         Answer("a", (("a", 0.97),)),
         Answer("a", (("a", 0.6),)),
         Answer("a"),
-        Answer("a", (("a", 7.5),)),
+        Answer("a"),
         Answer(),
     ]
     targets = output.targets(answers)
@@ -106,3 +106,9 @@ def test_what_a_function_leaves_open_counts_against_a_student():
     soft = output.soft_targets(None, targets)
     torch.testing.assert_close(soft.sum(1), torch.ones(6))
     assert soft[1, 0] > soft[3, 0] == soft[4, 0] > soft[2, 0] > soft[5, 0] == pytest.approx(1 / 3)
+
+
+def test_one_score_above_1_shows_that_none_is_a_probability():
+    output = FunctionAnswers(Classes(list("abc"), own=False))
+    targets = output.targets([Answer("a", (("a", score),)) for score in (0.2, 1, 3.5)])
+    assert torch.equal(targets, output.targets([Answer("a")] * 3))

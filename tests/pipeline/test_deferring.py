@@ -2,20 +2,28 @@
 
 import csv
 import json
+import shutil
 import signal
 import subprocess
 import sys
 from collections import Counter
+from itertools import cycle
+from types import SimpleNamespace
 
 import fitting
 import numpy as np
 import pytest
+import torch
 from fitting import TOPICS, haltwise
 
 import haltwise as hw
 from haltwise.data.samples import Samples
+from haltwise.fitting.fine_tuning import Epoch
+from haltwise.fitting.function_task import DeferringOptions, DeferringTask
 from haltwise.outputs.function_answers import Answer
 from haltwise.plans.function import Function
+from haltwise.storage.folder import work_folder
+from haltwise.tasks.base import Splits
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 DEFERRED = "my the is a please"
@@ -237,7 +245,50 @@ def test_sigterm_leaves_the_paid_answers_and_no_copy_of_the_texts(run, tmp_path)
     assert "please" not in journal.read_text()
 
 
-def test_a_fine_tuned_student_defers_too(bert, tmp_path):
+class Editable:
+    """Gives the `scores` in turn, or bare labels."""
+
+    def __init__(self, *scores):
+        self.scores = cycle(scores or [None])
+
+    def __call__(self, inputs):
+        return [{"label": each, "score": next(self.scores)} for each in topics(inputs)]
+
+
+def asked(function, out, **options):
+    task = DeferringTask(DeferringOptions(out=out, **options))
+    data = Samples("text", texts(60))
+    ledger = SimpleNamespace(knows=lambda hashes: torch.ones(len(hashes), dtype=torch.bool))
+    return task.ask(function, Splits(data, None, None), ledger)[1].data.labels
+
+
+@pytest.mark.parametrize("scores", [(), (0.2, 1, 3.5), (0.5,) * 20 + (3.5,)])
+def test_a_function_that_was_refused_for_its_scores_can_be_mended(tmp_path, scores):
+    with pytest.raises(hw.HaltwiseError, match="needs the reference's probabilities"):
+        asked(Editable(*scores), tmp_path, threshold=0.9)
+    assert {each.scores[0][1] for each in asked(Editable(0.75), tmp_path, threshold=0.9)} == {0.75}
+
+
+def test_scores_that_appear_after_a_finished_fit_are_asked_for(tmp_path):
+    assert not any(each.scores for each in asked(Editable(0.2, 1, 3.5), tmp_path))
+    shutil.rmtree(work_folder(tmp_path, "answers"))
+    assert all(each.scores for each in asked(Editable(0.75), tmp_path))
+
+
+def test_merged_answers_and_cut_texts_are_caveats(bert):
+    inputs = [text + " please" * 600 for text in texts(120)]
+    answers = [each.title() if at % 2 else each for at, each in enumerate(topics(inputs))]
+    caveats = " ".join(hw.fit("logged", (inputs, answers), student=bert, tolerance=0.2).certificate.caveats)
+    assert "'Cards' and 'cards'" in caveats
+    assert "tokens" in caveats
+
+
+def test_a_fine_tuned_student_defers_too(bert, tmp_path, monkeypatch):
+    def without_float64(feed, samples, targets, size):
+        assert targets.dtype == torch.float32
+        return Epoch(feed, samples, targets, size)
+
+    monkeypatch.setattr("haltwise.fitting.fine_tuning.Epoch", without_float64)
     hw.fit(topics, texts(600), student=bert, train="joint", tolerance=0.06, reference_ms=50, out=tmp_path)
     assert hw.load(tmp_path).predict(["pin card lost", DEFERRED]).label == ["cards", None]
 

@@ -27,11 +27,11 @@ from haltwise.models.backbone import Backbone, open_feed
 from haltwise.models.feed import holds_pixels
 from haltwise.models.sources import open_model
 from haltwise.outputs.base import shares_of
-from haltwise.outputs.function_answers import Answer, FunctionAnswers
+from haltwise.outputs.function_answers import Answer, FunctionAnswers, are_probabilities
 from haltwise.outputs.single_label import SingleLabel
 from haltwise.plans.deferring import NO_FUNCTION, Deferrer, DeferringModel
 from haltwise.plans.fast import FastModel
-from haltwise.plans.function import BATCH, Function
+from haltwise.plans.function import BATCH, Function, Known
 from haltwise.report.breakdown import Example
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.calibration import Ledger, class_harm
@@ -87,6 +87,7 @@ class Answered(HeldOutRows):
     model: DeferringModel
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         answers = (self.samples.labels or ())[: self.distinct]
         if failed := sum(answer.label is None for answer in answers):
             self.caveats += (UNANSWERED.format(failed, len(answers)),)
@@ -197,30 +198,39 @@ class DeferringTask(PretrainedTask):
         function = Function(model)
         folder = work_folder(self.options.out, "answers")
         kept = self.options.out and lasting_folder(digest(function.name, self.options.out.resolve()))
+        thresholds = self.options.limit().thresholds
         with function.journalled(folder and folder / "answers.jsonl"):
+            function.known = self._reusable(function.known)
             if kept:
                 self._recall(
                     function,
                     kept / "answers.jsonl",
                     splits.data.take(ledger.knows(splits.data.hashes()).nonzero()[:, 0]),
                 )
-            if thresholds := self.options.limit().thresholds:  # Before the other answers are paid for.
+            if thresholds:  # Before the other answers are paid for.
                 _check_scores(function.answers(splits.data.take(range(BATCH))), thresholds)
-            data = _answered(function, splits.data)
-            calibration = splits.calibration and _answered(function, splits.calibration)
+            data, *calibration = _answered(function, thresholds, splits.data, *filter(None, [splits.calibration]))
         if kept:
             function.write(kept / "answers.jsonl")
-        return function, Splits(data, calibration, splits.test)
+        return function, Splits(data, next(iter(calibration), None), splits.test)
+
+    def _reusable(self, earlier: Known) -> Known:
+        """Thresholds need probabilities, which the function may have been changed to give."""
+        if not self.options.limit().thresholds:
+            return earlier
+        scored = {key: each for key, each in earlier.items() if each[0].scores}
+        return scored if are_probabilities(answer for answer, _ in scored.values()) else {}
 
     def _recall(self, function: Function, path: Path, learned: Samples) -> None:
         """Take over an earlier fit's answers for the rows that it `learned` from, which can never calibrate."""
-        kept = function.read(path)
+        kept = self._reusable(function.read(path))
         keys = [each.hex() for each in learned.hashes()]
         rows = [row for row, key in enumerate(keys) if key in kept]
         checked = rows[:RECHECKED]
         answers = function.answers(learned.take(checked))
-        changed = sum(answer.label != kept[keys[row]][0].label for row, answer in zip(checked, answers, strict=True))
-        if changed > self.options.tolerance * len(checked):
+        before = [kept[keys[row]][0] for row in checked]
+        changed = sum(new.label != old.label for new, old in zip(answers, before, strict=True))
+        if changed > self.options.tolerance * len(checked) or are_probabilities(answers) != are_probabilities(before):
             log.info(
                 "%s answers otherwise than in the earlier fit, so it is asked about every input again.", function.name
             )
@@ -277,9 +287,7 @@ class DeferringTask(PretrainedTask):
         """From the function, unless there is none or a column of answers is named."""
         function = fitted.model.function
         if function is not None and self.options.label is None:
-            samples = _answered(function, self._read(source, "ignored"))
-            _check_scores(samples.labels or (), fitted.certificate.thresholds)
-            return samples
+            return _answered(function, fitted.certificate.thresholds, self._read(source, "ignored"))[0]
         samples = self._read(source, "any")
         if not any(label is not None for label in samples.labels or ()):
             raise HaltwiseError(
@@ -309,13 +317,23 @@ class LoggedTask(DeferringTask):
         return None, splits
 
 
-def _answered(function: Function, samples: Samples) -> Samples:
+def _answered(function: Function, thresholds: Sequence[float], *parts: Samples) -> list[Samples]:
+    """Label the `parts` with the function's answers. Those keep their scores if all together are probabilities."""
+    asked = [_answers(function, samples) for samples in parts]
+    together = [answer for answers in asked for answer in answers]
+    _check_scores(together, thresholds)
+    if not are_probabilities(together):
+        asked = [[Answer(answer.label) for answer in answers] for answers in asked]
+    return [replace(samples, labels=answers) for samples, answers in zip(parts, asked, strict=True)]
+
+
+def _answers(function: Function, samples: Samples) -> list[Answer]:
     log.info("Asking %s about %d inputs.", function.name, len(samples))
     answers = function.answers(samples)
     if all(answer.label is None for answer in answers):
         raise HaltwiseError(f"{function.name} answered none of {len(samples)} inputs. Mend it, and run again.")
     labels = as_labels([answer.label for answer in answers], len(answers), partial=True)
-    return replace(samples, labels=[replace(each, label=label) for each, label in zip(answers, labels, strict=True)])
+    return [replace(each, label=label) for each, label in zip(answers, labels, strict=True)]
 
 
 def _logged(samples: Samples, thresholds: Sequence[float]) -> Samples:
@@ -332,8 +350,10 @@ def _logged(samples: Samples, thresholds: Sequence[float]) -> Samples:
 
 def _check_scores(answers: Sequence[Answer], thresholds: Sequence[float]) -> None:
     given = [answer for answer in answers if answer.label is not None]
-    if thresholds and given and not any(answer.probabilities for answer in given):
+    if thresholds and given and not are_probabilities(given):
+        outside = [score for answer in given for _, score in answer.scores if not 0 <= score <= 1]
+        found = f"it gave a score of {outside[0]:g}" if outside else "its answers have none"
         raise HaltwiseError(
-            "--threshold needs the reference's probabilities, but its answers have none. Use a function that returns "
+            f"--threshold needs the reference's probabilities, but {found}. Use a function that returns "
             "{'label': ..., 'score': ...} with a score from 0 to 1 for each input, or fit without --threshold."
         )

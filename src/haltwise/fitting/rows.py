@@ -23,6 +23,7 @@ from haltwise.inference.ragged import PerSample, Ragged, laid_out, values_of
 from haltwise.models.attached import Attached
 from haltwise.models.feed import BATCH, collect
 from haltwise.outputs.base import ClassScore, Groups, Output
+from haltwise.outputs.function_answers import Answer
 from haltwise.plans.model import PretrainedModel
 from haltwise.report.breakdown import Example
 from haltwise.runtimes.base import Runner, Torch
@@ -277,7 +278,7 @@ def merged_caveats(*parts: Samples | None) -> tuple[str, ...]:
     """Name the labels of these data that differ only by letter case, and so count as one class."""
     spellings = defaultdict[str, set[str]](set)
     for label in {label for part in parts if part for label in part.labels or () if not isinstance(label, Tags)}:
-        for name in label if isinstance(label, tuple) else [label]:
+        for name in label if isinstance(label, tuple) else [label.label if isinstance(label, Answer) else label]:
             if isinstance(name, str):
                 spellings[name.casefold()].add(name)
     merged = sorted(" and ".join(map(repr, sorted(names))) for names in spellings.values() if len(names) > 1)

@@ -1,6 +1,6 @@
 """One class for each input, where the reference is a function, which may give scores and may fail."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -26,13 +26,14 @@ class Answer:
     label: Label | None = None
     scores: tuple[tuple[Label, float], ...] = ()
 
-    @property
-    def probabilities(self) -> dict[Label, float]:
-        """The scores by their label, unless they are on some other scale than from 0 to 1."""
-        return dict(self.scores) if all(0 <= score <= 1 for _, score in self.scores) else {}
-
     def __str__(self) -> str:
         return "no answer" if self.label is None else str(self.label)
+
+
+def are_probabilities(answers: Iterable[Answer]) -> bool:
+    """Whether these answers have scores, all from 0 to 1. One outside shows that all are on another scale."""
+    scores = [score for answer in answers for _, score in answer.scores]
+    return bool(scores) and all(0 <= score <= 1 for score in scores)
 
 
 class FunctionAnswers(SingleLabel):
@@ -47,7 +48,8 @@ class FunctionAnswers(SingleLabel):
         targets[:, -1] = UNKNOWN
         if rows := [row for row, answer in enumerate(labels) if answer.label is not None]:
             targets[rows, -1] = self.classes.indices([labels[row].label for row in rows]).double()
-        scores = [answer.probabilities for answer in labels]
+        are_usable = are_probabilities(labels)
+        scores = [dict(answer.scores) if are_usable else {} for answer in labels]
         places = self.classes.lookup([name for each in scores for name in each])
         for row, each in zip(targets.numpy(), scores, strict=True):
             # A label that is left out scores no more than the last that is named, and no more than what remains.

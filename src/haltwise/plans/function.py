@@ -23,6 +23,9 @@ FAILURES = 2 * BATCH
 #: Between uses it remembers this many answers.
 REMEMBERED = 200_000
 
+#: By each input's hash, its answer and the seconds that it took.
+Known = dict[str, tuple[Answer, float]]
+
 
 class Function:
     """`model` is a callable from a list of inputs to a list of answers, or "call:module:function"."""
@@ -37,8 +40,7 @@ class Function:
         else:
             raise HaltwiseError(f"Expected a function or call:module:function as the reference, but got {model!r:.60}.")
         self.name: str = model if isinstance(model, str) else getattr(model, "__qualname__", type(model).__name__)
-        #: By each input's hash, its answer and the seconds that it took.
-        self.known: dict[str, tuple[Answer, float]] = {}
+        self.known: Known = {}
         self.journal: Path | None = None
 
     @property
@@ -58,7 +60,7 @@ class Function:
         finally:
             self.journal = None
 
-    def read(self, path: Path) -> dict[str, tuple[Answer, float]]:
+    def read(self, path: Path) -> Known:
         """Read this function's answers from a journal, if there is one."""
         answers = {}
         for line in path.read_text(encoding="utf-8").splitlines() if path.exists() else ():
