@@ -97,3 +97,10 @@ def test_only_a_404_from_the_server_means_that_there_is_no_file(cache, bert, mon
                 Checkpoint(NAME).read(LIMIT)
         finally:
             server.shutdown()
+
+
+def test_offline_an_image_backbone_needs_no_files_of_sentence_transformers(cache):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4, 4], depths=[1, 1])
+    transformers.ResNetModel(config).save_pretrained(cache / "snapshots" / COMMIT)
+    assert Declared.by(NAME).architecture == "ResNetModel"
+    assert open_model(NAME).sentence.modules == ()

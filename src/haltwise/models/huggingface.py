@@ -21,6 +21,9 @@ OTHER_HEAD = re.compile(r"For[A-Z]|Head")
 HEAD_WEIGHT = re.compile(r"(classif\w*|score\w*|regress\w*|head|fc)\..*weight$")
 #: Where a model of several modalities keeps the part for each.
 PARTS = {"text": ("text_model", "language_model"), "image": ("vision_model", "vision_tower"), "tensor": ()}
+#: Keys of a configuration that show what its model takes. "pretrained_cfg" is timm's.
+IMAGE_SETTINGS = {"num_channels", "image_size", "pretrained_cfg"}
+TEXT_SETTINGS = {"vocab_size", "text_config"}
 #: Modules and weights that came before a sibling in transformers 5.0 and no longer do, by model type.
 AS_IN_VIT = [("mlp", "layernorm_before"), ("distillation_token", "position_"), ("register_tokens", "position_")]
 MOVED = {
@@ -32,10 +35,14 @@ MOVED = {
 def sentence_settings(checkpoint: Checkpoint, config: Settings) -> SentenceSettings:
     """Read what sentence-transformers saved beside a model with this `config`.
 
-    Offline, a model with a head is as it was cached: the library that fetched it did not need what is missing.
+    Offline, a model with a head is as it was cached: the library that fetched it did not need what is missing. So is
+    a model of images alone, whose answers none of those settings can change.
     """
     has_head = "Classification" in str(config.get("architectures")) or "task_type" in config
-    return SentenceSettings.of_checkpoint(checkpoint, config, assume_absent=has_head and is_offline())
+    is_for_images = bool(config.keys() & IMAGE_SETTINGS) and not config.keys() & TEXT_SETTINGS
+    return SentenceSettings.of_checkpoint(
+        checkpoint, config, assume_absent=(has_head or is_for_images) and is_offline()
+    )
 
 
 def load_model(checkpoint: Checkpoint, dtype: str, class_name: str | None, tags: bool) -> tuple[nn.Module, str | None]:
