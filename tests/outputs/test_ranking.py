@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import fitting
@@ -174,3 +175,11 @@ def test_a_list_that_no_batch_can_hold_runs_to_the_end_in_parts(reranker, monkey
     assert hasty.rank(QUERY, DOCUMENTS, batch_size=2) == [
         each | {"score": pytest.approx(each["score"], abs=1e-4)} for each in expected
     ]
+
+
+@pytest.mark.parametrize(("documents", "tokens", "batches"), [(100, 300, 1), (64, 512, 1), (256, 512, 4)])
+def test_a_batch_is_bounded_and_holds_an_ordinary_list(reranker, documents, tokens, batches):
+    preprocessor = replace(reranker.preprocessor, max_length=tokens)
+    served = list(preprocessor.served([Query("pin " * 600, ("loan",) * documents)], 1024))
+    assert [inputs["input_ids"].shape for _, inputs in served] == [(documents // batches, tokens)] * batches
+    assert sorted(row for rows, _ in served for row in rows) == list(range(documents))

@@ -43,8 +43,7 @@ class Result(Generic[Array]):
     def failures(self) -> int:
         """Count the inputs that were to be answered and were not, as their logits are not finite."""
         logits: Any = self.output
-        void = is_void(np.asarray(values_of(logits)))
-        return int(np.count_nonzero(logits.sums(void) if isinstance(logits, Ragged) else void))
+        return int(np.count_nonzero(is_void(logits)))
 
 
 @dataclass(frozen=True)
@@ -183,7 +182,7 @@ class LabelDecoder(Decoder):
 
     def decode(self, result: Result[np.ndarray], items: Sequence[Any] = ()) -> Labels[np.ndarray]:
         logits = result.output
-        labels = _unless_void([self.names[index] for index in logits.argmax(1).tolist()], logits)
+        labels = unless_void([self.names[index] for index in logits.argmax(1).tolist()], logits)
         return Labels(logits, result.exit, result.cost, labels, _top_probability(logits))
 
     def columns(self, result: Labels[np.ndarray]) -> Columns:
@@ -225,7 +224,7 @@ class LabelSetDecoder(Decoder):
         counts = (logits > self.boundary).sum(1)
         order = (-logits).argsort(1, kind="stable")
         labels = [[self.names[index] for index in row[:count]] for row, count in zip(order, counts, strict=True)]
-        answers = _unless_void(labels, logits)
+        answers = unless_void(labels, logits)
         return LabelSets(logits, result.exit, result.cost, answers, self.probabilities(logits), self.names)
 
     def columns(self, result: LabelSets[np.ndarray]) -> Columns:
@@ -276,12 +275,12 @@ class ScoreDecoder(Decoder):
     def decode(self, result: Result[np.ndarray], items: Sequence[Any] = ()) -> Scores[np.ndarray]:
         logits = result.output
         scores = np.where(is_void(logits), np.float32("nan"), self.scores(logits))
-        labels = _unless_void([self.names[score > 0.5] for score in scores.tolist()], logits) if self.names else None
+        labels = unless_void([self.names[score > 0.5] for score in scores.tolist()], logits) if self.names else None
         return Scores(logits, result.exit, result.cost, scores, labels)
 
     def columns(self, result: Scores[np.ndarray]) -> Columns:
         scores = [float(f"{score:.7g}") for score in result.score.tolist()]
-        columns: Columns = {"prediction": _unless_void(scores, result.output)}
+        columns: Columns = {"prediction": unless_void(scores, result.output)}
         if result.label is not None:
             columns["class"] = result.label
         return columns
@@ -297,12 +296,14 @@ class ScoreDecoder(Decoder):
         return {"score": asdict(self)}
 
 
-def is_void(logits: Logits) -> NDArray[np.bool_]:
-    """Find the rows whose logits stand for no answer. Minus infinity alone is how a model rules a class out."""
-    return np.asarray(~np.isfinite(logits.max(1)))
+def is_void(logits: Logits | Ragged) -> NDArray[np.bool_]:
+    """Find the inputs whose logits stand for no answer. Minus infinity alone is how a model rules a class out."""
+    void = ~np.isfinite(np.asarray(values_of(logits)).max(1))
+    return np.asarray(logits.sums(void) > 0 if isinstance(logits, Ragged) else void)
 
 
-def _unless_void(answers: Sequence[T], logits: Logits) -> list[T | None]:
+def unless_void(answers: Sequence[T], logits: Logits | Ragged) -> list[T | None]:
+    """Put None in place of the answer of each input whose logits stand for none."""
     return [None if void else answer for answer, void in zip(answers, is_void(logits).tolist(), strict=True)]
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.inference.certificate import Json
-from haltwise.inference.decoding import Array, Columns, Composed, Decoder, Result, softmax
+from haltwise.inference.decoding import Array, Columns, Composed, Decoder, Result, softmax, unless_void
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.preprocessing import WORD_MASK, Batch, Items, Settings, TextPreprocessor
 from haltwise.inference.ragged import Indices, Ragged
@@ -231,9 +231,12 @@ def _stands_alone(character: str) -> bool:
 
 @dataclass(frozen=True)
 class Entities(Composed[Array]):
-    """A `Result` whose `output[i]` is the logits (words, tags) of text i, with each text's `entities`."""
+    """A `Result` whose `output[i]` is the logits (words, tags) of text i, with each text's `entities`.
 
-    entities: list[list[Json]]
+    A text without an answer has None.
+    """
+
+    entities: list[list[Json] | None]
 
 
 class Spans(NamedTuple):
@@ -334,13 +337,16 @@ class EntityDecoder(Decoder):
                 "end": text.spans[last - start][1],
             }
             entities[sample].append(entity)
-        return Entities(*Composed.parts(result), entities)
+        return Entities(*Composed.parts(result), unless_void(entities, logits))
 
     def columns(self, result: Entities[np.ndarray]) -> Columns:
-        return {"prediction": [[each | {"score": round(each["score"], 6)} for each in row] for row in result.entities]}
+        rounded = [row and [each | {"score": round(each["score"], 6)} for each in row] for row in result.entities]
+        return {"prediction": rounded}
 
     def in_words(self, result: Entities[np.ndarray], item: str) -> str:
-        found = [f"{item[each['start'] : each['end']]} ({each['entity_group']})" for each in result.entities[0]]
+        if (entities := result.entities[0]) is None:
+            return "no answer"
+        found = [f"{item[each['start'] : each['end']]} ({each['entity_group']})" for each in entities]
         return ", ".join(found[:20]) or "no entity"
 
     def changed(self, logits: Ragged, reference: Ragged) -> NDArray[np.bool_]:

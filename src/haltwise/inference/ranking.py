@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.inference.certificate import Json
-from haltwise.inference.decoding import Array, Columns, Composed, Decoder, Logits, Result, sigmoid
+from haltwise.inference.decoding import Array, Columns, Composed, Decoder, Logits, Result, sigmoid, unless_void
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.preprocessing import (
     QUERY_INDEX,
@@ -24,10 +24,11 @@ from haltwise.inference.preprocessing import (
 from haltwise.inference.ragged import Indices, Ragged
 
 MOST_CANDIDATES = 10_000
-#: In the one batch of a query, padding included.
-MOST_TOKENS = 2**17
+#: In one batch, padding included. That holds 100 pairs of 327 tokens, or 64 of 512.
+MOST_TOKENS = 2**15
 #: How far a dropped candidate's logit is kept below that of the one before it.
 STEP = 1e-4
+NOT_FINITE = "Expected finite scores to rank by, but the model gave others for this query. Check its weights."
 NEEDS_SCORES = (
     "This model was certified with the retriever's scores, but got none. Pass retriever_scores, or fit on data "
     "without them."
@@ -110,15 +111,17 @@ class Candidates(TextPreprocessor):
         lengths = np.array(list(map(len, encoded["input_ids"])))
         longest = layout.greatest(lengths)
         is_huge = longest * layout.sizes > MOST_TOKENS
+        room = (MOST_TOKENS // longest.clip(min=1)).clip(1, size)
         groups: list[list[int]] = [[]]
         for query in np.flatnonzero(~is_huge)[longest[~is_huge].argsort(kind="stable")]:
-            if len(groups[-1]) + layout.sizes[query] > size:
+            if len(groups[-1]) + layout.sizes[query] > room[query]:
                 groups.append([])
             groups[-1] += layout.places([query]).tolist()
         # The candidates of a query that no batch can hold count as lone ones, and so run to the end.
         lone = np.flatnonzero(is_huge[layout.owners])
         context[QUERY_INDEX][lone] = len(queries) + np.arange(len(lone))
-        for rows in filter(None, [*groups, *chunks(lone[lengths[lone].argsort()].tolist(), size)]):
+        parts = chunks(lone[lengths[lone].argsort()].tolist(), int(room[is_huge].min(initial=size)))
+        for rows in filter(None, [*groups, *parts]):
             yield rows, self._padded(encoded, rows) | {name: values[rows] for name, values in context.items()}
 
     def default_context(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -146,10 +149,10 @@ def _pairs(queries: Items) -> list[tuple[str, str]]:
 class Rankings(Composed[Array]):
     """A `Result` whose `output[i]` is the logits (candidates, 1) of query i, with each query's `ranking`.
 
-    That lists every candidate's `corpus_id` and `score`, from the best.
+    That lists every candidate's `corpus_id` and `score`, from the best. A query without an answer has None.
     """
 
-    ranking: list[list[Json]]
+    ranking: list[list[Json] | None]
 
 
 def in_order(scores: np.ndarray, layout: Ragged) -> Indices:
@@ -214,14 +217,15 @@ class RankingDecoder(Decoder):
         ranking = []
         for query in range(len(logits)):
             ranking.append([{"corpus_id": a, "score": b} for a, b in zip(ids[query], scores[query], strict=True)])
-        return Rankings(*Composed.parts(Result(logits, result.exit, result.cost)), ranking)
+        return Rankings(*Composed.parts(Result(logits, result.exit, result.cost)), unless_void(ranking, logits))
 
     def columns(self, result: Rankings[np.ndarray]) -> Columns:
-        rounded = [[each | {"score": float(f"{each['score']:.7g}")} for each in row] for row in result.ranking]
+        rounded = [row and [each | {"score": float(f"{each['score']:.7g}")} for each in row] for row in result.ranking]
         return {"prediction": rounded}
 
     def in_words(self, result: Rankings[np.ndarray], item: Query) -> str:
-        return f"first “{item.documents[result.ranking[0][0]['corpus_id']][:200]}”"
+        ranking = result.ranking[0]
+        return f"first “{item.documents[ranking[0]['corpus_id']][:200]}”" if ranking else "no answer"
 
     def changed(self, logits: Ragged, reference: Ragged) -> NDArray[np.bool_]:
         """Whether the best document is another."""

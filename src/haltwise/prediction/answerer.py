@@ -21,7 +21,7 @@ from haltwise.inference.images import open_image
 from haltwise.inference.predictor import read_ahead
 from haltwise.inference.preprocessing import WINDOW, Preprocessor
 from haltwise.inference.progress import track
-from haltwise.inference.ranking import Query, RankingDecoder
+from haltwise.inference.ranking import NOT_FINITE, Query, RankingDecoder
 from haltwise.prediction.tables import PredictOptions, Table, write_answers
 
 T = TypeVar("T")
@@ -124,6 +124,8 @@ class Answerer(ABC):
         checked = Query.checked(query, documents, retriever_scores)
         self.check_options(None, full, batch_size)
         result: Any = self.answer(Samples("text", [checked]), full, batch_size)
+        if result.ranking[0] is None:
+            raise HaltwiseError(NOT_FINITE)
         ranking: list[Json] = result.ranking[0][:top_k]
         if top_k is not None and len(ranking) > decoder.top_k:
             warn(f"The certificate covers the top {decoder.top_k} alone. Fit with a larger --top-k to cover more.")

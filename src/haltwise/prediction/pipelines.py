@@ -158,9 +158,9 @@ class Pipeline:
         return [entities_but(ignore_labels, found) for found in result.entities]
 
 
-def entities_but(ignored: Sequence[str] | None, entities: list[Json]) -> list[Json]:
-    """Leave out the `entities` of the `ignored` types."""
-    return [each for each in entities if each["entity_group"] not in (ignored or ())]
+def entities_but(ignored: Sequence[str] | None, entities: list[Json] | None) -> list[Json] | None:
+    """Leave out the `entities` of the `ignored` types. None, for a text without an answer, stays None."""
+    return entities and [each for each in entities if each["entity_group"] not in (ignored or ())]
 
 
 def check_entity_options(strategy: str | None, ignored: Sequence[str] | None) -> None:
