@@ -332,3 +332,22 @@ def test_a_pipelines_answers_are_read_and_journalled(answer, scores, tmp_path):
 def test_mistakes_are_named(bert, model, options, message):
     with pytest.raises(hw.HaltwiseError, match=message):
         hw.fit(model, texts(120), **{"student": bert} | options)
+
+
+def test_scikit_learn_gets_the_function_s_scores_if_they_cover_every_class(run):
+    def estimator(labels, scores):
+        return hw.as_sklearn(hw.load(run, lambda inputs: [{"labels": labels, "scores": scores}] * len(inputs)))
+
+    classes = hw.as_sklearn(hw.load(run)).classes_.tolist()
+    scores = np.arange(1, len(classes) + 1) / sum(range(len(classes) + 1))
+    found = estimator(classes[::-1], scores[::-1].tolist()).predict_proba([DEFERRED])
+    np.testing.assert_allclose(found, [scores])
+    for lacking in (estimator(classes[:1], [0.6]), hw.as_sklearn(hw.load(run, topics)), hw.as_sklearn(hw.load(run))):
+        with pytest.raises(hw.HaltwiseError, match="a probability for every class"):
+            lacking.predict_proba([DEFERRED])
+
+
+def test_a_student_that_defers_is_no_cross_encoder(run):
+    for function in (topics, None):
+        with pytest.raises(hw.HaltwiseError, match="defers some pairs"):
+            hw.as_cross_encoder(hw.load(run, function))

@@ -129,3 +129,10 @@ def test_a_revision_is_the_one_that_opens(tmp_path, monkeypatch):
     assert hw.pipeline("tiny/fast", revision="v1", token=False).model.decoder.kind == "multi-label"
     with pytest.raises(hw.HaltwiseError, match="on this machine"):
         hw.load(SAVED / "format-2/tokens", revision="v1")
+
+
+def test_a_multi_label_cross_encoder_keeps_its_sigmoid(tmp_path):
+    encoder = CrossEncoder(str(listing.save_reranker(tmp_path, num_labels=3)), activation_fn=torch.nn.Sigmoid())
+    fitted = hw.fit(encoder, PAIRS, tolerance=0.2, student="none")
+    whole = fitting.with_rule(fitted, hw.policies.Fixed(), [fitted.model.reference])
+    np.testing.assert_allclose(hw.as_cross_encoder(whole).predict(PAIRS), encoder.predict(PAIRS), atol=1e-4)

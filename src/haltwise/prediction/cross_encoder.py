@@ -11,9 +11,9 @@ import numpy as np
 
 from haltwise.data.samples import Samples
 from haltwise.inference.certificate import Json
-from haltwise.inference.decoding import ScoreDecoder, softmax
+from haltwise.inference.decoding import Deferred, LabelSetDecoder, ScoreDecoder, is_void, softmax
 from haltwise.inference.errors import HaltwiseError, require
-from haltwise.inference.ranking import Query, RankingDecoder
+from haltwise.inference.ranking import NOT_FINITE, Query, RankingDecoder
 from haltwise.prediction.answerer import Answerer
 
 
@@ -28,6 +28,11 @@ class CrossEncoderAdapter:
             raise HaltwiseError(
                 f"Expected a model for pairs of texts, but this one gives {model.decoder.kind} for "
                 f"{model.preprocessor.takes}s. Use its predict."
+            )
+        if isinstance(model.answer(Samples("text", [])), Deferred):
+            raise HaltwiseError(
+                "Expected a model with logits for every pair, but this one defers some pairs to a function, which has "
+                "none. Use its predict."
             )
         self.model = model
         self.num_labels = 1 if isinstance(model.decoder, RankingDecoder) else model.decoder.width
@@ -49,6 +54,7 @@ class CrossEncoderAdapter:
     ) -> Any:
         """Score one pair or a list of them: (pairs,) for one label, and otherwise the logits (pairs, labels).
 
+        A multi-label model gives each label's probability in place of its logit.
         For a reranker, the pairs that share a query are its candidates, in the retriever's order.
         """
         if given := [name for name, value in others.items() if value is not None]:
@@ -60,10 +66,12 @@ class CrossEncoderAdapter:
         if activation_fn is not None:
             logits = decoder.logit(logits)[:, None] if isinstance(decoder, RankingDecoder) else logits
             scores = activation_fn(_tensor(logits)).numpy()
+        elif isinstance(decoder, LabelSetDecoder):
+            scores = decoder.probabilities(logits)
         else:
             scores = decoder.scores(logits) if isinstance(decoder, RankingDecoder | ScoreDecoder) else logits
         if self.num_labels == 1:
-            scores = scores.reshape(-1)
+            scores = np.where(is_void(logits), np.nan, scores.reshape(-1))
         elif apply_softmax:
             scores = softmax(scores)
         if convert_to_tensor or not convert_to_numpy:
@@ -82,6 +90,8 @@ class CrossEncoderAdapter:
         if self.num_labels != 1:
             raise HaltwiseError(f"Expected one score to rank by, but this model gives {self.num_labels}. Use predict.")
         scores = self.predict([(query, document) for document in documents], **options)
+        if np.isnan(list(map(float, scores))).any():
+            raise HaltwiseError(NOT_FINITE)
         ranking = [
             {"corpus_id": at, "score": float(score)} | ({"text": documents[at]} if return_documents else {})
             for at, score in enumerate(scores)
@@ -89,7 +99,7 @@ class CrossEncoderAdapter:
         return sorted(ranking, key=lambda each: -each["score"])[:top_k]  # type: ignore[operator]
 
     def score(self, text_pairs: Sequence[tuple[str, str]]) -> list[float]:
-        """One score for each pair. Of several labels, it is the last one's logit."""
+        """One score for each pair. Of several labels, it is the last one's."""
         scores = self.predict(text_pairs)
         return list(map(float, scores if self.num_labels == 1 else scores[:, -1]))
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # type: ignore[import-untyped]
 
-from haltwise.inference.decoding import LabelDecoder, LabelSetDecoder, ScoreDecoder, softmax
+from haltwise.inference.decoding import Deferred, LabelDecoder, LabelSetDecoder, ScoreDecoder
 from haltwise.inference.errors import HaltwiseError
 from haltwise.prediction.answerer import Answerer
 
@@ -46,14 +46,19 @@ class Classifier(ClassifierMixin, Frozen):  # type: ignore[misc]
     def predict_proba(self, X: object) -> np.ndarray:
         """The probabilities (rows, classes). Logits that share a name are one class."""
         result = self._answer(X)
-        if isinstance(self.model.decoder, ScoreDecoder):
-            probabilities = np.stack([1 - result.score, result.score], 1)
-        elif np.isnan(result.confidence).any():
-            raise HaltwiseError("Expected probabilities, but some of these inputs were answered without. Use predict.")
-        else:
-            probabilities = softmax(result.output)
-        merged = probabilities.astype(np.float64) @ (_names(self.model)[:, None] == self.classes_)
-        return np.asarray(merged / merged.sum(1, keepdims=True))
+        classes = self.classes_
+        probabilities = self.model.decoder.probabilities(result.output).astype(np.float64)
+        merged = probabilities @ (_names(self.model)[:, None] == classes)
+        if isinstance(result, Deferred):
+            for row, scores in result.asked.items():
+                merged[row] = np.array([scores.get(name) for name in classes.tolist()], float)  # None becomes NaN.
+        totals = merged.sum(1, keepdims=True)
+        if None in result.label or not (totals > 0).all():
+            raise HaltwiseError(
+                "Expected a probability for every class, but some of these inputs were answered without. Use predict, "
+                "or defer to a function that scores every class."
+            )
+        return np.asarray(merged / totals)
 
 
 class MultiLabelClassifier(ClassifierMixin, Frozen):  # type: ignore[misc]
