@@ -3,9 +3,11 @@
 import asyncio
 import io
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import fitting
+import numpy as np
 import pytest
 import transformers
 from fastapi.testclient import TestClient
@@ -14,6 +16,7 @@ from PIL import Image
 import haltwise as hw
 from haltwise.server import gate, sizes
 from haltwise.server.app import make_app
+from haltwise.server.batcher import Batcher
 from haltwise.server.gate import Limits
 from haltwise.server.metrics import Metrics
 
@@ -173,3 +176,64 @@ def test_a_pipeline_refuses_another_tokenizer_and_other_windows(text_model, bert
     for text, options in ((LONG * 10, {"stride": 2}), ("a", {"ignore_labels": []})):
         with pytest.raises(hw.HaltwiseError, match=next(iter(options))):
             hw.pipeline(tagger)(text, **options)
+
+
+def spoil(monkeypatch, model, value):
+    """Put `value` among the logits of the last position that each call decodes."""
+    kind = type(model.decoder)
+    decode = kind.decode
+
+    def spoilt(self, result, items=()):
+        values = result.output.values.copy()
+        values[-1:, 0] = value
+        return decode(self, replace(result, output=result.output.holding(values)), items)
+
+    monkeypatch.setattr(kind, "decode", spoilt)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_tagger_has_no_answer_for_logits_that_are_not_finite(tagger, monkeypatch, value):
+    texts = ["my card please", "", "hello"]
+    expected = tagger.predict(texts).entities[:2]
+    spoil(monkeypatch, tagger, value)
+    result = tagger.predict(texts)
+    assert result.entities == hw.pipeline(tagger)(texts) == [*expected, None]
+    assert tagger.decoder.columns(result)["prediction"][1:] == [[], None]
+    with client_of(tagger) as client:
+        assert refused(client.post("/predict", json={"inputs": "hello"}), 424, "not finite")
+        assert client.post("/predict", json={"inputs": " "}).json() == []
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_reranker_has_no_answer_for_logits_that_are_not_finite(reranker, ranks, monkeypatch, value):
+    spoil(monkeypatch, reranker, value)
+    result = reranker.predict([{"query": query, "documents": DOCUMENTS} for query in (QUERY, "pin")], full=True)
+    for first, second in (result.ranking, reranker.decoder.columns(result)["prediction"]):
+        assert (len(first), second) == (len(DOCUMENTS), None)
+    for model in (reranker, hw.as_cross_encoder(reranker)):
+        with pytest.raises(hw.HaltwiseError, match="finite scores"):
+            model.rank(QUERY, DOCUMENTS)
+    assert refused(ranks(texts=DOCUMENTS, top_n=1), 424, "not finite")
+
+
+def test_a_request_is_large_by_its_tokens(tagger, monkeypatch):
+    verdicts = []
+    submit = Batcher.submit
+
+    def noting(self, items, is_large):
+        verdicts.append(is_large)
+        return submit(self, items[:1], is_large)
+
+    monkeypatch.setattr(Batcher, "submit", noting)
+    with client_of(tagger) as client:
+        for text in ("卡" * 500, "card " * 100):
+            assert client.post("/predict", json={"inputs": [text] * 65}).status_code == 200
+    assert verdicts == [True, False]
+
+
+def test_info_shows_the_changed_decisions(text_model):
+    decisions = {"0.9": 0.03, "0.99": 0.125}
+    decision = text_model.record.decision
+    decision = replace(decision, certificate=replace(decision.certificate, changed_decisions=decisions))
+    with client_of(type(text_model)(text_model.model, replace(text_model.record, decision=decision))) as client:
+        assert client.get("/info").json()["certificate"]["changed_decisions"] == decisions

@@ -17,7 +17,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from haltwise.inference.certificate import Json
-from haltwise.inference.decoding import ScoreDecoder, sigmoid
+from haltwise.inference.decoding import ScoreDecoder, is_void, sigmoid
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.images import Packed
 from haltwise.inference.preprocessing import TextPreprocessor
@@ -28,7 +28,7 @@ from haltwise.prediction.pipelines import as_item, check_entity_options, entitie
 from haltwise.server.batcher import Answer, Batcher
 from haltwise.server.gate import Limits
 from haltwise.server.schemas import Parameters, PredictRequest, Refusal, RerankRequest
-from haltwise.server.sizes import MANY_CHARACTERS, characters, check_count, check_images, check_texts
+from haltwise.server.sizes import MANY_CHARACTERS, MANY_TOKENS, characters, check_count, check_images, check_texts
 
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
@@ -36,6 +36,7 @@ Body = TypeVar("Body", bound=BaseModel)
 #: As nginx says that a client has gone. Nobody receives it.
 GONE = 499
 AS_BATCH = 'Send a batch as [["a"], ["b"]].'
+NOT_FINITE = "The model's scores for this input are not finite."
 
 
 class _Either(BaseModel):
@@ -160,7 +161,8 @@ class Routes:
             return await asyncio.to_thread(check_images, items)
         cutting = differing(preprocessor, options)
         size = characters(preprocessor, items)
-        if not cutting and size < min(MANY_CHARACTERS, self.limits.tokens // 4):
+        # A character is at most four bytes, and so at most four tokens.
+        if not cutting and 4 * size < min(MANY_TOKENS, self.limits.tokens):
             return False
         return await self._tokenising(partial(check_texts, preprocessor, items, cutting, self.limits.tokens), size)
 
@@ -182,10 +184,13 @@ class Routes:
         if is_dropped:
             raise Refusal(GONE, "Backend", "The client has gone.")
         error = answers.exception()
-        if error is None or isinstance(error, HaltwiseError | Refusal):
-            return answers.result()
-        # Another library's message may quote the input, so it goes to the client alone, and not into a log.
-        raise Refusal(424, "Backend", f"The model failed with {type(error).__name__}: {error}"[:300])
+        if not (error is None or isinstance(error, HaltwiseError | Refusal)):
+            # Another library's message may quote the input, so it goes to the client alone, and not into a log.
+            raise Refusal(424, "Backend", f"The model failed with {type(error).__name__}: {error}"[:300])
+        found = answers.result()
+        if any(is_void(np.atleast_2d(result.output[row])).any() for result, row in found):
+            raise Refusal(424, "Backend", NOT_FINITE)
+        return found
 
 
 def _parsed(kind: type[Body], content: bytes) -> Body:
@@ -219,4 +224,4 @@ def _json(content: object) -> JSONResponse:
     try:
         return JSONResponse(content)
     except ValueError:
-        raise Refusal(424, "Backend", "The model's scores for this input are not finite.") from None
+        raise Refusal(424, "Backend", NOT_FINITE) from None

@@ -9,12 +9,13 @@ from haltwise.inference.preprocessing import TextPreprocessor
 from haltwise.prediction.cutting import check_cutting
 from haltwise.server.schemas import Refusal
 
-#: A request is large from this many characters and tokens on, or this many pixels or images.
+#: Texts of more characters than this are slow to measure.
 MANY_CHARACTERS = 2**15
-MANY_TOKENS = 2048
+#: A request is large with over this many tokens, pixels or images.
+MANY_TOKENS = 8192
 MANY_PIXELS = 16_000_000
 MANY_IMAGES = 32
-#: From here on it is large even if few tokens are read, since finding them takes time.
+#: From this many characters on it is large even if few tokens are read, since finding them takes time.
 HUGE_CHARACTERS = 2**18
 #: This many characters count as a token even if they give none, as spaces do. They are tokenised all the same.
 CHARACTERS = 16
@@ -54,8 +55,7 @@ def check_texts(preprocessor: TextPreprocessor, items: Sequence[object], cutting
                 f"Expected at most {most:,} tokens for the model to read, but got more. A query counts once for each "
                 "document. Send less, or raise --max-tokens.",
             )
-    sent = characters(preprocessor, items)
-    return sent >= (MANY_CHARACTERS if tokens > MANY_TOKENS else HUGE_CHARACTERS)
+    return tokens > MANY_TOKENS or characters(preprocessor, items) >= HUGE_CHARACTERS
 
 
 def check_images(images: Sequence[Packed]) -> bool:
