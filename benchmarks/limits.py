@@ -45,9 +45,9 @@ def requests(classifier, reranker, images):
     documents = [words(300, seed) for seed in range(1024)]
     return {
         "a 40 KB query with 1,024 documents": (reranker, [], "/rerank", query(words(40_000), documents), ranking),
-        # The first of these runs in parts. The second fills one batch of pairs of 512 tokens, and so takes most memory.
-        "a 40 KB query with 256 documents": (reranker, [], "/rerank", query(words(40_000), documents[:256]), ranking),
-        "a 40 KB query with 64 documents": (reranker, [], "/rerank", query(words(40_000), documents[:64]), ranking),
+        # With pairs of 512 tokens, these are the most that a request may have, and the most that one batch holds.
+        "a 40 KB query with 512 documents": (reranker, [], "/rerank", query(words(40_000), documents[:512]), ranking),
+        "a 40 KB query with 100 documents": (reranker, [], "/rerank", query(words(40_000), documents[:100]), ranking),
         "a 40 KB query with 16 documents": (reranker, [], "/rerank", query(words(40_000), documents[:16]), ranking),
         "a query and a document of 900 KB each": (
             reranker,

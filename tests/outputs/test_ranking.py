@@ -177,7 +177,7 @@ def test_a_list_that_no_batch_can_hold_runs_to_the_end_in_parts(reranker, monkey
     ]
 
 
-@pytest.mark.parametrize(("documents", "tokens", "batches"), [(100, 300, 1), (64, 512, 1), (256, 512, 4)])
+@pytest.mark.parametrize(("documents", "tokens", "batches"), [(100, 512, 1), (400, 128, 1), (300, 512, 3)])
 def test_a_batch_is_bounded_and_holds_an_ordinary_list(reranker, documents, tokens, batches):
     preprocessor = replace(reranker.preprocessor, max_length=tokens)
     served = list(preprocessor.served([Query("pin " * 600, ("loan",) * documents)], 1024))

@@ -24,8 +24,8 @@ from haltwise.inference.preprocessing import (
 from haltwise.inference.ragged import Indices, Ragged
 
 MOST_CANDIDATES = 10_000
-#: In one batch, padding included. That holds 100 pairs of 327 tokens, or 64 of 512.
-MOST_TOKENS = 2**15
+#: In one batch, padding included. A list of 100 fits even if a pair has the 512 that most models read.
+MOST_TOKENS = 100 * 512
 #: How far a dropped candidate's logit is kept below that of the one before it.
 STEP = 1e-4
 NOT_FINITE = "Expected finite scores to rank by, but the model gave others for this query. Check its weights."
