@@ -14,6 +14,7 @@ import subprocess
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 import rivals
 import torch
@@ -34,8 +35,9 @@ CPU = torch.device("cpu")
 #: The minutes of a fit that is given no limit.
 TIME_LIMIT = 10
 #: Contenders take turns: one input at a time on this many parts of the inputs, and in batches this often on all.
+#: Each pass in batches lasts about a second, so the median counts, which one hiccup of the machine does not move.
 PARTS = 8
-REPEATS = 2
+REPEATS = 5
 #: The fit of the rivals' heads needs calibration data, but its certificate is not used.
 TOKEN_CALIBRATION = 50
 #: Its time limit is so long that the heads learn from all of their rows.
@@ -165,13 +167,13 @@ class Race:
             for item in part:
                 predict([item], BATCH)  # The size only bounds the rows of one input, such as a query's candidates.
 
-        def milliseconds(call, parts):
-            seconds = benchmark({name: partial(call, each) for name, each in contenders.items()}, parts, CPU)
-            return {name: 1000 * sum(seconds[name]) / sum(map(len, parts)) for name in contenders}
+        def seconds(call, parts):
+            return benchmark({name: partial(call, each) for name, each in contenders.items()}, parts, CPU)
 
-        alone = milliseconds(singly, [items[start::PARTS] for start in range(PARTS)])
-        batched = milliseconds(lambda predict, part: predict(part, BATCH), [items] * REPEATS)
-        return {name: {"ms_1": alone[name], f"ms_{BATCH}": batched[name]} for name in contenders}
+        alone = seconds(singly, [items[start::PARTS] for start in range(PARTS)])
+        batched = seconds(lambda predict, part: predict(part, BATCH), [items] * REPEATS)
+        each = 1000 / len(items)
+        return {name: {"ms_1": each * sum(alone[name]), f"ms_{BATCH}": each * median(batched[name])} for name in alone}
 
     def _judged(self):
         calibration = self.data["calibration"]
