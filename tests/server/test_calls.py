@@ -43,6 +43,13 @@ def client_of(folder, function, seconds=60):
         yield client
 
 
+@pytest.mark.parametrize("audit", [None, 0.5])
+def test_info_says_that_there_is_no_audit_only_if_none_runs(student, audit):
+    model = hw.load(student[0], lambda texts: ["cards"] * len(texts))
+    with TestClient(make_app(model, "model", Limits(10_000, 100, 100), None, audit)) as client:
+        assert ("there is no audit" in client.get("/info").text) == (audit is None)
+
+
 class Hanging:
     def __init__(self, texts):
         self.texts = set(texts)

@@ -23,10 +23,10 @@ from haltwise.models.backbone import Backbone, part_of
 from haltwise.models.preprocessors import check_preprocessor
 from haltwise.models.sources import Source, fingerprint
 from haltwise.outputs.base import Output
-from haltwise.selection.calibration import Ledger, short_hashes
+from haltwise.selection.calibration import LEARNED, Ledger, short_hashes
 from haltwise.storage import folder as folders
 from haltwise.storage.formats import Saved
-from haltwise.storage.records import LEARNED, restore_ledger
+from haltwise.storage.records import restore_ledger
 from haltwise.students.networks import network_of
 
 ROWS = "rows.safetensors"
@@ -52,7 +52,7 @@ class Earlier:
                 raise HaltwiseError(f"Expected a fit with students for --from, but {options.from_} has none. Drop it.")
             ledger = restore_ledger(saved)
             if saved.settings["base"]["fingerprint"] != weights:  # Its attempts were about another reference.
-                ledger = replace(ledger, sets=[], caveats=[], attempts=[])
+                ledger = ledger.without_attempts()
             earlier = replace(earlier, ledger=ledger, saved=saved)
         if options.out and (options.out / MANIFEST).exists():
             with suppress(HaltwiseError):  # A damaged model is simply replaced.

@@ -199,7 +199,7 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         job.cache.release()
         ledger = fit.ledger
         if ledger.attempts and ledger.attempts[0]["loss"] != job.limit.loss.name:  # Those asked another question.
-            ledger = replace(ledger, sets=[], caveats=[], attempts=[])
+            ledger = ledger.without_attempts()
         samples, design = split.calibration
         caveats += merged_caveats(splits.data, splits.calibration)
         held_out = self.rows_type(model=fit.model, samples=samples, design=design, caveats=caveats, traced=fit.traced)

@@ -21,7 +21,6 @@ from haltwise.plans.fast import FastModel
 from haltwise.plans.function import Function
 from haltwise.plans.model import PretrainedModel
 from haltwise.prediction.tables import PredictOptions
-from haltwise.stopping.rules import Rule
 from haltwise.storage.formats import Saved
 from haltwise.students.pretrained import with_terms
 from haltwise.tasks.fitted import ModelSource
@@ -65,8 +64,8 @@ class DeferringModel(PretrainedModel):
             return "the reference"
         return "student: " + super().exit_name(exit).removeprefix("student: ")
 
-    def ends_whole(self, rule: Rule | None) -> bool:
-        return rule is None or rule.kept[-1] == self.reference
+    def is_whole(self, exit: int) -> bool:
+        return exit == self.reference
 
     def has_int8(self, kept: Sequence[int]) -> bool:
         return False

@@ -85,7 +85,7 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
             "preprocessing": self.preprocessor.settings(),
             "audit": self.calibrated_audit(),
             "reference": "float32",
-            "whole": self.model.ends_whole(self.rule),
+            "whole": self.rule is None or self.model.is_whole(self.kept[-1]),
             "original": self.model.original_head(),
         }
 

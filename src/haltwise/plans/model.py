@@ -97,10 +97,10 @@ class PretrainedModel(Model):
         return f"{name}, int8" if member.int8 else name
 
     def is_whole(self, exit: int) -> bool:
-        if exit == self.reference:
-            return True
+        if self.whole:  # If the model was opened in part, a student stands in for the reference.
+            return False
         member, t = self.place_of(exit)
-        return member.model is self.members[-1] and t == self.own_reference
+        return member.model is self.backbone.attached and t == self.own_reference
 
     def has_int8(self, kept: Sequence[int]) -> bool:
         """Whether any of these exits is that of an int8 version."""
@@ -153,13 +153,6 @@ class PretrainedModel(Model):
         cut = self.backbone.attached.cut_for(self.backbone.example)
         in_torch = Torch(self.device).runner(*self.staged(rule))
         return lambda inputs: (in_onnx if cut is None or cut.accepts(inputs) else in_torch)(inputs)
-
-    def ends_whole(self, rule: Rule | None) -> bool:
-        """Whether the last exit of that rule is the whole reference, in any precision."""
-        if rule is None or self.whole:  # If the model was opened in part, a student stands in for the reference.
-            return rule is None
-        member, t = self.place_of(rule.kept[-1])
-        return member.model is self.backbone.attached and t == self.own_reference
 
     def answer(self, runner: Runner, rule: Rule | None, samples: Samples, rows: int) -> Result[np.ndarray]:
         """Take raw `samples` to decoded answers through the `runner` of that `rule`, so many `rows` at a time."""

@@ -22,6 +22,8 @@ FAR_MORE = 3
 #: In a small class that is hard to prove, so it also counts as harmed if it loses this many rows and this share.
 HARMED_ROWS = 4
 HARMED_SHARE = 0.2
+#: The fields of a `Ledger` that hold the hashes of what was learned from.
+LEARNED = ("trained_on", "distilled_on", "tuned_on")
 HARM = "These classes lose far more than the tolerance to early exits: {}."
 
 
@@ -141,14 +143,17 @@ class Ledger:
         """Combine the records of two fits. A row stays a tuning row only if neither learned from it."""
         both = (self, other)
         learned = torch.cat([each.trained_on[~torch.isin(each.trained_on, each.tuned_on)] for each in both])
-        names = ("trained_on", "distilled_on", "tuned_on")
-        trained, distilled, tuned = (torch.cat([getattr(each, name) for each in both]).unique() for name in names)
+        trained, distilled, tuned = (torch.cat([getattr(each, name) for each in both]).unique() for name in LEARNED)
         merged = Ledger(trained, distilled_on=distilled, tuned_on=tuned[~torch.isin(tuned, learned)])
         for each in both:
             places = list(map(merged.place_of, each.sets, each.caveats))
             attempts = [attempt | {"data": places[attempt["data"]]} for attempt in each.attempts]
             merged.attempts += [attempt for attempt in attempts if attempt not in merged.attempts]
         return merged
+
+    def without_attempts(self) -> "Ledger":
+        """Keep only what was learned from, for a fit that asks another question than the attempts so far did."""
+        return replace(self, sets=[], caveats=[], attempts=[])
 
     def knows(self, hashes: Sequence[bytes]) -> Tensor:
         """Which of these inputs the model learned from."""

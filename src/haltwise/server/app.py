@@ -159,7 +159,7 @@ def _info(model: Answerer, name: str, limits: Limits, batcher: Batcher) -> Json:
     notes = []
     if "costs" not in facts:
         notes.append("This file is from an earlier haltwise, so there are no early answers and no audit. Export again.")
-    elif not facts["reference"]:
+    elif not (facts["reference"] or batcher.audit):
         notes.append("The original model is not at hand, so there is no audit.")
     elif facts["reference"] == "int8" and batcher.audit:
         notes.append("The audit compares with the original model in int8.")

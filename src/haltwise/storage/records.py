@@ -15,7 +15,7 @@ from haltwise.inference.certificate import Certificate, Json
 from haltwise.inference.metrics import LOSSES, METRICS
 from haltwise.outputs.base import Groups
 from haltwise.selection.bounds import RiskLimit
-from haltwise.selection.calibration import Calibration, Design, Ledger, Tally
+from haltwise.selection.calibration import LEARNED, Calibration, Design, Ledger, Tally
 from haltwise.selection.decision import Decision, needed_tolerance
 from haltwise.selection.shortlist import WORTHWHILE, Candidate, Shortlist
 from haltwise.selection.speedup import Speedup
@@ -37,7 +37,6 @@ POLICIES: dict[str, tuple[Callable[..., Policy], tuple[str, ...]]] = {
     "cost-aware ranking": (CostAwareRanking, ("price", "remaining", "top_k")),
     "learned": (LearnedPolicy, ("rule", "threshold")),
 }
-LEARNED = ("trained_on", "distilled_on", "tuned_on")
 #: Many changed answers change for the better, so accuracy usually falls by about this share of them.
 LOST_SHARE = 1 / 3
 LABELS = "labels from calibrate --to-label, if accuracy falls by a third of the changed answers"
