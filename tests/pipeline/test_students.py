@@ -175,6 +175,24 @@ def test_a_good_rival_is_not_displaced_because_its_logits_were_stretched(bert):
     assert run(held_out._replace(targets=torch.full(targets.shape, 0.5)), rival).student is rival
 
 
+def test_a_rival_does_not_win_by_its_scale_either(bert):
+    texts, labels = fitting.texts(200)
+    output = SingleLabel.of(labels, None)
+    truth = output.targets(labels)
+    backbone = attached(bert, Samples("text", texts), output.decoder.width)
+    torch.manual_seed(0)
+    untrained = NGrams(len(listing.WORDS) + 5, 16).with_exits(backbone, output.decoder.width)
+    settings = ("no", 0, Processes.join(torch.device("cpu")), Budget(10).pace, lambda student: None)
+    held_out = Examples(Samples("text", texts), output.soft_targets(None, truth))
+
+    def run(rows, rival):
+        examples = Examples(held_out.inputs.take(range(rows)), held_out.targets[:rows])
+        return StudentTraining(backbone, output, examples, held_out, truth, *settings).run(untrained, 600, 1e-4, rival)
+
+    rival = run(40, None).student
+    assert run(200, rival).student is not rival
+
+
 def test_the_encoder_gets_hidden_states_for_every_text(bert, tmp_path, monkeypatch):
     large = fitting.save_bert(tmp_path / "large", hidden_size=256, intermediate_size=2048, num_hidden_layers=2)
     monkeypatch.setattr("haltwise.fitting.searching.Plans.least_cost", lambda *arguments: 0)

@@ -128,10 +128,7 @@ class Teaching:
         job = self.job
         pace = job.budget.pace(seconds)
         once = [STEP_OVERHEAD * self._gradient_seconds(each) for each in learners]
-        costs = [
-            cost * epochs_of(each, self.split.tuning, rivals.get(each))
-            for each, cost in zip(learners, once, strict=True)
-        ]
+        costs = [cost * epochs_of(each, self.split.tuning) for each, cost in zip(learners, once, strict=True)]
         examples = self._examples(self.lessons)
         if teachers and seconds > 0 and network_of(learners[0]).learns_from_views:
             question = teacher_question(job, teachers)

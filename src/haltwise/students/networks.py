@@ -7,7 +7,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -73,14 +73,6 @@ class Student(nn.Module, ABC):
         return Attached(self, [tap], [Head(tap, outputs, hidden)], backbone.example)
 
 
-class Regularisation(NamedTuple):
-    """How n-grams learn: the rate of the pairs' vectors, the dropout of the pooled features, and the most epochs."""
-
-    pair_rate: float
-    dropout: float
-    epochs: int
-
-
 class NGrams(Student):
     """The mean and the maximum of a vector for each token and for each pair of neighbouring tokens."""
 
@@ -92,8 +84,8 @@ class NGrams(Student):
         self.tokens = nn.Embedding(vocabulary, width)
         self.pairs = nn.Embedding(PAIRS, width)
         nn.init.zeros_(self.pairs.weight)
-        #: How this fit trains it, once that is chosen.
-        self.regularisation: Regularisation | None = None
+        #: The dropout of the pooled features, in training.
+        self.dropout = 0.0
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **others: Tensor) -> Tensor:
         """(rows, 2 * width) for ids (rows, length)."""
@@ -109,7 +101,7 @@ class NGrams(Student):
         mean = vectors.sum(1) / weights.sum(1).clamp(min=1)
         # Without the floor at zero, padding would change the maximum.
         pooled = torch.cat([mean, vectors.amax(1).relu()], dim=1)
-        return F.dropout(pooled, self.regularisation.dropout) if self.training and self.regularisation else pooled
+        return F.dropout(pooled, self.dropout) if self.training else pooled
 
     def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
         return self._with_one_exit(backbone, 2 * self.tokens.embedding_dim, outputs, HIDDEN)

@@ -27,7 +27,7 @@ from haltwise.models.inputs import Inputs
 from haltwise.outputs.base import Output
 from haltwise.students.encoders import WIDTH
 from haltwise.students.hidden import SPANS, in_spans
-from haltwise.students.networks import Encoder, NGrams, Regularisation, cuts_quietly, network_of
+from haltwise.students.networks import Encoder, NGrams, cuts_quietly, network_of
 from haltwise.students.views import views_of
 from haltwise.training.losses import per_exit
 from haltwise.training.objectives import DeepSupervision
@@ -62,8 +62,16 @@ TOKEN_RATE = 1e-2
 PRETRAINED_TOKEN_RATE = 3e-3
 #: The weight of the loss on the reference's hidden states, each of which has a variance of 1.
 HIDDEN_WEIGHT = 3.0
-#: The factors on a rival's logits that are tried.
+#: The factors on a student's logits that are tried.
 STRETCHES = [2 ** (power / 4) for power in range(-16, 17)]
+
+
+class Regularisation(NamedTuple):
+    """How n-grams learn: the rate of the pairs' vectors, the dropout of the pooled features, and the most epochs."""
+
+    pair_rate: float
+    dropout: float
+    epochs: int
 
 
 #: The first suits a model's answers and clean labels. Noisy labels it learns by heart, through pairs that occur once.
@@ -112,25 +120,25 @@ class StudentTraining:
         """
         candidates = [rival] if rival else []
         if seconds > 0 and isinstance(start.model, NGrams):
-            passes = epochs_of(start, self.held_out.inputs, rival)
-            for each in regularisations_for(self.held_out.inputs, rival):
+            passes = epochs_of(start, self.held_out.inputs)
+            for each in regularisations_for(self.held_out.inputs):
                 candidates.append(self._ngrams(deepcopy(start), each, seconds * each.epochs / passes))
         elif seconds > 0:
             affordable = seconds / sample_seconds / len(self.examples.inputs)
-            epochs = min(epochs_of(start, self.held_out.inputs, rival), affordable)
+            epochs = min(epochs_of(start, self.held_out.inputs), affordable)
             # A MobileNet goes on from its rival, whose head has learned already.
             student = deepcopy(rival if rival and self.examples.teacher else start)
             candidates.append(self._fine_tuned(student, epochs, seconds))
         scored = [Trained(each, self._calibrated(each)) for each in candidates]
-        losses = [self._held_out_loss(each.logits[-1], each.student is rival) for each in scored]
+        losses = [self._held_out_loss(each.logits[-1], has_rival=bool(rival)) for each in scored]
         best = scored[self.processes.broadcast(losses.index(min(losses)))]
         self.keep(best.student)
         return best
 
-    def _held_out_loss(self, logits: PerSample, is_rival: bool) -> float:
-        """Score a student. A rival has since been stretched to the reference's scale, so it counts at its best one."""
+    def _held_out_loss(self, logits: PerSample, has_rival: bool) -> float:
+        """Score a student. A rival has been stretched to the reference's scale, so then all count at their best one."""
         output = self.output
-        factors = STRETCHES if is_rival and output.is_discrete else [1.0]
+        factors = STRETCHES if has_rival and output.is_discrete else [1.0]
         losses = (
             output.training_loss(output.stretched(values_of(logits), each), values_of(self.held_out.targets))
             for each in factors
@@ -139,7 +147,7 @@ class StudentTraining:
 
     def _ngrams(self, student: Attached, regularisation: Regularisation, seconds: float) -> Attached:
         """Train n-grams on the CPU, since they take seconds, and not every GPU has sparse gradients."""
-        cast(NGrams, student.model).regularisation = regularisation
+        cast(NGrams, student.model).dropout = regularisation.dropout
         optimizer = partial(_optimizers, sparse={"tokens": TOKEN_RATE, "pairs": regularisation.pair_rate})
         recipe = self._recipe(student, regularisation.epochs, FEWEST_STEPS)
         recipe = replace(recipe, optimizer=optimizer, device="cpu", precision="no", local=True)
@@ -234,17 +242,14 @@ class StudentTraining:
         return [(batch, torch.tensor(places)) for places, batch in feed.batches(first, BATCH)]
 
 
-def epochs_of(student: Attached, samples: Samples, rival: Attached | None) -> int:
+def epochs_of(student: Attached, samples: Samples) -> int:
     """Count the passes that a student makes over data like `samples`, in all of its runs."""
     if isinstance(student.model, NGrams):
-        return sum(each.epochs for each in regularisations_for(samples, rival))
+        return sum(each.epochs for each in regularisations_for(samples))
     return ENCODER_EPOCHS if is_encoder(student) else MOST_VIEWS
 
 
-def regularisations_for(samples: Samples, rival: Attached | None) -> Sequence[Regularisation]:
-    """List those to try on n-grams. A `rival` from an earlier round has shown which one suits the data."""
-    if rival and (chosen := cast(NGrams, rival.model).regularisation):
-        return [chosen]
+def regularisations_for(samples: Samples) -> Sequence[Regularisation]:
     return REGULARISATIONS[:1] if samples.labels is None else REGULARISATIONS
 
 
