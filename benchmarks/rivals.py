@@ -53,6 +53,17 @@ class Eager(nn.Module):
         return features if self.head is None else self.head(features, None if mask is None else mask.bool())
 
 
+class Logits(nn.Module):
+    """A model of transformers that returns its logits alone."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, **inputs):
+        return self.model(**inputs).logits
+
+
 class Judge:
     """Compares logits for `samples` with those of the `reference`, and with the labels if there are any."""
 
@@ -84,6 +95,7 @@ class Cuts:
         self.feed = model.backbone.feed
         self.last = model.own_reference
         self.unused = {*CONTEXT, *model.optional_inputs()}
+        self.zero_shot = self.attached.model if model.backbone.source.zero_shot else None
         self.data = data
         self.files = files
         self.kept = logits
@@ -168,18 +180,21 @@ class Cuts:
         run = other_tools.open_openvino(file) if engine == OPENVINO else TensorSession(file)
         if engine in (FLOAT, INT8):
             return lambda batch: run(batch)[:1]
-        return lambda batch: run(self._own_inputs(batch))
+        if self.zero_shot:
+            return lambda batch: [self.zero_shot.per_label(run(self._converted_inputs(batch))[0])]
+        return lambda batch: run(self._converted_inputs(batch))
 
     def _file(self, engine, exit):
         """The model cut at `exit`, or with "all" its exits as outputs. It is converted if it is not there yet."""
         file = self.files / f"{engine}-{exit}.{'xml' if engine == OPENVINO else 'onnx'}"
         if file.exists():
             return file
-        scales = list(map(self._own_inputs, self._scales))
+        scales = list(map(self._converted_inputs, self._scales))
+        module = Logits(self.zero_shot.nli) if self.zero_shot else Eager(self.model, None if exit == "all" else exit)
         if engine == OPENVINO:
-            other_tools.write_openvino(Eager(self.model, exit), scales, file)
+            other_tools.write_openvino(module, scales, file)
         elif engine == STOCK:
-            onnx.save(plain(Eager(self.model, exit), scales[0], scales), file)
+            onnx.save(plain(module, scales[0], scales), file)
         else:
             graph = self._onnx.graph(Subset(self.attached, range(self.last + 1) if exit == "all" else [exit]))
             graph = graph.quantised(self._scales) if engine == INT8 else graph
@@ -188,6 +203,12 @@ class Cuts:
 
     def _own_inputs(self, batch):
         return {name: value for name, value in batch.items() if name not in self.unused}
+
+    def _converted_inputs(self, batch):
+        """The other tools get a zero-shot classifier's NLI model alone, whose graph their optimisers know."""
+        if self.zero_shot:
+            return self.zero_shot.pairs(batch["input_ids"], batch["attention_mask"])
+        return self._own_inputs(batch)
 
     @cached_property
     def _onnx(self):

@@ -17,6 +17,9 @@ from scipy import sparse
 
 MINILM_L12 = "sentence-transformers/all-MiniLM-L12-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+NLI = "cross-encoder/nli-MiniLM2-L6-H768"
+#: The classes of AG News, in words that fit "This example is {}."
+TOPICS = "world news,sports,business,science and technology"
 RESNET = "microsoft/resnet-50"
 CANDIDATES = 30
 
@@ -227,4 +230,7 @@ CASES = {
     ),
     "imagenette": Case(RESNET, photos("imagenette", 50), 0.02, 96, has_labels=False, for_heads=100),
     "reranker": Case(RERANKER, squad, 0.01, 20, for_heads=300),
+    "zero-shot": Case(
+        NLI, news_texts, 0.03, 64, has_labels=False, options=("--candidate-labels", TOPICS), for_heads=100
+    ),
 }

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import fitting
 import listing
+import nli
 import numpy as np
 import pytest
 import torch
@@ -107,6 +108,12 @@ def for_lists(request):
     return {}
 
 
+def for_zero_shot(request):
+    nli.save_nli("cross-encoder/nli-MiniLM2-L6-H768", "roberta")
+    Path("logs.txt").write_text("\n".join(fitting.texts(90)[0]))
+    return {}
+
+
 def for_functions(request):
     for_classifiers(request)
     for name in (ENGLISH, MULTILINGUAL):
@@ -177,6 +184,7 @@ SETTINGS = {
     **dict.fromkeys(["entities", "multi-label", "ranking"], for_lists),
     "functions": for_functions,
     "scores": for_scores,
+    "zero-shot": for_zero_shot,
     "sparse": for_signals,
     "denoising": for_photos,
 }

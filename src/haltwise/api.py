@@ -43,6 +43,9 @@ def fit(
     no_labels: bool = False,
     output: str | None = None,
     top_k: int | None = None,
+    candidate_labels: str | Sequence[str] | None = None,
+    hypothesis_template: str | None = None,
+    multi_label: bool | None = None,
     student: str | Path | None = None,
     unlabelled: object = None,
     time_limit: float | None = None,
@@ -73,10 +76,10 @@ def fit(
 
     Args:
         model: A module, which is copied and left as it is; a Hugging Face name or folder; `timm:NAME`;
-            `torchvision:NAME`; `module:factory`; "mnist-cnn", "nin", "alexnet8", "alexnet11" or "vgg16", to train from
-            scratch; the sparse solver "vamp" or "lista"; "denoiser" or "dncnn"; or the few-shot
-            learner "fewshot" or "maml". Or a reference that a student defers to: a function from a list of inputs to
-            a list of classes, "call:module:function", or "logged" if the labels of `data` are its answers.
+            `torchvision:NAME`; `module:factory`; transformers' zero-shot pipeline; "mnist-cnn", "nin", "alexnet8",
+            "alexnet11" or "vgg16", to train from scratch; the sparse solver "vamp" or "lista"; "denoiser" or "dncnn";
+            or the few-shot learner "fewshot" or "maml". Or a reference that a student defers to: a function from a list
+            of inputs to a list of classes, "call:module:function", or "logged" if the labels of `data` are its answers.
         data: A path, a Dataset, a DataLoader, `(inputs, labels)`, or inputs alone. For a sparse solver, a file or
             a mapping with the matrix `A`, signals `x` and perhaps their measurements `b`. For a denoiser, clean images
             or `(noisy, clean)`. For a few-shot learner, a folder for each class or `(images, labels)`.
@@ -93,6 +96,8 @@ def fit(
         output: "single-label", "multi-label", "score", "ranking" or "tokens". By default it is read from the model
             and the data.
         top_k: How many of a ranking's first documents the certificate covers (10).
+        candidate_labels, hypothesis_template, multi_label: For an NLI model, as transformers' zero-shot pipeline takes
+            them. Its scores are then the reference.
         student: "auto", the default, puts cheaper models before a large one for texts or images, and keeps those that
             pay. "none" gives it exits alone. A name or folder is a pretrained text encoder for a student to start from.
         unlabelled: More texts for students to learn from. The model itself labels them.

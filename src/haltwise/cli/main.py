@@ -161,6 +161,17 @@ def fit(
         str | None,
         in_model(help="single-label, multi-label, score, ranking or tokens. Default: read from MODEL and DATA."),
     ] = None,
+    candidate_labels: Annotated[
+        list[str] | None,
+        in_model(
+            metavar="A,B,...",
+            help="For an NLI model: its zero-shot answer is the reference. Repeat it for labels with commas.",
+        ),
+    ] = None,
+    hypothesis_template: Annotated[
+        str | None, in_model(help='What each candidate label is put into ("This example is {}.").')
+    ] = None,
+    multi_label: Annotated[bool | None, in_model("--multi-label", help="Judge each candidate label alone.")] = None,
     blocks: Annotated[
         list[str] | None, in_model("--blocks", help="A submodule to exit after; repeat it. Default: found.")
     ] = None,
@@ -194,6 +205,8 @@ def fit(
 ) -> None:
     """Find the fastest plan (runtime, precision, exits and students) that can be certified, and save it."""
     options = _set(locals(), "json")
+    if candidate_labels and len(candidate_labels) == 1:
+        options["candidate_labels"] = candidate_labels[0]
     with reporting(json):
         from haltwise.cli import commands, summary
 

@@ -126,17 +126,26 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
                 tuning, training = split_tuning(rest, tuning_size(len(rest), True), options.group, earlier.ledger)
                 model = train_from_scratch(str(model), training, tuning, options, processes.device)
                 options = self.options = replace(options, image_size=model.shape[-1], epochs=None, learning_rate=None)
-            source = open_model(model, tags=self.kind == Tokens.name)
+            source = self.open(model, rest)
         if not is_built_in:
             earlier, rest, units = self.going_on(source, splits, rest, units, processes)
-        backbone, output = attach(source, self.kind, rest, options, processes.device)
+        backbone, output = self.attach(source, rest, processes.device)
         limit = replace(options.limit(), loss=output.measures(rest.labels is not None)[1])
         job = self.job(backbone, output, rest, limit, processes, is_built_in=is_built_in)
         check_data(backbone, output, rest, units, splits.test, limit)
-        caveats = (MAY_HAVE_SEEN,) if output.own and splits.calibration is None and not is_built_in else ()
+        may_have_seen = output.own and splits.calibration is None and not (is_built_in or source.zero_shot)
+        caveats = (MAY_HAVE_SEEN,) if may_have_seen else ()
         for caveat in caveats:
             warn(caveat)
         return self.run(job, splits, rest, units, earlier, caveats)
+
+    def open(self, model: ModelSource, training: Samples) -> Source:
+        """Fetch or copy the model that is to answer such `training` data."""
+        return open_model(model, tags=self.kind == Tokens.name)
+
+    def attach(self, source: Source, training: Samples, device: torch.device) -> tuple[Backbone, Output]:
+        """Give the model its untrained exits, and find its kind of output."""
+        return attach(source, self.kind, training, self.options, device)
 
     def going_on(
         self, source: Source, splits: Splits[Samples], rest: Samples, units: Units, processes: Processes

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Mapping
-from itertools import cycle, islice
+from copy import deepcopy
+from itertools import chain, cycle, islice
 from typing import Any, cast
 
 import numpy as np
@@ -19,6 +20,7 @@ from haltwise.models.inputs import Inputs, call, main_tensor
 from haltwise.models.preprocessors import USUAL_LENGTH, open_tokenizer, stated_length
 from haltwise.models.sentence import CROSS_ENCODER, OWN_MODULE
 from haltwise.models.sources import Source
+from haltwise.models.zero_shot import ZeroShotClassifier
 
 #: How many of the user's texts are compared, beside those that are made too long for the model.
 COMPARED = 3
@@ -62,6 +64,39 @@ def check_library(source: Source, feed: Feed, samples: Samples, tokenizer: objec
             _compare_scores(source, encoder, feed, item, feed.place(inputs))
         elif not (source.sentence.prompt or source.sentence.lowercase):
             _compare_tokens(own, limit or USUAL_LENGTH, item, inputs)
+
+
+@torch.no_grad()
+def check_zero_shot(source: Source, feed: Feed, samples: Samples) -> None:
+    """Refuse a zero-shot classifier whose pairs or scores are not those of transformers' pipeline.
+
+    An over-long text is compared by its tokens alone, since it could take minutes to run with every label.
+    """
+    classifier = cast(ZeroShotClassifier, source.model)
+    asked = classifier.asked
+    preprocessor, items = cast(TextPreprocessor, feed.preprocessor).plain(samples.items[:64])
+    tokenizer = deepcopy(preprocessor.tokenizer)
+    tokenizer.model_max_length = classifier.form.limit
+    differs = "so the certificate would not be about that pipeline. Fit a function that calls it instead."
+    for text in [*_too_long(items, classifier.form.limit), *items[:COMPARED]]:
+        inputs = feed.place(preprocessor.alone(text))
+        pairs = classifier.pairs(inputs["input_ids"], inputs["attention_mask"])
+        real = pairs["attention_mask"].bool()
+        for name, rows in tokenizer([[text, each] for each in asked.hypotheses], truncation="only_first").items():
+            if name not in pairs or pairs[name][real].tolist() != list(chain.from_iterable(rows)):
+                raise HaltwiseError(f"The zero-shot pipeline makes other {name} of {text!r:.80}, {differs}")
+    text = min(filter(None, items), key=len, default="a")  # The pipeline refuses an empty one.
+    with quiet_transformers("Checking the model") as transformers:
+        pipeline = transformers.ZeroShotClassificationPipeline(
+            model=classifier.nli, tokenizer=tokenizer, device=feed.device
+        )
+        answer = pipeline(text, **vars(asked))
+    scores = dict(zip(answer["labels"], answer["scores"], strict=True))
+    logits = classifier(**feed.place(preprocessor.alone(text)))[0].float().cpu()
+    found = logits.sigmoid() if asked.multi_label else logits.softmax(0)
+    gap = difference(torch.tensor([scores[label] for label in asked.candidate_labels]), found)
+    if gap > max(rounding(feed.dtype, feed.device), 1e-3):
+        raise HaltwiseError(f"The zero-shot pipeline's scores for {text!r:.80} are {gap:.1%} away, {differs}")
 
 
 def _too_long(items: Items, limit: int) -> Items:

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from safetensors.torch import load_model, save_model
@@ -19,12 +19,14 @@ from torch import Tensor, nn
 from haltwise.inference.errors import HaltwiseError, first_line, require, suggest, warn
 from haltwise.inference.preprocessing import HuggingFace, Settings, quiet_transformers
 from haltwise.inference.progress import log
+from haltwise.inference.zero_shot import ZeroShot
 from haltwise.models import huggingface
 from haltwise.models.checkpoints import Checkpoint, cached_revision
 from haltwise.models.huggingface import CLASSIFIER, TAGGER
 from haltwise.models.inputs import float_type
 from haltwise.models.networks import BUILT_IN, Recogniser
 from haltwise.models.sentence import CROSS_ENCODER, OWN_MODULE, SentenceSettings, sentence_class
+from haltwise.models.zero_shot import PairFormat, ZeroShotClassifier, is_pipeline
 
 FACTORY = re.compile(r"(?P<module>.+):(?P<name>[A-Za-z_]\w*)")
 ZOOS = ("timm:", "torchvision:")
@@ -53,6 +55,8 @@ class Source:
     encoder: HuggingFace = None
     #: Whether its weights are saved with the fitted model.
     is_kept: bool = False
+    #: What the model is asked, if it is a zero-shot classifier.
+    zero_shot: ZeroShot | None = None
 
     @property
     def config(self) -> HuggingFace:
@@ -146,6 +150,40 @@ class Source:
             path.chmod(folder.stat().st_mode & 0o666)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ZeroShotSource(Source):
+    """A zero-shot classifier, which is saved as its `nli` model and the tokens of its hypotheses."""
+
+    nli: Source
+    form: PairFormat
+    zero_shot: ZeroShot
+
+    @classmethod
+    def of(cls, nli: Source, asked: ZeroShot, form: PairFormat) -> Self:
+        # Other labels make another reference of the same weights.
+        whole = hashlib.sha256(repr((nli.unmerged or fingerprint(nli.model), asked, form)).encode()).hexdigest()
+        return cls(ZeroShotClassifier(nli.model, asked, form), unmerged=whole, nli=nli, form=form, zero_shot=asked)
+
+    @property
+    def class_names(self) -> list[str]:
+        return self.zero_shot.candidate_labels
+
+    def move_to(self, device: torch.device) -> None:
+        self.nli.move_to(device)
+        self.model.to(device)
+
+    def state(self) -> Settings:
+        state = self.nli.state()
+        pairs = {"fingerprint": state["fingerprint"], "format": asdict(self.form)}
+        return state | {"fingerprint": self.unmerged, "zero_shot": asdict(self.zero_shot), "nli": pairs}
+
+    def keeping(self) -> Self:
+        return replace(self, nli=self.nli.keeping())
+
+    def write(self, folder: Path) -> None:
+        self.nli.write(folder)
+
+
 def check_keepable(model: object) -> None:
     """Refuse a model that could not be built again from its weights."""
     module = getattr(model, "transformers_model", model)  # As a CrossEncoder holds it.
@@ -171,6 +209,8 @@ def open_model(model: nn.Module | str | Path, revision: str | None = None, tags:
     """A module is copied, so that nothing done to either later touches the other. See `load_model` for `tags`."""
     if sentence_class(model):
         return _from_encoder(model)
+    if is_pipeline(model) or isinstance(model, ZeroShotClassifier):
+        return open_model(model.nli if isinstance(model, ZeroShotClassifier) else cast(HuggingFace, model).model)
     if isinstance(model, nn.Module):
         return _frozen(_passed(_copy(model)))
     if not isinstance(model, str | Path):
@@ -190,6 +230,10 @@ def restore_source(
 
     If its weights were saved, they are in the folder `kept`.
     """
+    if asked := state.get("zero_shot"):
+        own = state | {"zero_shot": None, "fingerprint": state["nli"]["fingerprint"]}
+        nli = restore_source(own, model, weights, kept)
+        return ZeroShotSource.of(nli, ZeroShot(**asked), PairFormat(**state["nli"]["format"]))
     how = "--model module:factory, or model=... in Python"
     certified = state.get("class", "model")
     dtype = state.get("dtype", "float32")  # Format 1 fetched every model so.

@@ -22,6 +22,7 @@ from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.manifest import MANIFEST
 from haltwise.inference.preprocessing import TEXTS, Preprocessor, TextPreprocessor, load_pretrained
 from haltwise.inference.ranking import Query, RankingDecoder
+from haltwise.inference.zero_shot import OPTIONS, check_asked
 from haltwise.prediction.answerer import Answerer
 from haltwise.prediction.cutting import CUTTING, check_cutting, differing
 
@@ -109,7 +110,8 @@ class Pipeline:
         options = {name: value for name, value in (self.defaults | options).items() if name not in IGNORED}
         _check_tokenizer(self.model.preprocessor, options.pop("tokenizer", None))
         cutting = {name: options.pop(name, None) for name in CUTTING}
-        tasks = {"text": self._texts, "image": self._images, "token": self._entities}
+        check_asked(self.model.facts.get("zero_shot"), {name: options.pop(name, None) for name in OPTIONS})
+        tasks = {"text": self._texts, "image": self._images, "token": self._entities, "zero": self._zero_shot}
         compute: Any = tasks[self.task.partition("-")[0]]
         known = compute.__code__.co_varnames[: compute.__code__.co_argcount]
         if unknown := sorted(options.keys() - set(known)):
@@ -135,6 +137,14 @@ class Pipeline:
         answers = [label_scores(self.model, *each, function) for each in answer_mixed(self.model, items, batch_size)]
         return [next(iter(each), None) if top_k is UNSET else each[:top_k] for each in answers]
 
+    def _zero_shot(self, inputs: list[Any], batch_size: int | None = None) -> list[Any]:
+        if others := [each for each in inputs if not isinstance(each, str)]:
+            raise HaltwiseError(f"Expected a text or a list of texts, but got {others[0]!r:.60}.")
+        return [
+            {"sequence": text, "labels": [each["label"] for each in own], "scores": [each["score"] for each in own]}
+            for text, own in zip(inputs, self._texts(inputs, None, None, batch_size), strict=True)
+        ]
+
     def _images(
         self,
         inputs: list[Any],
@@ -156,6 +166,23 @@ class Pipeline:
         check_entity_options(aggregation_strategy, ignore_labels)
         result: Any = self.model.answer(Samples("text", inputs), batch_size=batch_size)
         return [entities_but(ignore_labels, found) for found in result.entities]
+
+
+class ZeroShotPipeline(Pipeline):
+    """Called like transformers' zero-shot pipeline. Options that are left out are those that were fitted."""
+
+    def __init__(self, model: Answerer, **defaults: Any) -> None:
+        super().__init__(model, **defaults)
+        check_asked(model.facts["zero_shot"], defaults)
+        self.task = "zero-shot-classification"
+
+    def __call__(self, sequences: Any, candidate_labels: Any = None, **options: Any) -> Any:
+        return super().__call__(sequences, candidate_labels=candidate_labels, **options)
+
+
+def pipeline_for(model: Answerer, **defaults: Any) -> Pipeline:
+    """Make the pipeline of the task that the model was fitted for."""
+    return (ZeroShotPipeline if model.facts.get("zero_shot") else Pipeline)(model, **defaults)
 
 
 def entities_but(ignored: Sequence[str] | None, entities: list[Json] | None) -> list[Json] | None:
