@@ -3,8 +3,8 @@ import logging
 import math
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 import torch
@@ -21,7 +21,7 @@ from haltwise.papers.experiments import (
     sparse,
     sparse_mixed,
 )
-from haltwise.papers.experiments.reproduce import reproduce
+from haltwise.papers.experiments.reproduce import EXPERIMENTS, reproduce
 from haltwise.papers.experiments.workspace import Workspace
 from haltwise.papers.sparse.problems import paper_matrix
 
@@ -111,17 +111,25 @@ def test_a_worker_takes_a_free_part_before_it_waits(tmp_path):
 
 
 def test_a_time_limit_stops_a_run_that_the_same_call_finishes(tmp_path, monkeypatch):
-    smoke = dsn_nin.CIFAR100_PRESETS["smoke"]
-    endless = replace(smoke.recipe, steps=10**4)
-    monkeypatch.setitem(dsn_nin.CIFAR100_PRESETS, "smoke", smoke._replace(recipe=endless, trial=1e-4))
+    def endless(folder):
+        while True:
+            time.sleep(0.01)
+
+    def experiment(first, second):
+        parts = {"first": first, "second": second}
+        monkeypatch.setitem(EXPERIMENTS, "dsn-cifar100", (lambda workspace: {"row": workspace.each(parts)}, {}))
+
+    experiment(lambda _: 1, endless)
     before = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As in a shell's background job.
     try:
         with pytest.raises(HaltwiseError, match="Run the same command again"):
             reproduce("dsn-cifar100", "smoke", out=tmp_path, time_limit=0.02)
     finally:
         signal.signal(signal.SIGINT, before)
-    monkeypatch.setitem(dsn_nin.CIFAR100_PRESETS, "smoke", smoke)
-    assert "dsn" in reproduce("dsn-cifar100", "smoke", out=tmp_path, time_limit=60)["table"]
+    experiment(lambda _: 1, lambda _: 2)
+    assert reproduce("dsn-cifar100", "smoke", out=tmp_path, time_limit=60)["table"] == {
+        "row": {"first": 1, "second": 2}
+    }
 
 
 def test_a_rate_that_diverges_loses_the_sweep(tmp_path, monkeypatch):
