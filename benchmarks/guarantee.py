@@ -232,8 +232,8 @@ def plans_and_attempts(seed, rows=3000, population=40_000, tolerance=0.01):
     """Three fits in a row, by `fit`'s own split, search and test, on a student, int8 and float32.
 
     The second has the same data and a wider tolerance, and the third three times the data. Each is judged against the
-    confidence that its certificate states, as served and with every stage in float32. Thresholds are searched finely,
-    so some plan always lies at the boundary.
+    confidence that its certificate states, as served and with every stage in float32. Once the plans are in order, the
+    tolerance is moved to just under the true risk of the first one that exceeds it, where it is easiest to break.
     """
     chance = np.random.default_rng(seed)
     student, rounded, exact = _plan_population(chance, population)
@@ -244,6 +244,11 @@ def plans_and_attempts(seed, rows=3000, population=40_000, tolerance=0.01):
     def traces(units):
         versions = ([student, rounded, exact], [student, exact, exact])
         return [output.trace([each[units] for each in own], exact[units], None, [0.05, 0.4, 1]) for own in versions]
+
+    everyone = traces(slice(None))
+
+    def true_risk(rule):
+        return max(float(rule.replay(each)[1].mean()) for each in everyone)
 
     def numbers(samples):
         return np.array(list(map(int, samples.items)))
@@ -258,6 +263,8 @@ def plans_and_attempts(seed, rows=3000, population=40_000, tolerance=0.01):
         trace, _ = traces(numbers(tuning))
         shortlist = Search(trace, profile, limit, design.distinct, static=[1, 2]).shortlist([], trace, output)
         candidates = shortlist.sequence(limit, design.distinct)
+        boundary = next((risk for each in candidates if (risk := true_risk(each.rule)) > limit.tolerance), None)
+        limit = replace(limit, tolerance=0.999 * boundary) if boundary else limit
         served, in_float = traces(numbers(held))
         tallies = {}
         for rule in (each.rule for each in candidates):
@@ -265,9 +272,10 @@ def plans_and_attempts(seed, rows=3000, population=40_000, tolerance=0.01):
         hashes = short_hashes(held.hashes()).unique()
         tested = Calibration(tallies=tallies, design=design, loss=CHANGED, metric=ACCURACY, reference=1, hashes=hashes)
         decision = select(candidates, tested, estimated, limit, ledger)
-        risks = [float(decision.rule.replay(each)[1].mean()) for each in traces(slice(None))] if decision.rule else [0]
-        figures[f"{name}_broken"] = max(risks) > limit.tolerance
-        figures[f"{name}_share_of_tolerance"] = risks[0] / limit.tolerance
+        risk = true_risk(decision.rule) if decision.rule else 0
+        figures[f"{name}_at_the_boundary"] = boundary is not None
+        figures[f"{name}_broken"] = risk > limit.tolerance
+        figures[f"{name}_share_of_tolerance"] = risk / limit.tolerance
         figures[f"{name}_stated_confidence"] = decision.certificate.overall_confidence
         figures[f"{name}_speedup"] = decision.speedup.value
     return figures | {"either_on_the_same_data_broken": figures["first_broken"] or figures["same_data_broken"]}
