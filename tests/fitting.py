@@ -1,6 +1,7 @@
 """Small problems to fit on."""
 
 import csv
+import math
 import random
 from contextlib import contextmanager
 from copy import deepcopy
@@ -116,7 +117,8 @@ def in_auto(faster=True):
     with (
         patch(f"{__name__}.CONVERTS", True),
         patch("haltwise.fitting.compiling.is_faster", lambda *seconds: faster),
-        patch("haltwise.fitting.compiling.WORTHWHILE", 1e9),
+        patch("haltwise.fitting.compiling.NOTICEABLE", math.inf),
+        patch("haltwise.fitting.pipeline.torch_competes", lambda job, blocks, seconds: blocks is None),
     ):
         yield
 

@@ -15,6 +15,8 @@ import haltwise as hw
 from haltwise.data.samples import Samples
 from haltwise.fitting import budget, heads
 from haltwise.fitting.cache import Cache
+from haltwise.fitting.rounds import affordable
+from haltwise.fitting.searching import Plans
 from haltwise.fitting.split import set_aside, split_tuning
 from haltwise.inference.metrics import CHANGED
 from haltwise.inference.preprocessing import TextPreprocessor
@@ -83,6 +85,33 @@ def test_two_fits_convert_the_reference_once_and_tokenise_and_answer_no_input_tw
     assert set(answered.values()) == {1}
     # Training rows are answered once, and tuning and calibration rows once in each precision.
     assert 300 < totals[0] == totals[1] < 2 * 300
+
+
+def test_an_encoder_learns_hidden_states_without_another_pass_over_any_input(bert, tmp_path, monkeypatch):
+    model = fitting.save_bert(tmp_path / "model", transformers.BertForSequenceClassification, num_hidden_layers=2)
+    answered = Counter()
+    lessons = []
+    answer, run = Cache._answer, training.StudentTraining.run
+
+    def counted_answer(self, question, samples):
+        if question.description != "Trying every exit":  # That is asked of each student too.
+            answered.update(samples.hashes())
+        answer(self, question, samples)
+
+    monkeypatch.setattr(Cache, "_answer", counted_answer)
+    monkeypatch.setattr(training.StudentTraining, "run", lambda *a: lessons.append(a[0].examples) or run(*a))
+    monkeypatch.setattr(Plans, "least_cost", lambda *_: 0)  # Whatever the clock says, the encoder seems to pay.
+    monkeypatch.setattr(heads, "MOST_SAMPLES", 50)
+    hw.fit(model, list(dict.fromkeys(fitting.texts(300)[0])), student=bert, tolerance=0.2)
+    assert len(lessons[-1].hidden) == len(lessons[-1].inputs) > 50
+    assert set(answered.values()) == {1}
+
+
+def test_a_student_that_takes_long_to_compile_does_not_crowd_out_the_others():
+    overheads = {"slow": 90, "quick": 10, "free": 0}
+    assert affordable(overheads, 300, 20) == (["free", "quick", "slow"], 180)
+    assert affordable(overheads, 150, 20) == (["free", "quick"], 120)
+    assert affordable(overheads, 30, 20) == affordable(overheads, -5, 0) == ([], 0)
 
 
 def test_the_cache_is_its_owner_s_alone_and_only_a_fit_with_a_folder_leaves_one(cache, tmp_path):
@@ -198,7 +227,7 @@ def test_when_the_time_is_up_no_student_is_trained_and_the_summary_asks_for_more
     on_note(monkeypatch, caplog, "Exits learn from", lambda: now.__setitem__(0, 600))
     fitted = fit_with_students(large, bert, fitting.texts(300))
     assert len(fitted.model.members) == 1
-    assert "That takes up to 10 min" in caplog.text
+    assert "or up to 10 min if students can use the time" in caplog.text
     assert "a longer --time-limit" in fitted.gains()[-1]["change"]
 
 

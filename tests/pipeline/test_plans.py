@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import fitting
 import listing
+import numpy as np
 import onnxruntime
 import pytest
 import torch
@@ -12,8 +14,11 @@ import zoo
 
 import haltwise as hw
 from haltwise.cli import summary
+from haltwise.fitting import compiling
 from haltwise.fitting.rows import HeldOutRows
+from haltwise.fitting.searching import Ranker
 from haltwise.prediction.exported import Exported
+from haltwise.runtimes.profile import LatencyProfile
 from haltwise.selection.shortlist import Candidate
 from haltwise.stopping.rules import Rule
 from haltwise.tasks.evaluation import warn_of_shares
@@ -140,11 +145,44 @@ def test_a_model_whose_heads_cannot_be_converted_fits_in_torch(monkeypatch, capl
         raise hw.HaltwiseError("Could not convert a head. Use the torch runtime.")
 
     monkeypatch.setattr("haltwise.runtimes.onnx.graph.Graph.with_heads", refuse)
-    monkeypatch.setattr("haltwise.fitting.compiling.WORTHWHILE", 1e6)  # However slow ONNX Runtime is here, it is tried.
     with fitting.in_auto(), caplog.at_level("INFO", "haltwise"):
         fitted = hw.fit(fitting.small(), fitting.parity_data(100), blocks=["0"], tolerance=0.2, int8=False)
     assert fitted.model.runtime.name == "torch"
     assert "stays in torch, without int8. Could not convert a head" in caplog.text
+
+
+@pytest.mark.parametrize("winner", ["torch", "onnx"])
+def test_where_both_runtimes_compete_the_one_with_the_faster_plans_serves(winner, monkeypatch):
+    ranked = Ranker._ranked
+
+    def with_made_up_times(self, versions, runtime):
+        seconds = np.array([[1e-3 if runtime == winner else 1.0], [1.0]])
+        profile = LatencyProfile([1], seconds, 0 * seconds, 0 * seconds, {})
+        self._policies[runtime] = {hw.policies.Confidence: np.zeros(1)}
+        return ranked(replace(self, whole=1.0), [replace(each, profile=profile) for each in versions], runtime)
+
+    monkeypatch.setattr(Ranker, "_ranked", with_made_up_times)
+    monkeypatch.setattr(Ranker, "_preparing", 0.0)
+    with fitting.in_auto(), patch("haltwise.fitting.pipeline.torch_competes", lambda *_: True):
+        fitted = hw.fit(fitting.parity(), fitting.parity_data(400), blocks=["first"], tolerance=0.6, int8=False)
+    assert fitted.model.runtime.name == winner
+
+
+def test_a_block_that_int8_slows_down_stays_in_float32(monkeypatch):
+    assert compiling.slowed_down([1.0, 3.0, 0.11], [2.0, 2.0, 0.1]) == [1]
+    monkeypatch.setattr(compiling, "slowed_down", lambda *_: [0])
+    with fitting.in_auto():
+        fitted = hw.fit(fitting.small(), fitting.parity_data(100), blocks=["0"], tolerance=0.2)
+    [graph] = fitted.model.quantised.values()
+    assert [any("Integer" in node.op_type for node in each.graph.node) for each in graph.stages] == [False, True]
+
+
+def test_a_graph_that_differs_from_the_model_answers_nothing(monkeypatch, caplog):
+    monkeypatch.setattr("haltwise.runtimes.onnx.runtime.Sessions.tapped", lambda _, x: [(x["x"][:, :1], None)])
+    with fitting.in_auto(), caplog.at_level("INFO", "haltwise"):
+        fitted = hw.fit(fitting.parity(), fitting.parity_data(100), blocks=["first"], tolerance=0.2)
+    assert fitted.model.runtime.name == "torch"
+    assert "The model's logits in ONNX are" in caplog.text
 
 
 def test_no_int8_keeps_every_stage_in_float32():

@@ -1,53 +1,131 @@
-"""Having the reference answer further inputs for the students, in whichever of its versions does that soonest."""
+"""What a fit asks of a model's blocks for each input, in whichever runtime and precision answers soonest."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from torch import Tensor
 
-from haltwise.core.staged import Staged
 from haltwise.fitting.cache import Question, identity
-from haltwise.fitting.compiling import Version
+from haltwise.fitting.compiling import Blocks
 from haltwise.fitting.job import Job
+from haltwise.inference.errors import HaltwiseError
 from haltwise.models.attached import Attached
+from haltwise.models.heads import Head
 from haltwise.models.inputs import Inputs
 from haltwise.models.sources import fingerprint
 from haltwise.students.hidden import CHANNELS, SPANS, deepest_tokens, in_spans
 
-#: Int8 teaches if it loses no more than this against float32, which is little beside a student's own errors.
-TEACHER_LOSS = 0.05
+if TYPE_CHECKING:
+    from haltwise.runtimes.onnx.graph import Graph
 
 
-def teacher_question(job: Job, versions: Sequence[Version]) -> Question:
-    """Ask the reference for its logits and, if it has a vector for each token, for its hidden states.
+class _Engine(NamedTuple):
+    """One way to run the blocks: `tapped` gives what each exit reads. Engines of one `name` differ only by rounding."""
 
-    Of its `versions`, int8 is preferred, then torch in half precision, then the float graph. The clock has no say,
-    so that a later fit asks the same question and finds the answers in the cache.
+    name: str
+    tapped: Callable[[Inputs], Iterable[tuple[Tensor, Tensor | None]]]
+    precision: str = "no"
+
+
+@dataclass(frozen=True)
+class Asking:
+    """Makes the questions about `model`, for torch or for its converted `blocks`.
+
+    A question's last column holds the hidden states that students learn from, if the model `has_hidden` ones. So no
+    input has to be answered again for them.
     """
-    exact = versions[-1]
-    model = exact.model
-    last = len(exact.logits) - 1
-    hidden = deepest_tokens(model, job.backbone.example, last) if "input_ids" in job.backbone.example else None
 
-    def answer(network: Staged, inputs: Inputs) -> Iterator[Tensor]:
-        state = network.start(inputs)
-        states = []
-        for t in range(last + 1):
-            state = network.step(t, state)
-            if t == hidden:
-                values = network.features(t, state)[0] if isinstance(network, Attached) else state.rows[0]
-                states.append(in_spans(values[..., :CHANNELS].float(), inputs))
-        yield from (network.read(last, state), *states)
+    job: Job
+    model: Attached
+    blocks: Blocks | None = None
 
-    def question(name: object, network: Staged, precision: str) -> Question:
-        columns = 1 if hidden is None else 2
-        name = (name, last, SPANS, CHANNELS)
-        return job.question(name, partial(answer, network), columns, precision, "Asking the reference")
+    @property
+    def has_hidden(self) -> bool:
+        return self._hidden is not None
 
-    for version in versions:
-        loss = job.output.losses(version.logits[-1], exact.logits[-1], None).mean()
-        if version.graph and (loss <= TEACHER_LOSS if version.is_int8 else job.quick_precision == "no"):
-            from haltwise.runtimes.onnx.runtime import Sessions
+    def for_tuning(self) -> Question:
+        """Ask for what each head reads and then for the model's own logits, in the precision of the reference."""
+        return self._features(self._unrounded(self.job.options.precision))
 
-            return question(version.graph.checksum(), Sessions(version.graph), "no")
-    return question((identity(model), "" if job.output.own else fingerprint(model.heads)), model, job.quick_precision)
+    def for_training(self) -> Question:
+        """Ask the same as quickly as can be. A new final head is part of the reference, so int8 does not shape it."""
+        return self._features(self._quickest() if self.job.output.own else self._unrounded(self.job.quick_precision))
+
+    def for_students(self, reference: int) -> Question:
+        """Ask for the logits of the `reference` exit alone, as quickly as can be."""
+        engine = self._quickest()
+        heads = "" if self.job.output.own else fingerprint(self.model.heads)
+        return self._question(engine, (reference, heads), [reference], self.model.answer_at, "Asking the reference")
+
+    def _features(self, engine: _Engine) -> Question:
+        model = self.model
+        heads = cast(Sequence[Head], model.heads)
+
+        def pooled(t: int, values: Tensor, mask: Tensor | None) -> Tensor:
+            values = heads[t].pool(values, mask) if t < len(heads) else values
+            if not values.isfinite().all():
+                raise HaltwiseError(
+                    f"The model gives NaN or infinity at {model.taps[t].path or 'its output'!r}. Check its weights, "
+                    "its precision and the scale of the inputs."
+                )
+            return values
+
+        return self._question(engine, len(heads), range(model.exits), pooled, "Computing features")
+
+    def _question(
+        self,
+        engine: _Engine,
+        name: object,
+        exits: Sequence[int],
+        read: Callable[[int, Tensor, Tensor | None], Tensor],
+        doing: str,
+    ) -> Question:
+        """Ask for what `read` makes of the features at each of the `exits`, and for any hidden states."""
+
+        def compute(inputs: Inputs) -> Iterator[Tensor]:
+            hidden = []
+            for t, (values, mask) in enumerate(engine.tapped(inputs)):
+                if t in exits:
+                    yield read(t, values, mask)
+                if t == self._hidden:
+                    hidden.append(in_spans(values[..., :CHANNELS].float(), inputs))
+            yield from hidden
+
+        name = (engine.name, name, self._hidden, SPANS, CHANNELS)
+        return self.job.question(name, compute, len(exits) + self.has_hidden, engine.precision, doing)
+
+    def _quickest(self) -> _Engine:
+        if self._converted and (rounded := self._converted.rounded) and self._converted.int8_teaches:
+            return _in_onnx(rounded.checksum(), rounded)
+        return self._unrounded(self.job.quick_precision)
+
+    def _unrounded(self, precision: str) -> _Engine:
+        if self._converted and precision == "no":
+            return _in_onnx(self._identity, self._converted.exact)
+        return _Engine(self._identity, self.model.tapped, precision)
+
+    @property
+    def _converted(self) -> Blocks | None:
+        """The blocks, unless torch has a GPU, on which it is far quicker than they are."""
+        return self.blocks if self.job.backbone.feed.device.type == "cpu" else None
+
+    @cached_property
+    def _identity(self) -> str:
+        return identity(self.model)
+
+    @cached_property
+    def _hidden(self) -> int | None:
+        """The exit whose features are the hidden states."""
+        backbone = self.job.backbone
+        has_students = self.job.options.student != "none" and "input_ids" in backbone.example
+        is_teacher = self.model is backbone.attached and self.job.function_seconds is None
+        return deepest_tokens(self.model, backbone.example) if has_students and is_teacher else None
+
+
+def _in_onnx(name: str, graph: "Graph") -> _Engine:
+    from haltwise.runtimes.onnx.runtime import Sessions
+
+    opened = cache(lambda: Sessions(graph))  # No session is needed for answers that are in the cache.
+    return _Engine(name, lambda inputs: opened().tapped(inputs))

@@ -4,19 +4,22 @@ import json
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from secrets import token_hex
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from haltwise.core.staged import Staged, Subset
 from haltwise.data.samples import Samples
 from haltwise.fitting.cache import Question, digest, identity
 from haltwise.fitting.job import Job
 from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.preprocessing import at_positions
 from haltwise.inference.progress import log
 from haltwise.inference.ragged import PerSample
 from haltwise.models.attached import Attached
@@ -26,6 +29,7 @@ from haltwise.models.inputs import Inputs
 from haltwise.models.sources import fingerprint
 from haltwise.runtimes.base import Torch
 from haltwise.runtimes.profile import LatencyProfile
+from haltwise.runtimes.timing import least_seconds
 from haltwise.selection.shortlist import WORTHWHILE
 
 if TYPE_CHECKING:  # ONNX takes seconds to import, which a fit for torch is spared.
@@ -34,27 +38,37 @@ if TYPE_CHECKING:  # ONNX takes seconds to import, which a fit for torch is spar
 ROWS_FOR_SCALES = 64
 #: How far a float graph's logits may be from PyTorch's, as rounding explains.
 ROUNDING = 2e-3
+#: Int8 teaches if its logits are within this share of float32's, which is little beside a student's own errors.
+TEACHER_GAP = 0.25
+#: A block's precision is worth changing for this share of the model's time. Less is the clock's noise.
+NOTICEABLE = 0.02
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """A model's blocks in ONNX, without heads: in float32 and, where that is faster, in int8."""
+    """A model's blocks in ONNX, without heads: in float32 and, if that is faster, mostly or all in int8."""
 
     exact: "Graph"
     rounded: "Graph | None"
     #: The seconds that each of the two takes for a batch.
     times: Sequence[float]
+    #: Whether the `rounded` ones are near enough to stand in for the others, where heads and students learn.
+    int8_teaches: bool = False
 
 
 @dataclass(frozen=True)
 class Version:
-    """One model in one precision, with its `graph` if ONNX Runtime serves it."""
+    """One model in one runtime and precision, with its `graph` if ONNX Runtime serves it."""
 
     model: Attached
     graph: "Graph | None"
     #: Each exit's logits on the tuning rows, and what each costs.
     logits: Sequence[PerSample]
     profile: LatencyProfile
+
+    @property
+    def runtime(self) -> str:
+        return "torch" if self.graph is None else "onnx"
 
     @property
     def is_int8(self) -> bool:
@@ -73,21 +87,24 @@ def batches_for_scales(feed: Feed, training: Samples) -> list[Inputs]:
     return [inputs for _, inputs in feed.batches(samples_for_scales(feed, training), size)]
 
 
-def compile_blocks(job: Job, model: Attached, training: Samples, torch_seconds: float) -> Blocks | None:
-    """Convert the user's model before its heads are trained. None means that torch, at those seconds, serves it."""
+def compile_blocks(job: Job, model: Attached, training: Samples) -> Blocks | None:
+    """Convert the user's model before its heads are trained. None means that torch alone can serve it."""
     options = job.options
-    insists = options.insists_on_onnx
     is_for_onnx = options.runtime != "torch" and options.precision == "no" and job.function_seconds is None
-    if not insists and not (is_for_onnx and job.backbone.feed.device.type == "cpu"):
+    if not options.insists_on_onnx and not (is_for_onnx and job.backbone.feed.device.type == "cpu"):
         return None
     try:
-        blocks = _quantised(job, _converted_once(job, model), training)
+        exact = _converted_once(job, model)
+        _check(_gap(job, model, exact))
+        blocks = _quantised(job, exact, training)
     except HaltwiseError as error:
         return _stays_in_torch(job, error)
-    if not insists and WORTHWHILE * torch_seconds < min(blocks.times):
-        log.info("The model stays in torch, which runs it faster than ONNX Runtime does.")
-        return None
-    return blocks
+    return replace(blocks, int8_teaches=blocks.rounded is not None and _gap(job, model, blocks.rounded) <= TEACHER_GAP)
+
+
+def torch_competes(job: Job, blocks: Blocks | None, torch_seconds: float) -> bool:
+    """Decide whether to rank plans in torch, which takes so long for a batch. Far behind, it is not worth timing."""
+    return blocks is None or not (job.options.insists_on_onnx or WORTHWHILE * min(blocks.times) <= torch_seconds)
 
 
 def compile_student(job: Job, student: Attached, training: Samples) -> Blocks:
@@ -105,23 +122,22 @@ def with_heads(job: Job, blocks: Blocks, model: Attached, exits: int, training: 
     try:
         exact = blocks.exact.with_heads(Subset(model, range(exits)), example)
         with torch.no_grad():
-            gap = difference(torch.stack(model(example)[:exits]), torch.stack(Sessions(exact)(example)))
-        if gap > ROUNDING:
-            raise HaltwiseError(f"The model's logits in ONNX are {gap:.2%} from PyTorch's. Fit with --runtime torch.")
+            _check(difference(torch.stack(model(example)[:exits]).cpu(), torch.stack(Sessions(exact)(example))))
     except HaltwiseError as error:
         return _stays_in_torch(job, error)
     scales = batches_for_scales(job.backbone.feed, training)
     return replace(blocks, exact=exact, rounded=blocks.rounded and exact.quantised(scales, blocks.rounded.stages))
 
 
-def versions_of(
-    job: Job, model: Attached, blocks: Blocks | None, logits: Sequence[PerSample], tuning: Samples
-) -> list[Version]:
-    """Trace and time `model` in each precision, int8 first. `logits` are its own, in torch, on the `tuning` rows."""
-    if blocks is None:
-        runtime = Torch(job.backbone.feed.device, job.options.precision)
-        profile = runtime.profile(Subset(model, range(len(logits))), [job.batch], job.batch_size, [])
-        return [Version(model, None, logits, job.processes.broadcast(profile))]
+def in_torch(job: Job, model: Attached, logits: Sequence[PerSample]) -> Version:
+    """Time `model` in torch. `logits` are its own on the tuning rows."""
+    runtime = Torch(job.backbone.feed.device, job.options.precision)
+    profile = runtime.profile(Subset(model, range(len(logits))), [job.batch], job.batch_size, [])
+    return Version(model, None, logits, job.processes.broadcast(profile))
+
+
+def in_onnx(job: Job, model: Attached, blocks: Blocks, logits: Sequence[PerSample], tuning: Samples) -> list[Version]:
+    """Trace and time `model` in each precision, int8 first. `logits` are its own, in float32, on the `tuning` rows."""
     from haltwise.runtimes.onnx.runtime import Sessions
 
     versions = []
@@ -154,21 +170,59 @@ def _stays_in_torch(job: Job, error: HaltwiseError) -> Blocks | None:
     return None
 
 
-def _quantised(job: Job, exact: "Graph", training: Samples) -> Blocks:
+@torch.no_grad()
+def _gap(job: Job, model: Attached, graph: "Graph") -> float:
+    """Measure how far the last exit's logits on the example move, if its features come from the `graph`."""
     from haltwise.runtimes.onnx.runtime import Sessions
 
-    seconds = job.seconds(Sessions(exact), job.batch)
+    example = job.backbone.example
+    *_, features = Sessions(graph).tapped(example)
+    found = model.answer_at(model.exits - 1, *tree_map_only(Tensor, lambda x: x.to(job.backbone.feed.device), features))
+    return difference(*(at_positions(each, example) for each in (model(example)[-1], found)))
+
+
+def _check(gap: float) -> None:
+    if gap > ROUNDING:
+        raise HaltwiseError(f"The model's logits in ONNX are {gap:.2%} from PyTorch's. Fit with --runtime torch.")
+
+
+def _quantised(job: Job, exact: "Graph", training: Samples) -> Blocks:
+    """Add an int8 version, in which a block that int8 slows down stays in float32."""
+    slow = _block_seconds(job, exact)
+    plain = Blocks(exact, None, [sum(slow)])
     if job.options.int8 is False:
-        return Blocks(exact, None, [seconds])
+        return plain
     try:
         rounded = exact.quantised(batches_for_scales(job.backbone.feed, training))
-        faster = job.seconds(Sessions(rounded), job.batch)
+        fast = _block_seconds(job, rounded)
     except HaltwiseError as error:
         if job.options.int8:
             raise
         log.info("The model stays in float32. %s", error)
-        return Blocks(exact, None, [seconds])
-    return Blocks(exact, rounded, [seconds, faster]) if is_faster(faster, seconds) else Blocks(exact, None, [seconds])
+        return plain
+    stages = list(rounded.stages)
+    for t in slowed_down(fast, slow):
+        stages[t], fast[t] = exact.stages[t], slow[t]
+    mixed = Blocks(exact, replace(rounded, stages=stages), [sum(slow), sum(fast)])
+    return mixed if is_faster(sum(fast), sum(slow)) else plain
+
+
+def _block_seconds(job: Job, graph: "Graph") -> list[float]:
+    from haltwise.runtimes.onnx.runtime import Sessions
+
+    sessions = Sessions(graph)
+    state = sessions.start(job.batch)
+    seconds = []
+    for t in range(sessions.exits):
+        step = partial(sessions.step, t, state)
+        seconds.append(least_seconds(step, torch.device("cpu")))
+        state = step()
+    return job.processes.broadcast(seconds)
+
+
+def slowed_down(rounded: Sequence[float], exact: Sequence[float]) -> list[int]:
+    """Find the blocks that take noticeably longer in int8, from the seconds of each in the two precisions."""
+    return [t for t, own in enumerate(rounded) if own - exact[t] > NOTICEABLE * sum(exact)]
 
 
 def is_faster(seconds: float, others: float) -> bool:

@@ -3,6 +3,7 @@
 import random
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,20 +19,19 @@ from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.files import copy_files, flush, replacing
 from haltwise.inference.manifest import text_checksums
 from haltwise.inference.progress import Steps, log
+from haltwise.models.inputs import Inputs
 from haltwise.plans.fast import FastModel
 from haltwise.plans.model import networks, open_runtime
 from haltwise.prediction.exported import beside
 from haltwise.runtimes.onnx.graph import STEERING, Graph
-from haltwise.runtimes.onnx.runtime import TensorSession
+from haltwise.runtimes.onnx.runtime import CPU, Sessions, TensorSession
+from haltwise.runtimes.timing import least_seconds
 from haltwise.selection.calibration import short_hashes
-from haltwise.selection.shortlist import Candidate
+from haltwise.selection.shortlist import WORTHWHILE, Candidate
 from haltwise.tasks.evaluation import warn_of_shares
 
 #: The share of exits that may differ from PyTorch's, as rounding explains.
 BORDERLINE = 0.05
-#: For a model that was fitted without int8, no rule's time in it is known, only that it is to be tried first. The
-#: clock judges the finalists.
-INT8_COST = 0.5
 
 
 def export_onnx(fitted: FastModel, path: Path, calibration: Samples | None = None) -> Json:
@@ -123,31 +123,36 @@ def _quantised(fitted: FastModel, data: Samples) -> tuple[FastModel, Samples]:
     quantised = {each: graph.quantised(batches) for each, graph in converted.items()}
     original, exiting = networks(backbone, students, quantised)
 
-    # Each model's exits now come twice. `sources` has the old exit of each new one, and its share of the old cost.
-    sources: list[tuple[int, float]] = []
+    # The tuning rows are gone, so every rule is taken to gain from int8 what the user's model does. That only orders
+    # the rules: the clock judges the finalists.
+    shares = {False: 1.0, True: _int8_share(converted[last], quantised[last], batches[0])}
+
+    # Each model's exits now come twice. `sources` has the old exit of each new one, and whether it is in int8.
+    sources: list[tuple[int, bool]] = []
     for count in counts.values():
         own = range(len(sources) // 2, len(sources) // 2 + count)
-        sources += [(exit, share) for share in (INT8_COST, 1.0) for exit in own]
+        sources += [(exit, is_int8) for is_int8 in (True, False) for exit in own]
 
-    def moved(each: Candidate, share: float) -> Candidate:
-        kept = tuple(sources.index((exit, share)) for exit in each.rule.kept)
+    def moved(each: Candidate, is_int8: bool) -> Candidate:
+        kept = tuple(sources.index((exit, is_int8)) for exit in each.rule.kept)
         is_static = each.rule.kept == (model.reference,) and backbone.tuned is None
-        variance = each.variance or (share < 1) * min(other.variance for other in fixed if other.variance)
-        return Candidate(replace(each.rule, kept=kept, is_static=is_static), share * each.cost, each.risk, variance)
+        variance = each.variance or is_int8 * min(other.variance for other in fixed if other.variance)
+        rule = replace(each.rule, kept=kept, is_static=is_static)
+        return Candidate(rule, shares[is_int8] * each.cost, each.risk, variance)
 
     fixed = record.shortlist.fixed
     shortlist = replace(
         record.shortlist,
-        fixed=[moved(fixed[exit], share) for exit, share in sources],
-        families=[[moved(each, INT8_COST) for each in family] for family in record.shortlist.families],
-        truncation=sources.index((record.shortlist.truncation, 1.0)),
+        fixed=[moved(fixed[exit], is_int8) for exit, is_int8 in sources],
+        families=[[moved(each, True) for each in family] for family in record.shortlist.families],
+        truncation=sources.index((record.shortlist.truncation, False)),
     )
     model = replace(
         model,
         original=original,
         exiting=exiting,
         reference=len(sources) - 1,
-        costs=[share * model.costs[exit] for exit, share in sources],
+        costs=[shares[is_int8] * model.costs[exit] for exit, is_int8 in sources],
         runtime=open_runtime("onnx", backbone, model.precision, quantised, converted),
         quantised=quantised,
         served=None,
@@ -155,3 +160,9 @@ def _quantised(fitted: FastModel, data: Samples) -> tuple[FastModel, Samples]:
     return FastModel(model, replace(record, shortlist=shortlist, ledger=ledger)), data.take(
         range(len(scales), len(data))
     )
+
+
+def _int8_share(exact: Graph, rounded: Graph, batch: Inputs) -> float:
+    """Time int8 as a share of float32. The user has asked for it, so it counts as worthwhile even if it is not."""
+    slow, fast = (least_seconds(partial(Sessions(each), batch), CPU) for each in (exact, rounded))
+    return min(fast / slow, WORTHWHILE**-2)

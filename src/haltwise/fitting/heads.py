@@ -13,15 +13,14 @@ from torch import Tensor
 from torch.optim.lr_scheduler import OneCycleLR
 
 from haltwise.data.samples import Samples
-from haltwise.fitting.cache import Question, identity
+from haltwise.fitting.asking import Asking
+from haltwise.fitting.cache import Question
 from haltwise.fitting.job import Job
-from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.progress import log, track
 from haltwise.inference.ragged import PerSample, laid_out, values_of
 from haltwise.models.attached import Attached
 from haltwise.models.blocks import at_full_depth
 from haltwise.models.heads import Head
-from haltwise.models.inputs import Inputs
 from haltwise.outputs.base import Output
 from haltwise.training.recipe import Recipe
 from haltwise.training.trainer import train
@@ -72,25 +71,9 @@ class Lessons:
         return Lessons(self.training.take(range(count)), labels, teacher)
 
 
-def features_of(job: Job, model: Attached, precision: str) -> Question:
-    """Ask for what each head of `model` reads and, in a last column, for its own logits if it has any."""
-    heads = cast(Sequence[Head], model.heads)
-
-    def pooled(inputs: Inputs) -> Iterator[Tensor]:
-        for t, (values, mask) in enumerate(model.tapped(inputs)):
-            values = heads[t].pool(values, mask) if t < len(heads) else values
-            if not values.isfinite().all():
-                raise HaltwiseError(
-                    f"The model gives NaN or infinity at {model.taps[t].path or 'its output'!r}. Check its weights, "
-                    "its precision and the scale of the inputs."
-                )
-            yield values
-
-    return job.question((identity(model), len(heads)), pooled, model.exits, precision, "Computing features")
-
-
-def cache_features(job: Job, model: Attached, training: Samples, seconds: float, capped: bool = True) -> Samples:
+def cache_features(asking: Asking, training: Samples, seconds: float, capped: bool = True) -> Samples:
     """Compute the features of as many `training` rows as `seconds` allow, and return those rows."""
+    job = asking.job
     if capped:
         layout = job.backbone.feed.layout(training.take(range(min(len(training), MOST_SAMPLES))))
         most = MOST_SAMPLES if layout is None else max(int(np.searchsorted(layout.starts, MOST_POSITIONS)), 1)
@@ -100,23 +83,23 @@ def cache_features(job: Job, model: Attached, training: Samples, seconds: float,
     def enough(done: int) -> bool:
         return done * job.rows_per_sample >= FEWEST_ROWS and pace() >= 1
 
-    question = features_of(job, model, job.quick_precision)
+    question = asking.for_training()
     # Processes differ in what they have cached, so all take the main one's count.
     used = training.take(range(job.processes.broadcast(len(job.cache.fill(question, training, enough)))))
     return job.cache.fill(question, used)
 
 
-def train_heads(
-    job: Job, model: Attached, lessons: Lessons, tuning: Samples, truth: PerSample, seconds: float
-) -> list[PerSample]:
-    """Train the heads of `model` within `seconds`, and return every exit's logits on the `tuning` rows.
+def train_heads(asking: Asking, lessons: Lessons, tuning: Samples, truth: PerSample, seconds: float) -> list[PerSample]:
+    """Train a model's heads within `seconds`, and return every exit's logits on the `tuning` rows.
 
     Each head's temperature is fitted to the `truth` of those rows, and folded into its weights.
     """
+    job = asking.job
+    model = asking.model
     heads = cast(Sequence[Head], model.heads)
-    served = features_of(job, model, job.options.precision)
+    served = asking.for_tuning()
     job.cache.fill(served, tuning)
-    training = _Training(job, features_of(job, model, job.quick_precision), lessons)
+    training = _Training(job, asking.for_training(), lessons)
     logits = []
     for t, head in enumerate(track(heads, "Training heads")):
         # A new final head is part of the reference, so it is never hurried.

@@ -10,17 +10,21 @@ from dataclasses import dataclass
 
 from haltwise.core.staged import Subset
 from haltwise.data.samples import Samples
+from haltwise.fitting.asking import Asking
+from haltwise.fitting.cache import Question
 from haltwise.fitting.compiling import (
     Blocks,
     Version,
     compile_blocks,
+    in_onnx,
+    in_torch,
     logits_of,
-    versions_of,
+    torch_competes,
     with_heads,
 )
 from haltwise.fitting.earlier import Earlier
 from haltwise.fitting.fine_tuning import fine_tune, imitation_rules
-from haltwise.fitting.heads import Lessons, best_reference, cache_features, features_of, train_heads
+from haltwise.fitting.heads import Lessons, best_reference, cache_features, train_heads
 from haltwise.fitting.job import Job
 from haltwise.fitting.rounds import Rounds
 from haltwise.fitting.scales import on_reference_scale
@@ -43,6 +47,9 @@ FEATURES_TIME = 0.07
 NEW_HEAD_TIME = 0.4
 HEADS_TIME = 0.07
 
+#: Every exit's logits on the calibration data, by the model and whether it is in int8.
+Traced = dict[tuple[Attached, bool], list[PerSample]]
+
 
 @dataclass(frozen=True)
 class Fit:
@@ -51,75 +58,97 @@ class Fit:
     model: PretrainedModel
     shortlist: Shortlist
     ledger: Ledger
-    traced: dict[tuple[Attached, bool], list[PerSample]]
+    traced: Traced
 
 
 def fit_plans(job: Job, split: Split, earlier: Earlier, kind: type[PretrainedModel]) -> Fit:
     """Run every step between splitting the data and certifying, and put together a model of that `kind`."""
     model = job.backbone.attached
-    whole = job.seconds(Subset(model.eager(), [model.exits - 1]), job.batch, job.options.precision)
-    blocks = None if job.options.train != "heads" else compile_blocks(job, model, split.training, whole)
+    whole = _eager_seconds(job, model.exits - 1)
+    blocks = None if job.options.train != "heads" else compile_blocks(job, model, split.training)
     split = calibration_within_time(job, split, sum(blocks.times) if blocks else whole)
-    _forecast(job, blocks, whole)
+    _forecast(job, split, blocks, whole)
 
-    teaching, logits = _train_exits(job, split, earlier)
+    teaching, logits = _train_exits(Asking(job, model, blocks), split, earlier)
+    if teaching.reference < model.exits - 1:
+        whole = _eager_seconds(job, teaching.reference)
     started = job.budget.spent()
-    versions, ranker = _reference_versions(job, teaching, blocks, logits)
+    versions, ranker = _reference_versions(job, teaching, blocks, logits, whole)
     compiling = job.processes.broadcast(job.budget.spent() - started)
-    traced = _on_calibration(job, split, versions)
+    traced = _on_calibration(job, split, versions, {})
 
     # Saving assembles and checks what compiling made, and the last timing runs the reference and its rivals.
     closing = compiling + 2 * MIN_BATCHES * whole
     plans = Rounds(teaching, ranker, versions, closing).run().without_useless()
-    traced |= _on_calibration(job, split, [each for each in plans.versions if (each.model, each.is_int8) not in traced])
+    if blocks and versions[0].graph and not plans.versions[-1].graph:
+        log.info("The plans stay in torch, which runs them faster than ONNX Runtime does.")
+    traced = _on_calibration(job, split, plans.versions, traced)
     return Fit(_assembled(job, plans, teaching, kind), plans.shortlist, teaching.ledger(), traced)
 
 
-def _forecast(job: Job, blocks: Blocks | None, whole: float) -> None:
-    minutes = math.ceil(max(job.left(), 1) / 60)
-    if blocks is None:
+def _eager_seconds(job: Job, exit: int) -> float:
+    """Time the user's own code on a batch, as far as that exit."""
+    return job.seconds(Subset(job.backbone.attached.eager(), [exit]), job.batch, job.options.precision)
+
+
+def _forecast(job: Job, split: Split, blocks: Blocks | None, whole: float) -> None:
+    """Say what is gained already, and how long the model's passes over the data will take."""
+    times = blocks.times if blocks else [whole]
+    if blocks is None or min(times) > whole:
         gain = "Any gain has to come from exits and students"
     else:
         how = "in int8" if blocks.rounded else "in ONNX Runtime"
-        gain = f"Running the model {how} gives {whole / min(blocks.times):.1f}x, and exits and students may add to that"
-    log.info("%s. That takes up to %d min from here. Ctrl-C certifies the best plan so far.", gain, minutes)
+        gain = f"Running the model {how} gives {whole / min(times):.1f}x, and exits and students may add to that"
+    batches = job.rows_per_sample / job.batch_size
+    learning = min(len(split.training) * batches * min(times), _features_seconds(job)) + HEADS_TIME * job.budget.seconds
+    tracing = (len(split.tuning) + len(split.calibration.samples)) * batches * sum(times)
+    first, left = (math.ceil(max(each, 1) / 60) for each in (learning + tracing, job.left()))
+    duration = f"That takes about {first} min"
+    if job.options.student != "none" and left > first:
+        duration += f", or up to {left} min if students can use the time"
+    log.info("%s. %s. Ctrl-C certifies the best plan so far.", gain, duration)
 
 
-def _train_exits(job: Job, split: Split, earlier: Earlier) -> tuple[Teaching, list[PerSample]]:
+def _features_seconds(job: Job) -> float:
+    return (FEATURES_TIME if job.output.own else NEW_HEAD_TIME) * job.budget.seconds
+
+
+def _train_exits(asking: Asking, split: Split, earlier: Earlier) -> tuple[Teaching, list[PerSample]]:
     """Cache the reference's features and train its heads. Also returns each exit's logits on the tuning rows."""
-    model = job.backbone.attached
+    job = asking.job
+    model = asking.model
     output = job.output
-    share = FEATURES_TIME if output.own else NEW_HEAD_TIME
-    training = cache_features(job, model, split.training, share * job.budget.seconds, capped=output.own)
+    training = cache_features(asking, split.training, _features_seconds(job), capped=output.own)
     log.info("Exits learn from %d of %d samples.", len(training), len(split.training))
 
-    def lessons_of(samples: Samples, precision: str) -> Lessons:
-        question = features_of(job, model, precision)
+    def lessons_of(samples: Samples, question: Question) -> Lessons:
         job.cache.fill(question, samples)
         labels = None if samples.labels is None else output.targets(samples.labels, samples.items)
         return Lessons(samples, labels, job.cache.read(question, model.exits - 1, samples) if output.own else None)
 
-    lessons = lessons_of(training, job.quick_precision)
-    held_out = lessons_of(split.tuning, job.options.precision)
+    lessons = lessons_of(training, asking.for_training())
+    held_out = lessons_of(split.tuning, asking.for_tuning())
     truth = output.answers(held_out.teacher) if held_out.labels is None else held_out.labels
-    logits = train_heads(job, model, lessons, split.tuning, truth, HEADS_TIME * job.budget.seconds)
+    logits = train_heads(asking, lessons, split.tuning, truth, HEADS_TIME * job.budget.seconds)
     reference = model.exits - 1
     if not output.own and job.function_seconds is None:
         output.tune(logits[-1], truth)
         reference = best_reference(model, output, logits, truth)
-    return Teaching(job, split, earlier, lessons, reference, held_out, truth), logits[: reference + 1]
+    return Teaching(job, split, earlier, asking, lessons, reference, held_out, truth), logits[: reference + 1]
 
 
 def _reference_versions(
-    job: Job, teaching: Teaching, blocks: Blocks | None, original: list[PerSample]
+    job: Job, teaching: Teaching, blocks: Blocks | None, original: list[PerSample], whole: float
 ) -> tuple[list[Version], Ranker]:
-    """Compile and trace the user's model or, if it is to be fine-tuned, its copy. Stage II adds rules of its own."""
+    """Compile and trace the user's model or, if it is to be fine-tuned, its copy. Stage II adds rules of its own.
+
+    A batch takes the reference `whole` seconds in torch.
+    """
     model = job.backbone.attached
     tuning = teaching.split.tuning
     training = teaching.lessons.training
     # By labels, one swap of two near equals would decide among a reranker's few queries, and rule out int8 by luck.
     labels = None if job.output.has_soft_answers else teaching.held_out.labels
-    whole = job.seconds(Subset(model.eager(), [teaching.reference]), job.batch, job.options.precision)
     logits = original
     rules: list[Rule] = []
     if job.options.train != "heads":
@@ -129,7 +158,7 @@ def _reference_versions(
             model = job.backbone.tuned = fine_tune(
                 job.backbone, job.output, len(original) - 1, training, targets, job.options
             )
-        blocks = compile_blocks(job, model, training, whole)
+        blocks = compile_blocks(job, model, training)
         logits = job.cache.answers(logits_of(job, model), tuning)[: len(original)]
     logits = on_reference_scale(job, model, logits, original[-1], labels)
     if job.options.train == "oracle":  # Stage II learns from one half, and the rules are ranked on the other.
@@ -146,22 +175,23 @@ def _reference_versions(
         samples=teaching.split.calibration.design.distinct,
         original=original,
         labels=labels,
-        whole=whole if blocks and job.options.runtime == "auto" else None,
-        in_onnx=blocks is not None,
+        whole=whole if job.options.runtime == "auto" else None,
         rules=rules,
     )
-    return versions_of(job, model, blocks, logits, tuning), ranker
+    versions = in_onnx(job, model, blocks, logits, tuning) if blocks else []
+    if torch_competes(job, blocks, whole):
+        versions.append(in_torch(job, model, logits))
+    return versions, ranker
 
 
-def _on_calibration(
-    job: Job, split: Split, versions: Sequence[Version]
-) -> dict[tuple[Attached, bool], list[PerSample]]:
-    """Run these versions on the calibration data. Nothing looks at the answers before the plans are ranked."""
-    samples = split.calibration.samples
-    return {
-        (each.model, each.is_int8): job.cache.answers(logits_of(job, each.model, each.graph), samples)
-        for each in versions
-    }
+def _on_calibration(job: Job, split: Split, versions: Sequence[Version], known: Traced) -> Traced:
+    """Add these versions' answers to those that are `known`. Nothing looks at them before the plans are ranked."""
+    traced = dict(known)
+    for each in versions:
+        if (each.model, each.is_int8) not in traced:
+            question = logits_of(job, each.model, each.graph)
+            traced[each.model, each.is_int8] = job.cache.answers(question, split.calibration.samples)
+    return traced
 
 
 def _assembled(job: Job, plans: Plans, teaching: Teaching, kind: type[PretrainedModel]) -> PretrainedModel:

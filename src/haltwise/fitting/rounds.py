@@ -1,18 +1,22 @@
 """Spending the time that is left on students, in two rounds, where they can pay."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from haltwise.core.staged import Subset
-from haltwise.fitting.compiling import Version, compile_student, versions_of
+from haltwise.fitting.compiling import Version, compile_student, in_onnx, in_torch
 from haltwise.fitting.scales import on_reference_scale
 from haltwise.fitting.searching import Plans, Ranker
 from haltwise.fitting.teaching import Teaching
 from haltwise.inference.errors import warn
 from haltwise.inference.progress import log
+from haltwise.inference.ragged import PerSample
 from haltwise.models.attached import Attached
 from haltwise.selection.shortlist import WORTHWHILE
 from haltwise.students.networks import network_of
+
+T = TypeVar("T")
 
 #: The share of the time limit for the first round.
 CHEAP_STUDENTS_TIME = 0.1
@@ -44,38 +48,51 @@ class Rounds:
         has_time = job.left() > self.closing
         cheap = [each for each in self.students if network_of(each).is_cheap and (has_time or each in self.resumed)]
         seconds = 0 if self.resumed.issuperset(cheap) else CHEAP_STUDENTS_TIME * job.budget.seconds
-        plans = self._round(cheap, seconds, ())
+        plans = self._round(cheap, seconds, may_ask=False)
 
-        promising, overhead = self._promising(plans)
-        overhead += job.processes.broadcast(min(job.budget.spent() - started, self.closing) / 2)
-        seconds = job.left() - self.closing - overhead
-        if seconds < overhead and (promising or (self.students and not has_time)):
-            log.info("There is too little time left to train students further.")
+        promising = self._promising(plans)
+        searching = job.processes.broadcast(min(job.budget.spent() - started, self.closing) / 2)
+        trained, seconds = affordable(promising, job.left() - self.closing, searching)
+        is_hurried = len(trained) < len(promising) or (bool(self.students) and not has_time)
+        if is_hurried:
+            log.info("There is too little time left to train %s further.", "every student" if trained else "students")
+        chosen = [each for each in promising if each in trained or (each in self.resumed and not self.students[each])]
+        if chosen:  # A function's answers cost money, so it is asked about the data alone.
+            plans = self._round(chosen, seconds, may_ask=job.function_seconds is None)
+        if is_hurried:
             teaching.lacked = "time"
-            promising = [each for each in promising if each in self.resumed and not self.students[each]]
-            seconds = 0
-        # A function's answers cost money, so it is asked about the data alone.
-        teachers = self.reference if job.function_seconds is None else ()
-        return self._round(promising, seconds, teachers) if promising else plans
+        return plans
 
-    def _round(self, chosen: Sequence[Attached], seconds: float, teachers: Sequence[Version]) -> Plans:
+    def _round(self, chosen: Sequence[Attached], seconds: float, may_ask: bool) -> Plans:
         teaching = self.teaching
         job = teaching.job
         # A student's new weights have to beat those that it has.
         rivals = {each: each for each in self.resumed} | {
             each: own[-1].model for each, own in self.students.items() if own
         }
-        taught = teaching.teach(chosen, seconds, rivals, teachers)
+        taught = teaching.teach(chosen, seconds, rivals, may_ask)
         for student, (trained, own) in zip(chosen, taught, strict=True):
             logits = on_reference_scale(job, trained, own, self.ranker.original[-1], self.ranker.labels)
-            blocks = compile_student(job, trained, teaching.lessons.training) if self.ranker.in_onnx else None
-            self.students[student] = versions_of(job, trained, blocks, logits, teaching.split.tuning)
+            self.students[student] = self._versions(trained, logits)
         plans = self.ranker.search([*(each for own in self.students.values() for each in own), *self.reference])
         log.info("Tuning data expect %.1fx so far.", plans.speedup)
         return plans
 
-    def _promising(self, plans: Plans) -> tuple[list[Attached], float]:
-        """Pick the students for the second round, and estimate the seconds that compiling and tracing them will take.
+    def _versions(self, student: Attached, logits: Sequence[PerSample]) -> list[Version]:
+        """Compile and time a trained student in each runtime that the reference is tried in."""
+        teaching = self.teaching
+        job = teaching.job
+        runtimes = {each.runtime for each in self.reference}
+        versions = []
+        if "onnx" in runtimes:
+            blocks = compile_student(job, student, teaching.lessons.training)
+            versions += in_onnx(job, student, blocks, logits, teaching.split.tuning)
+        if "torch" in runtimes:
+            versions.append(in_torch(job, student, logits))
+        return versions
+
+    def _promising(self, plans: Plans) -> dict[Attached, float]:
+        """Pick the students for the second round, each with the seconds that compiling and tracing it will take.
 
         N-grams go on if the plans use them. Another is trained if it can spare the reference enough work.
         """
@@ -84,13 +101,12 @@ class Rounds:
         used = plans.used_models()
         can_ask = job.function_seconds is None
         whole = job.seconds_per_sample(Subset(job.backbone.attached, [teaching.reference]))
-        promising = []
-        overhead = 0.0
+        promising = {}
         for student, versions in self.students.items():
             network = network_of(student)
             if network.is_cheap and not (network.learns_from_views and can_ask and versions):
                 if can_ask and not network.is_frozen and versions and versions[-1].model in used:
-                    promising.append(student)
+                    promising[student] = 0.0
                 continue
             seconds = job.seconds_per_sample(student)
             # It gains as much from a faster runtime and precision as the reference does.
@@ -98,7 +114,20 @@ class Rounds:
             if can_ask and plans.least_cost(cost) * WORTHWHILE * plans.speedup >= 1 and student not in self.resumed:
                 log.info("The %s student would be slower than the best plan, so it is not trained.", network.kind)
                 continue
-            promising.append(student)
-            overhead += self.closing * min(seconds / whole, 1)
-            overhead += 1.5 * seconds * (self.ranker.samples + len(teaching.split.tuning))
-        return promising, overhead
+            tracing = 1.5 * seconds * (self.ranker.samples + len(teaching.split.tuning))
+            promising[student] = tracing + self.closing * min(seconds / whole, 1)
+        return promising
+
+
+def affordable(overheads: Mapping[T, float], seconds: float, searching: float) -> tuple[list[T], float]:
+    """Drop the students with the largest `overheads` until half of the `seconds` are left for the others to learn in.
+
+    Returns those others, and their time. The search after them takes `searching` seconds.
+    """
+    kept = sorted(overheads, key=overheads.__getitem__)
+    while kept:
+        learning = seconds - searching - sum(overheads[each] for each in kept)
+        if learning >= seconds / 2 > 0:
+            return kept, learning
+        kept.pop()
+    return [], 0

@@ -1,11 +1,9 @@
 """Putting each exit's probabilities on the reference's scale, so that code which compares them decides alike."""
 
-import math
 from collections.abc import Sequence
 from typing import cast
 
 import torch
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from haltwise.fitting.job import Job
@@ -13,6 +11,7 @@ from haltwise.inference.ragged import PerSample
 from haltwise.models.attached import Attached
 from haltwise.models.heads import Head
 from haltwise.outputs.base import MOST_STRETCH, Output
+from haltwise.stopping.rules import best_factor
 
 #: Few decisions are taken nearer to 0 or 1 than the first. Those up to the second count this share as much.
 USUAL = 0.005
@@ -48,14 +47,10 @@ def best_stretch(output: Output, logits: Tensor, wanted: Tensor) -> float:
     """
     logits, wanted = logits[output.enough_rows], _log_odds(wanted[output.enough_rows])
 
-    def distance(log: float) -> float:
-        return float(
-            (_log_odds(output.probabilities(output.stretched(logits, math.exp(log)))) - wanted).abs().nanmean()
-        )
+    def distance(factor: float) -> float:
+        return float((_log_odds(output.probabilities(output.stretched(logits, factor))) - wanted).abs().nanmean())
 
-    most = math.log(MOST_STRETCH)
-    best = minimize_scalar(distance, bounds=(-most, most), method="bounded", options={"xatol": 0.01})
-    return math.exp(best.x) if best.fun < distance(0) else 1.0
+    return min(1.0, best_factor(distance, 1 / MOST_STRETCH, MOST_STRETCH), key=distance)
 
 
 def _log_odds(probabilities: Tensor) -> Tensor:

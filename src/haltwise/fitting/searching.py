@@ -1,7 +1,7 @@
 """Ranking the plans that can be made of the traced models, and putting the model together that they need."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
 
@@ -92,17 +92,28 @@ class Ranker:
     #: The logits of the user's model at each exit up to the reference, and the targets of any labels.
     original: Sequence[PerSample]
     labels: PerSample | None
-    #: What a batch takes the reference in torch, if ONNX Runtime serves the plans and torch the reference.
+    #: What a batch takes the reference in torch, if it stays there even where ONNX Runtime serves the plans.
     whole: float | None
-    in_onnx: bool
     #: Further rules to try, on the exits of the last version.
     rules: Sequence[Rule] = ()
+    _policies: dict[str, dict[type, Floats]] = field(default_factory=dict)
 
     def search(self, versions: Sequence[Version]) -> Plans:
-        """Rank every plan on these `versions`, of which the last are the user's model or its tuned copy."""
+        """Rank every plan on these `versions`, of which the last are the user's model or its tuned copy.
+
+        A plan has one runtime, so each is searched apart, and the one that promises most is kept.
+        """
+        runtimes = dict.fromkeys(each.runtime for each in reversed(versions))
+        ranked = [self._ranked([each for each in versions if each.runtime == name], name) for name in runtimes]
+        return max(ranked, key=lambda plans: plans.speedup)
+
+    def _ranked(self, versions: Sequence[Version], runtime: str) -> Plans:
         job = self.job
+        whole = self.whole if runtime == "onnx" else None
+        if runtime not in self._policies:
+            self._policies[runtime] = self._policy_seconds(runtime)
         profile = LatencyProfile.joined([each.profile for each in versions])
-        profile = replace(profile, policies=self._policy_seconds)
+        profile = replace(profile, policies=self._policies[runtime])
         logits = [each for version in versions for each in version.logits]
         first = len(logits) - len(versions[-1].logits)
         ends = [start - 1 for start in (*profile.starts[1:], len(logits))]
@@ -110,15 +121,15 @@ class Ranker:
         static = [
             end
             for end, each in zip(ends, versions, strict=True)
-            if each.model is job.backbone.attached and (each.is_int8 or self.whole)
+            if each.model is job.backbone.attached and (each.is_int8 or whole)
         ]
         if job.function_seconds is not None:
             profile = profile.with_opaque(job.function_seconds)
-        costs = profile.shares(len(profile.stages) - 1, self.whole)
+        costs = profile.shares(len(profile.stages) - 1, whole)
         trace = self._trace(logits, costs)
         original = self._trace([*logits[:first], *self.original], costs) if job.backbone.tuned else trace
-        search = Search(trace, profile, job.limit, self.samples, static, self.whole, self._preparing)
-        if self.in_onnx:
+        search = Search(trace, profile, job.limit, self.samples, static, whole, self._preparing)
+        if runtime == "onnx":
             search = replace(search, can_serve=_fits_one_file(versions))
         shifted = [replace(rule, kept=tuple(first + exit for exit in rule.kept)) for rule in self.rules]
         return Plans(versions, search.shortlist([shifted], original, job.output), costs, job.limit, self.samples)
@@ -129,12 +140,11 @@ class Ranker:
             return self.job.output.deferring_trace(logits, self.labels, costs)
         return self.job.output.trace(logits, self.original[-1], self.labels, costs)
 
-    @cached_property
-    def _policy_seconds(self) -> dict[type, Floats]:
+    def _policy_seconds(self, runtime: str) -> dict[type, Floats]:
         job = self.job
         policies = list(map(job.output.running, job.output.policies(3)))
         rows = LatencyProfile.sizes(job.batch_size)
-        if not self.in_onnx:
+        if runtime == "torch":
             with torch.no_grad():
                 logits = job.backbone.attached(job.batch)[-1].float()
             return job.processes.broadcast(

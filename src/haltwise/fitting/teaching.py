@@ -11,9 +11,8 @@ from torch import Tensor
 
 from haltwise.data.augmentation import augmented
 from haltwise.data.samples import Samples
-from haltwise.fitting.asking import teacher_question
+from haltwise.fitting.asking import Asking
 from haltwise.fitting.cache import Question
-from haltwise.fitting.compiling import Version
 from haltwise.fitting.earlier import Earlier
 from haltwise.fitting.heads import Lessons, cache_features, train_heads
 from haltwise.fitting.job import Job
@@ -25,7 +24,15 @@ from haltwise.models.inputs import Inputs
 from haltwise.selection.calibration import Ledger, short_hashes
 from haltwise.students.choice import choose_students
 from haltwise.students.networks import Encoder, NGrams, network_of
-from haltwise.students.training import Examples, StudentTraining, Trained, epochs_of, is_encoder, unfreeze
+from haltwise.students.training import (
+    Examples,
+    StudentTraining,
+    Trained,
+    epochs_of,
+    has_sparse_table,
+    is_encoder,
+    unfreeze,
+)
 
 #: For each real text, at most this many are made by augmentation.
 MOST_AUGMENTED = 8
@@ -43,6 +50,7 @@ class Teaching:
     job: Job
     split: Split
     earlier: Earlier
+    asking: Asking
     lessons: Lessons
     reference: int
     #: What is known of the tuning rows' answers, and the hard targets that follow from that.
@@ -94,15 +102,11 @@ class Teaching:
         return self.earlier.ledger.merged(own)
 
     def teach(
-        self,
-        students: Sequence[Attached],
-        seconds: float,
-        rivals: Mapping[Attached, Attached],
-        teachers: Sequence[Version],
+        self, students: Sequence[Attached], seconds: float, rivals: Mapping[Attached, Attached], may_ask: bool
     ) -> list[Trained]:
         """Train `students` within `seconds` in all. Each has to beat its rival, if it has one.
 
-        If there are `teachers`, which are the reference's versions, one of them answers further texts first.
+        If they `may_ask`, the reference answers further inputs for them.
         """
         job = self.job
         pace = job.budget.pace(seconds)
@@ -114,28 +118,25 @@ class Teaching:
         trained = {each: self._with_heads(each, seconds / len(students)) for each in frozen}
         if learners := [each for each in students if each not in frozen]:
             left = job.processes.broadcast(seconds * (1 - pace()))
-            trained.update(zip(learners, self._learn(learners, left, rivals, teachers), strict=True))
+            trained.update(zip(learners, self._learn(learners, left, rivals, may_ask), strict=True))
         return [trained[each] for each in students]
 
     def _learn(
-        self,
-        learners: Sequence[Attached],
-        seconds: float,
-        rivals: Mapping[Attached, Attached],
-        teachers: Sequence[Version],
+        self, learners: Sequence[Attached], seconds: float, rivals: Mapping[Attached, Attached], may_ask: bool
     ) -> Iterator[Trained]:
         """Train the networks of `learners` in turn, each for its share of the `seconds`."""
         job = self.job
         pace = job.budget.pace(seconds)
         once = [STEP_OVERHEAD * self._gradient_seconds(each) for each in learners]
         costs = [cost * epochs_of(each, self.split.tuning) for each, cost in zip(learners, once, strict=True)]
-        examples = self._examples(self.lessons)
-        if teachers and seconds > 0 and network_of(learners[0]).learns_from_views:
-            question = teacher_question(job, teachers)
-            examples = examples._replace(teacher=partial(self._soft_answers, question))
+        if not may_ask or seconds <= 0:
+            examples = self._examples(self.lessons)
+        elif network_of(learners[0]).learns_from_views:
+            question = self.asking.for_students(self.reference)
+            examples = self._examples(self.lessons)._replace(teacher=partial(self._soft_answers, question))
             once = [each + job.seconds_per_sample(question.compute) for each in once]
-        elif teachers and seconds > 0:
-            examples = self._ask(teachers, seconds, sum(costs), any(map(is_encoder, learners)))
+        else:
+            examples = self._ask(seconds, sum(costs), any(map(is_encoder, learners)))
         if job.processes.is_main:
             self.earlier.keep_rows(self.ledger())
         training = self._training(examples)
@@ -153,17 +154,17 @@ class Teaching:
 
     def _with_heads(self, student: Attached, seconds: float) -> Trained:
         """Train only the heads of a frozen student."""
-        job = self.job
-        used = cache_features(job, student, self.lessons.training, seconds / 2)
+        asking = Asking(self.job, student)
+        used = cache_features(asking, self.lessons.training, seconds / 2)
         log.info("Training the exits of the %s student, on %d samples.", network_of(student).kind, len(used))
         lessons = self.lessons.first(len(used))
-        return Trained(student, train_heads(job, student, lessons, self.split.tuning, self.truth, seconds / 2))
+        return Trained(student, train_heads(asking, lessons, self.split.tuning, self.truth, seconds / 2))
 
     def _gradient_seconds(self, student: Attached) -> float:
         """Time one sample's forward and backward pass."""
         copy = unfreeze(deepcopy(student).train())
         if isinstance(copy.model, Encoder):
-            copy.model.tokens.sparse = True
+            copy.model.tokens.sparse = has_sparse_table(self.job.backbone.feed.device, self.job.processes)
 
         @torch.enable_grad()
         def gradient(inputs: Inputs) -> None:
@@ -174,15 +175,14 @@ class Teaching:
             gradient, "no" if isinstance(copy.model, NGrams) else self.job.quick_precision
         )
 
-    def _ask(self, teachers: Sequence[Version], seconds: float, learning: float, with_hidden: bool) -> Examples:
+    def _ask(self, seconds: float, learning: float, with_hidden: bool) -> Examples:
         """Have the reference answer further texts, until `learning` from each of them would fill the `seconds`."""
         job = self.job
         split = self.split
         known = self.lessons.training
         pace = job.budget.pace(seconds)
-        question = teacher_question(job, teachers)
+        question = self.asking.for_students(self.reference)
         asking = job.seconds_per_sample(question.compute)
-        with_hidden &= question.columns > 1
         unseen = split.unseen | {*known.hashes()}
         real = new_inputs(Samples("text", [*split.unlabelled.items, *split.training.items]), unseen)
         # Students that go on gain most from texts that they have not seen.
@@ -194,24 +194,21 @@ class Teaching:
         made = [augmented(sources, chance) for _ in range(min(MOST_AUGMENTED * len(sources), affordable - len(real)))]
         texts = new_inputs(Samples("text", [*real.items, *made][:affordable]), unseen)
 
-        # The lessons' answers are known, but not their hidden states.
-        again = known.items if with_hidden else []
-        asked = Samples("text", [*again, *texts.items])
-
         def enough(done: int) -> bool:
-            return pace() + (len(known) + max(done - len(again), 0)) * learning / seconds >= 1
+            return pace() + (len(known) + done) * learning / seconds >= 1
 
-        asked = asked.take(range(job.processes.broadcast(len(job.cache.fill(question, asked, enough)))))
-        job.cache.fill(question, asked)
-        texts = asked.take(range(len(again), len(asked)))
+        texts = texts.take(range(job.processes.broadcast(len(job.cache.fill(question, texts, enough)))))
+        job.cache.fill(question, texts)
         self.further = real.take(range(min(len(texts), len(real))))
         self.lacked = "time" if len(texts) < len(real) or not len(texts) else "inputs"
         counts = (len(known), len(self.further), len(texts) - len(self.further))
         log.info("Students learn from %d training rows, %d more inputs and %d augmented ones.", *counts)
         examples = self._examples(self.lessons, texts, job.cache.read(question, 0, texts) if len(texts) else None)
-        if not (with_hidden and len(asked)):
+        if not (with_hidden and self.asking.has_hidden):
             return examples
-        return examples._replace(hidden=_standardised(values_of(job.cache.read(question, 1, asked))))
+        answered = [(self.asking.for_training(), known), (question, texts)]
+        hidden = [values_of(job.cache.read(each, each.columns - 1, rows)) for each, rows in answered if len(rows)]
+        return examples._replace(hidden=_standardised(torch.cat(hidden)))
 
     def _training(self, examples: Examples) -> StudentTraining:
         job = self.job

@@ -126,15 +126,17 @@ class Attached(Staged):
         return stepped
 
     def read(self, t: int, state: State) -> Tensor:
-        features, mask = self.features(t, state)
-        head = child(self, "heads", str(t))
-        if head is None:
-            return features
-        output: Tensor = head(features, mask)
-        if self.dense and self.taps[t].kind == "map" and not self.training:
+        output = self.answer_at(t, *self.features(t, state))
+        if self.dense and self.taps[t].kind == "map" and not self.training and t < len(self.heads):
             mode = ("linear", "bilinear", "trilinear")[output.ndim - 3]
             return F.interpolate(output, size=state.shared[-1], mode=mode)
         return output
+
+    def answer_at(self, t: int, features: Tensor, mask: Tensor | None) -> Tensor:
+        """Give the logits of exit `t` for its `features`, which may come from another runtime."""
+        head = child(self, "heads", str(t))
+        logits: Tensor = features if head is None else head(features, mask)
+        return logits
 
     def features(self, t: int, state: State) -> tuple[Tensor, Tensor | None]:
         """What block `t` returned, rows first, and the mask of real tokens if there is one."""

@@ -1,6 +1,5 @@
 """What the rest of haltwise needs to know of a kind of output."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,6 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from haltwise.core.loop import Policy
@@ -20,6 +18,7 @@ from haltwise.inference.metrics import CertifiedLoss, Metric
 from haltwise.inference.preprocessing import Items, Preprocessor, TextPreprocessor
 from haltwise.inference.ragged import Indices, PerSample, Ragged, laid_out, values_of
 from haltwise.stopping.cost_aware import CostAware
+from haltwise.stopping.rules import best_factor
 
 #: Some of the samples, or all.
 Chosen = Indices | slice
@@ -231,15 +230,14 @@ class Output(ABC):
         answers = self.answers(trace.features[-1][self.enough_rows])
 
         def temperature(logits: Tensor) -> float:
-            def loss(log: float) -> float:
-                cooled = self.stretched(logits, math.exp(-log))
+            def loss(divisor: float) -> float:
+                cooled = self.stretched(logits, 1 / divisor)
                 # One row's weight goes to other rows' answers. Else an exit that never errs here would stay so sure
                 # that its probabilities all round to 1.
                 smoothing = self.training_loss(cooled, answers.roll(1, 0)) / len(answers)
                 return float((self.training_loss(cooled, answers) + smoothing).nan_to_num(0, 0).mean())
 
-            best = minimize_scalar(loss, bounds=(0, math.log(MOST_STRETCH)), method="bounded", options={"xatol": 0.01})
-            return round(math.exp(best.x), 1)
+            return round(best_factor(loss, 1, MOST_STRETCH), 1)
 
         return [temperature(logits[self.enough_rows]) for logits in trace.features[:-1]]
 
@@ -294,13 +292,15 @@ class Output(ABC):
         """What each sample (samples,) loses against the `reference` logits."""
         truth = self.answers(reference) if targets is None else targets
         losses = self.errors(logits, truth) - self.errors(reference, truth)
-        return self._with_decisions(losses, logits, reference) if self.decoder.has_probabilities else losses
+        return self._with_decisions(losses, logits, reference)
 
     def _with_decisions(self, losses: Tensor, logits: PerSample, reference: PerSample) -> Tensor:
         """Take the greater of each loss and a changed decision, so that the mean bounds both.
 
         Logits that are not finite are served as no answer, and so are lost whichever is the greatest.
         """
+        if not self.decoder.has_probabilities:
+            return losses
         losses = losses.where(logits.amax(1).isfinite() | ~reference.amax(1).isfinite(), 1)
         if not self.thresholds:
             return losses
@@ -329,7 +329,7 @@ class Output(ABC):
             losses = self.errors(given, truth[samples]) - baseline[samples]
             if lacks_label is not None:
                 losses = self.differs(given, reference[samples]).to(losses).where(lacks_label[samples], losses)
-            return self._with_decisions(losses, given, reference[samples]) if self.decoder.has_probabilities else losses
+            return self._with_decisions(losses, given, reference[samples])
 
         return self.judged(logits, judge, costs)
 

@@ -93,15 +93,14 @@ class SingleLabel(Output):
 
     def certainty(self, trace: Trace) -> Tensor:
         """One threshold on the probabilities would not do: at the same one, int8 errs far less than a student."""
-        learned = CostAware.fit(trace, changes=self.changes(trace), temperature=self.policy_temperatures(trace))
-        return -learned.break_even(trace)
+        return -self._learned(trace, self.policy_temperatures(trace)).break_even(trace)
 
     def families(self, trace: Trace) -> list[Family]:
         temperatures = self.policy_temperatures(trace)
         seen = [logits / each for logits, each in zip(trace.features, temperatures, strict=False)]
         entropies = torch.stack(list(map(normalised_entropy, seen)), 1)
         confidences = torch.stack(list(map(top_probability, seen)), 1).nan_to_num(0)
-        learned = CostAware.fit(trace, changes=self.changes(trace), temperature=temperatures)
+        learned = self._learned(trace, temperatures)
         families = [
             Family(confidences, lambda threshold: Confidence(threshold, temperatures)),
             Family(-entropies, lambda threshold: Entropy(-threshold, temperatures)),
@@ -111,6 +110,9 @@ class SingleLabel(Output):
             families.append(Family.of_prices(learned.expecting_exits(), trace))
             families.append(Family(_streaks(trace), lambda threshold: Patience(math.ceil(threshold))))
         return families
+
+    def _learned(self, trace: Trace, temperatures: Sequence[float]) -> CostAware:
+        return CostAware.fit(trace, changes=self.changes(trace), temperature=temperatures)
 
     def groups(self, targets: Tensor, labelled: bool) -> Groups:
         return self.classes.groups(targets, labelled)

@@ -1,7 +1,7 @@
 """Stop rules with nothing to learn. All but `Fixed` read class scores (rows, classes) as logits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +14,8 @@ from haltwise.core.staged import Nest
 from haltwise.core.trace import Trace
 
 PerExit = float | Sequence[float]
+#: The least and the greatest temperature that is fitted.
+TEMPERATURES = (0.2, 7.5)
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,11 @@ def normalised_entropy(logits: Tensor) -> Tensor:
 
 def fit_temperature(logits: Tensor, targets: Tensor) -> float:
     """The divisor of held-out `logits` (samples, classes) that makes `targets` (samples,) most likely."""
-    best = minimize_scalar(
-        lambda log: float(F.cross_entropy(logits / math.exp(log), targets)), bounds=(-1.5, 2), method="bounded"
-    )
+    return best_factor(lambda each: float(F.cross_entropy(logits / each, targets)), *TEMPERATURES)
+
+
+def best_factor(loss: Callable[[float], float], least: float, most: float) -> float:
+    """Find the factor on logits, within about a hundredth, at which `loss` is lowest."""
+    bounds = (math.log(least), math.log(most))
+    best = minimize_scalar(lambda log: loss(math.exp(log)), bounds=bounds, method="bounded", options={"xatol": 0.01})
     return math.exp(best.x)

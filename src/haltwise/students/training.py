@@ -24,7 +24,8 @@ from haltwise.models.backbone import Backbone
 from haltwise.models.feed import BATCH, Epoch, collect
 from haltwise.models.heads import Head
 from haltwise.models.inputs import Inputs
-from haltwise.outputs.base import Output
+from haltwise.outputs.base import MOST_STRETCH, Output
+from haltwise.stopping.rules import best_factor
 from haltwise.students.encoders import WIDTH
 from haltwise.students.hidden import SPANS, in_spans
 from haltwise.students.networks import Encoder, NGrams, cuts_quietly, network_of
@@ -62,8 +63,6 @@ TOKEN_RATE = 1e-2
 PRETRAINED_TOKEN_RATE = 3e-3
 #: The weight of the loss on the reference's hidden states, each of which has a variance of 1.
 HIDDEN_WEIGHT = 3.0
-#: The factors on a student's logits that are tried.
-STRETCHES = [2 ** (power / 4) for power in range(-16, 17)]
 
 
 class Regularisation(NamedTuple):
@@ -80,7 +79,7 @@ REGULARISATIONS = (Regularisation(1e-2, 0.0, 8), Regularisation(1e-3, 0.3, 8), R
 
 
 class Examples(NamedTuple):
-    """Inputs and the soft targets of their positions. The first positions may have the reference's `hidden` states."""
+    """Inputs and the soft targets of their positions. They may have the reference's `hidden` states too."""
 
     inputs: Samples
     targets: PerSample
@@ -138,12 +137,12 @@ class StudentTraining:
     def _held_out_loss(self, logits: PerSample, has_rival: bool) -> float:
         """Score a student. A rival has been stretched to the reference's scale, so then all count at their best one."""
         output = self.output
-        factors = STRETCHES if has_rival and output.is_discrete else [1.0]
-        losses = (
-            output.training_loss(output.stretched(values_of(logits), each), values_of(self.held_out.targets))
-            for each in factors
-        )
-        return min(float(each.mean()) for each in losses)
+
+        def loss(factor: float) -> float:
+            stretched = output.stretched(values_of(logits), factor)
+            return float(output.training_loss(stretched, values_of(self.held_out.targets)).mean())
+
+        return loss(best_factor(loss, MOST_STRETCH**-2, MOST_STRETCH**2) if has_rival and output.is_discrete else 1)
 
     def _ngrams(self, student: Attached, regularisation: Regularisation, seconds: float) -> Attached:
         """Train n-grams on the CPU, since they take seconds, and not every GPU has sparse gradients."""
@@ -160,8 +159,7 @@ class StudentTraining:
         recipe = replace(recipe, lr=MOBILENET_RATE, clip=1.0, device=device, precision=self.precision)
         if isinstance(student.model, Encoder):
             recipe = replace(recipe, lr=_encoder_rate(student.model, cast(int, recipe.steps)), patience=PATIENCE)
-            # On a CPU, a dense step on the whole table would take as long as the layers' gradients.
-            if device.type == "cpu" and self.processes.size == 1:
+            if has_sparse_table(device, self.processes):
                 student.model.tokens.sparse = True
                 recipe = replace(recipe, optimizer=partial(_optimizers, sparse={"tokens": PRETRAINED_TOKEN_RATE}))
         return self._trained(student, recipe, seconds)
@@ -202,9 +200,7 @@ class StudentTraining:
             if (hidden := examples.hidden) is None or "projection" not in trained:
                 return value
             found = at_positions(in_spans(trained["projection"](features[-1][0]), inputs), inputs).float()
-            is_known = places < len(hidden)
-            errors = F.mse_loss(found[is_known], hidden[places[is_known]].to(found), reduction="sum")
-            return value.add(errors, alpha=HIDDEN_WEIGHT / found.numel())
+            return value.add(F.mse_loss(found, hidden[places].to(found)), alpha=HIDDEN_WEIGHT)
 
         def validate() -> Tensor:
             rescale(spread, centre)
@@ -251,6 +247,11 @@ def epochs_of(student: Attached, samples: Samples) -> int:
 
 def regularisations_for(samples: Samples) -> Sequence[Regularisation]:
     return REGULARISATIONS[:1] if samples.labels is None else REGULARISATIONS
+
+
+def has_sparse_table(device: torch.device, processes: Processes) -> bool:
+    """Decide whether an encoder's table gets sparse steps. On a CPU, a dense one takes as long as all gradients."""
+    return device.type == "cpu" and processes.size == 1
 
 
 def is_encoder(student: Attached) -> bool:

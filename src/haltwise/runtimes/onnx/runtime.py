@@ -3,7 +3,7 @@
 import json
 import tempfile
 import timeit
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -170,6 +170,13 @@ class Sessions(Staged):
     def read(self, t: int, state: State) -> Tensor:
         values: list[Tensor] = state.rows
         return self.heads[t].positional(values[: len(self.heads[t].inputs)])[0] if self.heads else values[0]
+
+    def tapped(self, inputs: Inputs) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Give what each exit reads in turn, as `Attached.tapped` does: the features, and any mask of real tokens."""
+        state = self.start(inputs)
+        for t, layout in enumerate(self.graph.layouts):
+            state = self.step(t, state)
+            yield state.rows[0], state.rows[1] if layout.head_inputs == 2 else None
 
     def profile(self, batches: Sequence[Inputs], batch_size: int) -> LatencyProfile:
         """Time each piece. Here each is a call of its own, which is taken off, since the file is called once."""
