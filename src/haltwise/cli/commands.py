@@ -33,7 +33,7 @@ def evaluate(folder: Path, data: Path, report: Path | None, loading: Json, optio
 
 
 def calibrate(folder: Path, data: Path | None, out: Path | None, loading: Json, options: Json) -> Json:
-    """In its place unless there is an `out`. Either way, `folder` learns of the attempt.
+    """Certify again, in place unless there is an `out`. Either way, `folder` records the attempt.
 
     Asked for nothing, it shows what other tolerances would bring, and changes nothing.
     """
@@ -70,7 +70,7 @@ def to_label(folder: Path, data: Path | None, out: Path | None, loading: Json, o
 
 
 def export(folder: Path, model: str | None, options: Json) -> Json:
-    """An int8 file is certified, so `folder` learns of that attempt, whether or not it succeeds."""
+    """Write the ONNX file. An int8 one is certified, so `folder` records that attempt, even if it fails."""
     if not (options["int8"] and _is_writable(folder)):
         return api.export(api.load(folder, model, device="cpu"), **options)
     with folders.reserved(folder):

@@ -19,7 +19,7 @@ from haltwise.tasks.fitted import Fitted
 
 
 def of_fit(fitted: Fitted, out: Path | None) -> Json:
-    """What was decided and, given test data, everything that `evaluate` reports."""
+    """Gather what was decided and, given test data, everything that `evaluate` reports."""
     decision = fitted.record.decision
     return {
         "out": out and str(out),
@@ -44,7 +44,7 @@ def of_fit(fitted: Fitted, out: Path | None) -> Json:
 
 
 def next_command(fitted: Fitted, folder: Path, model: str | None, is_evaluated: bool) -> str:
-    """What a user would most likely run now. `model` names their own code, if the folder needs it."""
+    """Suggest the command to run next. `model` names the user's own code, if the folder needs it."""
     tail = f" --model {shlex.quote(model)}" if model else ""
     name = shlex.quote(str(folder))
     if fitted.verdict != "keep":

@@ -284,7 +284,7 @@ class DeferringTask(PretrainedTask):
         return quality, held_out
 
     def _with_answers(self, fitted: Deferrer, source: object) -> Samples:
-        """From the function, unless there is none or a column of answers is named."""
+        """Label the data with the function's answers, unless there is no function or a column of answers is named."""
         function = fitted.model.function
         if function is not None and self.options.label is None:
             return _answered(function, fitted.certificate.thresholds, self._read(source, "ignored"))[0]

@@ -47,7 +47,7 @@ def write_to_label(path: Path, data: Samples, held_out: HeldOutRows, rules: Sequ
 
 
 def with_labels(data: Samples, source: object, encoding: str | None, output: str) -> Samples:
-    """`data` with the labels of a file from `write_to_label`, or of a sequence with a label or None for each row."""
+    """Give `data` the labels of a file from `write_to_label`, or of a sequence with a label or None for each row."""
     if not isinstance(source, str | Path):
         return replace(data, labels=as_labels(source, len(data), partial=True))
     # Here a blank cell is a row that was not labelled, never an empty set. So the cells are read as they are.
@@ -80,7 +80,7 @@ def _as_cell(label: object) -> object:
 
 
 def _shown(data: Samples) -> dict[str, Sequence[object]]:
-    """What a person needs to label a row by."""
+    """Make the columns that a person needs to see in order to label a row."""
     if data.columns or data.kind == "tensor":
         return dict(data.columns)
     if data.kind == "image":

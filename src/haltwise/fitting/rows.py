@@ -251,7 +251,7 @@ class HeldOutRows(HeldOut[PretrainedModel]):
         return collect(unrolled, self.model.backbone.feed, self.samples, "Running in int8")
 
     def _reference_runners(self) -> list[Runner]:
-        """In torch, the reference's exported stages and its own code, which may have fast paths."""
+        """List the ways to run the reference. In torch its own code is one, since that may have fast paths."""
         model = self.model
         own = model.backbone.attached
         runtime = model.runtime_for(None)
@@ -267,7 +267,7 @@ class HeldOutRows(HeldOut[PretrainedModel]):
 
 
 def partial_caveats(samples: Samples, output: Output) -> tuple[str, ...]:
-    """What goes with `samples` of which only some have a label. A kind of output that needs them all refuses those."""
+    """List the caveats for `samples` of which only some have a label, or refuse them if the output needs all."""
     if samples.labels is None or samples.is_labelled:
         return ()
     check_partial(output)

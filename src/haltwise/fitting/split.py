@@ -188,13 +188,13 @@ def draw_units(samples: Samples, ledger: Ledger | None, seed: int, group: str | 
 
 
 def learned_hashes(samples: Samples, group: str | None) -> list[bytes]:
-    """What marks later data as known: each input, and each group."""
+    """Hash each input and each group, by which later data are recognised as learned from."""
     names = [(group, str(value)) for value in groups_of(samples, group)] if group else []
     return samples.hashes() + Samples("text", names).hashes()
 
 
 def is_known(samples: Samples, ledger: Ledger, group: str | None) -> torch.Tensor:
-    """Whether each sample's input, or its group, was learned from."""
+    """Flag the samples whose input, or whose group, was learned from."""
     return ledger.knows(learned_hashes(samples, group)).view(2 if group else 1, len(samples)).any(0)
 
 
@@ -220,7 +220,7 @@ def check_class_sizes(design: Design, classes: Groups, expected: Iterable[int], 
 
 
 def _units(data: Samples, hashes: Sequence[bytes], distinct: list[int], rows: list[int], seed: int) -> Units:
-    """`distinct` and `rows` are places in `data`. A row that is a copy of an earlier unit is that unit."""
+    """Make calibration units of the places `distinct` and `rows` in `data`. A copy of an earlier unit is that unit."""
     if len(rows) == len(distinct):
         return Units(data.take(distinct), Design(len(distinct)))
     most = ROWS_PER_DISTINCT * len(distinct)
@@ -233,7 +233,7 @@ def _units(data: Samples, hashes: Sequence[bytes], distinct: list[int], rows: li
 
 
 def one_of_each(rows: Iterable[int], keys: Sequence[Hashable]) -> list[int]:
-    """The first of `rows` for each key: copies would pass for evidence that they are not."""
+    """Keep the first of `rows` for each key, since copies would pass for further evidence."""
     first: dict[Hashable, int] = {}
     for row in rows:
         first.setdefault(keys[row], row)

@@ -78,12 +78,12 @@ class Groups:
         return list(self.index[self.index >= 0].unique().tolist())
 
     def holds(self, group: int) -> Tensor:
-        """Which units (units,) are in it. Those of -1 are in no other."""
+        """Flag the units (units,) that are in `group`. Group -1 holds those that are in no other."""
         index = self.index.view(len(self.index), -1)
         return (index == group).any(1) if group >= 0 else (index < 0).all(1)
 
     def totals(self, values: Tensor) -> Tensor:
-        """Of `values` (units,), for each name."""
+        """Add up `values` (units,) for each group."""
         index = self.index.view(len(self.index), -1)
         return index[index >= 0].bincount(values.double()[:, None].expand(index.shape)[index >= 0], len(self.names))
 
@@ -133,7 +133,7 @@ class Output(ABC):
     @classmethod
     @abstractmethod
     def of(cls, labels: Labels | None, head: OwnHead | None) -> Self:
-        """For these training labels, and the model's own head if it has one. One of the two is given."""
+        """Make the output for these training labels and the model's own head. At least one of the two is given."""
 
     @abstractmethod
     def settings(self) -> Json: ...
@@ -144,35 +144,35 @@ class Output(ABC):
 
     @abstractmethod
     def targets(self, labels: Labels, items: Items = ()) -> PerSample:
-        """For the `labels` of those `items`."""
+        """Turn the `labels` of those `items` into targets."""
 
     @abstractmethod
     def recognises(self, labels: Labels) -> bool:
-        """Whether `labels` can be meant for this model at all."""
+        """Decide whether `labels` can be meant for this model at all."""
 
     @abstractmethod
     def answers(self, logits: PerSample) -> PerSample:
-        """The targets that `logits` would get exactly right."""
+        """Give the targets that `logits` would get exactly right."""
 
     @abstractmethod
     def errors(self, logits: PerSample, targets: PerSample) -> Tensor:
-        """Each sample's error (samples,), in the unit of the tolerance."""
+        """Measure each sample's error (samples,), in the unit of the tolerance."""
 
     @abstractmethod
     def soft_targets(self, teacher: Tensor | None, targets: Tensor | None) -> Tensor:
-        """What heads learn from the reference's logits, from targets, or from both."""
+        """Make what heads learn from, out of the reference's logits, the targets, or both."""
 
     @abstractmethod
     def training_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Each sample's loss (samples,), about in nats, for targets that are soft or not."""
+        """Compute each sample's loss (samples,), about in nats, for targets that are soft or not."""
 
     @abstractmethod
     def policies(self, exits: int) -> list[Policy]:
-        """One untrained policy of each type that `families` gives, to be timed."""
+        """Make one untrained policy of each type that `families` gives, to be timed."""
 
     @abstractmethod
     def families(self, trace: Any) -> list[Family]:
-        """The policies worth trying on the exits of `trace`. They learn from no label."""
+        """Fit the policies that are worth trying on the exits of `trace`. They learn from no label."""
 
     @abstractmethod
     def groups(self, targets: PerSample, labelled: bool) -> Groups: ...
@@ -187,30 +187,30 @@ class Output(ABC):
         return False
 
     def certainty(self, trace: Trace) -> Tensor:
-        """How safe it looks (rows, exits - 1) to stop, whichever other exits are kept."""
+        """Score how safe it looks (rows, exits - 1) to stop, whichever other exits are kept."""
         return self.families(trace)[0].scores
 
     def use(self, preprocessor: Preprocessor) -> None:  # noqa: B027 - most outputs do not depend on it.
         """Take note of the one that the model is fed by."""
 
     def tune(self, logits: PerSample, targets: PerSample) -> None:  # noqa: B027 - most have nothing to choose.
-        """Choose how a new head's logits become answers, going by these out-of-fold ones."""
+        """Choose how a new head's logits become answers, going by these held-out ones."""
 
     def features(self, logits: PerSample) -> Tensor:
-        """What a policy sees (rows, ...)."""
+        """Turn logits into what a policy sees (rows, ...)."""
         features: Tensor = logits
         return features
 
     def running(self, policy: Policy) -> Policy:
-        """`policy`, which reads `features`, as it runs on a batch's logits."""
+        """Adapt a `policy` that reads `features`, so that it runs on a batch's logits."""
         return policy
 
     def logit_scale(self) -> tuple[float, float]:
-        """The usual spread and centre of a logit, from which heads start."""
+        """Give the usual spread and centre of a logit, from which heads start."""
         return 1.0, 0.0
 
     def temperature(self, logits: Tensor, targets: Tensor) -> float:
-        """What a head's logits should be divided by, going by these out-of-fold ones."""
+        """Find what a head's logits should be divided by, going by these held-out ones."""
         return 1.0
 
     @property
@@ -270,15 +270,15 @@ class Output(ABC):
         return self.trace(trace.features, trace.features[-1], None, trace.costs.tolist()).losses
 
     def softened(self, logits: Tensor) -> Tensor:
-        """A teacher's logits, as a student learns best from them."""
+        """Rescale a teacher's logits so that a student learns best from them."""
         return logits
 
     def figures(self, logits: PerSample, targets: PerSample) -> dict[str, float]:
-        """What users of this kind expect beside the metric."""
+        """Compute the figures that users of this kind of output expect beside the metric."""
         return {}
 
     def class_scores(self, logits: PerSample, targets: PerSample) -> list[ClassScore]:
-        """Where an answer holds several classes."""
+        """Score each class apart, where an answer holds several."""
         return []
 
     def measures(self, labelled: bool) -> tuple[Metric, CertifiedLoss]:
@@ -289,7 +289,7 @@ class Output(ABC):
         return 1 - error if self.labelled[0].higher_is_better else error
 
     def losses(self, logits: PerSample, reference: PerSample, targets: PerSample | None) -> Tensor:
-        """What each sample (samples,) loses against the `reference` logits."""
+        """Measure what each sample (samples,) loses against the `reference` logits."""
         truth = self.answers(reference) if targets is None else targets
         losses = self.errors(logits, truth) - self.errors(reference, truth)
         return self._with_decisions(losses, logits, reference)
@@ -310,7 +310,7 @@ class Output(ABC):
         return torch.from_numpy(self.decoder.changed(logits.numpy(), reference.numpy()))
 
     def differs(self, logits: PerSample, reference: PerSample) -> Tensor:
-        """Whether anything that a label could count against it is not as in the reference's answer."""
+        """Flag the samples whose answer differs from the reference's in anything that a label could count."""
         return self.changed(logits, reference)
 
     def trace(
@@ -321,7 +321,7 @@ class Output(ABC):
         costs: Sequence[float],
         lacks_label: Tensor | None = None,
     ) -> Trace:
-        """Of each exit's `logits`. Where a sample `lacks_label`, any difference counts as the greatest loss."""
+        """Trace each exit's `logits`. Where a sample `lacks_label`, any difference counts as the greatest loss."""
         truth = self.answers(reference) if targets is None else targets
         baseline = self.errors(reference, truth)
 
@@ -336,7 +336,7 @@ class Output(ABC):
     def judged(
         self, logits: Sequence[PerSample], judge: Callable[[PerSample, Chosen], Tensor], costs: Sequence[float]
     ) -> Trace:
-        """A trace whose losses are what `judge` gives for some samples' logits."""
+        """Make a trace whose losses are what `judge` gives for some samples' logits."""
         losses = torch.stack([judge(each, slice(None)) for each in logits], dim=1)
         features = list(map(self.features, logits))
         shares = torch.tensor(costs[: len(logits)], dtype=torch.float32)
@@ -349,7 +349,7 @@ class Output(ABC):
         return JointTrace(losses, features, shares, logits, judge_mixed)
 
     def served(self, trace: Trace, exits: Tensor) -> PerSample:
-        """The logits that are answered if the rows of a `trace` leave at `exits`."""
+        """Give the logits that are answered if the rows of a `trace` leave at `exits`."""
         if not isinstance(trace, JointTrace):
             return torch.stack(list(trace.features))[exits, torch.arange(len(exits))]
         logits, taken = trace.served(exits, np.arange(len(trace)))
@@ -372,6 +372,6 @@ def shares_of(flags: Mapping[str, Tensor], units: Tensor | slice = slice(None)) 
 
 
 def f1(shared: Tensor, given: Tensor, wanted: Tensor) -> Tensor:
-    """Of two sets of those sizes, with so many `shared` members. Two empty sets have an F1 of 1."""
+    """Compute the F1 of two sets of those sizes, with so many `shared` members. Two empty sets have an F1 of 1."""
     total = given + wanted
     return (2 * shared / total.clamp(min=1)).where(total > 0, 1).float()

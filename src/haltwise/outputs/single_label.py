@@ -92,7 +92,7 @@ class SingleLabel(Output):
         return [Confidence(0.5), Entropy(0.5), Patience(2), CostAware(0.1, [1.0] * exits)]
 
     def certainty(self, trace: Trace) -> Tensor:
-        """One threshold on the probabilities would not do: at the same one, int8 errs far less than a student."""
+        """Score exits by a learned risk, since at one probability int8 errs far less than a student."""
         return -self._learned(trace, self.policy_temperatures(trace)).break_even(trace)
 
     def families(self, trace: Trace) -> list[Family]:
@@ -122,7 +122,7 @@ class SingleLabel(Output):
 
 
 def _streaks(trace: Trace) -> Tensor:
-    """How many exits in a row (samples, exits - 1) have given each early exit's class."""
+    """Count how many exits in a row (samples, exits - 1) have given each early exit's class."""
     answers = [logits.argmax(1) for logits in trace.features[:-1]]
     streaks = [torch.ones(len(trace))]
     for t in range(1, len(answers)):

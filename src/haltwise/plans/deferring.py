@@ -110,7 +110,7 @@ class Deferrer(FastModel):
     def answer(
         self, samples: Samples, full: bool = False, batch_size: int | None = None, last_exit: int | None = None
     ) -> Labels[np.ndarray]:
-        """A deferred row has no logits, so its `output` is zeros. Its `confidence` is the function's score, or NaN."""
+        """Answer `samples`. A deferred row has zeros as `output`, and the function's score or NaN as `confidence`."""
         function = self.model.function if last_exit is None else None
         if full and function is None:
             raise HaltwiseError(f"--full and --audit ask the reference, which is not saved. {NO_FUNCTION}")
@@ -144,7 +144,7 @@ class Deferrer(FastModel):
         return summary
 
     def recheck(self, samples: Samples, result: Result[np.ndarray], chosen: list[int]) -> list[bool]:
-        """As in the certificate, a student's answer counts as changed if the function fails on that input."""
+        """Audit the `chosen` rows. As in the certificate, an answer counts as changed if the function fails on it."""
         assert isinstance(result, Labels)
         answers = self.answer(samples.take(chosen), full=True).label
         return [answer != result.label[row] for row, answer in zip(chosen, answers, strict=True)]

@@ -99,7 +99,7 @@ class Function:
         return found
 
     def _ask(self, batch: Mapping[str, object]) -> list[Exception]:
-        """One error for each input that got no answer. A call that raises is made again for each input alone."""
+        """Ask about a batch, and give an error for each unanswered input. If a call raises, each is asked alone."""
         start = time.perf_counter()
         try:
             given = self.call(list(batch.values()))

@@ -89,7 +89,7 @@ class Shortlist:
         return _frontier([*self.fixed, *self._best_family(limit, samples)], limit, samples)
 
     def safest_within(self, budget: float) -> Candidate:
-        """Of those that take at most this share of the reference's time."""
+        """Find the safest candidate that takes at most this share of the reference's time."""
         affordable = [candidate for candidate in self.candidates if candidate.cost <= budget]
         if not affordable:
             least = min(candidate.cost for candidate in self.candidates)
@@ -100,7 +100,7 @@ class Shortlist:
         return min(affordable, key=lambda candidate: (candidate.risk, candidate.cost))
 
     def expected_speedup(self, limit: RiskLimit, samples: int) -> float:
-        """The speed-up of the fastest rule that tuning data expect to pass.
+        """Estimate the speed-up of the fastest rule that tuning data expect to pass.
 
         The risks are cautious already, so a rule needs only half of the margin that its test demands.
         """
@@ -109,7 +109,7 @@ class Shortlist:
         return 1 / min(likely, default=1)
 
     def discounted(self, share: float) -> "Shortlist":
-        """As if every rule lost only that share of its risk."""
+        """Make the list that there would be if every rule lost only that share of its risk."""
 
         def lighter(candidates: Sequence[Candidate]) -> list[Candidate]:
             return [replace(each, risk=share * each.risk) for each in candidates]
@@ -117,12 +117,12 @@ class Shortlist:
         return replace(self, fixed=lighter(self.fixed), families=list(map(lighter, self.families)))
 
     def used_exits(self, limit: RiskLimit, samples: int) -> set[int]:
-        """The exits of every policy on the list, and the fixed ones that are expected to pass."""
+        """Collect the exits of every policy on the list, and the fixed ones that are expected to pass."""
         fixed = [each for each in self.sequence(limit, samples) if each.margin(limit, samples) > 0]
         return {exit for each in chain(fixed, *self.families) for exit in each.rule.kept}
 
     def only(self, exits: Sequence[int]) -> "Shortlist":
-        """The same list for a model that has only these `exits`, among which are all that the families use."""
+        """Renumber the list for a model that has only these `exits`, among which are all that the families use."""
 
         def renumbered(each: Candidate) -> Candidate:
             return replace(each, rule=replace(each.rule, kept=tuple(map(exits.index, each.rule.kept))))
@@ -132,7 +132,7 @@ class Shortlist:
         return replace(self, fixed=fixed, families=families, truncation=exits.index(self.truncation))
 
     def thinned(self, limit: RiskLimit, samples: int) -> "Shortlist":
-        """Without the families and thresholds that no tolerance near this one would test."""
+        """Drop the families and thresholds that no tolerance near this one would test."""
         best = {}
         for tolerance in (factor * limit.tolerance for factor in WIDER):
             if tolerance < limit.loss.cap:
@@ -141,7 +141,7 @@ class Shortlist:
         return replace(self, families=[_unbeaten(family) for family in best.values() if family])
 
     def _best_family(self, limit: RiskLimit, samples: int) -> Sequence[Candidate]:
-        """One policy at ever bolder thresholds errs on nested sets of samples, so luck rarely ends its list early."""
+        """Choose one family to test. Its rules err on nested sets of samples, so luck rarely ends its list early."""
 
         def expected_cost(family: Sequence[Candidate]) -> float:
             sequence = _frontier([*self.fixed, *family], limit, samples)
@@ -156,7 +156,7 @@ class Shortlist:
 
 
 def _expected_cost(sequence: Sequence[Candidate], limit: RiskLimit, samples: int) -> float:
-    """The share of the reference's time to expect from testing the `sequence`, given each rule's chance to pass."""
+    """Estimate the share of the reference's time after testing the `sequence`, given each rule's chance to pass."""
     costs = np.array([1, *(candidate.effective_cost for candidate in sequence)])
     passing = ndtr(np.array([candidate.margin(limit, samples) for candidate in sequence]))
     return float(1 + passing @ np.diff(costs))
@@ -168,7 +168,7 @@ def _unbeaten(family: Sequence[Candidate]) -> list[Candidate]:
 
 
 def _frontier(candidates: Sequence[Candidate], limit: RiskLimit, samples: int) -> list[Candidate]:
-    """The candidates that no other beats on both safety and time, from the safest."""
+    """List the candidates that no other beats on both safety and time, from the safest."""
     margins = {each: each.margin(limit, samples) for each in candidates if each.cost * WORTHWHILE <= 1}
     frontier: list[Candidate] = []
     for candidate in sorted(margins, key=lambda each: (-margins[each], each.effective_cost)):

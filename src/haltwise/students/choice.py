@@ -73,7 +73,7 @@ def choose_students(
 def _text_students(
     backbone: Backbone, preprocessor: TextPreprocessor, training: Samples, name: str, work: float | None
 ) -> list[Student]:
-    """An encoder of few layers cannot learn to compare two texts in minutes, so a small reranker gets none."""
+    """Make the text students. A small reranker gets none, as few layers cannot learn to compare texts in minutes."""
     work = work or backbone.attached.taps[-1].work / backbone.example["input_ids"].shape[1]
     compares = isinstance(preprocessor, Candidates) or not isinstance(training.items[0], str)
     most = CPU_DEPTH if backbone.feed.device.type == "cpu" and not compares else MAX_DEPTH
@@ -154,7 +154,7 @@ def _mobilenet(backbone: Backbone) -> list[Student]:
 
 
 def _as_input(backbone: Backbone, colour: str) -> Tensor:
-    """What the preprocessor makes of that colour, (3, 1, 1). It is read in the middle, away from any margin."""
+    """Find the values (3, 1, 1) that the preprocessor gives that colour, in the middle and away from any margin."""
     [images] = backbone.feed.example(Samples("image", [Image.new("RGB", (64, 64), colour)])).values()
     return images[0, :, images.shape[2] // 2, images.shape[3] // 2, None, None].float().cpu()
 

@@ -29,12 +29,12 @@ ROLES = {"bos": "cls", "eos": "sep", "cls": "cls", "sep": "sep", "pad": "pad", "
 
 
 def depth_within(reference_work: float, layer_work: float = LAYER_WORK) -> int:
-    """How many layers a student may have, given the multiply-adds for one token."""
+    """Count the layers that a student may have, given the multiply-adds for one token."""
     return min(int(MAX_SHARE * reference_work / layer_work), MAX_DEPTH)
 
 
 def encoder_for(tokenizer: HuggingFace | None, items: Sequence[str | Sequence[str]]) -> str:
-    """The name of the encoder that suits the language of these texts or pairs, going by a `tokenizer` that does."""
+    """Name the encoder that suits the language of these texts or pairs, going by a `tokenizer` that does."""
     tokenizer = tokenizer or _tokenizer_of(MULTILINGUAL)
     texts = [item if isinstance(item, str) else " ".join(item) for item in items[:200]]
     english = _tokenizer_of(ENGLISH)
@@ -105,7 +105,7 @@ def _copied(name: str, model: HuggingFace, reference_work: float, most: int) -> 
 
 
 def _translated(vectors: Tensor, tokenizer: HuggingFace, preprocessor: TextPreprocessor) -> Tensor:
-    """For each token of the `preprocessor`, the mean of the `vectors` of what `tokenizer` cuts it into."""
+    """Give each of the `preprocessor`'s tokens the mean of the `vectors` of the pieces that `tokenizer` makes of it."""
     theirs = tokenizer.get_vocab()
     ours = preprocessor.tokenizer.get_vocab()
     for role, their_role in ROLES.items():

@@ -86,7 +86,7 @@ class Block(nn.Module):
 
 
 def network() -> nn.Sequential:
-    """From images (rows, 3, height, width) to features (rows, `FEATURES`). Batch norms are part of the convolutions."""
+    """Build the layers from images to features (rows, `FEATURES`). Batch norms are part of the convolutions."""
     layers: list[nn.Module] = [nn.Conv2d(3, STEM, 3, 2, 1), nn.Hardswish()]
     width = STEM
     for index, sizes in enumerate(BLOCKS):

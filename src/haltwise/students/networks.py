@@ -50,7 +50,7 @@ class Student(nn.Module, ABC):
 
     @abstractmethod
     def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
-        """With untrained heads of `outputs` logits each."""
+        """Attach untrained heads of `outputs` logits each."""
 
     @abstractmethod
     def exit_name(self, tap: Tap) -> str: ...
@@ -68,7 +68,7 @@ class Student(nn.Module, ABC):
         return self.state_dict()
 
     def _with_one_exit(self, backbone: Backbone, width: int, outputs: int, hidden: int) -> Attached:
-        """For a network that gives features (rows, width)."""
+        """Attach one head to a network that gives features (rows, width)."""
         tap = Tap("", "vector", (width,), batch_axis=0, channels_last=True, work=0)
         return Attached(self, [tap], [Head(tap, outputs, hidden)], backbone.example)
 
@@ -88,7 +88,7 @@ class NGrams(Student):
         self.dropout = 0.0
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **others: Tensor) -> Tensor:
-        """(rows, 2 * width) for ids (rows, length)."""
+        """Turn ids (rows, length) into features (rows, 2 * width)."""
         real = torch.ones_like(input_ids) if attention_mask is None else attention_mask.long()
         previous = F.pad(input_ids * real, (1, -1))
         pairs = (previous * MIXER + input_ids) % PAIRS
@@ -134,7 +134,7 @@ class Encoder(Student):
         token_type_ids: Tensor | None = None,
         **others: Tensor,
     ) -> Tensor:
-        """(rows, length, width) for ids (rows, length), padded on either side."""
+        """Turn ids (rows, length), padded on either side, into features (rows, length, width)."""
         real = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         types = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids.clamp(max=1)
         positions = (real.long().cumsum(1) - 1).clamp(0, self.positions.num_embeddings - 1)
@@ -217,7 +217,7 @@ class Overlap(Student):
         retriever_score: Tensor,
         **others: Tensor,
     ) -> Tensor:
-        """(rows, `OVERLAP_WIDTH`) for ids (rows, length)."""
+        """Turn ids (rows, length) into features (rows, `OVERLAP_WIDTH`)."""
         real = attention_mask.float()
         in_query = ((input_ids == self.separator).long().cumsum(1) == 0).float() * real
         in_document = real - in_query
@@ -306,7 +306,7 @@ class Downsized(Student):
         return call(self.model, {name: F.interpolate(x, self.size, mode="bilinear") for name, x in inputs.items()})
 
     def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
-        """Where the user's model has them. It keeps its own last head if that does."""
+        """Attach heads where the user's model has them. If that keeps its own last head, so does this."""
         reference = backbone.attached
         taps = find_taps(self, backbone.example, [f"model.{path}" for path in reference.blocks])
         new_head = outputs if len(reference.heads) == reference.exits else None
@@ -325,7 +325,7 @@ def network_of(student: Attached) -> Student:
 
 
 def cuts_quietly(student: Attached, example: Inputs) -> bool:
-    """Whether it can be cut into stages. The usual warning would seem to be about the user's model."""
+    """Try to cut a student into stages, without the usual warning, which would seem to be about the user's model."""
     with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
         return student.eval().cut_for(example) is not None
 
@@ -341,7 +341,7 @@ def student_state(student: Attached, backbone: Backbone) -> tuple[Settings, dict
 def restore_student(
     settings: Settings, tensors: Mapping[str, Tensor], backbone: Backbone, outputs: int, allowed: float
 ) -> Attached:
-    """From `student_state`. Its outputs may have moved by as much as is `allowed`."""
+    """Rebuild a student from `student_state`, and check that its outputs have moved no more than is `allowed`."""
     arguments = dict(settings)
     kind = arguments.pop("kind")
     network: Student
