@@ -419,4 +419,4 @@ def test_a_reranker_s_pairs_each_run_at_their_own_length(reranker, tmp_path):
 def test_a_model_that_is_written_in_parts_is_the_same_model(tmp_path):
     _, file = converted("bert", int8=True)
     write_model(file, tmp_path / "model.onnx")
-    assert (tmp_path / "model.onnx").read_bytes() == file.SerializeToString()
+    assert onnx.load(tmp_path / "model.onnx") == file

@@ -20,12 +20,13 @@ from haltwise.inference.manifest import SERVED, read_manifest
 from haltwise.inference.predictor import Predictor
 from haltwise.inference.preprocessing import RETRIEVER_SCORE, Preprocessor, fixed_items
 from haltwise.inference.ranking import NEEDS_SCORES
-from haltwise.inference.session import FIRST_EXIT, LAST_EXIT, Session
+from haltwise.inference.session import FIRST_EXIT, LAST_EXIT, MAPPED, Session
 from haltwise.inference.standalone import Arrays, decoder_of, preprocessor_of
 from haltwise.prediction.answerer import Answerer
 from haltwise.prediction.tables import PredictOptions
 
-GRAPH = "model.onnx"
+#: Under this name, a saved folder's graph is mapped into memory where it lies.
+GRAPH = MAPPED
 #: In a saved folder the metadata lie beside the graph, so that a new certificate needs no new graph.
 FACTS = "facts.json"
 BATCH = 32
@@ -41,7 +42,7 @@ class Exported(Answerer):
         if not path.is_file():
             raise HaltwiseError(f"Expected an exported model, but {path} does not exist. Make one with `export`.")
         self.path = path
-        self.session = Session(path, threads)
+        self.session = Session(path, threads, may_change=facts is None)  # No save writes over a folder's graph.
         self._facts = facts or _metadata(self.session, path)
         self._decoder = decoder_of(self._facts)
         names = [*self.session.inputs, *self.session.optional]
