@@ -100,7 +100,7 @@ def quickest(
 ) -> Any:
     """Open a model as `load` does, but a folder that holds its graph as that alone.
 
-    If the caller `audits`, the graph serves only if the original model is in it.
+    If the caller `audits` and torch is there, the graph serves only if it holds the original model in float32.
     """
     _check_threads(threads)
     path = locate_model(folder)
@@ -108,7 +108,7 @@ def quickest(
         if is_exported(path):
             return Exported(path, threads)
         graph = Exported.in_folder(path, threads) if (path / MANIFEST).is_file() else None
-        if graph and not (audits and graph.facts["reference"] != "float32"):
+        if graph and not (audits and graph.facts["reference"] != "float32" and find_spec("torch")):
             return graph
     return load(path, model, device=device, runtime=runtime, threads=threads)
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import fitting
 import pytest
 from fastapi.testclient import TestClient
+from servers import wait_until
 
 import haltwise as hw
 from haltwise.server import calls
@@ -48,6 +49,21 @@ def test_info_says_that_there_is_no_audit_only_if_none_runs(student, audit):
     model = hw.load(student[0], lambda texts: ["cards"] * len(texts))
     with TestClient(make_app(model, "model", Limits(10_000, 100, 100), None, audit)) as client:
         assert ("there is no audit" in client.get("/info").text) == (audit is None)
+
+
+def test_after_an_alarm_the_function_answers_everything(student):
+    folder, easy, _ = student
+    with pytest.raises(hw.HaltwiseError, match="--model call:"):
+        make_app(hw.load(folder), "model", Limits(10_000, 100, 100), None, None, falls_back=True)
+    other = next(label for label in fitting.TOPICS if label != hw.load(folder).predict([easy]).label[0])
+    model = hw.load(folder, lambda texts: [other] * len(texts))
+    with TestClient(make_app(model, "model", Limits(10_000, 100, 100), None, 1.0, falls_back=True)) as client:
+        assert client.post("/predict", json={"inputs": easy}).json()[0]["label"] != other
+        client.post("/predict", json={"inputs": [[easy]] * 50})
+        wait_until(lambda: client.get("/info").json()["audit"]["fallen_back"])
+        assert [row[0]["label"] for row in client.post("/predict", json={"inputs": [[easy]] * 20}).json()] == [
+            other
+        ] * 20
 
 
 class Hanging:

@@ -4,15 +4,11 @@ import base64
 import http.client
 import io
 import json
-import os
 import re
 import signal
 import socket
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import cohere
@@ -30,6 +26,7 @@ from schemathesis.specs.openapi.checks import (
     response_schema_conformance,
     status_code_conformance,
 )
+from servers import serving, wait_until
 
 import haltwise as hw
 
@@ -38,18 +35,6 @@ RELEASED = Path(__file__).parents[1] / "saved" / "exported-79faab7"
 TEXTS = fitting.texts(60, seed=4)[0]
 QUERY, DOCUMENTS = "my card is lost", ["hello thanks", "the pin", "loan rate debt", "a card lost"]
 KEY = {"Authorization": "Bearer secret"}
-
-
-@contextmanager
-def serving(model, *options, start="pass", **environment):
-    code = f"{start}; from haltwise.cli.main import main; main()"
-    command = [sys.executable, "-c", code, "serve", str(model), "--port", "0", *map(str, options)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as process:
-        try:
-            process.url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
-            yield process
-        finally:
-            process.kill()
 
 
 def exported(fitted, tmp_path_factory):
@@ -89,13 +74,6 @@ def post(url, body, **options):
 def metric(url, name):
     lines = requests.get(f"{url}/metrics", timeout=60).text.splitlines()
     return sum(float(line.rpartition(" ")[2]) for line in lines if re.match(rf"{name}[ {{]", line))
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def half_sent(url, body):

@@ -1,6 +1,7 @@
 """The commands `predict` and `serve`. On an exported model, or a folder that holds its graph, they import no torch."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 from haltwise.inference.certificate import Json
@@ -36,19 +37,26 @@ def serve(
     max_queue: int,
     max_tokens: int,
     function_timeout: float,
+    on_alarm: str = "warn",
+    take_over: bool = False,
     api_key: str | None = None,
     audit: float | None = None,
     max_body_mb: float | None = None,
 ) -> None:
+    if on_alarm not in ("warn", "full"):
+        raise HaltwiseError(f"Expected --on-alarm warn or full, but got {on_alarm!r}.")
     for package in ("fastapi", "uvicorn", "httptools", "prometheus_client", "python_multipart"):
-        require(package, "The server", "serve")
-    from haltwise.server.app import serve
+        if not find_spec(package):  # Importing all of them would delay the start.
+            require(package, "The server", "serve")
+    from haltwise.server.app import make_app
     from haltwise.server.gate import Limits
+    from haltwise.server.running import run
 
-    model = answerer(quickest(folder, **loading, audits=bool(audit)))
+    falls_back = on_alarm == "full"
+    model = answerer(quickest(folder, **loading, audits=bool(audit) or falls_back))
     megabytes = max_body_mb or BODY_MB.get(model.preprocessor.takes, 0)
     limits = Limits(round(megabytes * 1e6), max_inputs, max_queue, max_tokens, function_timeout)
-    serve(model, folder.name, host, port, limits, api_key, audit)
+    run(make_app(model, folder.name, limits, api_key, audit, falls_back), folder.name, host, port, take_over)
 
 
 def print_prediction(report: Json) -> None:

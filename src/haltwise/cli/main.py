@@ -250,6 +250,12 @@ def serve(
     audit: Annotated[
         float | None, Option(help="The share of early answers to check against the original (0.01). 0 is none.")
     ] = None,
+    on_alarm: Annotated[
+        str, Option(help="Once the audit shows that quality has fallen: warn, or full, to answer with the original.")
+    ] = "warn",
+    take_over: Annotated[
+        bool, Option("--take-over", help="Replace the haltwise server on this port, without losing a request.")
+    ] = False,
     max_inputs: Annotated[int, Option(min=1, help="The texts, documents or images that a request may hold.")] = 1024,
     max_queue: Annotated[int, Option(min=1, help="The requests that may wait. Further ones get 429.")] = 512,
     max_tokens: Annotated[int, Option(min=1, help="The tokens that the model may read of one request.")] = 2**18,

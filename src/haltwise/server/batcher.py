@@ -25,6 +25,7 @@ from haltwise.data.samples import Samples
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Result
 from haltwise.inference.preprocessing import chunks
+from haltwise.inference.progress import log
 from haltwise.inference.ranking import Query
 from haltwise.prediction.answerer import Answerer
 from haltwise.server.calls import Calls, Tracebacks, failed
@@ -104,15 +105,24 @@ def _before_function(tiers: list[Tier], costs: Sequence[float]) -> list[Tier]:
 class Batcher:
     """Answers for `model`, and audits that share of the early answers. `observe` is told the exits of every batch.
 
-    If the model defers to a function, a call of that may take `function_seconds`.
+    If the model defers to a function, a call of that may take `function_seconds`. If it `falls_back`, the reference
+    answers everything once the audit has shown that quality has fallen.
     """
 
     def __init__(
-        self, model: Answerer, audit: float, observe: Callable[[np.ndarray], None], function_seconds: float = 60
+        self,
+        model: Answerer,
+        audit: float,
+        observe: Callable[[np.ndarray], None],
+        function_seconds: float = 60,
+        falls_back: bool = False,
     ) -> None:
         self.model = model
         self.audit = audit
         self.observe = observe
+        self.falls_back = falls_back
+        self.has_fallen_back = False
+        self.fallback_answers = 0
         function = getattr(getattr(model, "model", None), "function", None)
         self.calls = None if function is None else Calls(function, function_seconds)
         self.asking: set[asyncio.Task[None]] = set()
@@ -157,8 +167,14 @@ class Batcher:
         return sum(tier.waiting.qsize() for tier in self.tiers + self.large)
 
     def audit_state(self) -> Json:
-        """The audit's figures, with the share that it checks and the number of times that it has failed."""
-        return {"share": self.audit, **self.model.auditor.summary(), "failures": self.audit_failures}
+        """The audit's figures, with the share that it checks, its failures and what has come of its alarm."""
+        return {
+            "share": self.audit,
+            **self.model.auditor.summary(),
+            "failures": self.audit_failures,
+            "fallen_back": self.has_fallen_back,
+            "fallback_answers": self.fallback_answers,
+        }
 
     def submit(self, items: Sequence[object], is_large: bool = False) -> "asyncio.Future[list[Answer]]":
         """The future of each item's result and its row there. Cancel it, and what has not run is dropped."""
@@ -206,7 +222,7 @@ class Batcher:
             taken = [tier.waiting.get()]
             while len(taken) < MOST_TAKEN and not tier.waiting.empty():
                 taken.append(tier.waiting.get())
-            for batch in self._batches([entry for entry in taken if entry], tier.cost):
+            for batch in self._batches([entry for entry in taken if entry], 1 if self.has_fallen_back else tier.cost):
                 self._run(batch, tier)
             if None in taken:
                 return
@@ -233,10 +249,14 @@ class Batcher:
             entries = [entry for entry in entries if entry.number not in dropped]
         if not entries:
             return
+        full = self.has_fallen_back
+        if full and tier and (tier.next or self.calls):  # The reference runs in the last tier, or is the function.
+            self._pass_on(entries, None if self.calls else self.tiers[-1])
+            return
         last_exit = tier.last_exit if tier else None
         samples = Samples(self.model.preprocessor.takes, [entry.item for entry in entries])
         try:
-            result = self.model.answer(samples, last_exit=last_exit)
+            result = self.model.answer(samples, full, last_exit=last_exit)
         except Exception as error:
             if tier is None:  # The message may quote what the function returned.
                 self.tracebacks.log("The function's answers could not be used.", error)
@@ -247,6 +267,9 @@ class Batcher:
             return
         if tier is None and None in getattr(result, "label", ()):
             self._soon(self._fail, entries, failed())
+            return
+        if full:
+            self._soon(self._deliver, [(entry, result, row) for row, entry in enumerate(entries)], None)
             return
         is_answered = np.ones(len(entries), bool) if last_exit is None else result.exit <= last_exit
         rows = np.flatnonzero(is_answered)
@@ -268,7 +291,14 @@ class Batcher:
         chosen = rows[auditor.choose(exits, self.audit)].tolist()
 
         def check() -> None:
-            auditor.update([], self.model.recheck(samples, result, chosen))
+            if self.has_fallen_back:
+                return
+            try:
+                auditor.update([], self.model.recheck(samples, result, chosen))
+            finally:  # A filter may have made the alarm's warning an error.
+                if self.falls_back and auditor.answers.fired:
+                    self.has_fallen_back = True
+                    log.warning("The reference answers every request from now on, which is slower.")
 
         if chosen and at_once:
             check()
@@ -282,17 +312,21 @@ class Batcher:
             entries[0].job.future.set_exception(error)
         self._report({entry.number: None for entry in entries})
 
-    def _deliver(self, answers: Sequence[tuple[Entry, Result[Any], int]], exits: Sequence[int]) -> None:
+    def _deliver(self, answers: Sequence[tuple[Entry, Result[Any], int]], exits: Sequence[int] | None) -> None:
+        """Give each entry its result and its row there. Without `exits`, they are the reference's after an alarm."""
         for entry, result, row in answers:
             job = entry.job
             job.answers[entry.place] = (result, row)
             if len(job.answers) == job.size and not job.future.done():
                 job.future.set_result([job.answers[place] for place in range(job.size)])
-        self._report({entry.number: exit for (entry, _, _), exit in zip(answers, exits, strict=True)})
+        if exits is None:
+            self.fallback_answers += len(answers)
+        else:
+            self._report({entry.number: exit for (entry, _, _), exit in zip(answers, exits, strict=True)})
 
     def _report(self, exits: Mapping[int, int | None]) -> None:
         """Tell the audit of exits in the order of arrival. In that of the answers, early ones would seem to surge."""
-        if not self.audit:
+        if not self.audit or self.has_fallen_back:
             return
         # A call that ran out of time was reported then.
         self.early |= {number: exit for number, exit in exits.items() if number >= self.reported}

@@ -1,4 +1,4 @@
-"""Closing connections whose client holds them without sending a request or reading its response."""
+"""Closing connections: those that a client holds without using them, and all of them when the server stops."""
 
 import asyncio
 
@@ -15,6 +15,8 @@ class Connection(HttpToolsProtocol):
     deadline_timer: asyncio.TimerHandle | None = None
     #: The bytes that have arrived since a request began, until its headers are complete.
     header_bytes: int | None = None
+    #: Whether the server is stopping, so that the next response is this connection's last.
+    is_ending = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -39,6 +41,17 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self.header_bytes = None
         super().on_headers_complete()
+        if self.is_ending:
+            self.shutdown()
+
+    def shutdown(self) -> None:
+        """End after the next response, or when idle for as long as at any other time.
+
+        uvicorn would close an idle connection at once, and so lose a request that is on its way.
+        """
+        self.is_ending = True
+        if self.cycle:
+            self.cycle.default_headers = [*self.server_state.default_headers, (b"connection", b"close")]
 
     def on_response_complete(self) -> None:
         super().on_response_complete()

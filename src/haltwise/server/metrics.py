@@ -14,6 +14,8 @@ AUDIT = {
     "changed": "Of those, the ones that differed",
     "changed_limit": "The share that calibration allows to differ",
     "alarms": "Alarms raised. With any, the certificate may not hold for this traffic",
+    "fallen_back": "1 once the reference answers every request, as --on-alarm full asks",
+    "fallback_answers": "Inputs that the reference has answered since then. They count at no exit",
     "failures": "Times that the audit itself failed. With any, drift may go unnoticed",
 }
 
