@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST ?= .venv-lowest
 
-.PHONY: demo test test-wheel test-git test-gpu test-zoo test-lowest
+.PHONY: demo test test-wheel test-git test-clients test-gpu test-zoo test-lowest
 
 demo: .venv/installed
 	$(BIN)/haltwise demo
@@ -16,6 +16,10 @@ test: .venv/installed
 
 test-wheel test-git: test-%:
 	PYTHON=$(PYTHON) tools/check_package.sh $*
+
+# Other libraries' rerank clients, in an environment of their own.
+test-clients: .venv/installed .venv-clients/installed
+	.venv-clients/bin/python tools/check_clients.py $(BIN)/python
 
 # Needs a GPU, and downloads nothing. It uses the Python at hand, since that one's torch is built for the GPU.
 test-gpu:
@@ -34,6 +38,12 @@ test-lowest: $(LOWEST)/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-clients/installed:
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install --quiet cohere huggingface_hub langchain-cohere litellm \
+		$(patsubst %,llama-index-postprocessor-%-rerank,cohere jinaai tei)
 	touch $@
 
 .venv-zoo/installed: pyproject.toml
