@@ -53,14 +53,38 @@ assert all("Should I ship this?" in Path(run, "report.html").read_text() for run
 assert Path("demo.onnx").is_file()
 PYTHON
 
-# The second distribution, in an environment with no torch, on a file that the last release exported.
+# The second distribution, in an environment with no torch.
 "${PYTHON:-python3}" -m venv serving
-[[ $package == git+* ]] && package="$package#subdirectory=serve" || package="$checkout/serve"
+if [[ $package == git+* ]]; then
+  package="$package#subdirectory=serve"
+else
+  pip wheel --quiet --no-deps --wheel-dir dist "$checkout/serve"
+  package=$(echo dist/haltwise_serve-*.whl)
+fi
 serving/bin/pip install --quiet --constraint "$checkout/constraints.txt" "$package"
 echo "my card is lost" > texts.txt
-file="$checkout/tests/saved/exported-79faab7/texts.onnx"
 serving/bin/haltwise --version
-serving/bin/haltwise predict "$file" texts.txt | grep -q "^my card is lost,cards"
-(serving/bin/haltwise demo || true) 2>&1 | grep -q "which haltwise-serve leaves out"
-serving/bin/python -c "import haltwise.server.app, importlib.util; assert not importlib.util.find_spec('torch')"
+serving/bin/haltwise predict "$checkout/tests/saved/exported-79faab7/texts.onnx" texts.txt > released.csv
+grep -q "^my card is lost,cards" released.csv
+serving/bin/haltwise demo 2> refusal.txt || true
+grep -q "which haltwise-serve leaves out" refusal.txt
+
+# It serves the file that was just exported, and answers as the first distribution did.
+serving/bin/python - <<'PYTHON'
+import csv, importlib.util, json, re, subprocess, urllib.request
+from pathlib import Path
+
+assert not importlib.util.find_spec("torch")
+fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+command = ["serving/bin/haltwise", "serve", "demo.onnx", "--port", "0"]
+with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    try:
+        url = next(found[0] for line in server.stderr if (found := re.search(r"http://\S+", line)))
+        answer = json.load(fetch(f"{url}/predict", Path("noisy.png").read_bytes(), 60))
+        assert "/predict" in json.load(fetch(f"{url}/openapi.json", timeout=60))["paths"]
+    finally:
+        server.terminate()
+[expected] = csv.DictReader(Path("answers.csv").read_text().splitlines())
+assert (answer[0]["label"], server.returncode) == (expected["prediction"], 0), answer
+PYTHON
 echo "The packages work."
