@@ -133,6 +133,29 @@ def test_a_later_exit_ends_a_tier_only_where_running_it_twice_costs_little():
     assert ends([0.01, 0.1, 1.1], [20, 70, 10]) == [0, 1, None]
     assert ends([0.01, 0.6, 1.0], [20, 30, 50]) == [0, None]
     assert ends([0.3], [100]) == [None]
+    assert len(tiers_for({"costs": [0.01, 1.0], "audit": {"counts": [70, 30]}, "ranking": {}})) == 1
+
+
+def test_a_later_tier_of_a_graph_goes_on_after_the_exits_that_were_passed(text_model, tmp_path, monkeypatch):
+    hw.export(text_model, tmp_path / "fast.onnx")
+    model = hw.load(tmp_path / "fast.onnx")
+    expected = model.predict(TEXTS)
+    calls = []
+    session = model.session.runtime.run
+
+    def noting(outputs, feeds):
+        calls.extend([int(feeds.get("first_exit", 0))] * len(feeds["input_ids"]))
+        return session(outputs, feeds)
+
+    async def scenario(batcher):
+        batcher.jobs += 1  # As if it were busy.
+        answers = await batcher.submit(TEXTS)
+        assert [result.exit[row] for result, row in answers] == expected.exit.tolist()
+        assert [result.confidence[row] for result, row in answers] == pytest.approx(expected.confidence, abs=1e-4)
+
+    monkeypatch.setattr(model.session.runtime, "run", noting)
+    run(model, scenario)
+    assert (calls.count(0), calls.count(1)) == (len(TEXTS), (expected.exit > 0).sum())
 
 
 def test_other_tasks_are_refused():

@@ -61,9 +61,8 @@ def test_after_an_alarm_the_function_answers_everything(student):
         assert client.post("/predict", json={"inputs": easy}).json()[0]["label"] != other
         client.post("/predict", json={"inputs": [[easy]] * 50})
         wait_until(lambda: client.get("/info").json()["audit"]["fallen_back"])
-        assert [row[0]["label"] for row in client.post("/predict", json={"inputs": [[easy]] * 20}).json()] == [
-            other
-        ] * 20
+        answers = client.post("/predict", json={"inputs": [[easy]] * 20}).json()
+        assert [row[0]["label"] for row in answers] == [other] * 20
 
 
 class Hanging:

@@ -231,6 +231,13 @@ def test_a_request_is_large_by_its_tokens(tagger, monkeypatch):
     assert verdicts == [True, False]
 
 
+def test_only_texts_that_might_be_large_or_over_the_limit_are_measured():
+    assert sizes.is_plainly_small(["my card is lost " * 50] * 30, 2**18)
+    assert not sizes.is_plainly_small(["my card is lost " * 50] * 30, 90_000)
+    for text in ("card " * 7000, "!" * 9000, "卡" * 3000):
+        assert not sizes.is_plainly_small([text], 2**18)
+
+
 def test_info_shows_the_changed_decisions(text_model):
     decisions = {"0.9": 0.03, "0.99": 0.125}
     decision = text_model.record.decision

@@ -13,6 +13,8 @@ MANIFEST = "haltwise.json"
 FORMAT = 3
 #: Among a model's files, the folder with the graph that it serves, if it was fitted for ONNX Runtime.
 SERVED = "served"
+#: A file is hashed in parts of this size. After each, its thread may have to wait for the interpreter's lock.
+CHUNK = 2**24
 HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -35,8 +37,8 @@ def locate_model(name: str | os.PathLike[str], revision: str | None = None, toke
         ) from error
 
 
-def read_manifest(folder: Path, within: str = "") -> tuple[Json, Path]:
-    """The settings and the folder of the model's files, of which those `within` that subfolder are checked."""
+def read_manifest(folder: Path) -> tuple[Json, Path]:
+    """Read a saved model's settings, and find the folder of its files. Those are left to `check_files`."""
     path = folder / MANIFEST
     if not path.is_file():
         raise HaltwiseError(f"Expected a saved model in {folder}, but {path} does not exist. Make one with `fit`.")
@@ -49,14 +51,17 @@ def read_manifest(folder: Path, within: str = "") -> tuple[Json, Path]:
         if sealed(settings)["digest"] != settings["digest"]:
             raise ValueError("it has been changed since it was saved")
         payload = folder / Path(settings["folder"]).name
-        for name, expected in settings["files"].items():
-            if name.startswith(within) and not ((payload / name).is_file() and checksum(payload / name) == expected):
-                raise HaltwiseError(
-                    f"{payload / name} is missing or has changed. Restore it from a copy, or fit again."
-                )
+        settings["files"] = dict(settings["files"])
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise damaged(folder, error) from error
     return settings, payload
+
+
+def check_files(settings: Json, payload: Path, within: str = "") -> None:
+    """Refuse a saved model if any of its files `within` that subfolder is not as the manifest lists it."""
+    for name, expected in settings["files"].items():
+        if name.startswith(within) and not ((payload / name).is_file() and checksum(payload / name) == expected):
+            raise HaltwiseError(f"{payload / name} is missing or has changed. Restore it from a copy, or fit again.")
 
 
 def damaged(folder: Path, error: Exception) -> HaltwiseError:
@@ -77,5 +82,9 @@ def text_checksums(folder: Path) -> dict[str, str]:
 
 
 def checksum(path: Path) -> str:
+    digest = hashlib.sha256()
+    buffer = memoryview(bytearray(min(path.stat().st_size + 1, CHUNK)))
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while size := file.readinto(buffer):
+            digest.update(buffer[:size])
+    return digest.hexdigest()

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from haltwise.data.sources import Reader
 from haltwise.inference.certificate import Certificate, Json
 from haltwise.inference.decoding import Decoder, Result
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.manifest import SERVED, read_manifest
+from haltwise.inference.manifest import SERVED, check_files, read_manifest
 from haltwise.inference.predictor import Predictor
 from haltwise.inference.preprocessing import RETRIEVER_SCORE, Preprocessor, fixed_items
 from haltwise.inference.ranking import NEEDS_SCORES
@@ -52,10 +53,15 @@ class Exported(Answerer):
     @classmethod
     def in_folder(cls, folder: Path, threads: int = 0) -> "Exported | None":
         """The graph of a saved model that was fitted for ONNX Runtime."""
-        settings, payload = read_manifest(folder, SERVED)
+        settings, payload = read_manifest(folder)
         if f"{SERVED}/{GRAPH}" not in settings["files"]:
             return None
-        return cls(payload / SERVED / GRAPH, threads, json.loads((payload / SERVED / FACTS).read_bytes()))
+        with ThreadPoolExecutor(1) as other:  # Checking takes about as long as opening.
+            checked = other.submit(check_files, settings, payload, SERVED)
+            try:
+                return cls(payload / SERVED / GRAPH, threads, json.loads((payload / SERVED / FACTS).read_bytes()))
+            finally:
+                checked.result()
 
     @property
     def decoder(self) -> Decoder:
@@ -90,15 +96,21 @@ class Exported(Answerer):
         return self._run({}, self.preprocessor.default_context(inputs) | inputs)
 
     def answer(
-        self, samples: Samples, full: bool = False, batch_size: int | None = None, last_exit: int | None = None
+        self,
+        samples: Samples,
+        full: bool = False,
+        batch_size: int | None = None,
+        last_exit: int | None = None,
+        first_exit: int | None = None,
     ) -> Result[np.ndarray]:
+        """Give the decoded answers. No sample leaves before `first_exit`, so the graph may skip what lies before."""
         preprocessor = Arrays() if samples.kind == "tensor" else self.preprocessor
         if len(samples) and preprocessor.takes not in (samples.kind, "image"):
             takes = preprocessor.takes
             raise HaltwiseError(
                 f"This model was fitted on {takes}s, but these data are {samples.kind}s. Pass {takes}s."
             )
-        steering = {FIRST_EXIT: len(self.exit_names) if full else None, LAST_EXIT: last_exit}
+        steering = {FIRST_EXIT: len(self.exit_names) if full else first_exit, LAST_EXIT: last_exit}
         given = {name: np.array(at, np.int64) for name, at in steering.items() if at is not None}
         has_policy = len(self.exit_names) > 1
         predictor = Predictor(preprocessor, partial(self._run, given), self.decoder, batch_size or BATCH, has_policy)

@@ -1,8 +1,9 @@
 """Batching that suits early exit.
 
 Each tier of exits has a queue and a thread, which takes whatever waits whenever it is free. So there is no timer, and
-an input that leaves in the first tier never waits for the hard inputs of its batch. Those move on to the next tier,
-which runs them again from the start: a tier is therefore made only where that costs little.
+an input that leaves in the first tier never waits for the hard inputs of its batch. Those move on to the next tier.
+There a graph skips the students that they have passed, but layers of the same model run again: a later tier is
+therefore made only where that costs little.
 
 Nobody waits for another's slow work either: large requests have a tier to themselves, and each call of a function that
 the model defers to has a thread.
@@ -28,6 +29,7 @@ from haltwise.inference.preprocessing import chunks
 from haltwise.inference.progress import log
 from haltwise.inference.ranking import Query
 from haltwise.prediction.answerer import Answerer
+from haltwise.prediction.exported import Exported
 from haltwise.server.calls import Calls, Tracebacks, failed
 from haltwise.server.schemas import Refusal
 
@@ -71,6 +73,8 @@ class Entry(NamedTuple):
     length: int
     #: Its number among all inputs, in the order of their arrival.
     number: int
+    #: It has passed the exits before this one.
+    first_exit: int = 0
 
 
 @dataclass(eq=False)
@@ -86,6 +90,8 @@ class Tier:
 
 def tiers_for(facts: Json) -> list[Tier]:
     costs = np.array(facts["costs"])
+    if "ranking" in facts:  # A query waits for its deepest candidate, so hardly any would end in an early tier.
+        return [Tier(None, float(costs[-1]))]
     shares = np.array(facts["audit"]["counts"]) / max(sum(facts["audit"]["counts"]), 1)
     tiers = []
     answered = 0.0
@@ -256,7 +262,7 @@ class Batcher:
         last_exit = tier.last_exit if tier else None
         samples = Samples(self.model.preprocessor.takes, [entry.item for entry in entries])
         try:
-            result = self.model.answer(samples, full, last_exit=last_exit)
+            result = self._answer(samples, full, min(entry.first_exit for entry in entries), last_exit)
         except Exception as error:
             if tier is None:  # The message may quote what the function returned.
                 self.tracebacks.log("The function's answers could not be used.", error)
@@ -276,11 +282,18 @@ class Batcher:
         exits = result.drawn_exits()[rows]
         self.observe(exits)
         self._soon(self._deliver, [(entries[row], result, row) for row in rows.tolist()], exits.tolist())
-        self._pass_on([entries[row] for row in np.flatnonzero(~is_answered)], tier.next if tier else None)
+        going_on = [entries[row]._replace(first_exit=int(result.exit[row])) for row in np.flatnonzero(~is_answered)]
+        self._pass_on(going_on, tier.next if tier else None)
         if self.audit:
             with self._auditing():
                 # Two large inputs at once would take twice the memory.
                 self._audit(samples, result, rows, exits, at_once=tier in self.large and not self.calls)
+
+    def _answer(self, samples: Samples, full: bool, first_exit: int, last_exit: int | None) -> Result[np.ndarray]:
+        # Some windows of a tagger's text may have left already, and must leave at the same exit again.
+        if first_exit and isinstance(self.model, Exported) and self.model.decoder.kind != "tokens":
+            return self.model.answer(samples, full, last_exit=last_exit, first_exit=first_exit)
+        return self.model.answer(samples, full, last_exit=last_exit)
 
     def _soon(self, callback: Callable[..., None], *arguments: object) -> None:
         with suppress(RuntimeError):  # A function has returned after the server stopped.

@@ -28,7 +28,7 @@ from haltwise.prediction.pipelines import as_item, check_entity_options, entitie
 from haltwise.server.batcher import Answer, Batcher
 from haltwise.server.gate import Limits
 from haltwise.server.schemas import Parameters, PredictRequest, Refusal, RerankRequest
-from haltwise.server.sizes import MANY_CHARACTERS, MANY_TOKENS, characters, check_count, check_images, check_texts
+from haltwise.server.sizes import MANY_CHARACTERS, check_count, check_images, check_texts, is_plainly_small, texts_of
 
 T = TypeVar("T")
 Body = TypeVar("Body", bound=BaseModel)
@@ -160,10 +160,10 @@ class Routes:
         if not isinstance(preprocessor, TextPreprocessor):
             return await asyncio.to_thread(check_images, items)
         cutting = differing(preprocessor, options)
-        size = characters(preprocessor, items)
-        # A character is at most four bytes, and so at most four tokens.
-        if not cutting and 4 * size < min(MANY_TOKENS, self.limits.tokens):
+        texts = texts_of(preprocessor, items)
+        if not cutting and is_plainly_small(texts, self.limits.tokens):
             return False
+        size = sum(map(len, texts))
         return await self._tokenising(partial(check_texts, preprocessor, items, cutting, self.limits.tokens), size)
 
     async def _tokenising(self, work: Callable[[], T], size: int) -> T:

@@ -1,6 +1,7 @@
 """Measuring what the model would have to read of a request, before it reads any of it."""
 
 from collections.abc import Mapping, Sequence
+from string import ascii_letters
 from typing import Any
 
 from haltwise.inference.entities import Windows
@@ -15,6 +16,8 @@ MANY_CHARACTERS = 2**15
 MANY_TOKENS = 8192
 MANY_PIXELS = 16_000_000
 MANY_IMAGES = 32
+#: The estimate takes a token for this many characters, or for each byte that is no English letter if that is more.
+LETTERS = 4
 #: From this many characters on it is large even if few tokens are read, since finding them takes time.
 HUGE_CHARACTERS = 2**18
 #: This many characters count as a token even if they give none, as spaces do. They are tokenised all the same.
@@ -34,9 +37,17 @@ def check_count(inputs: int, most: int) -> None:
         raise Refusal(413, "Validation", f"Expected at most {most:,} inputs, but got {inputs:,}. {fix}")
 
 
-def characters(preprocessor: TextPreprocessor, items: Sequence[object]) -> int:
-    """Count the characters of all texts. A query counts once for each of its documents."""
-    return sum(len(row) if isinstance(row, str) else sum(map(len, row)) for row in preprocessor.plain(items)[1])
+def texts_of(preprocessor: TextPreprocessor, items: Sequence[object]) -> list[str]:
+    """List all texts of the `items`. A query is there once for each of its documents."""
+    return [text for row in preprocessor.plain(items)[1] for text in ([row] if isinstance(row, str) else row)]
+
+
+def is_plainly_small(texts: Sequence[str], most: int) -> bool:
+    """Whether `texts` are surely within `most` tokens and, by an estimate that needs no tokenizer, not large."""
+    # A character is at most four bytes, and so at most four tokens.
+    if 4 * sum(map(len, texts)) >= min(most, 4 * LETTERS * MANY_TOKENS):
+        return False
+    return len("".join(texts).encode(errors="replace").translate(None, ascii_letters.encode())) < MANY_TOKENS
 
 
 def check_texts(preprocessor: TextPreprocessor, items: Sequence[object], cutting: Mapping[str, Any], most: int) -> bool:
@@ -55,7 +66,7 @@ def check_texts(preprocessor: TextPreprocessor, items: Sequence[object], cutting
                 f"Expected at most {most:,} tokens for the model to read, but got more. A query counts once for each "
                 "document. Send less, or raise --max-tokens.",
             )
-    return tokens > MANY_TOKENS or characters(preprocessor, items) >= HUGE_CHARACTERS
+    return tokens > MANY_TOKENS or sum(map(len, texts_of(preprocessor, items))) >= HUGE_CHARACTERS
 
 
 def check_images(images: Sequence[Packed]) -> bool:

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from haltwise.inference.certificate import Certificate, Json
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.files import flush, replacing
-from haltwise.inference.manifest import FORMAT, MANIFEST, checksum, damaged, read_manifest, sealed
+from haltwise.inference.manifest import FORMAT, MANIFEST, check_files, checksum, damaged, read_manifest, sealed
 from haltwise.storage.formats import Parts, Saved, upgraded
 
 WEIGHTS = "weights.safetensors"
@@ -124,6 +124,7 @@ def write(
 def read(folder: Path) -> Saved:
     """In the present format, whichever it was saved in."""
     settings, payload = read_manifest(folder)
+    check_files(settings, payload)
     try:
         if WEIGHTS not in settings["files"]:
             raise ValueError(f"it does not list {WEIGHTS}")
