@@ -38,3 +38,13 @@ def test_the_examples_for_other_outputs(bert, tmp_path, capsys, monkeypatch):
     assert min(probabilities["cards"], probabilities["loans"]) > probabilities["access"]
     assert len(printed("ranking.py", listing.save_reranker(tmp_path / "reranker"))) == 3
     assert printed("entities.py", listing.save_tagger(tmp_path / "tagger")).keys() >= {"speed-up", "entities"}
+
+
+def test_langchain_and_llama_index_take_a_reranker(reranker, tmp_path, capsys, monkeypatch):
+    pytest.importorskip("langchain_classic")
+    pytest.importorskip("llama_index.core")
+    reranker.save(tmp_path / "run")
+    monkeypatch.setattr(sys, "argv", ["frameworks.py", str(tmp_path / "run")])
+    names = runpy.run_path(str(EXAMPLES / "frameworks.py"))
+    best = [hit["text"] for hit in reranker.rank(names["query"], names["texts"], 2, return_documents=True)]
+    assert capsys.readouterr().out.splitlines() == [f"LangChain: {best}", f"LlamaIndex: {best}"]

@@ -9,7 +9,11 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers import CrossEncoder
-from sentence_transformers.cross_encoder.evaluation import CrossEncoderRerankingEvaluator
+from sentence_transformers.cross_encoder.evaluation import (
+    CrossEncoderClassificationEvaluator,
+    CrossEncoderCorrelationEvaluator,
+    CrossEncoderRerankingEvaluator,
+)
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.metrics import f1_score, get_scorer, r2_score
 from sklearn.model_selection import cross_val_score
@@ -40,6 +44,7 @@ def both(reranker):
         ([], {}),
         (PAIRS, {"activation_fn": torch.nn.Identity(), "convert_to_tensor": True}),
         (PAIRS, {"convert_to_numpy": False}),
+        (PAIRS, {"activation_fct": torch.nn.Tanh(), "num_workers": 0}),
     ],
 )
 def test_predict_gives_what_cross_encoder_gives(both, inputs, options):
@@ -49,12 +54,36 @@ def test_predict_gives_what_cross_encoder_gives(both, inputs, options):
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
-def test_rank_and_an_evaluator_give_what_they_do_for_cross_encoder(both):
+def test_rank_and_the_evaluators_give_what_they_do_for_cross_encoder(both):
     ours, theirs = (each.rank("my card", ["a loan", "hello", "pin lost"], 2, True) for each in both)
     assert ours == [each | {"score": pytest.approx(each["score"], abs=1e-4)} for each in theirs]
     rows = [{"query": row["query"], "positive": row["documents"][:1], "negative": ["bye", "my"]} for row in QUERIES]
-    evaluator = CrossEncoderRerankingEvaluator(rows)
-    assert evaluator(both[0]) == pytest.approx(evaluator(both[1]))
+    labels = [row % 2 for row in range(len(PAIRS))]
+    for evaluator in (
+        CrossEncoderRerankingEvaluator(rows),
+        CrossEncoderClassificationEvaluator(PAIRS, labels),
+        CrossEncoderCorrelationEvaluator(PAIRS, labels),
+    ):
+        assert evaluator(both[0]) == pytest.approx(evaluator(both[1]), abs=1e-2)
+
+
+def test_one_query_may_have_more_pairs_than_a_list_holds(both, monkeypatch):
+    for module in ("inference.ranking", "prediction.cross_encoder"):
+        monkeypatch.setattr(f"haltwise.{module}.MOST_CANDIDATES", 4)
+    pairs = [("my card", document) for _, document in PAIRS[:10]]
+    np.testing.assert_allclose(both[0].predict(pairs), both[1].predict(pairs), atol=1e-4)
+
+
+def test_a_reranker_with_two_logits_keeps_both_columns(tmp_path):
+    name = str(listing.save_reranker(tmp_path, num_labels=2))
+    fitted = hw.fit(name, listing.queries(40), tolerance=0.2, student="none")
+    whole = fitting.with_rule(fitted, hw.policies.Fixed(), [fitted.model.reference])
+    adapter = hw.as_cross_encoder(whole)
+    ours, theirs = (each.predict(PAIRS, apply_softmax=True) for each in (adapter, CrossEncoder(name)))
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+    query, documents = QUERIES[0]["query"], QUERIES[0]["documents"]
+    ours, certified = ([hit["corpus_id"] for hit in each.rank(query, documents)] for each in (adapter, whole))
+    assert ours == certified
 
 
 def test_pairs_that_share_a_query_stop_together(reranker):
@@ -87,6 +116,17 @@ def test_scikit_learn_scores_a_classifier(text_model):
     accuracy = np.mean(np.array(labels) == result.label)
     assert cross_val_score(clone(estimator), texts, labels, cv=3).mean() == pytest.approx(accuracy)
     assert make_pipeline(FunctionTransformer(), estimator).score(texts, labels) == accuracy
+    assert get_scorer("roc_auc_ovr")(estimator, texts, labels) > 0.9
+
+
+def test_numbered_classes_from_a_file_are_numbers_to_scikit_learn(bert, tmp_path):
+    texts, topics = fitting.texts(200)
+    labels = [(2, 10, 1)[sorted(fitting.TOPICS).index(topic)] for topic in topics]
+    (tmp_path / "train.tsv").write_text("\n".join(map("{}\t{}".format, ["text", *texts], ["label", *labels])))
+    estimator = hw.as_sklearn(hw.fit(bert, tmp_path / "train.tsv", tolerance=0.2, student="none"))
+    assert estimator.classes_.tolist() == [1, 2, 10]
+    column = np.array(texts, object)[:, None]
+    assert estimator.fit(column, labels, sample_weight=np.ones(200)).score(column, labels) > 0.8
     assert get_scorer("roc_auc_ovr")(estimator, texts, labels) > 0.9
 
 

@@ -1,5 +1,6 @@
 """A fitted model as an estimator of scikit-learn. Nothing else imports that package."""
 
+import re
 from typing import Any, Self
 
 import numpy as np
@@ -16,8 +17,14 @@ class Frozen(BaseEstimator):  # type: ignore[misc]
     def __init__(self, model: Answerer) -> None:
         self.model = model
 
-    def fit(self, X: object, y: object = None) -> Self:
+    def fit(self, X: object, y: object = None, **params: object) -> Self:
         return self
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit = False
+        tags.input_tags.string = self.model.preprocessor.takes == "text"
+        return tags
 
     def __sklearn_is_fitted__(self) -> bool:
         return True
@@ -26,7 +33,15 @@ class Frozen(BaseEstimator):  # type: ignore[misc]
         return self
 
     def _answer(self, inputs: object) -> Any:
+        if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "OU":  # A column of texts, or two of them.
+            inputs = (inputs[:, 0] if inputs.shape[1:] == (1,) else inputs).tolist()
         return self.model.answer(self.model.read(inputs))
+
+    def _names(self) -> np.ndarray:
+        """List each logit's class. Whole numbers that a file gave as texts are numbers again, as pandas reads them."""
+        names = self.model.decoder.names  # type: ignore[attr-defined]
+        are_numbers = all(re.fullmatch(r"0|-?[1-9][0-9]*", str(name)) for name in names)
+        return np.array(list(map(int, names)) if are_numbers else names)
 
 
 class Regressor(RegressorMixin, Frozen):  # type: ignore[misc]
@@ -38,20 +53,23 @@ class Classifier(ClassifierMixin, Frozen):  # type: ignore[misc]
     @property
     def classes_(self) -> np.ndarray:
         """The classes in sorted order, which scikit-learn's metrics assume of the columns of `predict_proba`."""
-        return np.unique(_names(self.model))
+        return np.unique(self._names())
 
     def predict(self, X: object) -> np.ndarray:
-        return np.array(self._answer(X).label)
+        renamed = self._renamed()
+        return np.array([renamed.get(label, label) for label in self._answer(X).label])
 
     def predict_proba(self, X: object) -> np.ndarray:
-        """The probabilities (rows, classes). Logits that share a name are one class."""
+        """Give the probabilities (rows, classes). Logits that share a name are one class."""
         result = self._answer(X)
         classes = self.classes_
         probabilities = self.model.decoder.probabilities(result.output).astype(np.float64)
-        merged = probabilities @ (_names(self.model)[:, None] == classes)
+        merged = probabilities @ (self._names()[:, None] == classes)
         if isinstance(result, Deferred):
+            renamed = self._renamed()
             for row, scores in result.asked.items():
-                merged[row] = np.array([scores.get(name) for name in classes.tolist()], float)  # None becomes NaN.
+                given = {renamed.get(name): score for name, score in scores.items()}
+                merged[row] = np.array(list(map(given.get, classes.tolist())), float)  # None becomes NaN.
         totals = merged.sum(1, keepdims=True)
         if None in result.label or not (totals > 0).all():
             raise HaltwiseError(
@@ -60,6 +78,9 @@ class Classifier(ClassifierMixin, Frozen):  # type: ignore[misc]
             )
         return np.asarray(merged / totals)
 
+    def _renamed(self) -> dict[object, object]:
+        return dict(zip(self.model.decoder.names, self._names().tolist(), strict=True))
+
 
 class MultiLabelClassifier(ClassifierMixin, Frozen):  # type: ignore[misc]
     """Both methods give (rows, labels), with a column for each of `classes_`."""
@@ -67,14 +88,15 @@ class MultiLabelClassifier(ClassifierMixin, Frozen):  # type: ignore[misc]
     @property
     def classes_(self) -> np.ndarray:
         """The labels in sorted order, as `MultiLabelBinarizer` has them."""
-        return np.sort(_names(self.model))
+        return np.sort(self._names())
 
     def predict(self, X: object) -> np.ndarray:
-        rows = [np.isin(self.classes_, labels) for labels in self._answer(X).labels]
-        return np.array(rows, np.int64).reshape(-1, len(self.classes_))
+        result = self._answer(X)
+        rows = [[name in (labels or ()) for name in result.names] for labels in result.labels]
+        return np.array(rows, np.int64).reshape(result.output.shape)[:, self._names().argsort()]
 
     def predict_proba(self, X: object) -> np.ndarray:
-        return np.asarray(self._answer(X).probabilities[:, _names(self.model).argsort()])
+        return np.asarray(self._answer(X).probabilities[:, self._names().argsort()])
 
 
 def estimator_for(model: Answerer) -> Frozen:
@@ -84,7 +106,3 @@ def estimator_for(model: Answerer) -> Frozen:
     if isinstance(decoder, LabelDecoder | ScoreDecoder):
         return Classifier(model) if decoder.names else Regressor(model)
     raise HaltwiseError(f"Expected a classifier or a scorer, but this model gives {decoder.kind}. Use its predict.")
-
-
-def _names(model: Any) -> np.ndarray:
-    return np.array(model.decoder.names)
