@@ -1,6 +1,7 @@
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import fitting
 import pytest
@@ -118,8 +119,54 @@ def test_evaluate_replaces_only_a_report_and_an_outdated_one_goes(parity_model, 
     assert not (run / "report.html").exists()
 
 
+def drawn(path):
+    """Each line's name in the legend with its number of points, and the names of the static plans."""
+    with on_a_phone(path) as (page, _):
+        names = [each.strip() for each in page.locator(".legend span").all_inner_texts()]
+        lines = page.locator(".chart g").all()
+        assert all(each.locator("line").count() == each.locator("circle").count() - 1 for each in lines)
+        assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+        counts = [(name, each.locator("circle").count()) for name, each in zip(names, lines, strict=False)]
+        return counts, page.locator(".chart .static title").all_text_contents()
+
+
+def test_the_chart_has_a_line_for_each_precision_and_a_point_for_each_static_plan(tmp_path):
+    with fitting.in_auto():
+        hw.fit(fitting.parity(), fitting.parity_data(600), tolerance=0.05, blocks=["first"], out=tmp_path / "run")
+    lines, statics = drawn(tmp_path / "run/report.html")
+    assert lines == [("The model, int8", 2), ("The model", 2)]
+    assert statics == ["the whole reference in onnx int8", "the whole reference in onnx"]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("ranking", [("Student: overlap", 1), ("The model", 1)]), ("deferring", [("Student", 3), ("The reference", 1)])],
+)
+def test_students_are_drawn_apart_from_the_reference(name, expected, tmp_path):
+    fitted = hw.load(Path(__file__).parents[1] / "saved/format-2" / name)
+    write_report(tmp_path / "report.html", fitted, None, None)
+    assert drawn(tmp_path / "report.html") == (expected, [])
+
+
+@pytest.mark.parametrize(
+    ("has_rule", "no_labels", "words"),
+    [
+        (True, True, "100.00% agreement with the reference On"),
+        (False, True, "No change to any answer On"),
+        (False, False, "accuracy, the same as the reference's On"),
+    ],
+)
+def test_no_figure_is_compared_with_itself(has_rule, no_labels, words, parity_model, tmp_path):
+    model = fitting.with_rule(parity_model, hw.policies.Fixed(), [parity_model.model.reference])
+    if not has_rule:
+        model.record = replace(model.record, decision=replace(model.record.decision, rule=None))
+    hw.evaluate(model, fitting.parity_data(60, seed=3), no_labels=no_labels, report=tmp_path / "report.html")
+    with on_a_phone(tmp_path / "report.html") as (page, _):
+        assert words in " ".join(page.inner_text("#quality").split())
+
+
 def test_the_chart_holds_every_point_in_order():
-    chart = Chart([Point("", time, loss) for time, loss in [(0.1, 0.9), (0.5, 0.004), (1.3, -0.05)]], 0.01)
+    chart = Chart([Point("", time, loss) for time, loss in [(0.1, 0.9), (0.5, 0.004), (1.3, -0.05)]], [], 0.01)
     across = [float(chart.x(point.time).removesuffix("%")) for point in chart.points]
     down = [float(chart.y(point.loss).removesuffix("%")) for point in chart.points]
     assert 0 < across[0] < across[1] < across[2] < 100

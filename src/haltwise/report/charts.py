@@ -1,4 +1,4 @@
-"""Numbers and pictures in the form that the template draws. Places are percentages, so a chart fits any screen."""
+"""Turns numbers and pictures into what the template draws. Places are percentages, to fit any screen."""
 
 import base64
 import io
@@ -12,6 +12,8 @@ from torch import Tensor
 
 PICTURE_SIDE = 160
 CURVE_POINTS = 256
+#: The least share of the reference's time that the chart tells apart.
+SHORTEST = 1e-4
 
 
 @dataclass(frozen=True)
@@ -20,24 +22,52 @@ class Point:
     #: The time as a share of the reference's, and the quality lost.
     time: float
     loss: float
+    #: "fixed" for an exit, "static" for the whole reference, "chosen" or "ceiling".
     kind: str = "fixed"
 
 
+@dataclass(frozen=True)
+class Line:
+    """One `model` in one precision, cut at each of its `exits`."""
+
+    model: str
+    exits: range
+    int8: bool = False
+
+
 class Chart:
-    """Quality against time. The axis of loss is linear up to the tolerance and logarithmic past it, since the first
-    exits may lose a hundred times what the rule does.
+    """Plots quality against time. The first of the `points` are the exits, which the `lines` join.
+
+    Time is logarithmic, and so is loss past the tolerance: a first exit may take a hundredth of the time of the last,
+    and lose a hundred times what the rule does.
     """
 
-    def __init__(self, points: Sequence[Point], tolerance: float) -> None:
+    def __init__(self, points: Sequence[Point], lines: Sequence[Line], tolerance: float) -> None:
         self.points = points
+        self.lines = lines
         self.tolerance = tolerance
         losses = [point.loss for point in points]
         self.low = self._scaled(min(*losses, -tolerance / 2))
         self.high = self._scaled(max(*losses, 2 * tolerance))
-        self.longest = max(1, *(point.time for point in points))
+        times = [point.time for point in points]
+        self.shortest = max(min(*times, 0.5), SHORTEST)
+        self.longest = max(*times, 1)
+
+    def across(self, time: float) -> float:
+        """Place a time between the chart's left edge, 0, and its right edge, 1."""
+        return math.log(max(time / self.shortest, 1)) / math.log(self.longest / self.shortest)
 
     def x(self, time: float) -> str:
-        return f"{3 + 94 * time / self.longest:.2f}%"
+        return f"{3 + 94 * self.across(time):.2f}%"
+
+    def colour(self, line: Line) -> int:
+        """Number the models from the last, so that the user's own always has the same colour."""
+        return [*dict.fromkeys(each.model for each in reversed(self.lines))].index(line.model)
+
+    @property
+    def time_ticks(self) -> list[float]:
+        steps = (1, 0.5, 0.2) if self.shortest >= 0.01 else (1,)
+        return [tick for power in range(5) for step in steps if (tick := step / 10**power) >= self.shortest]
 
     def y(self, loss: float) -> str:
         return f"{6 + 88 * (self._scaled(loss) - self.low) / (self.high - self.low):.2f}%"
@@ -60,7 +90,7 @@ def data_uri(image: Image.Image) -> str:
 
 
 def polylines(curves: Sequence[tuple[str, Tensor]]) -> list[tuple[str, str]]:
-    """The start of each curve, on one scale, as the points of a line in a box of 100 by 100."""
+    """Turn the start of each curve into the points of a line, all on one scale, in a box of 100 by 100."""
     values = torch.stack([curve[:CURVE_POINTS].float().nan_to_num(0, 0, 0).cpu() for _, curve in curves])
     heights = 97 - 94 * (values - values.min()) / (values.max() - values.min()).clamp(min=1e-30)
     across = torch.linspace(0, 100, values.shape[1]).tolist()

@@ -1,6 +1,7 @@
-"""Putting the report together."""
+"""Fills the report's template from a model's record, and from an evaluation if there is one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 
@@ -9,10 +10,10 @@ import torch
 
 from haltwise.inference.certificate import Json, decisions_in_words, guarantee
 from haltwise.inference.files import replacing
-from haltwise.inference.metrics import METRICS
+from haltwise.inference.metrics import DIFFERENCE, METRICS
 from haltwise.report import charts
 from haltwise.report.breakdown import Breakdown
-from haltwise.report.charts import Chart, Point
+from haltwise.report.charts import Chart, Line, Point
 from haltwise.storage.folder import REPORT_MARK, check_report
 from haltwise.storage.records import Record
 
@@ -34,6 +35,7 @@ def write_page(
     path: Path,
     record: Record,
     names: Sequence[str],
+    lines: Sequence[Line],
     costs: Sequence[float],
     runtime: str,
     breakdown: Breakdown | None,
@@ -42,9 +44,9 @@ def write_page(
     statics: Sequence[Json],
     shortened: str | None,
 ) -> None:
-    """On the test data of an `evaluation`, or else on the calibration data.
+    """Write the report, on the test data of an `evaluation` or else on the calibration data.
 
-    `names` are of all exits, and `costs` of the kept ones.
+    `names` are of all exits, which `lines` group by model. `costs` are of the kept exits.
     """
     check_report(path)
     decision = record.decision
@@ -54,6 +56,8 @@ def write_page(
     # The batch size that it was fitted for leads.
     timing = min(figures["timing"], key=lambda row: abs(row["batch_size"] - record.shortlist.batch_size))
     doubts = figures["doubts"]
+    metric = METRICS[figures["quality"]["metric"]]
+    points = _points(record, names, lines, statics, breakdown, timing["speedup"])
 
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -69,7 +73,8 @@ def write_page(
         guarantee=guarantee(certificate),
         decisions=certificate.changed_decisions and decisions_in_words(certificate.changed_decisions),
         quality=figures["quality"],
-        metric=METRICS[figures["quality"]["metric"]],
+        metric=metric,
+        is_relative=metric.is_agreement or metric == DIFFERENCE,
         samples=figures["samples"],
         data="test" if evaluation else "calibration",
         runtime=runtime,
@@ -81,7 +86,7 @@ def write_page(
         gains=gains,
         statics=statics,
         shares=figures["exit_shares"],
-        chart=Chart(_points(record, names, breakdown, timing["speedup"]), certificate.tolerance),
+        chart=Chart(points, lines, certificate.tolerance),
         loss=breakdown.loss,
         certified_loss=record.calibration.loss,
         shows_tolerance=breakdown.loss == record.calibration.loss,
@@ -94,7 +99,7 @@ def write_page(
 
 
 def _calibration_figures(record: Record) -> Json:
-    """As `evaluate` would give them."""
+    """Gather the calibration data's figures in the form that `evaluate` gives those of test data."""
     decision = record.decision
     calibration = record.calibration
     # Where only some rows have labels, the loss is one of accuracy while the quality is agreement.
@@ -118,12 +123,28 @@ def _saved_breakdown(record: Record) -> Breakdown:
     return Breakdown(calibration.loss, fixed[:, : calibration.design.distinct], lost)
 
 
-def _points(record: Record, names: Sequence[str], breakdown: Breakdown, speedup: float) -> list[Point]:
-    """The fixed exits; the rule; and each unit at the first of its best exits."""
-    costs = [candidate.cost for candidate in record.shortlist.fixed]
-    points = list(map(Point, names, costs, breakdown.fixed.double().mean(1).tolist()))
+def _points(
+    record: Record,
+    names: Sequence[str],
+    lines: Sequence[Line],
+    statics: Sequence[Json],
+    breakdown: Breakdown,
+    speedup: float,
+) -> list[Point]:
+    """Make a point for each exit, one for the rule, and one for each unit at the cheapest of its best exits."""
+    fixed = record.shortlist.fixed
+    times = torch.tensor([candidate.cost for candidate in fixed])
+    static_exits = [exit for exit, candidate in enumerate(fixed) if candidate.rule.is_static]
+    static = dict(zip(reversed(static_exits), statics, strict=False))
+    for line in lines:
+        # A static plan is drawn at its time by the clock, as the rule is, and the exits before it in proportion.
+        for exit in static.keys() & line.exits:
+            times[list(line.exits)] /= float(times[exit]) * static[exit]["speedup"]
+    points = list(map(Point, names, times.tolist(), breakdown.fixed.double().mean(1).tolist()))
+    for exit, row in static.items():
+        points[exit] = replace(points[exit], name=row["plan"], kind="static")
     if record.decision.rule:
-        points.append(Point("This model", 1 / speedup, breakdown.lost, "chosen"))
-    least, best = breakdown.fixed.min(0)
-    points.append(Point("Ceiling", float(torch.tensor(costs)[best].mean()), float(least.double().mean()), "ceiling"))
-    return points
+        points.append(Point("This plan", 1 / speedup, breakdown.lost, "chosen"))
+    times, order = times.sort()
+    least, best = breakdown.fixed[order].min(0)
+    return [*points, Point("Ceiling", float(times[best].mean()), float(least.double().mean()), "ceiling")]

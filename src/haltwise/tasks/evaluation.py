@@ -8,10 +8,13 @@ from torch.utils._pytree import tree_leaves
 
 from haltwise.inference.certificate import Json
 from haltwise.inference.errors import warn
+from haltwise.models.cascade import Cascade, Member
+from haltwise.report.charts import Line
 from haltwise.report.page import write_page
 from haltwise.runtimes.timing import hardware
 from haltwise.selection.calibration import HARM
 from haltwise.selection.speedup import NONE, Speedup, measure_speedups
+from haltwise.students.networks import Student
 from haltwise.tasks.base import Quality
 from haltwise.tasks.fitted import Fitted, Model
 from haltwise.tasks.held_out import Findings, HeldOut
@@ -74,6 +77,7 @@ def write_report(
         path,
         fitted.record,
         names,
+        _lines(fitted.model, range(len(fixed))),
         fitted.exit_costs,
         fitted.model.runtime_name(fitted.rule),
         breakdown,
@@ -101,6 +105,25 @@ def warn_of_shares(fitted: Fitted, shares: Sequence[float]) -> None:
         warn("No input left early, so the exits only cost time. These data may be unlike those that were fitted on.")
     elif len(shares) > 1 and shares[-1] == 0 and not (shares[-2] and fitted.model.is_whole(fitted.kept[-2])):
         warn("Every input left early: none reached the last exit. A shorter model may serve these data as well.")
+
+
+def _lines(model: Model, exits: range) -> list[Line]:
+    """Group these `exits` by the model, and the precision, that they belong to."""
+    network = model.exiting
+    # A function's exit comes after all of the networks', which are then students.
+    last = "Student" if model.reference == network.exits else "The model"
+    lines = [Line(last, exits[: network.exits])]
+    if isinstance(network, Cascade):
+        lines = [
+            Line(_student_name(member) or last, exits[start : start + member.exits], member.int8)
+            for start, member in zip(network.starts, network.members, strict=True)
+        ]
+    return [line for line in (*lines, Line("The reference", exits[network.exits :])) if line.exits]
+
+
+def _student_name(member: Member) -> str | None:
+    network = member.model.model
+    return f"Student: {network.kind}" if isinstance(network, Student) else None
 
 
 def _timing(fitted: Fitted, held_out: HeldOut[Model], batch_size: int, shares: Sequence[float]) -> Json:
