@@ -222,9 +222,9 @@ def test_the_api_page_names_everything_public():
     assert set(re.findall(r"`hw\.(\w+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"))) == set(hw.__all__)
 
 
-def test_the_results_page_is_that_of_the_results():
+def test_the_figures_are_those_of_the_results():
     tool = runpy.run_path(str(ROOT / "tools/results_page.py"))
-    page = tool["PAGE"].read_text(encoding="utf-8")
-    assert tool["filled"](page) == page
+    pages = [page.read_text(encoding="utf-8") for page in tool["PAGES"]]
+    assert list(map(tool["filled"], pages)) == pages
     experiments = {path.stem for path in ROOT.glob("results/*.json") if "haltwise reproduce" in path.read_text()}
-    assert {block[1] for block in tool["BLOCK"].findall(page)} == experiments
+    assert {block[1] for block in tool["BLOCK"].findall("".join(pages))} == experiments | {"speed"}

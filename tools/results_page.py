@@ -1,4 +1,4 @@
-"""Write the tables of docs/papers/results.md, and the README's picture, from results/.
+"""Write the figures of docs/speed.md, docs/papers/results.md and the README from results/.
 
 python tools/results_page.py
 """
@@ -9,17 +9,26 @@ from pathlib import Path
 from statistics import median
 
 ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs" / "papers" / "results.md"
+PAGES = [ROOT / "docs/papers/results.md", ROOT / "docs/speed.md", ROOT / "README.md"]
 #: `<!-- NAME: COLUMN COLUMN ... -->`, and all up to `<!-- end -->`. Rows with none of them are left out.
+#: `<!-- speed: table -->` and `<!-- speed: headline -->` have layouts of their own.
 BLOCK = re.compile(r"(<!-- ([\w-]+): (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
-HEADLINE = {
-    "ag-news": "News topics\nDistilBERT",
-    "banking77": "Bank intents\nMiniLM",
-    "sst2": "Film reviews\nDistilBERT",
-    "ner": "Entities\nBERT",
-    "reranker": "Reranking\nMiniLM",
-    "flowers": "Flowers\nDINOv2",
-    "imagenette": "Imagenette\nResNet-50",
+#: For each case of benchmarks/speed.py: its title, its model, and what its tolerance is a share of.
+CASES = {
+    "ag-news": ("News topics", "DistilBERT", "accuracy"),
+    "banking77": ("Bank intents", "MiniLM-L12", "accuracy"),
+    "sst2-few": ("Few film reviews", "DistilBERT", "answers"),
+    "sst2": ("All film reviews", "DistilBERT", "answers"),
+    "ner": ("Entities", "BERT-base", "F1"),
+    "reranker": ("Reranking", "MiniLM-L6", "nDCG@10"),
+    "flowers": ("Flowers", "DINOv2-small", "accuracy"),
+    "imagenette": ("Imagenette", "ResNet-50", "answers"),
+}
+RATIOS = {
+    "over_eager_1": "Over torch, batch 1",
+    "over_eager_32": "Over torch, batch 32",
+    "over_static_1": "Over static, batch 1",
+    "over_static_32": "Over static, batch 32",
 }
 COLOURS = {"Original, in torch": "#c5ccd3", "Best certified alternative": "#7d8b99", "haltwise": "#0b7a53"}
 
@@ -44,9 +53,14 @@ def cell(ours, published, column):
     return " ".join(parts)
 
 
+def markdown(lines, caption):
+    head, *rows = lines
+    return "".join(f"| {' | '.join(line)} |\n" for line in (head, ["---"] * len(head), *rows)) + f"\n{caption}\n"
+
+
 def table(name, columns):
     found = result(name)
-    lines = [["", *columns], ["---"] * (len(columns) + 1)]
+    lines = [["", *columns]]
     for row in dict.fromkeys(row.removesuffix(" (published)") for row in found["table"]):
         ours = found["table"].get(row, {})
         published = found["table"].get(f"{row} (published)", {})
@@ -54,32 +68,83 @@ def table(name, columns):
             lines.append([f"`{row}`", *(cell(ours, published, column) for column in columns)])
     minutes = found["seconds"] / 60
     method = f"`{found['command']}`: {minutes:.0f} minutes on {found['hardware']}, at commit {found['commit']}."
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{method}\n"
+    return markdown(lines, method)
 
 
 def filled(page):
-    return BLOCK.sub(lambda block: block[1] + table(block[2], block[3].split()) + block[4], page)
+    def content(name, columns):
+        return (
+            {"table": speed_table, "headline": headline}[columns]() if name == "speed" else table(name, columns.split())
+        )
+
+    return BLOCK.sub(lambda block: block[1] + content(block[2], block[3]) + block[4], page)
 
 
-def headline_speeds(case):
-    """At batch 32, as multiples of the original's, in the order of `COLOURS`."""
-    seeds = case["seeds"].values()
-    ours = median(row["over_eager_32"] for row in seeds)
-    return 1, median(row["over_eager_32"] / row["over_static_32"] for row in seeds), ours
+def speed_cases():
+    """List the cases of speed.json, each with the median of its figures over its seeds."""
+    found = result("speed")
+    cases = []
+    for name, (title, model, measure) in CASES.items():
+        seeds = found[name]["seeds"].values()
+        figures = {
+            key: median(seed[key] for seed in seeds) for key in (*RATIOS, "test_loss", "fit_seconds", "fit_peak_mb")
+        }
+        cases.append(found[name] | figures | {"title": title, "model": model, "measure": measure})
+    return cases
+
+
+def ratio(value):
+    return f"{value:.{0 if value >= 9.95 else 2 if value < 2 else 1}f}x"
+
+
+def span(cases, keys, form=ratio):
+    values = [case[key] for case in cases for key in keys]
+    return f"{form(min(values))} to {form(max(values))}"
+
+
+def speed_table():
+    cases = speed_cases()
+    lines = [["Case", "Model", "Tolerance", "Lost on test data", *RATIOS.values()]]
+    for case in cases:
+        unit = "%" if case["measure"] == "answers" else " points"
+        tolerance = f"{100 * case['tolerance']:g}{unit} of {case['measure']}".replace("1 points", "1 point")
+        lost = f"{100 * case['test_loss']:.2f}{unit}"
+        lines.append([case["title"], case["model"], tolerance, lost, *(ratio(case[key]) for key in RATIOS)])
+    [hardware] = {case["hardware"] for case in cases}  # One table is from one machine.
+    minutes = span(cases, ["fit_seconds"], lambda seconds: f"{seconds / 60:.1f}")
+    memory = span(cases, ["fit_peak_mb"], lambda peak: f"{peak / 1024:.1f}")
+    return markdown(lines, f"Measured on {hardware}. The fits took {minutes} minutes, and {memory} GB at their peak.")
+
+
+def headline():
+    cases = speed_cases()
+    over_torch, over_static = (span(cases, [f"over_{rival}_1", f"over_{rival}_32"]) for rival in ("eager", "static"))
+    behind = [case["title"].lower() for case in cases if min(case["over_static_1"], case["over_static_32"]) < 1]
+    losses = (
+        f"That alternative wins at one batch size or both in {len(behind)} of them ({', '.join(behind)}).\n"
+        if behind
+        else ""
+    )
+    return (
+        f"With the default options, on two CPU cores, `predict` is **{over_torch} as fast as the original in torch** "
+        f"in {len(cases)} cases, at batch 1 and 32.\nAgainst the best alternative that passes the same certificate, "
+        f"among int8, OpenVINO, fewer layers and a smaller model, it is **{over_static}**.\n{losses}"
+    )
 
 
 def draw_headline(path):
     from matplotlib.figure import Figure
 
-    speeds = [headline_speeds(result("speed")[name]) for name in HEADLINE]
-    figure = Figure(figsize=(7, 5), layout="constrained")
+    cases = speed_cases()
+    speeds = [(1, each["over_eager_32"] / each["over_static_32"], each["over_eager_32"]) for each in cases]
+    figure = Figure(figsize=(7, 5.5), layout="constrained")
     panel = figure.subplots()
     for place, (label, colour) in enumerate(COLOURS.items()):
         rows = [4 * case + place for case in range(len(speeds))]
         bars = panel.barh(rows, [each[place] for each in speeds], color=colour, label=label)
         panel.bar_label(bars, fmt="%.1fx", padding=4)
     panel.set(xticks=[], xlim=(0, 1.1 * panel.get_xlim()[1]))
-    panel.set_yticks(range(1, 4 * len(speeds), 4), HEADLINE.values())
+    panel.set_yticks(range(1, 4 * len(speeds), 4), [f"{each['title']}\n{each['model']}" for each in cases])
     panel.set_title("Speed on two cores, at batch 32", loc="left", size=10)
     panel.legend(frameon=False, loc="lower right")
     panel.invert_yaxis()
@@ -89,5 +154,6 @@ def draw_headline(path):
 
 
 if __name__ == "__main__":
-    PAGE.write_text(filled(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    for page in PAGES:
+        page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
     draw_headline(ROOT / "docs" / "speed.png")
