@@ -33,7 +33,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def child(module: nn.Module, *path: str) -> Any:
-    """The submodule at `path`, or None if its last name is not there.
+    """Get the submodule at `path`, or None if its last name is not there.
 
     This avoids `Module.__getattr__`, which at batch 1 takes as long as a small layer.
     """
@@ -43,5 +43,5 @@ def child(module: nn.Module, *path: str) -> Any:
 
 
 def own_weights(module: nn.Module) -> Iterable[Tensor]:
-    """The module's own parameters, in the order in which it made them."""
+    """List the module's own parameters, in the order in which it made them."""
     return module._parameters.values()  # type: ignore[return-value]

@@ -30,7 +30,7 @@ class Processes:
 
     @classmethod
     def join(cls, device: str | torch.device = "auto", local: bool = False) -> "Processes":
-        """All processes of an `accelerate launch` job. Outside one, or if `local`, this process alone."""
+        """Join all processes of an `accelerate launch` job. Outside one, or if `local`, this process is alone."""
         if device == "auto":
             device = _default_device()
         if all(int(os.environ.get(name, 1)) == 1 for name in _WORLD_SIZE_VARIABLES):
@@ -52,14 +52,14 @@ class Processes:
         return self.rank == 0
 
     def broadcast(self, value: T) -> T:
-        """The main process's `value`, in every process."""
+        """Return the main process's `value` in every process."""
         box = [value]
         if self.size > 1:
             distributed.broadcast_object_list(box, src=0, device=self.backend_device)
         return box[0]
 
     def gather(self, value: T) -> list[T]:
-        """Every process's `value`, in order of rank."""
+        """Collect every process's `value`, in order of rank."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)
@@ -93,14 +93,17 @@ class Processes:
         return torch.clone(head[0])
 
     def rows(self, total: int) -> tuple[slice, float]:
-        """This process's rows of a batch, and their share. Short of rows, it repeats one, which counts for nothing."""
+        """Pick this process's rows of a batch, and give their share.
+
+        Short of rows, it repeats one, which counts for nothing.
+        """
         first = total * self.rank // self.size
         last = total * (self.rank + 1) // self.size
         return slice(first, max(last, first + 1)), (last - first) / total
 
 
 def _default_device() -> str:
-    """The type of device that "auto" means, found without opening it."""
+    """Find the type of device that "auto" means, without opening it."""
     if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes"):
         return "cpu"
     return str(torch.accelerator.current_accelerator(check_available=True) or "cpu")

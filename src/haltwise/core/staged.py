@@ -15,7 +15,7 @@ Nest: TypeAlias = Any
 
 
 def take_rows(tree: Nest, index: Tensor) -> Nest:
-    """The rows `index` of every tensor in a nest of tuples, lists and dicts."""
+    """Select the rows `index` of every tensor in a nest of tuples, lists and dicts."""
 
     def take(tensor: Tensor) -> Tensor:
         if tensor.ndim == 4 and tensor.stride(1) == 1:  # Convolutions would have to restore channels-last order.
@@ -26,7 +26,7 @@ def take_rows(tree: Nest, index: Tensor) -> Nest:
 
 
 class State(NamedTuple):
-    """What one stage hands to the next.
+    """Holds what one stage hands to the next.
 
     `rows` is a tensor, or any nest of tuples, lists and dicts of tensors, each with one row per sample on axis 0.
     `shared` is everything else. Only `rows` shrinks when samples leave: shapes are never used to guess.
@@ -56,7 +56,7 @@ class Staged(nn.Module, ABC):
 
     @abstractmethod
     def start(self, inputs: Nest) -> State:
-        """The state before the first stage."""
+        """Make the state that comes before the first stage."""
 
     @abstractmethod
     def step(self, t: int, state: State) -> State:
@@ -64,10 +64,10 @@ class Staged(nn.Module, ABC):
 
     @abstractmethod
     def read(self, t: int, state: State) -> Tensor:
-        """The answer after stage `t`: (rows, ...), of one shape at every exit."""
+        """Give the answer after stage `t`: (rows, ...), of one shape at every exit."""
 
     def observe(self, t: int, state: State, output: Tensor) -> Tensor:
-        """What a policy may see at exit `t`: (rows, ...). The answer itself, unless overridden."""
+        """Give what a policy may see at exit `t`: (rows, ...). By default that is the answer itself."""
         return output
 
     def forward(self, inputs: Nest) -> list[Tensor]:
@@ -75,7 +75,7 @@ class Staged(nn.Module, ABC):
 
 
 class Reading(NamedTuple):
-    """One exit's answer, and what a policy sees there."""
+    """Holds one exit's answer, and what a policy sees there."""
 
     output: Tensor
     features: Tensor
@@ -96,7 +96,7 @@ def _states(model: Staged, inputs: Nest) -> Iterator[State]:
 
 
 class Subset(Staged):
-    """`model` with only the exits `kept`, renumbered from 0. Dropped exits are not read, and later stages not run."""
+    """Runs `model` with only the exits `kept`, renumbered from 0. Dropped exits are not read, nor later stages run."""
 
     def __init__(self, model: Staged, kept: Sequence[int]) -> None:
         super().__init__(len(kept))

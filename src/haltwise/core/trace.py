@@ -20,7 +20,10 @@ Loss = Callable[[Tensor, Nest], Tensor]
 
 @dataclass(frozen=True)
 class Trace:
-    """`losses` (samples, exits); `features`, one (samples, ...) tensor per exit; `costs` (exits,)."""
+    """Records what a model does at every exit, so that policies can be tried without running it.
+
+    It has `losses` (samples, exits), one tensor of `features` (samples, ...) for each exit, and `costs` (exits,).
+    """
 
     losses: Tensor
     features: Sequence[Tensor]
@@ -54,17 +57,17 @@ class Trace:
         return len(self.features)
 
     def subset(self, kept: Sequence[int]) -> "Trace":
-        """The trace of the same model with only the exits `kept`."""
+        """Return the trace of the same model with only the exits `kept`."""
         return Trace(self.losses[:, list(kept)], [self.features[t] for t in kept], self.costs[list(kept)])
 
     def against(self, reference: "Trace", last: int) -> "Trace":
-        """This trace up to exit `last`, with losses counted from those of `reference` there, and costs over its own."""
+        """Cut this trace at exit `last`, counting losses from those of `reference` there, and costs over its own."""
         trace = self.subset(range(last + 1))
         return Trace(trace.losses - reference.losses[:, last, None], trace.features, trace.costs / trace.costs[-1])
 
     @torch.no_grad()
     def replay(self, policy: Policy, memory: Nest = None) -> Tensor:
-        """The exit (samples,) at which `run` would stop each sample, for a policy that starts from `memory`."""
+        """Find the exit (samples,) at which `run` would stop each sample, for a policy that starts from `memory`."""
         device = self.losses.device
         exits = torch.zeros(len(self.features[0]), dtype=torch.long, device=device)
         alive = torch.ones(len(exits), dtype=torch.bool, device=device)
@@ -75,7 +78,7 @@ class Trace:
         return exits
 
     def loss_at(self, exits: Tensor) -> Tensor:
-        """Each sample's loss (..., samples) at its own exit, for one set of `exits` (..., samples) or several."""
+        """Pick each sample's loss (..., samples) at its own exit, for one set of `exits` (..., samples) or several."""
         return self.losses.T.gather(0, torch.atleast_2d(exits)).view(exits.shape)
 
 
@@ -112,7 +115,7 @@ class JointTrace(Trace):
         return losses
 
     def served(self, exits: Tensor, samples: Indices) -> tuple[Ragged, Indices]:
-        """Those samples' logits if their rows leave at `exits` (rows,), and the exit of each of their positions."""
+        """Give those samples' logits if their rows leave at `exits` (rows,), and each position's exit."""
         layout = self.logits[0]
         places = layout.places(samples)
         taken = exits.numpy()[layout.rows[places]]
@@ -127,7 +130,7 @@ class JointTrace(Trace):
 def losses_and_features(
     model: Staged, inputs: Nest, targets: Nest, loss: Loss, device: str | None = None
 ) -> tuple[Tensor, list[Tensor]]:
-    """One batch's losses (rows, exits) and each exit's features, moved to `device` if one is given."""
+    """Compute one batch's losses (rows, exits) and each exit's features, moved to `device` if one is given."""
     losses = []
     features = []
     for output, seen in unroll(model, inputs):

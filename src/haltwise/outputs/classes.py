@@ -27,20 +27,20 @@ MISMATCHED = 0.7
 
 
 def _number(label: Label) -> int | None:
-    """The label as a class index, if it is written like one: 7 or 7.0, but not 007."""
+    """Read a label as a class index, if it is written like one: 7 or 7.0, but not 007."""
     match = re.fullmatch(r"(0|-?[1-9][0-9]*)(\.0+)?", str(label))
     return int(match[1]) if match else None
 
 
 def _key(label: Label) -> str:
-    """Equal for all spellings of one label."""
+    """Make a key that is equal for all spellings of one label."""
     text = " ".join(str(label).casefold().split())
     return text if _number(text) is None else str(_number(text))
 
 
 @dataclass(frozen=True)
 class Classes:
-    """`names` are what predictions say. If the classes are the model's `own`, labels may also be its `aliases`.
+    """Maps labels to classes. Predictions say their `names`, and a model's `own` may also be labelled by `aliases`.
 
     Where names repeat, the first stands for them all.
     """
@@ -53,12 +53,12 @@ class Classes:
         return any(index != UNKNOWN for index in self.lookup(labels).values())
 
     def spelt(self, label: Label) -> Label:
-        """As its class is named, if it is of one."""
+        """Spell a label as its class is named. One that is of no class stays as it is."""
         index = self.lookup([label])[label]
         return label if index == UNKNOWN else self.names[index]
 
     def indices(self, labels: Sequence[Label]) -> Tensor:
-        """Each label's class (samples,). A label that is no class is `UNKNOWN`, and so never predicted."""
+        """Look up each label's class (samples,). A label that is no class is `UNKNOWN`, and so never predicted."""
         lookup = self.lookup(labels)
         unknown = sorted(str(label) for label, index in lookup.items() if index == UNKNOWN)
         if unknown:
@@ -102,7 +102,7 @@ class Classes:
         ]
 
     def lookup(self, labels: Sequence[Label]) -> dict[Label, int]:
-        """The class of each distinct label, or `UNKNOWN`."""
+        """Map each distinct label to its class, or to `UNKNOWN`."""
         first: dict[Label, int] = {}
         classes = [first.setdefault(name, index) for index, name in enumerate(self.names)]
         numbered = self.own and all(_number(name) in (None, index) for index, name in enumerate(self.names))
@@ -112,7 +112,7 @@ class Classes:
         return {label: first.get(label, known.get(_key(label), UNKNOWN)) for label in set(labels)}
 
     def _refuse_shifted(self, labels: Sequence[Label]) -> None:
-        """Such as labels that count from 1 for classes that count from 0."""
+        """Refuse labels that are off by one, such as those that count from 1 for classes that count from 0."""
         given = {_number(label) for label in labels}
         known = {_number(name) for name in self.names}
         for shift in (1, -1):
@@ -154,7 +154,7 @@ def count_classes(labels: Sequence[Label]) -> int:
 
 
 def class_names(labels: Sequence[Label]) -> list[Label]:
-    """The distinct classes in order: as numbers if they all are, and otherwise as texts."""
+    """List the distinct classes in order: as numbers if they all are, and otherwise as texts."""
     _refuse_negative(labels)
     counts = Counter(labels)
     sizes = Counter[str]()
@@ -179,7 +179,7 @@ def class_names(labels: Sequence[Label]) -> list[Label]:
 
 
 def match_classes(labels: Sequence[Label], outputs: int, aliases: Sequence[str], answers: Tensor) -> Classes:
-    """The model's own classes if `labels` mean those, and otherwise new ones.
+    """Return the model's own classes if `labels` mean those, and otherwise new ones.
 
     The model gives `outputs` logits, and may have `aliases` for them. Its `answers` for the first few samples settle
     the cases that the labels' spelling leaves open.
@@ -205,7 +205,7 @@ def match_classes(labels: Sequence[Label], outputs: int, aliases: Sequence[str],
 
 
 def _refuse_negative(labels: Sequence[Label]) -> None:
-    """In an array of classes, a negative number usually marks a row without a label."""
+    """Refuse a negative number in an array of classes, where it usually marks a row without a label."""
     for label in set(labels):
         if isinstance(label, int) and label < 0:
             raise HaltwiseError(
@@ -217,7 +217,7 @@ def _refuse_negative(labels: Sequence[Label]) -> None:
 def _guess_places(
     names: Sequence[Label], outputs: int, aliases: Sequence[str], from_array: bool
 ) -> tuple[dict[int, Label], bool]:
-    """The class of each logit that the `names` may stand for, and whether their spelling leaves no doubt."""
+    """Guess which logit each of the `names` stands for, and say whether their spelling leaves no doubt."""
     spelling = {_key(name): name for name in names}
     if spelling.keys() <= set(map(_key, aliases)):
         return {index: spelling[_key(alias)] for index, alias in enumerate(aliases) if _key(alias) in spelling}, True
@@ -234,7 +234,7 @@ def _confusion(rows: Tensor, columns: Tensor, height: int, width: int) -> Tensor
 
 
 def _agreement(truth: Tensor, answers: Tensor) -> tuple[float, float]:
-    """How well `answers` fit `truth`, from 0 for chance to 1: as they are, and renumbered to fit best."""
+    """Score how well `answers` fit `truth`, from 0 for chance to 1: as they are, and renumbered to fit best."""
     seen, (rows, columns) = torch.stack([truth, answers]).unique(return_inverse=True)
     counts = _confusion(rows, columns, len(seen), len(seen))
     # Any renumbering fits a class that was seen once or twice.
@@ -249,7 +249,7 @@ def _agreement(truth: Tensor, answers: Tensor) -> tuple[float, float]:
 
 
 def _refuse_stray_numbers(numbers: list[int], outputs: int, from_array: bool) -> None:
-    """Numbers past the model's range are new classes when they look planned, and otherwise a mistake."""
+    """Refuse numbers past the model's range, unless they look like new classes that were planned."""
     strays = [number for number in numbers if not 0 <= number < outputs]
     distinct = set(numbers)
     planned = len(strays) > 2 and min(distinct) in (0, 1) and max(distinct) - min(distinct) == len(distinct) - 1

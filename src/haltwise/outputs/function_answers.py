@@ -21,7 +21,7 @@ CERTAIN = 10.0
 
 @dataclass(frozen=True)
 class Answer:
-    """A function's class for one input, or None if it failed, and whatever `scores` it gave to classes."""
+    """Holds a function's class for one input, or None if it failed, and any `scores` that it gave to classes."""
 
     label: Label | None = None
     scores: tuple[tuple[Label, float], ...] = ()
@@ -31,13 +31,13 @@ class Answer:
 
 
 def are_probabilities(answers: Iterable[Answer]) -> bool:
-    """Whether these answers have scores, all from 0 to 1. One outside shows that all are on another scale."""
+    """Check that these answers have scores, all from 0 to 1. One outside shows that all are on another scale."""
     scores = [score for answer in answers for _, score in answer.scores]
     return bool(scores) and all(0 <= score <= 1 for score in scores)
 
 
 class FunctionAnswers(SingleLabel):
-    """Its labels are `Answer`s, and their targets are (samples, classes + 2).
+    """A single-label output that imitates a function. Its labels are `Answer`s, with targets (samples, classes + 2).
 
     Those hold the probability that the function gave to each class, or 0; the most that any other label may have; and
     the class. That is `UNKNOWN` where the function failed, so that whatever a student answers there is an error.
@@ -98,7 +98,7 @@ class FunctionAnswers(SingleLabel):
         return super().temperature(logits[known], targets[known, -1].long()) if known.any() else 1.0
 
     def changes(self, trace: Trace) -> Tensor:
-        """The function's answers are the targets, so the losses are the changes."""
+        """Say where each exit differs from the function, whose answers are the targets: those are the losses."""
         return trace.losses
 
     def groups(self, targets: Tensor, labelled: bool) -> Groups:
@@ -114,7 +114,7 @@ class FunctionAnswers(SingleLabel):
         return CERTAIN * F.one_hot(targets[:, -1].long().clamp(min=0), self.decoder.width).float()
 
     def _crossed(self, logits: Tensor, targets: Tensor, thresholds: Sequence[float]) -> Tensor:
-        """A decision that the function's scores leave open counts as changed."""
+        """Mark the decisions that differ from the function's. One that its scores leave open counts as changed."""
         return crossed(F.pad(self.probabilities(logits), (0, 1)), targets[:, :-1], thresholds)
 
     def _spread(self, targets: Tensor) -> Tensor:

@@ -33,7 +33,10 @@ def check_choice(choice: str | None) -> None:
 
 
 def kind_of_inputs(choice: str | None, training: Samples, is_tagger: bool) -> str | None:
-    """The user's `choice`, or a kind that reads its inputs in a way of its own, and so has to be known first."""
+    """Return the user's `choice` of output, or detect a kind that reads its inputs in a way of its own.
+
+    Such a kind has to be known before the model is run.
+    """
     labels = training.labels
     if choice in (Ranking.name, Tokens.name) and training.kind != "text":
         raise HaltwiseError(f"Expected texts for --output {choice}, but got {training.kind}s.")
@@ -56,7 +59,10 @@ def kind_of_inputs(choice: str | None, training: Samples, is_tagger: bool) -> st
 def choose_output(
     choice: str | None, labels: Sequence[Label] | None, head: OwnHead | None, problem_type: str | None
 ) -> Output:
-    """Going by the user's `choice`, or else by the model's `head`, its `problem_type` in transformers, and `labels`."""
+    """Make the output that the user's `choice` names, or else the one that suits the `head` and the `labels`.
+
+    `problem_type` is that of the model's configuration in transformers.
+    """
     has_one_logit = head is not None and head.width == 1
     if problem_type == "regression" and head and not has_one_logit:
         raise HaltwiseError(
@@ -95,7 +101,7 @@ def choose_output(
 
 
 def _are_measurements(labels: Sequence[Label]) -> bool:
-    """Whether `labels` are numbers to regress. Those that a file repeats may be codes, such as 401.9 or version 2.1."""
+    """Say whether `labels` are numbers to regress. Those that a file repeats may be codes, such as 401.9."""
     distinct = set(map(str, labels))
     numbers = [re.fullmatch(r"[-+]?\d*([.,]\d*)?([eE][-+]?\d+)?", label) for label in distinct]
     fractions = [number and (number[1] or "").strip(".,0") for number in numbers]

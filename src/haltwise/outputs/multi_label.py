@@ -32,7 +32,10 @@ THRESHOLDS = sorted((step / 20 for step in range(1, 20)), key=lambda threshold: 
 
 
 class MultiLabel(Output):
-    """Targets (samples, labels + 1) are 1 for each label. The last column counts those that the model lacks."""
+    """An output that gives each input any number of labels.
+
+    Targets (samples, labels + 1) are 1 for each label. The last column counts those that the model lacks.
+    """
 
     name = "multi-label"
     labelled = F1, F1_DROP
@@ -65,7 +68,7 @@ class MultiLabel(Output):
         return cls(Classes(**settings["classes"]), settings["sigmoid"], settings["threshold"])
 
     def tune(self, logits: Tensor, targets: Tensor) -> None:
-        """Where labels are many or vague, few reach a probability of a half, and most rows would get none."""
+        """Choose the threshold with the best F1. Where labels are many or vague, few reach a probability of a half."""
         options = [MultiLabel(self.classes, threshold=threshold) for threshold in THRESHOLDS]
         best = max(options, key=lambda option: option.figures(logits, targets)["corpus_f1"])
         self.decoder = best.decoder
@@ -106,7 +109,7 @@ class MultiLabel(Output):
         return F.binary_cross_entropy_with_logits(logits.float(), wanted, reduction="none").sum(1)
 
     def logit_scale(self) -> tuple[float, float]:
-        """Most labels are absent from most rows."""
+        """Give a head's first spread and centre, which is low since most labels are absent from most rows."""
         return (1.0, -torch.tensor(self.decoder.width).log().item()) if self.decoder.sigmoid else (0.25, 0.0)
 
     @property
@@ -142,7 +145,7 @@ class MultiLabel(Output):
 
 
 def _label_sets(labels: Labels, classes: Classes | None = None) -> list[Sequence[Label]]:
-    """Each row's labels: from a list of them, from a text that joins them, or from a 0 or 1 for every one."""
+    """Read each row's labels: from a list of them, from a text that joins them, or from a 0 or 1 for every one."""
     sets = list(map(parts_of, labels))
     widths = set(map(len, sets))
     is_matrix = widths == {len(classes.names)} if classes else len(widths) == 1 and min(widths) > 1
@@ -160,7 +163,7 @@ def is_one_hot(labels: Labels) -> bool:
 
 
 def _matched(sets: Sequence[Sequence[Label]], own: Classes, logits: Tensor) -> Classes | None:
-    """The model's `own` classes, by the labels' names, if its `logits` for the first of the `sets` follow those."""
+    """Match the labels to the model's `own` classes, if its `logits` for the first of the `sets` follow them."""
     places = own.lookup([name for names in sets for name in names])
     names = sorted(places, key=str)
     present = torch.tensor([[name in each for name in names] for each in sets[: len(logits)]])

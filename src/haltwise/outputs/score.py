@@ -187,7 +187,7 @@ class YesNo(Score):
 
 
 def _no_and_yes(labels: Sequence[Label], answers: Tensor) -> list[str]:
-    """The two classes in the order that fits the model's first `answers`, if they are words and so have no order."""
+    """Put two classes in the order that fits the model's first `answers`, if they are words and so have no order."""
     names = class_names(labels)
     said = Classes(names, own=False).indices(labels[: len(answers)])
     if all(str(name).replace(".", "").isdecimal() for name in names) or _correlation(said, answers) > -UNRELATED:
@@ -212,7 +212,7 @@ def _correlation(a: Tensor, b: Tensor) -> float:
 
 
 def _in_units_of(labels: Tensor, logits: Tensor, plain: ScoreDecoder) -> ScoreDecoder | None:
-    """The plainest decoder that takes the model's own `logits` to the first `labels`, or None if they are unrelated."""
+    """Find the plainest decoder from the model's own `logits` to the first `labels`, or None if they are unrelated."""
     known = labels[: len(logits)]
     if _correlation(logits[:, 0], known) < UNRELATED:
         warn("The model's own scores do not follow the labels, so a new final head is fitted.")

@@ -40,7 +40,10 @@ RENUMBERED_WORDS = 10
 
 
 class Tokens(Output):
-    """A label is a tag for each word of `text.split()`. Targets are the `marks_of` those, on the tokenizer's words."""
+    """An output that tags words, from which entities are formed.
+
+    A label is a tag for each word of `text.split()`. Targets are the `marks_of` those, on the tokenizer's words.
+    """
 
     name = "tokens"
     labelled = F1, F1_DROP
@@ -113,7 +116,7 @@ class Tokens(Output):
         return 1 - f1(*self._counts(logits, targets).sum(2))
 
     def soft_targets(self, teacher: Tensor | None, targets: Tensor | None) -> Tensor:
-        """A model with its own head teaches alone, since the labels may be in another scheme."""
+        """Make the targets that exits learn. An own head teaches alone, as the labels may be in another scheme."""
         if teacher is not None:
             return teacher.softmax(1)
         assert targets is not None
@@ -166,7 +169,7 @@ class Tokens(Output):
         return list(map(ClassScore, self.decoder.types, counts[2].tolist(), f1(*counts).tolist()))[1:]
 
     def _counts(self, logits: Ragged, targets: Ragged) -> Tensor:
-        """The entities that are right, given and wanted, for each text and type: (3, samples, types + 1)."""
+        """Count the entities that are right, given and wanted, for each text and type: (3, samples, types + 1)."""
         given = spans_in(as_given(self.decoder.marks(logits.numpy()), targets.values[:, 3].numpy() == 1))
         wanted = spans_in(targets.numpy())
         width = len(self.decoder.types) + 1
@@ -177,12 +180,12 @@ class Tokens(Output):
         return torch.from_numpy(np.stack(counts)).view(3, len(logits), width)
 
     def _tags(self, label: object) -> list[str]:
-        """By name. A number is that of one of the model's own."""
+        """Give the tags by their names. A number stands for one of the model's own tags."""
         names = dict(enumerate(self.decoder.tags if self.own else ()))
         return [names.get(int(tag), tag) if tag.isdecimal() else tag for tag in map(str, parts_of(label, None))]
 
     def _aligned(self, text: Words, tags: Sequence[str]) -> Indices:
-        """The marks (words, 4) of the tokenizer's words, each of which is part of the user's word in which it ends."""
+        """Mark the tokenizer's words (words, 4), each as a part of the user's word in which it ends."""
         given = text.text.split()
         if len(tags) != len(given) or any(map(str.isdecimal, tags)):
             raise HaltwiseError(
@@ -223,13 +226,13 @@ class Tokens(Output):
             )
 
     def _chances(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """That each word's tag is another than the likeliest, and that the word is in an entity."""
+        """Compute the chances that each word's tag is not the likeliest one, and that the word is in an entity."""
         p = logits.softmax(-1, dtype=torch.float32)
         outside = [p[..., tag] for tag, kind in enumerate(self.decoder.tag_marks[:, 0]) if kind == 0]
         return 1 - p.amax(-1), 1 - sum(outside, torch.zeros_like(p[..., 0]))
 
     def _observed(self, logits: Tensor, mask: Tensor) -> Tensor:
-        """The `features` of logits (rows, length, tags)."""
+        """Sum up logits (rows, length, tags) into the `features` that a policy reads."""
         doubt, inside = (each.where(mask == 1, 0) for each in self._chances(logits))
         return _sums(doubt.sum(1), doubt.amax(1), inside.sum(1))
 
@@ -245,7 +248,7 @@ def _sums(doubt: Tensor, greatest: Tensor, inside: Tensor) -> Tensor:
 
 
 def _strays(texts: Sequence[Sequence[str]]) -> int:
-    """How many `texts` go on with an entity that has not begun. IOB1 does so by design, and begins few with B-."""
+    """Count the `texts` that continue an entity that has not begun. IOB1 does so by design, and begins few with B-."""
     counts = []
     begun = 0
     for tags in texts:

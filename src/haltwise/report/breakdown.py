@@ -15,7 +15,7 @@ EXAMPLES = 6
 
 @dataclass(frozen=True)
 class Example:
-    """One unit as a person would look at it: `texts`, and named `pictures` or `curves`."""
+    """Shows one unit as a person would look at it: by its `texts`, and named `pictures` or `curves`."""
 
     caption: str
     texts: Sequence[str] = ()
@@ -38,7 +38,10 @@ class GroupLoss:
 
 @dataclass(frozen=True)
 class Breakdown:
-    """Of some held-out data. Where the reference is kept, only `loss` and `fixed` say anything."""
+    """Splits a rule's loss on held-out data by exit and by group, with examples.
+
+    Where the reference is kept, only `loss` and `fixed` say anything.
+    """
 
     loss: CertifiedLoss
     #: (exits, units): what each unit loses at each fixed exit.

@@ -30,7 +30,7 @@ Z = 1.3
 
 @dataclass(frozen=True)
 class RiskLimit:
-    """The mean `loss` that may be spent, overall or `per_class`, and how sure of it to be."""
+    """Says how much mean `loss` may be spent, overall or `per_class`, and with what confidence."""
 
     loss: CertifiedLoss
     tolerance: float
@@ -49,7 +49,10 @@ class RiskLimit:
             raise HaltwiseError(f"Expected a confidence above 0 and below 1, such as 0.9, but got {self.confidence:g}.")
 
     def shuffled(self, losses: ArrayLike, seed: int) -> Losses:
-        """Capped and checked. The betting test is fooled by sorted data, and files are often sorted by class."""
+        """Cap, check and shuffle the losses.
+
+        The betting test is fooled by sorted data, and files are often sorted by class.
+        """
         values = np.asarray(losses, dtype=np.float64).clip(max=self.loss.cap)
         expected = "finite"
         valid = np.isfinite(values)
@@ -62,7 +65,7 @@ class RiskLimit:
         return np.random.default_rng(seed).permutation(values)
 
     def passes(self, losses: Losses) -> bool:
-        """Whether these `shuffled` losses prove the tolerance."""
+        """Test whether these `shuffled` losses prove the tolerance."""
         delta = 1 - self.confidence
         if self.loss.binary:
             return binomial_p_value(round(losses.sum()), len(losses), self.tolerance) <= delta
@@ -72,14 +75,17 @@ class RiskLimit:
         return betting_p_value(losses, self.tolerance, delta, self.loss.cap) <= delta
 
     def least_tolerance(self, losses: Losses) -> float | None:
-        """An upper confidence bound on the mean, of three digits. A test passes the more easily the wider it is."""
+        """Find the least tolerance that these losses prove, to three digits: an upper confidence bound on their mean.
+
+        A test passes the more easily the wider its tolerance is.
+        """
         levels = [self.loss.cap * digits / 10**power for power in range(6, 2, -1) for digits in range(100, 1000)]
         first = bisect_left(levels, True, key=lambda level: replace(self, tolerance=level).passes(losses))
         return levels[first] if first < len(levels) else None
 
     @property
     def fewest_samples(self) -> int:
-        """With fewer, not even a rule that loses nothing can pass."""
+        """The fewest calibration samples on which a rule that loses nothing can pass."""
         plenty = 20 - 20 * math.log(1 - self.confidence) * self.loss.cap / self.tolerance
         sizes = range(math.ceil(min(plenty, MAX_SAMPLES)))
         return bisect_left(sizes, True, lo=1, key=lambda samples: self.passes(np.zeros(samples)))
@@ -102,7 +108,7 @@ class RiskLimit:
             )
 
     def advice(self, losses: Losses, units: str = "samples") -> str:
-        """What it would take for the safest rule, which failed with these `losses`, to pass."""
+        """Say what it would take for the safest rule, which failed with these `losses`, to pass."""
         remedies = []
         if samples := self._enough_samples(losses):
             remedies.append(f"about {samples:,} calibration {units}")
@@ -115,7 +121,7 @@ class RiskLimit:
         )
 
     def _enough_samples(self, losses: Losses) -> int | None:
-        """So many that most calibration sets like this one would pass."""
+        """Estimate the number of samples at which most calibration sets like this one would pass."""
         if losses.mean() >= self.tolerance:
             return None
         chance = np.random.default_rng(0)
@@ -128,12 +134,12 @@ class RiskLimit:
 
 
 def binomial_p_value(count: int, samples: int, tolerance: float) -> float:
-    """Evidence against "the rate is above `tolerance`", having seen `count` losses of 1."""
+    """Compute the p-value against "the rate is above `tolerance`", having seen `count` losses of 1."""
     return float(bdtr(count, samples, tolerance))
 
 
 def trinomial_p_value(worse: int, better: int, samples: int, tolerance: float, miss: float) -> float:
-    """Evidence against "the mean is above `tolerance`", having seen so many losses of 1 and of -1.
+    """Compute the p-value against "the mean is above `tolerance`", having seen so many losses of 1 and of -1.
 
     It is the chance of a result at least as good if the mean is the tolerance. That depends on the rate of -1, so the
     greatest over a confidence interval is taken, plus the chance to `miss` that rate (Berger and Boos, 1994).
@@ -162,7 +168,7 @@ def trinomial_p_value(worse: int, better: int, samples: int, tolerance: float, m
 
 
 def betting_p_value(losses: Losses, tolerance: float, delta: float, bound: float = 1.0) -> float:
-    """Evidence against "the mean is above `tolerance`", for `losses` of at most `bound` in random order."""
+    """Compute the p-value against "the mean is above `tolerance`", for shuffled `losses` of at most `bound`."""
     counts = np.arange(2, len(losses) + 2)
     prior = bound**2 / 4
     variances = (prior + np.cumsum((losses - np.cumsum(losses) / counts) ** 2)) / counts

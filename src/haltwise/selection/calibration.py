@@ -28,12 +28,12 @@ HARM = "These classes lose far more than the tolerance to early exits: {}."
 
 
 def short_hashes(hashes: Sequence[bytes]) -> Tensor:
-    """Eight bytes of each, as a number."""
+    """Turn the first eight bytes of each hash into a number."""
     return torch.tensor([int.from_bytes(each[:8], signed=True) for each in hashes], dtype=torch.long)
 
 
 class Tally(NamedTuple):
-    """What a rule did: each unit's loss against the reference; the units at each kept exit; the answers changed.
+    """Records one rule's loss on each unit, the units at each kept exit, and the number of changed answers.
 
     A unit whose positions leave at several exits counts at each by its share.
     """
@@ -49,7 +49,7 @@ class Tally(NamedTuple):
 
 @dataclass(frozen=True)
 class Design:
-    """Which units are tested together.
+    """Says which calibration units are tested together.
 
     The first `distinct` units are distinct inputs that nothing learned from. Where inputs repeat, `rows` are the
     units of a random sample of the rows as they come, repeats kept.
@@ -64,7 +64,7 @@ class Design:
         return torch.arange(self.distinct) if self.rows is None else self.rows
 
     def tests(self, classes: Groups | None = None) -> dict[str, Tensor]:
-        """The units of each test that a rule must pass, by their name in sentences. Each of `classes` adds its own.
+        """Map the name of each test that a rule must pass to its units. Each of `classes` adds tests of its own.
 
         A rule passes only if all of its tests do, so each may be at the full level.
         """
@@ -111,7 +111,7 @@ class Calibration:
 
 
 def class_harm(classes: Groups, losses: Tensor, tolerance: float) -> str | None:
-    """The classes that a mean of `losses` (samples,), each from -1 to 1, hides harm to; None if there are none."""
+    """Name the classes that lose far more than the tolerance, or give None. `losses` (samples,) are from -1 to 1."""
     sizes = classes.totals(torch.ones(len(losses))).long().numpy()
     lost = classes.totals(losses).round().long().numpy()
     rate = min(FAR_MORE * tolerance, 0.5)
@@ -124,7 +124,7 @@ def class_harm(classes: Groups, losses: Tensor, tolerance: float) -> str | None:
 
 @dataclass(eq=False)
 class Ledger:
-    """The `short_hashes` of what a model learned from and of each set that it was calibrated on, and every attempt.
+    """Remembers the `short_hashes` of what a model learned from and was calibrated on, and every attempt to certify.
 
     Models that come from one `fit` or `load` share it, so that an attempt counts whichever of them is kept.
     """
@@ -156,26 +156,26 @@ class Ledger:
         return replace(self, sets=[], caveats=[], attempts=[])
 
     def knows(self, hashes: Sequence[bytes]) -> Tensor:
-        """Which of these inputs the model learned from."""
+        """Mark the inputs that the model learned from."""
         return torch.isin(short_hashes(hashes), torch.cat([self.trained_on, self.distilled_on]))
 
     def share_within(self, hashes: Sequence[bytes]) -> float:
-        """How much of the training data, or of the unlabelled inputs if that is more, is among these inputs."""
+        """Compute the share of the training data, or of the unlabelled inputs if that is more, among these inputs."""
         given = short_hashes(hashes)
         return max(
             float(torch.isin(each, given).sum()) / max(len(each), 1) for each in (self.trained_on, self.distilled_on)
         )
 
     def has_seen(self, hashes: Sequence[bytes]) -> Tensor:
-        """Which of them it learned from or was calibrated on."""
+        """Mark the inputs that the model learned from or was calibrated on."""
         return self.knows(hashes) | self.has_tested(hashes)
 
     def has_tested(self, hashes: Sequence[bytes]) -> Tensor:
-        """Which of these inputs were in the calibration data of an earlier attempt."""
+        """Mark the inputs that were in the calibration data of an earlier attempt."""
         return torch.isin(short_hashes(hashes), torch.cat([short_hashes([]), *self.sets]))
 
     def caveats_of(self, hashes: Sequence[bytes]) -> tuple[str, ...]:
-        """Those of the calibration sets that share an input with these."""
+        """Collect the caveats of the calibration sets that share an input with these."""
         numbers = short_hashes(hashes)
         found = []
         for known, caveats in zip(self.sets, self.caveats, strict=True):
@@ -193,7 +193,7 @@ class Ledger:
         return len(self.sets) - 1
 
     def count(self, certificate: Certificate, calibration: Calibration) -> Certificate:
-        """`certificate` as one of the attempts on data that overlap these.
+        """Record an attempt, and return `certificate` with the confidence that all attempts on overlapping data leave.
 
         To ask the same of the very same losses, in the same order, is no new attempt.
         """
@@ -215,7 +215,7 @@ class Ledger:
 
 
 def unlearned(known: Tensor, noun: str, fewest: int) -> Tensor:
-    """The places of the units that a certificate may rest on, given which of them are `known` to the model."""
+    """Find the units that a certificate may rest on, given which are `known` to the model, and refuse too few."""
     if known.any():
         log.info("Left out %d %s that were learned from.", known.sum(), noun)
     places = (~known).nonzero()[:, 0]

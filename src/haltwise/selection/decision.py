@@ -34,7 +34,7 @@ SMALL_CLASS = 2 * HARMED_ROWS
 
 @dataclass(frozen=True)
 class Decision:
-    """The certified `rule`, or None to keep the reference."""
+    """Holds the outcome of certifying: the chosen `rule`, or None to keep the reference, and its certificate."""
 
     rule: Rule | None
     certificate: Certificate
@@ -64,7 +64,7 @@ def estimated(candidates: Sequence[Candidate]) -> list[Speedup]:
 
 
 def recorded(decision: Decision) -> Latency:
-    """What was found for an earlier `decision`, and for other rules an estimate."""
+    """Make a timer that reuses the speed-ups of an earlier `decision`, and estimates those of other rules."""
 
     def look_up(candidates: Sequence[Candidate]) -> list[Speedup]:
         return [decision.speedups.get(each.rule) or estimated([each])[0] for each in candidates]
@@ -81,7 +81,7 @@ def select(
     *,
     may_keep: bool = True,
 ) -> Decision:
-    """The fastest of the `candidates` that is certified and clearly harms no class. The attempt goes into `ledger`.
+    """Choose the fastest of the `candidates` that is certified and clearly harms no class, and note it in `ledger`.
 
     They must be in the order of testing, fixed without the `calibration` data. A policy has to beat the fastest fixed
     exit by the clock and, if the decision `may_keep` the reference, either has to beat that.
@@ -113,7 +113,7 @@ def select(
 
 
 def needed_tolerance(candidates: Sequence[Candidate], calibration: Calibration, limit: RiskLimit) -> float | None:
-    """If even the safest of the `candidates` fails its test, the tolerance that `advice` says would let it pass."""
+    """If even the safest of the `candidates` fails its test, find the tolerance at which it would pass."""
     safest = next((each for each in candidates if not each.is_exact), None)
     failed = safest and _Attempt(calibration, limit, Ledger(short_hashes([]))).failure(safest.rule)
     return limit.least_tolerance(failed[1]) if failed and len(failed[1]) else None
@@ -122,7 +122,7 @@ def needed_tolerance(candidates: Sequence[Candidate], calibration: Calibration, 
 def bound_loss(
     candidate: Candidate, budget: float, calibration: Calibration, latency: Latency, limit: RiskLimit, ledger: Ledger
 ) -> Decision:
-    """For a `candidate` that tuning data chose for a `budget` of time: the least tolerance at which it passes."""
+    """Certify a `candidate` that was chosen for a `budget` of time, at the least tolerance at which it passes."""
     bounds = []
     for units, losses in _Attempt(calibration, limit, ledger).losses(candidate.rule).items():
         bound = limit.least_tolerance(losses)
@@ -155,7 +155,7 @@ class _Attempt:
     budget: float | None = None
 
     def losses(self, rule: Rule) -> dict[str, Losses]:
-        """The losses in each test that `rule` must pass. As all must pass, none needs a correction."""
+        """Gather the losses for each test that `rule` must pass. As all must pass, none needs a correction."""
         calibration = self.calibration
         tally = calibration.tallies[rule]
         precisions = {"": tally.losses} | ({} if tally.in_float is None else {" in float32": tally.in_float})
@@ -166,14 +166,14 @@ class _Attempt:
         }
 
     def failure(self, rule: Rule) -> tuple[str, Losses] | None:
-        """The name and the losses of the first test that `rule` fails."""
+        """Find the first test that `rule` fails, and return its name and its losses."""
         tests = self.losses(rule).items()
         return next(
             ((units, losses) for units, losses in tests if not (len(losses) and self.limit.passes(losses))), None
         )
 
     def test(self, candidates: Sequence[Candidate]) -> tuple[Sequence[Candidate], str]:
-        """The candidates before the first failure, and advice if none of those that take a test passes it."""
+        """Test the candidates in order. Return those before the first failure, and advice if none passed a test."""
         for count, candidate in enumerate(candidates):
             if candidate.is_exact or (failed := self.failure(candidate.rule)) is None:
                 continue
@@ -258,7 +258,7 @@ def certify(
     bound: float = 1.0,
     seed: int = 0,
 ) -> tuple[Policy | None, Certificate]:
-    """The cheapest of `policies` proven to lose at most `tolerance` against the reference; None if there is none.
+    """Find the cheapest of `policies` that is proven to lose at most `tolerance` against the reference, or None.
 
     `trace` must be of samples that nothing was trained or tuned on, and `policies` listed from safest to cheapest
     without looking at it. `reference` is the reference's loss on each sample, by default the last exit's. What is

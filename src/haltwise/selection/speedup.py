@@ -24,7 +24,7 @@ MIN_BATCHES = 8
 
 @dataclass(frozen=True)
 class Speedup:
-    """The reference's time over a rule's, with the ends of its 95% interval, and any `times` that were measured."""
+    """Holds the reference's time over a rule's, with its 95% interval and any `times` that were measured."""
 
     value: float
     low: float
@@ -37,7 +37,10 @@ class Speedup:
 
     @classmethod
     def measured(cls, seconds: ArrayLike, reference: ArrayLike) -> "Speedup":
-        """From each one's seconds on the same batches. The interval is the delta method's, for a ratio of means."""
+        """Compute a speed-up from the seconds that a rule and the reference took on the same batches.
+
+        The interval is the delta method's, for a ratio of means.
+        """
         own = 1000 * np.asarray(seconds)
         full = 1000 * np.asarray(reference)
         value = float(full.sum() / own.sum())
@@ -50,7 +53,7 @@ class Speedup:
         return cls(value, value / spread, value * spread, times)
 
     def beats(self, other: "Speedup") -> bool:
-        """By enough to matter, and by more than noise."""
+        """Say whether this is faster than `other` by enough to matter, and by more than noise."""
         return self.value >= WORTHWHILE * other.value and self.low > other.high
 
     def to_json(self) -> Json:
@@ -72,7 +75,10 @@ def measure_speedups(
     batches: Sequence[Batch],
     device: torch.device,
 ) -> list[Speedup]:
-    """If the times are noisy, all batches run twice more, and each counts at its median."""
+    """Time each of the `runners` against the `reference`, taking turns on the same batches.
+
+    If the times are noisy, all batches run twice more, and each counts at its median.
+    """
     contenders: Mapping[int, Callable[[Batch], object]] = dict(enumerate([reference, *runners]))
     # An interval needs several times, so a few batches run again. It then covers the clock's noise alone.
     batches = list(batches) * math.ceil(MIN_BATCHES / len(batches))

@@ -90,7 +90,7 @@ class CostAware(Policy):
         return other
 
     def break_even(self, trace: Trace) -> Tensor:
-        """The price (samples, exits - 1) above which each sample would stop at each exit."""
+        """Compute the price (samples, exits - 1) above which each sample would stop at each exit."""
         prices = []
         for network, cues, remaining in zip(self.networks, self._all_cues(trace), self.remaining, strict=True):
             prices.append(network(cues).sigmoid() / max(remaining, 1e-9))
@@ -106,12 +106,12 @@ class CostAware(Policy):
         return odds < math.log(limit / (1 - limit))
 
     def _changes(self, trace: Trace) -> Tensor:
-        """How much the last exit would change each early one's answer (exits - 1, samples), from 0 to 1."""
+        """Measure how much the last exit would change each early one's answer (exits - 1, samples), from 0 to 1."""
         final = trace.features[-1].argmax(1)
         return torch.stack([logits.argmax(1) != final for logits in trace.features[:-1]]).float()
 
     def _cues(self, t: int, logits: Tensor, memory: Memory) -> tuple[Tensor, Memory]:
-        """What the networks read (rows, up to CUES), and the next memory."""
+        """Compute the cues that the networks read (rows, up to CUES), and the next memory."""
         log_p = tempered(logits, self.temperature, t).log_softmax(1, dtype=torch.float32).clamp(min=FLOOR)
         top, classes = log_p.topk(2)
         entropy = (log_p.exp() * log_p).sum(1, keepdim=True)
@@ -159,7 +159,7 @@ class CostAwareScore(CostAware):
 
 
 class CostAwareSet(CostAwareScore):
-    """The same for labels that each have a logit. It reads their nearness to the `boundary`, and their movement."""
+    """`CostAware` for labels that each have a logit. It reads their nearness to the `boundary`, and their movement."""
 
     def __init__(
         self, price: float, remaining: Sequence[float], boundary: float = 0.0, temperature: PerExit = 1.0
@@ -209,7 +209,7 @@ class CostAwareRanking(CostAwareScore):
         return ~goes_on, (*memory, goes_on)
 
     def break_even(self, trace: Trace) -> Tensor:
-        """The price above which each row would stop at each exit, as if rows that have left still held their ranks."""
+        """Compute the price above which each row would stop at each exit, as if those that left kept their ranks."""
         prices = super().break_even(trace)
         so_far = prices.cummin(1).values
         for t, features in enumerate(trace.features[:-1]):
@@ -232,7 +232,7 @@ class CostAwareRanking(CostAwareScore):
 
 
 class _Standing:
-    """For each row (rows,), how it stands among those of its query that are still there."""
+    """Says how each row (rows,) stands among the candidates of its query that are still there."""
 
     def __init__(self, features: Tensor, is_there: Tensor, top_k: int) -> None:
         self.score = features[:, 0]
@@ -250,7 +250,7 @@ class _Standing:
         self.kth = self.score[order[first + self.count.clamp(1, top_k) - 1]]
 
     def total(self, flags: Tensor) -> Tensor:
-        """How many rows of each row's query have their flag set."""
+        """Count, for each row, the rows of its query that have their flag set."""
         return torch.zeros_like(self.query).scatter_add(0, self.query, flags.long())[self.query]
 
 
@@ -270,7 +270,7 @@ class Observing(Policy):
 
 
 class _Network(nn.Module):
-    """From cues (rows, `cues`) to the log odds (rows,) that going on changes the answer."""
+    """Maps cues (rows, `cues`) to the log odds (rows,) that going on changes the answer."""
 
     def __init__(self, cues: int, seeded: torch.Generator) -> None:
         super().__init__()

@@ -20,7 +20,7 @@ ROWS_AT_ONCE = 16384
 
 
 class LearnedPolicy(Policy):
-    """pi_t = sigmoid(scorer(features at exit t)) is the chance of stopping at exit t, having come that far.
+    """Stops at exit t, having come that far, with the chance pi_t = sigmoid(scorer(features at exit t)).
 
     Args:
         scorer: One network for all exits, or a list with one for each early exit. It maps features (rows, ...) to a
@@ -53,7 +53,7 @@ class LearnedPolicy(Policy):
 
     @classmethod
     def for_trace(cls, trace: Trace, *, shared: bool = False, width: int = 64) -> "LearnedPolicy":
-        """An untrained policy for features like those of `trace`: perceptrons with two hidden layers of `width`."""
+        """Make an untrained policy for the features of `trace`: perceptrons with two hidden layers of `width`."""
         early = [flat(features) for features in trace.features[:-1]]
         if not shared or not early:
             return cls([_perceptron(features, width) for features in early])
@@ -66,13 +66,13 @@ class LearnedPolicy(Policy):
         return cls(_perceptron(sample, width), position=True)
 
     def using(self, rule: RuleName, threshold: float = 0.5, *, seed: int = 0) -> "LearnedPolicy":
-        """A policy that shares this one's networks but stops by `rule`, with its draws started afresh."""
+        """Return a policy that shares this one's networks but stops by `rule`, with its draws started afresh."""
         other = LearnedPolicy(self.scorer, rule, threshold, seed=seed, position=self.position)
         other.training = self.training
         return other
 
     def logit(self, t: int, features: Tensor) -> Tensor:
-        """The logit (rows,) of pi_t."""
+        """Compute the logit (rows,) of pi_t, the chance of stopping at exit `t`."""
         scorer = self.scorer
         if isinstance(scorer, nn.ModuleList):
             if t >= len(scorer):
@@ -90,7 +90,7 @@ class LearnedPolicy(Policy):
         return widen(logit).flatten()
 
     def log_stop_time(self, features: Sequence[Tensor]) -> Tensor:
-        """log q (rows, exits), differentiably, from the features of every exit. The last exit's are not read."""
+        """Compute log q (rows, exits), differentiably, from every exit's features. The last exit's are not read."""
         logits = [self.logit(t, seen) for t, seen in enumerate(features[:-1])]
         return log_stop_time(torch.stack(logits, dim=1) if logits else features[0].new_zeros(len(features[0]), 0))
 
@@ -140,7 +140,7 @@ def _perceptron(sample: Tensor, width: int) -> nn.Module:
 def backward_induction(
     trace: Trace, price: float = 0.0, *, width: int = 64, ridge: float = 1.0, seed: int = 0
 ) -> LearnedPolicy:
-    """A policy that aims at the least mean of loss + `price` * cost, by the method of Longstaff and Schwartz.
+    """Fit a policy that aims at the least mean of loss + `price` * cost, by the method of Longstaff and Schwartz.
 
     From the last early exit back to the first, it regresses on the features what a sample pays by going on under the
     later exits' rules, less what it pays by stopping. The policy stops where that estimate is not negative.

@@ -18,7 +18,7 @@ PerExit = float | Sequence[float]
 
 @dataclass(frozen=True)
 class Rule:
-    """Which of a model's exits to keep, and the policy that chooses among those."""
+    """Names the exits of a model to keep, and the policy that chooses among those."""
 
     kept: tuple[int, ...]
     policy: Policy
@@ -26,14 +26,14 @@ class Rule:
     is_static: bool = False
 
     def replay(self, trace: Trace) -> tuple[Tensor, Tensor]:
-        """Each sample's exit, counting the kept ones, and its loss there."""
+        """Find each sample's exit in a trace, counting the kept ones, and its loss there."""
         subset = trace.subset(self.kept)
         exits = subset.replay(self.policy)
         return exits, subset.loss_at(exits)
 
 
 def _plain(value: PerExit) -> PerExit:
-    """A tensor of one number per exit would be taken for one per row."""
+    """Turn a tensor of one number per exit into a list, or it would be taken for one number per row."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -108,7 +108,7 @@ def normalised_entropy(logits: Tensor) -> Tensor:
 
 
 def fit_temperature(logits: Tensor, targets: Tensor) -> float:
-    """The divisor of held-out `logits` (samples, classes) that makes `targets` (samples,) most likely."""
+    """Find the divisor of held-out `logits` (samples, classes) that makes `targets` (samples,) most likely."""
     best = minimize_scalar(
         lambda log: float(F.cross_entropy(logits / math.exp(log), targets)), bounds=(-1.5, 2), method="bounded"
     )

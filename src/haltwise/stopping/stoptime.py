@@ -19,12 +19,12 @@ from haltwise.inference.errors import HaltwiseError
 
 
 def widen(values: Tensor) -> Tensor:
-    """`values` in at least single precision: sums of losses overflow in half."""
+    """Convert `values` to at least single precision, since sums of losses overflow in half."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def check_losses(losses: Tensor) -> Tensor:
-    """`losses` in at least single precision, provided that they are per sample and per exit."""
+    """Check that `losses` are per sample and per exit, and return them in at least single precision."""
     if not isinstance(losses, Tensor) or losses.ndim != 2:
         got = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
         raise HaltwiseError(
@@ -39,7 +39,7 @@ def check_beta(beta: float) -> None:
 
 
 def log_stop_time(logits: Tensor) -> Tensor:
-    """log q (samples, exits) from the logits (samples, exits - 1) of stopping at each early exit.
+    """Compute log q (samples, exits) from the logits (samples, exits - 1) of stopping at each early exit.
 
     q(t) = pi_t prod_{s<t} (1 - pi_s), where pi = sigmoid(logits) and the last exit always stops.
     """
@@ -48,20 +48,20 @@ def log_stop_time(logits: Tensor) -> Tensor:
 
 
 def log_oracle(losses: Tensor, beta: float, prior: Tensor | None = None) -> Tensor:
-    """log q* (samples, exits) of the distribution that minimises L: q*(t) is proportional to p(t) exp(-l_t / beta)."""
+    """Compute log q* (samples, exits), the distribution that minimises L: q*(t) goes as p(t) exp(-l_t / beta)."""
     charged = _charged(losses, beta, prior)
     return ((charged.detach().amin(1, keepdim=True) - charged) / beta).log_softmax(1)
 
 
 def joint_loss(losses: Tensor, log_q: Tensor, beta: float, prior: Tensor | None = None) -> Tensor:
-    """L(q) for each sample (samples,)."""
+    """Compute the objective L(q) for each sample (samples,)."""
     charged = _charged(losses, beta, prior)
     check_stop_time(log_q, losses)
     return (log_q.exp() * (charged + beta * log_q)).sum(1)
 
 
 def oracle_loss(losses: Tensor, beta: float, prior: Tensor | None = None) -> Tensor:
-    """L(q*) = -beta log sum_t p(t) exp(-l_t / beta) for each sample (samples,). Its gradient in l is q*."""
+    """Compute L(q*) = -beta log sum_t p(t) exp(-l_t / beta) for each sample (samples,). Its gradient in l is q*."""
     charged = _charged(losses, beta, prior)
     least = charged.detach().amin(1)
     return least - beta * ((least[:, None] - charged) / beta).logsumexp(1)
@@ -77,14 +77,16 @@ def check_stop_time(log_q: Tensor, losses: Tensor) -> None:
 
 
 def geometric_prior(exits: int, rate: float) -> Tensor:
-    """log p (exits,) of stopping at each early exit with the same probability `rate`."""
+    """Make the prior log p (exits,) that stops at each early exit with the same probability `rate`."""
     if not 0 < rate < 1:
         raise HaltwiseError(f"Expected a stopping rate strictly between 0 and 1, but got {rate}.")
     return log_stop_time(torch.full((exits - 1,), rate, dtype=torch.float64).logit())
 
 
 def cost_prior(costs: Sequence[float] | Tensor, price: float, beta: float) -> Tensor:
-    """log p (exits,) that adds `price` times an exit's cost to its loss: p(t) goes as exp(-price c_t / beta).
+    """Make the prior log p (exits,) that adds `price` times an exit's cost to its loss.
+
+    p(t) goes as exp(-price c_t / beta).
 
     Give the objective the same `beta`.
     """
@@ -93,7 +95,7 @@ def cost_prior(costs: Sequence[float] | Tensor, price: float, beta: float) -> Te
 
 
 def _charged(losses: Tensor, beta: float, prior: Tensor | None) -> Tensor:
-    """l_t - beta log p(t): with this for a loss, a problem with a prior is one without."""
+    """Compute l_t - beta log p(t), a loss that turns a problem with a prior into one without."""
     losses = check_losses(losses)
     check_beta(beta)
     if prior is None:

@@ -92,7 +92,7 @@ class Splits(Generic[Data]):
 
 
 class Trained(NamedTuple):
-    """What training yields: the model with its calibration data, its stop rules, and the ledger of what it saw."""
+    """Holds what training yields: the model with its calibration data, its stop rules and its ledger."""
 
     held_out: HeldOut[Model]
     shortlist: Shortlist
@@ -124,7 +124,7 @@ class Quality:
 
 
 class Task(ABC, Generic[O, Data, F]):
-    """How one family of models reads data, trains and is evaluated. An instance serves one call, with its `options`."""
+    """Says how one family of models reads data, trains and is evaluated. An instance serves one call."""
 
     options_type: type[O]
     fitted_type: type[F]

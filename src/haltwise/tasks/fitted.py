@@ -60,7 +60,7 @@ class Model(ABC):
 
     @abstractmethod
     def state(self) -> tuple[Json, Parts]:
-        """The settings and tensors that `restore` reads, beside the reference, the costs and the runtime."""
+        """Return the settings and tensors that `restore` reads, beside the reference, the costs and the runtime."""
 
     def write_files(self, folder: Path) -> None:  # noqa: B027 - not all models have any.
         """Write the model's further files, such as a tokenizer's, which are neither settings nor tensors."""
@@ -78,7 +78,7 @@ class Model(ABC):
         return self._subset(self.exiting, rule.kept), rule.policy
 
     def cut_at(self, exit: int) -> tuple[Subset, Policy]:
-        """The original model cut short at `exit`, with the policy that runs it to that end."""
+        """Cut the original model short at `exit`, and add the policy that runs it to that end."""
         return self._subset(self.original, [exit]), Fixed()
 
     def runner(self, rule: Rule | None, pooled: int | None = None) -> Runner:
@@ -96,7 +96,7 @@ class Model(ABC):
         return []
 
     def shortened(self) -> str | None:
-        """What to tell the user if the reference is less than the model that they brought."""
+        """Tell the user if the reference is less than the model that they brought, or give None."""
         return None
 
     def borrowed(self) -> list[str]:
@@ -167,7 +167,7 @@ class Fitted(ABC, Generic[M]):
         """Open whatever `load` left out because `predict` does not need it."""
 
     def calibrated_audit(self) -> Json:
-        """The calibrated counts of exits and of changed answers that an `Audit` compares traffic with."""
+        """Gather the calibrated counts of exits and of changed answers that an `Audit` compares traffic with."""
         decision = self.record.decision
         rows = len(self.record.calibration.design.traffic)
         return {
@@ -266,7 +266,7 @@ class Fitted(ABC, Generic[M]):
         return self._runners[full, pooled]
 
     def truncated_runner(self) -> Runner | None:
-        """The runner of the best fixed exit on tuning data, or None if that exit is the reference."""
+        """Make the runner of the best fixed exit on tuning data, or give None if that exit is the reference."""
         exit = self.record.shortlist.truncation
         return None if exit == self.model.reference else self.model.runtime.runner(*self.model.cut_at(exit))
 

@@ -31,7 +31,7 @@ M = TypeVar("M", bound=Model, covariant=True)
 
 
 class Outcome(NamedTuple):
-    """What a stop rule does on held-out data. A unit is an independent draw: one row, or a photo of several tiles."""
+    """Records what a stop rule does on held-out data. A unit is an independent draw: a row, or a tiled photo."""
 
     #: Each row's exit, counting the kept ones.
     exits: Tensor
@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
     decisions: Mapping[str, Tensor] = {}
 
     def counts(self, units: Tensor | slice, exits: int) -> Tensor:
-        """The rows of those `units` at each exit or, if they have positions, the units by the shares of those."""
+        """Count the rows of those `units` at each exit. A unit with positions counts by the share of them at each."""
         if self.positions is None:
             return self.exits[units].bincount(minlength=exits)
         chosen = self.positions[units]
@@ -85,7 +85,7 @@ class HeldOut(ABC, Generic[M]):
 
     @abstractmethod
     def hashes(self) -> Sequence[bytes]:
-        """The hash of each input that the distinct units are made of."""
+        """Hash each input that the distinct units are made of."""
 
     @abstractmethod
     def trace(self, rules: Sequence[Rule]) -> Findings: ...
@@ -105,7 +105,7 @@ class HeldOut(ABC, Generic[M]):
         return runner
 
     def stage_share(self, rule: Rule | None, batches: Sequence[Nest]) -> float:
-        """The share of the time on these batches that goes to anything but the heads and the policy."""
+        """Measure the share of the time on these batches that goes to anything but the heads and the policy."""
         return self.model.runtime_for(rule).stage_share(*self.model.staged(rule), batches)
 
     def check_reference(self, findings: Findings) -> list[str]:
