@@ -32,6 +32,10 @@ class Frozen(BaseEstimator):  # type: ignore[misc]
     def __sklearn_clone__(self) -> Self:
         return self
 
+    @property
+    def _decoder(self) -> Any:
+        return self.model.decoder
+
     def _answer(self, inputs: object) -> Any:
         if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "OU":  # A column of texts, or two of them.
             inputs = (inputs[:, 0] if inputs.shape[1:] == (1,) else inputs).tolist()
@@ -39,7 +43,7 @@ class Frozen(BaseEstimator):  # type: ignore[misc]
 
     def _names(self) -> np.ndarray:
         """List each logit's class. Whole numbers that a file gave as texts are numbers again, as pandas reads them."""
-        names = self.model.decoder.names  # type: ignore[attr-defined]
+        names = self._decoder.names
         are_numbers = all(re.fullmatch(r"0|-?[1-9][0-9]*", str(name)) for name in names)
         return np.array(list(map(int, names)) if are_numbers else names)
 
@@ -79,7 +83,7 @@ class Classifier(ClassifierMixin, Frozen):  # type: ignore[misc]
         return np.asarray(merged / totals)
 
     def _renamed(self) -> dict[object, object]:
-        return dict(zip(self.model.decoder.names, self._names().tolist(), strict=True))
+        return dict(zip(self._decoder.names, self._names().tolist(), strict=True))
 
 
 class MultiLabelClassifier(ClassifierMixin, Frozen):  # type: ignore[misc]
