@@ -1,5 +1,6 @@
 """Other libraries, and code that was written for them, take a fitted model."""
 
+import pickle
 import shutil
 from pathlib import Path
 
@@ -76,7 +77,7 @@ def test_one_query_may_have_more_pairs_than_a_list_holds(both, monkeypatch):
 
 def test_a_reranker_with_two_logits_keeps_both_columns(tmp_path):
     name = str(listing.save_reranker(tmp_path, num_labels=2))
-    fitted = hw.fit(name, listing.queries(40), tolerance=0.2, student="none")
+    fitted = hw.fit(name, listing.queries(60), tolerance=0.2, student="none")
     whole = fitting.with_rule(fitted, hw.policies.Fixed(), [fitted.model.reference])
     adapter = hw.as_cross_encoder(whole)
     ours, theirs = (each.predict(PAIRS, apply_softmax=True) for each in (adapter, CrossEncoder(name)))
@@ -149,6 +150,13 @@ def test_the_columns_of_a_multi_label_model_are_those_of_the_binarizer(bert):
     )
 
 
+def test_an_exported_estimator_can_go_to_another_process():
+    estimator = hw.as_sklearn(hw.load(SAVED / "exported-79faab7/texts.onnx"))
+    texts, _ = fitting.texts(5)
+    copy = pickle.loads(pickle.dumps(estimator))
+    np.testing.assert_array_equal(copy.predict_proba(texts), estimator.predict_proba(texts))
+
+
 def test_threads_reach_the_session():
     file = SAVED / "exported-79faab7/texts.onnx"
     for model in (hw.load(file, threads=2), hw.pipeline(file, threads=2).model):
@@ -171,8 +179,18 @@ def test_a_revision_is_the_one_that_opens(tmp_path, monkeypatch):
         hw.load(SAVED / "format-2/tokens", revision="v1")
 
 
-def test_a_multi_label_cross_encoder_keeps_its_sigmoid(tmp_path):
-    encoder = CrossEncoder(str(listing.save_reranker(tmp_path, num_labels=3)), activation_fn=torch.nn.Sigmoid())
-    fitted = hw.fit(encoder, PAIRS, tolerance=0.2, student="none")
-    whole = fitting.with_rule(fitted, hw.policies.Fixed(), [fitted.model.reference])
-    np.testing.assert_allclose(hw.as_cross_encoder(whole).predict(PAIRS), encoder.predict(PAIRS), atol=1e-4)
+@pytest.mark.parametrize(
+    ("labels", "activation", "data"),
+    [
+        (3, torch.nn.Sigmoid(), PAIRS),
+        (3, torch.nn.Softmax(1), PAIRS),
+        (2, torch.nn.Softmax(1), listing.queries(60)),
+        (1, torch.nn.Identity(), PAIRS),
+    ],
+)
+def test_a_cross_encoder_keeps_its_activation(labels, activation, data, tmp_path):
+    encoder = CrossEncoder(str(listing.save_reranker(tmp_path / "base", num_labels=labels)), activation_fn=activation)
+    fitted = hw.fit(encoder, data, tolerance=0.2, student="none")
+    fitting.with_rule(fitted, hw.policies.Fixed(), [fitted.model.reference]).save(tmp_path / "run")
+    adapter = hw.as_cross_encoder(hw.load(tmp_path / "run"))
+    np.testing.assert_allclose(adapter.predict(PAIRS), encoder.predict(PAIRS), atol=1e-4)

@@ -70,9 +70,8 @@ def print_fit(report: Json) -> None:
     if quality:
         metric = METRICS[quality["metric"]]
         ours = f"{metric.title} {metric.format(quality['adaptive'])}"
-        lines.add_row(
-            "Quality", f"{ours}, against the reference's {metric.format(quality['reference'])}; {quality['note']}"
-        )
+        theirs = "" if metric.is_agreement else f", against the reference's {metric.format(quality['reference'])}"
+        lines.add_row("Quality", f"{ours}{theirs}; {quality['note']}")
         truncated = f"{metric.title} {metric.format(quality['truncated'])}"
         lines.add_row("Truncation", f"{truncated} at best, cut at {report['truncation']}")
     lines.add_row("Certificate", guarantee(certificate))

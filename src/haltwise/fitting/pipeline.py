@@ -214,4 +214,5 @@ def _assembled(job: Job, plans: Plans, teaching: Teaching, kind: type[Pretrained
         quantised=quantised,
         auto=bool(graphs) and options.runtime == "auto",
         students_lacked=teaching.lacked,
+        activation=job.backbone.source.sentence.activation if job.output.own else None,
     )

@@ -87,6 +87,7 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
             "reference": "float32",
             "whole": self.rule is None or self.model.is_whole(self.kept[-1]),
             "original": self.model.original_head(),
+            "activation": self.model.activation,
         }
 
     def file_facts(self, preprocessor_folder: Path) -> Json:

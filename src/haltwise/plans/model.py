@@ -60,6 +60,8 @@ class PretrainedModel(Model):
     auto: bool = False
     #: Whether "time" or "inputs" limited what its students saw.
     students_lacked: str | None = None
+    #: What the user's `CrossEncoder` applies to its own head's logits: "Identity", "Sigmoid" or "Softmax".
+    activation: str | None = None
     #: The graph that it was saved with, and that graph's exits and its policy's settings.
     served: tuple[Path, list[int], Json] | None = None
     #: If students answer everything, the user's model is not opened, and a student stands in. This opens it all.
@@ -229,6 +231,7 @@ class PretrainedModel(Model):
             "quantised": [self.quantised[each].settings() if each in self.quantised else None for each in self.members],
             "assembled": self.assembled and self.assembled.settings(),
             "students_lacked": self.students_lacked,
+            "activation": self.activation,
         }, parts
 
     def original_head(self) -> Json | None:
@@ -287,6 +290,7 @@ class PretrainedModel(Model):
             assembled=assembled,
             auto=settings["auto"],
             students_lacked=settings.get("students_lacked"),
+            activation=settings.get("activation"),
             served=(saved.folder / SERVED / GRAPH, kept, settings["policy"]),
             whole=partial(cls.restore, saved, device, None, runtime, lean=False) if lean else None,
         )

@@ -47,6 +47,11 @@ class Exported(Answerer):
         names = [*self.session.inputs, *self.session.optional]
         self._preprocessor = preprocessor_of(self._facts, beside(path), names)
         self._costs = np.array([*self._facts.get("costs", [np.nan] * len(self.exit_names)), np.nan], np.float32)
+        self._arguments = (path, threads, facts)
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """A session cannot be pickled, so a copy, as for scikit-learn's `n_jobs`, opens the file again."""
+        return type(self), self._arguments
 
     @classmethod
     def in_folder(cls, folder: Path, threads: int = 0) -> "Exported | None":
