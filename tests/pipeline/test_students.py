@@ -133,7 +133,7 @@ def test_spans_weigh_every_token_alike_and_ignore_padding_on_either_side(length)
     torch.testing.assert_close(in_spans(padded, {"input_ids": mask, "attention_mask": mask}), spans, atol=1e-4, rtol=0)
 
 
-def test_an_encoder_and_its_tokens_learn_from_hidden_states_that_only_some_texts_have(bert):
+def test_an_encoder_and_its_tokens_learn_from_hidden_states(bert):
     samples = Samples("text", list(dict.fromkeys(fitting.texts(100)[0])))
     backbone = attached(bert, samples, 2)
     output = SingleLabel.of(["a", "b"], None)
@@ -150,7 +150,7 @@ def test_an_encoder_and_its_tokens_learn_from_hidden_states_that_only_some_texts
         student, _ = training.run(start, 600, 1e-4, None)
         return (student.model.tokens.weight - start.model.tokens.weight).abs().max()
 
-    assert movement(None) < 1e-4 < movement(torch.randn(20, 4 * SPANS))
+    assert movement(None) < 1e-4 < movement(torch.randn(len(samples), 4 * SPANS))
 
 
 def test_a_good_rival_is_not_displaced_because_its_logits_were_stretched(bert):
