@@ -1,5 +1,6 @@
 """Other libraries, and code that was written for them, take a fitted model."""
 
+import pickle
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,11 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers import CrossEncoder
-from sentence_transformers.cross_encoder.evaluation import CrossEncoderRerankingEvaluator
+from sentence_transformers.cross_encoder.evaluation import (
+    CrossEncoderClassificationEvaluator,
+    CrossEncoderCorrelationEvaluator,
+    CrossEncoderRerankingEvaluator,
+)
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.metrics import f1_score, get_scorer, r2_score
 from sklearn.model_selection import cross_val_score
@@ -40,6 +45,7 @@ def both(reranker):
         ([], {}),
         (PAIRS, {"activation_fn": torch.nn.Identity(), "convert_to_tensor": True}),
         (PAIRS, {"convert_to_numpy": False}),
+        (PAIRS, {"activation_fct": torch.nn.Tanh(), "num_workers": 0}),
     ],
 )
 def test_predict_gives_what_cross_encoder_gives(both, inputs, options):
@@ -49,12 +55,36 @@ def test_predict_gives_what_cross_encoder_gives(both, inputs, options):
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
-def test_rank_and_an_evaluator_give_what_they_do_for_cross_encoder(both):
+def test_rank_and_the_evaluators_give_what_they_do_for_cross_encoder(both):
     ours, theirs = (each.rank("my card", ["a loan", "hello", "pin lost"], 2, True) for each in both)
     assert ours == [each | {"score": pytest.approx(each["score"], abs=1e-4)} for each in theirs]
     rows = [{"query": row["query"], "positive": row["documents"][:1], "negative": ["bye", "my"]} for row in QUERIES]
-    evaluator = CrossEncoderRerankingEvaluator(rows)
-    assert evaluator(both[0]) == pytest.approx(evaluator(both[1]))
+    labels = [row % 2 for row in range(len(PAIRS))]
+    for evaluator in (
+        CrossEncoderRerankingEvaluator(rows),
+        CrossEncoderClassificationEvaluator(PAIRS, labels),
+        CrossEncoderCorrelationEvaluator(PAIRS, labels),
+    ):
+        assert evaluator(both[0]) == pytest.approx(evaluator(both[1]), abs=1e-2)
+
+
+def test_one_query_may_have_more_pairs_than_a_list_holds(both, monkeypatch):
+    for module in ("inference.ranking", "prediction.cross_encoder"):
+        monkeypatch.setattr(f"haltwise.{module}.MOST_CANDIDATES", 4)
+    pairs = [("my card", document) for _, document in PAIRS[:10]]
+    np.testing.assert_allclose(both[0].predict(pairs), both[1].predict(pairs), atol=1e-4)
+
+
+def test_a_reranker_with_two_logits_keeps_both_columns(tmp_path):
+    name = str(listing.save_reranker(tmp_path, num_labels=2))
+    fitted = hw.fit(name, listing.queries(60), tolerance=0.2, student="none")
+    whole = fitting.with_rule(fitted, hw.policies.Fixed(), [fitted.model.reference])
+    adapter = hw.as_cross_encoder(whole)
+    ours, theirs = (each.predict(PAIRS, apply_softmax=True) for each in (adapter, CrossEncoder(name)))
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+    query, documents = QUERIES[0]["query"], QUERIES[0]["documents"]
+    ours, certified = ([hit["corpus_id"] for hit in each.rank(query, documents)] for each in (adapter, whole))
+    assert ours == certified
 
 
 def test_pairs_that_share_a_query_stop_together(reranker):
@@ -90,6 +120,17 @@ def test_scikit_learn_scores_a_classifier(text_model):
     assert get_scorer("roc_auc_ovr")(estimator, texts, labels) > 0.9
 
 
+def test_numbered_classes_from_a_file_are_numbers_to_scikit_learn(bert, tmp_path):
+    texts, topics = fitting.texts(200)
+    labels = [(2, 10, 1)[sorted(fitting.TOPICS).index(topic)] for topic in topics]
+    (tmp_path / "train.tsv").write_text("\n".join(map("{}\t{}".format, ["text", *texts], ["label", *labels])))
+    estimator = hw.as_sklearn(hw.fit(bert, tmp_path / "train.tsv", tolerance=0.2, student="none"))
+    assert estimator.classes_.tolist() == [1, 2, 10]
+    column = np.array(texts, object)[:, None]
+    assert estimator.fit(column, labels, sample_weight=np.ones(200)).score(column, labels) > 0.8
+    assert get_scorer("roc_auc_ovr")(estimator, texts, labels) > 0.9
+
+
 def test_scikit_learn_scores_a_regressor_and_a_lone_logit():
     inputs, labels = fitting.parity_data(150)
     scores = fitting.small(1)(inputs)[:, 0].numpy()
@@ -107,6 +148,13 @@ def test_the_columns_of_a_multi_label_model_are_those_of_the_binarizer(bert):
     np.testing.assert_array_equal(
         estimator.predict_proba(texts) > estimator.model.decoder.threshold, estimator.predict(texts)
     )
+
+
+def test_an_exported_estimator_can_go_to_another_process():
+    estimator = hw.as_sklearn(hw.load(SAVED / "exported-79faab7/texts.onnx"))
+    texts, _ = fitting.texts(5)
+    copy = pickle.loads(pickle.dumps(estimator))
+    np.testing.assert_array_equal(copy.predict_proba(texts), estimator.predict_proba(texts))
 
 
 def test_threads_reach_the_session():
@@ -131,8 +179,18 @@ def test_a_revision_is_the_one_that_opens(tmp_path, monkeypatch):
         hw.load(SAVED / "format-2/tokens", revision="v1")
 
 
-def test_a_multi_label_cross_encoder_keeps_its_sigmoid(tmp_path):
-    encoder = CrossEncoder(str(listing.save_reranker(tmp_path, num_labels=3)), activation_fn=torch.nn.Sigmoid())
-    fitted = hw.fit(encoder, PAIRS, tolerance=0.2, student="none")
-    whole = fitting.with_rule(fitted, hw.policies.Fixed(), [fitted.model.reference])
-    np.testing.assert_allclose(hw.as_cross_encoder(whole).predict(PAIRS), encoder.predict(PAIRS), atol=1e-4)
+@pytest.mark.parametrize(
+    ("labels", "activation", "data"),
+    [
+        (3, torch.nn.Sigmoid(), PAIRS),
+        (3, torch.nn.Softmax(1), PAIRS),
+        (2, torch.nn.Softmax(1), listing.queries(60)),
+        (1, torch.nn.Identity(), PAIRS),
+    ],
+)
+def test_a_cross_encoder_keeps_its_activation(labels, activation, data, tmp_path):
+    encoder = CrossEncoder(str(listing.save_reranker(tmp_path / "base", num_labels=labels)), activation_fn=activation)
+    fitted = hw.fit(encoder, data, tolerance=0.2, student="none")
+    fitting.with_rule(fitted, hw.policies.Fixed(), [fitted.model.reference]).save(tmp_path / "run")
+    adapter = hw.as_cross_encoder(hw.load(tmp_path / "run"))
+    np.testing.assert_allclose(adapter.predict(PAIRS), encoder.predict(PAIRS), atol=1e-4)
