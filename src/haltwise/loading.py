@@ -100,7 +100,7 @@ def quickest(
 ) -> Any:
     """Open a model as `load` does, but a folder that holds its graph as that alone.
 
-    If the caller `audits` and torch is there, the graph serves only if it holds the original model in float32.
+    If the caller `audits`, the graph serves only if the original model is in it.
     """
     _check_threads(threads)
     path = locate_model(folder)
@@ -108,7 +108,7 @@ def quickest(
         if is_exported(path):
             return Exported(path, threads)
         graph = Exported.in_folder(path, threads) if (path / MANIFEST).is_file() else None
-        if graph and not (audits and graph.facts["reference"] != "float32" and find_spec("torch")):
+        if graph and (not audits or _audits_itself(graph)):
             return graph
     return load(path, model, device=device, runtime=runtime, threads=threads)
 
@@ -122,6 +122,12 @@ def answerer(opened: Any) -> Answerer:
 
 def is_exported(path: Path) -> bool:
     return path.is_file() or (path.suffix.lower() == ".onnx" and not path.is_dir())
+
+
+def _audits_itself(graph: Exported) -> bool:
+    """Whether the graph's last exit is the best reference at hand. One in int8 is that only where torch is missing."""
+    reference = graph.facts["reference"]
+    return bool(reference == "float32" or (reference and len(graph.exit_names) > 1 and not find_spec("torch")))
 
 
 def _check_threads(threads: object) -> None:

@@ -10,6 +10,7 @@ from fastapi.testclient import TestClient
 from servers import wait_until
 
 import haltwise as hw
+from haltwise import loading
 from haltwise.server.app import make_app
 from haltwise.server.batcher import Batcher
 from haltwise.server.gate import Limits
@@ -85,6 +86,14 @@ def test_inputs_that_move_without_a_loss_of_quality_keep_their_early_answers(tex
             client.post("/predict", json={"inputs": [[easy]] * 100})
     audit = client.get("/info").json()["audit"]
     assert ("have moved" in audit["alarms"][0], audit["fallen_back"]) == (True, False)
+
+
+def test_a_folder_in_int8_falls_back_to_float32_or_without_torch_to_its_last_exit(monkeypatch):
+    saved = Path(__file__).parents[1] / "saved/format-2/students-int8"
+    assert loading.quickest(saved, None, "auto", None).facts["reference"] == "int8"
+    assert loading.quickest(saved, None, "auto", None, audits=True).facts["reference"] == "float32"
+    monkeypatch.setattr(loading, "find_spec", lambda name: None)
+    assert loading.quickest(saved, None, "auto", None, audits=True).facts["reference"] == "int8"
 
 
 def test_it_is_refused_at_the_start_where_it_could_never_act(spoilt, tmp_path):

@@ -89,7 +89,7 @@ def _write(message: Any, file: BinaryIO) -> bytes:
 def _write_within(number: int, message: Any, file: BinaryIO) -> bytes:
     """Write a message as the field of that `number`, whose size is filled in afterwards. Returns as `_write` does."""
     if isinstance(message, NodeProto) and not any(each.HasField("g") for each in message.attribute):
-        encoded = message.SerializeToString()
+        encoded: bytes = message.SerializeToString()
         file.write(whole := _header(number, len(encoded)) + encoded)
         return whole
     start = file.tell()
