@@ -1,7 +1,7 @@
 """An NLI model as an ordinary classifier, which takes a text's own tokens and gives a logit for each label."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -141,15 +141,13 @@ class ZeroShotClassifier(nn.Module):
 
     def _judged(self, pairs: Inputs) -> Tensor:
         """The NLI model's logits for these pairs."""
-        logits: Tensor
         if type(self.nli).__name__ not in READ_LAST_TOKEN:
-            logits = self.nli(**pairs).logits
-            return logits
+            return cast(Tensor, self.nli(**pairs).logits)
         states = self.nli.model(pairs["input_ids"], pairs["attention_mask"])[0]
         positions = torch.arange(states.shape[1], device=states.device)
         last = (positions * (pairs["input_ids"] == self.config.eos_token_id)).amax(1)
-        logits = self.nli.classification_head(states.gather(1, last[:, None, None].expand_as(states[:, :1]))[:, 0])
-        return logits
+        chosen = states.gather(1, last[:, None, None].expand_as(states[:, :1]))[:, 0]
+        return cast(Tensor, self.nli.classification_head(chosen))
 
 
 def is_pipeline(model: object) -> bool:

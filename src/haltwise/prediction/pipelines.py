@@ -176,7 +176,7 @@ class ZeroShotPipeline(Pipeline):
         check_asked(model.facts["zero_shot"], defaults)
         self.task = "zero-shot-classification"
 
-    def __call__(self, sequences: Any, candidate_labels: Any = None, **options: Any) -> Any:
+    def __call__(self, sequences: Any, candidate_labels: Any = None, **options: Any) -> Any:  # type: ignore[override]
         return super().__call__(sequences, candidate_labels=candidate_labels, **options)
 
 
