@@ -168,3 +168,33 @@ def test_autocast_does_not_reach_the_policy():
     with torch.autocast("cpu", torch.bfloat16):
         exits = trace.replay(policy)
     assert torch.equal(exits, trace.replay(policy))
+
+
+def on_a_gpu(batch):
+    """A student and a reference, with a fixed part of 0.3 and 0.5 ms, and 0.001 and 0.008 ms for each row."""
+    rows = np.array(LatencyProfile.sizes(batch))
+    models = [
+        LatencyProfile.from_totals(rows, np.array([totals]), 0 * rows)
+        for totals in (0.3 + rows / 1e3, 0.5 + rows / 125)
+    ]
+    return replace(LatencyProfile.joined(models), policies={CostAware: 0.0 * rows})
+
+
+@pytest.mark.parametrize(("batch", "pays"), [(1, True), (32, False), (2048, True)])
+def test_the_static_plan_is_the_fastest_where_nearly_every_batch_pays_the_fixed_part(batch, pays):
+    trace = noisy_trace([0.7])
+    limit = RiskLimit(CHANGED, 0.02)
+    profile = on_a_gpu(batch)
+    searching = Search(trace, profile, limit, 2000, static=[1], whole=5 * profile.fixed(1), ends_exactly=False)
+    plans = searching.shortlist([], trace, SingleLabel(Classes(range(4), own=True))).sequence(limit, 2000)
+    likely = [each for each in plans if each.margin(limit, 2000) > 0]
+    assert likely[-1].rule.is_static != pays
+    assert not any(each.is_exact for each in plans)
+
+
+def test_a_plan_pays_one_launch_for_each_exit_that_it_keeps():
+    totals = np.array([[3.0], [2.9], [7.0]])
+    times = replace(LatencyProfile.from_totals([1], totals, np.array([2.0])), policies={CostAware: np.zeros(1)})
+    assert [times.fixed(exit) for exit in range(3)] == [3, 3, 7]
+    assert times.seconds([0, 2], CostAware, np.array([1, 0.5])) == pytest.approx(3 + 0.5 * (4 + 2))
+    assert times.seconds([0, 1, 2], CostAware, np.ones(3)) == pytest.approx(7 + 2 * 2)

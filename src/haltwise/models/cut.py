@@ -133,12 +133,12 @@ class Cut:
         self._check_other_lengths(example, mask, eager)
         self.trims = trims and self._may_trim(example, mask(example), expected)
 
-    def accepts(self, inputs: Inputs) -> bool:
+    def accepts(self, inputs: Inputs, on_any_device: bool = False) -> bool:
         if inputs.keys() != self.signature.keys():
             return False
         for name, (dtype, device, bounds) in self.signature.items():
             value = inputs[name]
-            if value.dtype != dtype or value.device != device or value.ndim != len(bounds):
+            if value.dtype != dtype or not (on_any_device or value.device == device) or value.ndim != len(bounds):
                 return False
             for size, (low, high) in zip(value.shape, bounds, strict=True):
                 if not low <= size <= high:

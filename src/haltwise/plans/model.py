@@ -1,7 +1,7 @@
 """The user's model with its exits, its students and their int8 versions: how a plan runs, and how it is saved."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, cast
@@ -22,10 +22,12 @@ from haltwise.models.backbone import Backbone
 from haltwise.models.blocks import at_full_depth
 from haltwise.models.cascade import Cascade, Member, costs_along
 from haltwise.models.feed import answer
+from haltwise.models.inputs import Inputs
 from haltwise.outputs.base import Output
 from haltwise.outputs.kinds import OUTPUTS
 from haltwise.prediction.exported import GRAPH
 from haltwise.runtimes.base import Runner, Runtime, Torch, check_runtime
+from haltwise.runtimes.cuda.runtime import HOST, Cuda
 from haltwise.stopping.rules import Fixed, Rule
 from haltwise.storage.formats import BASE, INT8, PREPROCESSOR, QUANTISED, Parts, Saved
 from haltwise.storage.records import policy_settings
@@ -106,6 +108,18 @@ class PretrainedModel(Model):
         """Whether any of these exits is that of an int8 version."""
         return any(self.place_of(exit)[0].int8 for exit in kept)
 
+    def is_rounded(self, member: Member) -> bool:
+        """Whether that member is served otherwise than torch runs it, and so has to be traced as it is served."""
+        return member.int8 or isinstance(self.runtime, Cuda)
+
+    def rounded(self, model: Attached) -> Callable[[Inputs], list[torch.Tensor]]:
+        """Make a function that gives the logits at every exit of such a member's `model`."""
+        if isinstance(self.runtime, Cuda):
+            return self.runtime.compiled(model).every_exit
+        from haltwise.runtimes.onnx.runtime import Sessions
+
+        return Sessions(self.quantised[model])
+
     def assembled_for(self, kept: Sequence[int]) -> "Assembled | None":
         return self.assembled if self.assembled and self.assembled.kept == tuple(kept) else None
 
@@ -116,20 +130,29 @@ class PretrainedModel(Model):
     def runs_in_int8(self, rule: Rule | None) -> bool:
         return self.runtime.name != "torch" and self.has_int8_stage(rule)
 
+    def runs_in_onnx(self, rule: Rule | None) -> bool:
+        return not isinstance(self.runtime_for(rule), Torch | Cuda)
+
+    def precision_of(self, rule: Rule | None) -> str:
+        """Name the lowest precision that haltwise has given to any stage of that rule."""
+        if rule and isinstance(runtime := self.runtime, Cuda):
+            return "float16" if any(runtime.halves(self.place_of(exit)[0].model) for exit in rule.kept) else "float32"
+        return "int8" if self.runs_in_int8(rule) else "float32"
+
     def in_onnx(self, rule: Rule | None) -> "Onnx":
         """Get the runtime that makes the ONNX file of that rule, whichever serves it now."""
         runtime = (rule and self.assembled_for(rule.kept)) or self.runtime
-        if runtime.name == "torch":
+        if isinstance(runtime, Torch | Cuda):
             runtime = open_runtime("onnx", self.backbone, self.precision, self.quantised)
         return cast("Onnx", runtime)
 
     def runtime_for(self, rule: Rule | None) -> Runtime:
         if rule is None:
-            return Torch(self.device) if self.auto else self.runtime
+            return Torch(self.device) if self.auto or isinstance(self.runtime, Cuda) else self.runtime
         return self.assembled_for(rule.kept) or self.runtime
 
     def runtime_name(self, rule: Rule | None) -> str:
-        return "onnx int8" if self.runs_in_int8(rule) else super().runtime_name(rule)
+        return {"int8": "onnx int8", "float16": "cuda float16"}.get(self.precision_of(rule), super().runtime_name(rule))
 
     def staged(self, rule: Rule | None) -> tuple[Subset, Policy]:
         subset, policy = super().staged(rule)
@@ -141,7 +164,7 @@ class PretrainedModel(Model):
         return subset, policy
 
     def runner(self, rule: Rule | None, pooled: int | None = None) -> Runner:
-        if self.runtime_for(rule).name == "torch":
+        if not self.runs_in_onnx(rule):
             return super().runner(rule, pooled)
         from haltwise.runtimes.onnx.runtime import runner_of
 
@@ -157,6 +180,8 @@ class PretrainedModel(Model):
     def answer(self, runner: Runner, rule: Rule | None, samples: Samples, rows: int) -> Result[np.ndarray]:
         """Take raw `samples` to decoded answers through the `runner` of that `rule`, so many `rows` at a time."""
         feed = self.backbone.feed
+        if isinstance(self.runtime_for(rule), Cuda):  # It arranges tokens on the host, and then sends them itself.
+            feed = replace(feed, device=HOST.device)
 
         def run(inputs: object) -> Result[np.ndarray]:
             result = answer(runner, feed.place(inputs), self.backbone.example)
@@ -218,6 +243,8 @@ class PretrainedModel(Model):
         for place, student in enumerate(self.members[:-1]):
             arguments, parts[f"student.{place}"] = student_state(student, self.backbone)
             students.append(arguments)
+        if isinstance(self.runtime, Cuda):
+            settings["halved"] = list(map(self.runtime.halves, self.members))
         return settings | {
             "students": students,
             "output": output,
@@ -253,7 +280,10 @@ class PretrainedModel(Model):
     ) -> Self:
         """Open a saved model. If it is `lean`, no more is opened than the saved rule needs."""
         settings = saved.settings
-        check_runtime(runtime, settings["precision"])
+        # A plan that fit chose for CUDA is certified in float32 too, which is how other devices run it.
+        in_cuda = runtime == settings["runtime"] == Cuda.name
+        runtime_name = "torch" if in_cuda else runtime
+        check_runtime(runtime_name, settings["precision"])
         assembled = _restore_assembled(saved, runtime)
         output = OUTPUTS[settings["output"]["name"]].restore(settings["output"]["settings"])
         new_head = None if output.own else output.decoder.width
@@ -270,7 +300,12 @@ class PretrainedModel(Model):
             students.append(restore_student(student, tensors, backbone, output.decoder.width, settings["rounding"]))
         if lean:
             backbone.attached = students[-1]
-        quantised = _restore_quantised(saved, students if lean else [*students, backbone.tuned or backbone.attached])
+        models = students if lean else [*students, backbone.tuned or backbone.attached]
+        quantised = _restore_quantised(saved, models)
+        opened = open_runtime(runtime_name, backbone, settings["precision"], quantised)
+        if in_cuda and Cuda.suits(device):
+            unrounded = [each for each, is_halved in zip(models, settings["halved"], strict=False) if not is_halved]
+            opened = Cuda(backbone.example, backbone.feed.preprocessor, unrounded)
         original, exiting = networks(backbone, students, quantised)
         kept = [] if assembled and settings["verdict"] == "keep" else settings["exits"]
         return cls(
@@ -278,7 +313,7 @@ class PretrainedModel(Model):
             exiting=exiting,
             reference=settings["reference"],
             costs=settings["costs"],
-            runtime=open_runtime(runtime, backbone, settings["precision"], quantised),
+            runtime=opened,
             backbone=backbone,
             output=output,
             precision=settings["precision"],

@@ -45,6 +45,17 @@ class LatencyProfile:
         starts = [0, *accumulate(len(each.stages) for each in profiles[:-1])]
         return replace(profiles[-1], stages=stages, heads=heads, leaving=leaving, starts=starts)
 
+    @classmethod
+    def from_totals(cls, rows: Sequence[int], totals: Floats, launch: Floats) -> "LatencyProfile":
+        """Describe a model whose stages run as one, from its `totals` (exits, len(rows)) up to each exit.
+
+        Each total holds one fixed part, `launch` (len(rows),), which a plan pays again for every exit that it keeps.
+        """
+        totals = np.maximum.accumulate(totals)  # Noise must not make a stage take less than nothing.
+        launch = launch.clip(0, totals[0])
+        stages = np.diff(totals, axis=0, prepend=launch[None])
+        return cls(rows, stages, np.tile(launch, (len(totals), 1)), np.zeros_like(totals), {})
+
     @staticmethod
     def sizes(batch_size: int) -> list[int]:
         """Choose the numbers of rows at which to time the parts."""

@@ -60,6 +60,9 @@ def benchmark(
         return clock(device) - start
 
     def warm_up(contender: Callable[[Batch], object]) -> float:
+        if device.type == "cuda":  # Each new shape is captured as a graph, or has its kernels chosen, when first met.
+            for batch in batches:
+                contender(batch)
         first = seconds(contender, batches[0])
         return first if first > TURN_SECONDS else min(first, seconds(contender, batches[-1]))
 

@@ -79,13 +79,15 @@ class Search:
     profile: LatencyProfile
     limit: RiskLimit
     samples: int
-    #: The exits at which the whole reference answers, in any precision. The last exit is exact if it is among them.
+    #: The exits at which the whole reference answers, in any precision.
     static: Sequence[int] = ()
     #: The seconds that the reference takes for a batch, if not those of the last exit, and that preparing one takes.
     whole: float | None = None
     preparing: float = 0.0
     #: Whether the runtime can serve these exits together.
     can_serve: Callable[[Sequence[int]], bool] = bool
+    #: Whether the last exit, if it is static, gives the reference's own logits, and so needs no test.
+    ends_exactly: bool = True
 
     def shortlist(self, families: Sequence[Sequence[Rule]], original: Trace, output: Output | None = None) -> Shortlist:
         """The fixed exits and the most promising of the `families`, and of those of the `output` if there is one.
@@ -104,7 +106,7 @@ class Search:
 
     def _fixed(self) -> list[Candidate]:
         risks, variances = self._estimates(self.trace.losses.T)
-        if self.trace.exits - 1 in self.static:
+        if self.ends_exactly and self.trace.exits - 1 in self.static:
             risks[-1] = variances[-1] = 0
         candidates = []
         for exit in range(self.trace.exits):

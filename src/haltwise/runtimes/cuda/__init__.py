@@ -1,0 +1,1 @@
+"""The runtime for NVIDIA GPUs: half precision, packed tokens and CUDA graphs."""

@@ -1,0 +1,92 @@
+"""Capturing stages as CUDA graphs and replaying them. Nothing else in this runtime calls CUDA."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from haltwise.inference.errors import first_line
+from haltwise.inference.progress import log
+from haltwise.models.cut import difference, rounding
+
+Work = Callable[[Sequence[Tensor]], list[Tensor]]
+
+#: The share of the GPU's memory from which on no more graphs are captured, and the same for their number.
+MEMORY_SHARE = 0.2
+MOST_GRAPHS = 1024
+WARM_UPS = 3
+
+
+class Graphs:
+    """Keeps one graph for each stage and bucket, all in one memory pool. It serves one thread at a time."""
+
+    def __init__(self, device: torch.device, captures: bool = True) -> None:
+        self.device = device
+        self.replays: dict[Hashable, Work] = {}
+        self.failed: set[Hashable] = set()
+        #: The bytes that further graphs may take.
+        self.room = 0
+        if captures and device.type == "cuda":
+            self.room = int(MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory)
+            self.stream = torch.cuda.Stream(device)
+
+    def run(self, stage: Hashable, tokens: int, work: Work, values: Sequence[Tensor]) -> list[Tensor]:
+        """Start `work(values)`, which is that `stage` on so many packed `tokens`. Its first result is the logits."""
+        key = (stage, tokens, *(value.shape for value in values))
+        if key not in self.replays and stage not in self.failed and self.room > 0:
+            try:
+                self.replays[key] = self._checked(work, values)
+            except RuntimeError as error:
+                self.failed.add(stage)
+                log.info("%s runs eagerly, as it cannot be captured (%s).", stage, first_line(error))
+            if self.room <= 0 or len(self.replays) == MOST_GRAPHS:
+                self.room = 0
+                log.info("The memory for CUDA graphs is full, so batches of other sizes run eagerly.")
+        if key in self.replays:
+            return self.replays[key](values)
+        return work([value.to(self.device, non_blocking=True) for value in values])
+
+    def fetch(self, results: Sequence[Tensor]) -> list[Tensor]:
+        """Copy `results` to the host, with one wait for all."""
+        copies = [each.to("cpu", non_blocking=self.device.type == "cuda") for each in results]
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+        return copies
+
+    def _checked(self, work: Work, values: Sequence[Tensor]) -> Work:
+        inputs = [value.to(self.device, copy=True) for value in values]
+        with torch.autocast(self.device.type, enabled=False):
+            expected = work(inputs)[0].clone()
+            launch, outputs, size = self._capture(work, inputs)
+        self.room -= size + sum(each.nbytes for each in inputs)
+
+        def replay(values: Sequence[Tensor]) -> list[Tensor]:
+            for own, value in zip(inputs, values, strict=True):
+                own.copy_(value, non_blocking=True)
+            launch()
+            return [each.clone() for each in outputs]  # The next graph in the pool may write over them.
+
+        if difference(expected, replay(values)[0]) > rounding(torch.float16, self.device):
+            raise RuntimeError("its graph gives other logits")
+        return replay
+
+    def _capture(self, work: Work, inputs: Sequence[Tensor]) -> tuple[Callable[[], object], list[Tensor], int]:
+        """Record `work`. Returns what launches it, the tensors that it writes, and the bytes that the pool grew by."""
+        if not self.replays:  # A pool lasts only as long as one of its graphs.
+            self.pool = torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
+        self.stream.wait_stream(torch.cuda.current_stream(self.device))
+        try:
+            with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+                for _ in range(WARM_UPS):
+                    work(inputs)
+                # Other threads may go on using the GPU, as the server's audit does.
+                with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+                    before = torch.cuda.memory_reserved(self.device)
+                    outputs = work(inputs)
+        except RuntimeError:
+            self.pool = torch.cuda.graph_pool_handle()  # A capture that failed may leave its pool unusable.
+            raise
+        finally:
+            torch.cuda.current_stream(self.device).wait_stream(self.stream)
+        return graph.replay, outputs, torch.cuda.memory_reserved(self.device) - before

@@ -1,0 +1,127 @@
+"""Running a plan on a GPU: its stages there, and the run loop and the policy on the host."""
+
+import threading
+from collections.abc import Collection, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from haltwise.core.loop import Policy
+from haltwise.core.staged import Subset, take_rows
+from haltwise.inference.decoding import Result
+from haltwise.inference.preprocessing import Preprocessor
+from haltwise.models.attached import Attached
+from haltwise.models.cascade import Cascade
+from haltwise.models.inputs import Inputs, device_of, float_type, rows_in
+from haltwise.models.packing import MASK
+from haltwise.runtimes.base import Runner, Torch
+from haltwise.runtimes.cuda.graphs import Graphs
+from haltwise.runtimes.cuda.stages import Compiled, Replayed, compile_model
+from haltwise.runtimes.profile import LatencyProfile
+from haltwise.runtimes.timing import least_seconds
+from haltwise.stopping.rules import Fixed
+
+HOST = Torch(torch.device("cpu"))
+#: Graphs share their memory, and a process can capture only one at a time.
+_RUNNING = threading.RLock()
+
+
+class Cuda:
+    """Runs models that take inputs like `example` from that `preprocessor`. The `unrounded` keep their precision."""
+
+    name = "cuda"
+
+    def __init__(self, example: Inputs, preprocessor: Preprocessor, unrounded: Collection[Attached] = ()) -> None:
+        self.example = example
+        self.preprocessor = preprocessor
+        self.unrounded = unrounded
+        self.device = device_of(example)
+        self.graphs = Graphs(self.device)
+        self.models: dict[Attached, Compiled] = {}
+
+    @staticmethod
+    def suits(device: torch.device) -> bool:
+        """Whether it is worth using on this device. It computes the same on any other, without graphs."""
+        return device.type == "cuda"
+
+    def compiled(self, model: Attached) -> Compiled:
+        with _RUNNING:
+            if model not in self.models:
+                self.models[model] = compile_model(model, self.example, self.preprocessor, model not in self.unrounded)
+            return self.models[model]
+
+    def halves(self, model: Attached) -> bool:
+        """Whether it runs `model` in float16, although that has float32 weights."""
+        return self.compiled(model).dtype != float_type(model.model)
+
+    def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> Runner:
+        """Make a function from a batch of any size, on any device, to its result."""
+        return self._runner(model, policy, self.graphs)
+
+    def stage_share(self, model: Subset, policy: Policy, batches: Sequence[Inputs]) -> float:
+        with _RUNNING:
+            return HOST.stage_share(self._staged(model, self.graphs), policy, list(map(self._placed, batches)))
+
+    def warm(self, model: Subset, rows: int) -> None:
+        """Capture every stage for batches of up to so many `rows` like the example's."""
+        runner = self.runner(model, Fixed())
+        for count in range(1, rows + 1):
+            runner(take_rows(self.example, torch.arange(count, device=self.device) % rows_in(self.example)))
+
+    def profile(self, model: Attached, exits: int, batch: Inputs, batch_size: int) -> LatencyProfile:
+        """Time the way to each of the first `exits` as one graph, and what it adds to cut such a graph in two."""
+        graphs = Graphs(self.device)  # Few of these are needed again, so their memory is given back.
+        sizes = LatencyProfile.sizes(batch_size)
+        batches = [self._placed({name: value[:rows] for name, value in batch.items()}) for rows in sizes]
+
+        def seconds(*kept: int) -> list[float]:
+            runner = self._runner(Subset(model, kept), Fixed(), graphs)
+            for each in batches:
+                runner(each)
+            return [least_seconds(partial(runner, each), self.device) for each in batches]
+
+        totals = np.array([seconds(exit) for exit in range(exits)])
+        in_two = np.array(seconds((exits - 1) // 2, exits - 1)) if exits > 1 else totals[-1]
+        return LatencyProfile.from_totals(sizes, totals, in_two - totals[-1])
+
+    def _runner(self, model: Subset, policy: Policy, graphs: Graphs) -> Runner:
+        replayed = HOST.runner(self._staged(model, graphs), policy)
+        in_torch = Torch(self.device).runner(model, policy)
+        models = [member.model for member in _members(model)]
+        cuts = [each.cut_for(self.example) for each in models]
+        trims = bool(self.compiled(models[0]).buckets.fill)
+
+        def run(inputs: Inputs) -> Result:
+            fits = all(cut and cut.accepts(inputs, on_any_device=True) for cut in cuts)
+            if fits and (not trims or _is_right_padded(inputs)):
+                with _RUNNING:
+                    return replayed(self._placed(inputs))
+            # The original takes other inputs too, and the plan is also certified as torch runs it.
+            return in_torch({name: value.to(self.device) for name, value in inputs.items()})
+
+        return run
+
+    def _staged(self, model: Subset, graphs: Graphs) -> Subset:
+        replayed = Replayed([(self.compiled(each.model), each.kept) for each in _members(model)], graphs)
+        replayed.costs = model.costs
+        return Subset(replayed, range(model.exits))
+
+    def _placed(self, inputs: Inputs) -> Inputs:
+        """Send images to the GPU once for all models. Tokens are small, and quicker to arrange on the host."""
+        return {
+            name: inputs[name].to(self.device if like.is_floating_point() and like.ndim > 1 else HOST.device)
+            for name, like in self.example.items()
+        }
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return Cuda, (self.example, self.preprocessor, self.unrounded)  # A copy must run its own weights.
+
+
+def _members(model: Subset) -> Sequence[Subset]:
+    return model.model.members if isinstance(model.model, Cascade) else [model]
+
+
+def _is_right_padded(inputs: Inputs) -> bool:
+    mask = inputs[MASK].numpy(force=True)
+    return bool((mask == (np.arange(mask.shape[1]) < mask.sum(1).clip(min=1)[:, None])).all())

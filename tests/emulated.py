@@ -1,0 +1,92 @@
+"""The CUDA runtime on a CPU, with recorded operations in the place of CUDA graphs."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import haltwise as hw
+from haltwise.inference.preprocessing import TextPreprocessor
+from haltwise.models.feed import Rows
+from haltwise.runtimes.cuda.graphs import Graphs
+from haltwise.runtimes.cuda.runtime import Cuda
+
+WAITING = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "masked_select"}
+
+
+class Recording(TorchDispatchMode):
+    """Like a graph, it replays operations on the same tensors, runs none of the Python between, and cannot wait."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation.overloadpacket.__name__ in WAITING:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        result = operation(*args, **kwargs or {})
+        self.calls.append((operation, args, kwargs or {}, result))
+        return result
+
+    def replay(self, outputs):
+        made = {}
+
+        def current(tree):
+            return tree_map_only(torch.Tensor, lambda each: made.get(id(each), each), tree)
+
+        for operation, args, kwargs, result in self.calls:
+            again = operation(*current(args), **current(kwargs))
+            made |= {id(old): new for old, new in zip(tree_leaves(result), tree_leaves(again), strict=True)}
+        for output, new in zip(outputs, current(outputs), strict=True):
+            output.copy_(new)
+
+
+class RecordedGraphs(Graphs):
+    """Counts its waits. Each graph is taken to need a megabyte."""
+
+    def __init__(self, device, captures=True):
+        super().__init__(device, captures)
+        self.room = 2**30 if captures else 0
+        self.waits = 0
+
+    def fetch(self, results):
+        self.waits += 1
+        return super().fetch(results)
+
+    def _capture(self, work, inputs):
+        with Recording() as recording:
+            outputs = work(inputs)
+        return lambda: recording.replay(outputs), outputs, 2**20
+
+
+@contextmanager
+def gpu(graphs=RecordedGraphs):
+    """Let `fit` and `load` take the CPU for a GPU."""
+    with patch.object(Cuda, "suits", lambda device: True), patch("haltwise.runtimes.cuda.runtime.Graphs", graphs):
+        yield
+
+
+class ByRow(hw.Policy):
+    """Stops each row at a given exit, so that rounding cannot move it."""
+
+    def __init__(self, exits):
+        super().__init__()
+        self.exits = torch.as_tensor(exits)
+
+    def forward(self, t, features, memory):
+        exits = self.exits if memory is None else memory
+        return exits == t, exits
+
+
+class Ids:
+    """As much of a tokenizer as the runtime asks about."""
+
+    pad_token_id = 0
+    pad_token_type_id = 0
+
+
+def runtime_for(inputs, longest=40, **options):
+    """The runtime for a model of the zoo, on the device of its `inputs`."""
+    return Cuda(inputs, TextPreprocessor(Ids(), longest) if "input_ids" in inputs else Rows(), **options)
