@@ -1,83 +1,114 @@
-"""How much of the skipped work a GPU turns into time: python benchmarks/gpu.py [--device cpu --toy]
+"""The CUDA runtime against eager float16 and torch.compile: python benchmarks/gpu.py [--device cpu --toy]
 
-The models have random weights, so nothing is downloaded and nothing is said about accuracy. Thresholds are set so that
-half of the rows leave after a quarter of the blocks, and half of the rest after half of them.
+Times run from token ids or pixels on the host to logits on the host. The rivals get the same texts sorted by length.
+The models have random weights, so nothing is downloaded and nothing is said about accuracy. In a cascade, a student of
+six MiniLM layers passes a fifth of the rows on.
 """
 
 import argparse
+import json
+from copy import deepcopy
+from functools import partial
+from types import SimpleNamespace
 
 import torch
 import transformers
 from cases import record
 
 import haltwise as hw
-from haltwise.core.staged import Subset, take_rows
-from haltwise.runtimes.base import Torch
+from haltwise.core.staged import Subset
+from haltwise.inference.preprocessing import TextPreprocessor
+from haltwise.models.cascade import Cascade, Member
+from haltwise.models.cut import difference
+from haltwise.models.feed import Rows
+from haltwise.runtimes.cuda.runtime import Cuda
 from haltwise.runtimes.timing import benchmark
+from haltwise.students.networks import Encoder
 
-CLASSES = 100
-TOKENS = 128
-BATCH_SIZES = (1, 32, 256)
-BATCHES = 24
-TOY = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 16}
-
-
-def bert(rows, **sizes):
-    config = transformers.BertConfig(num_labels=CLASSES, **sizes)
-    inputs = {"input_ids": torch.randint(config.vocab_size, (rows, TOKENS))}
-    return transformers.BertForSequenceClassification(config), inputs
+PASSED_ON = 0.2
+LARGE = {"hidden_size": 1024, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 4096}
+TOY = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+#: Each model's sizes, its texts' mean and greatest length, and the batch sizes.
+TEXT_MODELS = {"bert-base": ({}, 45, 128, (1, 32, 2048)), "bert-large": (LARGE, 190, 512, (1, 32, 256))}
+#: The speed-ups over eager float16 that the runtime is meant to reach at those batch sizes.
+FLOORS = {"bert-base-static": (4, 4, 1.1), "bert-base-cascade": (8, 4, 2), "bert-large-cascade": (10, 3, 3)}
 
 
-def vit(rows, **sizes):
-    config = transformers.ViTConfig(num_labels=CLASSES, image_size=32 if sizes else 224, **sizes)
-    inputs = {"pixel_values": torch.randn(rows, 3, config.image_size, config.image_size)}
-    return transformers.ViTForImageClassification(config), inputs
+class PassesOn(hw.Policy):
+    """Goes by late digits of a logit, which are as good as random, and the same in every pass."""
+
+    def forward(self, t, features, memory):
+        return features[:, 0] * 1000 % 1 >= PASSED_ON, None
 
 
-def halving(model, inputs):
-    """A policy that stops half of the rows that reach each exit."""
-    trace = hw.Trace.record(model, [(inputs, None)], lambda scores, _: scores.sum(1))
-    going = torch.ones(len(trace), dtype=torch.bool)
-    thresholds = []
-    for scores in trace.features[:-1]:
-        confidence = scores.float().softmax(1).amax(1)
-        thresholds.append(float(confidence[going].median()))
-        going &= confidence < thresholds[-1]
-    return hw.policies.Confidence(thresholds)
+def texts(lengths):
+    real = torch.arange(int(lengths.max())) < lengths[:, None]
+    return {"input_ids": torch.randint(1, 1000, real.shape) * real, "attention_mask": real.long()}
 
 
-def measure(model, inputs, runtime, batch_sizes):
-    """`ideal` is the speed-up if time went as the blocks that were run. `pooled` shares survivors among 8 batches."""
-    staged = hw.attach(model, take_rows(inputs, torch.arange(2, device=runtime.device)))
-    subset = Subset(staged, [staged.exits // 4 - 1, staged.exits // 2 - 1, staged.exits - 1])
-    with runtime.autocast():
-        policy = halving(subset, inputs)
-    stopping = runtime.runner(subset, policy)
-    rows = len(next(iter(inputs.values())))
+def text_batches(mean, longest, size, count):
+    """Batches as they arrive, and as many of the same lengths sorted."""
+    lengths = torch.distributions.Gamma(4.0, 4 / mean).sample([count * size]).round().clamp(3, longest).long()
+    return [list(map(texts, each.split(size))) for each in (lengths, lengths.sort().values)]
 
-    def whole(batch):
-        with torch.inference_mode(), runtime.autocast():
-            return model(**batch)
 
-    def drawn(size, count):
-        return [take_rows(inputs, torch.randint(rows, (size,), device=runtime.device)) for _ in range(count)]
+def image_batches(side, size, count):
+    return [[{"pixel_values": torch.randn(size, 3, side, side)}] * count] * 2
 
-    row = {}
-    for size in batch_sizes:
-        batches = drawn(size, BATCHES * (4 if size == 1 else 1))
-        blocks = torch.tensor(subset.kept)[torch.cat([stopping(batch).exit.cpu() for batch in batches])] + 1
-        seconds = benchmark({"whole": whole, "stopping": stopping}, batches, runtime.device)
-        row[f"reference_ms_{size}"] = 1000 * sum(seconds["whole"]) / len(batches)
-        row[f"ideal_{size}"] = staged.exits / float(blocks.float().mean())
-        row[f"speedup_{size}"] = sum(seconds["whole"]) / sum(seconds["stopping"])
-    size = batch_sizes[1]
 
-    def in_batches(pool):
-        return [whole(take_rows(pool, part)) for part in torch.arange(8 * size, device=runtime.device).split(size)]
+def rivals_of(model, device):
+    """Compiling layer by layer takes seconds, where the whole model would take minutes."""
+    half = deepcopy(model).half()
+    compiled = deepcopy(half)
+    torch.compiler.reset()
+    for layer in compiled.modules():
+        if isinstance(layer, transformers.GradientCheckpointingLayer):
+            layer.compile(dynamic=True, backend="inductor" if device.type == "cuda" else "eager")
 
-    contenders = {"whole": in_batches, "pooled": runtime.runner(subset, policy, pooled=size)}
-    seconds = benchmark(contenders, drawn(8 * size, BATCHES // 3), runtime.device)
-    return row | {f"pooled_{size}": sum(seconds["whole"]) / sum(seconds["pooled"])}
+    @torch.inference_mode()
+    def answer(rival, inputs):
+        return rival(**{name: value.to(device) for name, value in inputs.items()}).logits.float().cpu()
+
+    return {"eager": partial(answer, half), "compiled": partial(answer, compiled)}
+
+
+def measure(name, model, student, draw, preprocessor, batch_sizes, device, toy):
+    """One row for each plan, with each time in milliseconds and each speed-up over eager float16."""
+    model.eval().to(device)
+    example = {key: value.to(device) for key, value in draw(3, 1)[0][0].items()}
+    reference = hw.attach(model, example)
+    runtime = Cuda(example, preprocessor)
+    last = Member(reference, [reference.exits - 1])
+    plans = {"static": runtime.runner(last, hw.policies.Fixed())}
+    if student:
+        student = hw.attach(student.eval().to(device), example, 2, blocks=["layers.0"])
+        plans["cascade"] = runtime.runner(Subset(Cascade([Member(student, [1]), last]), [0, 1]), PassesOn())
+    rivals = rivals_of(model, device)
+    with torch.no_grad():
+        gap = difference(model(**example).logits.cpu(), plans["static"](example).output)
+
+    table = {f"{name}-{plan}": {"gap": gap} for plan in plans}
+    for place, size in enumerate(batch_sizes):
+        count = 2 if toy else 40 if size <= 32 else 6
+        arriving, in_order = draw(size, count)
+        contenders = {key: lambda at, run=run, own=arriving: run(own[at]) for key, run in plans.items()}
+        contenders |= {key: lambda at, run=run, own=in_order: run(own[at]) for key, run in rivals.items()}
+        seconds = benchmark(contenders, range(count), device)
+        ms = {key: 1000 * sum(each) / count for key, each in seconds.items()}
+        for plan in plans:
+            row = table[f"{name}-{plan}"]
+            row |= {f"{key}_ms_{size}": ms[key] for key in rivals}
+            row |= {f"ms_{size}": ms[plan], f"speedup_{size}": ms["eager"] / ms[plan]}
+            if floors := FLOORS.get(f"{name}-{plan}"):
+                row[f"floor_{size}"] = floors[place]
+    graphs = runtime.graphs
+    facts = {
+        "packed": all(each.buckets.packs for each in runtime.models.values()),
+        "halved": all(map(runtime.halves, runtime.models)),
+        "graphs": len(graphs.replays),
+        "eager_stages": len(graphs.failed),
+    }
+    return {key: row | facts for key, row in table.items()}
 
 
 def main():
@@ -85,20 +116,25 @@ def main():
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--toy", action="store_true", help="Tiny models, to try the code. Nothing is recorded.")
     options = parser.parse_args()
-    sizes, batch_sizes = (TOY, (1, 4)) if options.toy else ({}, BATCH_SIZES)
+    device, toy = options.device, options.toy
+    torch.manual_seed(0)
     table = {}
-    for name, build in {"bert-base": bert, "vit-base": vit}.items():
-        torch.manual_seed(0)
-        model, inputs = build(2 * batch_sizes[-1], **sizes)
-        model.eval().to(options.device)
-        inputs = {key: value.to(options.device) for key, value in inputs.items()}
-        for precision in ("no", "bf16"):
-            row = measure(model, inputs, Torch(options.device, precision), batch_sizes)
-            table[f"{name}-{'fp32' if precision == 'no' else precision}"] = row
-    if options.toy:
-        print(table)
+    for name, (sizes, mean, longest, batch_sizes) in TEXT_MODELS.items():
+        if toy:
+            sizes, mean, longest, batch_sizes = TOY, 6, 16, (4,)
+        model = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes))
+        student = Encoder("", 1000, 512, *((16, 2, 16, 2) if toy else (384, 12, 1536, 6)), 1e-12)
+        preprocessor = TextPreprocessor(SimpleNamespace(pad_token_id=0, pad_token_type_id=0), longest)
+        draw = partial(text_batches, mean, longest)
+        table |= measure(name, model, student, draw, preprocessor, batch_sizes, device, toy)
+    side = 32 if toy else 224
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=side, **TOY if toy else {}))
+    batch_sizes = (4,) if toy else (1, 32, 256)
+    table |= measure("vit-base", model, None, partial(image_batches, side), Rows(), batch_sizes, device, toy)
+    if toy:
+        print(json.dumps(table))
     else:
-        record("gpu", "make test-gpu", table, options.device)
+        record("cuda", "make test-gpu", table, device)
 
 
 if __name__ == "__main__":

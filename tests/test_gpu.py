@@ -1,5 +1,7 @@
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
+import emulated
 import fitting
 import pytest
 import torch
@@ -7,7 +9,8 @@ import zoo
 from torch import nn
 
 import haltwise as hw
-from haltwise.core.staged import take_rows
+from haltwise.core.staged import Subset, take_rows
+from haltwise.runtimes.cuda.graphs import Graphs
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -53,6 +56,49 @@ def test_compiled_stages_give_the_same_exits():
         torch.testing.assert_close(after.output, before.output, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize("name", ["cnn", "bert", "distilbert", "vit", "llama"])
+def test_graphs_that_share_a_pool_give_the_original_s_logits_with_one_wait_for_each_exit(name):
+    staged, inputs, _, _ = on_gpu(name)
+    inputs = inputs if isinstance(inputs, dict) else {"input": inputs}
+    runtime = emulated.runtime_for(inputs)
+    assert runtime.halves(staged)
+    assert runtime.compiled(staged).buckets.packs == ("bert" in name)
+    subset = Subset(staged, [0, 1, staged.exits - 1])
+    batches = [take_rows(inputs, torch.randint(zoo.ROWS, (rows,), device="cuda")) for rows in (1, 70, 5, 70, 1)]
+    for batch in batches * 2:
+        policy = emulated.ByRow(torch.arange(len(next(iter(batch.values())))) % 3)
+        found = runtime.runner(subset, policy)(batch)
+        expected = torch.stack(torch.no_grad()(subset)(batch)).cpu()[policy.exits, torch.arange(len(policy.exits))]
+        torch.testing.assert_close(found.output, expected, atol=0.03, rtol=0.03)
+    assert runtime.graphs.replays
+    assert not runtime.graphs.failed
+
+    if "input_ids" in inputs:
+        runner = runtime.runner(subset, hw.policies.Fixed())
+        batch = {key: value.cpu() for key, value in inputs.items()}
+        runner(batch)
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with warnings.catch_warnings(record=True, action="always") as waits:
+                runner(batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert sum("synchronizing" in str(wait.message) for wait in waits) <= subset.exits
+
+
+def test_threads_may_capture_while_another_uses_the_gpu():
+    staged, inputs, _, _ = on_gpu("bert")
+    subset = Subset(staged, [staged.exits - 1])
+    runner = emulated.runtime_for(inputs).runner(subset, hw.policies.Fixed())
+
+    def gap(rows):
+        batch = take_rows(inputs, torch.arange(rows, device="cuda") % zoo.ROWS)
+        return float((runner(batch).output - zoo.call(staged.model, batch).cpu()).abs().max())
+
+    with ThreadPoolExecutor(4) as threads:
+        assert max(threads.map(gap, range(1, 60))) < 0.05
+
+
 def test_a_model_fitted_on_the_cpu_gives_the_same_exits(text_model, tmp_path):
     text_model.save(tmp_path)
     moved = hw.load(tmp_path, device="cuda").predict(TEXTS)
@@ -69,6 +115,7 @@ def test_fitting_on_the_gpu(bert, tmp_path, train, precision):
     options = {"train": train, "precision": precision, "tolerance": 0.05}
     fitted = hw.fit(bert, data, test=(texts, labels), device="cuda", out=tmp_path, **options)
     assert fitted.evaluation["quality"]["adaptive"] >= 0.9
+    assert fitted.model.runtime.name == ("cuda" if precision == "no" else "torch")
     assert hw.load(tmp_path, device="cpu").predict(texts).label == fitted.predict(texts).label
 
 
@@ -109,3 +156,12 @@ def test_a_sparse_solver_fitted_on_the_gpu_serves_on_either(name, tmp_path):
     there = fitted.predict(b.cuda(), full=True).output
     here = hw.load(tmp_path, device="cpu").predict(b, full=True).output
     torch.testing.assert_close(there.cpu(), here, atol=1e-2, rtol=1e-2)
+
+
+def test_the_gpu_goes_on_working_after_a_capture_has_failed():
+    graphs = Graphs(torch.device("cuda", 0))
+    ones = [torch.ones(3)]
+    assert graphs.run("waits", 0, lambda values: [values[0] * float(values[0].sum())], ones)[0].tolist() == [3] * 3
+    assert torch.rand(3, device="cuda").isfinite().all()
+    assert graphs.run("doubles", 0, lambda values: [2 * values[0]], ones)[0].tolist() == [2] * 3
+    assert (graphs.failed, len(graphs.replays)) == ({"waits"}, 1)
