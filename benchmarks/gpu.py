@@ -9,7 +9,6 @@ import argparse
 import json
 from copy import deepcopy
 from functools import partial
-from types import SimpleNamespace
 
 import torch
 import transformers
@@ -124,7 +123,7 @@ def main():
             sizes, mean, longest, batch_sizes = TOY, 6, 16, (4,)
         model = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes))
         student = Encoder("", 1000, 512, *((16, 2, 16, 2) if toy else (384, 12, 1536, 6)), 1e-12)
-        preprocessor = TextPreprocessor(SimpleNamespace(pad_token_id=0, pad_token_type_id=0), longest)
+        preprocessor = TextPreprocessor(transformers.BertTokenizer(), longest)
         draw = partial(text_batches, mean, longest)
         table |= measure(name, model, student, draw, preprocessor, batch_sizes, device, toy)
     side = 32 if toy else 224

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -80,13 +81,7 @@ class ByRow(hw.Policy):
         return exits == t, exits
 
 
-class Ids:
-    """As much of a tokenizer as the runtime asks about."""
-
-    pad_token_id = 0
-    pad_token_type_id = 0
-
-
 def runtime_for(inputs, longest=40, **options):
     """The runtime for a model of the zoo, on the device of its `inputs`."""
-    return Cuda(inputs, TextPreprocessor(Ids(), longest) if "input_ids" in inputs else Rows(), **options)
+    tokenizer = transformers.BertTokenizer()
+    return Cuda(inputs, TextPreprocessor(tokenizer, longest) if "input_ids" in inputs else Rows(), **options)

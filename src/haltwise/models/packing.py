@@ -110,7 +110,7 @@ class Packed:
     ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
         """Run the stages from `first` to `last`. Returns the features, their mask, and the `values` for the next stage.
 
-        The values are the padded inputs and, after the first stage, the features so far.
+        The values are the padded inputs, of two rows or more, and, after the first stage, the features so far.
         """
         inputs: Inputs = dict(zip(self.names, values, strict=False))
         packing = Packing.of(inputs[MASK], tokens)
