@@ -87,7 +87,7 @@ class Packed:
         lists = [each for each in model.modules() if isinstance(each, nn.ModuleList)]
         layers = max(lists, key=lambda each: sum(map(torch.numel, each.parameters())), default=None)
         owners = [each for each in model.modules() if "input_ids" in positional_names(each)]
-        owners = [each for each in owners if layers in each.modules()]
+        owners = [each for each in owners if any(part is layers for part in each.modules())]
         if not (layers and owners):
             raise CannotCut("it has no stack of layers that reads tokens")
         self.model = model
@@ -115,7 +115,7 @@ class Packed:
         inputs: Inputs = dict(zip(self.names, values, strict=False))
         packing = Packing.of(inputs[MASK], tokens)
 
-        def pack(module: nn.Module, args: Sequence[object], named: dict[str, Any]) -> tuple[tuple[()], dict[str, Any]]:
+        def pack(module: nn.Module, args: Sequence[Any], named: dict[str, Any]) -> tuple[tuple[()], dict[str, Any]]:
             named = dict(zip(positional_names(module), args, strict=False)) | named
             ids = {name: named[name] for name in ("input_ids", "token_type_ids") if named.get(name) is not None}
             own = {MASK: None, "position_ids": packing.positions[None] + self.first_position, "packing": packing}

@@ -1,5 +1,6 @@
 """Capturing stages as CUDA graphs and replaying them. Nothing else in this runtime calls CUDA."""
 
+import gc
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
@@ -74,12 +75,14 @@ class Graphs:
         """Record `work`. Returns what launches it, the tensors that it writes, and the bytes that the pool grew by."""
         if not self.replays:  # A pool lasts only as long as one of its graphs.
             self.pool = torch.cuda.graph_pool_handle()
-        graph = torch.cuda.CUDAGraph()
         self.stream.wait_stream(torch.cuda.current_stream(self.device))
+        collects = gc.isenabled()
+        gc.disable()  # Freeing some other graph would break off this capture.
         try:
             with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
                 for _ in range(WARM_UPS):
                     work(inputs)
+                graph = torch.cuda.CUDAGraph()
                 # Other threads may go on using the GPU, as the server's audit does.
                 with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
                     before = torch.cuda.memory_reserved(self.device)
@@ -88,5 +91,7 @@ class Graphs:
             self.pool = torch.cuda.graph_pool_handle()  # A capture that failed may leave its pool unusable.
             raise
         finally:
+            if collects:
+                gc.enable()
             torch.cuda.current_stream(self.device).wait_stream(self.stream)
         return graph.replay, outputs, torch.cuda.memory_reserved(self.device) - before

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Collection, Sequence
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from haltwise.core.staged import Subset, take_rows
 from haltwise.inference.decoding import Result
 from haltwise.inference.preprocessing import Preprocessor
 from haltwise.models.attached import Attached
-from haltwise.models.cascade import Cascade
+from haltwise.models.cascade import Cascade, Member
 from haltwise.models.inputs import Inputs, device_of, float_type, rows_in
 from haltwise.models.packing import MASK
 from haltwise.runtimes.base import Runner, Torch
@@ -118,8 +119,8 @@ class Cuda:
         return Cuda, (self.example, self.preprocessor, self.unrounded)  # A copy must run its own weights.
 
 
-def _members(model: Subset) -> Sequence[Subset]:
-    return model.model.members if isinstance(model.model, Cascade) else [model]
+def _members(model: Subset) -> Sequence[Member]:
+    return model.model.members if isinstance(model.model, Cascade) else [cast(Member, model)]
 
 
 def _is_right_padded(inputs: Inputs) -> bool:
