@@ -149,7 +149,7 @@ def compile_model(model: Attached, example: Inputs, preprocessor: Preprocessor, 
 
     packs = buckets.fill and checked(packed, own, example, _long(example, buckets))
     compiled = (packs and checked(packed, half, example)) or (half != own and checked(padded, half, example))
-    return compiled or padded(own)
+    return compiled or packs or padded(own)
 
 
 def _buckets(cut: Cut, example: Inputs, preprocessor: Preprocessor) -> Buckets:
