@@ -171,6 +171,13 @@ def test_inputs_that_packing_would_misread_run_in_torch(attached):
     assert not runtime.graphs.waits
 
 
+def test_a_batch_that_overflows_in_float16_runs_again_in_float32(attached):
+    staged, example = attached("mlp")
+    runtime = emulated.runtime_for(example)
+    assert runtime.halves(staged)
+    assert_like_torch(runtime, Subset(staged, [staged.exits - 1]), {"input": 1e6 * example["input"]}, atol=0)
+
+
 def test_a_model_that_overflows_in_float16_stays_in_float32():
     model, inputs = zoo.build("mlp")
     with torch.no_grad():

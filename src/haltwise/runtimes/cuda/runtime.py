@@ -97,8 +97,10 @@ class Cuda:
             fits = all(cut and cut.accepts(inputs, on_any_device=True) for cut in cuts)
             if fits and (not trims or _is_right_padded(inputs)):
                 with _RUNNING:
-                    return replayed(self._placed(inputs))
-            # The original takes other inputs too, and the plan is also certified as torch runs it.
+                    result = replayed(self._placed(inputs))
+                if np.isfinite(result.output.numpy()).all():
+                    return result
+            # The original takes other inputs too, and those that overflow float16. The plan is certified in torch too.
             return in_torch({name: value.to(self.device) for name, value in inputs.items()})
 
         return run
