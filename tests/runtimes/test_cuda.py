@@ -171,6 +171,15 @@ def test_inputs_that_packing_would_misread_run_in_torch(attached):
     assert not runtime.graphs.waits
 
 
+@torch.no_grad()
+def test_tracing_reads_inputs_in_any_order_and_with_any_padding(attached):
+    staged, example = attached("bert")
+    every_exit = emulated.runtime_for(example).compiled(staged).every_exit
+    torch.testing.assert_close(every_exit(dict(reversed(example.items()))), every_exit(example))
+    left = {name: value.flip(1) for name, value in example.items()}
+    torch.testing.assert_close(every_exit(left), staged(left))
+
+
 def test_a_batch_that_overflows_in_float16_runs_again_in_float32(attached):
     staged, example = attached("mlp")
     runtime = emulated.runtime_for(example)

@@ -15,7 +15,6 @@ from haltwise.inference.preprocessing import Preprocessor
 from haltwise.models.attached import Attached
 from haltwise.models.cascade import Cascade, Member
 from haltwise.models.inputs import Inputs, device_of, float_type, rows_in
-from haltwise.models.packing import MASK
 from haltwise.runtimes.base import Runner, Torch
 from haltwise.runtimes.cuda.graphs import Graphs
 from haltwise.runtimes.cuda.stages import Compiled, Replayed, compile_model
@@ -89,13 +88,10 @@ class Cuda:
     def _runner(self, model: Subset, policy: Policy, graphs: Graphs) -> Runner:
         replayed = HOST.runner(self._staged(model, graphs), policy)
         in_torch = Torch(self.device).runner(model, policy)
-        models = [member.model for member in _members(model)]
-        cuts = [each.cut_for(self.example) for each in models]
-        trims = bool(self.compiled(models[0]).buckets.fill)
+        models = [self.compiled(member.model) for member in _members(model)]
 
         def run(inputs: Inputs) -> Result:
-            fits = all(cut and cut.accepts(inputs, on_any_device=True) for cut in cuts)
-            if fits and (not trims or _is_right_padded(inputs)):
+            if all(each.takes(inputs) for each in models):
                 with _RUNNING:
                     result = replayed(self._placed(inputs))
                 if np.isfinite(result.output.numpy()).all():
@@ -113,8 +109,8 @@ class Cuda:
     def _placed(self, inputs: Inputs) -> Inputs:
         """Send images to the GPU once for all models. Tokens are small, and quicker to arrange on the host."""
         return {
-            name: inputs[name].to(self.device if like.is_floating_point() and like.ndim > 1 else HOST.device)
-            for name, like in self.example.items()
+            name: value.to(self.device if value.is_floating_point() and value.ndim > 1 else HOST.device)
+            for name, value in inputs.items()
         }
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
@@ -123,8 +119,3 @@ class Cuda:
 
 def _members(model: Subset) -> Sequence[Member]:
     return model.model.members if isinstance(model.model, Cascade) else [cast(Member, model)]
-
-
-def _is_right_padded(inputs: Inputs) -> bool:
-    mask = inputs[MASK].numpy(force=True)
-    return bool((mask == (np.arange(mask.shape[1]) < mask.sum(1).clip(min=1)[:, None])).all())

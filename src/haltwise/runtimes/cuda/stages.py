@@ -31,6 +31,8 @@ class Compiled:
     """The stages of `model` for the shapes of its `buckets`. The heads stay the model's own, in float32."""
 
     model: Attached
+    #: The model's own stages, which say what inputs it takes, and in what order.
+    cut: Cut
     #: It is called as `Packed` is.
     blocks: Callable[[Sequence[Tensor], int, int, int], tuple[Tensor, Tensor | None, list[Tensor]]]
     buckets: Buckets
@@ -40,12 +42,21 @@ class Compiled:
         form = f"{str(self.dtype).removeprefix('torch.')}{' on packed tokens' if self.buckets.packs else ''}"
         return f"{type(self.model.model).__name__} in {form}"
 
+    def takes(self, inputs: Inputs) -> bool:
+        """Whether `inputs` are like those that it was checked on. Any others have to run in torch."""
+        if not self.cut.accepts(inputs, on_any_device=True):
+            return False
+        if not self.buckets.fill:
+            return True
+        mask = inputs[MASK].numpy(force=True)
+        return bool((mask == (np.arange(mask.shape[1]) < mask.sum(1).clip(min=1)[:, None])).all())
+
+    @torch.no_grad()
     def every_exit(self, inputs: Inputs) -> list[Tensor]:
         """Give the logits at every exit as they are served, but without spending a graph on each."""
         device = device_of(inputs)
         staged = Replayed([(self, range(self.model.exits))], Graphs(device, captures=False))
-        with torch.no_grad():
-            return [each.to(device) for each in staged(inputs)]
+        return [each.to(device) for each in (staged if self.takes(inputs) else self.model)(inputs)]
 
 
 @dataclass(frozen=True)
@@ -85,7 +96,8 @@ class Replayed(Staged):
 
     def start(self, inputs: Inputs) -> State:
         rows = rows_in(inputs)
-        lengths = inputs[MASK].numpy(force=True).sum(1) if self.stages[0].compiled.buckets.fill else np.ones(rows, int)
+        has_lengths = any(stage.compiled.buckets.fill for stage in self.stages)
+        lengths = inputs[MASK].numpy(force=True).sum(1) if has_lengths else np.ones(rows, int)
         return State(torch.arange(rows), (inputs, lengths, [], None))
 
     def step(self, t: int, state: State) -> State:
@@ -93,6 +105,7 @@ class Replayed(Staged):
         rows = state.rows.numpy()
         stage = self.stages[t]
         buckets = stage.compiled.buckets
+        inputs = {name: inputs[name] for name in stage.compiled.cut.signature}
         started = []
         for group in buckets.survivors(groups, rows) if stage.first else buckets.split(inputs, lengths, rows):
             tokens = buckets.tokens(lengths[group.rows])
@@ -122,20 +135,21 @@ def compile_model(model: Attached, example: Inputs, preprocessor: Preprocessor, 
     cut = model.cut_for(example)
     if cut is None:
         raise HaltwiseError(f"{name} cannot be cut into stages. Use --runtime torch.")
+    example = {name: example[name] for name in cut.signature}
     own = float_type(model.model)
     half = torch.float16 if may_round and own == torch.float32 else own
     buckets = _buckets(cut, example, preprocessor)
 
     def packed(dtype: torch.dtype) -> Compiled:
         blocks = Packed(_copy(model.model, dtype), model.taps, list(example))
-        return Compiled(model, blocks, replace(buckets, packs=True), dtype)
+        return Compiled(model, cut, blocks, replace(buckets, packs=True), dtype)
 
     def padded(dtype: torch.dtype) -> Compiled:
         stages = cut
         if dtype != own:
             three = {name: _cast(value, dtype) for name, value in model.three_rows(example).items()}
             stages = Cut(_copy(model.model, dtype), model.taps, three, model.padding, trims=False)
-        return Compiled(model, partial(_padded, model, stages), buckets, dtype)
+        return Compiled(model, cut, partial(_padded, model, stages), buckets, dtype)
 
     def checked(form: Callable[[torch.dtype], Compiled], dtype: torch.dtype, *batches: Inputs) -> Compiled | None:
         allowed = EXACT if dtype == torch.float32 else rounding(dtype, device_of(example))
