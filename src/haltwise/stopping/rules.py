@@ -1,7 +1,7 @@
 """Stop rules with nothing to learn. All but `Fixed` read class scores (rows, classes) as logits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,11 +14,13 @@ from haltwise.core.staged import Nest
 from haltwise.core.trace import Trace
 
 PerExit = float | Sequence[float]
+#: The least and the greatest temperature that is fitted.
+TEMPERATURES = (0.2, 7.5)
 
 
 @dataclass(frozen=True)
 class Rule:
-    """Which of a model's exits to keep, and the policy that chooses among those."""
+    """Names the exits of a model to keep, and the policy that chooses among those."""
 
     kept: tuple[int, ...]
     policy: Policy
@@ -26,14 +28,14 @@ class Rule:
     is_static: bool = False
 
     def replay(self, trace: Trace) -> tuple[Tensor, Tensor]:
-        """Each sample's exit, counting the kept ones, and its loss there."""
+        """Find each sample's exit in a trace, counting the kept ones, and its loss there."""
         subset = trace.subset(self.kept)
         exits = subset.replay(self.policy)
         return exits, subset.loss_at(exits)
 
 
 def _plain(value: PerExit) -> PerExit:
-    """A tensor of one number per exit would be taken for one per row."""
+    """Turn a tensor of one number per exit into a list, or it would be taken for one number per row."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -108,8 +110,12 @@ def normalised_entropy(logits: Tensor) -> Tensor:
 
 
 def fit_temperature(logits: Tensor, targets: Tensor) -> float:
-    """The divisor of held-out `logits` (samples, classes) that makes `targets` (samples,) most likely."""
-    best = minimize_scalar(
-        lambda log: float(F.cross_entropy(logits / math.exp(log), targets)), bounds=(-1.5, 2), method="bounded"
-    )
+    """Find the divisor of held-out `logits` (samples, classes) that makes `targets` (samples,) most likely."""
+    return best_factor(lambda each: float(F.cross_entropy(logits / each, targets)), *TEMPERATURES)
+
+
+def best_factor(loss: Callable[[float], float], least: float, most: float) -> float:
+    """Find the factor on logits, within about a hundredth, at which `loss` is lowest."""
+    bounds = (math.log(least), math.log(most))
+    best = minimize_scalar(lambda log: loss(math.exp(log)), bounds=bounds, method="bounded", options={"xatol": 0.01})
     return math.exp(best.x)
