@@ -28,6 +28,8 @@ from haltwise.models.feed import Feed
 from haltwise.models.inputs import Inputs
 from haltwise.models.sources import fingerprint
 from haltwise.runtimes.base import Torch
+from haltwise.runtimes.cuda.runtime import Cuda
+from haltwise.runtimes.cuda.stages import Compiled
 from haltwise.runtimes.profile import LatencyProfile
 from haltwise.runtimes.timing import least_seconds
 from haltwise.selection.shortlist import WORTHWHILE
@@ -58,17 +60,18 @@ class Blocks:
 
 @dataclass(frozen=True)
 class Version:
-    """One model in one runtime and precision, with its `graph` if ONNX Runtime serves it."""
+    """One model in one runtime and precision, with its `graph` if ONNX Runtime serves it, or `compiled` for CUDA."""
 
     model: Attached
     graph: "Graph | None"
     #: Each exit's logits on the tuning rows, and what each costs.
     logits: Sequence[PerSample]
     profile: LatencyProfile
+    compiled: Compiled | None = None
 
     @property
     def runtime(self) -> str:
-        return "torch" if self.graph is None else "onnx"
+        return "onnx" if self.graph else "cuda" if self.compiled else "torch"
 
     @property
     def is_int8(self) -> bool:
@@ -89,9 +92,7 @@ def batches_for_scales(feed: Feed, training: Samples) -> list[Inputs]:
 
 def compile_blocks(job: Job, model: Attached, training: Samples) -> Blocks | None:
     """Convert the user's model before its heads are trained. None means that torch alone can serve it."""
-    options = job.options
-    is_for_onnx = options.runtime != "torch" and options.precision == "no" and job.function_seconds is None
-    if not options.insists_on_onnx and not (is_for_onnx and job.backbone.feed.device.type == "cpu"):
+    if not job.options.insists_on_onnx and not (_may_leave_torch(job) and job.backbone.feed.device.type == "cpu"):
         return None
     try:
         exact = _converted_once(job, model)
@@ -100,6 +101,17 @@ def compile_blocks(job: Job, model: Attached, training: Samples) -> Blocks | Non
     except HaltwiseError as error:
         return _stays_in_torch(job, error)
     return replace(blocks, int8_teaches=blocks.rounded is not None and _gap(job, model, blocks.rounded) <= TEACHER_GAP)
+
+
+def is_for_cuda(job: Job) -> bool:
+    """Decide whether the CUDA runtime serves the plans. It takes any model that can be cut into stages."""
+    backbone = job.backbone
+    suits = Cuda.suits(backbone.feed.device) and not backbone.attached.obstacle
+    return suits and _may_leave_torch(job) and not job.options.insists_on_onnx
+
+
+def _may_leave_torch(job: Job) -> bool:
+    return job.options.runtime != "torch" and job.options.precision == "no" and job.function_seconds is None
 
 
 def torch_competes(job: Job, blocks: Blocks | None, torch_seconds: float) -> bool:
@@ -136,6 +148,16 @@ def in_torch(job: Job, model: Attached, logits: Sequence[PerSample]) -> Version:
     return Version(model, None, logits, job.processes.broadcast(profile))
 
 
+def in_cuda(job: Job, model: Attached, exits: int, tuning: Samples) -> Version:
+    """Compile the first `exits` of `model` for CUDA, trace them on the `tuning` rows, and time them."""
+    runtime = Cuda(job.backbone.example, job.backbone.feed.preprocessor)
+    compiled = runtime.compiled(model)
+    log.info("The CUDA runtime runs %s.", compiled)
+    logits = job.cache.answers(logits_in_cuda(job, compiled), tuning)[:exits]
+    profile = runtime.profile(model, exits, job.batch, job.batch_size)
+    return Version(model, None, logits, job.processes.broadcast(profile), compiled)
+
+
 def in_onnx(job: Job, model: Attached, blocks: Blocks, logits: Sequence[PerSample], tuning: Samples) -> list[Version]:
     """Trace and time `model` in each precision, int8 first. `logits` are its own, in float32, on the `tuning` rows."""
     from haltwise.runtimes.onnx.runtime import Sessions
@@ -159,6 +181,13 @@ def logits_of(job: Job, model: Attached, graph: "Graph | None" = None, sessions:
     opened = cache(lambda: sessions or Sessions(graph))  # No session is needed for answers that are in the cache.
     doing = f"Trying every exit in {'int8' if graph.is_int8 else 'float32'}"
     return job.question(graph.checksum(), lambda inputs: opened()(inputs), len(graph.stages), "no", doing)
+
+
+def logits_in_cuda(job: Job, compiled: Compiled) -> Question:
+    """Ask for the logits at every exit of a `compiled` model, as they will be served."""
+    model = compiled.model
+    name = (identity(model), fingerprint(model.heads), str(compiled))
+    return job.question(name, compiled.every_exit, model.exits, "no", "Trying every exit as it is served")
 
 
 def _stays_in_torch(job: Job, error: HaltwiseError) -> Blocks | None:

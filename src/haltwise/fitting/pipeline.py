@@ -16,8 +16,11 @@ from haltwise.fitting.compiling import (
     Blocks,
     Version,
     compile_blocks,
+    in_cuda,
     in_onnx,
     in_torch,
+    is_for_cuda,
+    logits_in_cuda,
     logits_of,
     torch_competes,
     with_heads,
@@ -36,6 +39,7 @@ from haltwise.inference.progress import log
 from haltwise.inference.ragged import PerSample
 from haltwise.models.attached import Attached
 from haltwise.plans.model import PretrainedModel, networks, open_runtime
+from haltwise.runtimes.cuda.runtime import Cuda
 from haltwise.selection.calibration import Ledger
 from haltwise.selection.shortlist import Shortlist
 from haltwise.selection.speedup import MIN_BATCHES
@@ -47,7 +51,7 @@ FEATURES_TIME = 0.07
 NEW_HEAD_TIME = 0.4
 HEADS_TIME = 0.07
 
-#: Every exit's logits on the calibration data, by the model and whether it is in int8.
+#: Every exit's logits on the calibration data, by the model and whether it is rounded to int8 or for CUDA.
 Traced = dict[tuple[Attached, bool], list[PerSample]]
 
 
@@ -94,7 +98,9 @@ def _eager_seconds(job: Job, exit: int) -> float:
 def _forecast(job: Job, split: Split, blocks: Blocks | None, whole: float) -> None:
     """Say what is gained already, and how long the model's passes over the data will take."""
     times = blocks.times if blocks else [whole]
-    if blocks is None or min(times) > whole:
+    if is_for_cuda(job):
+        gain = "The model will run in CUDA graphs, and exits and students may add to their gain"
+    elif blocks is None or min(times) > whole:
         gain = "Any gain has to come from exits and students"
     else:
         how = "in int8" if blocks.rounded else "in ONNX Runtime"
@@ -178,6 +184,8 @@ def _reference_versions(
         whole=whole if job.options.runtime == "auto" else None,
         rules=rules,
     )
+    if is_for_cuda(job):
+        return [in_cuda(job, model, len(logits), tuning)], ranker
     versions = in_onnx(job, model, blocks, logits, tuning) if blocks else []
     if torch_competes(job, blocks, whole):
         versions.append(in_torch(job, model, logits))
@@ -191,6 +199,8 @@ def _on_calibration(job: Job, split: Split, versions: Sequence[Version], known: 
         if (each.model, each.is_int8) not in traced:
             question = logits_of(job, each.model, each.graph)
             traced[each.model, each.is_int8] = job.cache.answers(question, split.calibration.samples)
+        if each.compiled and (each.model, True) not in traced:
+            traced[each.model, True] = job.cache.answers(logits_in_cuda(job, each.compiled), split.calibration.samples)
     return traced
 
 
@@ -201,12 +211,16 @@ def _assembled(job: Job, plans: Plans, teaching: Teaching, kind: type[Pretrained
     students = [each.model for each in plans.versions[:-1] if not each.is_int8]
     original, exiting = networks(job.backbone, students, quantised)
     options = job.options
+    runtime = open_runtime("onnx" if graphs else "torch", job.backbone, options.precision, quantised, converted)
+    if compiled := {each.model: each.compiled for each in plans.versions if each.compiled}:
+        runtime = Cuda(job.backbone.example, job.backbone.feed.preprocessor)
+        runtime.models |= compiled
     return kind(
         original=original if job.function_seconds is None else exiting,
         exiting=exiting,
         reference=len(plans.costs) - 1,
         costs=plans.costs,
-        runtime=open_runtime("onnx" if graphs else "torch", job.backbone, options.precision, quantised, converted),
+        runtime=runtime,
         backbone=job.backbone,
         output=job.output,
         precision=options.precision,

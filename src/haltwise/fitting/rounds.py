@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from haltwise.core.staged import Subset
-from haltwise.fitting.compiling import Version, compile_student, in_onnx, in_torch
+from haltwise.fitting.compiling import Version, compile_student, in_cuda, in_onnx, in_torch
 from haltwise.fitting.scales import on_reference_scale
 from haltwise.fitting.searching import Plans, Ranker
 from haltwise.fitting.teaching import Teaching
@@ -87,6 +87,8 @@ class Rounds:
         if "onnx" in runtimes:
             blocks = compile_student(job, student, teaching.lessons.training)
             versions += in_onnx(job, student, blocks, logits, teaching.split.tuning)
+        if "cuda" in runtimes:
+            versions.append(in_cuda(job, student, len(logits), self.ranker.tuning))
         if "torch" in runtimes:
             versions.append(in_torch(job, student, logits))
         return versions

@@ -92,7 +92,7 @@ class Ranker:
     #: The logits of the user's model at each exit up to the reference, and the targets of any labels.
     original: Sequence[PerSample]
     labels: PerSample | None
-    #: What a batch takes the reference in torch, if it stays there even where ONNX Runtime serves the plans.
+    #: What a batch takes the reference in torch, if it stays there even where another runtime serves the plans.
     whole: float | None
     #: Further rules to try, on the exits of the last version.
     rules: Sequence[Rule] = ()
@@ -109,7 +109,7 @@ class Ranker:
 
     def _ranked(self, versions: Sequence[Version], runtime: str) -> Plans:
         job = self.job
-        whole = self.whole if runtime == "onnx" else None
+        whole = None if runtime == "torch" else self.whole
         if runtime not in self._policies:
             self._policies[runtime] = self._policy_seconds(runtime)
         profile = LatencyProfile.joined([each.profile for each in versions])
@@ -128,7 +128,9 @@ class Ranker:
         costs = profile.shares(len(profile.stages) - 1, whole)
         trace = self._trace(logits, costs)
         original = self._trace([*logits[:first], *self.original], costs) if job.backbone.tuned else trace
-        search = Search(trace, profile, job.limit, self.samples, static, whole, self._preparing)
+        search = Search(
+            trace, profile, job.limit, self.samples, static, whole, self._preparing, ends_exactly=runtime != "cuda"
+        )
         if runtime == "onnx":
             search = replace(search, can_serve=_fits_one_file(versions))
         shifted = [replace(rule, kept=tuple(first + exit for exit in rule.kept)) for rule in self.rules]
@@ -144,12 +146,13 @@ class Ranker:
         job = self.job
         policies = list(map(job.output.running, job.output.policies(3)))
         rows = LatencyProfile.sizes(job.batch_size)
-        if runtime == "torch":
+        if runtime != "onnx":
             with torch.no_grad():
                 logits = job.backbone.attached(job.batch)[-1].float()
-            return job.processes.broadcast(
-                {type(each): policy_seconds(each, logits, job.batch, rows) for each in policies}
-            )
+            batch = job.batch
+            if runtime == "cuda":  # It decides on the host.
+                logits, batch = logits.cpu(), {name: value.cpu() for name, value in batch.items()}
+            return job.processes.broadcast({type(each): policy_seconds(each, logits, batch, rows) for each in policies})
         from haltwise.runtimes.onnx.runtime import decision_seconds
 
         width = job.output.decoder.width

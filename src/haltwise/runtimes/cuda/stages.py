@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from haltwise.core.modules import child
 from haltwise.core.staged import Staged, State
 from haltwise.inference.errors import HaltwiseError, first_line
 from haltwise.inference.preprocessing import Preprocessor, TextPreprocessor
@@ -70,8 +69,7 @@ class Stage:
 
     def __call__(self, values: Sequence[Tensor], tokens: int) -> list[Tensor]:
         features, mask, values = self.compiled.blocks(values, self.first, self.last, tokens)
-        head = child(self.compiled.model, "heads", str(self.last))
-        logits = features if head is None else head(features, mask)
+        logits = self.compiled.model.answer_at(self.last, features, mask)
         return [logits.float(), *(values if self.hands_on else ())]
 
     def __str__(self) -> str:
