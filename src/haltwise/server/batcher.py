@@ -1,8 +1,9 @@
 """Batching that suits early exit.
 
 Each tier of exits has a queue and a thread, which takes whatever waits whenever it is free. So there is no timer, and
-an input that leaves in the first tier never waits for the hard inputs of its batch. Those move on to the next tier,
-which runs them again from the start: a tier is therefore made only where that costs little.
+an input that leaves in the first tier never waits for the hard inputs of its batch. Those move on to the next tier.
+There a graph skips the students that they have passed, but layers of the same model run again: a later tier is
+therefore made only where that costs little.
 
 Nobody waits for another's slow work either: large requests have a tier to themselves, and each call of a function that
 the model defers to has a thread.
@@ -25,8 +26,10 @@ from haltwise.data.samples import Samples
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Result
 from haltwise.inference.preprocessing import chunks
+from haltwise.inference.progress import log
 from haltwise.inference.ranking import Query
 from haltwise.prediction.answerer import Answerer
+from haltwise.prediction.exported import Exported
 from haltwise.server.calls import Calls, Tracebacks, failed
 from haltwise.server.schemas import Refusal
 
@@ -70,6 +73,8 @@ class Entry(NamedTuple):
     length: int
     #: Its number among all inputs, in the order of their arrival.
     number: int
+    #: It has passed the exits before this one.
+    first_exit: int = 0
 
 
 @dataclass(eq=False)
@@ -85,6 +90,8 @@ class Tier:
 
 def tiers_for(facts: Json) -> list[Tier]:
     costs = np.array(facts["costs"])
+    if "ranking" in facts:  # A query waits for its deepest candidate, so hardly any would end in an early tier.
+        return [Tier(None, float(costs[-1]))]
     shares = np.array(facts["audit"]["counts"]) / max(sum(facts["audit"]["counts"]), 1)
     tiers = []
     answered = 0.0
@@ -104,15 +111,24 @@ def _before_function(tiers: list[Tier], costs: Sequence[float]) -> list[Tier]:
 class Batcher:
     """Answers for `model`, and audits that share of the early answers. `observe` is told the exits of every batch.
 
-    If the model defers to a function, a call of that may take `function_seconds`.
+    If the model defers to a function, a call of that may take `function_seconds`. If it `falls_back`, the reference
+    answers everything once the audit has shown that quality has fallen.
     """
 
     def __init__(
-        self, model: Answerer, audit: float, observe: Callable[[np.ndarray], None], function_seconds: float = 60
+        self,
+        model: Answerer,
+        audit: float,
+        observe: Callable[[np.ndarray], None],
+        function_seconds: float = 60,
+        falls_back: bool = False,
     ) -> None:
         self.model = model
         self.audit = audit
         self.observe = observe
+        self.falls_back = falls_back
+        self.has_fallen_back = False
+        self.fallback_answers = 0
         function = getattr(getattr(model, "model", None), "function", None)
         self.calls = None if function is None else Calls(function, function_seconds)
         self.asking: set[asyncio.Task[None]] = set()
@@ -157,8 +173,14 @@ class Batcher:
         return sum(tier.waiting.qsize() for tier in self.tiers + self.large)
 
     def audit_state(self) -> Json:
-        """The audit's figures, with the share that it checks and the number of times that it has failed."""
-        return {"share": self.audit, **self.model.auditor.summary(), "failures": self.audit_failures}
+        """The audit's figures, with the share that it checks, its failures and what has come of its alarm."""
+        return {
+            "share": self.audit,
+            **self.model.auditor.summary(),
+            "failures": self.audit_failures,
+            "fallen_back": self.has_fallen_back,
+            "fallback_answers": self.fallback_answers,
+        }
 
     def submit(self, items: Sequence[object], is_large: bool = False) -> "asyncio.Future[list[Answer]]":
         """The future of each item's result and its row there. Cancel it, and what has not run is dropped."""
@@ -206,7 +228,7 @@ class Batcher:
             taken = [tier.waiting.get()]
             while len(taken) < MOST_TAKEN and not tier.waiting.empty():
                 taken.append(tier.waiting.get())
-            for batch in self._batches([entry for entry in taken if entry], tier.cost):
+            for batch in self._batches([entry for entry in taken if entry], 1 if self.has_fallen_back else tier.cost):
                 self._run(batch, tier)
             if None in taken:
                 return
@@ -233,10 +255,14 @@ class Batcher:
             entries = [entry for entry in entries if entry.number not in dropped]
         if not entries:
             return
+        full = self.has_fallen_back
+        if full and tier and (tier.next or self.calls):  # The reference runs in the last tier, or is the function.
+            self._pass_on(entries, None if self.calls else self.tiers[-1])
+            return
         last_exit = tier.last_exit if tier else None
         samples = Samples(self.model.preprocessor.takes, [entry.item for entry in entries])
         try:
-            result = self.model.answer(samples, last_exit=last_exit)
+            result = self._answer(samples, full, min(entry.first_exit for entry in entries), last_exit)
         except Exception as error:
             if tier is None:  # The message may quote what the function returned.
                 self.tracebacks.log("The function's answers could not be used.", error)
@@ -248,16 +274,26 @@ class Batcher:
         if tier is None and None in getattr(result, "label", ()):
             self._soon(self._fail, entries, failed())
             return
+        if full:
+            self._soon(self._deliver, [(entry, result, row) for row, entry in enumerate(entries)], None)
+            return
         is_answered = np.ones(len(entries), bool) if last_exit is None else result.exit <= last_exit
         rows = np.flatnonzero(is_answered)
         exits = result.drawn_exits()[rows]
         self.observe(exits)
         self._soon(self._deliver, [(entries[row], result, row) for row in rows.tolist()], exits.tolist())
-        self._pass_on([entries[row] for row in np.flatnonzero(~is_answered)], tier.next if tier else None)
+        going_on = [entries[row]._replace(first_exit=int(result.exit[row])) for row in np.flatnonzero(~is_answered)]
+        self._pass_on(going_on, tier.next if tier else None)
         if self.audit:
             with self._auditing():
                 # Two large inputs at once would take twice the memory.
                 self._audit(samples, result, rows, exits, at_once=tier in self.large and not self.calls)
+
+    def _answer(self, samples: Samples, full: bool, first_exit: int, last_exit: int | None) -> Result[np.ndarray]:
+        # Some windows of a tagger's text may have left already, and must leave at the same exit again.
+        if first_exit and isinstance(self.model, Exported) and self.model.decoder.kind != "tokens":
+            return self.model.answer(samples, full, last_exit=last_exit, first_exit=first_exit)
+        return self.model.answer(samples, full, last_exit=last_exit)
 
     def _soon(self, callback: Callable[..., None], *arguments: object) -> None:
         with suppress(RuntimeError):  # A function has returned after the server stopped.
@@ -268,7 +304,14 @@ class Batcher:
         chosen = rows[auditor.choose(exits, self.audit)].tolist()
 
         def check() -> None:
-            auditor.update([], self.model.recheck(samples, result, chosen))
+            if self.has_fallen_back:
+                return
+            try:
+                auditor.update([], self.model.recheck(samples, result, chosen))
+            finally:  # A filter may have made the alarm's warning an error.
+                if self.falls_back and auditor.answers.fired:
+                    self.has_fallen_back = True
+                    log.warning("The reference answers every request from now on, which is slower.")
 
         if chosen and at_once:
             check()
@@ -282,17 +325,21 @@ class Batcher:
             entries[0].job.future.set_exception(error)
         self._report({entry.number: None for entry in entries})
 
-    def _deliver(self, answers: Sequence[tuple[Entry, Result[Any], int]], exits: Sequence[int]) -> None:
+    def _deliver(self, answers: Sequence[tuple[Entry, Result[Any], int]], exits: Sequence[int] | None) -> None:
+        """Give each entry its result and its row there. Without `exits`, they are the reference's after an alarm."""
         for entry, result, row in answers:
             job = entry.job
             job.answers[entry.place] = (result, row)
             if len(job.answers) == job.size and not job.future.done():
                 job.future.set_result([job.answers[place] for place in range(job.size)])
-        self._report({entry.number: exit for (entry, _, _), exit in zip(answers, exits, strict=True)})
+        if exits is None:
+            self.fallback_answers += len(answers)
+        else:
+            self._report({entry.number: exit for (entry, _, _), exit in zip(answers, exits, strict=True)})
 
     def _report(self, exits: Mapping[int, int | None]) -> None:
         """Tell the audit of exits in the order of arrival. In that of the answers, early ones would seem to surge."""
-        if not self.audit:
+        if not self.audit or self.has_fallen_back:
             return
         # A call that ran out of time was reported then.
         self.early |= {number: exit for number, exit in exits.items() if number >= self.reported}
