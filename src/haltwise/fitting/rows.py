@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from haltwise.core.staged import Staged, Subset
+from haltwise.core.staged import Subset
 from haltwise.data.samples import Samples, Tags
 from haltwise.fitting.split import Units
 from haltwise.inference.decoding import Result
@@ -49,7 +49,7 @@ class HeldOutRows(HeldOut[PretrainedModel]):
     seconds: float = 4.0
     #: Whether an answer has changed if it `differs` in anything that a label could count.
     in_any_way: bool = False
-    #: The logits at every exit, by the model and whether it is in int8. Those that are missing are computed once.
+    #: The logits at every exit, by the model and whether it is rounded. Those that are missing are computed once.
     traced: dict[tuple[Attached, bool], list[PerSample]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -87,8 +87,8 @@ class HeldOutRows(HeldOut[PretrainedModel]):
             crossings = [output.changed_decisions(each, self.reference) for each in logits]
             decisions = {level: torch.stack([each[level] for each in crossings]) for level in crossings[0]}
             in_float = None
-            if self.model.has_int8(kept):
-                unrounded = self.logits(kept, int8=False)
+            if any(self.model.is_rounded(self.model.place_of(exit)[0]) for exit in kept):
+                unrounded = self.logits(kept, rounded=False)
                 in_float = output.trace(unrounded, self.reference, self.truth, costs, self._lacks_label)
             for rule in (rule for rule in rules if rule.kept == kept):
                 exits = trace.replay(rule.policy)
@@ -184,12 +184,12 @@ class HeldOutRows(HeldOut[PretrainedModel]):
             return Example(caption, texts=[item] if isinstance(item, str) else item)
         return _tensor_example(caption, tree_leaves(item)[0].cpu())
 
-    def logits(self, kept: Sequence[int], int8: bool = True) -> list[PerSample]:
-        """Give the logits (samples, width) at each of these exits, as served or else without `int8`."""
+    def logits(self, kept: Sequence[int], rounded: bool = True) -> list[PerSample]:
+        """Give the logits (samples, width) at each of these exits, as served or else not `rounded`."""
         if self.model.assembled_for(kept):
             return self._assembled
         places = map(self.model.place_of, kept)
-        return [self._every_exit(member.model, int8 and member.int8)[t] for member, t in places]
+        return [self._every_exit(member.model, rounded and self.model.is_rounded(member))[t] for member, t in places]
 
     @cached_property
     def reference(self) -> PerSample:
@@ -231,16 +231,12 @@ class HeldOutRows(HeldOut[PretrainedModel]):
     def distinct(self) -> int:
         return len(self.samples) if self.design is None else self.design.distinct
 
-    def _every_exit(self, model: Attached, int8: bool) -> list[PerSample]:
-        if (model, int8) not in self.traced:
-            network: Staged = model
-            if int8:
-                from haltwise.runtimes.onnx.runtime import Sessions
-
-                network = Sessions(self.model.quantised[model])
+    def _every_exit(self, model: Attached, rounded: bool) -> list[PerSample]:
+        if (key := (model, rounded)) not in self.traced:
+            network = self.model.rounded(model) if rounded else model
             with Torch(self.model.device, self.model.precision).autocast():
-                self.traced[model, int8] = collect(network, self.model.backbone.feed, self.samples, "Trying every exit")
-        return self.traced[model, int8]
+                self.traced[key] = collect(network, self.model.backbone.feed, self.samples, "Trying every exit")
+        return self.traced[key]
 
     @cached_property
     def _assembled(self) -> list[PerSample]:

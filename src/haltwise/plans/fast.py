@@ -28,6 +28,7 @@ from haltwise.plans.model import PretrainedModel
 from haltwise.prediction.answerer import Answerer
 from haltwise.prediction.exported import FACTS, GRAPH, beside, write_preprocessor
 from haltwise.runtimes.base import Halting, Runner, pool_size
+from haltwise.runtimes.cuda.runtime import Cuda
 from haltwise.tasks.fitted import Fitted
 
 
@@ -81,7 +82,7 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
             "exits": self.exit_names,
             "costs": self.exit_costs,
             "certificate": asdict(self.certificate),
-            "precision": "int8" if self.model.runs_in_int8(self.rule) else "float32",
+            "precision": self.model.precision_of(self.rule),
             "preprocessing": self.preprocessor.settings(),
             "audit": self.calibrated_audit(),
             "reference": "float32",
@@ -116,6 +117,10 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
         rows = pool_size(size, self._row_bytes) if pools and self.preprocessor.pools else size
         return self.model.answer(runner, None if full else self.rule, samples, rows)
 
+    def warm(self, rows: int) -> None:
+        if isinstance(runtime := self.model.runtime_for(self.rule), Cuda):
+            runtime.warm(self.model.staged(self.rule)[0], rows)
+
     def compile(self, **options: object) -> None:
         """Compile each stage with `torch.compile(**options)`. The loop between them stays in Python."""
         for member in self.model.members:
@@ -132,7 +137,7 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
         """For ONNX Runtime also the graph, so that `predict` and `serve` start without converting it."""
         model = self.model
         model.write_files(folder)
-        if model.runtime_for(self.rule).name == "torch" and not (model.auto and self.rule):
+        if not (model.runs_in_onnx(self.rule) or (model.auto and self.rule)):
             return
         graph = folder / SERVED / GRAPH
         graph.parent.mkdir()
@@ -163,7 +168,8 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
     @cached_property
     def _pools(self) -> bool:
         """Whether several batches run as one. Through hooks, a pool would only run as long as its slowest row."""
-        return self.verdict == "exits" and not any(each.obstacle for each in self.model.members)
+        gains = self.verdict == "exits" or isinstance(self.model.runtime_for(self.rule), Cuda)
+        return gains and not any(each.obstacle for each in self.model.members)
 
     @cached_property
     def _row_bytes(self) -> int:

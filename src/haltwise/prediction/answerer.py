@@ -75,6 +75,9 @@ class Answerer(ABC):
     ) -> Result[np.ndarray]:
         """The decoded answers. A sample that would go past `last_exit` gets a greater `exit`, and a void answer."""
 
+    def warm(self, rows: int) -> None:  # noqa: B027 - most runtimes need nothing.
+        """Prepare for batches of up to so many `rows`, so that the first requests do not wait for that."""
+
     def predict(
         self,
         inputs: object,

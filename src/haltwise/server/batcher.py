@@ -155,6 +155,7 @@ class Batcher:
 
     def start(self) -> None:
         self.loop = asyncio.get_running_loop()
+        self.model.warm(MOST_ROWS)
         for thread in (*self.workers, self.auditing):
             thread.start()
 

@@ -21,6 +21,7 @@ from haltwise.models.blocks import Pooling, Tap, find_taps
 from haltwise.models.cut import difference
 from haltwise.models.heads import Head
 from haltwise.models.inputs import Inputs, call
+from haltwise.models.packing import Packing
 from haltwise.models.preprocessors import allow_image_size
 from haltwise.students import mobilenet
 from haltwise.students.pretrained import MOBILENET
@@ -132,16 +133,19 @@ class Encoder(Student):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
+        *,
+        packing: Packing | None = None,
         **others: Tensor,
     ) -> Tensor:
         """Turn ids (rows, length), padded on either side, into features (rows, length, width)."""
         real = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         types = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids.clamp(max=1)
-        positions = (real.long().cumsum(1) - 1).clamp(0, self.positions.num_embeddings - 1)
+        positions = real.long().cumsum(1) - 1 if packing is None else packing.positions[None]
+        positions = positions.clamp(0, self.positions.num_embeddings - 1)
         values: Tensor = self.norm(self.tokens(input_ids) + self.types(types) + self.positions(positions))
         visible = real.bool()[:, None, None]
         for layer in self.layers:
-            values = layer(values, visible)
+            values = layer(values, packing or visible)
         return values
 
     def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
@@ -173,7 +177,7 @@ class _Layer(nn.Module):
         self.narrow = nn.Linear(inner, width)
         self.second_norm = nn.LayerNorm(width, eps)
 
-    def forward(self, values: Tensor, visible: Tensor) -> Tensor:
+    def forward(self, values: Tensor, visible: Tensor | Packing) -> Tensor:
         query, key, value = (
             part(values).unflatten(2, (self.heads, -1)).transpose(1, 2) for part in (self.query, self.key, self.value)
         )
@@ -183,7 +187,9 @@ class _Layer(nn.Module):
         return output
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
+def _attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | Packing) -> Tensor:
+    if isinstance(visible, Packing):
+        return visible.attend(query, key, value)
     if query.requires_grad and query.is_cpu and query.dtype == torch.bfloat16:
         # On a CPU, this gradient takes several times longer in bfloat16 than in float32.
         with torch.autocast("cpu", enabled=False):
