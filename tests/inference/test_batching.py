@@ -3,7 +3,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from haltwise.inference.preprocessing import SPARE_SHARE, SPARE_TOKENS, TextPreprocessor, of_like_length
+from haltwise.inference.preprocessing import (
+    POOL_TOKENS,
+    SPARE_SHARE,
+    SPARE_TOKENS,
+    TextPreprocessor,
+    in_pools,
+    of_like_length,
+)
 
 
 @settings(derandomize=True, max_examples=200)
@@ -15,6 +22,14 @@ def test_every_row_is_in_one_batch_that_wastes_little(lengths, size, spare):
         own = [lengths[row] for row in rows]
         assert 0 < len(rows) <= size
         assert len(own) * max(own) - sum(own) <= max(spare, SPARE_SHARE * sum(own))
+
+
+@settings(derandomize=True, max_examples=100)
+@given(st.lists(st.integers(0, 2 * POOL_TOKENS) | st.integers(0, 512), max_size=300))
+def test_every_row_is_in_one_pool_of_bounded_size(lengths):
+    pools = list(in_pools(lengths))
+    assert sorted(row for rows in pools for row in rows) == list(range(len(lengths)))
+    assert all(len(rows) == 1 or len(rows) * max(lengths[row] for row in rows) <= POOL_TOKENS for rows in pools)
 
 
 def test_rows_of_one_length_fill_their_batches():

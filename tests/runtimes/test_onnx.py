@@ -3,6 +3,7 @@ import time
 from copy import deepcopy
 from functools import cache
 
+import listing
 import numpy as np
 import onnx
 import onnx.parser
@@ -12,6 +13,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 import zoo
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch._lazy import ts_backend
 
@@ -20,9 +23,12 @@ from haltwise.core.loop import Policy, run
 from haltwise.core.staged import Subset, take_rows
 from haltwise.core.trace import Trace
 from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
+from haltwise.inference.predictor import is_grouped
+from haltwise.inference.preprocessing import WORD_MASK
 from haltwise.inference.ranking import Query
 from haltwise.models.inputs import name_inputs
-from haltwise.runtimes.onnx.graph import Graph, routing_only
+from haltwise.runtimes.onnx import groups
+from haltwise.runtimes.onnx.graph import Graph
 from haltwise.runtimes.onnx.runtime import Onnx, Sessions, TensorSession, decision_seconds, runner_of, survivors
 from haltwise.runtimes.onnx.writer import Writer, new_model, write_model
 from haltwise.stopping.cost_aware import CostAware
@@ -48,6 +54,9 @@ def prepared(name):
         for other in others:
             other.weight = first.weight
         return subset(model, zoo.tokens())
+    if name == "gpt2":  # Its causal mask passes from each stage to the next.
+        config = transformers.GPT2Config(**zoo.TEXT, **zoo.LAYERS, pad_token_id=0, bos_token_id=1, eos_token_id=1)
+        return subset(transformers.GPT2ForSequenceClassification(config), zoo.tokens())
     if name == "one-logit":
         layers = [nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1)]
         return subset(nn.Sequential(*layers), torch.randn(zoo.ROWS, 8))
@@ -108,8 +117,8 @@ def profile(file, inputs, folder):
     session = onnxruntime.InferenceSession(file.SerializeToString(), options)
     session.run(None, {name: value.numpy() for name, value in inputs.items()})
     events = json.loads((folder / session.end_profiling()).read_text())
-    ran = [(event["name"], event["args"]) for event in events if event["cat"] == "Node"]
-    return [(name, args["op_name"], *args["output_type_shape"][0].values()) for name, args in ran]
+    ran = [(each["name"], each["args"], each["args"]["output_type_shape"]) for each in events if each["cat"] == "Node"]
+    return [(name, args["op_name"], next(iter(shapes[0].values())) if shapes else []) for name, args, shapes in ran]
 
 
 @pytest.mark.parametrize("name", ["bert", "dinov2-headless", "cnn", "skips", "folded"])
@@ -212,6 +221,92 @@ def test_later_stages_see_only_survivors_and_the_tokens_they_need(tmp_path):
         assert shapes[0] == [len(lengths), lengths.max(), 16]
 
 
+def of_lengths(lengths):
+    """Tokens for rows of these lengths, padded to the longest."""
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+    ids = torch.randint(3, zoo.VOCABULARY, mask.shape, generator=torch.Generator().manual_seed(0))
+    return {"input_ids": ids * mask, "attention_mask": mask}
+
+
+def attended(file, inputs, folder, t=0):
+    """The rows and the length of each group that the first attention before exit `t` saw."""
+    ran = [
+        each for each in profile(file, inputs, folder) if each[1] == "MultiHeadAttention" and f"stage{t}/" in each[0]
+    ]
+    return [tuple(shape[:2]) for name, _, shape in ran if name == ran[0][0]]
+
+
+@pytest.fixture
+def small_groups(monkeypatch):
+    monkeypatch.setattr(groups, "GROUP_TOKENS", 24)
+    monkeypatch.setattr(groups, "GROUP_PADDING", 2)
+
+
+def test_texts_run_in_groups_of_like_length_and_of_bounded_size(small_groups, tmp_path):
+    file = graph_of("bert").adaptive(Fixed())
+    inputs = of_lengths([3, 20, 3, 8, 7, *[3] * 10])
+    assert is_grouped(TensorSession(file).session)
+    for t in (1, 2):
+        assert attended(file, inputs, tmp_path, t) == [(1, 20), (2, 8), (8, 3), (4, 3)]
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+def test_a_row_s_answer_is_its_own_in_any_group(name, small_groups):
+    model, _ = prepared(name)
+    graph = graph_of(name)
+    assert graph.entries[0].shortest
+    policy = splitting(name)
+    session = TensorSession(graph.adaptive(policy))
+    plain = TensorSession(graph.unrolled())
+
+    @settings(derandomize=True, deadline=None, max_examples=40)
+    @given(st.lists(st.integers(2, 20), min_size=1, max_size=30))
+    def check(lengths):
+        inputs = of_lengths(lengths)
+        output, exits = session(inputs)
+        scores = plain(inputs)
+        assert exits.equal(Trace(torch.zeros(len(lengths), model.exits), scores, torch.ones(3)).replay(policy))
+        torch.testing.assert_close(output, torch.stack(scores)[exits, torch.arange(len(lengths))])
+
+    check()
+
+
+class Counting(nn.Module):
+    """It takes a mask, and yet its mean counts the padding."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.mix, self.out = nn.Embedding(zoo.VOCABULARY, 8), nn.Linear(8, 8), nn.Linear(8, 3)
+
+    def forward(self, input_ids, attention_mask):
+        return self.out((self.mix(self.embed(input_ids)) * attention_mask[..., None]).mean(1))
+
+
+def test_a_model_whose_answers_depend_on_padding_keeps_it():
+    attached = hw.attach(Counting().eval(), zoo.tokens()).eval()
+    model = Subset(attached, [attached.exits - 1])
+    file = Graph.of(model, zoo.tokens()).adaptive(Fixed())
+    assert not is_grouped(TensorSession(file).session)
+    assert_same(file, model, Fixed(), of_lengths([2, 90, 3]))
+
+
+class Bag(Counting):
+    def forward(self, input_ids, attention_mask):
+        return (self.embed(input_ids) * attention_mask[..., None]).sum(1)[:, :3]
+
+
+def test_a_lone_row_skips_the_groups_of_a_light_model_whose_weights_are_stored_once(tmp_path):
+    attached = hw.attach(Bag().eval(), zoo.tokens(), blocks=["embed"]).eval()
+    model = Subset(attached, [1])
+    file = Graph.of(model, zoo.tokens()).adaptive(Fixed())
+    onnx.checker.check_model(file, full_check=True)
+    assert file.SerializeToString().count(attached.model.embed.weight.detach().numpy().tobytes()) == 1
+    for lengths in ([5], [5, 90, 2]):
+        assert_same(file, model, Fixed(), of_lengths(lengths))
+        kinds = {kind for _, kind, *_ in profile(file, of_lengths(lengths), tmp_path)}
+        assert ("Loop" in kinds) == (len(lengths) > 1)
+
+
 def test_a_score_that_is_not_finite_never_exits_early():
     _, inputs = prepared("folded")
     x = inputs["x"].clone()
@@ -249,15 +344,15 @@ def test_an_int8_row_is_the_same_alone_in_a_batch_and_replayed(name):
 
 @pytest.mark.parametrize("int8", [False, True])
 def test_the_share_of_stages_is_timed_on_the_very_stages_that_ran(int8, tmp_path):
-    (_, inputs), (_, file) = prepared("bert"), converted("bert", int8=True) if int8 else converted("bert")
+    (_, inputs), (graph, file) = prepared("bert"), converted("bert", int8=True) if int8 else converted("bert")
     told = inputs | survivors(TensorSession(file)(inputs)[1], 2)
 
     def stages(file, inputs):
         ran = profile(file, inputs, tmp_path)
         return sorted((kind, shape) for name, kind, shape in ran if name.startswith("stage") and len(shape) == 3)
 
-    assert stages(routing_only(file, stages=True), told) == stages(file, inputs)
-    assert not stages(routing_only(file, stages=False), told)
+    assert stages(graph.routing_only(stages=True), told) == stages(file, inputs)
+    assert not stages(graph.routing_only(stages=False), told)
 
 
 def test_the_share_of_stages_leaves_out_the_policy_and_the_call(monkeypatch):
@@ -289,6 +384,13 @@ def test_the_profile_covers_every_exit_and_policy():
         assert table.shape == (model.model.exits, len(profile.rows))
         assert (table > 0).all()
     assert decision_seconds(Patience(2), 3, profile.rows).shape == (len(profile.rows),)
+
+
+def test_the_profile_of_a_large_batch_is_that_of_its_groups(monkeypatch):
+    monkeypatch.setattr("haltwise.runtimes.onnx.runtime.GROUP_TOKENS", 40)
+    profile = Sessions(graph_of("bert")).profile([of_lengths([10] * 32)], 32)
+    assert profile.rows == [1, 4, 32]
+    np.testing.assert_allclose(profile.stages[:, 2], 8 * profile.stages[:, 1])
 
 
 class Steady(Policy):
@@ -399,21 +501,37 @@ def test_wrong_inputs_are_explained():
         TensorSession(converted("bert")[1])({"input_ids": prepared("bert")[1]["input_ids"]})
 
 
-def test_a_reranker_s_pairs_each_run_at_their_own_length(reranker, tmp_path):
+def test_a_reranker_s_pairs_run_in_groups_across_queries(reranker, small_groups, tmp_path):
     model = reranker.model
     feed = model.backbone.feed
-    query = Query("my card is lost", ("hello", "a card lost", "loan rate debt the pin thanks"), ())
-    [(_, arrays)] = feed.preprocessor.served([query], 32)
+    documents = ("hello", "a card lost", "loan rate debt the pin thanks a card")
+    queries = [Query("my card", documents, ()), Query("my loan", documents[::-1], ())]
+    [(_, arrays)] = feed.preprocessor.pooled(queries, 1)
     inputs = feed.place(arrays)
     staged = Subset(model.exiting, [0, model.reference - 1, model.reference])
     runtime = Onnx(model.backbone.example)
     file = runtime.file(staged, Fixed())
 
     assert_same(file, staged, Fixed(), inputs)
-    ran = profile(file, inputs, tmp_path)
-    shapes = {tuple(shape[:2]) for name, kind, shape in ran if kind == "LayerNormalization" and "stage0" not in name}
-    assert shapes == {(1, length) for length in inputs["attention_mask"].sum(1).tolist()}
+    assert attended(file, inputs, tmp_path, 2) == [(2, 13), (3, 8), (1, 6)]
     assert 0 < runtime.stage_share(staged, Fixed(), [inputs]) <= 1
+
+
+def test_a_tagger_runs_in_groups_and_answers_at_the_length_of_the_batch(tagger, small_groups, tmp_path):
+    model = tagger.model
+    feed = model.backbone.feed
+    texts = feed.preprocessor.prepared([" ".join(row["tokens"]) for row in listing.tagged(20)])
+    [(_, arrays)] = feed.preprocessor.pooled(texts, 1)
+    inputs = feed.place(arrays)
+    staged, policy = model.staged(tagger.rule)
+    file = Onnx(model.backbone.example).file(staged, policy)
+
+    (output, exits), expected = TensorSession(file)(inputs), run(staged, policy, inputs)
+    assert exits.tolist() == expected.exit.tolist()
+    words = inputs[WORD_MASK] == 1
+    torch.testing.assert_close(output[words], expected.output[words], atol=1e-4, rtol=1e-4)
+    normalised = [shape for name, kind, shape in profile(file, inputs, tmp_path) if kind == "LayerNormalization"]
+    assert min(length for _, length, _ in normalised) < words.shape[1]
 
 
 def test_a_model_that_is_written_in_parts_is_the_same_model(tmp_path):

@@ -187,7 +187,7 @@ class LabelDecoder(Decoder):
 
     def columns(self, result: Labels[np.ndarray]) -> Columns:
         """A row has no confidence if nothing answered it, or a function that gives no scores did."""
-        confidence = [None if np.isnan(value) else value for value in _rounded(result.confidence)]
+        confidence = [None if math.isnan(value) else value for value in _rounded(result.confidence)]
         return {"prediction": result.label, "confidence": confidence}
 
     def changed(self, logits: Logits, reference: Logits) -> NDArray[np.bool_]:

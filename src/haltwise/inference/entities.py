@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Array, Columns, Composed, Decoder, Result, softmax, unless_void
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.preprocessing import WORD_MASK, Batch, Items, Settings, TextPreprocessor
+from haltwise.inference.preprocessing import WORD_MASK, Arrange, Batch, Items, Settings, TextPreprocessor
 from haltwise.inference.ragged import Indices, Ragged
 
 OUTSIDE = "O"
@@ -131,7 +131,7 @@ class Windows(TextPreprocessor):
     def layout(self, items: Items) -> Ragged:
         return Ragged.of_rows([[len(window.words) for window in text.windows] for text in self.prepared(items)])
 
-    def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
+    def _batches(self, items: Items, arrange: Arrange) -> Iterator[Batch]:
         encoded: dict[str, list[list[int]]] = {name: [] for name in self.names}
         places = []
         start = 0
@@ -150,7 +150,7 @@ class Windows(TextPreprocessor):
                     encoded[name].append(row[name])
                 places.append(range(start, start + len(words)))
                 start += len(words)
-        for rows, inputs in self._batched(encoded, size, sort):
+        for rows, inputs in self._batched(encoded, arrange):
             yield [place for row in rows for place in places[row]], inputs
 
     def default_context(self, inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,20 +1,45 @@
 """From raw inputs to answers: preprocess, run, decode."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from itertools import islice
+from typing import Any, TypeVar
 
 import numpy as np
 
 from haltwise.inference.decoding import Decoder, Result, is_void
 from haltwise.inference.errors import warn
-from haltwise.inference.preprocessing import WINDOW, WORD_MASK, Batch, Items, Preprocessor, at_positions
+from haltwise.inference.preprocessing import WORD_MASK, Items, Preprocessor, at_positions
+from haltwise.inference.preprocessing import in_windows as in_windows
 from haltwise.inference.progress import track
-from haltwise.inference.ragged import laid_out
+from haltwise.inference.ragged import Ragged, laid_out, values_of
+from haltwise.inference.session import Session
 
 T = TypeVar("T")
+
+#: In the metadata of a file that runs texts in groups of like length, however they are batched.
+GROUPED = "grouped"
+
+
+def is_grouped(session: Session) -> bool:
+    """Whether a session's file sorts a batch into groups by itself, and so is best given a whole pool of texts."""
+    return GROUPED in session.runtime.get_modelmeta().custom_metadata_map
+
+
+class GraphRunner:
+    """Answers arrays with the `session` of a plan's file, whose exits have these `costs`."""
+
+    def __init__(self, session: Session, costs: np.ndarray) -> None:
+        self.session = session
+        self.costs = costs
+        self.pools = is_grouped(session)
+
+    def __call__(self, inputs: Any) -> Result[np.ndarray]:
+        output, exits = self.session(inputs)
+        return Result(output, exits, self.costs.take(exits))
 
 
 @dataclass(frozen=True)
@@ -27,41 +52,46 @@ class Predictor:
     batch_size: int
     #: Without a policy, rows that it would compare need not share a batch.
     has_policy: bool = True
+    #: Whether `run` makes its own batches of like length. It then gets pools of texts, whose survivors fill those.
+    pools: bool = False
 
     def predict(self, items: Sequence[object]) -> Result[np.ndarray]:
         """The decoded answers, in the order of `items`."""
         items = self.preprocessor.prepared(items)
         layout = self.preprocessor.layout(items)
+        if len(items) == 1 and layout is None:  # A lone row needs no sorting, no thread and no putting back.
+            [(_, inputs)] = self.preprocessor.batches(items, 1)
+            own = self.run(inputs)
+            result = Result(own.output.astype(np.float32), own.exit.astype(np.int64), own.cost.astype(np.float32))
+        else:
+            result = self._in_batches(items, layout)
+        if broken := np.count_nonzero(is_void(values_of(result.output))):
+            warn(f"The scores of {broken} inputs are not finite, so their answers are void.")
+        return self.decoder.decode(result, items)
+
+    def _in_batches(self, items: Items, layout: Ragged | None) -> Result[Any]:
+        """Run all `items`, while a thread prepares the next batch."""
+        preprocessor = self.preprocessor
+        batching = preprocessor.served if self.has_policy else partial(preprocessor.batches, sort=True)
+        batches = in_windows(preprocessor.pooled if self.pools else batching, items, self.batch_size)
         rows = len(items) if layout is None else int(layout.opens.sum())
-        batching = self.preprocessor.served if self.has_policy else partial(self.preprocessor.batches, sort=True)
-        batches: Iterable[Batch] = in_windows(batching, items, self.batch_size)
-        if min(rows, len(items) * self.batch_size) > self.batch_size:  # A single batch is not worth a thread.
-            batches = track(read_ahead(batches), "Predicting", -(-rows // self.batch_size))
+        if len(items) > 1 and rows > self.batch_size:  # A single batch is not worth a thread.
+            batches = read_ahead(batches)
 
         positions = len(items) if layout is None else len(layout.values)
         output = np.empty((positions, self.decoder.width), np.float32)
         exits = np.empty(positions, np.int64)
         costs = np.empty(positions, np.float32)
+        progress = track(range(positions), "Predicting")
         for places, inputs in batches:
             result = self.run(inputs)
-            words = inputs[WORD_MASK].sum(1) if WORD_MASK in self.preprocessor.context else 1
-            output[places] = at_positions(result.output, inputs)
-            exits[places] = result.exit.repeat(words)
-            costs[places] = result.cost.repeat(words)
-
-        if broken := np.count_nonzero(is_void(output)):
-            warn(f"The scores of {broken} inputs are not finite, so their answers are void.")
-        return self.decoder.decode(Result(*(laid_out(each, layout) for each in (output, exits, costs))), items)
-
-
-def in_windows(batches: Callable[[Items, int], Iterable[Batch]], items: Items, size: int) -> Iterator[Batch]:
-    """The `batches` of `WINDOW` items at a time, with their positions counted from the very first."""
-    seen = 0
-    for start in range(0, len(items), WINDOW):
-        before = seen
-        for places, inputs in batches(items[start : start + WINDOW], size):
-            seen += len(places)
-            yield [before + place for place in places], inputs
+            words = inputs[WORD_MASK].sum(1) if WORD_MASK in preprocessor.context else 1
+            index = np.array(places, np.int64)
+            output[index] = at_positions(result.output, inputs)
+            exits[index] = result.exit.repeat(words)
+            costs[index] = result.cost.repeat(words)
+            deque(islice(progress, len(places)), 0)
+        return Result(*(laid_out(each, layout) for each in (output, exits, costs)))
 
 
 def read_ahead(items: Iterable[T]) -> Iterator[T]:

@@ -1,9 +1,10 @@
 """From raw texts or images to the batches of NumPy arrays that a model takes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +17,7 @@ from haltwise.inference.errors import HaltwiseError, first_line, require, warn
 from haltwise.inference.images import open_image
 from haltwise.inference.ragged import Ragged
 from haltwise.inference.shortening import CHARACTERS, MARGIN, Shortener
+from haltwise.inference.tokenising import Encoded, Tokenising
 
 #: Rows are sorted by length within a window.
 WINDOW = 4096
@@ -23,6 +25,9 @@ WINDOW = 4096
 #: more batch costs about as much as those tokens.
 SPARE_TOKENS = 64
 SPARE_SHARE = 0.1
+#: A pool has at most this many tokens, padding included: those of 32 long texts. It is taken from so many items.
+POOL_TOKENS = 32 * 512
+POOL_ITEMS = 1024
 #: That texts are cut is a caveat of the certificate from this share on, among about so many of them.
 OFTEN_CUT = 1 / 3
 SAMPLED = 300
@@ -38,6 +43,8 @@ Items: TypeAlias = Sequence[Any]
 #: The positions that a batch answers, among those of all items, and the model's inputs: an array, or several.
 Batch: TypeAlias = tuple[list[int], Any]
 
+#: From the rows' lengths to the rows of each batch.
+Arrange: TypeAlias = Callable[[Sequence[int]], Iterable[list[int]]]
 #: From some texts and a function that tokenises any of them, to the tokens of each.
 Recall: TypeAlias = Callable[[Items, Callable[[Items], list[Any]]], list[Any]]
 
@@ -82,6 +89,10 @@ class Preprocessor(ABC):
     def served(self, items: Items, size: int) -> Iterator[Batch]:
         """The batches that a policy decides on."""
         return self.batches(items, size, sort=True)
+
+    def pooled(self, items: Items, size: int) -> Iterator[Batch]:
+        """Make the batches for a runtime that sorts each into groups of like length. They may be over `size`."""
+        return self.served(items, size)
 
     def prepared(self, items: Items) -> Items:
         """Checked, and in the form in which the other methods and the decoder take them without further work."""
@@ -133,6 +144,18 @@ def chunks(order: Sequence[int], size: int) -> Iterator[list[int]]:
     return (list(order[start : start + size]) for start in range(0, len(order), size))
 
 
+def in_windows(
+    batches: Callable[[Items, int], Iterable[Batch]], items: Items, size: int, window: int = WINDOW
+) -> Iterator[Batch]:
+    """The `batches` of a `window` of items at a time, with their positions counted from the very first."""
+    seen = 0
+    for start in range(0, len(items), window):
+        before = seen
+        for places, inputs in batches(items[start : start + window], size):
+            seen += len(places)
+            yield [before + place for place in places] if before else places, inputs
+
+
 def of_like_length(lengths: Sequence[int], size: int, spare: int) -> Iterator[list[int]]:
     """The rows in order of length, in batches of at most `size` rows that waste little on padding."""
     rows: list[int] = []
@@ -144,6 +167,18 @@ def of_like_length(lengths: Sequence[int], size: int, spare: int) -> Iterator[li
             real = 0
         rows.append(row)
         real += lengths[row]
+    if rows:
+        yield rows
+
+
+def in_pools(lengths: Sequence[int]) -> Iterator[list[int]]:
+    """The rows in order of length, in pools of at most `POOL_TOKENS`. A row that is longer is a pool by itself."""
+    rows: list[int] = []
+    for row in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if rows and (len(rows) + 1) * lengths[row] > POOL_TOKENS:
+            yield rows
+            rows = []
+        rows.append(row)
     if rows:
         yield rows
 
@@ -175,6 +210,7 @@ class TextPreprocessor(Preprocessor):
         #: During a fit, what keeps a text from being tokenised twice.
         self.recall: Recall | None = None
         self.has_warned = False
+        self.tokenising = Tokenising(self.tokenizer)
 
     @property
     def cut_side(self) -> str:
@@ -182,14 +218,19 @@ class TextPreprocessor(Preprocessor):
         return str(getattr(self.tokenizer, "truncation_side", "right"))
 
     def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
-        if len(items):
-            yield from self._batched(self._encoded(list(items)), size, sort)
+        return self._batches(items, partial(self._arranged, size=size, sort=sort))
+
+    def pooled(self, items: Items, size: int) -> Iterator[Batch]:
+        if self.padding != "right":  # Groups lose only the padding at the end.
+            return self.served(items, size)
+        return in_windows(lambda part, _: self._batches(part, in_pools), items, size, POOL_ITEMS)
 
     def plain(self, items: Items) -> tuple["TextPreprocessor", Items]:
         return TextPreprocessor(*(getattr(self, field.name) for field in fields(TextPreprocessor))), items
 
     def alone(self, item: object) -> object:
-        return self._tokenize([item], return_tensors="np")
+        sides = ([text] for text in self._shortened([item])[0])
+        return self.tokenising.through_wrapper(*sides, max_length=self.max_length, return_tensors="np")
 
     def sizes(self, items: Items, most: int = 0) -> Iterator[Size]:
         """Measure each text or pair, as it is asked for. Counting may stop past the model's limit, or past `most`."""
@@ -199,7 +240,7 @@ class TextPreprocessor(Preprocessor):
         for item in self.plain(items)[1]:
             texts = self._as_read(item)
             if len(texts) not in specials:
-                specials[len(texts)] = len(self._tokenized([[""] * len(texts)])["input_ids"][0])
+                specials[len(texts)] = len(self.tokenising([("",) * len(texts)], self.max_length)["input_ids"][0])
             tokens = tuple(len(shortener.reach(text, enough)) for text in texts)
             yield Size(tokens, specials[len(texts)], sum(len(shortener.kept(text, enough)) for text in texts))
 
@@ -220,8 +261,13 @@ class TextPreprocessor(Preprocessor):
         shortener = self._shortener("right")
         return [shortener.kept(text, count) for text in texts]
 
-    def _encoded(self, texts: Items) -> dict[str, list[list[int]]]:
-        encoded: dict[str, list[list[int]]]
+    def _batches(self, items: Items, arrange: Arrange) -> Iterator[Batch]:
+        """Tokenise the `items`, and pad the batches that `arrange` makes of their rows."""
+        if len(items):
+            yield from self._batched(self._encoded(list(items)), arrange)
+
+    def _encoded(self, texts: Items) -> Encoded:
+        encoded: Encoded
         if self.recall:
             rows = self.recall(texts, self._tokenize_each)
             encoded = {name: [row[name] for row in rows] for name in rows[0]}
@@ -235,22 +281,29 @@ class TextPreprocessor(Preprocessor):
             )
         return encoded
 
-    def _batched(self, encoded: dict[str, list[list[int]]], size: int, sort: bool) -> Iterator[Batch]:
-        lengths = [len(ids) for ids in encoded["input_ids"]]
-        length = lengths.__getitem__
+    def _batched(self, encoded: Encoded, arrange: Arrange) -> Iterator[Batch]:
+        lengths = list(map(len, encoded["input_ids"]))
+        if len(lengths) == 1 and lengths[0]:  # Most requests are one text, which needs no padding.
+            return iter([([0], {name: np.array(values, np.int64) for name, values in encoded.items()})])
+        return ((rows, self._padded(encoded, rows)) for rows in arrange(lengths))
+
+    def _arranged(self, lengths: Sequence[int], size: int, sort: bool) -> Iterator[list[int]]:
         order = range(len(lengths))
         if self.padding == "none":
+            length = lengths.__getitem__
             equals = (list(group) for _, group in groupby(sorted(order, key=length), length))
-            batches: Iterator[list[int]] = chain.from_iterable(chunks(group, size) for group in equals)
-        else:
-            batches = of_like_length(lengths, size, self.spare) if sort else chunks(order, size)
-        return ((rows, self._padded(encoded, rows)) for rows in batches)
+            return chain.from_iterable(chunks(group, size) for group in equals)
+        return of_like_length(lengths, size, self.spare) if sort else chunks(order, size)
 
     def _tokenize_each(self, texts: Items) -> list[dict[str, list[int]]]:
         encoded = self._tokenize(texts)
         return [dict(zip(encoded, row, strict=True)) for row in zip(*encoded.values(), strict=True)]
 
-    def _tokenize(self, texts: Items, **options: str) -> HuggingFace:
+    def _tokenize(self, texts: Items) -> Encoded:
+        return self.tokenising(self._shortened(texts), self.max_length)
+
+    def _shortened(self, texts: Items) -> list[Sequence[str]]:
+        """Give each text or pair as it is read, without most of what the tokenizer would cut off."""
         rows = list(map(self._as_read, texts))
         # Up to here, finding the part that is read would cost more than it saves.
         longest = 2 * CHARACTERS * (self.max_length + MARGIN) // len(rows[0])
@@ -259,25 +312,19 @@ class TextPreprocessor(Preprocessor):
                 shortener = self._shortener(self.cut_side)
                 for at in part:
                     rows[at] = shortener.shortened(rows[at], self.max_length)
-        return self._tokenized(rows, **options)
+        return rows
 
-    def _tokenized(self, rows: Sequence[Sequence[str]], **options: str) -> HuggingFace:
-        sides = map(list, zip(*rows, strict=True))
-        return self.tokenizer(
-            *sides, truncation=True, max_length=self.max_length, return_attention_mask=True, **options
-        ).data
-
-    def _as_read(self, item: str | Sequence[str]) -> list[str]:
+    def _as_read(self, item: str | Sequence[str]) -> Sequence[str]:
         """The text, or both of a pair, as the tokenizer gets them."""
-        first, *second = [item] if isinstance(item, str) else item
-        texts = [self.prompt + first, *second]
-        return list(map(str.lower, texts)) if self.lowercase else texts
+        texts = (self.prompt + item,) if isinstance(item, str) else (self.prompt + item[0], *item[1:])
+        return tuple(map(str.lower, texts)) if self.lowercase else texts
 
     def _shortener(self, side: str) -> Shortener:
-        self._tokenized([[""]])  # The tokenizer keeps the padding and the stride of its last call, or of its file.
+        # The tokenizer keeps the padding and the stride of its last call, or of its file.
+        self.tokenising([("",)], self.max_length)
         return Shortener(self.tokenizer, keeps_end=side == "left")
 
-    def _padded(self, encoded: dict[str, list[list[int]]], rows: list[int]) -> dict[str, np.ndarray]:
+    def _padded(self, encoded: Encoded, rows: list[int]) -> dict[str, np.ndarray]:
         lengths = [len(encoded["input_ids"][row]) for row in rows]
         if min(lengths) == max(lengths) > 0:
             return {name: np.array([values[row] for row in rows], dtype=np.int64) for name, values in encoded.items()}
@@ -287,7 +334,7 @@ class TextPreprocessor(Preprocessor):
         inputs = {}
         for name, values in encoded.items():
             inputs[name] = np.full(real.shape, self.fill.get(name, 0), dtype=np.int64)
-            inputs[name][real] = list(chain.from_iterable(values[row] for row in rows))
+            inputs[name][real] = np.fromiter(chain.from_iterable(map(values.__getitem__, rows)), np.int64)
         return inputs
 
     def settings(self) -> Settings:

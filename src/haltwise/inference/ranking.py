@@ -12,9 +12,11 @@ from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Array, Columns, Composed, Decoder, Logits, Result, sigmoid, unless_void
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.preprocessing import (
+    POOL_TOKENS,
     QUERY_INDEX,
     RETRIEVER_RANK,
     RETRIEVER_SCORE,
+    Arrange,
     Batch,
     Items,
     Settings,
@@ -94,14 +96,28 @@ class Candidates(TextPreprocessor):
     def layout(self, items: Items) -> Ragged:
         return Ragged.of_rows([[1] * len(query.documents) for query in self.prepared(items)])
 
-    def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
-        queries = self.prepared(items)
-        context = self._context(queries)
-        for rows, inputs in super().batches(_pairs(queries), size, sort):
-            yield rows, inputs | {name: values[rows] for name, values in context.items()}
-
     def served(self, items: Items, size: int) -> Iterator[Batch]:
         """A policy compares the candidates of a query, so they share a batch, even if they are over `size`."""
+        return self._by_query(items, size, pools=False)
+
+    def pooled(self, items: Items, size: int) -> Iterator[Batch]:
+        return self._by_query(items, size, pools=self.padding == "right")
+
+    def default_context(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The rows are the candidates of one query."""
+        return self._context([Query("", ("",) * len(inputs["input_ids"]))])
+
+    def settings(self) -> Settings:
+        return super().settings() | {"scored": self.scored}
+
+    def _batches(self, items: Items, arrange: Arrange) -> Iterator[Batch]:
+        queries = self.prepared(items)
+        context = self._context(queries)
+        for rows, inputs in super()._batches(_pairs(queries), arrange):
+            yield rows, inputs | {name: values[rows] for name, values in context.items()}
+
+    def _by_query(self, items: Items, size: int, pools: bool) -> Iterator[Batch]:
+        """Make batches of whole queries: `pools`, or else of about `size` rows."""
         queries = self.prepared(items)
         layout = self.layout(queries)
         if not len(layout.values):
@@ -112,9 +128,10 @@ class Candidates(TextPreprocessor):
         longest = layout.greatest(lengths)
         is_huge = longest * layout.sizes > MOST_TOKENS
         room = (MOST_TOKENS // longest.clip(min=1)).clip(1, size)
+        pool_room = POOL_TOKENS // longest.clip(min=1) if pools else room
         groups: list[list[int]] = [[]]
         for query in np.flatnonzero(~is_huge)[longest[~is_huge].argsort(kind="stable")]:
-            if len(groups[-1]) + layout.sizes[query] > room[query]:
+            if len(groups[-1]) + layout.sizes[query] > pool_room[query]:
                 groups.append([])
             groups[-1] += layout.places([query]).tolist()
         # The candidates of a query that no batch can hold count as lone ones, and so run to the end.
@@ -123,13 +140,6 @@ class Candidates(TextPreprocessor):
         parts = chunks(lone[lengths[lone].argsort()].tolist(), int(room[is_huge].min(initial=size)))
         for rows in filter(None, [*groups, *parts]):
             yield rows, self._padded(encoded, rows) | {name: values[rows] for name, values in context.items()}
-
-    def default_context(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The rows are the candidates of one query."""
-        return self._context([Query("", ("",) * len(inputs["input_ids"]))])
-
-    def settings(self) -> Settings:
-        return super().settings() | {"scored": self.scored}
 
     def _context(self, queries: Sequence[Query]) -> dict[str, np.ndarray]:
         layout = Ragged.of_rows([[1] * len(query.documents) for query in queries])

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from itertools import islice
 from operator import attrgetter
 from typing import TypeVar
@@ -25,7 +25,7 @@ from haltwise.inference.errors import HaltwiseError, first_line
 from haltwise.inference.preprocessing import WORD_MASK
 from haltwise.models.attached import Attached
 from haltwise.models.blocks import Tap
-from haltwise.models.cut import Cut
+from haltwise.models.cut import Cut, difference, needed_length, rounding
 from haltwise.models.heads import DenseHead
 from haltwise.models.inputs import Inputs, Padding, name_inputs
 from haltwise.models.stages import quietly
@@ -186,7 +186,7 @@ def segments(model: Subset, example: Inputs) -> tuple[list[str], list[Segment]]:
             "Use the torch runtime."
         )
     with torch.inference_mode(False), torch.no_grad():
-        chain = _Chain(attached, cut, model.stages, _padded_rows(example, attached.padding))
+        chain = _Chain(attached, cut, model.stages, _padded_rows(attached.three_rows(example), attached.padding))
     return list(cut.signature), [chain.segment(t, exit) for t, exit in enumerate(model.kept)]
 
 
@@ -220,12 +220,36 @@ class _Chain:
         check_size(sum(map(self._bytes, groups)))
         self.graph.output([end[: self.head_inputs] for end in self.ends[1:]])
 
-        interpreter = fx.Interpreter(fx.GraphModule(self.weights, self.graph), garbage_collect_values=False)
-        interpreter.run(*(example[name].clone() for name in inputs))
-        self.values = interpreter.env
+        self.values = self._run([example[name] for name in inputs])
+        self.shortest = self._shortest(padding.mask(example)) if padding and source is not None else None
         for node, mask in attention:
             fuse_attention(node, self.values, mask, source)
         self.graph.eliminate_dead_code()
+
+    def _run(self, inputs: Sequence[Tensor]) -> dict[fx.Node, Tensor]:
+        """Compute the value of every node."""
+        interpreter = fx.Interpreter(fx.GraphModule(self.weights, self.graph), garbage_collect_values=False)
+        interpreter.run(*(value.clone() for value in inputs))
+        return interpreter.env
+
+    def _shortest(self, mask: Tensor | None) -> int | None:
+        """Find the least length that a row may be cut to, or None if the padding in `mask` changes any value."""
+        if mask is None or not self.cut.ragged:
+            return None
+        shortest: int = max(self.cut.signature[name][2][1][0] for name in self.cut.ragged)
+        length, row = min((max(needed_length(mask[[row]]), shortest), row) for row in range(len(mask)))
+        if length >= mask.shape[1]:
+            return None
+
+        def trimmed(node: fx.Node) -> Tensor:
+            return reduce(lambda value, axis: value.narrow(axis, 0, length), self.axes[node], self.values[node][[row]])
+
+        try:
+            alone = self._run(list(map(trimmed, self.ends[0])))
+            gap = max(difference(trimmed(node), alone[node]) for end in self.ends[1:] for node in end)
+        except Exception:  # The model's own code may refuse that length in any way.
+            return None
+        return shortest if gap <= rounding(torch.float32, mask.device) else None
 
     def _bytes(self, group: range) -> int:
         """Count the weights of one segment. It has its own copy of those that it shares with another."""
@@ -274,11 +298,10 @@ class _Chain:
         graph.output([copies[node] for node in after])
         heads = self.attached.heads
         head = _Head(self.cut.taps[exit], heads[exit] if exit < len(heads) else None)
-        shortest = self.cut.shortest if self.cut.trims else None
         return Segment(
             self._part(fx.GraphModule(self.weights, graph), before),
             self._part(head, after[: self.head_inputs]),
-            Layout(self.head_inputs, [self.axes[node] for node in after], shortest),
+            Layout(self.head_inputs, [self.axes[node] for node in after], self.shortest),
         )
 
     def _part(self, module: nn.Module, inputs: Sequence[fx.Node]) -> Part:

@@ -9,21 +9,25 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx.utils import Extractor
 
 from haltwise.core.loop import Policy
 from haltwise.core.modules import evaluating
 from haltwise.core.staged import Subset
 from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.preprocessing import QUERY_INDEX, WORD_MASK
+from haltwise.inference.predictor import GROUPED
+from haltwise.inference.preprocessing import WORD_MASK
 from haltwise.inference.session import FIRST_EXIT, LAST_EXIT, Array
 from haltwise.models.inputs import Inputs
 from haltwise.runtimes.onnx.conversion import Layout, convert, convert_policy, segments
+from haltwise.runtimes.onnx.groups import Grouped, Together, Work, unless_lone
 from haltwise.runtimes.onnx.int8 import quantise
 from haltwise.runtimes.onnx.writer import Writer, int64, new_model, open_session
 
 STEERING = (FIRST_EXIT, LAST_EXIT)
+PRODUCTS = {"Conv", "Gemm", "MatMul", "MatMulIntegerToFloat", "QLinearConv"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,8 +144,10 @@ class Graph:
             for size, meaning in zip(model.graph.input[place].type.tensor_type.shape.dim, "ab", strict=True):
                 size.dim_param = f"{name}_{meaning}"
             values[place] = writer.op("Expand", name, writer.op("Shape", "input_ids"))
-        rows = _Rows(values, [policy.context] if policy.context else [])
-        results = self._from_exit(0, writer, rows, decisions, steered)
+        memory = [policy.context] if policy.context else []
+        results = self._from_exit(0, writer, _Rows(values), memory, decisions, steered)
+        if all(entry.shortest for entry in self.entries.values()):
+            model.metadata_props.add(key=GROUPED, value="true")
         writer.finish(results, [self._scores("output", "batch"), _exits("exit", "batch")])
         return model
 
@@ -151,9 +157,30 @@ class Graph:
         values = self.names
         scores = []
         for t in range(len(self.kept)):
-            values, logits = self._segment(t, writer, values)
-            scores.append(logits)
+            values = self._stages(t, writer, values)
+            scores.append(self._head(t, writer, values))
         writer.finish(scores, [self._scores(f"output_{t}", "batch") for t in range(len(scores))])
+        return model
+
+    def routing_only(self, stages: bool) -> ModelProto:
+        """Assemble the branches of the adaptive file, with or without its `stages`, but with no heads and no policy.
+
+        It is told which rows go on: `survivors_t` (survivors,) are their places among the rows that reach exit t.
+        """
+        model, writer = self._begin()
+        rows = _Rows(self.names)
+        graphs = [writer]
+        for t in range(len(self.kept)):
+            if t:
+                survivors = f"survivors_{t - 1}"
+                model.graph.input.append(helper.make_tensor_value_info(survivors, TensorProto.INT64, [None]))
+                _, writer, done = writer.branch(_is_any(writer, survivors), 1)
+                graphs += [writer, done]
+                rows = rows.take(writer, survivors) if stages else rows
+            if stages:
+                rows, _ = self._segment(t, writer, rows, has_logits=False)
+        for each in graphs:  # The runtime runs every node, whether or not an output needs it.
+            each.finish([each.op("Constant", value_int=0)], [helper.make_tensor_value_info("", TensorProto.INT64, [])])
         return model
 
     def quantised(self, calibration: Sequence[Inputs], stages: Sequence[ModelProto] = ()) -> "Graph":
@@ -191,55 +218,85 @@ class Graph:
         """The pieces that run between exit `t` and the one before it."""
         return range(self.kept[t - 1] + 1 if t else 0, self.kept[t] + 1)
 
-    def _segment(self, t: int, writer: Writer, values: Sequence[str]) -> tuple[list[str], str]:
-        last = self.kept[t]
-        values = self._row_by_row(t, writer, values) if self._runs_unpadded(t) else self._stages(t, writer, values)
-        [logits] = writer.inline(self.heads[last], values[: self.layouts[last].head_inputs], f"head{t}/")
-        return values, logits
-
-    def _stages(self, t: int, writer: Writer, values: Sequence[str]) -> list[str]:
+    def _stages(self, t: int, writer: Writer, values: Sequence[str]) -> Sequence[str]:
         for piece in self._pieces(t):
             values = writer.inline(self.stages[piece], values, f"stage{t}/{piece}/")
-        return list(values)
+        return values
 
-    def _runs_unpadded(self, t: int) -> bool:
-        """A query's pairs cannot be batched by length, so nearly half of their tokens would be padding."""
-        return QUERY_INDEX in self.names and t > 0 and all(layout.shortest for layout in self.layouts)
+    def _head(self, t: int, writer: Writer, values: Sequence[str]) -> str:
+        last = self.kept[t]
+        [logits] = writer.inline(self.heads[last], values[: self.layouts[last].head_inputs], f"head{t}/")
+        return logits
 
-    def _row_by_row(self, t: int, writer: Writer, values: Sequence[str]) -> list[str]:
-        """Stage `t` on each row at its own length. Its values are filled up with zeros, which no later stage sees."""
-        first = self._pieces(t)[0]
-        stage = self.stages[self.kept[t]]
-        rows = writer.op("Squeeze", writer.op("Shape", values[1], end=1))
-        length = writer.op("Shape", values[1], start=1, end=2)
-        results, body, row = writer.each_row(rows, len(stage.graph.output))
-        own = take(body, values, row, self.entries.get(first) or self.layouts[first - 1])
-        missing = body.op("Sub", length, body.op("Shape", own[1], start=1, end=2))
-        padding = body.op("Concat", int64(0), missing, axis=0)
-        filled = []
-        given = self._stages(t, body, own[2:] if first in self.entries else own)
-        for value, axes in zip(given, self.layouts[self.kept[t]].length_axes, strict=True):
-            for axis in axes:
-                value = body.op("Pad", value, padding, "", int64(axis))
-            filled.append(body.op("Squeeze", value, int64(0)))
-        types = [each.type.tensor_type.elem_type for each in stage.graph.output]
-        body.finish(filled, [helper.make_tensor_value_info("", each, None) for each in types])
-        return results
+    def _segment(self, t: int, writer: Writer, rows: "_Rows", has_logits: bool = True) -> tuple["_Rows", Sequence[str]]:
+        """Write the stages before exit `t` and, if it `has_logits`, its head. Give the rows, and any logits."""
+        work = self._work(t, has_logits)
+
+        def run(writer: Writer) -> tuple[Together | Grouped, Sequence[str]]:
+            return (rows.held or self._entering(self._pieces(t)[0], writer, rows)).run(writer, work)
+
+        if t == 0 and has_logits and self._starts_light():
+            return rows, [unless_lone(writer, rows.inputs, work, lambda several: run(several)[1])]
+        held, logits = run(writer)
+        return rows._replace(held=held if work.types else None), logits
+
+    def _starts_light(self) -> bool:
+        """Whether the first exit is all of a model that runs in groups, and takes about as long as forming one."""
+        kinds = {node.op_type for piece in self._pieces(0) for node in self.stages[piece].graph.node}
+        return bool(self.entries[0].shortest) and not self._goes_on(0) and kinds.isdisjoint(PRODUCTS)
+
+    def _goes_on(self, t: int) -> bool:
+        """Whether the exit after `t` is of the same model."""
+        return t + 1 < len(self.kept) and self.kept[t] + 1 not in self.entries
+
+    def _work(self, t: int, has_logits: bool) -> Work:
+        """Describe what runs for the rows that reach exit `t`."""
+        first, last = self._pieces(t)[0], self.kept[t]
+        axes = self.entries[first].length_axes[2:] if first in self.entries else self.layouts[first - 1].length_axes
+        types = [each.type.tensor_type.elem_type for each in self.stages[last].graph.output if self._goes_on(t)]
+
+        def write(writer: Writer, values: Sequence[str]) -> list[str]:
+            values = self._stages(t, writer, values)
+            logits = [self._head(t, writer, values)] if has_logits else []
+            if has_logits and WORD_MASK in self.names:  # A group is shorter than the batch that it answers.
+                lengths = (writer.op("Shape", each, start=1, end=2) for each in (WORD_MASK, *logits))
+                missing = writer.op("Concat", int64(0), writer.op("Sub", *lengths), axis=0)
+                logits = [writer.op("Pad", *logits, missing, "", int64(1))]
+            return [*values[: len(types)], *logits]
+
+        return Work(write, axes, types, has_logits)
+
+    def _entering(self, piece: int, writer: Writer, rows: "_Rows") -> Together | Grouped:
+        """Start the model whose first piece this is: in groups, if it is known to ignore padding."""
+        batch: Together | Grouped = Together(rows.inputs)
+        if shortest := self.entries[piece].shortest:
+            stage = self.stages[piece]
+            names = [each.name for each in stage.graph.input]
+            masking = Extractor(stage).extract_model(names, [stage.graph.output[1].name])
+            [mask] = writer.inline(masking, rows.inputs, f"route/mask{piece}/")
+            batch = Grouped.of(writer, rows.inputs, mask, shortest)
+        return batch.take(writer, rows.alive) if rows.alive else batch
 
     def _from_exit(
-        self, t: int, writer: Writer, rows: "_Rows", decisions: Sequence[ModelProto], steered: bool
+        self,
+        t: int,
+        writer: Writer,
+        rows: "_Rows",
+        memory: Sequence[str],
+        decisions: Sequence[ModelProto],
+        steered: bool,
     ) -> list[str]:
-        """The output and exit of the `rows` that have come as far as segment `t`."""
-        values, logits = self._segment(t, writer, rows.values)
+        """Write the output and exit of the `rows` that reach exit `t`, of which the policy has this `memory`."""
+        rows, [logits] = self._segment(t, writer, rows)
         here = numpy_helper.from_array(int64(t))
         exits = writer.op("ConstantOfShape", writer.op("Shape", logits, end=1), value=here)
         if t == len(decisions):
             return [logits, exits]
-        going, *memory = writer.inline(decisions[t], [logits, *rows.memory], f"policy{t}/")
+        going, *memory = writer.inline(decisions[t], [logits, *memory], f"policy{t}/")
         if steered:
             going = writer.op("Or", going, writer.op("Greater", FIRST_EXIT, np.array(t, np.int64)))
         found = writer.op("NonZero", going)
-        goes_on = writer.op("Cast", writer.op("Size", found), to=TensorProto.BOOL)
+        goes_on = _is_any(writer, found)
         if steered:
             goes_on = writer.op("And", goes_on, writer.op("Greater", LAST_EXIT, np.array(t, np.int64)))
         results, onward, done = writer.branch(goes_on, 2)
@@ -250,15 +307,7 @@ class Graph:
 
         survivors = onward.op("Squeeze", found, int64(0))
         memory = [onward.op("Gather", value, survivors) for value in memory]
-        # Without a mask nothing is trimmed, so any value may stand in its place.
-        mask = values[1] if self.layouts[0].head_inputs == 2 else rows.values[0]
-        origin = rows.origin or [mask, mask, *rows.values]
-        alive = onward.op("Gather", rows.alive, survivors) if rows.alive else survivors
-        if entry := self.entries.get(self.kept[t] + 1):
-            values = take(onward, origin, alive, entry, first=0 if self._runs_unpadded(t + 1) else 2)
-        else:
-            values = take(onward, values, survivors, self.layouts[self.kept[t]])
-        later = self._from_exit(t + 1, onward, _Rows(values, memory, origin, alive), decisions, steered)
+        later = self._from_exit(t + 1, onward, rows.take(onward, survivors), memory, decisions, steered)
         places = onward.op("Unsqueeze", survivors, int64(1))
         merged = [onward.op("ScatterND", old, places, new) for old, new in zip((logits, exits), later, strict=True)]
         onward.finish(merged, described)
@@ -270,66 +319,22 @@ class Graph:
 
 
 class _Rows(NamedTuple):
-    """The names of what the rows that are still there take into a segment."""
+    """The names of the whole batch's `inputs`, of the places in it of the rows still `alive`, and of their values."""
 
-    values: Sequence[str]
-    memory: Sequence[str]
-    #: After the first exit: (mask, mask, *inputs) of the whole batch, and the places of these rows in it.
-    origin: Sequence[str] = ()
+    inputs: Sequence[str]
+    #: Empty before the first exit.
     alive: str = ""
+    #: None where a model starts.
+    held: Together | Grouped | None = None
+
+    def take(self, writer: Writer, survivors: str) -> "_Rows":
+        alive = writer.op("Gather", self.alive, survivors) if self.alive else survivors
+        return _Rows(self.inputs, alive, self.held and self.held.take(writer, survivors))
 
 
 def _exits(name: str, rows: str | None) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, TensorProto.INT64, [rows])
 
 
-def take(writer: Writer, values: Sequence[str], rows: str, layout: Layout, first: int = 0) -> list[str]:
-    """The `rows` of a segment's values from the `first` on, without the padding that none of them needs."""
-    taken = [writer.op("Gather", value, rows) for value in values[first:]]
-    if layout.shortest is None:
-        return taken
-    mask = writer.op("Gather", values[1], rows) if first else taken[1]
-    needed = writer.op("ReduceMax", mask, int64(0), keepdims=0)
-    length = writer.op("Add", writer.op("ArgMax", needed, select_last_index=1), int64(1))
-    if layout.shortest > 1:
-        length = writer.op("Max", length, int64(layout.shortest))
-    for index, axes in enumerate(layout.length_axes[first:]):
-        for axis in axes:
-            taken[index] = writer.op("Slice", taken[index], int64(0), length, int64(axis))
-    return taken
-
-
-def routing_only(model: ModelProto, stages: bool) -> ModelProto:
-    """The branches of an adaptive `model`, with or without its `stages`, but with no heads and no policy.
-
-    It is told which rows go on: `survivors_t` (1, survivors) are their places among the rows that reach exit t.
-    """
-    result = new_model()
-    result.graph.input.extend(model.graph.input)
-    kept = ("route/", "stage") if stages else ("route/",)
-    nothing = helper.make_tensor_value_info("", TensorProto.INT64, [])
-
-    def copy(graph: GraphProto, writer: Writer, known: set[str], t: int) -> None:
-        constants = [tensor for tensor in graph.initializer if tensor.name.startswith(kept)]
-        writer.graph.initializer.extend(constants)
-        known = known | {tensor.name for tensor in constants}
-        for node in graph.node:
-            if node.op_type == "NonZero" and node.name.startswith("route/"):
-                result.graph.input.append(helper.make_tensor_value_info(f"survivors_{t}", TensorProto.INT64, [1, None]))
-                writer.graph.node.append(helper.make_node("Identity", [f"survivors_{t}"], node.output))
-            elif node.op_type == "If" and node.name.startswith("route/"):
-                _, onward, done = writer.branch(node.input[0], 1)
-                copy(helper.get_node_attr_value(node, "then_branch"), onward, known, t + 1)
-                copy(GraphProto(), done, known, t + 1)
-                continue
-            elif node.output[0].startswith(kept) and known.issuperset(node.input):
-                writer.graph.node.append(node)
-            else:
-                continue
-            known.update(node.output)
-        writer.graph.value_info.extend(value for value in graph.value_info if value.name in known)
-        # The runtime runs every node, whether or not an output needs it.
-        writer.finish([writer.op("Constant", value_int=0)], [nothing])
-
-    copy(model.graph, Writer(result.graph, "replay"), {"", *(value.name for value in model.graph.input)}, 0)
-    return result
+def _is_any(writer: Writer, values: str) -> str:
+    return writer.op("Cast", writer.op("Size", values), to=TensorProto.BOOL)

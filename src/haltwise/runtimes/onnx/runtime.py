@@ -1,10 +1,11 @@
 """ONNX Runtime as a way to serve a model with exits, and what each part of a run costs in it."""
 
 import json
+import math
 import tempfile
 import timeit
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -18,11 +19,13 @@ from haltwise.core.loop import Policy
 from haltwise.core.staged import Staged, State, Subset
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Result
+from haltwise.inference.predictor import GraphRunner
 from haltwise.models.cascade import Cascade, Member
 from haltwise.models.inputs import Inputs
-from haltwise.runtimes.onnx.conversion import Layout, blank_batch, check_size, convert_policy
-from haltwise.runtimes.onnx.graph import Graph, routing_only, take
-from haltwise.runtimes.onnx.writer import Writer, new_model, open_session, write_model
+from haltwise.runtimes.onnx.conversion import blank_batch, check_size, convert_policy
+from haltwise.runtimes.onnx.graph import Graph
+from haltwise.runtimes.onnx.groups import GROUP_TOKENS, Grouped, Together, Work
+from haltwise.runtimes.onnx.writer import Writer, int64, new_model, open_session, write_model
 from haltwise.runtimes.profile import Floats, LatencyProfile, measure_profile
 from haltwise.runtimes.timing import benchmark
 
@@ -85,7 +88,8 @@ class Onnx:
     def export(self, path: Path, model: Subset, policy: Policy, optional: Sequence[str], facts: Json) -> None:
         """The file that is deployed, with `facts` as its metadata."""
         file = self.graph(model).adaptive(policy, steered=True, optional=optional)
-        helper.set_model_props(file, {name: json.dumps(value) for name, value in facts.items()})
+        for name, value in facts.items():
+            file.metadata_props.add(key=name, value=json.dumps(value))
         _write(file, path)
 
     def stage_share(self, model: Subset, policy: Policy, batches: Sequence[Inputs]) -> float:
@@ -93,10 +97,9 @@ class Onnx:
 
         The runtime's profiler would triple the time of small operators. Gathering survivors counts as part of a stage.
         """
-        file = self.file(model, policy)
-        whole = TensorSession(file)
-        staged = TensorSession(routing_only(file, stages=True))
-        empty = TensorSession(routing_only(file, stages=False))
+        whole = TensorSession(self.file(model, policy))
+        staged = TensorSession(self.graph(model).routing_only(stages=True))
+        empty = TensorSession(self.graph(model).routing_only(stages=False))
         pairs = [(batch, batch | survivors(whole(batch)[1], model.exits - 1)) for batch in batches]
         contenders: dict[str, Callable[[tuple[Inputs, Inputs]], object]] = {
             "whole": lambda pair: whole(pair[0]),
@@ -130,19 +133,23 @@ def _write(file: ModelProto, path: Path) -> None:
 
 
 def runner_of(file: ModelProto | Path, exit_costs: Sequence[float]) -> Callable[[Inputs], Result]:
-    session = TensorSession(file)
-    costs = np.array(exit_costs, np.float32)
+    return _OnTensors(GraphRunner(open_session(file), np.array(exit_costs, np.float32)))
 
-    def run(inputs: Inputs) -> Result:
-        output, exit = session(inputs)
-        return Result(output, exit, torch.from_numpy(costs[exit.numpy()]))
 
-    return run
+@dataclass(frozen=True)
+class _OnTensors:
+    """Answers tensors. A caller who has arrays, and wants arrays, is quicker with its `on_arrays`."""
+
+    on_arrays: GraphRunner
+
+    def __call__(self, inputs: Inputs) -> Result:
+        result = self.on_arrays({name: value.numpy(force=True) for name, value in inputs.items()})
+        return Result(*map(torch.from_numpy, (result.output, result.exit, result.cost)))
 
 
 def survivors(exits: Tensor, branches: int) -> Inputs:
     """What `routing_only` must be told, for rows that leave at `exits`."""
-    return {f"survivors_{t}": (exits[exits >= t] > t).nonzero().T for t in range(branches)}
+    return {f"survivors_{t}": (exits[exits >= t] > t).nonzero()[:, 0] for t in range(branches)}
 
 
 class Sessions(Staged):
@@ -158,7 +165,7 @@ class Sessions(Staged):
         opened = partial(TensorSession, shares_arena=True)
         self.stages = [opened(stage) for stage in graph.stages]
         self.heads = [opened(head) for head in graph.heads]
-        self.takers = [opened(taker) for taker in map(_taker, graph.stages, graph.layouts)]
+        self.takers = [opened(_taker(stage)) for stage in graph.stages]
         _register_empty_arena()  # So that theirs is freed with them.
 
     def start(self, inputs: Inputs) -> State:
@@ -179,13 +186,29 @@ class Sessions(Staged):
             yield state.rows[0], state.rows[1] if layout.head_inputs == 2 else None
 
     def profile(self, batches: Sequence[Inputs], batch_size: int) -> LatencyProfile:
-        """Time each piece. Here each is a call of its own, which is taken off, since the file is called once."""
-        profile = measure_profile(self, batches, batch_size, [], CPU)
+        """Time each piece as the file runs it: on one group at a time, and without a call of its own."""
+        rows = LatencyProfile.sizes(batch_size)
+        group = batch_size
+        grouping = np.zeros(len(rows))
         call = _seconds(partial(TensorSession(_identity()).positional, [torch.zeros(1)]))
-        stages, heads, leaving = (
-            np.maximum(t - call, t / 10) for t in (profile.stages, profile.heads, profile.leaving)
+        if self.graph.entries[0].shortest is not None:
+            mask = self.step(0, self.start(batches[0])).rows[1]
+            group = min(math.ceil(GROUP_TOKENS / mask.shape[1]), batch_size)
+            loop = TensorSession(_empty_groups())
+            grouping += [max(_seconds(partial(loop.positional, [mask[:size]])) - call, 0) for size in rows]
+        profile = measure_profile(self, batches, group, [], CPU)
+
+        def for_rows(table: Floats) -> Floats:
+            own = np.maximum(table - call, table / 10)
+            return np.array(
+                [np.interp(rows, profile.rows, each) * np.maximum(np.divide(rows, group), 1) for each in own]
+            )
+
+        # Each exit that a plan keeps costs one head, and one loop over the groups.
+        heads = for_rows(profile.heads) + grouping
+        return replace(
+            profile, rows=rows, stages=for_rows(profile.stages), heads=heads, leaving=for_rows(profile.leaving)
         )
-        return replace(profile, stages=stages, heads=heads, leaving=leaving)
 
 
 class _Values(State):
@@ -200,11 +223,11 @@ def _register_empty_arena() -> None:
     onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
 
 
-def _taker(stage: ModelProto, layout: Layout) -> ModelProto:
+def _taker(stage: ModelProto) -> ModelProto:
     model = new_model()
     writer = Writer(model.graph, "route")
     model.graph.input.extend([*stage.graph.output, helper.make_tensor_value_info("rows", TensorProto.INT64, [None])])
-    taken = take(writer, [value.name for value in stage.graph.output], "rows", layout)
+    taken = Together([value.name for value in stage.graph.output]).take(writer, "rows").values
     model.graph.output.extend(ValueInfoProto(name=name) for name in taken)
     return model
 
@@ -213,6 +236,20 @@ def _identity() -> ModelProto:
     model = new_model()
     model.graph.input.append(helper.make_tensor_value_info("value", TensorProto.FLOAT, [None]))
     model.graph.output.add(name=Writer(model.graph, "route").op("Identity", "value"))
+    return model
+
+
+def _empty_groups() -> ModelProto:
+    """Make a model that runs the rows of a mask in groups, through stages that do next to nothing."""
+    model = new_model()
+    writer = Writer(model.graph, "route")
+    model.graph.input.append(helper.make_tensor_value_info("mask", TensorProto.INT32, [None, None]))
+
+    def write(body: Writer, values: Sequence[str]) -> list[str]:
+        return [body.op("Cast", body.op("Gather", *values, int64(0), axis=1), to=TensorProto.FLOAT)]
+
+    _, [logits] = Grouped.of(writer, ["mask"], "mask", 1).run(writer, Work(write, [[1]], [], has_logits=True))
+    model.graph.output.add(name=logits)
     return model
 
 
