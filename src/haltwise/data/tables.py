@@ -32,6 +32,9 @@ ARROW = (".parquet", ".pq", ".arrow", ".feather")
 SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 EXTENSIONS = (".csv", ".tsv", ".tab", ".txt", ".json", *JSON_LINES, *ARROW, *SPREADSHEETS, *conll.EXTENSIONS)
 ROWS_TO_GUESS_FROM = 500
+RETURN = re.compile("\r\n?")
+#: Text that starts like a formula, and is no number.
+FORMULA = re.compile(r"(?!\s*[+-][\d.,]+([eE][+-]?\d+)?\Z)\s*[=+@-].", re.DOTALL)
 TOTAL = re.compile(r"(grand )?totals?\W*( ?\d[\d,.]*( rows)?\)?)?", re.IGNORECASE)
 
 
@@ -298,16 +301,17 @@ def write_table(path: Path | None) -> Iterator[Write]:
         yield _json_writer(file) if suffix in JSON_LINES else _delimited_writer(file, "," if suffix == ".csv" else "\t")
 
 
-def _values(columns: Columns) -> Iterator[tuple[object, ...]]:
-    lists = (values.tolist() if hasattr(values, "tolist") else values for values in columns.values())
-    return zip(*lists, strict=True)
+def _listed(values: Sequence[object]) -> Sequence[object]:
+    return values.tolist() if hasattr(values, "tolist") else values
 
 
 def _json_writer(file: TextIO) -> Write:
+    encoder = json.JSONEncoder(ensure_ascii=False, default=lambda scalar: scalar.item())
+
     def write(columns: Columns) -> None:
-        for row in _values(columns):
+        for row in zip(*map(_listed, columns.values()), strict=True):
             record = dict(zip(columns, row, strict=True))
-            file.write(json.dumps(record, ensure_ascii=False, default=lambda scalar: scalar.item()) + "\n")
+            file.write(encoder.encode(record) + "\n")
 
     return write
 
@@ -320,7 +324,7 @@ def _delimited_writer(file: TextIO, separator: str) -> Write:
         if not names:
             names.extend(columns)
             writer.writerow(map(_cell, names))
-        writer.writerows(map(_cell, row) for row in _values({name: columns[name] for name in names}))
+        writer.writerows(zip(*(map(_cell, _listed(columns[name])) for name in names), strict=True))
 
     return write
 
@@ -359,7 +363,7 @@ def as_text(value: object) -> str:
 def _cell(value: object) -> object:
     """A spreadsheet would run text that starts like a formula; a leading apostrophe keeps it text."""
     if not isinstance(value, str):
-        return as_text(value) if isinstance(value, list | dict | bool) else value
-    value = re.sub("\r\n?", "\n", value)  # the csv module leaves a lone carriage return unquoted
-    formula = re.match(r"\s*[=+@-].", value, re.DOTALL) and not re.fullmatch(r"\s*[+-][\d.,]+([eE][+-]?\d+)?", value)
-    return f"'{value}" if formula else value
+        return as_text(value) if isinstance(value, (list, dict, bool)) else value
+    if "\r" in value:  # The csv module leaves a lone carriage return unquoted.
+        value = RETURN.sub("\n", value)
+    return f"'{value}" if FORMULA.match(value) else value

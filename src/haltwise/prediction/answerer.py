@@ -142,7 +142,7 @@ class Answerer(ABC):
             for window in track(read_ahead(windows), f"Windows of {rows:,} rows"):
                 first = len(window) * team.rank // team.size
                 last = len(window) * (team.rank + 1) // team.size
-                own = window.take(range(first, last))
+                own = window.take(range(first, last)) if team.size > 1 else window
                 result = self.answer(own, options.full, options.batch_size)
                 if options.audit:
                     exits, changed = zip(*team.gather(self._audited(own, result, options.audit)), strict=True)
@@ -170,6 +170,9 @@ class Answerer(ABC):
         return changed
 
     def read(self, inputs: Any, text: Sequence[str | int] = (), encoding: str | None = None) -> Samples:
+        is_plain = type(inputs) is list and encoding is None and self.decoder.kind != "ranking"
+        if is_plain and all(type(each) is str for each in inputs):  # The usual call is spared the general reader.
+            return Samples("text", list(inputs))
         # An array (height, width, 3) could also be read as many grey images, each three pixels wide.
         shape: Sequence[int] = getattr(inputs, "shape", ())
         takes_images = self.preprocessor.takes == "image"

@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from haltwise.data.tables import write_table
+from haltwise.data.tables import Write, write_table
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Result
 from haltwise.inference.progress import log
@@ -54,7 +55,7 @@ def write_answers(
     exits = Counter[int]()
     cost = 0.0
     rows = []
-    with write_table(out) if is_main and not is_inline else nullcontext() as write:
+    with _writing_behind(out) if is_main and not is_inline else nullcontext() as write:
         for inputs, answers, result in parts:
             answers = {**answers, "exit": result.exit.tolist()}
             columns = {**out_of_the_way(inputs, answers, announce=not exits), **answers}
@@ -76,6 +77,21 @@ def write_answers(
     elif out and options.out and out != options.out:
         out = out.replace(options.out)
     return summary(exits, kept, cost, out) | extra
+
+
+@contextmanager
+def _writing_behind(path: Path | None) -> Iterator[Write]:
+    """Do as `write_table` does, but write each window in a thread while the caller makes the next."""
+    with write_table(path) as write, ThreadPoolExecutor(1) as writer:
+        last = writer.submit(lambda: None)
+
+        def write_later(columns: Table) -> None:
+            nonlocal last
+            last.result()
+            last = writer.submit(write, columns)
+
+        yield write_later
+        last.result()
 
 
 def out_of_the_way(columns: Table, added: Table, announce: bool) -> Table:
