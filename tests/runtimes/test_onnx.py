@@ -28,6 +28,7 @@ from haltwise.inference.preprocessing import WORD_MASK
 from haltwise.inference.ranking import Query
 from haltwise.models.inputs import name_inputs
 from haltwise.runtimes.onnx import groups
+from haltwise.runtimes.onnx.first_token import for_first_token
 from haltwise.runtimes.onnx.graph import Graph
 from haltwise.runtimes.onnx.runtime import Onnx, Sessions, TensorSession, decision_seconds, runner_of, survivors
 from haltwise.runtimes.onnx.writer import Writer, new_model, write_model
@@ -110,15 +111,19 @@ def assert_same(file, model, policy, inputs):
     return exits
 
 
-def profile(file, inputs, folder):
-    """The name, operator and first output's shape of each node that ran."""
+def profile(file, inputs, folder, side="output", place=0):
+    """The name and operator of each node that ran, and the shape of one of its outputs or inputs."""
     options = onnxruntime.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
     session = onnxruntime.InferenceSession(file.SerializeToString(), options)
     session.run(None, {name: value.numpy() for name, value in inputs.items()})
     events = json.loads((folder / session.end_profiling()).read_text())
-    ran = [(each["name"], each["args"], each["args"]["output_type_shape"]) for each in events if each["cat"] == "Node"]
-    return [(name, args["op_name"], next(iter(shapes[0].values())) if shapes else []) for name, args, shapes in ran]
+    ran = []
+    for event in events:
+        if event["cat"] == "Node":
+            shapes = [shape for each in event["args"][f"{side}_type_shape"] for shape in each.values()]
+            ran.append((event["name"], event["args"]["op_name"], shapes[place] if place < len(shapes) else []))
+    return ran
 
 
 @pytest.mark.parametrize("name", ["bert", "dinov2-headless", "cnn", "skips", "folded"])
@@ -213,12 +218,11 @@ def test_all_rows_or_none_may_leave(policy, exit, tmp_path):
 def test_later_stages_see_only_survivors_and_the_tokens_they_need(tmp_path):
     (_, inputs), (_, file) = prepared("bert"), converted("bert")
     inputs = {name: F.pad(value, (0, 5)) for name, value in inputs.items()}
-    exits, ran = TensorSession(file)(inputs)[1], profile(file, inputs, tmp_path)
+    _, exits = TensorSession(file)(inputs)
     for t in (1, 2):
-        shapes = [shape for name, kind, shape in ran if kind == "MultiHeadAttention" and f"stage{t}/" in name]
         lengths = zoo.LENGTHS[exits >= t]
         assert 0 < len(lengths) < zoo.ROWS
-        assert shapes[0] == [len(lengths), lengths.max(), 16]
+        assert attended(file, inputs, tmp_path, t) == [(len(lengths), lengths.max())]
 
 
 def of_lengths(lengths):
@@ -229,10 +233,9 @@ def of_lengths(lengths):
 
 
 def attended(file, inputs, folder, t=0):
-    """The rows and the length of each group that the first attention before exit `t` saw."""
-    ran = [
-        each for each in profile(file, inputs, folder) if each[1] == "MultiHeadAttention" and f"stage{t}/" in each[0]
-    ]
+    """The rows and the length of each group that the first attention before exit `t` got its keys from."""
+    ran = profile(file, inputs, folder, "input", 1)
+    ran = [each for each in ran if each[1] == "MultiHeadAttention" and f"stage{t}/" in each[0]]
     return [tuple(shape[:2]) for name, _, shape in ran if name == ran[0][0]]
 
 
@@ -269,6 +272,20 @@ def test_a_row_s_answer_is_its_own_in_any_group(name, small_groups):
         torch.testing.assert_close(output, torch.stack(scores)[exits, torch.arange(len(lengths))])
 
     check()
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_the_last_layer_answers_the_same_from_its_first_token_alone(int8, tmp_path):
+    graph, _ = converted("bert", int8=True) if int8 else converted("bert")
+    *early, last = graph.stages
+    assert all(for_first_token(stage) is stage for stage in early)
+    values = [prepared("bert")[1][name] for name in graph.names]
+    for stage in early:
+        values = TensorSession(stage).positional(values)
+    lean = for_first_token(last)
+    torch.testing.assert_close(TensorSession(lean).positional(values), TensorSession(last).positional(values))
+    ran = profile(lean, dict(zip(TensorSession(lean).inputs, values, strict=True)), tmp_path)
+    assert [shape[1] for _, kind, shape in ran if kind == "MultiHeadAttention"][-1] == 1
 
 
 class Counting(nn.Module):

@@ -22,6 +22,7 @@ from haltwise.inference.preprocessing import WORD_MASK
 from haltwise.inference.session import FIRST_EXIT, LAST_EXIT, Array
 from haltwise.models.inputs import Inputs
 from haltwise.runtimes.onnx.conversion import Layout, convert, convert_policy, segments
+from haltwise.runtimes.onnx.first_token import for_first_token
 from haltwise.runtimes.onnx.groups import Grouped, Together, Work, unless_lone
 from haltwise.runtimes.onnx.int8 import quantise
 from haltwise.runtimes.onnx.writer import Writer, int64, new_model, open_session
@@ -220,7 +221,7 @@ class Graph:
 
     def _stages(self, t: int, writer: Writer, values: Sequence[str]) -> Sequence[str]:
         for piece in self._pieces(t):
-            values = writer.inline(self.stages[piece], values, f"stage{t}/{piece}/")
+            values = writer.inline(for_first_token(self.stages[piece]), values, f"stage{t}/{piece}/")
         return values
 
     def _head(self, t: int, writer: Writer, values: Sequence[str]) -> str:

@@ -23,6 +23,7 @@ from haltwise.inference.predictor import GraphRunner
 from haltwise.models.cascade import Cascade, Member
 from haltwise.models.inputs import Inputs
 from haltwise.runtimes.onnx.conversion import blank_batch, check_size, convert_policy
+from haltwise.runtimes.onnx.first_token import for_first_token
 from haltwise.runtimes.onnx.graph import Graph
 from haltwise.runtimes.onnx.groups import GROUP_TOKENS, Grouped, Together, Work
 from haltwise.runtimes.onnx.writer import Writer, int64, new_model, open_session, write_model
@@ -163,7 +164,7 @@ class Sessions(Staged):
         self.graph = graph
         _register_empty_arena()
         opened = partial(TensorSession, shares_arena=True)
-        self.stages = [opened(stage) for stage in graph.stages]
+        self.stages = [opened(for_first_token(stage)) for stage in graph.stages]
         self.heads = [opened(head) for head in graph.heads]
         self.takers = [opened(_taker(stage)) for stage in graph.stages]
         _register_empty_arena()  # So that theirs is freed with them.
