@@ -1,6 +1,7 @@
 """What `predict` adds to tokenising and the model, for one short text: python benchmarks/overhead.py RUN
 
-RUN is a saved model for texts. Both ways run in turn, and the figure is the median of their differences.
+RUN is a folder that was fitted on texts for ONNX Runtime.
+Both ways run in turn, and the figure is the median of their differences.
 """
 
 import sys
@@ -23,14 +24,14 @@ def milliseconds(call):
 
 def main(folder):
     fitted = hw.load(folder, device="cpu")
-    tokenizer = fitted.model.backbone.feed.preprocessor.tokenizer
-    tokens = dict(tokenizer([TEXT], return_tensors="pt"))
-    runner = fitted.runner()
+    backend = fitted.preprocessor.tokenizer.backend_tokenizer
+    tokens = fitted.preprocessor.alone(TEXT)
+    session = fitted.runner().on_arrays.session
 
     def bare():
-        # Lists are the tokenizer's cheapest output, so making tensors of them counts against `predict`.
-        tokenizer([TEXT], truncation=True)
-        runner(tokens)
+        # Making arrays of the tokens counts against `predict`.
+        backend.encode_batch_fast([TEXT])
+        session(tokens)
 
     def predict():
         fitted.predict([TEXT])
