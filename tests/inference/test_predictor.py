@@ -5,8 +5,9 @@ from PIL import Image
 from transformers import AutoTokenizer
 
 from haltwise.inference.decoding import LabelDecoder, Result
+from haltwise.inference.pixels import PixelPreprocessor
 from haltwise.inference.predictor import Predictor, read_ahead
-from haltwise.inference.preprocessing import POOL_ITEMS, WINDOW, PixelPreprocessor, TextPreprocessor
+from haltwise.inference.preprocessing import POOL_ITEMS, WINDOW, TextPreprocessor
 
 
 def test_answers_keep_their_order_across_batches_and_windows():

@@ -18,7 +18,7 @@ from torch import nn
 
 import haltwise as hw
 from haltwise.data.samples import Samples
-from haltwise.inference.preprocessing import PixelPreprocessor
+from haltwise.inference.pixels import PixelPreprocessor
 from haltwise.models.backbone import Backbone, open_feed, own_outputs, own_width
 from haltwise.models.sources import Source, open_model, restore_source
 

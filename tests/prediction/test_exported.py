@@ -15,7 +15,7 @@ from PIL import Image
 
 import haltwise as hw
 from haltwise.data.samples import Samples
-from haltwise.inference.preprocessing import ImageProcessor
+from haltwise.inference.pixels import ImageProcessor
 from haltwise.inference.standalone import Resizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")

@@ -15,7 +15,7 @@ from haltwise.data.imagesets import ImageSet, pad_crop_flip
 from haltwise.data.samples import Samples
 from haltwise.fitting.options import PretrainedOptions
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.preprocessing import PixelPreprocessor
+from haltwise.inference.pixels import PixelPreprocessor
 from haltwise.inference.progress import log, track
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone, trainable_copy

@@ -12,8 +12,7 @@ import numpy as np
 
 from haltwise.inference.decoding import Decoder, Result, is_void
 from haltwise.inference.errors import warn
-from haltwise.inference.preprocessing import WORD_MASK, Items, Preprocessor, at_positions
-from haltwise.inference.preprocessing import in_windows as in_windows
+from haltwise.inference.preprocessing import WORD_MASK, Items, Preprocessor, at_positions, in_windows
 from haltwise.inference.progress import track
 from haltwise.inference.ragged import Ragged, laid_out, values_of
 from haltwise.inference.session import Session

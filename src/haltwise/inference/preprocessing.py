@@ -1,20 +1,18 @@
-"""From raw texts or images to the batches of NumPy arrays that a model takes."""
+"""What every preprocessor does, and those that make batches of NumPy arrays from texts."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
-from types import ModuleType
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from haltwise.inference.errors import HaltwiseError, first_line, require, warn
-from haltwise.inference.images import open_image
+from haltwise.inference.errors import HaltwiseError, warn
+from haltwise.inference.huggingface import HuggingFace, load_pretrained
 from haltwise.inference.ragged import Ragged
 from haltwise.inference.shortening import CHARACTERS, MARGIN, Shortener
 from haltwise.inference.tokenising import Encoded, Tokenising
@@ -34,8 +32,6 @@ SAMPLED = 300
 #: The tokens of this many long texts are held at once.
 REMEMBERED = 64
 TEXTS = ("Hello", "My card, No. 42, isn't at the café!")
-#: An object of transformers, whose attributes differ with the architecture and the version.
-HuggingFace: TypeAlias = Any
 #: As read from JSON.
 Settings: TypeAlias = dict[str, Any]
 #: Texts, pairs of texts, images or rows of tensors.
@@ -353,128 +349,3 @@ class TextPreprocessor(Preprocessor):
     @classmethod
     def read(cls, folder: Path, options: Settings) -> Self:
         return cls(load_pretrained("AutoTokenizer", str(folder)), **options)
-
-
-@dataclass
-class ImageProcessor(Preprocessor):
-    """A Hugging Face image processor."""
-
-    processor: HuggingFace
-    kind = "processed"
-    takes = "image"
-
-    def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
-        for rows in chunks(range(len(items)), size):
-            # One at a time, so that only one is held at its full size.
-            processed = [self.processor([open_image(items[row], "RGB")], return_tensors=None) for row in rows]
-            # A processor that keeps each image's proportions gives several sizes, which cannot share a batch.
-            shapes = [np.shape(next(iter(each.values()))[0]) for each in processed]
-            for _, group in groupby(range(len(rows)), shapes.__getitem__):
-                alike = list(group)
-                inputs = {name: np.stack([processed[index][name][0] for index in alike]) for name in processed[0]}
-                yield [rows[index] for index in alike], inputs
-
-    def alone(self, item: object) -> object:
-        return dict(self.processor(open_image(item, "RGB"), return_tensors="pt"))
-
-    def write(self, folder: Path) -> None:
-        self.processor.save_pretrained(folder)
-
-    @classmethod
-    def read(cls, folder: Path, options: Settings) -> Self:
-        return cls(load_pretrained("AutoImageProcessor", str(folder)))
-
-
-@dataclass
-class PixelPreprocessor(Preprocessor):
-    """Resize so that the central `crop` share covers `height` by `width`, cut that out, scale to 0..1, normalise.
-
-    With a `crop_mode`, the steps are those of timm and torchvision to the pixel: "center" keeps the proportions and
-    loses the edges, "squash" keeps the edges and loses the proportions, and "border" keeps both by adding a margin.
-    """
-
-    height: int
-    width: int
-    mode: Literal["RGB", "L"] = "RGB"
-    crop: float = 1.0
-    interpolation: str = "bilinear"
-    mean: Sequence[float] = (0.0,)
-    std: Sequence[float] = (1.0,)
-    crop_mode: Literal["center", "squash", "border"] | None = None
-    kind = "pixels"
-    takes = "image"
-
-    def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
-        mean = np.array(self.mean, dtype=np.float32)[:, None, None]
-        std = np.array(self.std, dtype=np.float32)[:, None, None]
-        for rows in chunks(range(len(items)), size):
-            pixels = np.stack([np.atleast_3d(np.asarray(self.fitted(items[row]))) for row in rows])
-            channels_first = pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C")
-            yield rows, (channels_first / 255 - mean) / std
-
-    def fitted(self, item: object) -> Image.Image:
-        image = open_image(item, self.mode)
-        size = (self.width, self.height)
-        if image.size == size and self.crop == 1:
-            return image
-        resampling = Image.Resampling[self.interpolation.upper()]
-        if self.crop_mode is None:
-            return ImageOps.fit(image, size, resampling, bleed=(1 - self.crop) / 2)
-        image = image.resize(self._resized(image.width, image.height), resampling)
-        canvas = Image.new(self.mode, size, tuple(round(255 * value) for value in self.mean))
-        canvas.paste(image, (_offset(self.width - image.width), _offset(self.height - image.height)))
-        return canvas
-
-    def _resized(self, width: int, height: int) -> tuple[int, int]:
-        target_width = int(self.width / self.crop)
-        target_height = int(self.height / self.crop)
-        if self.crop_mode == "squash":
-            return target_width, target_height
-        if self.crop_mode == "center" and target_width == target_height:
-            return target_width * width // min(width, height), target_height * height // min(width, height)
-        ratios = (width / target_width, height / target_height)
-        ratio = max(ratios) if self.crop_mode == "border" else min(ratios)
-        return max(round(width / ratio), 1), max(round(height / ratio), 1)
-
-    def settings(self) -> Settings:
-        return {"kind": self.kind, **asdict(self)}
-
-
-def _offset(margin: int) -> int:
-    """Where an image begins that is centred with this much room to spare, rounded as torchvision rounds it."""
-    return margin // 2 if margin > 0 else round(margin / 2)
-
-
-@contextmanager
-def quiet_transformers(purpose: str) -> Iterator[ModuleType]:
-    """The transformers package, without its progress bars and load reports."""
-    transformers = require("transformers", purpose, "hf")
-    logging = transformers.utils.logging
-    level = logging.get_verbosity()
-    bars = logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield transformers
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
-
-
-def load_pretrained(
-    auto: Literal["AutoTokenizer", "AutoImageProcessor"], name: str, revision: str | None = None
-) -> HuggingFace:
-    complaint = (
-        "The data are texts, but no tokenizer" if auto == "AutoTokenizer" else "The data are images, but no processor"
-    )
-    with quiet_transformers("Preparing the data") as transformers:
-        try:
-            loaded = getattr(transformers, auto).from_pretrained(name, revision=revision, trust_remote_code=False)
-        except Exception as error:
-            fix = "Install the package" if isinstance(error, ImportError) else "Use a model made for such data"
-            raise HaltwiseError(f"{complaint} could be loaded from {name} ({first_line(error)}). {fix}.") from error
-    # Without its files, a tokenizer is made up of the special tokens alone, and reads every word as unknown.
-    if auto == "AutoTokenizer" and len(loaded) <= len(loaded.all_special_tokens):
-        raise HaltwiseError(f"{complaint} was found in {name}. Save one there, or name one with --tokenizer.")
-    return loaded

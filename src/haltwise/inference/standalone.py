@@ -15,15 +15,8 @@ from haltwise.inference.entities import EntityDecoder, Windows
 from haltwise.inference.errors import HaltwiseError, first_line, require
 from haltwise.inference.images import open_image
 from haltwise.inference.manifest import text_checksums
-from haltwise.inference.preprocessing import (
-    Batch,
-    ImageProcessor,
-    Items,
-    PixelPreprocessor,
-    Preprocessor,
-    TextPreprocessor,
-    chunks,
-)
+from haltwise.inference.pixels import ImageProcessor, PixelPreprocessor
+from haltwise.inference.preprocessing import Batch, Items, Preprocessor, TextPreprocessor, chunks
 from haltwise.inference.ranking import Candidates, RankingDecoder
 
 #: The image processors that resize, crop and normalise, and do nothing else. An exported file may vouch for others.

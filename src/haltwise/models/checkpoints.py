@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from haltwise.inference.errors import HaltwiseError, first_line, require, suggest
-from haltwise.inference.preprocessing import HuggingFace, quiet_transformers
+from haltwise.inference.huggingface import HuggingFace, quiet_transformers
 
 #: Every model has one of these files.
 CONFIGURATIONS = ["config.json", "adapter_config.json"]

@@ -19,16 +19,15 @@ from haltwise.core.staged import take_rows
 from haltwise.data.samples import Samples
 from haltwise.inference.entities import Windows
 from haltwise.inference.errors import HaltwiseError, HaltwiseWarning, first_line
-from haltwise.inference.predictor import in_windows
+from haltwise.inference.pixels import ImageProcessor, PixelPreprocessor
 from haltwise.inference.preprocessing import (
     Batch,
-    ImageProcessor,
     Items,
-    PixelPreprocessor,
     Preprocessor,
     Settings,
     TextPreprocessor,
     at_positions,
+    in_windows,
 )
 from haltwise.inference.progress import track
 from haltwise.inference.ragged import PerSample, Ragged, laid_out, values_of

@@ -9,7 +9,8 @@ from difflib import get_close_matches
 from torch import Tensor, nn
 
 from haltwise.inference.errors import HaltwiseError, first_line, require
-from haltwise.inference.preprocessing import HuggingFace, Settings, quiet_transformers
+from haltwise.inference.huggingface import HuggingFace, quiet_transformers
+from haltwise.inference.preprocessing import Settings
 from haltwise.models.checkpoints import Checkpoint, is_offline, loading_error
 from haltwise.models.sentence import SentenceSettings
 

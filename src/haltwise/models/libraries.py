@@ -11,7 +11,8 @@ from torch import Tensor
 
 from haltwise.data.samples import Samples
 from haltwise.inference.errors import HaltwiseError, HaltwiseWarning, first_line
-from haltwise.inference.preprocessing import HuggingFace, Items, TextPreprocessor, quiet_transformers
+from haltwise.inference.huggingface import HuggingFace, quiet_transformers
+from haltwise.inference.preprocessing import Items, TextPreprocessor
 from haltwise.inference.progress import log
 from haltwise.models.cut import difference, rounding
 from haltwise.models.feed import Feed

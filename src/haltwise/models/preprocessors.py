@@ -13,18 +13,10 @@ from torch import Tensor, nn
 from haltwise.data.samples import Samples
 from haltwise.inference.entities import Windows
 from haltwise.inference.errors import HaltwiseError, HaltwiseWarning, require
+from haltwise.inference.huggingface import HuggingFace, load_pretrained
 from haltwise.inference.images import open_image
-from haltwise.inference.preprocessing import (
-    WORD_MASK,
-    HuggingFace,
-    ImageProcessor,
-    PixelPreprocessor,
-    Preprocessor,
-    Settings,
-    TextPreprocessor,
-    fixed_items,
-    load_pretrained,
-)
+from haltwise.inference.pixels import ImageProcessor, PixelPreprocessor
+from haltwise.inference.preprocessing import WORD_MASK, Preprocessor, Settings, TextPreprocessor, fixed_items
 from haltwise.inference.progress import log
 from haltwise.inference.ranking import Candidates
 from haltwise.models.blocks import Pooling

@@ -6,7 +6,8 @@ from typing import Self
 import torch
 
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.preprocessing import HuggingFace, Settings
+from haltwise.inference.huggingface import HuggingFace
+from haltwise.inference.preprocessing import Settings
 from haltwise.models.checkpoints import Checkpoint
 
 CROSS_ENCODER = "CrossEncoder"

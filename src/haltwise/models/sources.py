@@ -17,7 +17,8 @@ from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 
 from haltwise.inference.errors import HaltwiseError, first_line, require, suggest, warn
-from haltwise.inference.preprocessing import HuggingFace, Settings, quiet_transformers
+from haltwise.inference.huggingface import HuggingFace, quiet_transformers
+from haltwise.inference.preprocessing import Settings
 from haltwise.inference.progress import log
 from haltwise.models import huggingface
 from haltwise.models.checkpoints import Checkpoint, cached_revision

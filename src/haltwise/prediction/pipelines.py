@@ -19,8 +19,9 @@ from haltwise.inference.decoding import (
     softmax,
 )
 from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.huggingface import load_pretrained
 from haltwise.inference.manifest import MANIFEST
-from haltwise.inference.preprocessing import TEXTS, Preprocessor, TextPreprocessor, load_pretrained
+from haltwise.inference.preprocessing import TEXTS, Preprocessor, TextPreprocessor
 from haltwise.inference.ranking import Query, RankingDecoder
 from haltwise.prediction.answerer import Answerer
 from haltwise.prediction.cutting import CUTTING, check_cutting, differing

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from haltwise.inference.errors import HaltwiseError, first_line
-from haltwise.inference.preprocessing import TEXTS, HuggingFace, TextPreprocessor, load_pretrained
+from haltwise.inference.huggingface import HuggingFace, load_pretrained
+from haltwise.inference.preprocessing import TEXTS, TextPreprocessor
 from haltwise.models.cut import difference
 from haltwise.models.sources import open_model
 from haltwise.students.networks import Encoder

@@ -9,7 +9,9 @@ from torch.utils._pytree import tree_map
 
 from haltwise.data.images import is_grey
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.preprocessing import HuggingFace, PixelPreprocessor, Preprocessor
+from haltwise.inference.huggingface import HuggingFace
+from haltwise.inference.pixels import PixelPreprocessor
+from haltwise.inference.preprocessing import Preprocessor
 from haltwise.inference.progress import track
 from haltwise.models.sources import Source
 from haltwise.papers.fewshot.episodes import Pool
