@@ -288,6 +288,11 @@ def test_the_last_layer_answers_the_same_from_its_first_token_alone(int8, tmp_pa
     assert [shape[1] for _, kind, shape in ran if kind == "MultiHeadAttention"][-1] == 1
 
 
+def test_an_empty_batch_gets_no_answers():
+    output, exits = TensorSession(converted("bert")[1])({name: x[:0] for name, x in prepared("bert")[1].items()})
+    assert (output.shape, exits.shape) == ((0, zoo.CLASSES), (0,))
+
+
 class Counting(nn.Module):
     """It takes a mask, and yet its mean counts the padding."""
 

@@ -38,7 +38,7 @@ class GraphRunner:
 
     def __call__(self, inputs: Any) -> Result[np.ndarray]:
         output, exits = self.session(inputs)
-        return Result(output, exits, self.costs.take(exits))
+        return Result(output, exits, self.costs[exits.astype(np.int64)])
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,9 @@ class Predictor:
         if len(items) == 1 and layout is None:  # A lone row needs no sorting, no thread and no putting back.
             [(_, inputs)] = self.preprocessor.batches(items, 1)
             own = self.run(inputs)
-            result = Result(own.output.astype(np.float32), own.exit.astype(np.int64), own.cost.astype(np.float32))
+            result: Result[Any] = Result(
+                own.output.astype(np.float32), own.exit.astype(np.int64), own.cost.astype(np.float32)
+            )
         else:
             result = self._in_batches(items, layout)
         if broken := np.count_nonzero(is_void(values_of(result.output))):

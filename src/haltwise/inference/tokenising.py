@@ -5,7 +5,6 @@ offsets, which no classifier reads.
 """
 
 from collections.abc import Iterable, Sequence
-from functools import cache
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -54,7 +53,6 @@ def encode(backend: Any, rows: Iterable[Sequence[str]], names: Iterable[str]) ->
     return {name: list(map(attrgetter(PARTS[name]), encodings)) for name in names}
 
 
-@cache
 def _is_plain(kind: type) -> bool:
     """Whether a class of tokenizers leaves all of a call to the base classes of transformers."""
     own = (each for each in kind.__mro__ if not each.__module__.startswith("transformers.tokenization_utils"))

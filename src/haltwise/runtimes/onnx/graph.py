@@ -117,7 +117,9 @@ class Graph:
         def parts(name: str) -> list[ModelProto]:
             return [onnx.load(folder / f"{name}-{piece}.onnx", load_external_data=False) for piece in pieces]
 
-        entries = {piece: Layout(**entry) for piece, entry in settings["entries"]}
+        # Format 2 did not describe the first model's inputs, so they are never cut.
+        entries = {0: Layout(layouts[0].head_inputs, [], None)}
+        entries |= {piece: Layout(**entry) for piece, entry in settings["entries"]}
         heads = parts("head") if with_heads else []
         return cls(settings["inputs"], layouts, parts("stage"), heads, pieces, entries, is_int8)
 

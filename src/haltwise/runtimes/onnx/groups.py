@@ -97,7 +97,8 @@ class Grouped:
 
     def _next_group(self, body: Writer, lengths: str, places: str) -> tuple[str, str, list[str]]:
         """Write the length, the size and the values of the first group among rows that are sorted from the longest."""
-        length = body.op("Slice", lengths, int64(0), int64(1))
+        # An empty batch is one group, which keeps its length.
+        length = body.op("Slice", body.op("Concat", lengths, END, axis=0), int64(0), int64(1))
         values = self.values
         if self.ends:
             is_past = body.op("LessOrEqual", self.ends, body.op("Slice", places, int64(0), int64(1)))
