@@ -559,4 +559,4 @@ def test_a_tagger_runs_in_groups_and_answers_at_the_length_of_the_batch(tagger, 
 def test_a_model_that_is_written_in_parts_is_the_same_model(tmp_path):
     _, file = converted("bert", int8=True)
     write_model(file, tmp_path / "model.onnx")
-    assert (tmp_path / "model.onnx").read_bytes() == file.SerializeToString()
+    assert onnx.load(tmp_path / "model.onnx") == file
