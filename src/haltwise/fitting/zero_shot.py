@@ -10,7 +10,8 @@ from haltwise.data.samples import Samples
 from haltwise.fitting.options import PretrainedOptions
 from haltwise.fitting.task import PretrainedTask
 from haltwise.inference.errors import HaltwiseError, warn
-from haltwise.inference.preprocessing import HuggingFace, TextPreprocessor
+from haltwise.inference.huggingface import HuggingFace
+from haltwise.inference.preprocessing import TextPreprocessor
 from haltwise.inference.progress import log
 from haltwise.inference.zero_shot import OPTIONS, ZeroShot
 from haltwise.models.backbone import Backbone, open_feed

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from haltwise.inference.errors import HaltwiseError
-from haltwise.inference.preprocessing import TEXTS, HuggingFace, TextPreprocessor
+from haltwise.inference.huggingface import HuggingFace
+from haltwise.inference.preprocessing import TEXTS, TextPreprocessor
 from haltwise.inference.zero_shot import ZeroShot
 from haltwise.models.inputs import Inputs
 
