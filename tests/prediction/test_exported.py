@@ -66,6 +66,15 @@ def test_a_file_gives_the_folder_s_answers_as_arrays(case, full):
     assert full or np.allclose(ours.cost, theirs.cost)
 
 
+def test_a_file_runs_all_rows_of_a_call_as_one_pool(case, monkeypatch):
+    _, file, inputs = case
+    model = hw.load(file)
+    session, calls = model.session.runtime.run, []
+    monkeypatch.setattr(model.session.runtime, "run", lambda *given: calls.append(given) or session(*given))
+    model.predict(inputs, batch_size=2)
+    assert len(calls) == 1
+
+
 def test_the_command_needs_no_torch(case, tmp_path):
     fitted, file, inputs = case
     (tmp_path / "inputs.jsonl").write_text("\n".join(map(json.dumps, inputs)))

@@ -18,6 +18,7 @@ from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.files import copy_files, flush, replacing
 from haltwise.inference.manifest import text_checksums
+from haltwise.inference.preprocessing import WORD_MASK
 from haltwise.inference.progress import Steps, log
 from haltwise.models.inputs import Inputs
 from haltwise.plans.fast import FastModel
@@ -75,6 +76,9 @@ def check_file(path: Path, fitted: FastModel) -> None:
     context = policy.first_memory({name: value.cpu() for name, value in batch.items()})
     chosen = Trace(torch.zeros(len(exits), model.exits), list(exact), torch.tensor(model.costs)).replay(policy, context)
     pairs = [(logits, exact), (output, exact[exits, torch.arange(len(exits))]), (alone, exact[exit_alone, 1])]
+    if WORD_MASK in batch:  # The file computes no logits for padding.
+        words = batch[WORD_MASK].cpu()[..., None]
+        pairs = [(a * own, b * own) for (a, b), own in zip(pairs, (words, words, words[1]), strict=True)]
     size = exact.square().mean().sqrt()  # Of all logits, since a single one may be near zero.
     gap = max(float((found - expected).square().mean().sqrt() / size) for found, expected in pairs)
     if not gap <= rounding or (exits != chosen).double().mean() > BORDERLINE:

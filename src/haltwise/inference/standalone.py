@@ -18,6 +18,7 @@ from haltwise.inference.manifest import text_checksums
 from haltwise.inference.pixels import ImageProcessor, PixelPreprocessor
 from haltwise.inference.preprocessing import Batch, Items, Preprocessor, TextPreprocessor, chunks
 from haltwise.inference.ranking import Candidates, RankingDecoder
+from haltwise.inference.tokenising import PARTS, encode
 
 #: The image processors that resize, crop and normalise, and do nothing else. An exported file may vouch for others.
 PLAIN_PROCESSORS = ("Beit", "Bit", "CLIP", "ConvNext", "DeiT", "MobileNetV1", "MobileNetV2", "Siglip", "ViT")
@@ -89,13 +90,10 @@ class FileTokenizer:
         self.pad_token_id = self._id(config.get("pad_token")) or 0
         self.unk_token_id = self._id(config.get("unk_token"))
         self.pad_token_type_id = 0
-        parts = {"input_ids": "ids", "token_type_ids": "type_ids", "attention_mask": "attention_mask"}
-        self.parts = {name: part for name, part in parts.items() if name in names or name == "input_ids"}
+        self.names = [name for name in PARTS if name in names or name == "input_ids"]
 
     def __call__(self, *sides: Sequence[str], **options: object) -> SimpleNamespace:
-        texts = list(sides[0] if len(sides) == 1 else zip(*sides, strict=True))
-        encodings = self.backend_tokenizer.encode_batch_fast(texts)
-        return SimpleNamespace(data={name: [getattr(e, part) for e in encodings] for name, part in self.parts.items()})
+        return SimpleNamespace(data=encode(self.backend_tokenizer, zip(*sides, strict=True), self.names))
 
     def _id(self, token: str | Json | None) -> int | None:
         content = token.get("content") if isinstance(token, dict) else token

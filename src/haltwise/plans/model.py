@@ -1,8 +1,9 @@
 """The user's model with its exits, its students and their int8 versions: how a plan runs, and how it is saved."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, cast
 
@@ -16,7 +17,7 @@ from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Result
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.manifest import SERVED
-from haltwise.inference.predictor import Predictor
+from haltwise.inference.predictor import GraphRunner, Predictor
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
 from haltwise.models.blocks import at_full_depth
@@ -177,22 +178,28 @@ class PretrainedModel(Model):
         # The graph has fixed input names and image sizes. The original takes others too, and so does the plan in torch.
         cut = self.backbone.attached.cut_for(self.backbone.example)
         in_torch = Torch(self.device).runner(*self.staged(rule))
-        return lambda inputs: (in_onnx if cut is None or cut.accepts(inputs) else in_torch)(inputs)
+        # `wraps` keeps the runner's `on_arrays`.
+        return wraps(in_onnx)(lambda inputs: (in_onnx if cut is None or cut.accepts(inputs) else in_torch)(inputs))
 
     def answer(self, runner: Runner, rule: Rule | None, samples: Samples, rows: int) -> Result[np.ndarray]:
         """Take raw `samples` to decoded answers through the `runner` of that `rule`, so many `rows` at a time."""
         feed = self.backbone.feed
         if isinstance(self.runtime_for(rule), Cuda):  # It arranges tokens on the host, and then sends them itself.
             feed = replace(feed, device=HOST.device)
+        preprocessor = feed.preprocessor_for(samples) if len(samples) else feed.preprocessor
+        graph: GraphRunner | None = getattr(runner, "on_arrays", None) if preprocessor.takes == "text" else None
 
         def run(inputs: object) -> Result[np.ndarray]:
+            if graph:
+                with suppress(HaltwiseError):  # The runner itself renames the inputs, or says what is wrong.
+                    return graph(inputs)
             result = answer(runner, feed.place(inputs), self.backbone.example)
             output = result.output.float().numpy(force=True)
             return Result(output, result.exit.numpy(force=True), result.cost.numpy(force=True))
 
-        preprocessor = feed.preprocessor_for(samples) if len(samples) else feed.preprocessor
         has_policy = rule is not None and len(rule.kept) > 1
-        return Predictor(preprocessor, run, self.output.decoder, rows, has_policy).predict(samples.items)
+        pools = graph is not None and graph.pools
+        return Predictor(preprocessor, run, self.output.decoder, rows, has_policy, pools).predict(samples.items)
 
     def saved_graph(self, rule: Rule | None) -> Path | None:
         """The file of that rule, if the model was opened from a folder that still holds it."""

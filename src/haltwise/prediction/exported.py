@@ -18,7 +18,7 @@ from haltwise.inference.certificate import Certificate, Json
 from haltwise.inference.decoding import Decoder, Result
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.manifest import SERVED, check_files, read_manifest
-from haltwise.inference.predictor import Predictor
+from haltwise.inference.predictor import Predictor, is_grouped
 from haltwise.inference.preprocessing import RETRIEVER_SCORE, Preprocessor, fixed_items
 from haltwise.inference.ranking import NEEDS_SCORES
 from haltwise.inference.session import FIRST_EXIT, LAST_EXIT, MAPPED, Session
@@ -45,6 +45,7 @@ class Exported(Answerer):
         self.path = path
         self.session = Session(path, threads, may_change=facts is None)  # No save writes over a folder's graph.
         self._facts = facts or _metadata(self.session, path)
+        self._pools = is_grouped(self.session)
         self._decoder = decoder_of(self._facts)
         names = [*self.session.inputs, *self.session.optional]
         self._preprocessor = preprocessor_of(self._facts, beside(path), names)
@@ -118,7 +119,8 @@ class Exported(Answerer):
         steering = {FIRST_EXIT: len(self.exit_names) if full else first_exit, LAST_EXIT: last_exit}
         given = {name: np.array(at, np.int64) for name, at in steering.items() if at is not None}
         has_policy = len(self.exit_names) > 1
-        predictor = Predictor(preprocessor, partial(self._run, given), self.decoder, batch_size or BATCH, has_policy)
+        run = partial(self._run, given)
+        predictor = Predictor(preprocessor, run, self.decoder, batch_size or BATCH, has_policy, self._pools)
         return predictor.predict(samples.items)
 
     def check_options(self, audit: float | None, full: bool, batch_size: int | None) -> None:

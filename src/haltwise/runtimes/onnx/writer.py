@@ -141,18 +141,6 @@ class Writer:
         branches = {each.name: Writer(each.g, self.graph.name, self.numbers) for each in self.graph.node[-1].attribute}
         return names, branches["then_branch"], branches["else_branch"]
 
-    def each_row(self, rows: str, outputs: int) -> tuple[list[str], "Writer", str]:
-        """Add a Loop over so many `rows`. Returns its stacked outputs, its body, and the row's number (1,) in that."""
-        name = self._fresh("Loop")
-        names = [f"{name}.{index}" for index in range(outputs)]
-        self.graph.node.append(helper.make_node("Loop", [rows, ""], names, name, body=GraphProto()))
-        body = Writer(self.graph.node[-1].attribute[0].g, self.graph.name, self.numbers)
-        row, going = f"{name}.row", f"{name}.going"
-        body.graph.input.append(helper.make_tensor_value_info(row, TensorProto.INT64, []))
-        body.graph.input.append(helper.make_tensor_value_info(going, TensorProto.BOOL, []))
-        body.finish([going], [helper.make_tensor_value_info("", TensorProto.BOOL, [])])
-        return names, body, body.op("Unsqueeze", row, int64(0))
-
     def inline(self, model: ModelProto, inputs: Sequence[str], prefix: str) -> list[str]:
         """Add all of `model`, weights included, under names that begin with `prefix`. Returns its outputs."""
         names = {value.name: name for value, name in zip(model.graph.input, inputs, strict=True)}
