@@ -290,7 +290,13 @@ class Graph:
         steered: bool,
     ) -> list[str]:
         """Write the output and exit of the `rows` that reach exit `t`, of which the policy has this `memory`."""
-        rows, [logits] = self._segment(t, writer, rows)
+        if steered and t < len(decisions) and not self._goes_on(t):
+            # Once the last decision is overruled, what the policy remembers of this exit is of no use either.
+            has_memory = len(decisions[t].graph.output) > 1
+            logits = self._unless_skipped(t, writer, rows, len(decisions) - 1 if has_memory else t)
+            rows = rows._replace(held=None)
+        else:
+            rows, [logits] = self._segment(t, writer, rows)
         here = numpy_helper.from_array(int64(t))
         exits = writer.op("ConstantOfShape", writer.op("Shape", logits, end=1), value=here)
         if t == len(decisions):
@@ -315,6 +321,16 @@ class Graph:
         merged = [onward.op("ScatterND", old, places, new) for old, new in zip((logits, exits), later, strict=True)]
         onward.finish(merged, described)
         return results
+
+    def _unless_skipped(self, t: int, writer: Writer, rows: "_Rows", last: int) -> str:
+        """Write the logits of exit `t`, which ends a model, or zeros at no cost if `FIRST_EXIT` is after `last`."""
+        [logits], skipped, run = writer.branch(writer.op("Greater", FIRST_EXIT, np.array(last, np.int64)), 1)
+        run.finish(self._segment(t, run, rows)[1], [self._scores("", None)])
+        count = skipped.op("Shape", rows.alive or rows.inputs[0], end=1)
+        length = [skipped.op("Shape", WORD_MASK, start=1)] if WORD_MASK in self.names else []
+        shape = skipped.op("Concat", count, *length, int64(self.width), axis=0)
+        skipped.finish([skipped.op("ConstantOfShape", shape)], [self._scores("", None)])
+        return logits
 
     def _scores(self, name: str, rows: str | None) -> ValueInfoProto:
         length = [rows and "length"] if WORD_MASK in self.names else []
