@@ -131,7 +131,7 @@ def fit(
     folder = _destination(out)
     if self_contained:
         check_keepable(model)
-    task = task_to_fit(model).with_options(given | {"out": folder})
+    task = task_to_fit(model, given).with_options(given | {"out": folder})
     folder = folder if processes.is_main else None
     progress = Steps(3 + (folder is not None) + 2 * (test is not None))
 

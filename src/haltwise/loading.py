@@ -9,14 +9,14 @@ from haltwise.inference.manifest import MANIFEST, locate_model
 from haltwise.prediction.answerer import Answerer
 from haltwise.prediction.cross_encoder import CrossEncoderAdapter
 from haltwise.prediction.exported import Exported
-from haltwise.prediction.pipelines import Pipeline
+from haltwise.prediction.pipelines import Pipeline, pipeline_for
 
 if TYPE_CHECKING:
     from haltwise.tasks.fitted import ModelSource
 
 #: What transformers calls the tasks.
 TASKS = {"sentiment-analysis": "text-classification", "ner": "token-classification"}
-TASKS |= {f"{kind}-classification": f"{kind}-classification" for kind in ("text", "token", "image")}
+TASKS |= {f"{kind}-classification": f"{kind}-classification" for kind in ("text", "token", "image", "zero-shot")}
 
 
 def load(
@@ -75,7 +75,7 @@ def pipeline(
         folder = quickest(locate_model(folder, revision, token), model, device, runtime, threads)
     elif threads or revision:
         raise HaltwiseError("threads and revision are for opening a model, but this one is open. Pass them to load.")
-    found = Pipeline(answerer(folder), **options)
+    found = pipeline_for(answerer(folder), **options)
     if task not in (None, found.task):
         raise HaltwiseError(f"Expected a model for {task}, but this one is for {found.task}.")
     return found

@@ -293,3 +293,11 @@ def test_calibration_data_of_another_shape_are_refused():
 def test_options_of_fine_tuning_are_refused_without_it():
     with pytest.raises(hw.HaltwiseError, match="--train joint"):
         hw.fit(fitting.small(), fitting.parity_data(200), epochs=3)
+
+
+def test_a_fit_that_is_short_of_time_certifies_on_the_rows_that_it_traced():
+    data, calibration = fitting.parity_data(100), fitting.parity_data(300, seed=1)
+    fitted = hw.fit(fitting.small(), data, calibration=calibration, tolerance=0.2, time_limit=1e-9)
+    design = fitted.record.calibration.design
+    assert design.distinct < 300
+    assert {len(tally.losses) for tally in fitted.record.calibration.tallies.values()} == {design.distinct}

@@ -42,7 +42,13 @@ def identity(model: Attached) -> str:
     """Hash all that decides a model's features: its weights, its code as it was exported, and where it is tapped."""
     stages = [(stage.graph.code, fingerprint(stage.graph)) for cut in model.cuts[:1] for stage in cut.stages]
     taps = [(tap.path, tap.pooling, tap.logarithm, tap.shape[-1]) for tap in model.taps]
-    return digest(stages or fingerprint(model.model), [str(cut.signature) for cut in model.cuts[:1]], taps)
+    # A fingerprint is of floats alone, and integers may be tokens, such as those of a zero-shot model's hypotheses.
+    integers = [each.tolist() for each in model.model.state_dict().values() if _is_integral(each)]
+    return digest(stages or fingerprint(model.model), integers, [str(cut.signature) for cut in model.cuts[:1]], taps)
+
+
+def _is_integral(value: object) -> bool:
+    return isinstance(value, Tensor) and not value.is_floating_point()
 
 
 def lasting_folder(name: str) -> Path | None:

@@ -33,7 +33,7 @@ from haltwise.fitting.rounds import Rounds
 from haltwise.fitting.scales import on_reference_scale
 from haltwise.fitting.searching import Plans, Ranker
 from haltwise.fitting.sizing import calibration_within_time
-from haltwise.fitting.split import Split
+from haltwise.fitting.split import Split, Units
 from haltwise.fitting.teaching import Teaching
 from haltwise.inference.progress import log
 from haltwise.inference.ragged import PerSample
@@ -62,6 +62,8 @@ class Fit:
     model: PretrainedModel
     shortlist: Shortlist
     ledger: Ledger
+    #: As many of the calibration units as the time allowed.
+    calibration: Units
     traced: Traced
 
 
@@ -87,7 +89,7 @@ def fit_plans(job: Job, split: Split, earlier: Earlier, kind: type[PretrainedMod
     if blocks and versions[0].graph and not plans.versions[-1].graph:
         log.info("The plans stay in torch, which runs them faster than ONNX Runtime does.")
     traced = _on_calibration(job, split, plans.versions, traced)
-    return Fit(_assembled(job, plans, teaching, kind), plans.shortlist, teaching.ledger(), traced)
+    return Fit(_assembled(job, plans, teaching, kind), plans.shortlist, teaching.ledger(), split.calibration, traced)
 
 
 def _eager_seconds(job: Job, exit: int) -> float:
@@ -125,7 +127,8 @@ def _train_exits(asking: Asking, split: Split, earlier: Earlier) -> tuple[Teachi
     model = asking.model
     output = job.output
     training = cache_features(asking, split.training, _features_seconds(job), capped=output.own)
-    log.info("Exits learn from %d of %d samples.", len(training), len(split.training))
+    if model.heads:
+        log.info("Exits learn from %d of %d samples.", len(training), len(split.training))
 
     def lessons_of(samples: Samples, question: Question) -> Lessons:
         job.cache.fill(question, samples)

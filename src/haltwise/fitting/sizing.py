@@ -44,8 +44,9 @@ def split_within_time(
         known = unseen | {*rest.hashes()}
         fresh = new_inputs(unlabelled.take((~ledger.knows(unlabelled.hashes())).nonzero()[:, 0]), known)
         tuning = fresh_texts(sources, fresh, known, options.seed)
-    counts = (job.backbone.attached.exits, len(training), len(tuning), units.design.distinct)
-    log.info("%d exits; %d samples to train on, %d to rank plans on and %d to calibrate.", *counts)
+    exits = job.backbone.attached.exits
+    counts = (f"{exits} exits" if exits > 1 else "No early exits", len(training), len(tuning), units.design.distinct)
+    log.info("%s; %d samples to train on, %d to rank plans on and %d to calibrate.", *counts)
     return Split(units, tuning, training, unlabelled, sources, unseen | {*tuning.hashes()}, is_given)
 
 

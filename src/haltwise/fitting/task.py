@@ -209,7 +209,7 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         ledger = fit.ledger
         if ledger.attempts and ledger.attempts[0]["loss"] != job.limit.loss.name:  # Those asked another question.
             ledger = ledger.without_attempts()
-        samples, design = split.calibration
+        samples, design = fit.calibration
         caveats += merged_caveats(splits.data, splits.calibration)
         held_out = self.rows_type(model=fit.model, samples=samples, design=design, caveats=caveats, traced=fit.traced)
         return Trained(held_out, fit.shortlist, ledger, job.limit)

@@ -76,7 +76,7 @@ class Attached(Staged):
         self.names = positional_names(model)
         self.padding = Padding.find(model, example)
         self.costs = [(tap.work + 1) / (taps[-1].work + 1) for tap in taps]
-        self.dense = isinstance(heads[0], DenseHead) or taps[0].pooling == "none"
+        self.dense = any(isinstance(head, DenseHead) for head in heads) or taps[0].pooling == "none"
         #: How the output's size relates to the input's, for dense exits to answer at that size.
         self.scale = [out / size for out, size in zip(taps[-1].shape[1:], _space(example), strict=False)]
         self.cuts: list[Cut] = []
@@ -90,7 +90,7 @@ class Attached(Staged):
 
     @property
     def hidden(self) -> int:
-        layer = getattr(self.heads[0], "hidden", None)
+        layer = getattr(self.heads[0], "hidden", None) if self.heads else None
         return layer.out_features if layer else 0
 
     def eager(self) -> "Attached":

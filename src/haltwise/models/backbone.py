@@ -24,6 +24,7 @@ from haltwise.inference.preprocessing import (
 )
 from haltwise.inference.progress import log
 from haltwise.inference.ragged import PerSample
+from haltwise.inference.zero_shot import ZeroShot
 from haltwise.models.attached import Attached
 from haltwise.models.blocks import Pooling, Tap, find_taps
 from haltwise.models.cut import difference, rounding
@@ -114,7 +115,7 @@ class Backbone:
         taps = find_taps(model, example, blocks, replaces_head=new_head)
         pooling = choose_pooling(source, feed.preprocessor)
         answers = _check_tokens(taps, example) if pooling == "none" else 1
-        widest = max(pooled_width(replace(tap, pooling=pooling)) for tap in taps[:-1])
+        widest = max((pooled_width(replace(tap, pooling=pooling)) for tap in taps[:-1]), default=0)
         allowed = min(HEAD_SHARE * taps[-1].work / answers, HEAD_WEIGHTS)
         hidden = next((width for width in HIDDEN_WIDTHS if width * widest <= allowed and width >= outputs), 0)
         attached = with_heads(model, example, taps, outputs if new_head else None, hidden, pooling)
@@ -232,7 +233,8 @@ class Backbone:
         names = ["input_ids", "attention_mask", "token_type_ids"] if is_text else settings["inputs"]
         feed = Feed(preprocessor, names, device, torch.float32)
         example = feed.place({name: tensors[f"probe.{name}"] for name in settings["inputs"]})
-        return cls(Source(nn.Identity()), feed, cast(Attached, None), example)
+        asked = settings["base"].get("zero_shot")
+        return cls(Source(nn.Identity(), zero_shot=asked and ZeroShot(**asked)), feed, cast(Attached, None), example)
 
     def rounding(self) -> float:
         """How far the outputs may move on another machine."""

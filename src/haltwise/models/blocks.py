@@ -218,7 +218,7 @@ def _merge(calls: Iterator[Call], root: Call) -> list[Call]:
 def _named_calls(root: Call, names: Sequence[str]) -> list[Call]:
     calls = list(root.walk())[:-1]
     paths = [call.path for call in calls]
-    if isinstance(names, str) or not names:
+    if isinstance(names, str):
         raise HaltwiseError(f"Expected a list of block names, such as {paths[-3:-1]}, but got {names!r}.")
     for name in names:
         if name not in paths:

@@ -89,6 +89,7 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
             "whole": self.rule is None or self.model.is_whole(self.kept[-1]),
             "original": self.model.original_head(),
             "activation": self.model.activation,
+            "zero_shot": asdict(asked) if (asked := self.model.backbone.source.zero_shot) else None,
         }
 
     def file_facts(self, preprocessor_folder: Path) -> Json:

@@ -22,6 +22,7 @@ from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.images import Packed
 from haltwise.inference.preprocessing import TextPreprocessor
 from haltwise.inference.ranking import Query, RankingDecoder
+from haltwise.inference.zero_shot import check_asked
 from haltwise.prediction.answerer import Answerer
 from haltwise.prediction.cutting import differing
 from haltwise.prediction.pipelines import as_item, check_entity_options, entities_but, label_scores
@@ -65,6 +66,7 @@ class Routes:
             items, is_batch = self._texts(body)
         options = body.parameters or Parameters()
         check_entity_options(options.aggregation_strategy, options.ignore_labels)
+        check_asked(self.model.facts.get("zero_shot"), vars(options))
         rows = []
         for result, row in await self._answers(request, items, vars(body) | vars(options)):
             if hasattr(result, "entities"):
@@ -101,7 +103,8 @@ class Routes:
         inputs: Any = body.inputs
         finds_entities = self.model.decoder.kind == "tokens"
         if isinstance(inputs, str):
-            return [self._item([inputs])], body.parameters is not None and not finds_entities
+            is_flat = body.parameters is None or finds_entities or body.parameters.candidate_labels is not None
+            return [self._item([inputs])], not is_flat
         is_nested = not inputs or isinstance(inputs[0], list)
         if is_nested or body.parameters is not None or finds_entities:
             check_count(len(inputs), self.limits.inputs)

@@ -48,6 +48,9 @@ class Parameters(Body):
     truncation: bool | str | None = None
     max_length: Positive | None = None
     stride: int | None = None
+    candidate_labels: str | Many[str] | None = None
+    hypothesis_template: str | None = None
+    multi_label: bool | None = None
 
 
 class PredictRequest(CutBody):

@@ -1,5 +1,6 @@
 """The tasks by name. Each is imported when it is asked for, and its training code only to train or to measure."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
@@ -9,7 +10,9 @@ from torch import nn
 
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.manifest import MANIFEST
+from haltwise.inference.zero_shot import OPTIONS
 from haltwise.models.sources import CALL, LOGGED
+from haltwise.models.zero_shot import is_pipeline
 from haltwise.prediction.answerer import Answerer
 from haltwise.tasks.base import Task
 from haltwise.tasks.fitted import Fitted
@@ -56,15 +59,18 @@ def fitted_type(name: str) -> type[Fitted]:
     return _imported(TASKS[name].fitted)
 
 
-def task_to_fit(model: object) -> type[AnyTask]:
+def task_to_fit(model: object, options: Mapping[str, object]) -> type[AnyTask]:
     if isinstance(model, str) and model == LOGGED:
         return _imported("fitting.function_task:LoggedTask")
-    if model.startswith(CALL) if isinstance(model, str) else callable(model) and not isinstance(model, nn.Module):
+    is_function = callable(model) and not (isinstance(model, nn.Module) or is_pipeline(model))
+    if is_function or (isinstance(model, str) and model.startswith(CALL)):
         return _imported(TASKS["deferring"].task)
     for entry in TASKS.values():
         is_built_in = isinstance(model, str) and model in entry.models
         if is_built_in or type(model).__module__ == f"haltwise.{entry.networks}":
             return _imported(entry.task)
+    if is_pipeline(model) or any(options[name] is not None for name in OPTIONS):
+        return _imported("fitting.zero_shot:ZeroShotTask")
     return _imported(TASKS["pretrained"].task)
 
 

@@ -168,7 +168,7 @@ class Segment:
 def segments(model: Subset, example: Inputs) -> tuple[list[str], list[Segment]]:
     """Cut one model at its kept exits. Returns the names of its inputs, and the segments."""
     attached = model.model
-    if not isinstance(attached, Attached) or isinstance(attached.heads[0], DenseHead):
+    if not isinstance(attached, Attached) or any(isinstance(head, DenseHead) for head in attached.heads):
         raise HaltwiseError(
             "Only a model from `attach` with one answer per row converts to ONNX. Use the torch runtime."
         )
