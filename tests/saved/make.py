@@ -10,6 +10,7 @@ from pathlib import Path
 
 import fitting
 import listing
+import nli
 import torch
 from safetensors.torch import save_file
 
@@ -157,6 +158,10 @@ def text_models(scratch):
     rows = listing.queries(90, scored=True)
     ranking = hw.fit(listing.save_reranker(scratch / "reranker", **small), rows, tolerance=0.5, runtime="torch")
     yield "ranking", fitting.with_exits(with_students(ranking, Overlap(words, 2, 3)), rows), rows[:6]
+
+    asking = {"candidate_labels": ["card", "loan"], "student": "none", "tolerance": 0.5, "runtime": "torch"}
+    fitted = with_students(hw.fit(nli.save_nli(scratch / "nli"), fitting.texts(90)[0], **asking), NGrams(words, 1))
+    yield "zero-shot", fitting.with_exits(fitted, texts), texts
 
     fitted = hw.fit(body, fitting.texts(120), tolerance=0.5, runtime="onnx", int8=False)
     fitted = with_students(fitted, NGrams(words, 1), Encoder("none", words, 24, 8, 2, 8, 2, 1e-6))

@@ -1,10 +1,10 @@
-"""Compiling each model in each precision that pays, and tracing and timing it as it will be served."""
+"""Converting each model to ONNX, and rounding it to int8 where that pays."""
 
 import json
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from secrets import token_hex
@@ -14,23 +14,18 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from haltwise.core.staged import Staged, Subset
+from haltwise.core.staged import Subset
 from haltwise.data.samples import Samples
-from haltwise.fitting.cache import Question, digest, identity
+from haltwise.fitting.cache import digest, identity
 from haltwise.fitting.job import Job
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.preprocessing import at_positions
 from haltwise.inference.progress import log
-from haltwise.inference.ragged import PerSample
 from haltwise.models.attached import Attached
 from haltwise.models.cut import difference
 from haltwise.models.feed import Feed
 from haltwise.models.inputs import Inputs
-from haltwise.models.sources import fingerprint
-from haltwise.runtimes.base import Torch
 from haltwise.runtimes.cuda.runtime import Cuda
-from haltwise.runtimes.cuda.stages import Compiled
-from haltwise.runtimes.profile import LatencyProfile
 from haltwise.runtimes.timing import least_seconds
 from haltwise.selection.shortlist import WORTHWHILE
 
@@ -56,26 +51,6 @@ class Blocks:
     times: Sequence[float]
     #: Whether the `rounded` ones are near enough to stand in for the others, where heads and students learn.
     int8_teaches: bool = False
-
-
-@dataclass(frozen=True)
-class Version:
-    """One model in one runtime and precision, with its `graph` if ONNX Runtime serves it, or `compiled` for CUDA."""
-
-    model: Attached
-    graph: "Graph | None"
-    #: Each exit's logits on the tuning rows, and what each costs.
-    logits: Sequence[PerSample]
-    profile: LatencyProfile
-    compiled: Compiled | None = None
-
-    @property
-    def runtime(self) -> str:
-        return "onnx" if self.graph else "cuda" if self.compiled else "torch"
-
-    @property
-    def is_int8(self) -> bool:
-        return self.graph is not None and self.graph.is_int8
 
 
 def samples_for_scales(feed: Feed, training: Samples) -> Samples:
@@ -114,11 +89,6 @@ def _may_leave_torch(job: Job) -> bool:
     return job.options.runtime != "torch" and job.options.precision == "no" and job.function_seconds is None
 
 
-def torch_competes(job: Job, blocks: Blocks | None, torch_seconds: float) -> bool:
-    """Decide whether to rank plans in torch, which takes so long for a batch. Far behind, it is not worth timing."""
-    return blocks is None or not (job.options.insists_on_onnx or WORTHWHILE * min(blocks.times) <= torch_seconds)
-
-
 def compile_student(job: Job, student: Attached, training: Samples) -> Blocks:
     """Convert a trained student, with its heads."""
     from haltwise.runtimes.onnx.graph import Graph
@@ -139,55 +109,6 @@ def with_heads(job: Job, blocks: Blocks, model: Attached, exits: int, training: 
         return _stays_in_torch(job, error)
     scales = batches_for_scales(job.backbone.feed, training)
     return replace(blocks, exact=exact, rounded=blocks.rounded and exact.quantised(scales, blocks.rounded.stages))
-
-
-def in_torch(job: Job, model: Attached, logits: Sequence[PerSample]) -> Version:
-    """Time `model` in torch. `logits` are its own on the tuning rows."""
-    runtime = Torch(job.backbone.feed.device, job.options.precision)
-    profile = runtime.profile(Subset(model, range(len(logits))), [job.batch], job.batch_size, [])
-    return Version(model, None, logits, job.processes.broadcast(profile))
-
-
-def in_cuda(job: Job, model: Attached, exits: int, tuning: Samples) -> Version:
-    """Compile the first `exits` of `model` for CUDA, trace them on the `tuning` rows, and time them."""
-    runtime = Cuda(job.backbone.example, job.backbone.feed.preprocessor)
-    compiled = runtime.compiled(model)
-    log.info("The CUDA runtime runs %s.", compiled)
-    logits = job.cache.answers(logits_in_cuda(job, compiled), tuning)[:exits]
-    profile = runtime.profile(model, exits, job.batch, job.batch_size)
-    return Version(model, None, logits, job.processes.broadcast(profile), compiled)
-
-
-def in_onnx(job: Job, model: Attached, blocks: Blocks, logits: Sequence[PerSample], tuning: Samples) -> list[Version]:
-    """Trace and time `model` in each precision, int8 first. `logits` are its own, in float32, on the `tuning` rows."""
-    from haltwise.runtimes.onnx.runtime import Sessions
-
-    versions = []
-    for graph in filter(None, (blocks.rounded, blocks.exact)):
-        sessions = Sessions(graph)
-        own = job.cache.answers(logits_of(job, model, graph, sessions), tuning) if graph.is_int8 else logits
-        profile = job.processes.broadcast(sessions.profile([job.batch], job.batch_size))
-        versions.append(Version(model, graph, own, profile))
-    return versions
-
-
-def logits_of(job: Job, model: Attached, graph: "Graph | None" = None, sessions: Staged | None = None) -> Question:
-    """Ask for the logits at every exit of `model`: in its `graph` if one is given, and otherwise in torch."""
-    if graph is None:
-        name = (identity(model), fingerprint(model.heads))
-        return job.question(name, model, model.exits, job.options.precision, "Trying every exit")
-    from haltwise.runtimes.onnx.runtime import Sessions
-
-    opened = cache(lambda: sessions or Sessions(graph))  # No session is needed for answers that are in the cache.
-    doing = f"Trying every exit in {'int8' if graph.is_int8 else 'float32'}"
-    return job.question(graph.checksum(), lambda inputs: opened()(inputs), len(graph.stages), "no", doing)
-
-
-def logits_in_cuda(job: Job, compiled: Compiled) -> Question:
-    """Ask for the logits at every exit of a `compiled` model, as they will be served."""
-    model = compiled.model
-    name = (identity(model), fingerprint(model.heads), str(compiled))
-    return job.question(name, compiled.every_exit, model.exits, "no", "Trying every exit as it is served")
 
 
 def _stays_in_torch(job: Job, error: HaltwiseError) -> Blocks | None:

@@ -12,19 +12,7 @@ from haltwise.core.staged import Subset
 from haltwise.data.samples import Samples
 from haltwise.fitting.asking import Asking
 from haltwise.fitting.cache import Question
-from haltwise.fitting.compiling import (
-    Blocks,
-    Version,
-    compile_blocks,
-    in_cuda,
-    in_onnx,
-    in_torch,
-    is_for_cuda,
-    logits_in_cuda,
-    logits_of,
-    torch_competes,
-    with_heads,
-)
+from haltwise.fitting.compiling import Blocks, compile_blocks, is_for_cuda, with_heads
 from haltwise.fitting.earlier import Earlier
 from haltwise.fitting.fine_tuning import fine_tune, imitation_rules
 from haltwise.fitting.heads import Lessons, best_reference, cache_features, train_heads
@@ -35,6 +23,7 @@ from haltwise.fitting.searching import Plans, Ranker
 from haltwise.fitting.sizing import calibration_within_time
 from haltwise.fitting.split import Split, Units
 from haltwise.fitting.teaching import Teaching
+from haltwise.fitting.versions import Version, in_cuda, in_onnx, in_torch, logits_in_cuda, logits_of, torch_competes
 from haltwise.inference.progress import log
 from haltwise.inference.ragged import PerSample
 from haltwise.models.attached import Attached

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from haltwise.core.staged import Subset
-from haltwise.fitting.compiling import Version, compile_student, in_cuda, in_onnx, in_torch
+from haltwise.fitting.compiling import compile_student
 from haltwise.fitting.scales import on_reference_scale
 from haltwise.fitting.searching import Plans, Ranker
 from haltwise.fitting.teaching import Teaching
+from haltwise.fitting.versions import Version, in_cuda, in_onnx, in_torch
 from haltwise.inference.errors import warn
 from haltwise.inference.progress import log
 from haltwise.inference.ragged import PerSample

@@ -10,8 +10,8 @@ import torch
 
 from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
-from haltwise.fitting.compiling import Version
 from haltwise.fitting.job import Job
+from haltwise.fitting.versions import Version
 from haltwise.inference.ragged import PerSample
 from haltwise.models.attached import Attached
 from haltwise.outputs.function_answers import FunctionAnswers

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, cast
 
@@ -17,7 +17,7 @@ from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Result
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.manifest import SERVED
-from haltwise.inference.predictor import GraphRunner, Predictor
+from haltwise.inference.predictor import Predictor
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
 from haltwise.models.blocks import at_full_depth
@@ -27,7 +27,7 @@ from haltwise.models.inputs import Inputs
 from haltwise.outputs.base import Output
 from haltwise.outputs.kinds import OUTPUTS
 from haltwise.prediction.exported import GRAPH
-from haltwise.runtimes.base import Runner, Runtime, Torch, check_runtime
+from haltwise.runtimes.base import OnGraph, Runner, Runtime, Torch, check_runtime
 from haltwise.runtimes.cuda.runtime import HOST, Cuda
 from haltwise.stopping.rules import Fixed, Rule
 from haltwise.storage.formats import BASE, INT8, PREPROCESSOR, QUANTISED, Parts, Saved
@@ -172,14 +172,11 @@ class PretrainedModel(Model):
         from haltwise.runtimes.onnx.runtime import runner_of
 
         graph = self.saved_graph(rule)
-        in_onnx = super().runner(rule) if graph is None else runner_of(graph, self.staged(rule)[0].costs)
-        if not self.auto:
-            return in_onnx
+        staged = self.staged(rule)
+        in_onnx = self.in_onnx(rule).runner(*staged) if graph is None else runner_of(graph, staged[0].costs)
         # The graph has fixed input names and image sizes. The original takes others too, and so does the plan in torch.
-        cut = self.backbone.attached.cut_for(self.backbone.example)
-        in_torch = Torch(self.device).runner(*self.staged(rule))
-        # `wraps` keeps the runner's `on_arrays`.
-        return wraps(in_onnx)(lambda inputs: (in_onnx if cut is None or cut.accepts(inputs) else in_torch)(inputs))
+        cut = self.backbone.attached.cut_for(self.backbone.example) if self.auto else None
+        return replace(in_onnx, takes=cut.accepts, otherwise=Torch(self.device).runner(*staged)) if cut else in_onnx
 
     def answer(self, runner: Runner, rule: Rule | None, samples: Samples, rows: int) -> Result[np.ndarray]:
         """Take raw `samples` to decoded answers through the `runner` of that `rule`, so many `rows` at a time."""
@@ -187,7 +184,7 @@ class PretrainedModel(Model):
         if isinstance(self.runtime_for(rule), Cuda):  # It arranges tokens on the host, and then sends them itself.
             feed = replace(feed, device=HOST.device)
         preprocessor = feed.preprocessor_for(samples) if len(samples) else feed.preprocessor
-        graph: GraphRunner | None = getattr(runner, "on_arrays", None) if preprocessor.takes == "text" else None
+        graph = runner.on_arrays if isinstance(runner, OnGraph) and preprocessor.takes == "text" else None
 
         def run(inputs: object) -> Result[np.ndarray]:
             if graph:

@@ -15,6 +15,7 @@ from haltwise.core.modules import PRECISIONS
 from haltwise.core.staged import Staged, State, Subset
 from haltwise.inference.decoding import Result
 from haltwise.inference.errors import HaltwiseError, suggest
+from haltwise.inference.predictor import GraphRunner
 from haltwise.models.inputs import Inputs
 from haltwise.runtimes.profile import LatencyProfile, measure_profile
 from haltwise.runtimes.timing import clock
@@ -27,6 +28,22 @@ POOL_BYTES = 2**26
 
 def pool_size(batch_size: int, row_bytes: int) -> int:
     return batch_size * min(max(POOL_BYTES // (batch_size * row_bytes), 1), POOL_BATCHES)
+
+
+@dataclass(frozen=True)
+class OnGraph:
+    """Answers tensors with an ONNX graph. A caller who has arrays, and wants arrays, is quicker with `on_arrays`."""
+
+    on_arrays: GraphRunner
+    #: Whether the graph takes some inputs, and what answers those that it does not.
+    takes: Callable[[Inputs], bool] = bool
+    otherwise: Callable[[Inputs], Result] | None = None
+
+    def __call__(self, inputs: Inputs) -> Result:
+        if self.otherwise and not self.takes(inputs):
+            return self.otherwise(inputs)
+        result = self.on_arrays({name: value.numpy(force=True) for name, value in inputs.items()})
+        return Result(*map(torch.from_numpy, (result.output, result.exit, result.cost)))
 
 
 class Pooled(Subset):

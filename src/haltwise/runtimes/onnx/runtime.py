@@ -5,7 +5,7 @@ import math
 import tempfile
 import timeit
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,10 +18,10 @@ from torch import Tensor
 from haltwise.core.loop import Policy
 from haltwise.core.staged import Staged, State, Subset
 from haltwise.inference.certificate import Json
-from haltwise.inference.decoding import Result
 from haltwise.inference.predictor import GraphRunner
 from haltwise.models.cascade import Cascade, Member
 from haltwise.models.inputs import Inputs
+from haltwise.runtimes.base import OnGraph
 from haltwise.runtimes.onnx.conversion import blank_batch, check_size, convert_policy
 from haltwise.runtimes.onnx.first_token import for_first_token
 from haltwise.runtimes.onnx.graph import Graph
@@ -80,7 +80,7 @@ class Onnx:
     def file(self, model: Subset, policy: Policy) -> ModelProto:
         return self.graph(model).adaptive(policy)
 
-    def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> Callable[[Inputs], Result]:
+    def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> OnGraph:
         """A pool needs nothing more than a large batch: the file gathers the survivors of all its rows."""
         with tempfile.TemporaryDirectory(prefix="haltwise-") as folder:
             _write(self.file(model, policy), Path(folder, "model.onnx"))
@@ -133,19 +133,8 @@ def _write(file: ModelProto, path: Path) -> None:
     check_size(path.stat().st_size)  # Each of its models may fit, and yet not all together.
 
 
-def runner_of(file: ModelProto | Path, exit_costs: Sequence[float]) -> Callable[[Inputs], Result]:
-    return _OnTensors(GraphRunner(open_session(file), np.array(exit_costs, np.float32)))
-
-
-@dataclass(frozen=True)
-class _OnTensors:
-    """Answers tensors. A caller who has arrays, and wants arrays, is quicker with its `on_arrays`."""
-
-    on_arrays: GraphRunner
-
-    def __call__(self, inputs: Inputs) -> Result:
-        result = self.on_arrays({name: value.numpy(force=True) for name, value in inputs.items()})
-        return Result(*map(torch.from_numpy, (result.output, result.exit, result.cost)))
+def runner_of(file: ModelProto | Path, exit_costs: Sequence[float]) -> OnGraph:
+    return OnGraph(GraphRunner(open_session(file), np.array(exit_costs, np.float32)))
 
 
 def survivors(exits: Tensor, branches: int) -> Inputs:
