@@ -150,8 +150,10 @@ def test_the_columns_of_a_multi_label_model_are_those_of_the_binarizer(bert):
     )
 
 
-def test_an_exported_estimator_can_go_to_another_process():
-    estimator = hw.as_sklearn(hw.load(SAVED / "exported-79faab7/texts.onnx"))
+def test_an_exported_estimator_can_go_to_another_process(tmp_path, monkeypatch):
+    monkeypatch.chdir(SAVED)
+    estimator = hw.as_sklearn(hw.load("exported-79faab7/texts.onnx"))
+    monkeypatch.chdir(tmp_path)
     texts, _ = fitting.texts(5)
     copy = pickle.loads(pickle.dumps(estimator))
     np.testing.assert_array_equal(copy.predict_proba(texts), estimator.predict_proba(texts))

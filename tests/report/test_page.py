@@ -132,7 +132,11 @@ def drawn(path):
 
 def test_the_chart_has_a_line_for_each_precision_and_a_point_for_each_static_plan(tmp_path):
     with fitting.in_auto():
-        hw.fit(fitting.parity(), fitting.parity_data(600), tolerance=0.05, blocks=["first"], out=tmp_path / "run")
+        fitted = hw.fit(
+            fitting.parity(), fitting.parity_data(600), tolerance=0.05, blocks=["first"], out=tmp_path / "run"
+        )
+    for row in fitted.statics()[:2]:
+        assert ("int8" in fitted.model.exit_name(row["exit"])) == ("int8" in row["plan"])
     lines, statics = drawn(tmp_path / "run/report.html")
     assert lines == [("The model, int8", 2), ("The model", 2)]
     assert statics == ["the whole reference in onnx int8", "the whole reference in onnx"]

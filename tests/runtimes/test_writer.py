@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
 from haltwise import HaltwiseError
-from haltwise.inference.session import Session, _outline
-from haltwise.runtimes.onnx.writer import ALIGNMENT, LARGE, SMALL, open_session, write_model
+from haltwise.inference.session import FOOTER, Session, _outline
+from haltwise.runtimes.onnx.writer import ALIGNMENT, LARGE, SMALL, _weight_bytes, open_session, write_model
 
 SIZES = [SMALL // 4 // 3 * 3 + 3, 30_000]
 DEEPER = {"deeper": np.array(True)}
@@ -121,6 +121,25 @@ def test_a_file_that_another_tool_has_changed_runs_as_changed(file):
     tables(model.graph)[0].raw_data = bytes(4 * SIZES[1])
     onnx.save(model, file)
     assert Session(file)(DEEPER)[0] == SIZES[0]
+
+
+def test_a_rewritten_file_s_outline_is_ignored_even_if_it_lies_where_it_did(file):
+    size = file.stat().st_size
+    model = onnx.load(file)
+    sizes = []
+    for length in range(300):
+        model.graph.doc_string = "x" * length
+        if model.ByteSize() == size:
+            onnx.save(model, file)
+            offset, length, _ = FOOTER.unpack(file.read_bytes()[-FOOTER.size :])
+            sizes.append(offset + length + FOOTER.size)
+    assert (sizes, _outline(file), Session(file)(DEEPER)[0]) == ([size], None, sum(SIZES))
+
+
+def test_a_model_is_not_serialised_to_learn_its_size(monkeypatch):
+    model = nested(SIZES)
+    monkeypatch.setattr(onnx.ModelProto, "ByteSize", None)
+    assert (_weight_bytes(model.graph), open_session(model)(DEEPER)[0]) == (4 * sum(SIZES), sum(SIZES))
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-1000], lambda data: data[1000:], bytes.swapcase])

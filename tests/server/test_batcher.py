@@ -1,13 +1,16 @@
 import asyncio
 import threading
+from pathlib import Path
 
 import fitting
 import pytest
 from fastapi.testclient import TestClient
 
 import haltwise as hw
+from haltwise.prediction.exported import Exported
+from haltwise.server import description
 from haltwise.server.app import make_app
-from haltwise.server.batcher import Batcher, tiers_for
+from haltwise.server.batcher import Batcher, Tier, tiers_for
 from haltwise.server.gate import Limits
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
@@ -53,8 +56,11 @@ def run(model, scenario):
     asyncio.run(main())
 
 
-def test_an_easy_input_does_not_wait_for_the_hard_ones_and_dropped_work_never_runs(text_model, easy_and_hard, barrier):
+def test_an_easy_input_does_not_wait_for_the_hard_ones_and_dropped_work_never_runs(
+    text_model, easy_and_hard, barrier, monkeypatch
+):
     easy, hard = easy_and_hard
+    monkeypatch.setattr("haltwise.server.batcher.tiers_for", lambda *_: [Tier(0, 0.1), Tier(None, 1.0)])
 
     async def scenario(batcher):
         first = batcher.submit([hard])
@@ -126,19 +132,32 @@ def test_a_failure_of_the_audit_is_shown_and_answering_goes_on(text_model, easy_
     assert easy not in caplog.text
 
 
-def test_a_later_exit_ends_a_tier_only_where_running_it_twice_costs_little():
-    def ends(costs, counts):
-        return [tier.last_exit for tier in tiers_for({"costs": costs, "audit": {"counts": counts}})]
+def test_a_tier_ends_only_after_students_that_are_skipped_or_cost_next_to_nothing():
+    def ends(students, costs, counts, skips=None):
+        exits = ["student: n-grams"] * students + ["layer"] * (len(costs) - students)
+        facts = {"exits": exits, "costs": costs, "audit": {"counts": counts}}
+        return [tier.last_exit for tier in tiers_for(facts, skips)]
 
-    assert ends([0.01, 0.1, 1.1], [20, 70, 10]) == [0, 1, None]
-    assert ends([0.01, 0.6, 1.0], [20, 30, 50]) == [0, None]
-    assert ends([0.3], [100]) == [None]
+    assert ends(2, [0.01, 0.2, 1.1], [20, 70, 10], lambda exit, first: True) == [0, 1, None]
+    assert ends(2, [0.01, 0.2, 1.1], [20, 5, 75], lambda exit, first: True) == [0, None]
+    assert ends(2, [0.01, 0.2, 1.1], [20, 70, 10]) == [0, None]
+    assert ends(2, [0.1, 0.2, 1.1], [20, 70, 10], lambda exit, first: first == 2) == [1, None]
+    assert ends(1, [0.2, 1.0], [100, 0]) == [None]
+    assert ends(0, [0.01, 0.1, 1.0], [20, 70, 10]) == [None]
+    assert ends(0, [0.3], [100]) == [None]
     assert len(tiers_for({"costs": [0.01, 1.0], "audit": {"counts": [70, 30]}, "ranking": {}})) == 1
 
 
-def test_a_later_tier_of_a_graph_goes_on_after_the_exits_that_were_passed(text_model, tmp_path, monkeypatch):
+def test_the_layers_of_one_model_share_a_tier(text_model, tmp_path):
     hw.export(text_model, tmp_path / "fast.onnx")
-    model = hw.load(tmp_path / "fast.onnx")
+    graph = hw.load(tmp_path / "fast.onnx")
+    assert not graph.skips(0, 1)
+    assert [len(Batcher(each, 0, print).tiers) for each in (text_model, graph)] == [1, 1]
+
+
+def test_a_later_tier_of_a_graph_goes_on_after_the_student(monkeypatch):
+    model = Exported.in_folder(Path(__file__).parents[1] / "saved/format-3/students-int8")
+    assert model.skips(0, 1)
     expected = model.predict(TEXTS)
     calls = []
     session = model.session.runtime.run
@@ -148,6 +167,8 @@ def test_a_later_tier_of_a_graph_goes_on_after_the_exits_that_were_passed(text_m
         return session(outputs, feeds)
 
     async def scenario(batcher):
+        assert batcher.tiers[0].last_exit == 0
+        calls.clear()
         batcher.jobs += 1  # As if it were busy.
         answers = await batcher.submit(TEXTS)
         assert [result.exit[row] for result, row in answers] == expected.exit.tolist()
@@ -156,6 +177,18 @@ def test_a_later_tier_of_a_graph_goes_on_after_the_exits_that_were_passed(text_m
     monkeypatch.setattr(model.session.runtime, "run", noting)
     run(model, scenario)
     assert (calls.count(0), calls.count(1)) == (len(TEXTS), (expected.exit > 0).sum())
+
+
+def test_the_description_is_not_made_on_the_event_loop(text_model, monkeypatch):
+    def documentation(*arguments, **options):
+        with pytest.raises(RuntimeError, match="no running event loop"):
+            asyncio.get_running_loop()
+        return original(*arguments, **options)
+
+    original = description.documentation
+    monkeypatch.setattr(description, "documentation", documentation)
+    client = TestClient(make_app(text_model, "model", Limits(10_000, 100, 100), None, 0))
+    assert "/predict" in client.get("/openapi.json").json()["paths"]
 
 
 def test_other_tasks_are_refused():

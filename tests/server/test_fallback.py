@@ -1,6 +1,7 @@
 """--on-alarm full: the reference answers once the audit has shown that quality has fallen."""
 
 import asyncio
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -106,3 +107,14 @@ def test_it_is_refused_at_the_start_where_it_could_never_act(spoilt, tmp_path):
     ):
         done = fitting.haltwise("serve", model, "--port", 0, "--on-alarm", *options)
         assert (done.exit_code, words in done.stderr) == (2, True)
+
+
+def test_the_audit_goes_on_after_the_served_folder_s_files_are_gone(tmp_path):
+    folder = shutil.copytree(RELEASED.parents[1] / "format-3/students-int8", tmp_path / "run")
+    model = hw.load(folder)
+    assert model.model.whole
+    with TestClient(make_app(model, "model", LIMITS, None, 1.0)) as client:
+        shutil.rmtree(folder)
+        labels(client)
+    audit = client.get("/info").json()["audit"]
+    assert (audit["failures"], audit["audited"] > 0) == (0, True)

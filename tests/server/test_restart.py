@@ -72,7 +72,7 @@ def test_servers_take_over_from_each_other_under_load_and_lose_no_request():
 
 @linux
 def test_a_server_goes_on_if_the_new_one_fails_or_may_not_take_over(tmp_path, monkeypatch):
-    with serving(FILE) as server, connected(server) as connection:
+    with serving(FILE, "--take-over") as server, connected(server) as connection:
         port = port_of(server)
         assert "does not exist" in fitting.haltwise("serve", tmp_path / "a.onnx", "--port", port, "--take-over").stderr
         assert "--take-over" in fitting.haltwise("serve", FILE, "--port", port).stderr
@@ -88,11 +88,33 @@ def test_a_server_goes_on_if_the_new_one_fails_or_may_not_take_over(tmp_path, mo
 
 @linux
 def test_a_server_passes_its_port_to_no_other_user():
-    with serving(FILE, start="import os; os.geteuid = lambda: os.getuid() + 1") as server:
+    with serving(FILE, "--take-over", start="import os; os.geteuid = lambda: os.getuid() + 1") as server:
         with pytest.raises(HaltwiseError, match="did not pass its socket"):
             Port.open("127.0.0.1", port_of(server), takes_over=True)
         with connected(server) as connection:
             ask(connection)
+
+
+@linux
+def test_a_server_offers_its_port_only_if_it_was_started_with_the_option():
+    with serving(FILE) as server, pytest.raises(HaltwiseError, match=r"or stop the server there.*itself started"):
+        Port.open("127.0.0.1", port_of(server), takes_over=True)
+
+
+@linux
+def test_a_keyed_server_yields_only_to_one_with_a_key_and_a_stalled_one_holds_up_nobody():
+    with serving(FILE, "--take-over", "--api-key", "old") as old:
+        port = port_of(old)
+        with pytest.raises(HaltwiseError, match="has an API key"):
+            Port.open("127.0.0.1", port, takes_over=True)
+        stalled = Port.open("127.0.0.1", port, takes_over=True, has_key=True)
+        options = ("--take-over", "--port", port, "--api-key", "new")
+        with stalled.listener, stalled.control, serving(FILE, *options) as new, connected(new) as connection:
+            assert old.wait(60) == 0
+            assert not stalled.announce()
+            ask(connection, Authorization="Bearer new")
+            with pytest.raises(HaltwiseError, match="has an API key"):
+                Port.open("127.0.0.1", port, takes_over=True)
 
 
 def test_a_request_on_an_open_connection_is_answered_after_the_port_has_closed():

@@ -56,7 +56,8 @@ def serve(
     model = answerer(quickest(folder, **loading, audits=bool(audit) or falls_back))
     megabytes = max_body_mb or BODY_MB.get(model.preprocessor.takes, 0)
     limits = Limits(round(megabytes * 1e6), max_inputs, max_queue, max_tokens, function_timeout)
-    run(make_app(model, folder.name, limits, api_key, audit, falls_back), folder.name, host, port, take_over)
+    app = make_app(model, folder.name, limits, api_key, audit, falls_back)
+    run(app, folder.name, host, port, take_over, has_key=api_key is not None)
 
 
 def print_prediction(report: Json) -> None:

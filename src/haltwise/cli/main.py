@@ -225,7 +225,9 @@ def predict(
         ),
     ] = None,
     full: Annotated[bool, Option("--full", help="Switch the exits off.")] = False,
-    batch_size: Annotated[int | None, Option(help="Rows per stage at a time.")] = None,
+    batch_size: Annotated[
+        int | None, Option(help="Rows per stage at a time. A graph that groups texts by length sizes its own groups.")
+    ] = None,
     model: OwnModel = None,
     device: Device = "auto",
     runtime: Runtime = None,
@@ -267,7 +269,8 @@ def serve(
         str, Option(help="Once the audit shows that quality has fallen: warn, or full, to answer with the original.")
     ] = "warn",
     take_over: Annotated[
-        bool, Option("--take-over", help="Replace the haltwise server on this port, without losing a request.")
+        bool,
+        Option("--take-over", help="Replace a server that has this option, and be replaceable. No request is lost."),
     ] = False,
     max_inputs: Annotated[int, Option(min=1, help="The texts, documents or images that a request may hold.")] = 1024,
     max_queue: Annotated[int, Option(min=1, help="The requests that may wait. Further ones get 429.")] = 512,

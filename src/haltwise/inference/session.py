@@ -1,6 +1,7 @@
 """Running an ONNX model on NumPy arrays."""
 
 import os
+import re
 import shutil
 import struct
 import tempfile
@@ -23,6 +24,8 @@ FATAL = 4
 MAPPED = "model.onnx"
 FOOTER = struct.Struct("<QQ8s")
 OUTLINED = b"haltwise"
+#: Such a file opens with a graph's size in five bytes where fewer would do. No library of protocol buffers keeps that.
+UNTOUCHED = re.compile(rb":[\x80-\xff]{4}\x00")
 #: An exported file's optional inputs. No row leaves before the first, and none goes past the last.
 FIRST_EXIT = "first_exit"
 LAST_EXIT = "last_exit"
@@ -105,6 +108,8 @@ def _source(model: bytes | Path, options: Any, may_change: bool) -> Iterator[byt
 def _outline(path: Path) -> bytes | None:
     """Read the outline at a file's end. If another tool has rewritten the file, its offsets no longer hold."""
     with path.open("rb") as file:
+        if not UNTOUCHED.search(file.read(64)):
+            return None
         end = file.seek(-FOOTER.size, os.SEEK_END)
         offset, length, mark = FOOTER.unpack(file.read())
         if mark != OUTLINED or offset + length != end:

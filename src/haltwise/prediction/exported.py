@@ -50,7 +50,7 @@ class Exported(Answerer):
         names = [*self.session.inputs, *self.session.optional]
         self._preprocessor = preprocessor_of(self._facts, beside(path), names)
         self._costs = np.array([*self._facts.get("costs", [np.nan] * len(self.exit_names)), np.nan], np.float32)
-        self._arguments = (path, threads, facts)
+        self._arguments = (path.absolute(), threads, facts)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """A session cannot be pickled, so a copy, as for scikit-learn's `n_jobs`, opens the file again."""
@@ -122,6 +122,14 @@ class Exported(Answerer):
         run = partial(self._run, given)
         predictor = Predictor(preprocessor, run, self.decoder, batch_size or BATCH, has_policy, self._pools)
         return predictor.predict(samples.items)
+
+    def skips(self, exit: int, first_exit: int) -> bool:
+        """Whether the graph leaves out the stages before `exit` when it starts at `first_exit`. It then gives zeros."""
+        if self.decoder.kind == "tokens":  # Some windows of a text may have left, and must leave at that exit again.
+            return False
+        takes = self.preprocessor.takes
+        samples = Samples(takes, next(iter(fixed_items(takes, also_pairs=False)))[:1])
+        return not self.answer(samples, last_exit=exit, first_exit=first_exit).output.any()
 
     def check_options(self, audit: float | None, full: bool, batch_size: int | None) -> None:
         super().check_options(audit, full, batch_size)

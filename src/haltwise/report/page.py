@@ -134,8 +134,7 @@ def _points(
     """Make a point for each exit, one for the rule, and one for each unit at the cheapest of its best exits."""
     fixed = record.shortlist.fixed
     times = torch.tensor([candidate.cost for candidate in fixed])
-    static_exits = [exit for exit, candidate in enumerate(fixed) if candidate.rule.is_static]
-    static = dict(zip(reversed(static_exits), statics, strict=False))
+    static = {row["exit"]: row for row in statics if row["exit"] is not None}
     for line in lines:
         # A static plan is drawn at its time by the clock, as the rule is, and the exits before it in proportion.
         for exit in static.keys() & line.exits:

@@ -1,5 +1,6 @@
 """Putting the server together: its routes, its limits, its batcher and its metrics."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import asdict
@@ -46,6 +47,9 @@ def make_app(
     if audit is None:
         audit = AUDITED if (falls_back or model.facts.get("reference")) and model.facts["audit"]["early"] else 0
     model.check_options(audit or None, False, None)
+    if audit or falls_back:
+        # This opens the reference if `load` has left it out. Later, a save into the folder may have deleted its files.
+        model.answer(Samples("text", []), full=True)
     metrics = Metrics(model.facts["exits"])
     batcher = Batcher(model, audit, metrics.observe, limits.function_seconds, falls_back)
     metrics.watch(lambda: batcher.queued, batcher.audit_state if audit else None)
@@ -86,7 +90,8 @@ def make_app(
         return description.documentation(routes, uploads=model.preprocessor.takes == "image")
 
     async def document(scope: Scope, receive: Receive, send: Send) -> None:
-        await documentation()(scope, receive, send)
+        pages = await asyncio.to_thread(documentation)  # Importing FastAPI would hold up every request.
+        await pages(scope, receive, send)
 
     pages = [Route(path, Router(default=document), methods=["GET"]) for path in ("/docs", "/openapi.json")]
     app = Starlette(routes=[*routes, *pages], lifespan=lifespan)
@@ -108,7 +113,6 @@ def _check_fallback(model: Answerer, audit: float | None) -> None:
             f"--on-alarm full needs the original model to compare with and to answer, but {model.path.name} has "
             f"{found}. Serve the saved folder, with haltwise and not haltwise-serve."
         )
-    model.answer(Samples("text", []), full=True)  # This opens the reference, where `load` has left it out.
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -2,8 +2,8 @@
 
 Each tier of exits has a queue and a thread, which takes whatever waits whenever it is free. So there is no timer, and
 an input that leaves in the first tier never waits for the hard inputs of its batch. Those move on to the next tier.
-There a graph skips the students that they have passed, but layers of the same model run again: a later tier is
-therefore made only where that costs little.
+A tier ends only after a student, where the next can go on from the inputs alone: a graph skips the students that they
+have passed. One that cannot be skipped ends a tier only if its cost is negligible.
 
 Nobody waits for another's slow work either: large requests have a tier to themselves, and each call of a function that
 the model defers to has a thread.
@@ -42,9 +42,10 @@ MOST_TOKENS = 4096
 ASKED = 16
 #: On a CPU, a call costs about as much as this many characters of padding cost the original model.
 PADDING = 150
-#: After the first, an exit ends a tier if this share of the inputs leave by it, and the rerun adds at most this share.
+#: After the first, an exit ends a tier only if this share of the inputs leave by it.
 LEAVING = 0.1
-RERUN = 0.1
+#: Students may run twice if they take at most this share of the time of the inputs that pass them.
+NEGLIGIBLE = 0.05
 #: The audit skips inputs while this many batches wait for it.
 AUDIT_BACKLOG = 16
 #: It is told of this many inputs' exits at a time.
@@ -88,15 +89,23 @@ class Tier:
     next: "Tier | None" = None
 
 
-def tiers_for(facts: Json) -> list[Tier]:
+def tiers_for(facts: Json, skips: Callable[[int, int], bool] | None = None) -> list[Tier]:
+    """Divide the exits into tiers. `skips` is as `Exported.skips`, and without it a later tier skips nothing."""
     costs = np.array(facts["costs"])
     if "ranking" in facts:  # A query waits for its deepest candidate, so hardly any would end in an early tier.
         return [Tier(None, float(costs[-1]))]
     shares = np.array(facts["audit"]["counts"]) / max(sum(facts["audit"]["counts"]), 1)
+    steps = np.diff(costs, prepend=0)
     tiers = []
     answered = 0.0
     for exit, left in enumerate(shares.cumsum()[:-1]):
-        if exit == 0 or (left - answered >= LEAVING and costs[exit] * (1 - left) <= RERUN * (shares @ costs)):
+        if not facts["exits"][exit].lower().startswith("student"):
+            break
+        if exit and left - answered < LEAVING:
+            continue
+        rerun = sum(steps[t] for t in range(exit + 1) if not (skips and skips(t, exit + 1)))
+        later = slice(exit + 1, None)
+        if rerun <= NEGLIGIBLE * np.average(costs[later], weights=shares[later] if shares[later].any() else None):
             tiers.append(Tier(exit, float(costs[exit])))
             answered = left
     return [*tiers, Tier(None, float(costs[-1]))]
@@ -132,7 +141,8 @@ class Batcher:
         function = getattr(getattr(model, "model", None), "function", None)
         self.calls = None if function is None else Calls(function, function_seconds)
         self.asking: set[asyncio.Task[None]] = set()
-        self.tiers = tiers_for(model.facts) if model.can_halt else [Tier(None, 1.0)]
+        skips = model.skips if isinstance(model, Exported) else None
+        self.tiers = tiers_for(model.facts, skips) if model.can_halt else [Tier(None, 1.0)]
         if self.calls:
             self.tiers = _before_function(self.tiers, model.facts["costs"])
         for tier, following in pairwise(self.tiers):
@@ -236,7 +246,8 @@ class Batcher:
 
     def _batches(self, entries: list[Entry], cost: float) -> Iterator[list[Entry]]:
         """Of like length, from the shortest."""
-        for _, alike in groupby(sorted(entries, key=attrgetter("form", "length")), attrgetter("form")):
+        ordered = sorted(entries, key=attrgetter("form", "first_exit", "length"))
+        for _, alike in groupby(ordered, attrgetter("form", "first_exit")):
             batch: list[Entry] = []
             for entry in alike:
                 padding = cost * sum(entry.length - each.length for each in batch)
@@ -263,7 +274,7 @@ class Batcher:
         last_exit = tier.last_exit if tier else None
         samples = Samples(self.model.preprocessor.takes, [entry.item for entry in entries])
         try:
-            result = self._answer(samples, full, min(entry.first_exit for entry in entries), last_exit)
+            result = self._answer(samples, full, entries[0].first_exit, last_exit)
         except Exception as error:
             if tier is None:  # The message may quote what the function returned.
                 self.tracebacks.log("The function's answers could not be used.", error)

@@ -38,6 +38,7 @@ def documentation(routes: list[Route], uploads: bool) -> FastAPI:
             include_in_schema=route.include_in_schema,
             **options.get(route.name, {"response_class": Response}),
         )
+    app.openapi()  # FastAPI keeps it, and would otherwise make it on the event loop.
     return app
 
 

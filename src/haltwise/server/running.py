@@ -14,9 +14,9 @@ from haltwise.server.connection import Connection
 from haltwise.server.port import Port
 
 
-def run(app: ASGIApp, name: str, host: str, port: int, takes_over: bool) -> None:
+def run(app: ASGIApp, name: str, host: str, port: int, takes_over: bool, has_key: bool) -> None:
     """Serve `app` until SIGTERM, Ctrl-C or a server that takes over, and then finish the requests that were let in."""
-    opened = Port.open(host, port, takes_over)
+    opened = Port.open(host, port, takes_over, has_key)
     # This comes with every batch, and with other numbers each time.
     warnings.filterwarnings("ignore", ".*are not finite", HaltwiseWarning)
     config = uvicorn.Config(
@@ -41,7 +41,9 @@ class Server(uvicorn.Server):
         self.port = port
 
     async def main_loop(self) -> None:
-        self.port.announce()
+        if not self.port.announce():
+            log.warning("Another new server has taken over the port first. This one stops.")
+            return None
         if self.port.control is None:
             return await super().main_loop()
         with self.port.control:

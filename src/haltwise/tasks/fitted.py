@@ -240,22 +240,28 @@ class Fitted(ABC, Generic[M]):
         return self.record.gains(self.takes_labels) + unknown
 
     def statics(self) -> list[Json]:
-        """List the chosen plan beside those that run the whole reference, each with its speed-up and its loss."""
+        """List the chosen plan beside those that run the whole reference, each with its speed-up and its loss.
+
+        The `exit` of a static plan counts all of the model's exits. That of the chosen plan is None.
+        """
         record = self.record
         decision = record.decision
 
-        def row(plan: str, speedup: float, timed: Speedup | None, risk: float) -> Json:
+        def row(plan: str, exit: int | None, speedup: float, timed: Speedup | None, risk: float) -> Json:
             is_timed = bool(timed and timed.times)
-            return {"plan": plan, "speedup": timed.value if timed else speedup, "timed": is_timed, "risk": risk}
+            speedup = timed.value if timed else speedup
+            return {"plan": plan, "exit": exit, "speedup": speedup, "timed": is_timed, "risk": risk}
 
         rows = []
-        for each in (each for each in reversed(record.shortlist.fixed) if each.rule.is_static):
+        for exit, each in reversed(list(enumerate(record.shortlist.fixed))):
+            if not each.rule.is_static:
+                continue
             losses = record.calibration.tallies[each.rule].losses[: record.calibration.design.distinct]
             plan = f"the whole reference in {self.model.runtime_name(each.rule)}"
             expected = record.by_the_clock(1 / each.cost)
-            rows.append(row(plan, expected, decision.speedups.get(each.rule), float(losses.double().mean())))
+            rows.append(row(plan, exit, expected, decision.speedups.get(each.rule), float(losses.double().mean())))
         if rows and self.verdict in ("exits", "truncate"):
-            rows.append(row("this plan", self.speedup, decision.speedup, self.certificate.uncapped_risk))
+            rows.append(row("this plan", None, self.speedup, decision.speedup, self.certificate.uncapped_risk))
         return rows
 
     def runner(self, full: bool = False, pooled: int | None = None) -> Runner:

@@ -1,5 +1,6 @@
 """Writing an ONNX graph out of single operators and whole converted models."""
 
+import math
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -46,11 +47,20 @@ def open_session(model: ModelProto | Path, shares_arena: bool = False) -> Sessio
     """A session with as many threads as torch has."""
     if isinstance(model, Path):
         return Session(model, torch.get_num_threads(), shares_arena)
-    if model.ByteSize() >= SMALL:
+    if _weight_bytes(model.graph) >= SMALL:
         with suppress(OSError), tempfile.TemporaryDirectory(prefix="haltwise-") as folder:
             write_model(model, Path(folder, MAPPED))
             return open_session(Path(folder, MAPPED), shares_arena)
     return Session(model.SerializeToString(), torch.get_num_threads(), shares_arena)
+
+
+def _weight_bytes(graph: GraphProto) -> int:
+    """Count the bytes of a graph's weights from their shapes, since `ByteSize` serialises a copy of them all."""
+    own = (
+        math.prod(each.dims) * helper.tensor_dtype_to_np_dtype(each.data_type).itemsize for each in graph.initializer
+    )
+    branches = (each.g for node in graph.node for each in node.attribute if each.HasField("g"))
+    return int(sum(own) + sum(map(_weight_bytes, branches)))
 
 
 def write_model(model: ModelProto, path: Path) -> None:
@@ -78,6 +88,8 @@ def _write(message: Any, file: BinaryIO) -> bytes:
             entries = [StringStringEntryProto(key=key, value=str(each)) for key, each in place.items()]
             outline.append(TensorProto(external_data=entries, data_location=TensorProto.EXTERNAL).SerializeToString())
         elif field.name in HOLDING_WEIGHTS:
+            if field.name == "graph":  # Readers merge this empty one with the next. It is `UNTOUCHED` at any size.
+                file.write(_header(field.number, 0))
             for each in [value] if isinstance(value, GraphProto) else value:
                 outline.append(_write_within(field.number, each, file))
         elif field.name != "data_location" or value:  # It may spell out the default, which would count last.
