@@ -1,7 +1,6 @@
 """--on-alarm full: the reference answers once the audit has shown that quality has fallen."""
 
 import asyncio
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -109,12 +108,13 @@ def test_it_is_refused_at_the_start_where_it_could_never_act(spoilt, tmp_path):
         assert (done.exit_code, words in done.stderr) == (2, True)
 
 
-def test_the_audit_goes_on_after_the_served_folder_s_files_are_gone(tmp_path):
-    folder = shutil.copytree(RELEASED.parents[1] / "format-3/students-int8", tmp_path / "run")
+def test_the_audit_goes_on_after_a_save_into_the_served_folder(tmp_path):
+    folder = tmp_path / "run"
+    fitting.with_rule(hw.load(RELEASED.parents[1] / "format-3/students-int8"), hw.policies.Fixed(), [0]).save(folder)
     model = hw.load(folder)
     assert model.model.whole
     with TestClient(make_app(model, "model", LIMITS, None, 1.0)) as client:
-        shutil.rmtree(folder)
+        hw.load(folder).save(folder)
         labels(client)
     audit = client.get("/info").json()["audit"]
     assert (audit["failures"], audit["audited"] > 0) == (0, True)

@@ -1,5 +1,6 @@
 """A new server takes the port over from a running one, and no request is lost."""
 
+import asyncio
 import http.client
 import json
 import os
@@ -13,10 +14,14 @@ from pathlib import Path
 
 import fitting
 import pytest
+import uvicorn
 from servers import serving, wait_until
+from starlette.responses import Response
 
 from haltwise import HaltwiseError
+from haltwise.server.connection import Connection
 from haltwise.server.port import Port
+from haltwise.server.running import Server
 
 FILE = Path(__file__).parents[1] / "saved/exported-79faab7/texts.onnx"
 linux = pytest.mark.skipif(sys.platform != "linux", reason="--take-over needs Linux.")
@@ -129,3 +134,28 @@ def test_a_request_on_an_open_connection_is_answered_after_the_port_has_closed()
         wait_until(is_closed)
         wait_until(lambda: ask(connection).will_close)
         assert server.wait(60) == 0
+
+
+@linux
+@pytest.mark.parametrize("turns", range(5))
+def test_a_connection_that_arrives_as_the_server_stops_is_answered_or_left_for_the_next(turns):
+    port = Port.open("127.0.0.1", 0, takes_over=False)
+
+    async def stop_after_connecting():
+        class Brief(Server):
+            async def main_loop(self):
+                client.connect(successor.getsockname())
+                client.sendall(b"GET / HTTP/1.1\r\nConnection: close\r\n\r\n")
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+
+        config = uvicorn.Config(Response(), http=Connection, lifespan="off", log_config=None, interface="asgi3")
+        await Brief(config, port).serve([port.listener])
+
+    with port.listener.dup() as successor, socket.socket() as client:
+        client.settimeout(5)
+        asyncio.run(stop_after_connecting())
+        try:
+            successor.accept()[0].close()
+        except BlockingIOError:
+            assert client.recv(12) == b"HTTP/1.1 200"

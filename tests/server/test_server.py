@@ -109,7 +109,7 @@ def test_requests_that_arrive_together_each_get_their_own_answer_and_are_audited
     assert metric(url, "haltwise_exit_share") == pytest.approx(1)
     info = requests.get(f"{url}/info", timeout=60).json()
     assert hw.Certificate.from_json(info["certificate"]) == text_model.certificate
-    assert info["early_answers"]
+    assert not info["early_answers"]  # The exits of one model share a tier.
     assert info["audit"]["samples"] >= 48
 
 

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 import warnings
+from contextlib import suppress
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -59,8 +60,12 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # A connection that has just been accepted is not yet known to uvicorn. asyncio would drop it if its server
+        # closed now, so accepting stops first.
+        with suppress(NotImplementedError):  # As on Windows.
+            asyncio.get_running_loop().remove_reader(self.port.listener.fileno())
+        await asyncio.sleep(0.01)
         for server in self.servers:
             server.close()
-        # A connection that has just been accepted is not yet known to uvicorn, and would never be told to end.
         await asyncio.sleep(0.01)
         await super().shutdown(sockets)
