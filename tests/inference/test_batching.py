@@ -32,6 +32,10 @@ def test_every_row_is_in_one_pool_of_bounded_size(lengths):
     assert all(len(rows) == 1 or len(rows) * max(lengths[row] for row in rows) <= POOL_TOKENS for rows in pools)
 
 
+def test_rows_without_tokens_are_never_padded_to_other_rows():
+    assert list(in_pools([0, 1, 0])) == list(of_like_length([0, 1, 0], 32, 100)) == [[0, 2], [1]]
+
+
 def test_rows_of_one_length_fill_their_batches():
     assert list(map(len, of_like_length([40] * 70, 32, 0))) == [32, 32, 6]
 

@@ -14,10 +14,12 @@ import zoo
 
 import haltwise as hw
 from haltwise.cli import summary
+from haltwise.core.staged import Subset
 from haltwise.fitting import compiling
 from haltwise.fitting.rows import HeldOutRows
 from haltwise.fitting.searching import Ranker
 from haltwise.prediction.exported import Exported
+from haltwise.runtimes.onnx.graph import Graph
 from haltwise.runtimes.profile import LatencyProfile
 from haltwise.selection.shortlist import Candidate
 from haltwise.stopping.rules import Rule
@@ -177,8 +179,31 @@ def test_a_block_that_int8_slows_down_stays_in_float32(monkeypatch):
     assert [any("Integer" in node.op_type for node in each.graph.node) for each in graph.stages] == [False, True]
 
 
+class ChannelsLast(torch.nn.Module):
+    """It also ends in a softmax, whose logarithm the last exit reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (torch.nn.Linear(*sizes) for sizes in ((3, 16), (16, 16), (16, 2)))
+
+    def forward(self, x):
+        return self.c(self.b(self.a(x.permute(0, 2, 3, 1)).relu()).mean((1, 2))).softmax(1)
+
+
+@pytest.mark.parametrize("kind", ["images", "texts"])
+def test_heads_read_the_same_features_from_a_graph_as_from_torch(kind, text_model):
+    model, example = text_model.model.backbone.attached, text_model.model.backbone.example
+    if kind == "images":
+        example = {"x": torch.randn(4, 3, 8, 8)}
+        model = hw.attach(ChannelsLast().eval(), example, blocks=["a", "b"])
+    graph = Graph.of(Subset(model, range(model.exits)), example, with_heads=False)
+    with torch.no_grad():
+        found = compiling.tapped_in(graph, model, example)(example)
+        torch.testing.assert_close(list(found), list(model.tapped(example)), atol=1e-4, rtol=1e-4)
+
+
 def test_a_graph_that_differs_from_the_model_answers_nothing(monkeypatch, caplog):
-    monkeypatch.setattr("haltwise.runtimes.onnx.runtime.Sessions.tapped", lambda _, x: [(x["x"][:, :1], None)])
+    monkeypatch.setattr("haltwise.runtimes.onnx.runtime.Sessions.tapped", lambda _, __, x: [(x["x"][:, :1], None)])
     with fitting.in_auto(), caplog.at_level("INFO", "haltwise"):
         fitted = hw.fit(fitting.parity(), fitting.parity_data(100), blocks=["first"], tolerance=0.2)
     assert fitted.model.runtime.name == "torch"

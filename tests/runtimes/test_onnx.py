@@ -28,6 +28,7 @@ from haltwise.inference.preprocessing import WORD_MASK
 from haltwise.inference.ranking import Query
 from haltwise.models.inputs import name_inputs
 from haltwise.runtimes.onnx import groups
+from haltwise.runtimes.onnx.conversion import segments
 from haltwise.runtimes.onnx.first_token import for_first_token
 from haltwise.runtimes.onnx.graph import Graph
 from haltwise.runtimes.onnx.runtime import Onnx, Sessions, TensorSession, decision_seconds, runner_of, survivors
@@ -251,6 +252,14 @@ def test_texts_run_in_groups_of_like_length_and_of_bounded_size(small_groups, tm
     assert is_grouped(TensorSession(file).session)
     for t in (1, 2):
         assert attended(file, inputs, tmp_path, t) == [(1, 20), (2, 8), (8, 3), (4, 3)]
+
+
+def test_a_model_whose_padding_attends_everywhere_runs_in_groups_too():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.DebertaV2Config(vocab_size=zoo.VOCABULARY, pooler_hidden_size=16, **sizes)
+    model = hw.attach(transformers.DebertaV2ForSequenceClassification(config).eval(), zoo.tokens())
+    _, [part] = segments(Subset(model, [model.exits - 1]), zoo.tokens())
+    assert part.layout.shortest
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2"])

@@ -173,6 +173,8 @@ def text_models(scratch):
 def save_with_texts(folder, fitted, inputs):
     backbone = fitted.model.backbone
     backbone.source = replace(backbone.source, name="tiny-bert")  # Not the path of this machine.
+    if backbone.source.zero_shot:
+        backbone.source = replace(backbone.source, nli=replace(backbone.source.nli, name="tiny-nli"))
     fitted.save(folder, self_contained=True)
     (folder / LOCK).unlink(missing_ok=True)
     result = fitted.predict(inputs)

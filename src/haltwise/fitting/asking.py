@@ -1,14 +1,14 @@
 """What a fit asks of a model's blocks for each input, in whichever runtime and precision answers soonest."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import TYPE_CHECKING, NamedTuple, cast
+from functools import cached_property
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
 from haltwise.fitting.cache import Question, identity
-from haltwise.fitting.compiling import Blocks
+from haltwise.fitting.compiling import Blocks, Tapped, tapped_in
 from haltwise.fitting.job import Job
 from haltwise.inference.errors import HaltwiseError
 from haltwise.models.attached import Attached
@@ -17,15 +17,12 @@ from haltwise.models.inputs import Inputs
 from haltwise.models.sources import fingerprint
 from haltwise.students.hidden import CHANNELS, SPANS, deepest_tokens, in_spans
 
-if TYPE_CHECKING:
-    from haltwise.runtimes.onnx.graph import Graph
-
 
 class _Engine(NamedTuple):
-    """One way to run the blocks: `tapped` gives what each exit reads. Engines of one `name` differ only by rounding."""
+    """One way to run a model's blocks. Any int8 version teaches as well as another, so all share one `name`."""
 
     name: str
-    tapped: Callable[[Inputs], Iterable[tuple[Tensor, Tensor | None]]]
+    tapped: Tapped
     precision: str = "no"
 
 
@@ -93,18 +90,18 @@ class Asking:
                     hidden.append(in_spans(values[..., :CHANNELS].float(), inputs))
             yield from hidden
 
-        name = (engine.name, name, self._hidden, SPANS, CHANNELS)
+        name = (self._identity, engine.name, name, self._hidden, SPANS, CHANNELS)
         return self.job.question(name, compute, len(exits) + self.has_hidden, engine.precision, doing)
 
     def _quickest(self) -> _Engine:
         if self._converted and (rounded := self._converted.rounded) and self._converted.int8_teaches:
-            return _in_onnx(rounded.checksum(), rounded)
+            return _Engine("int8", tapped_in(rounded, self.model, self.job.backbone.example))
         return self._unrounded(self.job.quick_precision)
 
     def _unrounded(self, precision: str) -> _Engine:
         if self._converted and precision == "no":
-            return _in_onnx(self._identity, self._converted.exact)
-        return _Engine(self._identity, self.model.tapped, precision)
+            return _Engine("onnx", tapped_in(self._converted.exact, self.model, self.job.backbone.example))
+        return _Engine("torch", self.model.tapped, precision)
 
     @property
     def _converted(self) -> Blocks | None:
@@ -122,10 +119,3 @@ class Asking:
         has_students = self.job.options.student != "none" and "input_ids" in backbone.example
         is_teacher = self.model is backbone.attached and self.job.function_seconds is None
         return deepest_tokens(self.model, backbone.example) if has_students and is_teacher else None
-
-
-def _in_onnx(name: str, graph: "Graph") -> _Engine:
-    from haltwise.runtimes.onnx.runtime import Sessions
-
-    opened = cache(lambda: Sessions(graph))  # No session is needed for answers that are in the cache.
-    return _Engine(name, lambda inputs: opened().tapped(inputs))

@@ -2,9 +2,9 @@
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from secrets import token_hex
@@ -31,6 +31,9 @@ from haltwise.selection.shortlist import WORTHWHILE
 
 if TYPE_CHECKING:  # ONNX takes seconds to import, which a fit for torch is spared.
     from haltwise.runtimes.onnx.graph import Graph
+
+#: Gives what each exit reads of a batch: the features, and any mask of real tokens.
+Tapped = Callable[[Inputs], Iterable[tuple[Tensor, Tensor | None]]]
 
 ROWS_FOR_SCALES = 64
 #: How far a float graph's logits may be from PyTorch's, as rounding explains.
@@ -111,6 +114,16 @@ def with_heads(job: Job, blocks: Blocks, model: Attached, exits: int, training: 
     return replace(blocks, exact=exact, rounded=blocks.rounded and exact.quantised(scales, blocks.rounded.stages))
 
 
+def tapped_in(graph: "Graph", model: Attached, example: Inputs) -> Tapped:
+    """Make `model.tapped` run in its `graph`, which is opened on first use: cached answers need no session."""
+    from haltwise.runtimes.onnx.runtime import Sessions
+
+    cut = model.cut_for(example)
+    assert cut is not None
+    opened = cache(lambda: Sessions(graph))
+    return lambda inputs: opened().tapped(cut.taps, inputs)
+
+
 def _stays_in_torch(job: Job, error: HaltwiseError) -> Blocks | None:
     """Say why the model cannot be converted or, if the user asked for ONNX Runtime, refuse it."""
     if job.options.insists_on_onnx:
@@ -123,10 +136,8 @@ def _stays_in_torch(job: Job, error: HaltwiseError) -> Blocks | None:
 @torch.no_grad()
 def _gap(job: Job, model: Attached, graph: "Graph") -> float:
     """Measure how far the last exit's logits on the example move, if its features come from the `graph`."""
-    from haltwise.runtimes.onnx.runtime import Sessions
-
     example = job.backbone.example
-    *_, features = Sessions(graph).tapped(example)
+    *_, features = tapped_in(graph, model, example)(example)
     found = model.answer_at(model.exits - 1, *tree_map_only(Tensor, lambda x: x.to(job.backbone.feed.device), features))
     return difference(*(at_positions(each, example) for each in (model(example)[-1], found)))
 

@@ -157,7 +157,8 @@ def of_like_length(lengths: Sequence[int], size: int, spare: int) -> Iterator[li
     rows: list[int] = []
     real = 0
     for row in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if len(rows) == size or len(rows) * lengths[row] - real > max(spare, SPARE_SHARE * real):
+        is_full = len(rows) == size or len(rows) * lengths[row] - real > max(spare, SPARE_SHARE * real)
+        if is_full or _ends_empty_rows(lengths, rows, row):
             yield rows
             rows = []
             real = 0
@@ -171,12 +172,17 @@ def in_pools(lengths: Sequence[int]) -> Iterator[list[int]]:
     """The rows in order of length, in pools of at most `POOL_TOKENS`. A row that is longer is a pool by itself."""
     rows: list[int] = []
     for row in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if rows and (len(rows) + 1) * lengths[row] > POOL_TOKENS:
+        if (rows and (len(rows) + 1) * lengths[row] > POOL_TOKENS) or _ends_empty_rows(lengths, rows, row):
             yield rows
             rows = []
         rows.append(row)
     if rows:
         yield rows
+
+
+def _ends_empty_rows(lengths: Sequence[int], rows: Sequence[int], row: int) -> bool:
+    """Keep rows without any token apart, since a decoder's answer to one depends on how far it is padded."""
+    return bool(rows) and not lengths[rows[-1]] and lengths[row] > 0
 
 
 @dataclass

@@ -237,9 +237,13 @@ class _Chain:
         if mask is None or not self.cut.ragged:
             return None
         shortest: int = max(self.cut.signature[name][2][1][0] for name in self.cut.ragged)
-        length, row = min((max(needed_length(mask[[row]]), shortest), row) for row in range(len(mask)))
-        if length >= mask.shape[1]:
+        lengths = [max(needed_length(each[None]), shortest) for each in mask]
+        padded = [row for row, length in enumerate(lengths) if length < mask.shape[1]]
+        if not padded:
             return None
+        # Padding before a text may attend to all places, as in DeBERTa, and so says nothing of real tokens.
+        row = min(padded, key=lambda row: (not mask[row, 0], lengths[row]))
+        length = lengths[row]
 
         def trimmed(node: fx.Node) -> Tensor:
             return reduce(lambda value, axis: value.narrow(axis, 0, length), self.axes[node], self.values[node][[row]])

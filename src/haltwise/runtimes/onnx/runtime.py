@@ -19,6 +19,7 @@ from haltwise.core.loop import Policy
 from haltwise.core.staged import Staged, State, Subset
 from haltwise.inference.certificate import Json
 from haltwise.inference.predictor import GraphRunner
+from haltwise.models.blocks import Tap
 from haltwise.models.cascade import Cascade, Member
 from haltwise.models.inputs import Inputs
 from haltwise.runtimes.base import OnGraph
@@ -168,12 +169,12 @@ class Sessions(Staged):
         values: list[Tensor] = state.rows
         return self.heads[t].positional(values[: len(self.heads[t].inputs)])[0] if self.heads else values[0]
 
-    def tapped(self, inputs: Inputs) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Give what each exit reads in turn, as `Attached.tapped` does: the features, and any mask of real tokens."""
+    def tapped(self, taps: Sequence[Tap], inputs: Inputs) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Give the features at the `taps` of the model's stages, and any mask, as `Attached.tapped` does."""
         state = self.start(inputs)
         for t, layout in enumerate(self.graph.layouts):
             state = self.step(t, state)
-            yield state.rows[0], state.rows[1] if layout.head_inputs == 2 else None
+            yield taps[t].arrange(state.rows[0]), state.rows[1].bool() if layout.head_inputs == 2 else None
 
     def profile(self, batches: Sequence[Inputs], batch_size: int) -> LatencyProfile:
         """Time each piece as the file runs it: on one group at a time, and without a call of its own."""
