@@ -1,6 +1,7 @@
 """The denoising networks: the one to use, and DnCNN (Zhang, Zuo, Chen, Meng and Zhang, 2017)."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,14 @@ from haltwise.papers.denoise.noise import LEAST, Noisy, contrast
 #: An orthonormal basis of brightness and two colour differences, in which white noise stays white.
 OPPONENT = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
 LEAK = 0.05
+#: Applies 3 x 3 kernels to a map. The third argument is the map's scale if it outlasts its block, and otherwise None.
+Convolve = Callable[[Tensor, Tensor, int | None], Tensor]
+FINE = 0
+COARSE = 1
+
+
+def everywhere(maps: Tensor, kernels: Tensor, scale: int | None) -> Tensor:
+    return F.conv2d(maps, kernels, padding=1)
 
 
 class Network(Staged):
@@ -77,15 +86,15 @@ class TwoScales(Network):
         fine = F.conv2d(cells, F.pixel_unshuffle(torch.cat([kernels, hints], 1), 2))
         return State((inputs, fine.add_(self.level[channels // 3] * level)))
 
-    def step(self, t: int, state: State) -> State:
+    def step(self, t: int, state: State, convolve: Convolve = everywhere) -> State:
         noisy, *maps = state.rows
-        return State((noisy, *self.blocks[t](*maps)))
+        return State((noisy, *self.blocks[t](convolve, *maps)))
 
-    def read(self, t: int, state: State) -> Tensor:
+    def read(self, t: int, state: State, convolve: Convolve = everywhere) -> Tensor:
         (images, *_), fine, _ = state.rows
         _, channels, height, width = images.shape
         kernels = self._mixed(self.heads[t].unflatten(0, (3, 4)), channels, 0).flatten(0, 1)
-        clean: Tensor = images - F.pixel_shuffle(F.conv2d(fine, kernels, padding=1), 2)[:, :, :height, :width]
+        clean: Tensor = images - F.pixel_shuffle(convolve(fine, kernels, FINE), 2)[:, :, :height, :width]
         return clean
 
     def _mixed(self, kernels: Tensor, channels: int, axis: int) -> Tensor:
@@ -110,15 +119,14 @@ class _Block(nn.Module):
         self.coarse_gain = nn.Parameter(torch.full((coarse,), 0.5))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def forward(self, fine: Tensor, coarse: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        hidden = F.leaky_relu_(self.fine_in(fine), LEAK)
+    def forward(self, convolve: Convolve, fine: Tensor, coarse: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        def added(stream: Tensor, last: nn.Conv2d, gain: Tensor, branch: Tensor) -> Tensor:
+            return convolve(F.leaky_relu_(branch, LEAK), last.weight * gain[:, None, None, None], None).add_(stream)
+
+        hidden = F.leaky_relu_(convolve(fine, self.fine_in.weight, FINE), LEAK)
         lower: Tensor = self.down(hidden) if coarse is None else self.down(hidden).add_(coarse)
-        lower = _added(lower, self.coarse_out, self.coarse_gain, self.coarse_in(lower))
-        return _added(fine, self.fine_out, self.fine_gain, self.up(lower).add_(hidden)), lower
-
-
-def _added(stream: Tensor, last: nn.Conv2d, gain: Tensor, branch: Tensor) -> Tensor:
-    return F.conv2d(F.leaky_relu_(branch, LEAK), last.weight * gain[:, None, None, None], padding=1).add_(stream)
+        lower = added(lower, self.coarse_out, self.coarse_gain, convolve(lower, self.coarse_in.weight, COARSE))
+        return added(fine, self.fine_out, self.fine_gain, self.up(lower).add_(hidden)), lower
 
 
 class DnCNN(Network):

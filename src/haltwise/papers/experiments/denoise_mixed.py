@@ -16,6 +16,7 @@ from torch import Tensor
 
 from haltwise.core.seeding import reseed
 from haltwise.core.staged import take_rows
+from haltwise.papers.denoise.borders import RandomStops
 from haltwise.papers.denoise.networks import Network, TwoScales
 from haltwise.papers.denoise.noise import Noisy, decibels
 from haltwise.papers.denoise.photos import Pair, outcomes, tile_gaps
@@ -89,7 +90,7 @@ def _rows(workspace: Workspace, folder: Path) -> Table:
     reseed("denoiser")
     network = TwoScales(preset.width, preset.depth, colour=False)
     # With deep supervision alone, so that every depth is trained on the whole workload.
-    train_network(network, Crops(training, either, PATCH, device), preset.recipe, folder)
+    train_network(RandomStops(network), Crops(training, either, PATCH, device), preset.recipe, folder)
     runtime, rule = _chosen(network, preset, training, validation, device)
     pairs = noised(test, KINDS.values(), "test", device)
     fixed, [own] = accounts(network, runtime, [rule], pairs)
