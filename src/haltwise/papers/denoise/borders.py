@@ -4,16 +4,188 @@ A tile that has stopped keeps its features for its neighbours to read. Inside a 
 outside of the image does.
 """
 
+import math
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from haltwise.core.staged import State
+from haltwise.core.loop import Policy
+from haltwise.core.staged import State, Subset, take_rows
 from haltwise.papers.denoise.networks import Network, TwoScales, everywhere
-from haltwise.papers.denoise.noise import Noisy
+from haltwise.papers.denoise.noise import LEAST, Noisy, contrast, noise_level
+from haltwise.papers.denoise.tiles import Denoised
 
 #: The side in pixels of one entry of the coarse map. Tiles are made of such cells.
 CELL = 4
+#: A tile's side may differ by this many cells from the one asked for, if less of the tiles then lies outside the image.
+SLACK = 3
+
+
+class Grid:
+    """The tiles of `images`, about `side` pixels square. Those of the last row and column may reach past the edge."""
+
+    def __init__(self, images: Tensor, side: int) -> None:
+        cells = [math.ceil(size / CELL) for size in images.shape[2:]]
+        self.rows = len(images)
+        self.size = images.shape[2:]
+        self.height, self.width = (CELL * _fitting(count, math.ceil(side / CELL)) for count in cells)
+        self.down = math.ceil(self.size[0] / self.height)
+        self.across = math.ceil(self.size[1] / self.width)
+
+    def __len__(self) -> int:
+        return self.rows * self.down * self.across
+
+    def cut(self, maps: Tensor, scale: int = 1) -> Tensor:
+        """Cut `maps`, at one entry for every `scale` pixels, into tiles (tiles, channels, height, width)."""
+        height, width = self.height // scale, self.width // scale
+        padded = F.pad(maps, (0, self.across * width - maps.shape[3], 0, self.down * height - maps.shape[2]))
+        return padded.unfold(2, height, height).unfold(3, width, width).movedim(1, 5).flatten(0, 2).movedim(3, 1)
+
+    def join(self, tiles: Tensor, scale: int = 1) -> Tensor:
+        """Join `tiles` into maps that may reach past the image's edge. This undoes `cut`."""
+        grid = tiles.unflatten(0, (self.rows, self.down, self.across))
+        return grid.permute(0, 3, 1, 4, 2, 5).flatten(4, 5).flatten(2, 3)
+
+    def numbers(self, scale: int, device: torch.device) -> Tensor:
+        """Number the entries of all tiles in turn, and list each tile's (tiles, height + 2, width + 2) with its rim.
+
+        An entry outside the image has the number after the last.
+        """
+        height, width = self.height // scale, self.width // scale
+        total = len(self) * height * width
+        numbers = self.join(torch.arange(total, device=device).view(-1, 1, height, width))[:, 0]
+        numbers = F.pad(numbers, (1, 1, 1, 1), value=total)
+        down, across = (1 + math.ceil(size / CELL) * CELL // scale for size in self.size)
+        numbers[:, down:] = total
+        numbers[:, :, across:] = total
+        return numbers.unfold(1, height + 2, height).unfold(2, width + 2, width).flatten(0, 2)
+
+
+def _fitting(cells: int, wanted: int) -> int:
+    """The side near `wanted` whose tiles cover that many `cells` with the least to spare."""
+    sides = range(max(wanted - SLACK, 1), wanted + SLACK + 1)
+    return min(cells, min(sides, key=lambda side: (-cells % side, abs(side - wanted))))
+
+
+class _Rims(NamedTuple):
+    """How to gather some tiles with their rims.
+
+    `sources` (tiles, height + 2, width + 2) counts among the entries of the tiles that go on. The `absent` ones among
+    them lie in a tile that has stopped or outside the image, and have the features `kept` (absent, channels).
+    """
+
+    sources: Tensor
+    absent: Tensor
+    kept: Tensor
+
+    def gather(self, tiles: Tensor, lasts: bool) -> Tensor:
+        entries = tiles.movedim(1, 3).flatten(0, 2).index_select(0, self.sources.flatten())
+        entries[self.absent] = self.kept if lasts else 0
+        return entries.unflatten(0, self.sources.shape).movedim(3, 1)
+
+
+class _Map:
+    """The features at one scale with which tiles have stopped, and one more entry of zeros for the image's outside."""
+
+    def __init__(self, grid: Grid, scale: int, channels: int, like: Tensor) -> None:
+        self.numbers = grid.numbers(scale, like.device)
+        self.shape = (len(grid), grid.height // scale, grid.width // scale)
+        self.entries = like.new_empty(math.prod(self.shape) + 1, channels)
+        self.entries[-1] = 0
+
+    def scatter(self, places: Tensor, tiles: Tensor) -> None:
+        self.entries[:-1].unflatten(0, self.shape).index_copy_(0, places, tiles.movedim(1, 3))
+
+    def rims(self, wanted: Tensor, going: Tensor) -> _Rims:
+        """Work out where the tiles `wanted` find their entries, while the tiles `going` have not stopped."""
+        _, *tile = self.shape
+        among_going = going.new_full((len(self.entries),), -1)
+        counted = torch.arange(len(going) * math.prod(tile), device=going.device)
+        among_going[:-1].view(self.shape)[going] = counted.view(-1, *tile)
+        numbers = self.numbers[wanted]
+        sources = among_going.take(numbers)
+        absent = (sources.flatten() < 0).nonzero()[:, 0]
+        return _Rims(sources.clamp_(min=0), absent, self.entries.index_select(0, numbers.take(absent)))
+
+
+class SharedTiles:
+    """One pass of `network` over `images`, in which only the tiles that go on are computed.
+
+    `places` lists those tiles. Each convolution gathers them with a rim of one entry from their neighbours, so they
+    take as many multiply-adds as that much of the whole image does.
+    """
+
+    def __init__(self, network: TwoScales, images: Tensor, side: int) -> None:
+        self.network = network
+        self.grid = Grid(images, side)
+        self.noisy, fine = network.start(Noisy.of(images)).rows
+        self.images = self.grid.cut(images)
+        self.places = torch.arange(len(self.grid), device=images.device)
+        #: The fine features of the tiles that go on and, after the first block, their coarse ones.
+        self.streams: tuple[Tensor, ...] = (self.grid.cut(fine, 2),)
+        self.maps = [_Map(self.grid, 2, network.width, fine), _Map(self.grid, CELL, 2 * network.width, fine)]
+        self.rims = [each.rims(self.places, self.places) for each in self.maps]
+        whole = torch.cat(self.noisy[1:], 1).repeat_interleave(len(self.grid) // len(images), 0)
+        self.cues = torch.cat([whole, noise_level(self.images), contrast(self.images)], 1).flatten(1)
+
+    def step(self, t: int) -> None:
+        """Run block `t` on the tiles that go on."""
+        self.streams = self.network.blocks[t](self._convolve, *self.streams)
+
+    def observe(self) -> Tensor:
+        """Show the policy the noise and contrast of each tile and of its image, and the size of each feature."""
+        sizes = [stream.movedim(1, 3)[:, ::2].abs().flatten(1, 2).mean(1) for stream in self.streams]
+        return (torch.cat([self.cues[self.places], *sizes], 1) + LEAST).log()
+
+    def read(self, t: int, places: Tensor) -> Tensor:
+        """The answers (places, channels, height, width) of some of the tiles that have just run block `t`."""
+        fine = self.maps[0].rims(places, self.places).gather(self.streams[0], True)
+        return self.network.cleaned(t, self.images[places], fine, padding=0)
+
+    def keep(self, going: Tensor) -> None:
+        """Stop the tiles for which `going` is false."""
+        places, streams = take_rows((self.places, self.streams), (~going).nonzero()[:, 0])
+        for each, stream in zip(self.maps, streams, strict=True):
+            each.scatter(places, stream)
+        self.places, self.streams = take_rows((self.places, self.streams), going.nonzero()[:, 0])
+        self.rims = [each.rims(self.places, self.places) for each in self.maps]
+
+    def _convolve(self, tiles: Tensor, kernels: Tensor, lasts: bool) -> Tensor:
+        is_coarse = tiles.shape[1] > self.network.width
+        return F.conv2d(self.rims[is_coarse].gather(tiles, lasts), kernels)
+
+
+@torch.inference_mode()
+def denoise(model: Subset, policy: Policy, side: int, images: Tensor) -> Denoised:
+    """Denoise `images` by some exits of a `TwoScales`, where `policy` stops each tile of about that `side`.
+
+    Unlike `run`, this reads an exit only for the tiles that leave there.
+    """
+    tiles = SharedTiles(model.model, images, side)
+    output = torch.empty_like(tiles.images)
+    exits = torch.empty_like(tiles.places)
+    memory = None
+    for t, stages in enumerate(model.stages):
+        for stage in stages:
+            tiles.step(stage)
+        going = torch.zeros_like(tiles.places, dtype=torch.bool)
+        if t < model.exits - 1:
+            going, memory = policy.goes_on(t, tiles.observe(), memory)
+        leaving = tiles.places[~going]
+        if len(leaving):
+            output[leaving] = tiles.read(model.kept[t], leaving)
+            exits[leaving] = t
+            if not going.any():
+                break
+            tiles.keep(going)
+            memory = take_rows(memory, going.nonzero()[:, 0])
+    grid = tiles.grid
+    exits = exits.view(grid.rows, grid.down, grid.across)
+    cost = images.new_tensor(model.costs)[exits].mean((1, 2))
+    joined = grid.join(output)[:, :, : grid.size[0], : grid.size[1]]
+    return Denoised(joined, exits.amax((1, 2)), cost, exits, 255 * tiles.noisy.level.flatten())
 
 
 class RandomStops(Network):
@@ -28,7 +200,7 @@ class RandomStops(Network):
         self.network = network
 
     def last_exits(self, images: Tensor) -> Tensor:
-        """Draw each cell's last exit (rows, 1, cells down, cells across): one for each quarter around a random point."""
+        """Draw each cell's last exit (rows, 1, down, across): one for each quarter around a random point."""
         rows = len(images)
         exits = torch.randint(2 * self.exits, (rows, 4), device=images.device)
         exits[::2] = self.exits
@@ -44,9 +216,9 @@ class RandomStops(Network):
         rows, last_exits, answer = state.rows
         going = (last_exits >= t).to(answer.dtype)
 
-        def convolve(maps: Tensor, kernels: Tensor, scale: int | None) -> Tensor:
+        def convolve(maps: Tensor, kernels: Tensor, lasts: bool) -> Tensor:
             mask = F.interpolate(going, maps.shape[2:])
-            return everywhere(maps * mask if scale is None else maps, kernels, scale) * mask
+            return everywhere(maps if lasts else maps * mask, kernels, lasts) * mask
 
         after = self.network.step(t, State(rows), convolve)
         pixels = F.interpolate(going, scale_factor=CELL)[:, :, : answer.shape[2], : answer.shape[3]]

@@ -13,13 +13,11 @@ from haltwise.papers.denoise.noise import LEAST, Noisy, contrast
 #: An orthonormal basis of brightness and two colour differences, in which white noise stays white.
 OPPONENT = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]))
 LEAK = 0.05
-#: Applies 3 x 3 kernels to a map. The third argument is the map's scale if it outlasts its block, and otherwise None.
-Convolve = Callable[[Tensor, Tensor, int | None], Tensor]
-FINE = 0
-COARSE = 1
+#: Applies 3 x 3 kernels to a map. The flag says whether the map outlasts its block, as the two residual streams do.
+Convolve = Callable[[Tensor, Tensor, bool], Tensor]
 
 
-def everywhere(maps: Tensor, kernels: Tensor, scale: int | None) -> Tensor:
+def everywhere(maps: Tensor, kernels: Tensor, lasts: bool) -> Tensor:
     return F.conv2d(maps, kernels, padding=1)
 
 
@@ -90,12 +88,16 @@ class TwoScales(Network):
         noisy, *maps = state.rows
         return State((noisy, *self.blocks[t](convolve, *maps)))
 
-    def read(self, t: int, state: State, convolve: Convolve = everywhere) -> Tensor:
-        (images, *_), fine, _ = state.rows
+    def read(self, t: int, state: State) -> Tensor:
+        noisy, fine, _ = state.rows
+        return self.cleaned(t, noisy.images, fine)
+
+    def cleaned(self, t: int, images: Tensor, fine: Tensor, padding: int = 1) -> Tensor:
+        """Subtract from `images` the noise that the head of exit `t` reads in their `fine` map."""
         _, channels, height, width = images.shape
         kernels = self._mixed(self.heads[t].unflatten(0, (3, 4)), channels, 0).flatten(0, 1)
-        clean: Tensor = images - F.pixel_shuffle(convolve(fine, kernels, FINE), 2)[:, :, :height, :width]
-        return clean
+        noise = F.pixel_shuffle(F.conv2d(fine, kernels, padding=padding), 2)
+        return images - noise[:, :, :height, :width]
 
     def _mixed(self, kernels: Tensor, channels: int, axis: int) -> Tensor:
         """`kernels`, whose `axis` is in the opponent basis, for grey or for red, green and blue."""
@@ -121,11 +123,11 @@ class _Block(nn.Module):
 
     def forward(self, convolve: Convolve, fine: Tensor, coarse: Tensor | None = None) -> tuple[Tensor, Tensor]:
         def added(stream: Tensor, last: nn.Conv2d, gain: Tensor, branch: Tensor) -> Tensor:
-            return convolve(F.leaky_relu_(branch, LEAK), last.weight * gain[:, None, None, None], None).add_(stream)
+            return convolve(F.leaky_relu_(branch, LEAK), last.weight * gain[:, None, None, None], False).add_(stream)
 
-        hidden = F.leaky_relu_(convolve(fine, self.fine_in.weight, FINE), LEAK)
+        hidden = F.leaky_relu_(convolve(fine, self.fine_in.weight, True), LEAK)
         lower: Tensor = self.down(hidden) if coarse is None else self.down(hidden).add_(coarse)
-        lower = added(lower, self.coarse_out, self.coarse_gain, convolve(lower, self.coarse_in.weight, COARSE))
+        lower = added(lower, self.coarse_out, self.coarse_gain, convolve(lower, self.coarse_in.weight, True))
         return added(fine, self.fine_out, self.fine_gain, self.up(lower).add_(hidden)), lower
 
 

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,21 +14,21 @@ from torch.optim.swa_utils import update_bn
 
 from haltwise.core.loop import Policy
 from haltwise.core.seeding import reseed
-from haltwise.core.staged import Subset
+from haltwise.core.staged import Subset, take_rows
 from haltwise.core.trace import Trace
 from haltwise.inference.progress import track
-from haltwise.papers.denoise.networks import DnCNN, PublishedDnCNN, TwoScales, convolutional_scorer
+from haltwise.papers.denoise.networks import DnCNN, Network, PublishedDnCNN, TwoScales, convolutional_scorer
 from haltwise.papers.denoise.noise import Noisy, psnr
-from haltwise.papers.denoise.photos import tile_gaps
-from haltwise.papers.denoise.tiles import Tiled
+from haltwise.papers.denoise.photos import Pair, outcomes, tile_gaps
+from haltwise.papers.denoise.tiles import Tiled, Tiles
 from haltwise.papers.denoise.training import FROM_SCRATCH, PATCH, stop_rules, train_network
 from haltwise.papers.experiments import saving
-from haltwise.papers.experiments.denoise_mixed import accounts
 from haltwise.papers.experiments.grey_images import Crops, Sigmas, noised, read_sets
+from haltwise.papers.experiments.saving import Account
 from haltwise.papers.experiments.workspace import Table, Workspace
 from haltwise.runtimes.base import Torch
 from haltwise.stopping.learned import LearnedPolicy
-from haltwise.stopping.rules import Fixed
+from haltwise.stopping.rules import Fixed, Rule
 from haltwise.training.losses import squared_error
 from haltwise.training.methods import prune, train_exits, train_jointly, train_policy
 from haltwise.training.muon import muon_recipe
@@ -135,7 +135,7 @@ class _Experiment:
         trace = tile_gaps(network, network, network.exits - 1, pairs, runtime.tile)
         learned = [rule for family in stop_rules(trace, 0.1, len(self.training), 0) for rule in family]
         fixed = saving.fixed_rules(network)
-        depths, tried = accounts(network, runtime, fixed + learned, self.validation)
+        depths, tried = _accounts(network, runtime, fixed + learned, self.validation)
         costs = {}
         for rule, account in zip(fixed + learned, tried, strict=True):
             gaps = account.losses - depths.losses[:, -1]
@@ -143,7 +143,7 @@ class _Experiment:
                 costs[rule] = float(account.mean().costs)
         families = {"denoiser": fixed[-1:], "denoiser-stop": learned + fixed[-1:], "denoiser-fixed": fixed}
         chosen = [min(rules, key=lambda rule: costs.get(rule, torch.inf)) for rules in families.values()]
-        depths, own = accounts(network, runtime, chosen, self.test)
+        depths, own = _accounts(network, runtime, chosen, self.test)
         found = dict(zip(families, own, strict=True))
         found["denoiser-stop-equal-cost"] = saving.as_costly(found["denoiser-stop"], depths)
         table = {row: _figures(-losses, paid / depths.mean().costs[-1]) for row, (losses, paid) in found.items()}
@@ -218,6 +218,34 @@ class _Experiment:
             scores.append(psnr(result.output, clean))
             costs.append(result.cost)
         return _figures(torch.cat(scores), torch.cat(costs))
+
+
+def _accounts(
+    network: Network, runtime: Tiled, rules: Sequence[Rule], pairs: Sequence[Pair]
+) -> tuple[Account, list[Account]]:
+    """Measure every image's negated PSNR and its multiply-adds, at the fixed depths and under each rule.
+
+    A fixed depth runs on whole images. A rule pays for its tiles' overlaps, its heads and its policy.
+    """
+    every = [*saving.fixed_rules(network), *rules]
+    by_kept = {rule.kept: rule for rule in every}  # Policies with the same exits are of one size.
+
+    @cache
+    def tile_work(kept: tuple[int, ...], shape: torch.Size) -> Tensor:
+        tiles = Tiles(torch.rand(shape, device=runtime.device), runtime.side(len(kept)), network.colour)
+        tile: Noisy = take_rows(next(tiles.batches()), torch.zeros(1, dtype=torch.long, device=runtime.device))
+        return saving.work(network, by_kept[kept], tile)
+
+    losses = torch.empty(len(pairs), len(every))
+    costs = torch.empty_like(losses)
+    for image, pair in enumerate(pairs):
+        baseline, found = outcomes(network, network, network.exits - 1, pair, runtime, every)
+        for column, (rule, outcome) in enumerate(zip(every, found, strict=True)):
+            losses[image, column] = baseline + outcome.losses
+            costs[image, column] = tile_work(rule.kept, pair[0].shape)[outcome.exits].sum()
+    depths = network.exits
+    own = [Account(losses[:, column], costs[:, column]) for column in range(depths, len(every))]
+    return Account(losses[:, :depths], costs[:, :depths]), own
 
 
 def _figures(scores: Tensor, costs: Tensor) -> dict[str, float]:

@@ -1,31 +1,34 @@
-"""Denoising a mixed workload, with a stop for each tile.
+"""Denoising a mixed workload, with a stop for each of many small tiles that share their borders.
 
 Every image of BSD68 comes twice: at one sigma from 5 to 75, and with a sigma that rises from 5 to 75 across it.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from haltwise.core.seeding import reseed
-from haltwise.core.staged import take_rows
-from haltwise.papers.denoise.borders import RandomStops
-from haltwise.papers.denoise.networks import Network, TwoScales
-from haltwise.papers.denoise.noise import Noisy, decibels
-from haltwise.papers.denoise.photos import Pair, outcomes, tile_gaps
-from haltwise.papers.denoise.tiles import Tiled, Tiles
+from haltwise.core.staged import Subset
+from haltwise.core.trace import Trace
+from haltwise.inference.progress import track
+from haltwise.papers.denoise.borders import RandomStops, SharedTiles, denoise
+from haltwise.papers.denoise.networks import TwoScales
+from haltwise.papers.denoise.noise import Noisy, decibels, error
+from haltwise.papers.denoise.photos import Pair
 from haltwise.papers.denoise.training import FROM_SCRATCH, PATCH, stop_rules, train_network
 from haltwise.papers.experiments import saving
 from haltwise.papers.experiments.grey_images import Crops, noised, read_sets
 from haltwise.papers.experiments.saving import Account
 from haltwise.papers.experiments.workspace import Table, Workspace
+from haltwise.runtimes.base import Runner, Torch
 from haltwise.stopping.rules import Rule
 from haltwise.training.muon import muon_recipe
 from haltwise.training.recipe import Recipe
@@ -34,8 +37,7 @@ LEAST_SIGMA = 5
 GREATEST_SIGMA = 75
 #: What the rule may lose on validation images against the best fixed depth, in dB. It is `fit`'s default.
 ALLOWED = 0.1
-#: The sides of the tiles of the `hindsight` rows, and the dB that a further exit must gain there.
-CEILINGS = (32, 64, 128)
+#: The dB that a further block must gain, in the `hindsight` row.
 PRICE = 0.1
 
 
@@ -43,18 +45,18 @@ class Preset(NamedTuple):
     width: int
     depth: int
     recipe: Recipe
-    #: The sides of tiles that are tried; the images that the policies learn on; and the draws of each validation image.
-    tiles: tuple[int, ...]
+    #: The side of a tile; the images that the policies learn on; and the draws of each validation image.
+    tile: int
     mosaics: int
     draws: int
 
 
 PRESETS = {
-    "smoke": Preset(4, 3, muon_recipe(2, 0.01, 2), (20,), 1, 1),
-    "cpu": Preset(32, 8, muon_recipe(8000, FROM_SCRATCH), (256,), 50, 2),
-    "gpu": Preset(64, 8, replace(muon_recipe(6000, FROM_SCRATCH, 64), precision="bf16"), (128, 256), 100, 4),
+    "smoke": Preset(4, 3, muon_recipe(2, 0.01, 2), 8, 1, 1),
+    "cpu": Preset(32, 8, muon_recipe(8000, FROM_SCRATCH), 32, 50, 2),
+    "gpu": Preset(64, 8, replace(muon_recipe(6000, FROM_SCRATCH, 64), precision="bf16"), 32, 100, 4),
     # The paper has no such workload.
-    "paper": Preset(64, 12, muon_recipe(200_000, FROM_SCRATCH / 2, 32), (128, 176, 256), 1000, 8),
+    "paper": Preset(64, 12, muon_recipe(200_000, FROM_SCRATCH / 2, 32), 32, 1000, 8),
 }
 
 
@@ -91,93 +93,109 @@ def _rows(workspace: Workspace, folder: Path) -> Table:
     network = TwoScales(preset.width, preset.depth, colour=False)
     # With deep supervision alone, so that every depth is trained on the whole workload.
     train_network(RandomStops(network), Crops(training, either, PATCH, device), preset.recipe, folder)
-    runtime, rule = _chosen(network, preset, training, validation, device)
+    rule = _chosen(network, preset, training, validation, device)
+
+    def runner(rule: Rule) -> Runner:
+        """A fixed depth runs on whole images."""
+        if len(rule.kept) == 1:
+            whole = saving.runner(Torch(device), network, rule)
+            return lambda images: whole(Noisy.of(images))
+        return partial(denoise, Subset(network, rule.kept), deepcopy(rule.policy).to(device), preset.tile)
+
     pairs = noised(test, KINDS.values(), "test", device)
-    fixed, [own] = accounts(network, runtime, [rule], pairs)
+    images = _unrolled(network, pairs, preset.tile)
+    fixed = _stacked(image.fixed for image in images)
+    own = _stacked(_measured(runner(rule), pair) for pair in track(pairs, "Scoring"))
     whole = fixed.mean().costs[-1]
-    table = {"stop": _row(own, whole) | saving.figures(own, fixed) | {"tile": runtime.tile}}
+    table = {"stop": _row(own, whole) | saving.figures(own, fixed)}
     for place, kind in enumerate(KINDS):
         units = slice(place, None, len(KINDS))
         table["stop"][f"saving_{kind}"] = round(saving.saving(own.take(units), fixed.take(units)), 3)
-    runner = partial(saving.runner, runtime, network)
     table["stop"]["clock"] = saving.clock(runner, rule, own, fixed, [noisy for noisy, _ in pairs], device)
     for depth in range(network.exits):
         table[f"fixed-{depth + 1}"] = _row(Account(fixed.losses[:, depth], fixed.costs[:, depth]), whole)
-    for side, ceiling in zip(CEILINGS, _in_hindsight(network, pairs, fixed), strict=True):
-        table[f"hindsight-{side}"] = _row(ceiling, whole) | saving.figures(ceiling, fixed)
-    return table
+    ceiling = _stacked(image.at(image.in_hindsight()) for image in images)
+    return table | {"hindsight": _row(ceiling, whole) | saving.figures(ceiling, fixed)}
+
+
+class Unrolled:
+    """One image's tiles at every exit, while none stops. It estimates a rule as if no tile's stop touched another."""
+
+    @torch.no_grad()
+    def __init__(self, network: TwoScales, pair: Pair, side: int, work: Tensor) -> None:
+        noisy, clean = pair
+        tiles = SharedTiles(network, noisy, side)
+        truth, inside = map(tiles.grid.cut, (clean, torch.ones_like(clean)))
+        errors = []
+        features = []
+        for t in range(network.exits):
+            tiles.step(t)
+            features.append(tiles.observe().cpu())
+            errors.append(((tiles.read(t, tiles.places).clamp(0, 1) - truth) * inside).square().sum((1, 2, 3)))
+        #: Each tile's part (tiles, exits) of the image's mean squared error.
+        self.errors = torch.stack(errors, 1).cpu() / clean.numel()
+        self.fixed = Account(decibels(self.errors.sum(0)), work)
+        # A tile is charged for its part of the image's loss in dB, so a clear sky, which has little, may stop early.
+        lost = 10 / math.log(10) * len(self.errors) * (self.errors - self.errors[:, -1:]) / self.errors[:, -1].sum()
+        self.trace = Trace(lost, features, torch.tensor(network.costs))
+
+    def at(self, exits: Tensor) -> Account:
+        return Account(decibels(self.errors.gather(1, exits[:, None]).sum()), self.fixed.costs[exits].mean())
+
+    def in_hindsight(self) -> Tensor:
+        """Let the clean image choose every tile's exit."""
+        return (self.trace.losses + PRICE * torch.arange(self.trace.exits)).argmin(1)
+
+
+def _unrolled(network: TwoScales, pairs: Sequence[Pair], side: int) -> list[Unrolled]:
+    by_shape = {noisy.shape: noisy for noisy, _ in pairs}
+    work = {shape: saving.fixed_work(network, Noisy.of(noisy)) for shape, noisy in by_shape.items()}
+    return [Unrolled(network, pair, side, work[pair[0].shape]) for pair in track(pairs, "Tracing")]
+
+
+def _measured(runner: Runner, pair: Pair) -> Account:
+    """Run one image, and return its negated PSNR and all the multiply-adds that it took."""
+    noisy, clean = pair
+    with FlopCounterMode(display=False) as counter:
+        output = runner(noisy).output
+    return Account(decibels(error(output, clean))[0].cpu(), torch.tensor(counter.get_total_flops() / 2))
+
+
+def _stacked(accounts: Iterable[Account]) -> Account:
+    return Account(*map(torch.stack, zip(*accounts, strict=True)))
 
 
 def _chosen(
-    network: Network, preset: Preset, training: list[Tensor], validation: list[Tensor], device: torch.device
-) -> tuple[Tiled, Rule]:
-    """Choose the tile, the policy and the threshold that are cheapest on validation images."""
+    network: TwoScales, preset: Preset, training: list[Tensor], validation: list[Tensor], device: torch.device
+) -> Rule:
+    """Learn policies on the training images, and choose the one and the threshold that are cheapest on validation."""
     fitting = noised(_mosaics(training, preset.mosaics), KINDS.values(), "policy", device)
-    tuning = noised(validation * preset.draws, KINDS.values(), "validation", device)
-    tried: dict[tuple[Tiled, Rule], Account] = {}
-    for tile in preset.tiles:
-        reseed("policy")
-        runtime = Tiled(device, tile=tile)
-        trace = tile_gaps(network, network, network.exits - 1, fitting, tile)
-        families = stop_rules(trace, ALLOWED, 10 * preset.mosaics, 0)
-        rules = [rule for family in families for rule in family] or saving.fixed_rules(network)
-        fixed, own = accounts(network, runtime, rules, tuning)
-        tried |= {(runtime, rule): account for rule, account in zip(rules, own, strict=True)}
-    return saving.cheapest_within(ALLOWED, list(tried), tried.__getitem__, fixed)
+    tuning = _unrolled(network, noised(validation * preset.draws, KINDS.values(), "validation", device), preset.tile)
+    trace = _joined(_unrolled(network, fitting, preset.tile))
+    reseed("policy")
+    rules = [rule for family in stop_rules(trace, ALLOWED, 10 * preset.mosaics, 0) for rule in family]
+    tried = _joined(tuning)
+
+    def account(rule: Rule) -> Account:
+        exits = torch.tensor(rule.kept)[rule.replay(tried)[0]]
+        return _stacked(map(Unrolled.at, tuning, exits.split([len(image.trace) for image in tuning])))
+
+    fixed = _stacked(image.fixed for image in tuning)
+    return saving.cheapest_within(ALLOWED, rules or saving.fixed_rules(network), account, fixed)
+
+
+def _joined(images: Sequence[Unrolled]) -> Trace:
+    traces = [image.trace for image in images]
+    features = [torch.cat(parts) for parts in zip(*(trace.features for trace in traces), strict=True)]
+    return Trace(torch.cat([trace.losses for trace in traces]), features, traces[0].costs)
 
 
 def _mosaics(images: list[Tensor], count: int) -> Iterator[Tensor]:
-    """Join `images` at random into mosaics of two by three, since one image is hardly larger than a tile."""
+    """Join `images` at random into mosaics of two by three, since a photo holds more than one crop does."""
     generator = torch.Generator().manual_seed(0)
     for _ in range(count):
         chosen = torch.randperm(len(images), generator=generator)[:6].view(2, 3).tolist()
         yield torch.cat([torch.cat([images[index] for index in row], 2) for row in chosen], 1)
-
-
-def accounts(
-    network: Network, runtime: Tiled, rules: Sequence[Rule], pairs: Sequence[Pair]
-) -> tuple[Account, list[Account]]:
-    """Measure every image's negated PSNR and its multiply-adds, at the fixed depths and under each rule.
-
-    A fixed depth runs on whole images. A rule pays for its tiles' overlaps, its heads and its policy.
-    """
-    every = [*saving.fixed_rules(network), *rules]
-    by_kept = {rule.kept: rule for rule in every}  # Policies with the same exits are of one size.
-
-    @cache
-    def tile_work(kept: tuple[int, ...], shape: torch.Size) -> Tensor:
-        tiles = Tiles(torch.rand(shape, device=runtime.device), runtime.side(len(kept)), network.colour)
-        tile: Noisy = take_rows(next(tiles.batches()), torch.zeros(1, dtype=torch.long, device=runtime.device))
-        return saving.work(network, by_kept[kept], tile)
-
-    losses = torch.empty(len(pairs), len(every))
-    costs = torch.empty_like(losses)
-    for image, pair in enumerate(pairs):
-        baseline, found = outcomes(network, network, network.exits - 1, pair, runtime, every)
-        for column, (rule, outcome) in enumerate(zip(every, found, strict=True)):
-            losses[image, column] = baseline + outcome.losses
-            costs[image, column] = tile_work(rule.kept, pair[0].shape)[outcome.exits].sum()
-    depths = network.exits
-    own = [Account(losses[:, column], costs[:, column]) for column in range(depths, len(every))]
-    return Account(losses[:, :depths], costs[:, :depths]), own
-
-
-@torch.no_grad()
-def _in_hindsight(network: Network, pairs: Sequence[Pair], fixed: Account) -> list[Account]:
-    """Let the clean image choose every tile's exit, with no overlap, for each side of tile among the `CEILINGS`."""
-    losses = torch.empty(len(CEILINGS), len(pairs))
-    costs = torch.empty_like(losses)
-    for image, (noisy, clean) in enumerate(pairs):
-        squares = (torch.cat(network(Noisy.of(noisy))).clamp(0, 1) - clean).square().cpu()
-        maps = torch.cat([squares, torch.ones_like(squares[:1])]) / clean.numel()
-        for row, side in enumerate(CEILINGS):
-            sums = F.avg_pool2d(maps, side, ceil_mode=True, divisor_override=1).flatten(1)
-            errors, areas = sums[:-1], sums[-1]
-            in_decibels = 10 / math.log(10) * errors / errors[-1].sum()
-            exits = (in_decibels + PRICE * torch.arange(network.exits)[:, None] * areas).argmin(0)
-            losses[row, image] = decibels(errors.gather(0, exits[None]).sum())
-            costs[row, image] = fixed.costs[image, exits] @ areas
-    return list(map(Account, losses, costs))
 
 
 def _row(account: Account, whole: Tensor) -> dict[str, float]:
