@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from photos import drawings, write_classes
 
 from haltwise import HaltwiseError
-from haltwise.papers.experiments import fewshot
+from haltwise.papers.experiments import fewshot, fewshot_shots, saving
 from haltwise.papers.experiments.fewshot_settings import SETTINGS, read_pools
 from haltwise.papers.experiments.reproduce import reproduce
 
@@ -59,3 +60,26 @@ def test_fewshot_has_its_rows_and_settings(tmp_path, monkeypatch):
     result = reproduce("fewshot", "paper", tmp_path, tmp_path, "omniglot-5way-1shot")
     assert result["table"]["maml-stop (published)"] == {"accuracy": 99.62}
     assert (tmp_path / "fewshot-omniglot-5way-1shot.png").exists()
+
+
+@pytest.mark.parametrize(("one_shot", "steps", "lead"), [([0.4, 0.5, 0.6], 2, 10), ([0.6, 0.5, 0.4], 3, 0)])
+def test_the_shots_tell_when_to_stop_only_if_few_of_them_overfit(monkeypatch, one_shot, steps, lead):
+    monkeypatch.setattr(saving, "RESAMPLES", 20)
+    shots = torch.tensor([1, 5]).repeat(20)
+    errors = torch.tensor([one_shot, [0.5, 0.3, 0.1]]).repeat(20, 1)
+    fixed = saving.Account(errors, shots[:, None] * torch.arange(1.0, 4))
+    table = fewshot_shots.rows(fixed, shots, fixed, shots)
+    assert table["by-shots"] == table["hindsight"]
+    assert (table["by-shots"]["steps"], table["by-shots"]["over_best_depth"]) == (steps, lead)
+    assert table["by-shots"]["saving"] == (18 / 16 if lead else 1)
+    assert (table["shots-1"]["overfit"], table["shots-5"]["overfit"]) == (2 * lead, 0)
+
+
+def test_accuracy_is_plotted_for_each_number_of_shots(tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(saving, "RESAMPLES", 20)
+    table = reproduce("fewshot-shots", "smoke", out=tmp_path)["table"]
+    curves = [row for name, row in table.items() if name.startswith("shots-")]
+    assert min(row["10"] for row in curves) <= table["fixed-10"]["accuracy"] <= max(row["10"] for row in curves)
+    assert table["hindsight"]["accuracy"] >= table["by-shots-hindsight"]["accuracy"]
+    assert (tmp_path / "fewshot-shots.png").read_bytes().startswith(b"\x89PNG")

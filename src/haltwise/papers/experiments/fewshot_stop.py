@@ -79,31 +79,40 @@ def stop_rows(maml: Maml, tasks: Callable[[str], Iterable[Batch]], policy_steps:
     adapting = Adapting(maml)
     timed = [episodes for episodes, _ in islice(tasks("test"), TIMED_BATCHES)]
     one: Episodes = take_rows(timed[0], torch.zeros(1, dtype=torch.long, device=maml.head.device))
-    examples = int((one.labels >= 0).sum())
-    # A step's work is in proportion to the task's examples, and that on the queries is the same for all.
-    adaptation = saving.fixed_work(adapting, one)
-    queries = saving.fixed_work(Subset(maml, [0]), one) - adaptation[0]
-
-    def fixed(trace: Trace) -> Account:
-        return Account(trace.losses, trace.features[0][:, :1].exp() / examples * adaptation + queries)
-
+    fixed = fixed_steps(maml, one)
     policies = [_policy(fitting, fixed(fitting).costs, price, policy_steps) for price in PRICES]
     every = tuple(range(maml.exits))
     rules = [Rule(every, policy.using("cumulative", level)) for policy in policies for level in THRESHOLDS]
-    asking = saving.work(adapting, rules[0], one) - adaptation
+    asking = saving.work(adapting, rules[0], one) - saving.fixed_work(adapting, one)
 
     def account(trace: Trace, rule: Rule) -> Account:
         exits, losses = rule.replay(trace)
-        return Account(losses, fixed(trace).costs.gather(1, exits[:, None])[:, 0] + asking[exits])
+        return Account(losses, fixed(trace).at(exits).costs + asking[exits])
 
     rule = saving.cheapest_within(-MARGIN, rules, partial(account, tuning), fixed(tuning))
     own = account(test, rule)
-    steps = rule.replay(test)[0] + 1.0
+    exits, _ = rule.replay(test)
     in_steps = Account(test.losses, torch.arange(1.0, maml.exits + 1).expand_as(test.losses))
-    row = accuracy_row(own.losses, steps) | saving.figures(_in_points(own), _in_points(fixed(test)))
-    row["saving_steps"] = round(saving.saving(Account(own.losses, steps), in_steps), 3)
+    row = scored(own, exits, fixed(test))
+    row["saving_steps"] = round(saving.saving(in_steps.at(exits), in_steps), 3)
     row["clock"] = saving.clock(adapting.runner, rule, own, fixed(test), timed, maml.head.device)
-    return {"stop": row} | {f"fixed-{t + 1}": accuracy_row(test.losses[:, t], in_steps.costs[:, t]) for t in every}
+    best = test.losses.argmin(1)
+    table = {"stop": row, "hindsight": scored(fixed(test).at(best), best, fixed(test))}
+    return table | {f"fixed-{t + 1}": accuracy_row(test.losses[:, t], in_steps.costs[:, t]) for t in every}
+
+
+def fixed_steps(maml: Maml, one: Episodes) -> Callable[[Trace], Account]:
+    """Count the multiply-adds on `one` task, and return what gives the account of every step in a trace of `Cued`."""
+    examples = int((one.labels >= 0).sum())
+    # A step's work is in proportion to the task's examples, and that on the queries is the same for all.
+    adaptation = saving.fixed_work(Adapting(maml), one)
+    queries = saving.fixed_work(Subset(maml, [0]), one) - adaptation[0]
+    return lambda trace: Account(trace.losses, trace.features[0][:, :1].exp() / examples * adaptation + queries)
+
+
+def scored(own: Account, exits: Tensor, fixed: Account) -> dict[str, float]:
+    """Make the row of tasks that stop at those `exits`: their accuracy, and what they save against `fixed` steps."""
+    return accuracy_row(own.losses, exits + 1) | saving.figures(_in_points(own), _in_points(fixed))
 
 
 def _policy(trace: Trace, costs: Tensor, price: float, steps: int) -> LearnedPolicy:

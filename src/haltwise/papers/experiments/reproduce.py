@@ -23,6 +23,7 @@ from haltwise.papers.experiments import (
     dsn_mnist_chosen,
     dsn_nin,
     fewshot,
+    fewshot_shots,
     optimal_stopping,
     sparse,
     sparse_mixed,
@@ -45,12 +46,13 @@ EXPERIMENTS: dict[str, tuple[Callable[[Workspace], Table], Table]] = {
     "dsn-svhn": (dsn_nin.svhn, dsn_nin.PUBLISHED_SVHN),
     "fewshot": (fewshot.run, {}),
     "fewshot-cifar-fs": (fewshot.cifar_fs, {}),
+    "fewshot-shots": (fewshot_shots.run, {}),
     "optimal-stopping": (optimal_stopping.run, optimal_stopping.PUBLISHED),
     "sparse": (sparse.run, sparse.PUBLISHED),
     "sparse-mixed": (sparse_mixed.run, {}),
     "vgg-stop": (vgg_stop.run, vgg_stop.PUBLISHED),
 }
-PLOTTED = ("dsn-depth", "dsn-mnist", "fewshot", "fewshot-cifar-fs", "sparse")
+PLOTTED = ("dsn-depth", "dsn-mnist", "fewshot", "fewshot-cifar-fs", "fewshot-shots", "sparse")
 PRESETS = ("smoke", "cpu", "gpu", "paper")
 
 

@@ -36,6 +36,10 @@ class Account(NamedTuple):
     def take(self, units: Tensor | slice) -> "Account":
         return Account(self.losses[units], self.costs[units])
 
+    def at(self, exits: Tensor) -> "Account":
+        """Each unit's loss and cost at its own one of the fixed depths, which `exits` (units,) counts from 0."""
+        return Account(*(part.gather(1, exits[:, None])[:, 0] for part in self))
+
 
 @torch.no_grad()
 def work(model: Staged, rule: Rule, example: Nest) -> Tensor:
