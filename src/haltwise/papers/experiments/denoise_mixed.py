@@ -19,12 +19,12 @@ from haltwise.core.seeding import reseed
 from haltwise.core.staged import Subset
 from haltwise.core.trace import Trace
 from haltwise.inference.progress import track
-from haltwise.papers.denoise.borders import RandomStops, SharedTiles, denoise
 from haltwise.papers.denoise.networks import TwoScales
 from haltwise.papers.denoise.noise import Noisy, decibels, error
 from haltwise.papers.denoise.photos import Pair
 from haltwise.papers.denoise.training import FROM_SCRATCH, PATCH, stop_rules, train_network
 from haltwise.papers.experiments import saving
+from haltwise.papers.experiments.borders import RandomStops, SharedTiles, denoise
 from haltwise.papers.experiments.grey_images import Crops, noised, read_sets
 from haltwise.papers.experiments.saving import Account
 from haltwise.papers.experiments.workspace import Table, Workspace

@@ -6,9 +6,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import haltwise as hw
 from haltwise.core.staged import Subset
-from haltwise.papers.denoise.borders import CELL, Grid, RandomStops, denoise
 from haltwise.papers.denoise.networks import TwoScales
 from haltwise.papers.denoise.noise import Noisy
+from haltwise.papers.experiments.borders import CELL, Grid, RandomStops, denoise
 
 #: Rows, channels, height and width of images, and the side of their tiles.
 SIZES = st.tuples(
