@@ -43,7 +43,7 @@ class Preset(NamedTuple):
 
 PRESETS = {
     "smoke": Preset(4, 0.1, 1, 1, 4, 4),
-    "cpu": Preset(16, 0.1, 2000, 1, 1000, 2000),
+    "cpu": Preset(16, 0.1, 1000, 1, 600, 1500),
     "gpu": Preset(64, 0.1, 2000, 8, 4000, 8000),
     "paper": Preset(64, 0.1, 60_000, 1, 4000, 8000),
 }
