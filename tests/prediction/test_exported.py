@@ -15,7 +15,7 @@ from PIL import Image
 
 import haltwise as hw
 from haltwise.data.samples import Samples
-from haltwise.inference.preprocessing import ImageProcessor
+from haltwise.inference.pixels import ImageProcessor
 from haltwise.inference.standalone import Resizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
@@ -64,6 +64,15 @@ def test_a_file_gives_the_folder_s_answers_as_arrays(case, full):
     assert len(set(ours.exit.tolist())) > 1 or full
     np.testing.assert_allclose(listing.flat(ours.output), listing.flat(theirs.output), atol=1e-3)
     assert full or np.allclose(ours.cost, theirs.cost)
+
+
+def test_a_file_runs_all_rows_of_a_call_as_one_pool(case, monkeypatch):
+    _, file, inputs = case
+    model = hw.load(file)
+    session, calls = model.session.runtime.run, []
+    monkeypatch.setattr(model.session.runtime, "run", lambda *given: calls.append(given) or session(*given))
+    model.predict(inputs, batch_size=2)
+    assert len(calls) == 1
 
 
 def test_the_command_needs_no_torch(case, tmp_path):

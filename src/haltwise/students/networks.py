@@ -21,6 +21,7 @@ from haltwise.models.blocks import Pooling, Tap, find_taps
 from haltwise.models.cut import difference
 from haltwise.models.heads import Head
 from haltwise.models.inputs import Inputs, call
+from haltwise.models.packing import Packing
 from haltwise.models.preprocessors import allow_image_size
 from haltwise.students import mobilenet
 from haltwise.students.pretrained import MOBILENET
@@ -50,7 +51,7 @@ class Student(nn.Module, ABC):
 
     @abstractmethod
     def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
-        """With untrained heads of `outputs` logits each."""
+        """Attach untrained heads of `outputs` logits each."""
 
     @abstractmethod
     def exit_name(self, tap: Tap) -> str: ...
@@ -68,7 +69,7 @@ class Student(nn.Module, ABC):
         return self.state_dict()
 
     def _with_one_exit(self, backbone: Backbone, width: int, outputs: int, hidden: int) -> Attached:
-        """For a network that gives features (rows, width)."""
+        """Attach one head to a network that gives features (rows, width)."""
         tap = Tap("", "vector", (width,), batch_axis=0, channels_last=True, work=0)
         return Attached(self, [tap], [Head(tap, outputs, hidden)], backbone.example)
 
@@ -88,7 +89,7 @@ class NGrams(Student):
         self.dropout = 0.0
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **others: Tensor) -> Tensor:
-        """(rows, 2 * width) for ids (rows, length)."""
+        """Turn ids (rows, length) into features (rows, 2 * width)."""
         real = torch.ones_like(input_ids) if attention_mask is None else attention_mask.long()
         previous = F.pad(input_ids * real, (1, -1))
         pairs = (previous * MIXER + input_ids) % PAIRS
@@ -132,16 +133,19 @@ class Encoder(Student):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
+        *,
+        packing: Packing | None = None,
         **others: Tensor,
     ) -> Tensor:
-        """(rows, length, width) for ids (rows, length), padded on either side."""
+        """Turn ids (rows, length), padded on either side, into features (rows, length, width)."""
         real = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         types = torch.zeros_like(input_ids) if token_type_ids is None else token_type_ids.clamp(max=1)
-        positions = (real.long().cumsum(1) - 1).clamp(0, self.positions.num_embeddings - 1)
+        positions = real.long().cumsum(1) - 1 if packing is None else packing.positions[None]
+        positions = positions.clamp(0, self.positions.num_embeddings - 1)
         values: Tensor = self.norm(self.tokens(input_ids) + self.types(types) + self.positions(positions))
         visible = real.bool()[:, None, None]
         for layer in self.layers:
-            values = layer(values, visible)
+            values = layer(values, packing or visible)
         return values
 
     def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
@@ -173,7 +177,7 @@ class _Layer(nn.Module):
         self.narrow = nn.Linear(inner, width)
         self.second_norm = nn.LayerNorm(width, eps)
 
-    def forward(self, values: Tensor, visible: Tensor) -> Tensor:
+    def forward(self, values: Tensor, visible: Tensor | Packing) -> Tensor:
         query, key, value = (
             part(values).unflatten(2, (self.heads, -1)).transpose(1, 2) for part in (self.query, self.key, self.value)
         )
@@ -183,7 +187,9 @@ class _Layer(nn.Module):
         return output
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> Tensor:
+def _attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | Packing) -> Tensor:
+    if isinstance(visible, Packing):
+        return visible.attend(query, key, value)
     if query.requires_grad and query.is_cpu and query.dtype == torch.bfloat16:
         # On a CPU, this gradient takes several times longer in bfloat16 than in float32.
         with torch.autocast("cpu", enabled=False):
@@ -217,7 +223,7 @@ class Overlap(Student):
         retriever_score: Tensor,
         **others: Tensor,
     ) -> Tensor:
-        """(rows, `OVERLAP_WIDTH`) for ids (rows, length)."""
+        """Turn ids (rows, length) into features (rows, `OVERLAP_WIDTH`)."""
         real = attention_mask.float()
         in_query = ((input_ids == self.separator).long().cumsum(1) == 0).float() * real
         in_document = real - in_query
@@ -306,7 +312,7 @@ class Downsized(Student):
         return call(self.model, {name: F.interpolate(x, self.size, mode="bilinear") for name, x in inputs.items()})
 
     def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
-        """Where the user's model has them. It keeps its own last head if that does."""
+        """Attach heads where the user's model has them. If that keeps its own last head, so does this."""
         reference = backbone.attached
         taps = find_taps(self, backbone.example, [f"model.{path}" for path in reference.blocks])
         new_head = outputs if len(reference.heads) == reference.exits else None
@@ -325,7 +331,7 @@ def network_of(student: Attached) -> Student:
 
 
 def cuts_quietly(student: Attached, example: Inputs) -> bool:
-    """Whether it can be cut into stages. The usual warning would seem to be about the user's model."""
+    """Try to cut a student into stages, without the usual warning, which would seem to be about the user's model."""
     with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
         return student.eval().cut_for(example) is not None
 
@@ -341,7 +347,7 @@ def student_state(student: Attached, backbone: Backbone) -> tuple[Settings, dict
 def restore_student(
     settings: Settings, tensors: Mapping[str, Tensor], backbone: Backbone, outputs: int, allowed: float
 ) -> Attached:
-    """From `student_state`. Its outputs may have moved by as much as is `allowed`."""
+    """Rebuild a student from `student_state`, and check that its outputs have moved no more than is `allowed`."""
     arguments = dict(settings)
     kind = arguments.pop("kind")
     network: Student
