@@ -5,7 +5,7 @@ outside of the image does.
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -41,11 +41,12 @@ class Grid:
         """Cut `maps`, at one entry for every `scale` pixels, into tiles (tiles, channels, height, width)."""
         height, width = self.height // scale, self.width // scale
         padded = F.pad(maps, (0, self.across * width - maps.shape[3], 0, self.down * height - maps.shape[2]))
-        return padded.unfold(2, height, height).unfold(3, width, width).movedim(1, 5).flatten(0, 2).movedim(3, 1)
+        grid = padded.unfold(2, height, height).unfold(3, width, width)
+        return grid.movedim(1, 5).flatten(0, 2).movedim(3, 1)
 
-    def join(self, tiles: Tensor, scale: int = 1) -> Tensor:
+    def join(self, tiles: Tensor) -> Tensor:
         """Join `tiles` into maps that may reach past the image's edge. This undoes `cut`."""
-        grid = tiles.unflatten(0, (self.rows, self.down, self.across))
+        grid = tiles.view(self.rows, self.down, self.across, *tiles.shape[1:])
         return grid.permute(0, 3, 1, 4, 2, 5).flatten(4, 5).flatten(2, 3)
 
     def numbers(self, scale: int, device: torch.device) -> Tensor:
@@ -83,7 +84,7 @@ class _Rims(NamedTuple):
     def gather(self, tiles: Tensor, lasts: bool) -> Tensor:
         entries = tiles.movedim(1, 3).flatten(0, 2).index_select(0, self.sources.flatten())
         entries[self.absent] = self.kept if lasts else 0
-        return entries.unflatten(0, self.sources.shape).movedim(3, 1)
+        return entries.view(*self.sources.shape, -1).movedim(3, 1)
 
 
 class _Map:
@@ -163,7 +164,7 @@ def denoise(model: Subset, policy: Policy, side: int, images: Tensor) -> Denoise
 
     Unlike `run`, this reads an exit only for the tiles that leave there.
     """
-    tiles = SharedTiles(model.model, images, side)
+    tiles = SharedTiles(cast(TwoScales, model.model), images, side)
     output = torch.empty_like(tiles.images)
     exits = torch.empty_like(tiles.places)
     memory = None
