@@ -12,19 +12,7 @@ from haltwise.core.staged import Subset
 from haltwise.data.samples import Samples
 from haltwise.fitting.asking import Asking
 from haltwise.fitting.cache import Question
-from haltwise.fitting.compiling import (
-    Blocks,
-    Version,
-    compile_blocks,
-    in_cuda,
-    in_onnx,
-    in_torch,
-    is_for_cuda,
-    logits_in_cuda,
-    logits_of,
-    torch_competes,
-    with_heads,
-)
+from haltwise.fitting.compiling import Blocks, compile_blocks, is_for_cuda, with_heads
 from haltwise.fitting.earlier import Earlier
 from haltwise.fitting.fine_tuning import fine_tune, imitation_rules
 from haltwise.fitting.heads import Lessons, best_reference, cache_features, train_heads
@@ -33,8 +21,9 @@ from haltwise.fitting.rounds import Rounds
 from haltwise.fitting.scales import on_reference_scale
 from haltwise.fitting.searching import Plans, Ranker
 from haltwise.fitting.sizing import calibration_within_time
-from haltwise.fitting.split import Split
+from haltwise.fitting.split import Split, Units
 from haltwise.fitting.teaching import Teaching
+from haltwise.fitting.versions import Version, in_cuda, in_onnx, in_torch, logits_in_cuda, logits_of, torch_competes
 from haltwise.inference.progress import log
 from haltwise.inference.ragged import PerSample
 from haltwise.models.attached import Attached
@@ -62,6 +51,8 @@ class Fit:
     model: PretrainedModel
     shortlist: Shortlist
     ledger: Ledger
+    #: As many of the calibration units as the time allowed.
+    calibration: Units
     traced: Traced
 
 
@@ -87,7 +78,7 @@ def fit_plans(job: Job, split: Split, earlier: Earlier, kind: type[PretrainedMod
     if blocks and versions[0].graph and not plans.versions[-1].graph:
         log.info("The plans stay in torch, which runs them faster than ONNX Runtime does.")
     traced = _on_calibration(job, split, plans.versions, traced)
-    return Fit(_assembled(job, plans, teaching, kind), plans.shortlist, teaching.ledger(), traced)
+    return Fit(_assembled(job, plans, teaching, kind), plans.shortlist, teaching.ledger(), split.calibration, traced)
 
 
 def _eager_seconds(job: Job, exit: int) -> float:
@@ -125,7 +116,8 @@ def _train_exits(asking: Asking, split: Split, earlier: Earlier) -> tuple[Teachi
     model = asking.model
     output = job.output
     training = cache_features(asking, split.training, _features_seconds(job), capped=output.own)
-    log.info("Exits learn from %d of %d samples.", len(training), len(split.training))
+    if model.heads:
+        log.info("Exits learn from %d of %d samples.", len(training), len(split.training))
 
     def lessons_of(samples: Samples, question: Question) -> Lessons:
         job.cache.fill(question, samples)
