@@ -1,10 +1,12 @@
 """What a fit asks of a model's blocks for each input, in whichever runtime and precision answers soonest."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, cast
 
+import torch
 from torch import Tensor
 
 from haltwise.fitting.cache import Question, identity
@@ -81,14 +83,17 @@ class Asking:
     ) -> Question:
         """Ask for what `read` makes of the features at each of the `exits`, and for any hidden states."""
 
-        def compute(inputs: Inputs) -> Iterator[Tensor]:
+        def compute(inputs: Inputs) -> list[Tensor]:
+            columns = []
             hidden = []
-            for t, (values, mask) in enumerate(engine.tapped(inputs)):
-                if t in exits:
-                    yield read(t, values, mask)
-                if t == self._hidden:
-                    hidden.append(in_spans(values[..., :CHANNELS].float(), inputs))
-            yield from hidden
+            tapped = engine.tapped(inputs)  # Any sessions are opened here, with all of torch's threads.
+            with nullcontext() if engine.name == "torch" else _on_one_thread():
+                for t, (values, mask) in enumerate(tapped):
+                    if t in exits:
+                        columns.append(read(t, values, mask))
+                    if t == self._hidden:
+                        hidden.append(in_spans(values[..., :CHANNELS].float(), inputs))
+            return columns + hidden
 
         name = (self._identity, engine.name, name, self._hidden, SPANS, CHANNELS)
         return self.job.question(name, compute, len(exits) + self.has_hidden, engine.precision, doing)
@@ -119,3 +124,14 @@ class Asking:
         has_students = self.job.options.student != "none" and "input_ids" in backbone.example
         is_teacher = self.model is backbone.attached and self.job.function_seconds is None
         return deepest_tokens(self.model, backbone.example) if has_students and is_teacher else None
+
+
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """Keep torch to one thread. Its others would spin after each step, on the cores that ONNX Runtime needs next."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
