@@ -15,8 +15,8 @@ import haltwise as hw
 from haltwise.data.samples import Samples
 from haltwise.fitting import budget, heads
 from haltwise.fitting.cache import Cache
-from haltwise.fitting.rounds import affordable
-from haltwise.fitting.searching import Plans
+from haltwise.fitting.rounds import Rounds, affordable
+from haltwise.fitting.searching import Plans, Ranker
 from haltwise.fitting.split import set_aside, split_tuning
 from haltwise.inference.metrics import CHANGED
 from haltwise.inference.preprocessing import TextPreprocessor
@@ -105,6 +105,20 @@ def test_an_encoder_learns_hidden_states_without_another_pass_over_any_input(ber
     hw.fit(model, list(dict.fromkeys(fitting.texts(300)[0])), student=bert, tolerance=0.2)
     assert len(lessons[-1].hidden) == len(lessons[-1].inputs) > 50
     assert set(answered.values()) == {1}
+
+
+@pytest.mark.parametrize(("speedups", "best"), [((4, 3), 0), ((3, 4), 1), ((4, 3.99), 1)])
+def test_a_second_round_does_not_lose_a_clearly_faster_plan(speedups, best, bert, monkeypatch):
+    ranked = []
+    search = Ranker.search
+    kept = []
+    without_useless = Plans.without_useless
+    monkeypatch.setattr(Ranker, "search", lambda *a: ranked.append(search(*a)) or ranked[-1])
+    monkeypatch.setattr(Plans, "speedup", property(lambda self: speedups[any(self is each for each in ranked[1:])]))
+    monkeypatch.setattr(Plans, "without_useless", lambda self: kept.append(self) or without_useless(self))
+    monkeypatch.setattr(Rounds, "_promising", lambda self, plans: {next(iter(self.students)): 0.0})
+    hw.fit(bert, fitting.texts(100), student=bert, tolerance=0.2)
+    assert kept[0] is ranked[best]
 
 
 def test_a_student_that_takes_long_to_compile_does_not_crowd_out_the_others():

@@ -14,7 +14,7 @@ from haltwise.inference.errors import warn
 from haltwise.inference.progress import log
 from haltwise.inference.ragged import PerSample
 from haltwise.models.attached import Attached
-from haltwise.selection.shortlist import WORTHWHILE
+from haltwise.selection.shortlist import CLEARLY_FASTER, WORTHWHILE
 from haltwise.students.networks import network_of
 
 T = TypeVar("T")
@@ -59,7 +59,12 @@ class Rounds:
             log.info("There is too little time left to train %s further.", "every student" if trained else "students")
         chosen = [each for each in promising if each in trained or (each in self.resumed and not self.students[each])]
         if chosen:  # A function's answers cost money, so it is asked about the data alone.
-            plans = self._round(chosen, seconds, may_ask=job.function_seconds is None)
+            later = self._round(chosen, seconds, may_ask=job.function_seconds is None)
+            # A student with a lower loss may yet be worse at knowing when it is right.
+            if later.speedup * CLEARLY_FASTER < plans.speedup:
+                log.info("The earlier plans promise more, so they are the ones to be tested.")
+            else:
+                plans = later
         if is_hurried:
             teaching.lacked = "time"
         return plans
