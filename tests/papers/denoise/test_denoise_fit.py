@@ -112,5 +112,5 @@ def test_without_exits_every_tile_goes_to_the_end():
 
 def test_the_report_is_of_the_noise_that_was_evaluated(tmp_path):
     figures = hw.evaluate(hw.load("denoiser"), crops(3), report=tmp_path / "report.html")
-    [lost] = re.findall(r"This model</td><td>\d+%</td><td><.*?>(.*?) dB<", (tmp_path / "report.html").read_text())
+    [lost] = re.findall(r"This plan</td><td>[^<]*</td><td><.*?>(.*?) dB<", (tmp_path / "report.html").read_text())
     assert float(lost) == pytest.approx(figures["quality"]["uncapped_gap"], abs=0.002)
