@@ -284,8 +284,9 @@ def test_a_row_s_answer_is_its_own_in_any_group(name, small_groups):
 
 
 @pytest.mark.parametrize("int8", [False, True])
-def test_the_last_layer_answers_the_same_from_its_first_token_alone(int8, tmp_path):
-    graph, _ = converted("bert", int8=True) if int8 else converted("bert")
+def test_the_last_layer_answers_the_same_from_its_first_token_alone(int8, tmp_path, monkeypatch):
+    monkeypatch.setattr("haltwise.runtimes.onnx.int8.WORTH_COPIES", 1)
+    graph = graph_of("bert").quantised([prepared("bert")[1]]) if int8 else graph_of("bert")
     *early, last = graph.stages
     assert all(for_first_token(stage) is stage for stage in early)
     values = [prepared("bert")[1][name] for name in graph.names]

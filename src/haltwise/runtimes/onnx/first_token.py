@@ -7,7 +7,7 @@ from onnx import GraphProto, ModelProto, NodeProto, numpy_helper
 from haltwise.runtimes.onnx.probing import attributes
 from haltwise.runtimes.onnx.writer import Writer, int64, new_model
 
-ELEMENTWISE = {"Abs", "Add", "Div", "Erf", "Gelu", "Mul", "QuantizeLinear", "Relu", "Sigmoid", "Sum", "Tanh"}
+ELEMENTWISE = {"Abs", "Add", "Div", "Erf", "Gelu", "Max", "Mul", "QuantizeLinear", "Relu", "Sigmoid", "Sum", "Tanh"}
 ATTENTION = "MultiHeadAttention"
 
 
@@ -53,6 +53,9 @@ def _serving_first_token(graph: GraphProto, ranks: dict[str, int]) -> dict[str, 
             return len(shapes.get(node.input[1], ())) == 2 and node.input[0] not in shapes
         if node.op_type == "ReduceMax":
             return small.get(node.input[-1]) == [-1] and bool(attributes(node).get("keepdims", 1))
+        if node.op_type in ("Concat", "Gather"):  # Int8 repeats some channels.
+            is_plain = node.op_type == "Concat" or len(shapes.get(node.input[1], ())) == 1
+            return is_plain and attributes(node).get("axis") == -1 and shapes.keys().isdisjoint(node.input[:1])
         if node.op_type == "LayerNormalization":
             return bool(attributes(node).get("axis", -1) == -1)
         return node.op_type in ELEMENTWISE and all(len(shapes.get(name, ())) < 2 for name in node.input)

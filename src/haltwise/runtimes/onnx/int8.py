@@ -1,5 +1,6 @@
 """Int8 in which no row depends on another: every scale is fixed, or belongs to one token."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,16 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, numpy_helper
 
-from haltwise.runtimes.onnx.convolutions import WEIGHT_STEPS, quantise_convolutions
+from haltwise.runtimes.onnx.convolutions import quantise_convolutions
 from haltwise.runtimes.onnx.probing import Batches, attributes, values_within
 from haltwise.runtimes.onnx.writer import CONTRIB, Writer, int64, new_model
 
-INPUT_STEPS = 127
-CENTRE = np.array(128, np.uint8)
+#: Processors without VNNI add the products of two neighbouring inputs in 16 bits. That cannot overflow if the sum of
+#: any two neighbouring weights fits in a byte too, and then every processor gives the certified answers.
+WEIGHT_STEPS = 127
+BYTE = 255
 #: Smoothing treats a channel as at least this share of a typical one, since other data may wake a silent channel.
 QUIETEST = 0.1
 #: These give every token about the same size, so a fixed scale, which is cheaper, does as well as one per token.
 EVEN = ("LayerNormalization", "MultiHeadAttention")
+#: Outliers among the channels get so many copies in all, if that divides the largest by this, and so gains a bit.
+COPIES = 32
+WORTH_COPIES = 4
+#: A value is one-sided, as after GELU, if it falls no further below zero than this share of a typical token's peak.
+ONE_SIDED = 0.5
 
 Floats = NDArray[np.float32]
 
@@ -39,11 +47,25 @@ class _Linear:
 
 
 @dataclass(frozen=True)
+class _Sizes:
+    """A value's largest magnitude in each channel, its lowest element, and the highest one of a typical token."""
+
+    peaks: Floats
+    lowest: float
+    typical: float
+
+
+@dataclass(frozen=True)
 class _Rounded:
-    """A value divided by `smoothing`, as bytes. `INPUT_STEPS` stand for 1, or for each token's `peak` if it has one."""
+    """A value's `channels`, each divided by its `divisors`, as bytes.
+
+    `zero` stands for 0, and the highest byte for 1, or for each token's `peak` if it has one.
+    """
 
     name: str
-    smoothing: Floats
+    channels: NDArray[np.intp]
+    divisors: Floats
+    zero: int
     peak: str | None
 
 
@@ -55,7 +77,7 @@ def _quantise_linears(model: ModelProto, batches: Batches) -> ModelProto:
     readers = defaultdict(list)
     for linear in linears.values():
         readers[linear.source].append(linear.weight)
-    peaks = _peaks(model, list(readers), batches)
+    sizes = _sizes(model, list(readers), batches)
     even = {node.output[0] for node in graph.node if node.op_type in EVEN}
     replaced = {step for linear in linears.values() for step in linear.steps}
     # A step that only transposed a weight for them goes too.
@@ -73,7 +95,7 @@ def _quantise_linears(model: ModelProto, batches: Batches) -> ModelProto:
             layer = linears[node.output[0]]
             name = layer.source
             if name not in rounded:
-                rounded[name] = _round(writer, name, peaks[name], readers[name], per_token=name not in even)
+                rounded[name] = _round(writer, name, sizes[name], readers[name], per_token=name not in even)
             _multiply(writer, rounded[name], layer)
             result.graph.node[-1].output[0] = node.output[0]
     unused = {name for node in graph.node if node.output[0] in replaced for name in node.input}
@@ -120,41 +142,74 @@ def _find_linears(graph: GraphProto) -> Iterator[_Linear]:
         yield _Linear(node.input[0], weight, biases[0] if biases else None, steps)
 
 
-def _peaks(model: ModelProto, names: Sequence[str], batches: Batches) -> dict[str, Floats]:
-    """Measure the largest magnitude in each channel of the values `names`."""
-    peaks: dict[str, Floats] = {}
+def _sizes(model: ModelProto, names: Sequence[str], batches: Batches) -> dict[str, _Sizes]:
+    """Measure the values `names` on the `batches`."""
+    seen = defaultdict(list)
     for values in values_within(model, names, batches):
         for name, value in values.items():
-            largest = np.nan_to_num(np.abs(value).reshape(-1, value.shape[-1]).max(0), posinf=0)
-            peaks[name] = np.maximum(peaks.get(name, 0), largest)
-    return peaks
+            tokens = np.nan_to_num(value.reshape(-1, value.shape[-1]), posinf=0, neginf=0)
+            seen[name].append((np.abs(tokens).max(0), tokens.min(), np.median(tokens.max(1))))
+    sizes = {}
+    for name, own in seen.items():
+        peaks, lowest, typical = zip(*own, strict=True)
+        sizes[name] = _Sizes(np.max(peaks, axis=0), float(min(lowest)), float(np.median(typical)))
+    return sizes
 
 
-def _smoothing(peaks: Floats, matrices: Sequence[Floats]) -> Floats:
-    """Divisors that move half of each channel's size into the weights, as in SmoothQuant (Xiao et al., 2023)."""
-    largest = np.max([np.abs(matrix).max(1) for matrix in matrices], axis=0)
-    inputs = np.maximum(peaks, QUIETEST * np.median(peaks) + 1e-6)
-    weights = np.maximum(largest, QUIETEST * np.median(largest) + 1e-6)
-    divisors: Floats = np.sqrt(inputs / weights).astype(np.float32)
-    return divisors
-
-
-def _round(writer: Writer, value: str, peaks: Floats, matrices: Sequence[Floats], per_token: bool) -> _Rounded:
-    smoothing = _smoothing(peaks, matrices)
-    smoothing *= (peaks / smoothing).max() or 1
-    value = writer.op("Mul", value, 1 / smoothing)
+def _round(writer: Writer, value: str, sizes: _Sizes, matrices: Sequence[Floats], per_token: bool) -> _Rounded:
+    """Write the rounding of a `value` that is multiplied by each of the `matrices`."""
+    channels = np.arange(len(sizes.peaks))
     peak = None
-    if per_token:
-        peak = writer.op("ReduceMax", writer.op("Abs", value), int64(-1))
+    if per_token and -sizes.lowest < ONE_SIDED * sizes.typical:
+        # Such values are sparse, so a few rows say too little about a channel to smooth it.
+        divisors = np.ones_like(sizes.peaks)
+        depth = max(-sizes.lowest, 0)
+        zero = math.ceil(BYTE * depth / (depth + sizes.typical))
+        peak = writer.op("Max", writer.op("ReduceMax", value, int64(-1)), np.array(sizes.typical, np.float32))
+    else:
+        weights = np.max([np.abs(matrix).max(1) for matrix in matrices], axis=0)
+        if len(copies := _outliers(sizes.peaks * weights)):
+            value = writer.op("Concat", value, writer.op("Gather", value, copies, axis=-1), axis=-1)
+            channels = np.concatenate([channels, copies])
+        divisors = _smoothing(sizes.peaks, weights / np.bincount(channels))[channels]
+        zero = (BYTE + 1) // 2
+        value = writer.op("Mul", value, 1 / divisors)
+        if per_token:
+            peak = writer.op("ReduceMax", writer.op("Abs", value), int64(-1))
+    if peak:
         value = writer.op("Div", value, peak)
-    return _Rounded(writer.op("QuantizeLinear", value, np.array(1 / INPUT_STEPS, np.float32), CENTRE), smoothing, peak)
+    name = writer.op("QuantizeLinear", value, np.array(1 / (BYTE - zero), np.float32), np.array(zero, np.uint8))
+    return _Rounded(name, channels, divisors, zero, peak)
+
+
+def _outliers(products: Floats) -> NDArray[np.int64]:
+    """Choose channels to repeat, by their largest `products` of input and weight. The copies share the weight.
+
+    This is outlier channel splitting (Zhao et al., 2019).
+    """
+    counts = np.ones(len(products))
+    copies = np.empty(COPIES, np.int64)
+    for place in range(COPIES):
+        copies[place] = (products / counts).argmax()
+        counts[copies[place]] += 1
+    return copies if products.max() > WORTH_COPIES * (products / counts).max() else copies[:0]
+
+
+def _smoothing(peaks: Floats, weights: Floats) -> Floats:
+    """Find divisors that bring the `peaks` within 1, moving half of each into the `weights` (Xiao et al., 2023)."""
+    inputs, weights = (np.maximum(each, QUIETEST * np.median(each) + 1e-6) for each in (peaks, weights))
+    divisors = np.sqrt(inputs / weights)
+    return np.asarray(divisors * ((peaks / divisors).max() or 1), np.float32)
 
 
 def _multiply(writer: Writer, inputs: _Rounded, linear: _Linear) -> None:
-    weight = linear.weight * inputs.smoothing[:, None]
-    scale = np.maximum(np.abs(weight).max(0), 1e-20) / WEIGHT_STEPS
+    shares = inputs.divisors / np.bincount(inputs.channels)[inputs.channels].astype(np.float32)
+    weight = linear.weight[inputs.channels] * shares[:, None]
+    largest = np.maximum(np.abs(weight).max(0), np.abs(weight[:-1] + weight[1:]).max(0, initial=1e-20))
+    scale = largest / WEIGHT_STEPS
     steps = np.round(weight / scale).astype(np.int8)
-    operands = [inputs.name, steps, inputs.peak or np.array(1, np.float32), scale / INPUT_STEPS, CENTRE]
+    zero = np.array(inputs.zero, np.uint8)
+    operands = [inputs.name, steps, inputs.peak or np.array(1, np.float32), scale / (BYTE - inputs.zero), zero]
     if linear.bias is not None and inputs.peak is None:
         writer.op("MatMulIntegerToFloat", *operands, "", linear.bias, domain=CONTRIB)
         return
