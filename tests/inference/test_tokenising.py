@@ -1,6 +1,9 @@
+import sys
+
 import pytest
 import transformers
 
+from haltwise.inference.preprocessing import TextPreprocessor
 from haltwise.inference.tokenising import Tokenising
 
 TEXTS = [("my card is lost",), ("",), ("hello [SEP] thanks " * 9,)]
@@ -18,7 +21,7 @@ def test_only_the_first_call_goes_through_transformers(bert, rows, monkeypatch):
     expected = called(tokenizer, rows, 8)
     tokenising = Tokenising(tokenizer)
     assert tokenising(rows, 8) == expected
-    monkeypatch.delattr(Tokenising, "through_wrapper")
+    monkeypatch.delattr("haltwise.inference.tokenising.through_wrapper")
     assert tokenising(rows, 8) == expected
 
 
@@ -38,6 +41,30 @@ def test_other_uses_of_the_tokenizer_change_nothing_that_its_own_call_would_not(
     tokenising(TEXTS, 8)
     disturb(tokenizer)
     assert tokenising(TEXTS, 8) == tokenising(TEXTS, 8) == called(tokenizer, TEXTS, 8)
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_call_in_another_thread_changes_no_tokens_wherever_it_falls(bert, is_first):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bert)
+    texts = ["my card is lost", "", "hello thanks " * 900]
+    expected = called(tokenizer, [(text,) for text in texts], 8)["input_ids"]
+    preprocessor = TextPreprocessor(tokenizer, 8)
+    preprocessor.has_warned = True
+    if not is_first:
+        next(preprocessor.batches(texts, 1))
+
+    def interrupt(frame, event, argument):
+        """Do what another thread's call does, before each call that haltwise or transformers makes."""
+        tokenizer.backend_tokenizer.enable_truncation(5, stride=2)
+        tokenizer.backend_tokenizer.enable_padding(length=30)
+
+    sys.setprofile(interrupt)
+    try:
+        found = [inputs["input_ids"][0].tolist() for _, inputs in preprocessor.batches(texts, 1)]
+        sizes = [size.tokens for size in preprocessor.sizes(texts[:2])]
+    finally:
+        sys.setprofile(None)
+    assert (found, sizes) == (expected, [(4,), (0,)])
 
 
 def test_a_tokenizer_with_a_call_of_its_own_is_always_called(bert):

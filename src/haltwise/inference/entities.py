@@ -112,11 +112,12 @@ class Windows(TextPreprocessor):
         self.prompt = ""
         self.lowercase = False
         self.names = [*self._tokenize([""]), WORD_MASK]
-        # A copy, since transformers sets a limit on its own at every call.
-        self.backend = type(self.tokenizer.backend_tokenizer).from_str(self.tokenizer.backend_tokenizer.to_str())
+        # A copy without the limit.
+        backend = self.tokenising.prepared(self.max_length).tokenizer.backend_tokenizer
+        self.backend = type(backend).from_str(backend.to_str())
         self.backend.no_truncation()
         self.backend.no_padding()
-        self.backend.encode_special_tokens = self.tokenizer.backend_tokenizer.encode_special_tokens
+        self.backend.encode_special_tokens = backend.encode_special_tokens
         self.unknown = self.tokenizer.unk_token_id
 
     def prepared(self, items: Items) -> list[Words]:

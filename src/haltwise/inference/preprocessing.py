@@ -15,7 +15,7 @@ from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.huggingface import HuggingFace, load_pretrained
 from haltwise.inference.ragged import Ragged
 from haltwise.inference.shortening import CHARACTERS, MARGIN, Shortener
-from haltwise.inference.tokenising import Encoded, Tokenising
+from haltwise.inference.tokenising import Encoded, Tokenising, through_wrapper
 
 #: Rows are sorted by length within a window.
 WINDOW = 4096
@@ -228,11 +228,14 @@ class TextPreprocessor(Preprocessor):
         return in_windows(lambda part, _: self._batches(part, in_pools), items, size, POOL_ITEMS)
 
     def plain(self, items: Items) -> tuple["TextPreprocessor", Items]:
-        return TextPreprocessor(*(getattr(self, field.name) for field in fields(TextPreprocessor))), items
+        plain = TextPreprocessor(*(getattr(self, field.name) for field in fields(TextPreprocessor)))
+        plain.tokenising = self.tokenising  # Copying a tokenizer takes long.
+        return plain, items
 
     def alone(self, item: object) -> object:
         sides = ([text] for text in self._shortened([item])[0])
-        return self.tokenising.through_wrapper(*sides, max_length=self.max_length, return_tensors="np")
+        tokenizer = self.tokenising.prepared(self.max_length).tokenizer
+        return through_wrapper(tokenizer, *sides, max_length=self.max_length, return_tensors="np")
 
     def sizes(self, items: Items, most: int = 0) -> Iterator[Size]:
         """Measure each text or pair, as it is asked for. Counting may stop past the model's limit, or past `most`."""
@@ -322,9 +325,7 @@ class TextPreprocessor(Preprocessor):
         return tuple(map(str.lower, texts)) if self.lowercase else texts
 
     def _shortener(self, side: str) -> Shortener:
-        # The tokenizer keeps the padding and the stride of its last call, or of its file.
-        self.tokenising([("",)], self.max_length)
-        return Shortener(self.tokenizer, keeps_end=side == "left")
+        return Shortener(self.tokenising.prepared(self.max_length).tokenizer, keeps_end=side == "left")
 
     def _padded(self, encoded: Encoded, rows: list[int]) -> dict[str, np.ndarray]:
         lengths = [len(encoded["input_ids"][row]) for row in rows]
@@ -349,7 +350,8 @@ class TextPreprocessor(Preprocessor):
         self.tokenizer.padding_side = "left" if self.padding == "left" else "right"
         self.tokenizer.init_kwargs["padding_side"] = self.tokenizer.padding_side
         self.tokenizer.init_kwargs["truncation_side"] = self.cut_side
-        self._tokenize([""])  # tokenizer.json holds the limit of the last call.
+        # tokenizer.json holds the limit of the last call.
+        through_wrapper(self.tokenizer, [""], max_length=self.max_length)
         self.tokenizer.save_pretrained(folder)
 
     @classmethod

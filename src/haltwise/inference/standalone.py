@@ -95,6 +95,10 @@ class FileTokenizer:
     def __call__(self, *sides: Sequence[str], **options: object) -> SimpleNamespace:
         return SimpleNamespace(data=encode(self.backend_tokenizer, zip(*sides, strict=True), self.names))
 
+    def __deepcopy__(self, memo: object) -> "FileTokenizer":
+        """Share this tokenizer, since no call changes it."""
+        return self
+
     def _id(self, token: str | Json | None) -> int | None:
         content = token.get("content") if isinstance(token, dict) else token
         return None if content is None else self.backend_tokenizer.token_to_id(content)

@@ -5,8 +5,10 @@ offsets, which no classifier reads.
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 #: By the name of an input, its values for each row.
 Encoded: TypeAlias = dict[str, list[list[int]]]
@@ -16,35 +18,54 @@ PARTS = {"input_ids": "ids", "token_type_ids": "type_ids", "attention_mask": "at
 #: What a call goes through, in any version of transformers. A model's own class may replace any of these.
 STEPS = {"__call__", "_call_one", "_encode_plus", "_batch_encode_plus", "batch_encode_plus", "_convert_encoding"}
 STEPS |= {"_switch_to_input_mode", "set_truncation_and_padding"}
+#: The attributes of a tokenizer that a call follows.
+OPTIONS = ("truncation_side", "split_special_tokens", "model_input_names")
+
+
+class Prepared(NamedTuple):
+    """A copy of a tokenizer, whose backend is set up for these `settings` once and for all."""
+
+    settings: tuple[object, ...]
+    tokenizer: Any
+    #: The inputs that its backend gives alone, or none if a call has to go through transformers.
+    names: Sequence[str]
 
 
 class Tokenising:
-    """Tokenises rows of one text or two, cut to a length and not padded, as a call of the `tokenizer` does."""
+    """Tokenises rows of one text or two, cut to a length and not padded, as a call of the `tokenizer` does.
+
+    Each call of a tokenizer sets the limit and the padding of its backend, for all threads. So this calls only a copy,
+    which the tokenizer's other users cannot reach.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        self.backend = getattr(tokenizer, "backend_tokenizer", None) if _is_plain(type(tokenizer)) else None
-        #: The settings with which the tokenizer last gave the inputs of these names.
-        self.last: tuple[object, Sequence[str]] = (None, ())
+        self._prepared = Prepared((), None, ())
 
     def __call__(self, rows: Sequence[Sequence[str]], max_length: int) -> Encoded:
-        settings, names = self.last
-        # Transformers sets its backend up at each call. So that is done again only if anyone has changed something.
-        if self.backend and settings == self._settings(max_length):
-            return encode(self.backend, rows, names)
-        encoded: Encoded = self.through_wrapper(*map(list, zip(*rows, strict=True)), max_length=max_length)
-        if self.backend and encoded.keys() <= PARTS.keys():
-            self.last = (self._settings(max_length), list(encoded))
+        _, tokenizer, names = self.prepared(max_length)
+        if names:
+            return encode(tokenizer.backend_tokenizer, rows, names)
+        encoded: Encoded = through_wrapper(tokenizer, *map(list, zip(*rows, strict=True)), max_length=max_length)
         return encoded
 
-    def through_wrapper(self, *sides: Sequence[str], **options: object) -> Any:
-        """Call the tokenizer itself, on a list of texts or on two."""
-        return self.tokenizer(*sides, truncation=True, return_attention_mask=True, **options).data
+    def prepared(self, max_length: int) -> Prepared:
+        """Get the copy that cuts at `max_length`. It is made again only if the tokenizer's own options have changed."""
+        tokenizer = self.tokenizer
+        settings = (max_length, *(str(getattr(tokenizer, name, None)) for name in OPTIONS))
+        if (prepared := self._prepared).settings != settings:
+            with suppress(Exception):  # The tokenizers package cannot copy a step that is written in Python.
+                tokenizer = deepcopy(tokenizer)
+            names = list(through_wrapper(tokenizer, [""], max_length=max_length))
+            is_plain = hasattr(tokenizer, "backend_tokenizer") and _is_plain(type(tokenizer))
+            is_direct = is_plain and tokenizer is not self.tokenizer and set(names) <= PARTS.keys()
+            prepared = self._prepared = Prepared(settings, tokenizer, names if is_direct else ())
+        return prepared
 
-    def _settings(self, max_length: int) -> tuple[object, ...]:
-        backend: Any = self.backend
-        own = (self.tokenizer.truncation_side, self.tokenizer.split_special_tokens, *self.tokenizer.model_input_names)
-        return max_length, backend.truncation, backend.padding, backend.encode_special_tokens, own
+
+def through_wrapper(tokenizer: Any, *sides: Sequence[str], **options: object) -> Any:
+    """Call a tokenizer itself, on a list of texts or on two."""
+    return tokenizer(*sides, truncation=True, return_attention_mask=True, **options).data
 
 
 def encode(backend: Any, rows: Iterable[Sequence[str]], names: Iterable[str]) -> Encoded:
@@ -54,6 +75,6 @@ def encode(backend: Any, rows: Iterable[Sequence[str]], names: Iterable[str]) ->
 
 
 def _is_plain(kind: type) -> bool:
-    """Whether a class of tokenizers leaves all of a call to the base classes of transformers."""
+    """Tell whether a class of tokenizers leaves all of a call to the base classes of transformers."""
     own = (each for each in kind.__mro__ if not each.__module__.startswith("transformers.tokenization_utils"))
     return all(STEPS.isdisjoint(vars(each)) for each in own)
