@@ -9,10 +9,10 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def serving(model, *options, start="pass", **environment):
+def serving(model, *options, start="pass", python=sys.executable, **environment):
     """Yield the server's process, with its `url`. It chooses a free port, unless the `options` name one."""
     code = f"{start}; from haltwise.cli.main import main; main()"
-    command = [sys.executable, "-c", code, "serve", str(model), "--port", "0", *map(str, options)]
+    command = [python, "-c", code, "serve", str(model), "--port", "0", *map(str, options)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | environment) as process:
         try:
             process.url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))

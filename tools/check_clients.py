@@ -4,7 +4,6 @@ PYTHON has haltwise with its dev extra. `make test-clients` installs the clients
 """
 
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from pathlib import Path
 
 # LiteLLM would fetch its list of prices when it is imported.
 os.environ |= {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "no_proxy": "*", "NO_PROXY": "*"}
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 import cohere
 import httpx
@@ -26,6 +26,7 @@ from llama_index.core.schema import NodeWithScore, TextNode
 from llama_index.postprocessor.cohere_rerank import CohereRerank
 from llama_index.postprocessor.jinaai_rerank import JinaRerank
 from llama_index.postprocessor.tei_rerank import TextEmbeddingInference
+from servers import serving
 
 FIT = """
 import pathlib, sys
@@ -116,12 +117,8 @@ def main(python, folder):
         return resolve(host, *arguments, **options)
 
     socket.getaddrinfo = only_loopback
-    command = [python, "-m", "haltwise", "serve", folder / "run", "--port", "0", "--api-key", KEY]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            check(next(found[0] for line in server.stderr if (found := re.search(r"http://\S+", line))))
-        finally:
-            server.kill()
+    with serving(folder / "run", "--api-key", KEY, python=python) as server:
+        check(server.url)
 
 
 if __name__ == "__main__":

@@ -70,20 +70,18 @@ serving/bin/haltwise demo 2> refusal.txt || true
 grep -q "which haltwise-serve leaves out" refusal.txt
 
 # It serves the file that was just exported, and answers as the first distribution did.
-serving/bin/python - <<'PYTHON'
-import csv, importlib.util, json, re, subprocess, urllib.request
+PYTHONPATH="$checkout/tests" serving/bin/python - <<'PYTHON'
+import csv, importlib.util, json, urllib.request
 from pathlib import Path
+from servers import serving
 
 assert not importlib.util.find_spec("torch")
 fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
-command = ["serving/bin/haltwise", "serve", "demo.onnx", "--port", "0"]
-with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-    try:
-        url = next(found[0] for line in server.stderr if (found := re.search(r"http://\S+", line)))
-        answer = json.load(fetch(f"{url}/predict", Path("noisy.png").read_bytes(), 60))
-        assert "/predict" in json.load(fetch(f"{url}/openapi.json", timeout=60))["paths"]
-    finally:
-        server.terminate()
+with serving("demo.onnx") as server:
+    answer = json.load(fetch(f"{server.url}/predict", Path("noisy.png").read_bytes(), 60))
+    assert "/predict" in json.load(fetch(f"{server.url}/openapi.json", timeout=60))["paths"]
+    server.terminate()
+    server.wait(60)
 [expected] = csv.DictReader(Path("answers.csv").read_text().splitlines())
 assert (answer[0]["label"], server.returncode) == (expected["prediction"], 0), answer
 PYTHON
