@@ -44,7 +44,8 @@ def test_it_is_skipped_unless_a_later_decision_remembers_it(twice, policy, is_ru
     last = twice.model.reference
     model = exported(twice, policy, [0, last - 1, last], tmp_path)
     assert [runs_int8(model, first_exit) for first_exit in range(3)] == is_run
-    expected, found = (model.answer(model.read(TEXTS), first_exit=first_exit) for first_exit in (None, 1))
+    assert [0 not in skipped for skipped in model.facts["skips"]] == is_run
+    expected, found = (model.answer(model.read(TEXTS), first_exit=first_exit) for first_exit in (0, 1))
     np.testing.assert_array_equal(found.exit, expected.exit)
     np.testing.assert_allclose(found.output, expected.output, atol=1e-5)
 
@@ -52,5 +53,6 @@ def test_it_is_skipped_unless_a_later_decision_remembers_it(twice, policy, is_ru
 def test_a_tagger_s_file_skips_to_its_reference(tagger, tmp_path):
     fitted = fitting.with_int8(tagger)
     model = exported(fitted, hw.policies.Fixed(0), [0, fitted.model.reference], tmp_path)
+    assert "skips" not in model.facts  # Some windows of a text may need the first model again.
     found, expected = (listing.flat(each.predict(TEXTS, full=True).output) for each in (model, tagger))
     np.testing.assert_allclose(found, expected, atol=1e-3)

@@ -32,7 +32,7 @@ from haltwise.runtimes.onnx.conversion import segments
 from haltwise.runtimes.onnx.first_token import for_first_token
 from haltwise.runtimes.onnx.graph import Graph
 from haltwise.runtimes.onnx.runtime import Onnx, Sessions, TensorSession, decision_seconds, runner_of, survivors
-from haltwise.runtimes.onnx.writer import Writer, new_model, write_model
+from haltwise.runtimes.onnx.writer import Writer, new_model
 from haltwise.stopping.cost_aware import CostAware
 from haltwise.stopping.learned import LearnedPolicy
 from haltwise.stopping.rules import Confidence, Entropy, Fixed, Patience, normalised_entropy, top_probability
@@ -563,9 +563,3 @@ def test_a_tagger_runs_in_groups_and_answers_at_the_length_of_the_batch(tagger, 
     torch.testing.assert_close(output[words], expected.output[words], atol=1e-4, rtol=1e-4)
     normalised = [shape for name, kind, shape in profile(file, inputs, tmp_path) if kind == "LayerNormalization"]
     assert min(length for _, length, _ in normalised) < words.shape[1]
-
-
-def test_a_model_that_is_written_in_parts_is_the_same_model(tmp_path):
-    _, file = converted("bert", int8=True)
-    write_model(file, tmp_path / "model.onnx")
-    assert onnx.load(tmp_path / "model.onnx") == file

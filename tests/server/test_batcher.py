@@ -14,6 +14,7 @@ from haltwise.server.batcher import Batcher, Tier, tiers_for
 from haltwise.server.gate import Limits
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
+SAVED = Path(__file__).parents[1] / "saved"
 TEXTS = fitting.texts(60, seed=1)[0]
 
 
@@ -133,15 +134,14 @@ def test_a_failure_of_the_audit_is_shown_and_answering_goes_on(text_model, easy_
 
 
 def test_a_tier_ends_only_after_students_that_are_skipped_or_cost_next_to_nothing():
-    def ends(students, costs, counts, skips=None):
-        exits = ["student: n-grams"] * students + ["layer"] * (len(costs) - students)
-        facts = {"exits": exits, "costs": costs, "audit": {"counts": counts}}
-        return [tier.last_exit for tier in tiers_for(facts, skips)]
+    def ends(students, costs, counts, **more):
+        facts = {"students": students, "costs": costs, "audit": {"counts": counts}}
+        return [tier.last_exit for tier in tiers_for(facts | more)]
 
-    assert ends(2, [0.01, 0.2, 1.1], [20, 70, 10], lambda exit, first: True) == [0, 1, None]
-    assert ends(2, [0.01, 0.2, 1.1], [20, 5, 75], lambda exit, first: True) == [0, None]
+    assert ends(2, [0.01, 0.2, 1.1], [20, 70, 10], skips=[[], [0], [0, 1]]) == [0, 1, None]
+    assert ends(2, [0.01, 0.2, 1.1], [20, 5, 75], skips=[[], [0], [0, 1]]) == [0, None]
     assert ends(2, [0.01, 0.2, 1.1], [20, 70, 10]) == [0, None]
-    assert ends(2, [0.1, 0.2, 1.1], [20, 70, 10], lambda exit, first: first == 2) == [1, None]
+    assert ends(2, [0.1, 0.2, 1.1], [20, 70, 10], skips=[[], [], [0, 1]]) == [1, None]
     assert ends(1, [0.2, 1.0], [100, 0]) == [None]
     assert ends(0, [0.01, 0.1, 1.0], [20, 70, 10]) == [None]
     assert ends(0, [0.3], [100]) == [None]
@@ -151,13 +151,19 @@ def test_a_tier_ends_only_after_students_that_are_skipped_or_cost_next_to_nothin
 def test_the_layers_of_one_model_share_a_tier(text_model, tmp_path):
     hw.export(text_model, tmp_path / "fast.onnx")
     graph = hw.load(tmp_path / "fast.onnx")
-    assert not graph.skips(0, 1)
+    assert (graph.facts["students"], "skips" in graph.facts) == (0, False)
     assert [len(Batcher(each, 0, print).tiers) for each in (text_model, graph)] == [1, 1]
 
 
-def test_a_later_tier_of_a_graph_goes_on_after_the_student(monkeypatch):
-    model = Exported.in_folder(Path(__file__).parents[1] / "saved/format-3/students-int8")
-    assert model.skips(0, 1)
+def test_the_students_of_an_earlier_version_s_graph_are_known():
+    facts = Exported.in_folder(SAVED / "format-2/students-int8").facts
+    assert (facts["students"], "skips" in facts) == (2, False)
+
+
+def test_a_later_tier_of_a_graph_goes_on_after_the_student(monkeypatch, tmp_path):
+    hw.export(hw.load(SAVED / "format-3/students-int8"), tmp_path / "fast.onnx")
+    model = hw.load(tmp_path / "fast.onnx")
+    assert (model.facts["students"], model.facts["skips"][1]) == (2, [0])
     expected = model.predict(TEXTS)
     calls = []
     session = model.session.runtime.run

@@ -1,31 +1,18 @@
 """Running an ONNX model on NumPy arrays."""
 
-import os
-import re
-import shutil
-import struct
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.inference.cores import core_limit
 from haltwise.inference.errors import HaltwiseError, first_line, require
+from haltwise.inference.weights import mappable
 
 Array = NDArray[np.generic]
 
 FATAL = 4
-#: A large file ends in an outline: its graph once more, with the weights as external data at their offsets in the file
-#: itself, under the name `MAPPED`. After that come the outline's offset and length, and `OUTLINED`.
-MAPPED = "model.onnx"
-FOOTER = struct.Struct("<QQ8s")
-OUTLINED = b"haltwise"
-#: Such a file opens with a graph's size in five bytes where fewer would do. No library of protocol buffers keeps that.
-UNTOUCHED = re.compile(rb":[\x80-\xff]{4}\x00")
 #: An exported file's optional inputs. No row leaves before the first, and none goes past the last.
 FIRST_EXIT = "first_exit"
 LAST_EXIT = "last_exit"
@@ -35,13 +22,10 @@ class Session:
     """A stock ONNX Runtime session on the CPU, for a file or its bytes. With 0 `threads`, it takes one per core.
 
     It never takes more than the cores that the process may use. One that `shares_arena` works in the memory that is
-    registered with the runtime when it is opened. A file's weights are mapped into memory, so one that `may_change`,
-    as when a user copies another over it, is mapped from a temporary copy.
+    registered with the runtime when it is opened.
     """
 
-    def __init__(
-        self, model: bytes | Path, threads: int = 0, shares_arena: bool = False, may_change: bool = False
-    ) -> None:
+    def __init__(self, model: bytes | Path, threads: int = 0, shares_arena: bool = False) -> None:
         onnxruntime = require("onnxruntime", "Running an ONNX model")
         onnxruntime.disable_telemetry_events()  # In case it was imported before haltwise set ORT_DISABLE_TELEMETRY.
         options = onnxruntime.SessionOptions()
@@ -53,7 +37,7 @@ class Session:
             options.add_session_config_entry("session.use_env_allocators", "1")
         options.log_severity_level = FATAL  # Errors are raised as well.
         try:
-            with _source(model, options, may_change) as source:
+            with mappable(model) as source:
                 self.runtime = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         except Exception as error:
             raise HaltwiseError(
@@ -83,36 +67,3 @@ class Session:
 
     def positional(self, inputs: Sequence[Array]) -> list[Array]:
         return self(dict(zip(self.inputs, inputs, strict=True)))
-
-
-@contextmanager
-def _source(model: bytes | Path, options: Any, may_change: bool) -> Iterator[bytes | Path]:
-    """Yield a file's outline, which opens in a fraction of the time and memory, and name its folder in `options`.
-
-    Windows cannot delete a file that is mapped, and a read-only container cannot copy one. They get `model` itself.
-    """
-    source = model
-    with ExitStack() as stack:
-        with suppress(OSError):
-            if isinstance(model, Path) and os.name == "posix" and (outline := _outline(model)):
-                folder = model.absolute().parent
-                is_link = model.is_symlink() or model.stat().st_nlink > 1  # The runtime refuses either kind.
-                if may_change or is_link or model.name != MAPPED:
-                    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="haltwise-")))
-                    outline = _outline(shutil.copyfile(model, folder / MAPPED))
-                options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
-                source = outline or model
-        yield source
-
-
-def _outline(path: Path) -> bytes | None:
-    """Read the outline at a file's end. If another tool has rewritten the file, its offsets no longer hold."""
-    with path.open("rb") as file:
-        if not UNTOUCHED.search(file.read(64)):
-            return None
-        end = file.seek(-FOOTER.size, os.SEEK_END)
-        offset, length, mark = FOOTER.unpack(file.read())
-        if mark != OUTLINED or offset + length != end:
-            return None
-        file.seek(offset)
-        return file.read(length)

@@ -64,6 +64,9 @@ class DeferringModel(PretrainedModel):
             return "the reference"
         return "student: " + super().exit_name(exit).removeprefix("student: ")
 
+    def is_student(self, exit: int) -> bool:
+        return exit != self.reference
+
     def is_whole(self, exit: int) -> bool:
         return exit == self.reference
 
@@ -108,7 +111,12 @@ class Deferrer(FastModel):
     model: DeferringModel
 
     def answer(
-        self, samples: Samples, full: bool = False, batch_size: int | None = None, last_exit: int | None = None
+        self,
+        samples: Samples,
+        full: bool = False,
+        batch_size: int | None = None,
+        last_exit: int | None = None,
+        first_exit: int = 0,
     ) -> Labels[np.ndarray]:
         """Answer `samples`. A deferred row has zeros as `output`, and the function's score or NaN as `confidence`."""
         function = self.model.function if last_exit is None else None

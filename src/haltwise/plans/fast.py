@@ -1,7 +1,6 @@
 """What `fit` and `load` return for a model that the user brought."""
 
 import json
-import shutil
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from pathlib import Path
@@ -21,12 +20,13 @@ from haltwise.inference.manifest import SERVED
 from haltwise.inference.preprocessing import RETRIEVER_SCORE, Preprocessor
 from haltwise.inference.ragged import Ragged
 from haltwise.inference.ranking import NEEDS_SCORES
+from haltwise.inference.weights import GRAPH, copy_graph, write_apart
 from haltwise.models.feed import answer
 from haltwise.models.inputs import name_inputs, rows_in
 from haltwise.outputs.base import as_tensors
 from haltwise.plans.model import PretrainedModel
 from haltwise.prediction.answerer import Answerer
-from haltwise.prediction.exported import FACTS, GRAPH, beside, write_preprocessor
+from haltwise.prediction.exported import FACTS, beside, write_preprocessor
 from haltwise.runtimes.base import Halting, Runner, pool_size
 from haltwise.runtimes.cuda.runtime import Cuda
 from haltwise.tasks.fitted import Fitted
@@ -81,6 +81,7 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
             **self.decoder.metadata(),
             "exits": self.exit_names,
             "costs": self.exit_costs,
+            "students": sum(map(self.model.is_student, self.kept)),
             "certificate": asdict(self.certificate),
             "precision": self.model.precision_of(self.rule),
             "preprocessing": self.preprocessor.settings(),
@@ -108,7 +109,12 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
         return facts | {"precision": precision, "reference": reference, "standalone": is_standalone}
 
     def answer(
-        self, samples: Samples, full: bool = False, batch_size: int | None = None, last_exit: int | None = None
+        self,
+        samples: Samples,
+        full: bool = False,
+        batch_size: int | None = None,
+        last_exit: int | None = None,
+        first_exit: int = 0,
     ) -> Result[np.ndarray]:
         if full:
             self.complete()
@@ -145,9 +151,11 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
         facts = self.file_facts(beside(graph))
         (graph.parent / FACTS).write_text(json.dumps(facts))
         if saved := model.saved_graph(self.rule):
-            shutil.copyfile(saved, graph)
+            copy_graph(saved, graph.parent)
         else:
-            model.in_onnx(self.rule).export(graph, *model.staged(self.rule), model.optional_inputs(), {})
+            subset, policy = model.staged(self.rule)
+            pieces = model.in_onnx(self.rule).graph(subset)
+            write_apart(pieces.adaptive(policy, steered=True, optional=model.optional_inputs()), graph.parent)
 
     def as_returned(self, result: Result[np.ndarray]) -> Result:
         values = (getattr(result, field.name) for field in fields(result))

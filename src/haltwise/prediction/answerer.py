@@ -71,9 +71,17 @@ class Answerer(ABC):
 
     @abstractmethod
     def answer(
-        self, samples: Samples, full: bool = False, batch_size: int | None = None, last_exit: int | None = None
+        self,
+        samples: Samples,
+        full: bool = False,
+        batch_size: int | None = None,
+        last_exit: int | None = None,
+        first_exit: int = 0,
     ) -> Result[np.ndarray]:
-        """The decoded answers. A sample that would go past `last_exit` gets a greater `exit`, and a void answer."""
+        """Give the decoded answers. A sample that would go past `last_exit` gets a greater `exit`, and a void answer.
+
+        The samples are known to pass the exits before `first_exit`, so what `facts["skips"]` lists for it is not run.
+        """
 
     def warm(self, rows: int) -> None:  # noqa: B027 - most runtimes need nothing.
         """Prepare for batches of up to so many `rows`, so that the first requests do not wait for that."""

@@ -18,16 +18,15 @@ from haltwise.inference.certificate import Certificate, Json
 from haltwise.inference.decoding import Decoder, Result
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.manifest import SERVED, check_files, read_manifest
-from haltwise.inference.predictor import Predictor, is_grouped
+from haltwise.inference.predictor import GraphRunner, Predictor
 from haltwise.inference.preprocessing import RETRIEVER_SCORE, Preprocessor, fixed_items
 from haltwise.inference.ranking import NEEDS_SCORES
-from haltwise.inference.session import FIRST_EXIT, LAST_EXIT, MAPPED, Session
+from haltwise.inference.session import FIRST_EXIT, LAST_EXIT, Session
 from haltwise.inference.standalone import Arrays, decoder_of, preprocessor_of
+from haltwise.inference.weights import GRAPH
 from haltwise.prediction.answerer import Answerer
 from haltwise.prediction.tables import PredictOptions
 
-#: Under this name, a saved folder's graph is mapped into memory where it lies.
-GRAPH = MAPPED
 #: In a saved folder the metadata lie beside the graph, so that a new certificate needs no new graph.
 FACTS = "facts.json"
 BATCH = 32
@@ -43,13 +42,13 @@ class Exported(Answerer):
         if not path.is_file():
             raise HaltwiseError(f"Expected an exported model, but {path} does not exist. Make one with `export`.")
         self.path = path
-        self.session = Session(path, threads, may_change=facts is None)  # No save writes over a folder's graph.
-        self._facts = facts or _metadata(self.session, path)
-        self._pools = is_grouped(self.session)
+        self.session = Session(path, threads)
+        self._facts = _facts_of(self.session, path, facts or {})
         self._decoder = decoder_of(self._facts)
         names = [*self.session.inputs, *self.session.optional]
         self._preprocessor = preprocessor_of(self._facts, beside(path), names)
-        self._costs = np.array([*self._facts.get("costs", [np.nan] * len(self.exit_names)), np.nan], np.float32)
+        costs = self._facts.get("costs", [np.nan] * len(self.exit_names))
+        self._runner = GraphRunner(self.session, np.array([*costs, np.nan], np.float32))
         self._arguments = (path.absolute(), threads, facts)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
@@ -107,29 +106,20 @@ class Exported(Answerer):
         full: bool = False,
         batch_size: int | None = None,
         last_exit: int | None = None,
-        first_exit: int | None = None,
+        first_exit: int = 0,
     ) -> Result[np.ndarray]:
-        """Give the decoded answers. No sample leaves before `first_exit`, so the graph may skip what lies before."""
         preprocessor = Arrays() if samples.kind == "tensor" else self.preprocessor
         if len(samples) and preprocessor.takes not in (samples.kind, "image"):
             takes = preprocessor.takes
             raise HaltwiseError(
                 f"This model was fitted on {takes}s, but these data are {samples.kind}s. Pass {takes}s."
             )
-        steering = {FIRST_EXIT: len(self.exit_names) if full else first_exit, LAST_EXIT: last_exit}
-        given = {name: np.array(at, np.int64) for name, at in steering.items() if at is not None}
+        first_exit = len(self.exit_names) if full else first_exit if self.facts.get("skips") else 0
+        steering = {FIRST_EXIT: first_exit or None, LAST_EXIT: last_exit}
+        run = partial(self._run, {name: np.array(at, np.int64) for name, at in steering.items() if at is not None})
         has_policy = len(self.exit_names) > 1
-        run = partial(self._run, given)
-        predictor = Predictor(preprocessor, run, self.decoder, batch_size or BATCH, has_policy, self._pools)
+        predictor = Predictor(preprocessor, run, self.decoder, batch_size or BATCH, has_policy, self._runner.pools)
         return predictor.predict(samples.items)
-
-    def skips(self, exit: int, first_exit: int) -> bool:
-        """Whether the graph leaves out the stages before `exit` when it starts at `first_exit`. It then gives zeros."""
-        if self.decoder.kind == "tokens":  # Some windows of a text may have left, and must leave at that exit again.
-            return False
-        takes = self.preprocessor.takes
-        samples = Samples(takes, next(iter(fixed_items(takes, also_pairs=False)))[:1])
-        return not self.answer(samples, last_exit=exit, first_exit=first_exit).output.any()
 
     def check_options(self, audit: float | None, full: bool, batch_size: int | None) -> None:
         super().check_options(audit, full, batch_size)
@@ -189,8 +179,7 @@ class Exported(Answerer):
         if "inputs" in session.inputs:  # As Perceiver calls them.
             inputs = {"inputs" if name in ("input_ids", "pixel_values") else name: inputs[name] for name in inputs}
         feeds = {**inputs, **steering}
-        output, exits = session({name: feeds[name] for name in (*session.inputs, *session.optional) if name in feeds})
-        return Result(output, exits, self._costs[exits.astype(np.int64)])
+        return self._runner({name: feeds[name] for name in (*session.inputs, *session.optional) if name in feeds})
 
     def __repr__(self) -> str:
         return f"Exported({str(self.path)!r}, exits={self.exit_names})"
@@ -228,11 +217,17 @@ def write_preprocessor(preprocessor: Preprocessor, folder: Path, input_names: Se
     return False
 
 
-def _metadata(session: Session, path: Path) -> Json:
+def _facts_of(session: Session, path: Path, beside: Json) -> Json:
+    """Read a file's metadata, and add those that lie `beside` a folder's graph."""
     stored = session.runtime.get_modelmeta().custom_metadata_map
+    facts = {}
     with suppress(ValueError):
-        if {"exits", "certificate", "preprocessing"} <= stored.keys():
-            return {name: json.loads(value) for name, value in stored.items()}
-    raise HaltwiseError(
-        f"Expected a file from `haltwise export`, but {path} lacks its metadata. Fit and export the model."
-    )
+        facts = {name: json.loads(value) for name, value in stored.items()} | beside
+    if not {"exits", "certificate", "preprocessing"} <= facts.keys():
+        raise HaltwiseError(
+            f"Expected a file from `haltwise export`, but {path} lacks its metadata. Fit and export the model."
+        )
+    if "tags" in facts:  # Some windows of a text may have left already, and must leave at the same exit again.
+        facts.pop("skips", None)
+    # Earlier versions told their students only by name.
+    return {"students": sum(name.startswith("student") for name in facts["exits"])} | facts

@@ -29,7 +29,6 @@ from haltwise.inference.preprocessing import chunks
 from haltwise.inference.progress import log
 from haltwise.inference.ranking import Query
 from haltwise.prediction.answerer import Answerer
-from haltwise.prediction.exported import Exported
 from haltwise.server.calls import Calls, Tracebacks, failed
 from haltwise.server.schemas import Refusal
 
@@ -89,8 +88,8 @@ class Tier:
     next: "Tier | None" = None
 
 
-def tiers_for(facts: Json, skips: Callable[[int, int], bool] | None = None) -> list[Tier]:
-    """Divide the exits into tiers. `skips` is as `Exported.skips`, and without it a later tier skips nothing."""
+def tiers_for(facts: Json) -> list[Tier]:
+    """Divide the exits of a model with these metadata into tiers."""
     costs = np.array(facts["costs"])
     if "ranking" in facts:  # A query waits for its deepest candidate, so hardly any would end in an early tier.
         return [Tier(None, float(costs[-1]))]
@@ -98,12 +97,11 @@ def tiers_for(facts: Json, skips: Callable[[int, int], bool] | None = None) -> l
     steps = np.diff(costs, prepend=0)
     tiers = []
     answered = 0.0
-    for exit, left in enumerate(shares.cumsum()[:-1]):
-        if not facts["exits"][exit].lower().startswith("student"):
-            break
+    for exit, left in enumerate(shares.cumsum()[:-1][: facts["students"]]):
         if exit and left - answered < LEAVING:
             continue
-        rerun = sum(steps[t] for t in range(exit + 1) if not (skips and skips(t, exit + 1)))
+        skipped = facts["skips"][exit + 1] if "skips" in facts else ()
+        rerun = sum(steps[t] for t in range(exit + 1) if t not in skipped)
         later = slice(exit + 1, None)
         if rerun <= NEGLIGIBLE * np.average(costs[later], weights=shares[later] if shares[later].any() else None):
             tiers.append(Tier(exit, float(costs[exit])))
@@ -141,8 +139,7 @@ class Batcher:
         function = getattr(getattr(model, "model", None), "function", None)
         self.calls = None if function is None else Calls(function, function_seconds)
         self.asking: set[asyncio.Task[None]] = set()
-        skips = model.skips if isinstance(model, Exported) else None
-        self.tiers = tiers_for(model.facts, skips) if model.can_halt else [Tier(None, 1.0)]
+        self.tiers = tiers_for(model.facts) if model.can_halt else [Tier(None, 1.0)]
         if self.calls:
             self.tiers = _before_function(self.tiers, model.facts["costs"])
         for tier, following in pairwise(self.tiers):
@@ -274,7 +271,7 @@ class Batcher:
         last_exit = tier.last_exit if tier else None
         samples = Samples(self.model.preprocessor.takes, [entry.item for entry in entries])
         try:
-            result = self._answer(samples, full, entries[0].first_exit, last_exit)
+            result = self.model.answer(samples, full, last_exit=last_exit, first_exit=entries[0].first_exit)
         except Exception as error:
             if tier is None:  # The message may quote what the function returned.
                 self.tracebacks.log("The function's answers could not be used.", error)
@@ -300,12 +297,6 @@ class Batcher:
             with self._auditing():
                 # Two large inputs at once would take twice the memory.
                 self._audit(samples, result, rows, exits, at_once=tier in self.large and not self.calls)
-
-    def _answer(self, samples: Samples, full: bool, first_exit: int, last_exit: int | None) -> Result[np.ndarray]:
-        # Some windows of a tagger's text may have left already, and must leave at the same exit again.
-        if first_exit and isinstance(self.model, Exported) and self.model.decoder.kind != "tokens":
-            return self.model.answer(samples, full, last_exit=last_exit, first_exit=first_exit)
-        return self.model.answer(samples, full, last_exit=last_exit)
 
     def _soon(self, callback: Callable[..., None], *arguments: object) -> None:
         with suppress(RuntimeError):  # A function has returned after the server stopped.

@@ -1,41 +1,24 @@
 """Writing an ONNX graph out of single operators and whole converted models."""
 
 import math
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from itertools import count
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import torch
-from onnx import (
-    GraphProto,
-    ModelProto,
-    NodeProto,
-    StringStringEntryProto,
-    TensorProto,
-    ValueInfoProto,
-    compose,
-    helper,
-    numpy_helper,
-)
+from onnx import GraphProto, ModelProto, ValueInfoProto, compose, helper, numpy_helper
 
-from haltwise.inference.session import FOOTER, MAPPED, OUTLINED, Array, Session
+from haltwise.inference.session import Array, Session
+from haltwise.inference.weights import SMALL, tensors_in, write_apart
 
 OPSET = 20
 CONTRIB = "com.microsoft"
 IR_VERSION = 10
-#: The fields that lead from a model to the weights of its branches.
-HOLDING_WEIGHTS = ("graph", "node", "attribute", "g", "initializer")
-#: A model of fewer bytes gets no outline. In one that does, tensors from `LARGE` bytes on are mapped from the file.
-SMALL = 2**22
-LARGE = 2**16
-ALIGNMENT = 64
-#: ONNX has no field of this number, so its readers skip the outline.
-OUTLINE_FIELD = 2000
 
 
 def new_model() -> ModelProto:
@@ -44,84 +27,23 @@ def new_model() -> ModelProto:
 
 
 def open_session(model: ModelProto | Path, shares_arena: bool = False) -> Session:
-    """A session with as many threads as torch has."""
+    """Open a session with as many threads as torch has."""
     if isinstance(model, Path):
         return Session(model, torch.get_num_threads(), shares_arena)
-    if _weight_bytes(model.graph) >= SMALL:
+    if weight_bytes(model) >= SMALL:
         with suppress(OSError), tempfile.TemporaryDirectory(prefix="haltwise-") as folder:
-            write_model(model, Path(folder, MAPPED))
-            return open_session(Path(folder, MAPPED), shares_arena)
+            return open_session(write_apart(deepcopy(model), Path(folder)), shares_arena)
     return Session(model.SerializeToString(), torch.get_num_threads(), shares_arena)
 
 
-def _weight_bytes(graph: GraphProto) -> int:
-    """Count the bytes of a graph's weights from their shapes, since `ByteSize` serialises a copy of them all."""
-    own = (
-        math.prod(each.dims) * helper.tensor_dtype_to_np_dtype(each.data_type).itemsize for each in graph.initializer
-    )
-    branches = (each.g for node in graph.node for each in node.attribute if each.HasField("g"))
-    return int(sum(own) + sum(map(_weight_bytes, branches)))
+def weight_bytes(model: ModelProto) -> int:
+    """Count the bytes of a model's weights from their shapes, since `ByteSize` serialises a copy of them all."""
+    tensors = tensors_in(model.graph)
+    return int(sum(math.prod(each.dims) * helper.tensor_dtype_to_np_dtype(each.data_type).itemsize for each in tensors))
 
 
 def write_model(model: ModelProto, path: Path) -> None:
-    """Write `model` as one ordinary ONNX file that, if it is large, ends in the outline that a `Session` opens.
-
-    It is written one tensor at a time, since serialising it whole would take several times its size in memory.
-    """
-    with path.open("wb") as file:
-        outline = _write(model, file)
-        if file.tell() >= max(SMALL, 2 * len(outline)):
-            file.write(_header(OUTLINE_FIELD, len(outline) + FOOTER.size))
-            file.write(outline + FOOTER.pack(file.tell(), len(outline), OUTLINED))
-
-
-def _write(message: Any, file: BinaryIO) -> bytes:
-    """Write a message, and return it with offsets in place of its large weights. Each field is encoded by itself."""
-    outline = []
-    for field, value in message.ListFields():
-        if field.name == "raw_data" and len(value) >= LARGE:
-            # Of a field that is repeated the last counts, so the first is free to align the second.
-            padding = -(file.tell() + 2 * len(_header(field.number, 0))) % ALIGNMENT
-            file.write(_header(field.number, padding) + bytes(padding) + _header(field.number, len(value)))
-            place = {"location": MAPPED, "offset": file.tell(), "length": len(value)}
-            file.write(value)
-            entries = [StringStringEntryProto(key=key, value=str(each)) for key, each in place.items()]
-            outline.append(TensorProto(external_data=entries, data_location=TensorProto.EXTERNAL).SerializeToString())
-        elif field.name in HOLDING_WEIGHTS:
-            if field.name == "graph":  # Readers merge this empty one with the next. It is `UNTOUCHED` at any size.
-                file.write(_header(field.number, 0))
-            for each in [value] if isinstance(value, GraphProto) else value:
-                outline.append(_write_within(field.number, each, file))
-        elif field.name != "data_location" or value:  # It may spell out the default, which would count last.
-            outline.append(type(message)(**{field.name: value}).SerializeToString())
-            file.write(outline[-1])
-    return b"".join(outline)
-
-
-def _write_within(number: int, message: Any, file: BinaryIO) -> bytes:
-    """Write a message as the field of that `number`, whose size is filled in afterwards. Returns as `_write` does."""
-    if isinstance(message, NodeProto) and not any(each.HasField("g") for each in message.attribute):
-        encoded: bytes = message.SerializeToString()
-        file.write(whole := _header(number, len(encoded)) + encoded)
-        return whole
-    start = file.tell()
-    opening = file.write(_header(number, 0))
-    outline = _write(message, file)
-    size = file.tell() - start - opening
-    file.seek(start)
-    file.write(_header(number, size))
-    file.seek(0, os.SEEK_END)
-    return _header(number, len(outline)) + outline
-
-
-def _header(number: int, size: int) -> bytes:
-    """Encode the tag of a field of variable size, and that `size` in five bytes whatever it is."""
-    tag = number << 3 | 2
-    return _varint(tag, -(-tag.bit_length() // 7)) + _varint(size, 5)
-
-
-def _varint(value: int, width: int) -> bytes:
-    return bytes(value >> 7 * place & 127 | 128 * (place < width - 1) for place in range(width))
+    path.write_bytes(model.SerializeToString())
 
 
 def int64(value: int) -> Array:
