@@ -62,7 +62,7 @@ def pipeline(
     token: str | bool | None = None,
     **options: Any,
 ) -> Pipeline:
-    """What `load` opens or gave, to be called like transformers' pipeline. `options` are for every call.
+    """Wrap what `load` opens or gave, to be called like transformers' pipeline. `options` are for every call.
 
     As there, the task may come first: `pipeline("text-classification", model="fast.onnx")`.
     """
@@ -125,7 +125,7 @@ def is_exported(path: Path) -> bool:
 
 
 def _audits_itself(graph: Exported) -> bool:
-    """Whether the graph's last exit is the best reference at hand. One in int8 is that only where torch is missing."""
+    """Tell whether the graph's last exit is the best reference at hand. One in int8 is only if torch is missing."""
     reference = graph.facts["reference"]
     return bool(reference == "float32" or (reference and len(graph.exit_names) > 1 and not find_spec("torch")))
 

@@ -30,13 +30,13 @@ class Entry(NamedTuple):
 
 
 def extension(path: Path) -> str:
-    """The lower-case extension under any `.gz`."""
+    """Give the lower-case extension under any `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """The file's bytes, unpacked if they are gzipped."""
+    """Open a file for its bytes, and unpack them if they are gzipped."""
     try:
         with path.open("rb") as file:
             yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if file.peek(2)[:2] == b"\x1f\x8b" else file
@@ -50,7 +50,7 @@ def is_hidden(name: PurePath) -> bool:
 
 @contextmanager
 def entries(archive: Path) -> Iterator[Iterator[Entry]]:
-    """Every entry that is not hidden, within the limit on size. Read each before asking for the next."""
+    """Yield every entry that is not hidden, within the limit on size. Read each before asking for the next."""
     try:
         yield _checked(_in_zip(archive) if archive.suffix.lower() == ".zip" else _in_tar(archive), archive)
     except (OSError, EOFError, RuntimeError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
@@ -58,7 +58,7 @@ def entries(archive: Path) -> Iterator[Iterator[Entry]]:
 
 
 def unpacked(path: Path) -> Path:
-    """`path` itself or, for an archive, a temporary copy of its content, which lasts as long as the process."""
+    """Unpack an archive into a folder that lasts as long as the process. Any other `path` is returned as it is."""
     if not (path.is_file() and path.name.lower().endswith(PACKED)):
         return path
     folder = Path(_unpack(path, path.resolve(), path.stat().st_mtime_ns).name, path.name)

@@ -38,7 +38,7 @@ def _starts_as_idx(head: bytes) -> bool:
 
 
 def read_idx(path: str | Path) -> Array:
-    """The array in an IDX file, gzipped or not."""
+    """Read the array in an IDX file, gzipped or not."""
     with open_bytes(Path(path)) as file:
         return parse_idx(file.read(), path)
 
@@ -59,7 +59,7 @@ def parse_idx(content: bytes, path: object) -> Array:
 
 
 def idx_images_in(folder: Path) -> Path | None:
-    """The folder's one IDX images file, if it has any."""
+    """Find the folder's one IDX images file, if it has any."""
     files = [path for path in reversed(visible(folder)) if re.search(r"images[-._]idx", path.name)]
     found = {path.name.removesuffix(".gz"): path for path in files if path.is_file()}
     if len(found) > 1:
@@ -69,7 +69,7 @@ def idx_images_in(folder: Path) -> Path | None:
 
 
 def read_idx_pair(images: Path, *, labelled: bool) -> tuple[Array, Array | None]:
-    """With `train-images-idx3-ubyte` goes `train-labels-idx1-ubyte`, whichever of them is gzipped."""
+    """Read IDX images with their labels, as `train-images-idx3-ubyte` with `train-labels-idx1-ubyte`."""
     inputs = read_idx(images)
     if inputs.ndim < 2:
         raise HaltwiseError(f"Expected IDX images, but {images} holds labels. Pass the images file beside it.")
@@ -79,7 +79,7 @@ def read_idx_pair(images: Path, *, labelled: bool) -> tuple[Array, Array | None]
 
 
 def load_arrays(path: Path) -> Array | dict[str, Array]:
-    """The array in a `.npy` file, or the named ones in a `.npz` or MATLAB file."""
+    """Load the array in a `.npy` file, or the named ones in a `.npz` or MATLAB file."""
     if not path.is_file():
         raise HaltwiseError(
             f"Expected an array file, but {path} {'is a folder' if path.exists() else 'does not exist'}."
@@ -112,7 +112,7 @@ def _load_matlab(path: Path) -> dict[str, Array]:
 
 
 def read_numpy(path: Path, label: str | None = None) -> tuple[Array | dict[str, Array], Array | None]:
-    """The inputs and labels in a `.npy` or `.npz` file. Several input arrays are a model's keyword inputs."""
+    """Read the inputs and labels in a `.npy` or `.npz` file. Several input arrays are a model's keyword inputs."""
     arrays = load_arrays(path)
     if isinstance(arrays, np.ndarray):
         return arrays, None
@@ -170,7 +170,7 @@ class _Inert(pickle.Unpickler):
 
 
 def read_plain_pickle(content: bytes, name: object) -> dict[str, Data]:
-    """A dictionary of numbers, texts, lists, dictionaries and 8-bit arrays."""
+    """Read a pickled dictionary that holds only numbers, texts, lists, dictionaries and 8-bit arrays."""
     try:
         return dict(_plain(_Inert(io.BytesIO(content), encoding="bytes").load()))
     except Exception as error:  # A damaged pickle raises almost any kind.

@@ -15,12 +15,12 @@ LENGTH_QUANTILE = 0.9
 
 
 def augmented(items: Sequence[Item], chance: random.Random) -> Item:
-    """A random item, edited with the words of another."""
+    """Draw a random item, and edit it with the words of another."""
     return _blended(chance.choice(items), chance.choice(items), chance)
 
 
 def rewritten(items: Sequence[Item], chance: random.Random) -> list[Item]:
-    """As many edited items, in the order of their sources. Those are drawn by length, as long ones take most time."""
+    """Make as many edited items, in their sources' order. Those are drawn by length, as long ones take longest."""
     lengths = [len(str(item)) + 1 for item in items]
     most = sorted(lengths)[int(LENGTH_QUANTILE * len(lengths))]
     lengths = [min(length, most) for length in lengths]
@@ -30,7 +30,7 @@ def rewritten(items: Sequence[Item], chance: random.Random) -> list[Item]:
 
 
 def _blended(item: Item, other: Item, chance: random.Random) -> Item:
-    """Of a pair, one side is edited, and of a query its text."""
+    """Edit a text, one side of a pair or a query's text with the words of the `other` item."""
     if isinstance(item, str):
         return _edited(item, str(other), chance)
     if isinstance(item, Query):
@@ -59,7 +59,7 @@ def _replaced(words: list[str], others: list[str], chance: random.Random) -> lis
 
 
 def _spliced(words: list[str], others: list[str], chance: random.Random) -> list[str]:
-    """The start of one and the end of the other, which often lands between two classes."""
+    """Join the start of one text to the end of another, which often lands between two classes."""
     share = chance.uniform(0.2, 0.8)
     return words[: round(share * len(words))] + others[round(share * len(others)) :] or words
 

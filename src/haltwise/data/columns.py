@@ -44,7 +44,7 @@ ALL_LABEL_NAMES = set[str]().union(*LABEL_NAMES)
 
 
 def plain_name(name: str) -> str:
-    """A column's name without its case, spaces and separators."""
+    """Strip a column's name of its case, spaces and separators."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
@@ -53,14 +53,14 @@ def is_standard_name(name: str) -> bool:
 
 
 def header_evidence(cells: Iterable[str], wanted: Sequence[str] = ()) -> int:
-    """How strongly a row's cells look like column names: 2 for each wanted one, 1 each for a usual text and label."""
+    """Score cells as column names: 2 for each wanted one, and 1 each for a usual text and label."""
     names = {plain_name(cell) for cell in cells}
     asked = names & {plain_name(name) for name in wanted if not name.isdecimal()}
     return 2 * len(asked) + bool(names & ALL_TEXT_NAMES) + bool(names & (ALL_LABEL_NAMES | SCORE_NAMES))
 
 
 def has_header(rows: Sequence[Sequence[str]], wanted: Sequence[str], where: object) -> bool:
-    """Whether the first of `rows` names the columns. In doubt, columns given by number say that it does not."""
+    """Tell whether the first of `rows` names the columns. In doubt, columns given by number say that it does not."""
     verdict = header_verdict(rows, wanted)
     top = rows[0]
     if verdict is not None:
@@ -77,7 +77,7 @@ def has_header(rows: Sequence[Sequence[str]], wanted: Sequence[str], where: obje
 
 
 def header_verdict(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> bool | None:
-    """True if the first row is a header, False if it is data like the rows below it, and None if it could be either."""
+    """Tell whether the first row is a header or data like the rows below it. Give None if it could be either."""
     top = [cell.strip() for cell in rows[0]]
     if header_evidence(top, wanted) > 1 or any(map(is_standard_name, top)):
         return True
@@ -117,7 +117,7 @@ def _ends_in_text_name(cell: str) -> bool:
 
 
 def by_number(name: str, names: Sequence[str]) -> str:
-    """The column that `name` numbers from 1, unless it is a column's name or no such number."""
+    """Find the column that `name` numbers from 1, unless it is a column's name or no such number."""
     is_place = name not in names and name.isdecimal() and 1 <= int(name) <= len(names)
     return names[int(name) - 1] if is_place else name
 
@@ -125,7 +125,7 @@ def by_number(name: str, names: Sequence[str]) -> str:
 def choose_columns(
     head: Head, where: str, need: Need, text: Sequence[str], label: str | None
 ) -> tuple[list[str], str | None]:
-    """The one or two text columns and the label column."""
+    """Choose the one or two text columns and the label column."""
     if len(text) > 2:
         raise HaltwiseError(f"Expected one text column or a pair, but got {len(text)}. Pass --text at most twice.")
     need = "required" if need == "partial" else need
@@ -204,7 +204,7 @@ def are_ids(values: Sequence[object]) -> bool:
 
 
 def are_long_numbers(values: Iterable[object]) -> bool:
-    """Whether most of the `values` are whole numbers too large to be classes or grades, as ids are."""
+    """Tell whether most of the `values` are whole numbers too large to be classes or grades, as ids are."""
     found = [bool(LONG_NUMBER.fullmatch(str(value).strip())) for value in values if value not in ("", None)]
     return 2 * sum(found) > len(found)
 
@@ -219,13 +219,13 @@ def named(name: str, names: list[str], where: str) -> str:
 
 
 def first_named(names: Collection[str], usual: Sequence[str]) -> str | None:
-    """The one of `names` that comes first among the `usual` plain names."""
+    """Find the one of `names` that comes first among the `usual` plain names."""
     spelled = {plain_name(str(name)): name for name in reversed(list(names))}
     return next((spelled[name] for name in usual if name in spelled), None)
 
 
 def _usual(names: Collection[str], groups: Sequence[set[str]]) -> list[str]:
-    """The names in the first group that has any, or else the nested fields whose own name is in the very first."""
+    """Find the names in the first group that has any, or else the nested fields whose own name is in the very first."""
     for group in groups:
         if found := [name for name in names if plain_name(name) in group]:
             return found
@@ -233,7 +233,7 @@ def _usual(names: Collection[str], groups: Sequence[set[str]]) -> list[str]:
 
 
 def guess_text(head: Head) -> list[str]:
-    """The text column or the pair, if that is clear."""
+    """Guess the text column or the pair, if that is clear."""
     spelled = {plain_name(name.rpartition(".")[2]): name for name in reversed(list(head))}
     for pair in PAIRS:
         if all(name in spelled for name in pair):
@@ -251,7 +251,7 @@ def guess_text(head: Head) -> list[str]:
 
 
 def usual_label(names: Collection[str], where: str, *, scores: bool) -> str | None:
-    """The one of `names` that labels usually have. A score's name counts, if `scores`, only failing any other."""
+    """Find the one of `names` that labels usually have. With `scores`, a score's name counts if there is no other."""
     found = _usual(names, LABEL_NAMES)
     if not found and scores:
         found = [name for name in names if plain_name(name) in SCORE_NAMES]
@@ -274,14 +274,14 @@ def _guess_label(head: Head, where: str, *, any_name: bool, inputs: Sequence[obj
 
 
 def identifies(values: Sequence[object], inputs: Sequence[object]) -> bool:
-    """Whether `values` that repeat are ids all the same: long numbers, or one for each of the `inputs`."""
+    """Tell whether `values` that repeat are ids all the same: long numbers, or one for each of the `inputs`."""
     pairs = {(str(value), str(each)) for value, each in zip(values, inputs, strict=True)}
     is_one_each = len(pairs) == len({value for value, _ in pairs}) == len({each for _, each in pairs})
     return are_long_numbers(values) or (is_one_each and 1 < len(pairs) <= len(values) / 2)
 
 
 def _may_hold_labels(name: str, values: Sequence[object]) -> bool:
-    """Whether a column is anything but times, identifiers that never repeat, or records, whose fields count singly."""
+    """Tell whether a column is anything but times, ids that never repeat, or records, whose fields count singly."""
     filled = [value for value in values if value not in ("", None)]
     if _holds_times(name, filled) or (filled and all(isinstance(value, dict) for value in filled)):
         return False
@@ -295,7 +295,7 @@ def _holds_times(name: str, values: Sequence[object]) -> bool:
 
 
 def _could_label(values: Sequence[object]) -> bool:
-    """Classes repeat, and scores have decimals, while ids do neither."""
+    """Tell whether values could be labels. Classes repeat and scores have decimals, while ids do neither."""
     cells = [str(value) for value in values if value not in ("", None)]
     return _repeats(cells) or (all(map(is_number, cells)) and any(re.search("[.,]", cell) for cell in cells))
 
@@ -317,7 +317,7 @@ def is_id(name: str) -> bool:
 
 
 def _count_words(text: str) -> int:
-    """Thai, Chinese and Japanese put no spaces between words."""
+    """Estimate a text's words, also in Thai, Chinese and Japanese, which put no spaces between them."""
     return len(text.split()) + len(re.findall("[\u0e00-\u0e7f\u3040-\u9fff]", text)) // 3
 
 

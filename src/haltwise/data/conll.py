@@ -99,7 +99,7 @@ class Conll:
             rows += [(at, cells)] if cells else []
 
     def _tag(self, cells: Sequence[str]) -> str:
-        """The line's tag, or an empty text if the line is too short to have one."""
+        """Give the line's tag, or an empty text if the line is too short to have one."""
         needed = max(self.word + (self.tag == -1), self.tag, self.sentence or 0)
         return cells[self.tag] if len(cells) > needed else ""
 
@@ -111,7 +111,7 @@ class Conll:
                 yield at, cells
 
     def _is_comment(self, line: str, cells: Sequence[str]) -> bool:
-        """Whether a line that starts with # is a comment. A word may start so too."""
+        """Tell whether a line that starts with # is a comment. A word may start so too."""
         if re.match(r"# +\w+ ?= ", line):
             return True
         if len(cells) == self.width:

@@ -27,7 +27,7 @@ def check_images(paths: Sequence[Path]) -> None:
 
 
 def list_images(folder: Path, *, by_class: bool) -> tuple[list[Path], list[str] | None]:
-    """The images under `folder` in order of name and, if asked `by_class`, the subfolder that holds each."""
+    """List the images under `folder` in order of name and, if asked `by_class`, the subfolder that holds each."""
     paths = list(_walk(folder))
     if not paths:
         tables = [path.name for path in visible(folder) if path.suffix.lower() in (".csv", ".tsv", ".jsonl", ".npz")]
@@ -37,7 +37,7 @@ def list_images(folder: Path, *, by_class: bool) -> tuple[list[Path], list[str] 
 
 
 def classes_of(folder: Path, paths: list[Path]) -> list[str] | None:
-    """The subfolder of `folder` that holds each file, if there are subfolders."""
+    """Name the subfolder of `folder` that holds each file, if there are subfolders."""
     classes = [path.relative_to(folder).parts[0] for path in paths if path.parent != folder]
     if not classes:
         return None
@@ -74,7 +74,7 @@ def visible(folder: Path) -> list[Path]:
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Unlike `rglob` this follows links, of which data sets are often made, but never in a circle."""
+    """Yield the images under a folder. Unlike `rglob` this follows links, but never in a circle."""
     real = folder.resolve()
     if real in above:
         return

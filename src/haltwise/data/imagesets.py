@@ -33,7 +33,7 @@ class ImageSet(Dataset[Any]):
 
     @classmethod
     def spooled(cls, images: Iterable[tuple[ImageArray, int]], source: object) -> "ImageSet":
-        """Decoded once into a temporary file, which goes when the set does."""
+        """Decode images once into a temporary file, which goes when the set does."""
         labels = []
         shape = None
         with tempfile.TemporaryFile() as file:
@@ -53,7 +53,7 @@ class ImageSet(Dataset[Any]):
         return len(self.places)
 
     def __getitems__(self, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Images (rows, channels, height, width) from 0 to 1, and their labels."""
+        """Get images (rows, channels, height, width) from 0 to 1, and their labels."""
         return _unit(self._pixels(self.places[indices])), self.labels[indices]
 
     def _pixels(self, places: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ class ImageSet(Dataset[Any]):
         return torch.from_numpy(np.stack([self.fetch(place) for place in places.tolist()]))
 
     def to(self, device: torch.device) -> "ImageSet":
-        """The same images, all held in the memory of `device`. Their batches are made there."""
+        """Copy all images into the memory of `device`, where their batches are then made."""
         resident = self._pixels(self.places).to(device)
         return replace(self, places=torch.arange(len(self)), resident=resident)
 
@@ -74,7 +74,7 @@ class ImageSet(Dataset[Any]):
         return replace(self, places=self.places[indices], labels=self.labels[indices])
 
     def hold_out(self, each: int, seed: int = 0, among: Tensor | None = None) -> tuple["ImageSet", "ImageSet"]:
-        """The rest, and `each` random images of every class, but at most half of it. `among` masks the candidates."""
+        """Give the rest, and `each` random images of every class but at most half of it. `among` masks candidates."""
         order = torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
         order = order if among is None else order[among[order]]
         members = (order[self.labels[order] == label] for label in range(self.classes))
@@ -87,7 +87,7 @@ class ImageSet(Dataset[Any]):
             yield transform(images), labels
 
     def shuffled(self, transform: Transform, size: int, workers: int = 0, seed: int = 0) -> "DataLoader[Any] | Epochs":
-        """Full batches, for the trainer. It seeds a loader itself, and `seed` orders a resident set."""
+        """Give shuffled, full batches for the trainer. That seeds a loader itself, and `seed` orders a resident set."""
 
         def collate(batch: Any) -> tuple[Tensor, Tensor]:
             return transform(batch[0]), batch[1]
@@ -126,14 +126,14 @@ def _unit(pixels: Tensor) -> Tensor:
 
 
 def global_contrast(images: Tensor, scale: float = 55.0) -> Tensor:
-    """Each image less its own mean, at the length `scale`. A flat image becomes zero."""
+    """Subtract each image's mean, and scale it to the length `scale`. A flat image becomes zero."""
     centred = images - images.mean((1, 2, 3), keepdim=True)
     length = centred.square().sum((1, 2, 3), keepdim=True).sqrt()
     return scale * centred / torch.where(length < 1e-4, torch.inf, length)
 
 
 def local_contrast(images: Tensor) -> Tensor:
-    """Each channel less its 7 x 7 Gaussian blur, over its local size or else the mean size, as for maxout on SVHN."""
+    """Subtract a 7 x 7 Gaussian blur and divide by the local or else the mean size, as for maxout on SVHN."""
     bell = (-torch.arange(-3, 4, dtype=images.dtype, device=images.device).square() / 8).exp()
     kernel = (bell[:, None] * bell / bell.sum() ** 2).expand(images.shape[1], 1, 7, 7)
     blurred = F.conv2d(images, kernel, padding=3, groups=len(kernel))
@@ -161,7 +161,7 @@ class Zca:
 
 
 def pad_crop_flip(images: Tensor, pad: int = 4, flip: bool = True, side: int | None = None) -> Tensor:
-    """A random crop of each image, padded with zeros: of `side`, or else of the old size. Half are mirrored."""
+    """Pad each image with zeros and crop it at random, to `side` or else the old size. Half are mirrored."""
     padded = F.pad(images, (pad,) * 4)
     height, width = (side, side) if side else images.shape[2:]
     rows = len(images)
@@ -175,7 +175,7 @@ def pad_crop_flip(images: Tensor, pad: int = 4, flip: bool = True, side: int | N
 
 
 def colour_jitter(images: Tensor) -> Tensor:
-    """Brightness, contrast and saturation, each scaled by a factor from 0.8 to 1.2."""
+    """Scale brightness, contrast and saturation, each by a factor from 0.8 to 1.2."""
     brightness, contrast, saturation = 0.8 + 0.4 * torch.rand(3, len(images), 1, 1, 1, device=images.device)
     images = brightness * images
     images = images.mean((1, 2, 3), keepdim=True).lerp(images, contrast)

@@ -27,7 +27,7 @@ RARE_AMONG_CLASSES = 0.1
 
 
 def read_labels(table: Table, rows: Sequence[Row], name: str, need: Need, output: str | None) -> Labels | None:
-    """For a kind of `output`. With none, the labels are sets if any row has several."""
+    """Read a column's labels for a kind of `output`. With none, they are sets if any row has several."""
     cells = [cell_of(row, name) for _, row in rows]
     each = list(map(_label_names, cells))
     if need in ("optional", "any") and not any(each):
@@ -189,14 +189,14 @@ def _check_no_value(table: Table, rows: Sequence[Row], name: str, labels: Sequen
 
 
 def _label_set(cell: object, names: list[str], listed: list[object] | None) -> tuple[str, ...]:
-    """Only a plain text is split, since a name in a list may have a comma of its own."""
+    """Read a cell's set of labels. Only a plain text is split, since a name in a list may have its own comma."""
     if listed is not None:
         return tuple(_label_names(listed))
     return tuple(parts_of(names[0]) if names and isinstance(cell, str) else names)
 
 
 def _with_several(column: str, each: Sequence[list[str]], lists: Sequence[list[object] | None]) -> list[int]:
-    """The rows that have several labels. A text joins several if each of its parts is a number, or stands alone too."""
+    """Find the rows with several labels. A text joins several if each part is a number, or stands alone too."""
     parts = {names[0]: list(map(str, parts_of(names[0]))) for names in each if names}
     alone = {names[0] for names in parts.values() if len(names) == 1}
     alone |= {name for names in parts.values() if all(map(str.isdecimal, names)) for name in names}
@@ -211,21 +211,21 @@ def _with_several(column: str, each: Sequence[list[str]], lists: Sequence[list[o
 
 
 def _perhaps_joined(each: Sequence[list[str]]) -> list[str]:
-    """The labels of several parts, of which one is a name that another label has too."""
+    """Find the labels of several parts, of which one is a name that another label has too."""
     parts = {names[0]: set(map(str, parts_of(names[0]))) for names in each if names}
     counts = Counter(name for names in parts.values() for name in names if any(map(str.isalpha, name)))
     return [label for label, names in parts.items() if len(names) > 1 and any(counts[name] > 1 for name in names)]
 
 
 def _have_decimal_commas(column: str, labels: set[str]) -> bool:
-    """Whether labels such as 4,5 are scores. As a pair of ids, nobody would write 4,05 or 4,4."""
+    """Tell whether labels such as 4,5 are scores. As a pair of ids, nobody would write 4,05 or 4,4."""
     if not all(re.fullmatch(r"\d+,\d+", label) for label in labels):
         return False
     return plain_name(column) in SCORE_NAMES or any(re.fullmatch(r"(\d+),(\1|0\d+)", label) for label in labels)
 
 
 def _label_names(value: object) -> list[str]:
-    """The labels in a cell, which annotation tools wrap in a list, in a record, or as a score for each class."""
+    """Read the labels in a cell, which annotation tools wrap in a list, in a record, or as a score for each class."""
     if isinstance(value, dict) and all(isinstance(score, int | float) and 0 <= score <= 1 for score in value.values()):
         value = [name for name, score in value.items() if score > 0.5]
     if isinstance(value, dict) and value.keys() == {"choices"}:

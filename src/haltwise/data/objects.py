@@ -79,7 +79,7 @@ class ObjectReader:
         )
 
     def _frame(self, frame: Data) -> Samples:
-        """A data frame with text is read like a file's table. In one without, a row of numbers is a sample."""
+        """Read a data frame with text like a file's table, and one without as a row of numbers for each sample."""
         columns = {str(name): np.asarray(frame[name]) for name in getattr(frame, "column_names", frame.columns)}
         # Among numbers, a column such as "rating" is more likely a feature than the label.
         scores = self.need in ("required", "expected", "partial")
@@ -91,7 +91,7 @@ class ObjectReader:
         return self.read_table(table)
 
     def _list(self, values: Sequence[Data], *, labelled: bool = False) -> Samples:
-        """A list holds inputs, unless they are mappings or end in a class number."""
+        """Read a list as inputs alone, unless its items are mappings or end in a class number."""
         first = values[0] if values else None
         ends_in_label = _has_parts(first) and _is_number(values[0][-1])
         if labelled or isinstance(first, Mapping) or ends_in_label:
@@ -99,7 +99,7 @@ class ObjectReader:
         return _checked([_item(value) for value in values])
 
     def _records(self, records: Data) -> Samples:
-        """One pass checks the inputs and gathers the labels. The inputs themselves are fetched again when needed."""
+        """Check the inputs and gather the labels in one pass. The inputs are fetched again when they are needed."""
         labels = []
 
         def items() -> Iterator[Data]:
@@ -128,7 +128,7 @@ class ObjectReader:
     def _split_mapping(
         self, fields: Mapping[str, Data], guess: bool = False, scores: bool = True
     ) -> tuple[dict[str, Data], Data]:
-        """With `guess`, the label may have any name that is usual in a table. Tensors of such names may be inputs."""
+        """Separate a mapping's inputs from its label. With `guess`, that may have any name that is usual in a table."""
         self.text = [by_number(name, list(fields)) for name in self.text]
         self.label = self.label and by_number(self.label, list(fields))
         if self.label is not None and self.label not in fields and self.need != "ignored":
@@ -145,7 +145,7 @@ class ObjectReader:
         return {name: fields[name] for name in fields if name != key}, None if key is None else fields[key]
 
     def _from_fields(self, fields: dict[str, Data]) -> Data:
-        """A mapping's tensors if it has any, or else its image, or else its text."""
+        """Pick a mapping's tensors if it has any, or else its image, or else its text."""
         numeric = {name: value for name, value in fields.items() if _is_numeric(value)}
         if not self.text and (len(numeric) == len(fields) or not all(map(_is_number, numeric.values()))):
             return numeric
@@ -160,12 +160,12 @@ class ObjectReader:
 
 
 def _has_parts(record: Data) -> bool:
-    """Whether a sample is a sequence of inputs and a label, rather than one vector of numbers."""
+    """Tell whether a sample is a sequence of inputs and a label, rather than one vector of numbers."""
     return isinstance(record, tuple | list) and len(record) > 0 and not isinstance(record[0], Number)
 
 
 def _split(parts: Sequence[Data]) -> tuple[Data, Data]:
-    """The inputs and the label in (x,), (x, y) or (x1, x2, y)."""
+    """Separate the inputs and the label in (x,), (x, y) or (x1, x2, y)."""
     if len(parts) == 1:
         return parts[0], None
     return parts[0] if len(parts) == 2 else tuple(parts[:-1]), parts[-1]
@@ -211,7 +211,7 @@ def _describe(item: Data) -> tuple[Kind, str]:
 
 
 def _loader_rows(loader: DataLoader[Data]) -> list[Data]:
-    """Every sample of one pass over `loader`."""
+    """Collect every sample of one pass over `loader`."""
     rows: list[Data] = []
     for batch in track(chain(loader), "Reading batches"):  # chain hides `len`, which some loaders raise from
         found = [batch] if loader.batch_sampler is None else _unbatch(batch)
@@ -225,7 +225,7 @@ def _loader_rows(loader: DataLoader[Data]) -> list[Data]:
 
 
 def _unbatch(batch: Data, size: int | None = None) -> list[Data]:
-    """The rows of a collated batch. `size` is their number, where a sibling has shown it."""
+    """Split a collated batch into rows. `size` is their number, where a sibling has shown it."""
     if _is_array(batch) and batch.shape:
         # A copy, as a worker's batch holds a file descriptor and a collate function may reuse its buffer.
         return list(batch.detach().to("cpu", copy=True) if isinstance(batch, Tensor) else np.array(batch))
@@ -281,7 +281,7 @@ def _holds_objects(value: Data) -> bool:
 
 
 def _as_tensor(values: Data) -> Tensor:
-    """`values` as a tensor, sharing their memory where torch can."""
+    """Convert `values` to a tensor that shares their memory where torch can."""
     if isinstance(values, Tensor):
         return values.detach()
     try:
@@ -308,7 +308,7 @@ def _as_row(values: Data) -> Tensor:
 
 
 def _rows_of(inputs: Data) -> Sequence[Data]:
-    """A lazy view of the rows of a tensor or array, or of a tuple or mapping of them."""
+    """Make a lazy view of the rows of a tensor or array, or of a tuple or mapping of them."""
     tensors = _each(_as_tensor, inputs)
     parts = _parts(tensors)
     if len({part.shape[:1] for part in parts}) != 1 or parts[0].ndim == 0:

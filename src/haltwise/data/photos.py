@@ -106,7 +106,7 @@ def write_image(path: Path, image: pyvips.Image) -> None:
 
 
 def to_unit(pixels: Tensor) -> Tensor:
-    """Single precision, with black at 0 and white at 1."""
+    """Convert pixels to single precision, with black at 0 and white at 1."""
     return pixels.float().div_(WHITE[pixels.dtype]) if pixels.dtype in WHITE else pixels.float()
 
 
@@ -115,7 +115,7 @@ def from_unit(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _decoded(path: Path) -> pyvips.Image:
-    """Loaders are named, since libvips would also render drawings and documents that merely have an image's name."""
+    """Decode an image with a named loader, since libvips would also render drawings that have an image's name."""
     packed = path.read_bytes()
     kind = next((kind for start, kind in LOADERS.items() if packed.startswith(start)), None)
     if kind is None:
@@ -138,7 +138,7 @@ def _decoded(path: Path) -> pyvips.Image:
 
 
 def _as_png(path: Path) -> bytes:
-    """A format that only Pillow reads."""
+    """Convert an image in a format that only Pillow reads to PNG."""
     with opened(path) as image, io.BytesIO() as buffer:
         if isinstance(image, PpmImageFile) and image.mode == "RGB" and image.tile[0][0] != "raw":
             raise HaltwiseError(f"{path} is a PPM file whose depth would be lost. Save it as TIFF or PNG.")

@@ -24,7 +24,7 @@ class Queries:
     columns: QueryColumns
 
     def windows(self, size: int | None, need: Need) -> Iterator[Samples]:
-        """Of `size` queries each, or of all. There is always a first, if only an empty one."""
+        """Yield windows of `size` queries, or one of all. There is always a first, if only an empty one."""
         groups = self._groups()
         window = list(islice(groups, size))
         while True:
@@ -35,7 +35,7 @@ class Queries:
                 return
 
     def _groups(self) -> Iterator[list[Row]]:
-        """The rows of each query, which need not be next to each other, in the order of their first."""
+        """Yield the rows of each query, which need not be next to each other, in the order of their first."""
 
         def key(at: int, row: Mapping[str, Data]) -> object:
             return (
@@ -53,7 +53,7 @@ class Queries:
                 yield waiting.pop(first)
 
     def _values(self, rows: Sequence[Row], name: str) -> list[Data]:
-        """That column's value for each document of one query."""
+        """List that column's value for each document of one query."""
         if not self.columns.has_lists:
             return [text_of(field_of(row, name)) for _, row in rows]
         if (documents := as_list(text_of(rows[0][1].get(self.columns.document or "")))) is None:
@@ -106,7 +106,7 @@ class Queries:
         return labels
 
     def _labels(self, window: Sequence[list[Row]], queries: Sequence[Query], need: Need) -> list[Data] | None:
-        """A document without a relevance counts as irrelevant, if another of its query has one."""
+        """Read each query's relevances. A document without one is irrelevant, if another of its query has one."""
         if self.columns.relevance is None:
             return self._judged_labels(window, queries) if self.columns.judged and need != "ignored" else None
         labels = []
@@ -139,7 +139,7 @@ class Queries:
         return labels
 
     def _cells(self, window: Sequence[list[Row]], queries: Sequence[Query]) -> dict[str, list[object]]:
-        """With one row for each query. Where it had several, every column but its own holds a list."""
+        """Give the table with one row for each query. Where it had several, every column but its own holds a list."""
 
         def cell(rows: Sequence[Row], name: str) -> object:
             is_whole = name in (self.columns.query, self.columns.id) or self.columns.has_lists

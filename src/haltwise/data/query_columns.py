@@ -41,7 +41,7 @@ TRUTHS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 
 
 def are_queries(top: Sequence[Mapping[str, Data]]) -> bool:
-    """Going by the first rows. With a column of texts beside them, or classes for labels, these are no rankings."""
+    """Tell whether these first rows hold queries to rank for. With a column of texts or of classes, they do not."""
     names = list({name: None for row in top for name in row})
     relevance = first_named(names, RELEVANCE_NAMES)
     cells = [row.get(relevance or "") for row in top]
@@ -163,7 +163,7 @@ def _relevance_column(table: Table, others: Head, is_judged: bool) -> str | None
 
 
 def _may_judge(name: str, cells: Sequence[Data]) -> bool:
-    """Whether a column that is not read may say which documents are relevant, by numbers or by listing some."""
+    """Tell whether a column that is not read may say which documents are relevant, by numbers or by listing some."""
     leaf = plain_name(name.rpartition(".")[2])
     if leaf in RANK_NAMES or is_id(name):
         return False

@@ -83,7 +83,7 @@ class Samples:
         return len(self.items)
 
     def take(self, indices: Iterable[SupportsIndex]) -> "Samples":
-        """The samples at `indices`, in that order. No input is loaded or copied."""
+        """Select the samples at `indices`, in that order. No input is loaded or copied."""
         chosen = [int(index) for index in indices]
 
         def pick(values: Sequence[Data]) -> list[Data]:
@@ -102,7 +102,7 @@ class Samples:
         return self.labels is not None and None not in self.labels
 
     def hashes(self) -> list[bytes]:
-        """A hash of each item's content, equal for duplicates."""
+        """Hash each item's content, so that duplicates are equal."""
         if not self._hashes:
             self._hashes[:] = map(_hash, self.items)
         return list(self._hashes)
@@ -131,7 +131,7 @@ def _hash(item: Data) -> bytes:
 
 
 def as_labels(values: object, count: int, partial: bool = False) -> Labels:
-    """One label per sample: all names, all ints if every number is whole, or else all floats; or a tuple for each.
+    """Give one label for each sample: all names, all ints if every number is whole, all floats, or all tuples.
 
     If they may be `partial`, a missing one is None.
     """
@@ -178,7 +178,7 @@ def as_tags(labels: Labels) -> Labels | None:
 
 
 def parts_of(label: Data, separators: str | None = ",;|") -> Sequence[Data]:
-    """What a label lists, or joins in a text. Spaces part numbers and, with no `separators`, anything."""
+    """Split a label into what it lists or joins. Spaces part numbers and, with no `separators`, anything."""
     if not isinstance(label, str):
         return label if isinstance(label, tuple) else [label]
     if (listed := as_list(label)) is not None:
@@ -190,7 +190,7 @@ def parts_of(label: Data, separators: str | None = ",;|") -> Sequence[Data]:
 
 
 def as_list(cell: Data) -> list[Data] | None:
-    """A cell's list, also if JSON, Python or NumPy wrote it as a text; or None if it holds none."""
+    """Read a cell's list, also if JSON, Python or NumPy wrote it as a text. Give None if it holds none."""
     if isinstance(cell, str) and re.match(r"""\[\s*(["'{\d-]|]$)""", cell):
         # NumPy writes no commas, and Python would join neighbouring texts into one.
         cell = re.sub(rf"""({QUOTED}|[\d.]+)(\s+(?=["'\d-]))?""", lambda item: item[1] + ", " * bool(item[2]), cell)
@@ -201,7 +201,7 @@ def as_list(cell: Data) -> list[Data] | None:
 
 
 def check_commas(numbers: Iterable[object], name: str) -> None:
-    """A comma in a number is a decimal one. That is in doubt only if every one could mark thousands."""
+    """Refuse numbers whose commas could all mark thousands. Otherwise a comma is a decimal one."""
     commas = [each for each in numbers if isinstance(each, str) and "," in each]
     if commas and all(re.search(r"^\D*[1-9]\d{0,2},\d{3}(?!\d)", each) for each in commas):
         raise HaltwiseError(f"The comma in the {name} {commas[0]} may mark thousands or decimals. Write plain numbers.")

@@ -77,7 +77,7 @@ def read_samples(
 def stream_samples(
     source: Data, rows: int, *, text: Texts = (), encoding: str | None = None, output: str | None = None
 ) -> Iterator[Samples]:
-    """The inputs in order, in windows of at most `rows`. Tables with a row per line take constant memory."""
+    """Yield the inputs in order, in windows of at most `rows`. Tables with a row per line take constant memory."""
     if rows < 1:
         raise HaltwiseError(f"Expected at least 1 row per window, but got {rows}. Pass a positive number.")
     reader = Reader("ignored", text, None, encoding, output)
@@ -138,7 +138,7 @@ class Reader:
         return tables.open_table(source, self.text, self.labels, self.encoding, self.output)
 
     def windows(self, table: Table, size: int | None, need: Need, text: Sequence[str]) -> Iterator[Samples]:
-        """The table in windows of `size` samples, or whole for None. There is always a first, if only an empty one."""
+        """Yield a table in windows of `size` samples, or whole for None. There is always a first, even if empty."""
         top = [row for _, row in islice(table.rows(), 20)]
         if self.output == "ranking" or (self.output is None and not text and are_queries(top)):
             return Queries(table, QueryColumns.of(table, need, text, self.label)).windows(size, need)
@@ -177,7 +177,7 @@ class Reader:
         return ObjectReader(self.need, self._whole, self.text, label).read(source)
 
     def _as_rows(self, source: Data) -> list[Mapping[str, Data]] | None:
-        """Python's objects as a table's rows, if they hold queries, tagged words or a field for each label."""
+        """Turn Python's objects into a table's rows, if they hold queries, tagged words or a field for each label."""
         if isinstance(source, tuple) and len(source) == 2 and isinstance(source[0], list) and source[0]:
             inputs, labels = source
             tags = as_list(labels[0]) if isinstance(labels, list) and labels else None
@@ -257,7 +257,7 @@ class Reader:
             yield Samples("image" if names_files or holds_images else "text", items, labels, _columns(table, window))
 
     def _flags(self, table: Table, head: Head, need: Need) -> list[str]:
-        """The columns that each say whether one label applies: those that were named, or failing any other label."""
+        """Find the columns that each say whether one label applies: as named, or if there is no other label."""
         if len(self.labels) > 1:
             if self.output not in (None, "multi-label"):
                 raise HaltwiseError(f"Expected one --label for a {self.output} output, but got {len(self.labels)}.")
@@ -284,7 +284,7 @@ class Reader:
         return Samples("image", paths, classes, columns)
 
     def _listed_images(self, folder: Path, paths: list[Path]) -> Samples | None:
-        """The images as a table beside them labels them. Only the name `metadata` or --label overrules subfolders."""
+        """Label images by a table beside them. Only the name `metadata` or --label overrules subfolders."""
         lists = [path for path in images.visible(folder) if _mentions_images(path)]
         has_classes = len({path.parent for path in paths}) > 1
         chosen = [path for path in lists if path.stem == "metadata"]
@@ -335,7 +335,7 @@ def _names_images(values: Sequence[object]) -> bool:
 
 
 def _mentions_images(path: Path) -> bool:
-    """Without parsing the table, since a stray one among images must not stop them from being read."""
+    """Look for image names in a table without parsing it, since a stray one must not stop images from being read."""
     if extension(path) not in (".csv", ".tsv", ".json", *tables.JSON_LINES) or not path.is_file():
         return path.name == "metadata.parquet"
     with open_bytes(path) as file:
@@ -344,7 +344,7 @@ def _mentions_images(path: Path) -> bool:
 
 
 def _accepted(table: Table) -> Iterator[Row]:
-    """Without the rows whose label an annotator rejected or skipped."""
+    """Leave out the rows whose label an annotator rejected or skipped."""
     answers = Counter(str(row.get("answer")) for _, row in table.rows()) if "answer" in table.names else Counter()
     left_out = answers["reject"] + answers["ignore"]
     if not left_out or left_out + answers["accept"] + answers["None"] < answers.total():
@@ -372,7 +372,7 @@ def _texts(table: Table, rows: list[Row], name: str) -> list[str]:
 
 
 def _find_image(table: Table, name: str) -> list[Path]:
-    """The files that `name` may mean: a path from the table's folder or, failing that, from one of its subfolders."""
+    """Find the files that `name` may mean, from the table's folder or, failing that, from one of its subfolders."""
     folder = table.path.parent
     name = name.strip().replace("\\", "/")
     if (folder / name).is_file():

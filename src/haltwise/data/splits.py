@@ -28,7 +28,7 @@ class Shards:
 
 
 def locate(source: str | os.PathLike[str]) -> Path:
-    """The file or folder that `source` names, unpacked or fetched if need be."""
+    """Find the file or folder that `source` names, unpacked or fetched if need be."""
     path = Path(source).expanduser()
     try:
         if os.fspath(source) and (path.is_file() or path.is_dir()):
@@ -45,7 +45,7 @@ def locate(source: str | os.PathLike[str]) -> Path:
 
 
 def choose_split(source: Data, *roles: Role) -> Data:
-    """The split of `source` for the first of `roles` that it has. Data without splits come back as they are."""
+    """Choose the split of `source` for the first of `roles` that it has. Data without splits come back as they are."""
     if isinstance(source, str | os.PathLike):
         source = locate(source)
     found = _splits(source)
@@ -63,13 +63,13 @@ def choose_split(source: Data, *roles: Role) -> Data:
 
 
 def validation_split(source: Data) -> Data:
-    """The validation split of data that have one beside their training split, or else None."""
+    """Find the validation split of data that have one beside their training split, or give None."""
     roles = set(_splits(locate(source) if isinstance(source, str | os.PathLike) else source))
     return choose_split(source, "validation") if roles >= {"train", "validation"} else None
 
 
 def tables_in(folder: Path) -> list[Path]:
-    """The tables of a folder that has no images. Notes, such as a README.txt, count only if there is nothing else."""
+    """List the tables of a folder without images. Notes, such as a README.txt, count only if there is nothing else."""
     found = list[Path]()
     for path in folder.rglob("*"):
         if is_hidden(path.relative_to(folder)) or path.name in BOOKKEEPING or path.name.startswith("cache-"):
@@ -82,7 +82,7 @@ def tables_in(folder: Path) -> list[Path]:
 
 
 def joined(paths: list[Path]) -> Path | Shards:
-    """One table, from files whose names differ only by their numbers."""
+    """Join files whose names differ only by their numbers into one table."""
     if len(paths) == 1:
         return paths[0]
     stems = {(path.parent, re.sub(r"\d+(-of-\d+.*)?", "", path.name)) for path in paths}
@@ -95,7 +95,7 @@ def joined(paths: list[Path]) -> Path | Shards:
 
 
 def documents_in(folder: Path, files: list[Path]) -> list[Path]:
-    """The folder's `files` that are one text each, as they are when subfolders for two classes or more hold them."""
+    """Pick the `files` that are one text each, as they are when subfolders for two classes or more hold them."""
     nested = [path for path in files if path.parent != folder]
     classes = {path.parent.name for path in nested if path.parent.name.lower() not in ROLES}
     are_texts = all(extension(path) == ".txt" for path in files)
@@ -125,7 +125,7 @@ def _folder_splits(folder: Path) -> dict[Role, list[Path]]:
 
 
 def _from_hub(name: str) -> Path:
-    """The hub keeps a Parquet copy of its data sets, so none of their code is needed."""
+    """Fetch the hub's Parquet copy of a data set, so that none of its code is run."""
     hub = require("huggingface_hub", f"{name} is no file or folder, and fetching it from the hub", "hf")
     try:
         return Path(hub.snapshot_download(name, repo_type="dataset", revision="refs/convert/parquet"))

@@ -77,7 +77,7 @@ def open_table(
 
 
 def _from_records(path: Path, records: Callable[[], Iterator[Record]], wanted: Sequence[str], unit: str) -> Table:
-    """A table of `records`, which are of one width. The first may be a header."""
+    """Make a table of `records`, which are of one width. The first may be a header."""
     start, top = next(records())
     width = len(trimmed(top))
     if width < len(top):
@@ -131,7 +131,7 @@ def _json_table(file: TextFile) -> Table:
 
 
 def _json_items(file: TextFile) -> list[object] | None:
-    """The samples of a file that is one JSON value, or None for JSON Lines. The extension is often wrong."""
+    """Read the samples of a file that is one JSON value, or give None for JSON Lines. The extension is often wrong."""
     top = [line.strip() for _, line in islice(file.filled_lines(), 2)]
     if not top or (len(top) == 2 and top[0][0] + top[0][-1] in ("{}", '""', "[]")):
         return None
@@ -157,7 +157,7 @@ def _json_items(file: TextFile) -> list[object] | None:
 
 
 def _from_label_studio(record: Mapping[str, Data]) -> Mapping[str, Data]:
-    """A task of Label Studio as a flat record, marked as Prodigy marks its own. Any other record stays as it is."""
+    """Flatten a task of Label Studio, and mark it as Prodigy marks its own. Any other record stays as it is."""
     if not (isinstance(record.get("data"), dict) and isinstance(record.get("annotations"), list)):
         return record
     annotations = [each for each in record["annotations"] if isinstance(each, dict) and not each.get("was_cancelled")]
@@ -183,7 +183,7 @@ def _parse(source: str, path: Path, start: int) -> Data:
 
 
 def _read_sheet(path: Path, wanted: Sequence[str]) -> list[Record]:
-    """The filled rows below any title, from the first visible sheet whose header names a text or a label best."""
+    """Read the filled rows below any title, from the first visible sheet whose header best names a text or a label."""
     calamine = require("python_calamine", "Reading Excel files", "tables")
     try:
         with calamine.load_workbook(path) as book:
@@ -196,7 +196,7 @@ def _read_sheet(path: Path, wanted: Sequence[str]) -> list[Record]:
         raise HaltwiseError(f"Expected a table in {path}, but its visible sheets are empty. Unhide the one to read.")
 
     def likeness(place: tuple[str, int]) -> tuple[bool, int]:
-        """A title fills fewer cells than the rows below it."""
+        """Score a sheet's row as its header. A title fills fewer cells than the rows below it."""
         rows = [cells for _, cells in sheets[place[0]][:ROWS_TO_GUESS_FROM]]
         top = rows[place[1]]
         filled = [sum(map(bool, cells)) for cells in rows[place[1] : place[1] + 4]]
@@ -221,7 +221,7 @@ def _filled_rows(grid: list[list[object]]) -> Iterator[Record]:
 
 
 def arrow_table(paths: Sequence[Path]) -> Table:
-    """Parquet or Arrow files, in constant memory. Where `datasets` stored a class as its number, it gets its name."""
+    """Open Parquet or Arrow files in constant memory. A class that `datasets` stored as a number gets its name."""
 
     def rows() -> Iterator[Mapping[str, object]]:
         for path in paths:
@@ -244,7 +244,7 @@ def arrow_table(paths: Sequence[Path]) -> Table:
 
 
 def with_class_names(row: Mapping[str, Data], classes: Mapping[str, Sequence[str] | None]) -> dict[str, Data]:
-    """With the names of those `classes` in place of their numbers, also within lists."""
+    """Replace the numbers of those `classes` in a row with their names, also within lists."""
 
     def name_of(value: Data, names: Sequence[str] | None) -> Data:
         if names and isinstance(value, list):
@@ -255,7 +255,7 @@ def with_class_names(row: Mapping[str, Data], classes: Mapping[str, Sequence[str
 
 
 def _arrow_values(column: Data) -> list[object]:
-    """What Python's types cannot hold, such as nanoseconds or the year 10000, comes as Arrow prints it."""
+    """List a column's values. What Python's types cannot hold, such as nanoseconds, comes as Arrow prints it."""
     with suppress(ValueError, OverflowError, KeyError):
         return list(column.to_pylist())
     if column.type in ("string", "large_string"):
@@ -330,7 +330,7 @@ def _delimited_writer(file: TextIO, separator: str) -> Write:
 
 
 def with_fields(row: Mapping[str, object]) -> dict[str, object]:
-    """The row's cells and, named `outer.inner`, the fields of those that are records."""
+    """Give the row's cells and, named `outer.inner`, the fields of those that are records."""
     cells = dict(row)
     for outer, record in row.items():
         if isinstance(record, dict) and not is_picture(record):
@@ -343,7 +343,7 @@ def cell_of(row: Mapping[str, object], name: str) -> object:
 
 
 def plain_cell(value: object) -> object:
-    """A cell as a value that JSON can hold."""
+    """Convert a cell to a value that JSON can hold."""
     if value is None or value != value:  # Python writes a missing value to JSON as NaN
         return None
     if is_picture(value):
@@ -352,7 +352,7 @@ def plain_cell(value: object) -> object:
 
 
 def is_picture(value: object) -> TypeGuard[dict[str, Data]]:
-    """As Hugging Face `datasets` stores an image."""
+    """Tell whether a value is an image as Hugging Face `datasets` stores one."""
     return isinstance(value, dict) and value.keys() == {"bytes", "path"}
 
 
@@ -361,7 +361,7 @@ def as_text(value: object) -> str:
 
 
 def _cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula; a leading apostrophe keeps it text."""
+    """Prepare a value for CSV. An apostrophe keeps a spreadsheet from running text that starts like a formula."""
     if not isinstance(value, str):
         return as_text(value) if isinstance(value, (list, dict, bool)) else value
     if "\r" in value:  # The csv module leaves a lone carriage return unquoted.

@@ -14,7 +14,7 @@ Sentence = tuple[int, Mapping[str, Data]]
 
 
 def are_words(top: Sequence[Mapping[str, Data]], words: str, tags: str | None, was_named: bool) -> bool:
-    """Whether the column `words` of these first rows is the input. Beside one of texts, it needs its tags."""
+    """Tell whether the column `words` of these first rows is the input. Beside one of texts, it needs its tags."""
     lists = [as_list(row.get(words)) for row in top]
     if not any(lists) or None in lists:
         return False
@@ -36,7 +36,7 @@ def tag_column(head: Head) -> str | None:
 
 
 def tagged_samples(rows: Sequence[Sentence], words: str, tags: str | None, need: Need, where: str) -> Samples:
-    """Each text is its words with spaces between them."""
+    """Read rows of words and tags as samples, each a text of its words with spaces between them."""
     texts = []
     labels = []
     for at, row in rows:

@@ -42,7 +42,7 @@ class TextFile:
         return cls(path, encoding or _detect_encoding(path))
 
     def lines(self) -> Iterator[str]:
-        """The file's lines, with every kind of line ending turned into a line feed."""
+        """Yield the file's lines, with every kind of line ending turned into a line feed."""
         with open_bytes(self.path) as file, io.TextIOWrapper(file, self.encoding) as lines:
             try:
                 for line in lines:
@@ -54,7 +54,7 @@ class TextFile:
                 ) from error
 
     def filled_lines(self) -> Iterator[tuple[int, str]]:
-        """The number and content of each line that is not blank."""
+        """Yield the number and content of each line that is not blank."""
         return ((number, line.removesuffix("\n")) for number, line in enumerate(self.lines(), 1) if line.strip())
 
 
@@ -100,7 +100,7 @@ class Delimited:
     top: tuple[str, ...] = ()
 
     def records(self, *, strict: bool = True) -> Iterator[Record]:
-        """Every record that is not blank, title and header included."""
+        """Yield every record that is not blank, title and header included."""
         last = ""
 
         def lines() -> Iterator[str]:
@@ -129,7 +129,7 @@ class Delimited:
             ) from error
 
     def rows(self) -> Iterator[Record]:
-        """The records from `top` on, each as wide as it."""
+        """Yield the records from `top` on, each as wide as it."""
         named = len(trimmed(self.top))
         width = len(self.top)
         for line, cells in self.records():
@@ -148,7 +148,7 @@ class Delimited:
 
 
 def sniff(file: TextFile, wanted: Sequence[str]) -> Delimited:
-    """The way to read `file`, checked against every row. `wanted` are column names that the user gave."""
+    """Find the way to read `file`, checked against every row. `wanted` are column names that the user gave."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_FIELD))
     separators = "\t,;|" if extension(file.path) in (".tsv", ".tab", ".txt") else ",;\t|"
     ways = [Delimited(file, separator) for separator in separators]
@@ -170,7 +170,7 @@ def sniff(file: TextFile, wanted: Sequence[str]) -> Delimited:
 
 
 def _with_top(way: Delimited, wanted: Sequence[str]) -> tuple[tuple[float, ...], Delimited]:
-    """How well `way` explains the file's first records, and `way` with its `top`."""
+    """Score how well `way` explains the file's first records, and give `way` with its `top`."""
     head: list[Record] = []
     with suppress(HaltwiseError):  # the full pass reports it, if this way is chosen
         head.extend(islice(way.records(strict=False), RECORDS_TO_SNIFF))
@@ -204,7 +204,7 @@ def _count_titles(head: list[Record], wanted: Sequence[str]) -> int:
 
 
 def _settle_quotes(way: Delimited, wanted: Sequence[str]) -> Delimited:
-    """Quotes in a TSV file may be syntax or plain characters. Only the whole file can tell."""
+    """Decide whether a TSV file's quotes are syntax or plain characters. Only the whole file can tell."""
     _, quoted = _with_top(replace(way, quoted=True), wanted)
     _, bare = _with_top(replace(way, quoted=False), wanted)
     counts: dict[Delimited, int] = {}
@@ -227,12 +227,12 @@ def _settle_quotes(way: Delimited, wanted: Sequence[str]) -> Delimited:
 
 
 def _escapes(quoted: Delimited) -> bool:
-    """Whether a field of several lines doubles its inner quotes, as only a program that quotes would."""
+    """Tell whether a field of several lines doubles its inner quotes, as only a program that quotes would."""
     return any("\n" in cell and '"' in cell for _, cells in quoted.rows() for cell in cells)
 
 
 def trimmed(cells: Sequence[str]) -> Sequence[str]:
-    """Without the empty cells that spreadsheets leave at the end of a row."""
+    """Drop the empty cells that spreadsheets leave at the end of a row."""
     return cells[: max((at + 1 for at, cell in enumerate(cells) if cell.strip()), default=0)]
 
 

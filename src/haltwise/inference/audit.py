@@ -23,7 +23,7 @@ _lock = threading.Lock()
 
 
 def upper_bound(events: int, trials: int, level: float) -> float:
-    """Clopper and Pearson's: the rate at which so few `events` have the chance `level`."""
+    """Compute Clopper and Pearson's upper bound: the rate at which so few `events` have the chance `level`."""
     if events >= trials:
         return 1.0
     counts = np.arange(events + 1)
@@ -53,11 +53,11 @@ class RateTest:
 
     @classmethod
     def after(cls, events: int, trials: int, level: float, rules: int) -> "RateTest":
-        """Half of `level` is for an exact upper bound that holds for all `rules`, and half for the bets against it."""
+        """Make a test against an upper bound that holds for all `rules`. Each of the two takes half of `level`."""
         return cls(upper_bound(events, trials, level / 2 / rules), level / 2)
 
     def update(self, events: int, trials: int) -> bool:
-        """Whether these observations are the ones that raise the alarm."""
+        """Add observations to the test, and tell whether they are the ones that raise the alarm."""
         if self.fired or not trials or self.limit >= 1:
             return False
         self.updates += 1
@@ -96,7 +96,7 @@ class Audit:
                 self.shares[exit, rises] = RateTest.after(count if rises else total - count, total, level, rules)
 
     def choose(self, exits: NDArray[np.int64], share: float) -> list[int]:
-        """A random `share` of the rows that left early. No seed of the user's reaches the draw."""
+        """Draw a random `share` of the rows that left early. No seed of the user's reaches the draw."""
         drawn = np.random.default_rng().random(len(exits)) < share
         chosen: list[int] = np.flatnonzero(drawn & (exits < self.early)).tolist()
         return chosen

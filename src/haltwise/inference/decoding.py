@@ -37,7 +37,7 @@ class Result(Generic[Array]):
     cost: Array
 
     def drawn_exits(self) -> Array:
-        """An exit for each row, independent of the other rows'."""
+        """Give one exit for each row, independent of the other rows'."""
         return self.exit
 
     def failures(self) -> int:
@@ -58,13 +58,13 @@ class Composed(Result[Array]):
 
     @staticmethod
     def parts(result: Result[Any]) -> tuple[Ragged, Any, Any, Ragged]:
-        """The fields, from a `result` whose own are all `Ragged`."""
+        """Compute this result's fields from a `result` whose fields are all `Ragged`."""
         exits: Ragged = result.exit
         cost = exits.sums(result.cost.values) / exits.sizes.clip(min=1)
         return result.output, exits.greatest(exits.values), cost.astype(np.float32), exits
 
     def drawn_exits(self) -> Any:
-        """That of one position of each input, at random. An empty input counts as leaving first."""
+        """Draw the exit of one random position of each input. An empty input counts as leaving first."""
         exits = self.exits
         drawn = exits.starts[:-1] + np.random.default_rng().integers(exits.sizes.clip(min=1))
         return np.append(exits.values, 0)[drawn] * (exits.sizes > 0)
@@ -124,14 +124,14 @@ class Decoder(ABC):
 
     @abstractmethod
     def decode(self, result: Result[np.ndarray], items: Sequence[Any] = ()) -> Result[np.ndarray]:
-        """`result`, with the answers that its logits stand for. `items` are the inputs, prepared."""
+        """Add to `result` the answers that its logits stand for. `items` are the prepared inputs."""
 
     @abstractmethod
     def columns(self, result: Any) -> Columns:
-        """The answers of a decoded `result` as `predict` writes them, `prediction` first."""
+        """Give the answers of a decoded `result` as `predict` writes them, `prediction` first."""
 
     def in_words(self, result: Any, item: Any) -> str:
-        """The answer of a decoded `result` for one `item`, for a person."""
+        """Describe the answer of a decoded `result` for one `item` to a person."""
         [answer] = self.columns(result)["prediction"]
         if isinstance(answer, list):
             return ", ".join(map(str, answer)) or "none"
@@ -147,16 +147,16 @@ class Decoder(ABC):
         raise NotImplementedError
 
     def settled(self, logits: Ragged, exits: Indices) -> Ragged:
-        """The `logits` that are served, where the positions of an input left at different `exits` (positions,)."""
+        """Adjust the `logits` of inputs whose positions left at different `exits` (positions,) for serving."""
         return logits
 
     @abstractmethod
     def changed(self, logits: PerSample, reference: PerSample) -> NDArray[np.bool_]:
-        """Whether each row's answer differs from that of the `reference` logits."""
+        """Tell whether each row's answer differs from that of the `reference` logits."""
 
     @abstractmethod
     def metadata(self) -> Json:
-        """What the reader of an exported file needs to make sense of its logits."""
+        """List what the reader of an exported file needs to make sense of its logits."""
 
 
 @dataclass(frozen=True)
@@ -186,7 +186,7 @@ class LabelDecoder(Decoder):
         return Labels(logits, result.exit, result.cost, labels, _top_probability(logits))
 
     def columns(self, result: Labels[np.ndarray]) -> Columns:
-        """A row has no confidence if nothing answered it, or a function that gives no scores did."""
+        """Give the label and its confidence, which is None if nothing answered or a function gave no scores."""
         confidence = [None if math.isnan(value) else value for value in _rounded(result.confidence)]
         return {"prediction": result.label, "confidence": confidence}
 

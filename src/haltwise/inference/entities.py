@@ -85,7 +85,7 @@ class Words:
         return [False, *(not any(map(str.isspace, gap)) for gap in gaps)][: len(self.words)]
 
     def spelling(self, first: int, last: int) -> str:
-        """The words from `first` to `last`, as the tokenizer writes them if it can."""
+        """Spell the words from `first` to `last`, as the tokenizer writes them if it can."""
         if self.join is None or isinstance(self.text, GivenWords):
             return self.text[self.spans[first][0] : self.spans[last][1]]
         return self.join([self.join([self._tokens[at] for at in word]) for word in self.words[first : last + 1]])
@@ -155,7 +155,7 @@ class Windows(TextPreprocessor):
             yield [place for row in rows for place in places[row]], inputs
 
     def default_context(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Every token counts as a word."""
+        """Count every token as a word."""
         return {WORD_MASK: inputs.get("attention_mask", inputs["input_ids"] * 0 + 1) * 1}
 
     def settings(self) -> Settings:
@@ -179,7 +179,7 @@ class Windows(TextPreprocessor):
         return Words(text, encoding, words, windows, join, self.unknown)
 
     def _continues(self, text: str, encoding: Encoding, at: int, prefix: str | None) -> bool:
-        """Whether the token `at` goes on with the word before it. WordPiece gives such tokens a `prefix`."""
+        """Tell whether the token `at` goes on with the word before it. WordPiece gives such tokens a `prefix`."""
         token = encoding.tokens[at]
         if self.bert_words and prefix:
             return token.startswith(prefix)
@@ -188,7 +188,7 @@ class Windows(TextPreprocessor):
         return goes_on and encoding.ids[at] != self.unknown
 
     def _windows(self, body: range, firsts: list[int], length: int) -> list[Window]:
-        """Each has the special tokens that stand before and after the `body`."""
+        """Divide the `body` into overlapping windows, each with the special tokens that stand around it."""
         room = self.max_length - (length - len(body))
         overlap = int(OVERLAP * room)
         starts = range(body.start, max(body.stop - overlap, body.start + 1), room - overlap)
@@ -224,7 +224,7 @@ def _words_by_characters(text: str, encoding: Encoding, own: Sequence[int]) -> l
 
 @lru_cache(maxsize=4096)
 def _stands_alone(character: str) -> bool:
-    """Whether BERT makes a word of this character alone."""
+    """Tell whether BERT makes a word of this character alone."""
     if not character or character in string.punctuation:
         return True
     return unicodedata.category(character).startswith("P") or bool(CHINESE.match(character))
@@ -249,7 +249,7 @@ class Spans(NamedTuple):
 
 
 def marks_of(tags: Sequence[str], types: Mapping[str, int]) -> Indices:
-    """For each tag (tags, 4): its type, and whether it must begin an entity, and end one. An unknown type comes last.
+    """Give each tag's type, and whether it must begin an entity and end one (tags, 4). An unknown type comes last.
 
     That covers BIO, IOB1, BIOES, BMES and BILOU alike. An I- after another type begins an entity, as in seqeval. The
     fourth mark is 0 here. Among targets, it is 1 where the tokenizer's word goes on with a word that the data give.
@@ -268,7 +268,7 @@ def split_tag(tag: str) -> tuple[str | None, str]:
 
 
 def as_given(marks: Ragged, joined: NDArray[np.bool_]) -> Ragged:
-    """The `marks` in which each given word has the tag of its first position. Its other positions are `joined`."""
+    """Give each word of the data the mark of its first position. Its other positions are `joined`."""
     values = marks.values[np.maximum.accumulate(np.arange(len(joined)) * ~joined)]
     values[joined, 1] = 0
     values[np.roll(joined, -1), 2] = 0
@@ -276,7 +276,7 @@ def as_given(marks: Ragged, joined: NDArray[np.bool_]) -> Ragged:
 
 
 def spans_in(marks: Ragged) -> Spans:
-    """The entities of words with these `marks_of` (positions, 4). Type 0 is outside any."""
+    """Find the entities of words with these `marks_of` (positions, 4). Type 0 is outside any."""
     types, begins, ends, _ = marks.values.T
     opens = (begins == 1) | (np.roll(ends, 1) == 1) | (types != np.roll(types, 1))
     opens[marks.starts[:-1][marks.sizes > 0]] = True
@@ -287,7 +287,7 @@ def spans_in(marks: Ragged) -> Spans:
 
 
 def shared(ours: Spans, theirs: Spans) -> NDArray[np.bool_]:
-    """Which of `ours` are among `theirs` exactly."""
+    """Mark the spans of `ours` that are exactly among `theirs`."""
     if not len(theirs.first):
         return np.zeros(len(ours.first), bool)
     nearest = np.searchsorted(theirs.first, ours.first).clip(max=len(theirs.first) - 1)

@@ -23,14 +23,14 @@ def warn(message: str) -> None:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence naming the nearest known spellings, with a leading space; empty when nothing is near."""
+    """Make a sentence naming the nearest known spellings, with a leading space; empty when nothing is near."""
     spellings = {option.lower(): option for option in known}
     nearest = difflib.get_close_matches(name.lower(), spellings, n=3, cutoff=0.5)
     return f" Did you mean {' or '.join(repr(spellings[option]) for option in nearest)}?" if nearest else ""
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote."""
+    """Shorten another library's error enough to quote it."""
     line = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
     return f"{type(error).__name__}: {line[:300]}"
 
@@ -46,7 +46,7 @@ def require(module: str, purpose: str, extra: str | None = None) -> ModuleType:
 
 @contextmanager
 def needing_torch() -> Iterator[None]:
-    """The distribution haltwise-serve has all of the source, but not the packages that most of it imports."""
+    """Explain a failed import under haltwise-serve, which has all of the source but not torch."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -13,7 +13,7 @@ HuggingFace: TypeAlias = Any
 
 @contextmanager
 def quiet_transformers(purpose: str) -> Iterator[ModuleType]:
-    """The transformers package, without its progress bars and load reports."""
+    """Yield the transformers package, without its progress bars and load reports."""
     transformers = require("transformers", purpose, "hf")
     logging = transformers.utils.logging
     level = logging.get_verbosity()

@@ -25,7 +25,7 @@ class Packed:
 
 
 def open_image(item: object, mode: Literal["RGB", "L"]) -> Image.Image:
-    """A file, a PIL image or a uint8 row (HW, HWC or CHW) as a person sees it: upright, and on white if transparent."""
+    """Open a file, a PIL image or a uint8 row (HW, HWC or CHW) upright, and on white if it is transparent."""
     if isinstance(item, str | Path | Packed):
         with opened(item) as image:
             image.load()
@@ -63,7 +63,7 @@ def _flatten(image: Image.Image, mode: str) -> Image.Image:
 
 
 def _white(image: Image.Image) -> int | None:
-    """The value of white in an image of over 8 bits."""
+    """Find the value of white in an image of over 8 bits."""
     if not image.mode.startswith(("I", "F")):
         return None
     # 32-bit modes state no range, so take the smallest usual one that fits.

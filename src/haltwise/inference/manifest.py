@@ -19,7 +19,7 @@ HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def locate_model(name: str | os.PathLike[str], revision: str | None = None, token: str | bool | None = None) -> Path:
-    """The folder or file of that name or, failing that, the one in that repository of the Hugging Face hub."""
+    """Find the folder or file of that name or, failing that, the one in that repository of the Hugging Face hub."""
     path = Path(name)
     if path.exists() or path.parent.exists() or not HUB_NAME.fullmatch(path.as_posix()):
         if revision is not None:
@@ -69,13 +69,13 @@ def damaged(folder: Path, error: Exception) -> HaltwiseError:
 
 
 def sealed(manifest: Json) -> Json:
-    """`manifest` with the hash of its own content. Spacing and line endings, which tools change, do not count."""
+    """Add the hash of its content to `manifest`. Spacing and line endings, which tools change, do not count."""
     content = {key: value for key, value in manifest.items() if key != "digest"}
     return content | {"digest": hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()}
 
 
 def text_checksums(folder: Path) -> dict[str, str]:
-    """A hash of each file in `folder`, by its name. Line endings, which git may change, do not count."""
+    """Hash each file in `folder`, by its name. Line endings, which git may change, do not count."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     contents = ((path.relative_to(folder).as_posix(), path.read_bytes().replace(b"\r", b"")) for path in files)
     return {name: hashlib.sha256(content).hexdigest() for name, content in contents}

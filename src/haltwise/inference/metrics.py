@@ -48,7 +48,7 @@ class CertifiedLoss:
     hint: str = "It is a fraction: 0.01 is one point of accuracy."
 
     def number(self, value: float) -> str:
-        """A measured value in `unit`, without it."""
+        """Format a measured value in `unit`, without the unit's name."""
         digits = 2 if self.factor > 1 else 3
         return f"{self.factor * value + 0.0:.{digits}f}"
 
@@ -76,13 +76,13 @@ class _Named(Generic[Measure]):
 
 
 def ndcg_metrics(k: int) -> tuple[Metric, Metric]:
-    """With labels, and without."""
+    """Make the metrics of nDCG@`k` with labels and without."""
     agreement = Metric(f"agreement by ndcg@{k}", f"agreement by nDCG@{k}", "{:.4f}", is_agreement=True)
     return Metric(f"ndcg@{k}", f"nDCG@{k}", "{:.4f}"), agreement
 
 
 def ndcg_losses(k: int) -> tuple[CertifiedLoss, CertifiedLoss]:
-    """With labels, and without."""
+    """Make the certified losses of nDCG@`k` with labels and without."""
     hint = "It is a fraction: 0.01 is one point of nDCG."
     drop = f"nDCG@{k} falls by at most {{}}"
     gap = f"nDCG@{k}, with the reference's probabilities as gains, is at most {{}} under 1"

@@ -100,5 +100,5 @@ class PixelPreprocessor(Preprocessor):
 
 
 def _offset(margin: int) -> int:
-    """Where an image begins that is centred with this much room to spare, rounded as torchvision rounds it."""
+    """Find where an image begins that is centred with this much room to spare, rounded as torchvision rounds it."""
     return margin // 2 if margin > 0 else round(margin / 2)

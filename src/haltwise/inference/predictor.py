@@ -24,7 +24,7 @@ GROUPED = "grouped"
 
 
 def is_grouped(session: Session) -> bool:
-    """Whether a session's file sorts a batch into groups by itself, and so is best given a whole pool of texts."""
+    """Tell whether a session's file sorts a batch into groups by itself, and so is best given a whole pool of texts."""
     return GROUPED in session.runtime.get_modelmeta().custom_metadata_map
 
 
@@ -55,7 +55,7 @@ class Predictor:
     pools: bool = False
 
     def predict(self, items: Sequence[object]) -> Result[np.ndarray]:
-        """The decoded answers, in the order of `items`."""
+        """Give the decoded answers, in the order of `items`."""
         items = self.preprocessor.prepared(items)
         layout = self.preprocessor.layout(items)
         if len(items) == 1 and layout is None:  # A lone row needs no sorting, no thread and no putting back.

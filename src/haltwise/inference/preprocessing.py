@@ -54,7 +54,7 @@ CONTEXT = (WORD_MASK, QUERY_INDEX, RETRIEVER_RANK, RETRIEVER_SCORE)
 
 
 def at_positions(values: Any, inputs: Any) -> Any:
-    """A batch's `values` with a row for each position. Those for every token (rows, length, ...) keep the words'."""
+    """Give a batch's `values` a row for each position. Of values for every token, only the words' are kept."""
     return values[inputs[WORD_MASK] == 1] if isinstance(inputs, Mapping) and WORD_MASK in inputs else values
 
 
@@ -80,10 +80,10 @@ class Preprocessor(ABC):
 
     @abstractmethod
     def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
-        """Every item once, in batches of at most `size`. With `sort`, items of like length go together."""
+        """Yield every item once, in batches of at most `size`. With `sort`, items of like length go together."""
 
     def served(self, items: Items, size: int) -> Iterator[Batch]:
-        """The batches that a policy decides on."""
+        """Yield the batches that a policy decides on."""
         return self.batches(items, size, sort=True)
 
     def pooled(self, items: Items, size: int) -> Iterator[Batch]:
@@ -91,23 +91,23 @@ class Preprocessor(ABC):
         return self.served(items, size)
 
     def prepared(self, items: Items) -> Items:
-        """Checked, and in the form in which the other methods and the decoder take them without further work."""
+        """Check `items`, and put them in the form that the other methods and the decoder take without more work."""
         return items
 
     def layout(self, items: Items) -> Ragged | None:
-        """The rows and positions of each item, unless it has one of each."""
+        """Count the rows and positions of each item, unless it has one of each."""
         return None
 
     def default_context(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """For a caller who gives the model's own inputs alone."""
+        """Make the context for a caller who gives only the model's own inputs."""
         return {}
 
     def plain(self, items: Items) -> tuple["Preprocessor", Items]:
-        """A preprocessor that makes one row of each item and adds no context, and what it takes for these."""
+        """Give a preprocessor that makes one row of each item and adds no context, and its items for these."""
         return self, items
 
     def alone(self, item: object) -> object:
-        """The model's inputs for one item, as its owner would make them."""
+        """Make the model's inputs for one item, as its owner would make them."""
         [(_, inputs)] = self.batches([item], 1)
         return inputs
 
@@ -116,7 +116,7 @@ class Preprocessor(ABC):
         return ()
 
     def settings(self) -> Settings:
-        """What `load_preprocessor` needs beside the files."""
+        """List what `load_preprocessor` needs beside the files."""
         return {"kind": self.kind}
 
     def write(self, folder: Path) -> None:  # noqa: B027 - not all preprocessors have files.
@@ -124,12 +124,12 @@ class Preprocessor(ABC):
 
     @classmethod
     def read(cls, folder: Path, options: Settings) -> Self:
-        """From the files in `folder`, and the settings other than the kind."""
+        """Read a preprocessor from the files in `folder` and its settings other than the kind."""
         return cls(**options)
 
 
 def fixed_items(takes: str, also_pairs: bool = False) -> list[Items]:
-    """Batches on which a preprocessor is compared with another, or with itself at an earlier time."""
+    """Give the batches on which a preprocessor is compared with another, or with itself at an earlier time."""
     if takes == "text":
         return [TEXTS, [TEXTS, TEXTS[::-1]]][: 1 + also_pairs]
     ramp = Image.linear_gradient("L")
@@ -143,7 +143,7 @@ def chunks(order: Sequence[int], size: int) -> Iterator[list[int]]:
 def in_windows(
     batches: Callable[[Items, int], Iterable[Batch]], items: Items, size: int, window: int = WINDOW
 ) -> Iterator[Batch]:
-    """The `batches` of a `window` of items at a time, with their positions counted from the very first."""
+    """Yield the `batches` of a `window` of items at a time, with their positions counted from the very first."""
     seen = 0
     for start in range(0, len(items), window):
         before = seen
@@ -153,7 +153,7 @@ def in_windows(
 
 
 def of_like_length(lengths: Sequence[int], size: int, spare: int) -> Iterator[list[int]]:
-    """The rows in order of length, in batches of at most `size` rows that waste little on padding."""
+    """Yield the rows in order of length, in batches of at most `size` rows that waste little on padding."""
     rows: list[int] = []
     real = 0
     for row in sorted(range(len(lengths)), key=lengths.__getitem__):
@@ -169,7 +169,7 @@ def of_like_length(lengths: Sequence[int], size: int, spare: int) -> Iterator[li
 
 
 def in_pools(lengths: Sequence[int]) -> Iterator[list[int]]:
-    """The rows in order of length, in pools of at most `POOL_TOKENS`. A row that is longer is a pool by itself."""
+    """Yield the rows in order of length, in pools of at most `POOL_TOKENS`. A longer row is a pool by itself."""
     rows: list[int] = []
     for row in sorted(range(len(lengths)), key=lengths.__getitem__):
         if (rows and (len(rows) + 1) * lengths[row] > POOL_TOKENS) or _ends_empty_rows(lengths, rows, row):
@@ -320,7 +320,7 @@ class TextPreprocessor(Preprocessor):
         return rows
 
     def _as_read(self, item: str | Sequence[str]) -> Sequence[str]:
-        """The text, or both of a pair, as the tokenizer gets them."""
+        """Give the text, or both of a pair, as the tokenizer gets them."""
         texts = (self.prompt + item,) if isinstance(item, str) else (self.prompt + item[0], *item[1:])
         return tuple(map(str.lower, texts)) if self.lowercase else texts
 

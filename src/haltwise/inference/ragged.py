@@ -27,7 +27,7 @@ class Ragged:
 
     @classmethod
     def of_rows(cls, samples: Sequence[Sequence[int]]) -> "Ragged":
-        """With zeros as values, for samples that have so many positions in each of their rows."""
+        """Make a `Ragged` of zeros for samples that have so many positions in each of their rows."""
         rows = np.array([size for sample in samples for size in sample], np.int64)
         opens = np.zeros(rows.sum(), bool)
         opens[rows.cumsum() - rows] = True
@@ -37,7 +37,7 @@ class Ragged:
         return len(self.sizes)
 
     def __getitem__(self, samples: Any) -> Any:
-        """One sample's values, or a `Ragged` of several."""
+        """Get one sample's values, or a `Ragged` of several."""
         if isinstance(samples, int | np.integer):
             sample = range(len(self))[samples]
             return self.values[self.starts[sample] : self.starts[sample + 1]]
@@ -54,7 +54,7 @@ class Ragged:
         return self.holding(self.values.numpy())
 
     def places(self, samples: Any) -> Indices:
-        """The positions of these samples."""
+        """List the positions of these samples."""
         sizes = self.sizes[_index(samples)]
         shifts = self.starts[:-1][_index(samples)] - (sizes.cumsum() - sizes)
         places: Indices = np.arange(sizes.sum()) + shifts.repeat(sizes)
@@ -76,11 +76,11 @@ class Ragged:
         return np.asarray(self.opens.cumsum() - 1)
 
     def sums(self, values: Any) -> NDArray[np.float64]:
-        """Of `values` (positions,), for each sample."""
+        """Sum `values` (positions,) within each sample."""
         return np.bincount(self.owners, values, len(self)).astype(np.float64)
 
     def greatest(self, values: Indices) -> Indices:
-        """Of `values` (positions,) of 0 or more, for each sample. It is 0 for an empty one."""
+        """Find each sample's greatest of `values` (positions,), which are 0 or more. An empty sample gives 0."""
         found = np.zeros(len(self), np.int64)
         np.maximum.at(found, self.owners, values)
         return found
@@ -91,10 +91,10 @@ def _index(samples: Any) -> Any:
 
 
 def values_of(data: PerSample) -> Any:
-    """With a row for each position."""
+    """Give the values of `data`, with a row for each position."""
     return data.values if isinstance(data, Ragged) else data
 
 
 def laid_out(values: Any, like: PerSample | None) -> PerSample:
-    """`values`, with a row for each position, as the samples of `like` hold them."""
+    """Group `values`, which have a row for each position, into samples as in `like`."""
     return like.holding(values) if isinstance(like, Ragged) else values

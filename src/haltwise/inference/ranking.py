@@ -62,7 +62,7 @@ class Query(NamedTuple):
 
 
 def numbers(values: Any, count: int, where: str) -> tuple[float, ...]:
-    """A finite number for each of `count` documents."""
+    """Read a finite number for each of `count` documents."""
     try:
         found = tuple(float(value.replace(",", ".") if isinstance(value, str) else value) for value in values)
     except (TypeError, ValueError, OverflowError):
@@ -97,14 +97,14 @@ class Candidates(TextPreprocessor):
         return Ragged.of_rows([[1] * len(query.documents) for query in self.prepared(items)])
 
     def served(self, items: Items, size: int) -> Iterator[Batch]:
-        """A policy compares the candidates of a query, so they share a batch, even if they are over `size`."""
+        """Keep a query's candidates in one batch, even over `size`, since a policy compares them."""
         return self._by_query(items, size, pools=False)
 
     def pooled(self, items: Items, size: int) -> Iterator[Batch]:
         return self._by_query(items, size, pools=self.padding == "right")
 
     def default_context(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The rows are the candidates of one query."""
+        """Treat the rows as the candidates of one query."""
         return self._context([Query("", ("",) * len(inputs["input_ids"]))])
 
     def settings(self) -> Settings:
@@ -166,14 +166,14 @@ class Rankings(Composed[Array]):
 
 
 def in_order(scores: np.ndarray, layout: Ragged) -> Indices:
-    """The positions (candidates,), with each query's from the highest score. Ties keep the retriever's order."""
+    """Sort each query's positions (candidates,) from the highest score. Ties keep the retriever's order."""
     finite = np.nan_to_num(scores.astype(np.float64), nan=-1e6).clip(-1e6, 1e6)
     span = np.ptp(finite) + 1 if len(finite) else 1
     return np.argsort(layout.owners * span - finite, kind="stable")
 
 
 def ranks_in(layout: Ragged) -> Indices:
-    """Each position's place within its query, from 0."""
+    """Give each position's place within its query, from 0."""
     return np.arange(len(layout.owners)) - layout.starts[layout.owners]
 
 
@@ -194,7 +194,7 @@ class RankingDecoder(Decoder):
         return self.logits
 
     def logit(self, values: Any) -> Any:
-        """(candidates,) of (candidates, width)."""
+        """Reduce `values` (candidates, width) to one logit for each candidate."""
         return values[:, 0] if self.logits == 1 else values[:, 1] - values[:, 0]
 
     def scores(self, values: Logits) -> Logits:
@@ -202,7 +202,7 @@ class RankingDecoder(Decoder):
         return sigmoid(logit) if self.sigmoid else logit
 
     def settled(self, logits: Ragged, exits: Indices) -> Ragged:
-        """A candidate that was dropped is capped below those that went further, and keeps its place among its like."""
+        """Cap the logits of dropped candidates below those that went further, and keep their own order."""
         is_dropped = exits < logits.greatest(exits)[logits.owners]
         if not is_dropped.any():
             return logits
@@ -238,7 +238,7 @@ class RankingDecoder(Decoder):
         return f"first “{item.documents[ranking[0]['corpus_id']][:200]}”" if ranking else "no answer"
 
     def changed(self, logits: Ragged, reference: Ragged) -> NDArray[np.bool_]:
-        """Whether the best document is another."""
+        """Tell for each query whether its best document differs from the reference's."""
         return self.reordered(logits, reference, 1)
 
     def reordered(self, logits: Ragged, reference: Ragged, top: int) -> NDArray[np.bool_]:

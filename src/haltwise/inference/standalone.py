@@ -39,7 +39,7 @@ def decoder_of(facts: Json) -> Decoder:
 
 
 def preprocessor_of(facts: Json, folder: Path, input_names: Sequence[str]) -> Preprocessor:
-    """Where haltwise cannot do exactly as the original's tokenizer or processor does, transformers has to."""
+    """Open an exported model's preprocessor. It needs transformers only where haltwise cannot do exactly the same."""
     options = dict(facts["preprocessing"])
     kind = options.pop("kind")
     if kind == PixelPreprocessor.kind:

@@ -140,7 +140,7 @@ class Deferrer(FastModel):
         return super().facts | {"reference": None}
 
     def predict_file(self, source: Path, options: PredictOptions) -> Json:
-        """Until a table with every answer is written, the reference's answers are kept in a file beside it."""
+        """Answer a file, and keep the reference's answers beside the table until that has every answer."""
         function = self.model.function
         if function is None or options.out is None:
             return super().predict_file(source, options)

@@ -94,7 +94,7 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
         }
 
     def file_facts(self, preprocessor_folder: Path) -> Json:
-        """The metadata of its graph, whose preprocessing this writes into that folder."""
+        """Write the preprocessing into that folder, and return the metadata of the model's graph."""
         model = self.model
         is_standalone = write_preprocessor(self.preprocessor, preprocessor_folder, list(model.backbone.example))
         is_int8 = model.has_int8_stage(self.rule)
@@ -141,7 +141,7 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
             vars(self).pop("facts", None)
 
     def write_files(self, folder: Path) -> None:
-        """For ONNX Runtime also the graph, so that `predict` and `serve` start without converting it."""
+        """Write the model's files and any graph, so that `predict` and `serve` start without converting it."""
         model = self.model
         model.write_files(folder)
         if not (model.runs_in_onnx(self.rule) or (model.auto and self.rule)):

@@ -72,7 +72,7 @@ class PretrainedModel(Plans):
         )
 
     def group_in(self, samples: Samples) -> str | None:
-        """The column that `fit` grouped rows by, if these samples have it."""
+        """Name the column that `fit` grouped rows by, if these samples have it."""
         return self.group if self.group in samples.columns else None
 
     def state(self) -> tuple[Json, Parts]:
@@ -99,7 +99,7 @@ class PretrainedModel(Plans):
         }, parts
 
     def original_head(self) -> Json | None:
-        """How transformers names and scales a model's own lone logit, or the two of a reranker."""
+        """Describe how transformers names and scales a model's own lone logit, or the two of a reranker."""
         source = self.backbone.source
         if not (self.output.own and source.class_names and self.output.decoder.kind in ("score", "ranking")):
             return None
@@ -169,7 +169,7 @@ class PretrainedModel(Plans):
 
 
 def _needs_students_alone(settings: Json) -> bool:
-    """Whether the saved rule ends within students that have their own weights."""
+    """Tell whether the saved rule ends within students that have their own weights."""
     students = _standalone(settings)
     exits: int = sum(student.get("depth", 1) for student in students)
     exits += sum(len(graph["layouts"]) for graph in settings["quantised"][: len(students)] if graph)
@@ -177,7 +177,7 @@ def _needs_students_alone(settings: Json) -> bool:
 
 
 def _standalone(settings: Json) -> list[Json]:
-    """The settings of the students that have their own weights. They come first."""
+    """List the settings of the students that have their own weights. They come first."""
     return [student for student in settings.get("students", ()) if student["kind"] != Downsized.kind]
 
 

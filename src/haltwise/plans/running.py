@@ -98,11 +98,10 @@ class Plans(Model):
         return member.model is self.backbone.attached and t == self.own_reference
 
     def has_int8(self, kept: Sequence[int]) -> bool:
-        """Whether any of these exits is that of an int8 version."""
         return any(self.place_of(exit)[0].int8 for exit in kept)
 
     def is_rounded(self, member: Member) -> bool:
-        """Whether that member is served otherwise than torch runs it, and so has to be traced as it is served."""
+        """Tell whether that member is served otherwise than torch runs it, and so has to be traced as it is served."""
         return member.int8 or isinstance(self.runtime, Cuda)
 
     def rounded(self, model: Attached) -> Callable[[Inputs], list[torch.Tensor]]:
@@ -117,7 +116,7 @@ class Plans(Model):
         return self.assembled if self.assembled and self.assembled.kept == tuple(kept) else None
 
     def has_int8_stage(self, rule: Rule | None) -> bool:
-        """Whether ONNX Runtime runs any of that rule in int8."""
+        """Tell whether ONNX Runtime runs any of that rule in int8."""
         return rule is not None and (bool(self.assembled_for(rule.kept)) or self.has_int8(rule.kept))
 
     def runs_in_int8(self, rule: Rule | None) -> bool:
@@ -189,7 +188,7 @@ class Plans(Model):
         return Predictor(preprocessor, run, self.output.decoder, rows, has_policy, pools).predict(samples.items)
 
     def saved_graph(self, rule: Rule | None) -> Path | None:
-        """The file of that rule, if the model was opened from a folder that still holds it."""
+        """Find the file of that rule, if the model was opened from a folder that still holds it."""
         if rule is None and self.assembled_for([self.reference]):
             return None
         rule = rule or Rule((self.reference,), Fixed())
@@ -197,7 +196,7 @@ class Plans(Model):
         return self.served[0] if self.served and is_same and self.served[0].is_file() else None
 
     def optional_inputs(self) -> list[str]:
-        """A tokenizer may give token types that the model does not take, as DistilBERT's does."""
+        """Name the inputs that a graph may do without: token types that the model does not take, as DistilBERT's."""
         types = self.backbone.example.get("token_type_ids")
         is_taken = "token_type_ids" in self.backbone.feed.names or not self.backbone.source.is_hugging_face
         return [] if types is None or is_taken or (types.any() and len(self.members) > 1) else ["token_type_ids"]

@@ -121,7 +121,7 @@ class Answerer(ABC):
         batch_size: int | None = None,
         show_progress_bar: bool | None = None,
     ) -> list[Json]:
-        """The `corpus_id` and `score` of the best `top_k`, or of all. `documents` come in the retriever's order.
+        """Give the `corpus_id` and `score` of the best `top_k`, or of all. `documents` are in the retriever's order.
 
         `show_progress_bar` is accepted as sentence-transformers takes it, and changes nothing.
         """
@@ -143,7 +143,7 @@ class Answerer(ABC):
         return [each | {"text": checked.documents[each["corpus_id"]]} if return_documents else each for each in ranking]
 
     def predict_file(self, source: Path, options: PredictOptions) -> Json:
-        """In constant memory. Under `accelerate launch`, each process answers its part of every window of rows."""
+        """Answer a file in constant memory. Under `accelerate launch`, the processes share each window of rows."""
         self.check_options(options.audit, options.full, options.batch_size)
         team = self.team()
         rows = WINDOW * team.size // (CANDIDATES if isinstance(self.decoder, RankingDecoder) else 1)
@@ -175,7 +175,7 @@ class Answerer(ABC):
         return Audit(self.facts["exits"], **self.facts["audit"])
 
     def recheck(self, samples: Samples, result: Result[np.ndarray], chosen: list[int]) -> list[bool]:
-        """Whether the reference answers each of the `chosen` samples otherwise."""
+        """Tell whether the reference answers each of the `chosen` samples otherwise."""
         reference = self.answer(samples.take(chosen), full=True)
         changed: list[bool] = self.decoder.changed(result.output[chosen], reference.output).tolist()
         return changed

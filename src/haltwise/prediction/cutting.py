@@ -55,7 +55,7 @@ def check_cutting(preprocessor: TextPreprocessor, sizes: Iterable[Size], options
 
 
 def _cuts_alike(size: Size, strategy: object, limit: int) -> bool:
-    """Whether cutting the longer text first leaves whole the one that the `strategy` spares."""
+    """Tell whether cutting the longer text first leaves whole the one that the `strategy` spares."""
     if strategy not in SPARED:
         return False
     if len(size.tokens) == 1:

@@ -52,12 +52,12 @@ class Exported(Answerer):
         self._arguments = (path.absolute(), threads, facts)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """A session cannot be pickled, so a copy, as for scikit-learn's `n_jobs`, opens the file again."""
+        """Have a copy, as for scikit-learn's `n_jobs`, open the file again, since a session cannot be pickled."""
         return type(self), self._arguments
 
     @classmethod
     def in_folder(cls, folder: Path, threads: int = 0) -> "Exported | None":
-        """The graph of a saved model that was fitted for ONNX Runtime."""
+        """Open the graph in a saved model's folder, or give None if it has none."""
         settings, payload = read_manifest(folder)
         if f"{SERVED}/{GRAPH}" not in settings["files"]:
             return None
@@ -133,7 +133,7 @@ class Exported(Answerer):
             )
 
     def read_samples(self, inputs: Any, text: Sequence[str | int], encoding: str | None) -> Samples:
-        """The general reader of Python's objects gives tensors, and so needs torch."""
+        """Read inputs without torch, which the general reader of Python's objects needs."""
         if isinstance(inputs, str | Path) and Path(inputs).suffix.lower() in ARRAY_FILES:
             inputs, _ = read_numpy(Path(inputs))
         if isinstance(inputs, Iterator):
@@ -186,7 +186,7 @@ class Exported(Answerer):
 
 
 def beside(graph: Path) -> Path:
-    """The folder of a graph's preprocessing."""
+    """Name the folder of a graph's preprocessing."""
     return graph.with_suffix(".preprocessor")
 
 

@@ -35,7 +35,7 @@ UNSET: Any = object()
 
 
 def label_scores(model: Answerer, result: Any, row: int, function: str | None = None) -> list[Json]:
-    """Each `label` of one row with its `score`, from the highest. A `function` of the logits replaces the usual one."""
+    """List one row's labels and scores, from the highest. A `function` of the logits replaces the usual one."""
     if function is not None and function not in FUNCTIONS:
         raise HaltwiseError(f"Expected function_to_apply among {list(FUNCTIONS)}, but got {function!r}.")
     decoder = model.decoder
@@ -65,7 +65,7 @@ def label_scores(model: Answerer, result: Any, row: int, function: str | None = 
 
 
 def as_item(model: Answerer, texts: Sequence[str]) -> object:
-    """One text or a pair, as `model` takes it. To a reranker a pair is a query whose lone candidate goes to the end."""
+    """Turn a text or a pair into what `model` takes. To a reranker a pair is a query with one candidate."""
     if isinstance(model.decoder, RankingDecoder):
         if len(texts) != 2:
             raise HaltwiseError("Expected a query and a document for a reranker, but got one text. Pass both.")
@@ -78,7 +78,7 @@ def as_item(model: Answerer, texts: Sequence[str]) -> object:
 
 
 def answer_mixed(model: Answerer, items: Sequence[object], batch_size: int | None) -> list[tuple[Result[Any], int]]:
-    """Each item's result and its row there. Texts and pairs cannot share a batch."""
+    """Give each item's result and its row there, from separate batches for texts and for pairs."""
     found: dict[int, tuple[Result[Any], int]] = {}
     for kind in dict.fromkeys(map(type, items)):
         rows = [row for row, item in enumerate(items) if type(item) is kind]

@@ -33,7 +33,7 @@ class PredictOptions:
 
 
 def summary(exits: Counter[int], kept: int, cost: float, out: Path | None) -> Json:
-    """From the rows at each of the `kept` exits, and their summed cost. With `full`, one exit more may be taken."""
+    """Summarise the rows at each of the `kept` exits and their summed cost. With `full` there may be one exit more."""
     rows = max(exits.total(), 1)
     shares = [exits[exit] / rows for exit in range(max(kept - 1, *exits, 0) + 1)]
     mean = None if math.isnan(cost) else cost / rows
@@ -95,7 +95,7 @@ def _writing_behind(path: Path | None) -> Iterator[Write]:
 
 
 def out_of_the_way(columns: Table, added: Table, announce: bool) -> Table:
-    """The input's columns, with any that has the name of an added one renamed rather than lost."""
+    """Rename any of the input's columns that has the name of an added one, so that it is not lost."""
     renamed = {}
     for name, values in columns.items():
         new = name

@@ -62,11 +62,11 @@ def make_app(
         batcher.stop()
 
     async def health(request: Request) -> Response:
-        """200 once the model is loaded, and 503 while the function that it defers to hangs. It needs no key."""
+        """Give 200 once the model is loaded, and 503 while the function that it defers to hangs. It needs no key."""
         return Response(status_code=503 if batcher.calls and batcher.calls.is_down else 200)
 
     async def info(request: Request) -> Response:
-        """The model, its certificate and the server's limits."""
+        """Describe the model, its certificate and the server's limits."""
         return JSONResponse(_info(model, name, limits, batcher))
 
     async def prometheus(request: Request) -> Response:

@@ -181,7 +181,7 @@ class Batcher:
         return sum(tier.waiting.qsize() for tier in self.tiers + self.large)
 
     def audit_state(self) -> Json:
-        """The audit's figures, with the share that it checks, its failures and what has come of its alarm."""
+        """Give the audit's figures, with the share that it checks, its failures and what has come of its alarm."""
         return {
             "share": self.audit,
             **self.model.auditor.summary(),
@@ -191,7 +191,7 @@ class Batcher:
         }
 
     def submit(self, items: Sequence[object], is_large: bool = False) -> "asyncio.Future[list[Answer]]":
-        """The future of each item's result and its row there. Cancel it, and what has not run is dropped."""
+        """Queue `items`, and give a future of each one's result and row. Cancelling it drops what has not run."""
         job = Job(self.loop.create_future(), len(items))
         entries = [
             Entry(job, place, item, type(item).__name__, _length(item), next(self.numbers))
@@ -242,7 +242,7 @@ class Batcher:
                 return
 
     def _batches(self, entries: list[Entry], cost: float) -> Iterator[list[Entry]]:
-        """Of like length, from the shortest."""
+        """Yield the `entries` in batches of like length, from the shortest."""
         ordered = sorted(entries, key=attrgetter("form", "first_exit", "length"))
         for _, alike in groupby(ordered, attrgetter("form", "first_exit")):
             batch: list[Entry] = []

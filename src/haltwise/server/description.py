@@ -43,7 +43,7 @@ def documentation(routes: list[Route], uploads: bool) -> FastAPI:
 
 
 def _described(body: type[BaseModel], response: object, uploads: bool = False) -> dict[str, Any]:
-    """For OpenAPI. The routes parse their own bodies, since one takes several types and all give TEI's errors."""
+    """Describe a route for OpenAPI. Routes parse their own bodies, to take several types and give TEI's errors."""
     schema = body.model_json_schema()
     schema = _inlined(schema, schema.pop("$defs", {}))
     content: Json = {"application/json": {"schema": schema}}

@@ -99,7 +99,7 @@ class Routes:
         return _json({"id": str(uuid.uuid4()), "results": results, "meta": meta})
 
     def _texts(self, body: PredictRequest) -> tuple[list[object], bool]:
-        """The items, and whether the response is a list of their answers."""
+        """Read a request's items, and tell whether the response is a list of their answers."""
         inputs: Any = body.inputs
         finds_entities = self.model.decoder.kind == "tokens"
         if isinstance(inputs, str):
@@ -214,7 +214,7 @@ def _document(text: str, version: str, is_wanted: bool | None) -> Json:
 
 
 def _content(file: object) -> bytes:
-    """The bytes of a file that came as those, or in base64."""
+    """Decode a file that came as bytes or in base64."""
     try:
         return file if isinstance(file, bytes) else base64.b64decode(str(file).rpartition("base64,")[2])
     except (binascii.Error, ValueError) as error:

@@ -43,7 +43,7 @@ def texts_of(preprocessor: TextPreprocessor, items: Sequence[object]) -> list[st
 
 
 def is_plainly_small(texts: Sequence[str], most: int) -> bool:
-    """Whether `texts` are surely within `most` tokens and, by an estimate that needs no tokenizer, not large."""
+    """Tell whether `texts` are surely within `most` tokens and, by an estimate without a tokenizer, not large."""
     # A character is at most four bytes, and so at most four tokens.
     if 4 * sum(map(len, texts)) >= min(most, 4 * LETTERS * MANY_TOKENS):
         return False

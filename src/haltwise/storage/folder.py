@@ -69,7 +69,7 @@ def reserved(folder: Path) -> Iterator[None]:
 
 
 def work_folder(out: Path | None, *identity: bytes | memoryview | str) -> Path | None:
-    """Where training keeps its checkpoint. It is named after the `identity` of the run, which resumes only itself."""
+    """Name the folder of training's checkpoint after the `identity` of the run, so that it resumes only itself."""
     if out is None:
         return None
     _claim(out)
@@ -122,7 +122,7 @@ def write(
 
 
 def read(folder: Path) -> Saved:
-    """In the present format, whichever it was saved in."""
+    """Read a saved model into the present format, whichever it was saved in."""
     settings, payload = read_manifest(folder)
     check_files(settings, payload)
     try:
@@ -153,7 +153,7 @@ def _write_weights(path: Path, parts: Parts) -> None:
 
 
 def _is_foreign_report(path: Path) -> bool:
-    """Whether `path` exists and was written by somebody else."""
+    """Tell whether `path` exists and was written by somebody else."""
     if not path.is_file():
         return path.exists()
     with path.open("rb") as file:

@@ -39,7 +39,7 @@ class Saved:
         return {key.removeprefix(prefix): value for key, value in self.tensors.items() if key.startswith(prefix)}
 
     def load(self, name: str, module: Module) -> Module:
-        """`module`, frozen, with the weights of that part."""
+        """Load the weights of that part into `module`, and return it frozen."""
         with loading_weights():
             module.load_state_dict(self.part(name))
         return module.eval().requires_grad_(False)
@@ -55,7 +55,7 @@ def loading_weights() -> Iterator[None]:
 
 
 def upgraded(saved: Saved) -> Saved:
-    """`saved`, as the present format has it."""
+    """Convert a saved model to the present format."""
     if saved.settings["format"] == 1:
         saved = _from_format_1(saved)
     if saved.settings["format"] == 2:
@@ -64,7 +64,7 @@ def upgraded(saved: Saved) -> Saved:
 
 
 def _from_format_2(saved: Saved) -> Saved:
-    """Format 2 held int8 as one graph for one set of exits, whose pieces hand on the inputs of later models."""
+    """Upgrade format 2, which held int8 as one graph for one set of exits."""
     settings: Json = {**saved.settings, "format": 3, "auto": False, "quantised": []}
     int8 = settings.pop("int8", None)
     return replace(saved, settings=settings | {"assembled": int8 and int8 | {"entries": []}})

@@ -58,7 +58,7 @@ class Record:
         return RiskLimit(self.calibration.loss, *terms)
 
     def doubting(self, doubt: str) -> "Record":
-        """With one more doubt, which later decisions on these calibration data inherit."""
+        """Add a doubt, which later decisions on these calibration data inherit."""
         decision = self.decision
         certificate = replace(decision.certificate, caveats=(doubt, *decision.certificate.caveats))
         return replace(
@@ -68,19 +68,19 @@ class Record:
         )
 
     def tradeoff(self) -> list[Json]:
-        """The speed-up to expect at tolerances near the present one. Every hint about a tolerance is a row of these."""
+        """List the speed-up to expect at tolerances near the present one. Every hint about a tolerance is from here."""
         limit = self.limit
         near = {float(f"{factor * limit.tolerance:.2g}") for factor in (0.5, 2, 3, 5, 10)}
         tolerances = sorted({*near, limit.tolerance, self._needed or limit.tolerance})
         return [{"tolerance": each, "speedup": self._expected(each)} for each in tolerances if each < limit.loss.cap]
 
     def wider(self) -> Json | None:
-        """The first row of `tradeoff` that is clearly faster than the present plan."""
+        """Find the first row of `tradeoff` that is clearly faster than the present plan."""
         least = WORTHWHILE * self.decision.speedup.value
         return next((row for row in self.tradeoff() if row["speedup"] >= least), None)
 
     def gains(self, may_label: bool) -> list[Json]:
-        """The changes to the test after which tuning data expect a clearly greater speed-up, from the greatest."""
+        """List the changes to the test after which tuning data expect a clearly greater speed-up, from the best."""
         limit = self.limit
         shortlist = self.shortlist
         samples = self._samples
@@ -96,7 +96,7 @@ class Record:
         return sorted(gains, key=itemgetter("speedup"), reverse=True)
 
     def _expected(self, tolerance: float) -> float:
-        """What tuning data expect at that tolerance, unless the present decision shows it to be false."""
+        """Give the speed-up that tuning data expect at that tolerance, unless the present decision disproves it."""
         limit = self.limit
         present = self.decision.speedup.value
         if tolerance == limit.tolerance:
@@ -124,7 +124,7 @@ class Record:
         return min(map(len, self.calibration.tests(self.limit.per_class).values()))
 
     def state(self) -> tuple[Json, Parts]:
-        """Each policy's weights are there once: a shortlist is mostly one policy at many thresholds."""
+        """Give the settings and weights to save. Each policy's weights are there once, for all its thresholds."""
         decision = self.decision
         shortlist = self.shortlist
         rules = [decision.rule or shortlist.fixed[-1].rule, *shortlist.rules]
@@ -225,7 +225,7 @@ def _compact(rows: list[Tensor]) -> Tensor:
 
 
 def _owners(rules: Sequence[Rule]) -> list[int]:
-    """For each rule, the first whose policy has the very same weights."""
+    """Find for each rule the first whose policy has the very same weights."""
     addresses = [[weight.data_ptr() for weight in rule.policy.state_dict().values()] for rule in rules]
     return [addresses.index(own) for own in addresses]
 
@@ -236,7 +236,7 @@ def _rule_settings(rule: Rule, owner: int) -> Json:
 
 
 def _restore_rule(saved: Saved, settings: Json, learned: dict[int, LearnedPolicy]) -> Rule:
-    """`learned` keeps the networks that were built so far, by their owner."""
+    """Rebuild a saved rule. `learned` keeps the networks that were built so far, by their owner."""
     kept = tuple(settings["exits"])
     arguments = dict(settings["policy"])
     make, _ = POLICIES[arguments.pop("kind")]

@@ -47,7 +47,7 @@ def write_model(model: ModelProto, path: Path) -> None:
 
 
 def int64(value: int) -> Array:
-    """An axis, index or length (1,). ONNX takes no other type, and NumPy 1 on Windows would choose int32."""
+    """Make an axis, index or length (1,) in int64, which ONNX needs and NumPy 1 on Windows would not choose."""
     return np.array([value], np.int64)
 
 
