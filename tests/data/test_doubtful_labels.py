@@ -27,7 +27,7 @@ def jsonl(*records):
 FLAGS = ["1,0,0", "0,1,1", "1,1,0", "0,0,1"]
 
 
-@pytest.mark.parametrize("cell", ["n/a", "#N/A", "?", "2", "-1", "ja"])
+@pytest.mark.parametrize("cell", ["n/a", "#N/A", "?", "2", "-1", "ja", ""])
 @pytest.mark.parametrize("above", [1, 60])
 def test_a_bad_cell_does_not_hide_its_column_of_flags(save, cell, above):
     path = save(table("wind,string,shop", [*FLAGS * above, f"0,{cell},1"]))
@@ -40,6 +40,25 @@ def test_a_bad_cell_does_not_hide_its_column_of_flags(save, cell, above):
 def test_flags_as_spreadsheets_write_them(save, title, one):
     path = save(title + table("wind,string", [f"{one},0", f"0,{one}"]))
     assert read_samples(path, labels="expected").labels == [("wind",), ("string",)]
+
+
+def test_a_blank_flag_is_zero_unless_most_zeros_are_written_out(save):
+    path = save(table("wind,string", ["1,", ",1", "0,1", ",1"]))
+    assert read_samples(path, labels="expected").labels == [("wind",)] + [("string",)] * 3
+    path = save(table("wind,string", ["1,0", "0,1", ",", "0,0"]))
+    assert read_samples(path, labels="partial", output="multi-label").labels == [("wind",), ("string",), None, ()]
+    with pytest.raises(HaltwiseError, match="0 or 1 in column 'wind' at line 4 "):
+        read_samples(path, labels="expected")
+
+
+def test_a_true_minus_sign_makes_a_number_negative(save):
+    path = save(table("score", ["0.5", "\u22121.25", "2.5", "3.5", "1e\u22122"]))
+    assert read_samples(path, labels="expected").labels == ["0.5", "-1.25", "2.5", "3.5", "1e-2"]
+
+
+def test_a_table_of_flags_alone_is_said_to_have_no_text(save):
+    with pytest.raises(HaltwiseError, match=r"text column .* found none\."):
+        read_samples(save("wind,string\n1,0\n0,1\n"), labels="expected")
 
 
 def test_a_label_may_first_be_flagged_far_down_and_counts_are_no_flags(save):

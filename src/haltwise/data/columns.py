@@ -330,4 +330,4 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _unclear(role: str, names: Sequence[str], where: str, fix: str) -> HaltwiseError:
-    return HaltwiseError(f"Expected one clear {role} column in {where}, but found {_listed(names)}. {fix}.")
+    return HaltwiseError(f"Expected one clear {role} column in {where}, but found {_listed(names) or 'none'}. {fix}.")

@@ -73,17 +73,18 @@ def read_labels(table: Table, rows: Sequence[Row], name: str, need: Need, output
 
 def flagged_labels(table: Table, rows: Sequence[Row], names: Sequence[str], need: Need) -> Labels:
     """Read a column of 0 and 1 for each label. Where rows may lack labels, one that is all blank or all -1 does."""
-    labels: list[tuple[str, ...] | None] = []
-    for at, row in rows:
-        cells = {name: _flag(row.get(name)) for name in names}
-        if need in ("partial", "any") and set(cells.values()) <= {"", *UNSCORED}:
-            labels.append(None)
-        elif others := [name for name, cell in cells.items() if cell not in FLAGS]:
-            fix = "Mend or remove that row or, if this column is no label, name each that is with --label"
-            raise _bad_cell("0 or 1", table, (at, row), others[0], fix)
-        else:
-            labels.append(tuple(name for name, cell in cells.items() if FLAGS[cell]))
-    return labels
+    each = [{name: _flag(row.get(name)) for name in names} for _, row in rows]
+    lacks = [need in ("partial", "any") and set(cells.values()) <= {"", *UNSCORED} for cells in each]
+    given = [(row, cells) for row, cells, is_lacking in zip(rows, each, lacks, strict=True) if not is_lacking]
+    counts = Counter((name, FLAGS.get(cell) if cell else "") for _, cells in given for name, cell in cells.items())
+    for row, cells in given:
+        for name, cell in cells.items():
+            # A blank often stands for 0. But where most zeros are written out, it is a label that nobody gave.
+            if cell not in FLAGS or (not cell and counts[name, ""] < counts[name, 0]):
+                fix = "Mend or remove that row or, if this column is no label, name each that is with --label"
+                raise _bad_cell("0 or 1", table, row, name, fix)
+    sets = (tuple(name for name, cell in cells.items() if FLAGS.get(cell)) for cells in each)
+    return [None if is_lacking else own for own, is_lacking in zip(sets, lacks, strict=True)]
 
 
 def scored_rows(table: Table, names: Sequence[str]) -> Iterator[Row]:
@@ -111,8 +112,13 @@ def flag_columns(table: Table, names: Sequence[str]) -> list[str]:
 
 def _flag(cell: object) -> str:
     """Give a cell in lower case, and a number in its shortest form."""
-    text = normalize("NFKC", as_text(plain_cell(cell))).strip().lower()
+    text = _with_hyphen(normalize("NFKC", as_text(plain_cell(cell))).strip().lower())
     return f"{float(text.replace(',', '.')):g}" if is_number(text) else text
+
+
+def _with_hyphen(text: str) -> str:
+    """Write a negative number with a hyphen. Spreadsheets in some languages write a true minus sign."""
+    return plain if is_number(plain := text.replace("\N{MINUS SIGN}", "-")) else text
 
 
 def _bad_cell(expected: str, table: Table, row: Row, name: str, fix: str) -> HaltwiseError:
@@ -234,5 +240,5 @@ def _label_names(value: object) -> list[str]:
         raise HaltwiseError(f"Expected a label, but found the record {value!r:.60}. Pass --label COLUMN.FIELD.")
     if isinstance(value, list):
         return [name for part in value for name in _label_names(part)]
-    name = normalize("NFC", as_text(plain_cell(value)).strip())
+    name = _with_hyphen(normalize("NFC", as_text(plain_cell(value)).strip()))
     return [name] if name and name not in SPREADSHEET_ERRORS else []
