@@ -71,9 +71,17 @@ class Answerer(ABC):
 
     @abstractmethod
     def answer(
-        self, samples: Samples, full: bool = False, batch_size: int | None = None, last_exit: int | None = None
+        self,
+        samples: Samples,
+        full: bool = False,
+        batch_size: int | None = None,
+        last_exit: int | None = None,
+        first_exit: int = 0,
     ) -> Result[np.ndarray]:
-        """The decoded answers. A sample that would go past `last_exit` gets a greater `exit`, and a void answer."""
+        """Give the decoded answers. A sample that would go past `last_exit` gets a greater `exit`, and a void answer.
+
+        The samples are known to pass the exits before `first_exit`, so what `facts["skips"]` lists for it is not run.
+        """
 
     def warm(self, rows: int) -> None:  # noqa: B027 - most runtimes need nothing.
         """Prepare for batches of up to so many `rows`, so that the first requests do not wait for that."""
@@ -113,7 +121,7 @@ class Answerer(ABC):
         batch_size: int | None = None,
         show_progress_bar: bool | None = None,
     ) -> list[Json]:
-        """The `corpus_id` and `score` of the best `top_k`, or of all. `documents` come in the retriever's order.
+        """Give the `corpus_id` and `score` of the best `top_k`, or of all. `documents` are in the retriever's order.
 
         `show_progress_bar` is accepted as sentence-transformers takes it, and changes nothing.
         """
@@ -135,7 +143,7 @@ class Answerer(ABC):
         return [each | {"text": checked.documents[each["corpus_id"]]} if return_documents else each for each in ranking]
 
     def predict_file(self, source: Path, options: PredictOptions) -> Json:
-        """In constant memory. Under `accelerate launch`, each process answers its part of every window of rows."""
+        """Answer a file in constant memory. Under `accelerate launch`, the processes share each window of rows."""
         self.check_options(options.audit, options.full, options.batch_size)
         team = self.team()
         rows = WINDOW * team.size // (CANDIDATES if isinstance(self.decoder, RankingDecoder) else 1)
@@ -167,7 +175,7 @@ class Answerer(ABC):
         return Audit(self.facts["exits"], **self.facts["audit"])
 
     def recheck(self, samples: Samples, result: Result[np.ndarray], chosen: list[int]) -> list[bool]:
-        """Whether the reference answers each of the `chosen` samples otherwise."""
+        """Tell whether the reference answers each of the `chosen` samples otherwise."""
         reference = self.answer(samples.take(chosen), full=True)
         changed: list[bool] = self.decoder.changed(result.output[chosen], reference.output).tolist()
         return changed
