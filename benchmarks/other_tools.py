@@ -11,6 +11,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.multiclass import OneVsRestClassifier
 
+from haltwise.inference.streams import FEWEST_ROWS
+
 
 def write_openvino(module, batches, path):
     """`module`, which takes a batch as keywords, in int8 by NNCF with scales from `batches`."""
@@ -28,16 +30,27 @@ def write_openvino(module, batches, path):
 
 
 def open_openvino(path):
-    """A function from a batch to a list of tensors."""
+    """Make a function from a batch to a list of tensors. As in haltwise, each thread gets a part of a large batch."""
     import openvino
 
-    options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    model = openvino.compile_model(path, "CPU", options)
-    request = model.create_infer_request()
+    threads = torch.get_num_threads()
+
+    def requests(streams):
+        model = openvino.compile_model(path, "CPU", {"NUM_STREAMS": streams, "INFERENCE_NUM_THREADS": threads})
+        return [model.create_infer_request() for _ in range(streams)]
+
+    whole, parts = requests(1), requests(threads)
 
     def run(batch):
-        outputs = request.infer([value.numpy() for value in batch.values()])
-        return [torch.from_numpy(each) for each in outputs.values()]
+        values = [value.numpy() for value in batch.values()]
+        used = parts if len(values[0]) >= FEWEST_ROWS * threads else whole
+        if len(used) == 1:
+            return [torch.from_numpy(each) for each in used[0].infer(values).values()]
+        for request, *own in zip(used, *(np.array_split(each, len(used)) for each in values), strict=True):
+            request.start_async(own)
+        for request in used:
+            request.wait()
+        return [torch.from_numpy(np.concatenate([request.get_output_tensor().data for request in used]))]
 
     return run
 

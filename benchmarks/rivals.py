@@ -134,7 +134,9 @@ class Cuts:
 
     def every_exit(self, samples, role, engine):
         """The logits at each exit, from one pass."""
-        return self._collected(lambda: TensorSession(self._file(engine, "all")), samples, f"{role}-{engine}")
+        return self._collected(
+            lambda: TensorSession(self._file(engine, "all"), by_rows=True), samples, f"{role}-{engine}"
+        )
 
     def _collected(self, opened, samples, name):
         file = self.kept / f"{name}.npy"
@@ -177,7 +179,7 @@ class Cuts:
 
     def _runner(self, engine, exit):
         file = self._file(engine, exit)
-        run = other_tools.open_openvino(file) if engine == OPENVINO else TensorSession(file)
+        run = other_tools.open_openvino(file) if engine == OPENVINO else TensorSession(file, by_rows=True)
         if engine in (FLOAT, INT8):
             return lambda batch: run(batch)[:1]
         if self.zero_shot:

@@ -6,7 +6,7 @@ import numpy as np
 import onnx.parser
 import pytest
 
-from haltwise.inference.cores import core_limit
+from haltwise.inference.cores import core_limit, physical_cores
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.session import Session
 
@@ -71,7 +71,16 @@ def test_the_cores_follow_affinity_and_quotas(allowed, groups, files, expected, 
     assert core_limit(tmp_path) == expected
 
 
-@pytest.mark.parametrize(("asked", "limit", "expected"), [(0, None, 0), (0, 2, 2), (1, 2, 1), (8, 2, 2)])
+def test_hyperthreads_are_not_cores(tmp_path):
+    assert physical_cores(tmp_path) == 0
+    for cpu, siblings in enumerate(["0,2", "1,3", "0,2", "1,3"]):
+        (folder := tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(siblings)
+    assert physical_cores(tmp_path) == 2
+
+
+@pytest.mark.parametrize(("asked", "limit", "expected"), [(0, None, 3), (0, 2, 2), (1, 2, 1), (8, 2, 2)])
 def test_a_session_keeps_to_the_cores_that_it_may_use(asked, limit, expected, monkeypatch):
     monkeypatch.setattr("haltwise.inference.session.core_limit", lambda: limit)
+    monkeypatch.setattr("haltwise.inference.session.physical_cores", lambda: 3)
     assert Session(DOUBLING, asked).runtime.get_session_options().intra_op_num_threads == expected

@@ -54,7 +54,8 @@ def test_an_outlying_channel_is_repeated_and_so_spares_the_others(monkeypatch):
     chance = np.random.default_rng(0)
     model, values = linear(chance.normal(size=(WIDTH, 16))), chance.normal(size=(400, WIDTH))
     assert "Concat" not in {node.op_type for node in int8.quantise(model, [[values.astype(np.float32)]]).graph.node}
-    values[::50, 5] = 300
+    values[:, 5] = 300 * (np.arange(400) == 0)
+    monkeypatch.setattr(int8, "EVEN", ["Identity"])
     ours = error(model, values)
     monkeypatch.setattr(int8, "WORTH_COPIES", np.inf)
     assert ours < 0.5 * error(model, values)

@@ -15,6 +15,11 @@ def core_limit(root: Path = Path("/")) -> int | None:
     return limit if limit < cores else None
 
 
+def physical_cores(root: Path = Path("/")) -> int:
+    """Count the machine's cores, without their hyperthreads. It is 0 on any system but Linux."""
+    return len({path.read_text() for path in root.glob("sys/devices/system/cpu/cpu*/topology/thread_siblings_list")})
+
+
 def _quotas(root: Path) -> Iterator[float]:
     """Read the quota, in cores, of this process's control groups and of those above them."""
     try:

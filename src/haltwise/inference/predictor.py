@@ -37,7 +37,7 @@ class GraphRunner:
         self.pools = is_grouped(session)
 
     def __call__(self, inputs: Any) -> Result[np.ndarray]:
-        output, exits = self.session(inputs)
+        output, exits = self.session(inputs, by_rows=True)
         return Result(output, exits, self.costs[exits.astype(np.int64)])
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from haltwise.inference.cores import core_limit
+from haltwise.inference.cores import core_limit, physical_cores
 from haltwise.inference.errors import HaltwiseError, first_line, require
+from haltwise.inference.streams import Streams
 from haltwise.inference.weights import mappable
 
 Array = NDArray[np.generic]
@@ -30,7 +31,8 @@ class Session:
         onnxruntime.disable_telemetry_events()  # In case it was imported before haltwise set ORT_DISABLE_TELEMETRY.
         options = onnxruntime.SessionOptions()
         # Left to itself, the runtime counts the machine's cores, and pins a thread to each.
-        options.intra_op_num_threads = min(filter(None, (threads, core_limit())), default=0)
+        threads = min(filter(None, (threads or physical_cores(), core_limit())), default=0)
+        options.intra_op_num_threads = threads
         # Threads spin between operators, which is faster, but not between calls, which would slow everyone else.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if shares_arena:
@@ -43,19 +45,21 @@ class Session:
             raise HaltwiseError(
                 f"ONNX Runtime cannot load the model ({first_line(error)}). Check the file, or use the torch runtime."
             ) from error
+        self._streams = Streams(self.runtime, threads)
         self.inputs: list[str] = [value.name for value in self.runtime.get_inputs()]
         self.optional: list[str] = [value.name for value in self.runtime.get_overridable_initializers()]
         self.outputs: list[str] = [value.name for value in self.runtime.get_outputs()]
         self._int64_inputs = {value.name for value in self.runtime.get_inputs() if value.type == "tensor(int64)"}
 
-    def __call__(self, inputs: Mapping[str, Array]) -> list[Array]:
+    def __call__(self, inputs: Mapping[str, Array], by_rows: bool = False) -> list[Array]:
+        """Run the model. If it answers `by_rows`, each row or query alone, a large batch is shared among threads."""
         feeds = dict(inputs)
         for name, value in inputs.items():
             # On Windows, NumPy 1 makes token ids int32.
             if value.dtype == np.int32 and name in self._int64_inputs:
                 feeds[name] = value.astype(np.int64)
         try:
-            outputs: list[Array] = self.runtime.run(self.outputs, feeds)
+            outputs: list[Array] = (self._streams if by_rows else self.runtime).run(self.outputs, feeds)
         except Exception as error:
             expected = {value.name: (value.shape, value.type) for value in self.runtime.get_inputs()}
             found = {name: (list(value.shape), str(value.dtype)) for name, value in inputs.items()}

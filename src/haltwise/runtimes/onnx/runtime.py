@@ -39,15 +39,16 @@ REPEATS = 30
 
 
 class TensorSession:
-    """A session that takes tensors on any device, and gives tensors on the CPU."""
+    """A session that takes tensors on any device, and gives tensors on the CPU. It may answer `by_rows`."""
 
-    def __init__(self, model: ModelProto | Path, shares_arena: bool = False) -> None:
+    def __init__(self, model: ModelProto | Path, shares_arena: bool = False, by_rows: bool = False) -> None:
         self.session = open_session(model, shares_arena)
+        self.by_rows = by_rows
         self.inputs = self.session.inputs
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         arrays = {name: value.numpy(force=True) for name, value in inputs.items()}
-        return [torch.from_numpy(array) for array in self.session(arrays)]
+        return [torch.from_numpy(array) for array in self.session(arrays, self.by_rows)]
 
     def positional(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return self(dict(zip(self.inputs, inputs, strict=True)))
@@ -154,7 +155,7 @@ class Sessions(Staged):
         self.graph = graph
         _register_empty_arena()
         opened = partial(TensorSession, shares_arena=True)
-        self.stages = [opened(for_first_token(stage)) for stage in graph.stages]
+        self.stages = [opened(for_first_token(stage), by_rows=True) for stage in graph.stages]
         self.heads = [opened(head) for head in graph.heads]
         self.takers = [opened(_taker(stage)) for stage in graph.stages]
         _register_empty_arena()  # So that theirs is freed with them.
@@ -181,7 +182,7 @@ class Sessions(Staged):
         rows = LatencyProfile.sizes(batch_size)
         group = batch_size
         grouping = np.zeros(len(rows))
-        call = _seconds(partial(TensorSession(_identity()).positional, [torch.zeros(1)]))
+        call = _call_seconds(1)
         if self.graph.entries[0].shortest is not None:
             mask = self.step(0, self.start(batches[0])).rows[1]
             group = min(math.ceil(GROUP_TOKENS / mask.shape[1]), batch_size)
@@ -189,17 +190,16 @@ class Sessions(Staged):
             grouping += [max(_seconds(partial(loop.positional, [mask[:size]])) - call, 0) for size in rows]
         profile = measure_profile(self, batches, group, [], CPU)
 
-        def for_rows(table: Floats) -> Floats:
-            own = np.maximum(table - call, table / 10)
+        def for_rows(table: Floats, calls: Floats | float = call) -> Floats:
+            own = np.maximum(table - calls, table / 10)
             return np.array(
                 [np.interp(rows, profile.rows, each) * np.maximum(np.divide(rows, group), 1) for each in own]
             )
 
         # Each exit that a plan keeps costs one head, and one loop over the groups.
         heads = for_rows(profile.heads) + grouping
-        return replace(
-            profile, rows=rows, stages=for_rows(profile.stages), heads=heads, leaving=for_rows(profile.leaving)
-        )
+        stages = for_rows(profile.stages, np.array(list(map(_call_seconds, profile.rows))))
+        return replace(profile, rows=rows, stages=stages, heads=heads, leaving=for_rows(profile.leaving))
 
 
 class _Values(State):
@@ -223,11 +223,12 @@ def _taker(stage: ModelProto) -> ModelProto:
     return model
 
 
-def _identity() -> ModelProto:
+def _call_seconds(rows: int) -> float:
+    """Time the call of a session that does nothing with so many rows."""
     model = new_model()
     model.graph.input.append(helper.make_tensor_value_info("value", TensorProto.FLOAT, [None]))
     model.graph.output.add(name=Writer(model.graph, "route").op("Identity", "value"))
-    return model
+    return _seconds(partial(TensorSession(model, by_rows=True).positional, [torch.zeros(rows)]))
 
 
 def _empty_groups() -> ModelProto:

@@ -1,0 +1,84 @@
+"""Giving each of a session's threads its own part of a batch.
+
+Threads that share every operator wait for one another and pass values between their caches. With rows of their own
+they do neither. The parts run on the session's own threads, so there is no second copy of the weights.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from queue import SimpleQueue
+from threading import Lock
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from haltwise.inference.preprocessing import QUERY_INDEX
+
+Feeds = Mapping[str, NDArray[Any]]
+
+#: With fewer rows for each thread, unlike rows would leave threads idle.
+FEWEST_ROWS = 2
+
+
+class Streams:
+    """Runs batches in an ONNX Runtime session with so many `threads`. Its inputs and outputs all have rows first."""
+
+    def __init__(self, runtime: Any, threads: int) -> None:
+        self.runtime = runtime
+        self.threads = threads
+        self.process = os.getpid()
+        self.taken = Lock()
+
+    def run(self, outputs: Sequence[str], feeds: Feeds) -> list[NDArray[Any]]:
+        """Give the same `outputs` as the session's `run` does."""
+        parts = deal(feeds, self.threads)
+        # A forked process has none of the threads, and a second caller's parts would queue behind the first's.
+        if len(parts) < 2 or os.getpid() != self.process or not self.taken.acquire(blocking=False):
+            return list(self.runtime.run(outputs, feeds))
+        try:
+            answers = self._at_once(outputs, [{name: _take(x, rows) for name, x in feeds.items()} for rows in parts])
+        finally:
+            self.taken.release()
+        return [_joined(column, parts) for column in zip(*answers, strict=True)]
+
+    def _at_once(self, outputs: Sequence[str], parts: Sequence[Feeds]) -> list[list[NDArray[Any]]]:
+        """Run the first part in this thread, and each other one in a thread of the session."""
+        started: list[SimpleQueue[list[NDArray[Any]]]] = []
+        try:
+            for part in parts[1:]:
+                queue: SimpleQueue[list[NDArray[Any]]] = SimpleQueue()
+                # `put` ignores its further arguments. A callback in Python could be left waiting for the interpreter's
+                # lock while the session is closed, which would then hang. The last argument keeps the arrays alive.
+                self.runtime.run_async(outputs, part, queue.put, part)
+                started.append(queue)
+            first = self.runtime.run(outputs, parts[0])
+        finally:
+            others = [queue.get() for queue in started]
+        # A part that failed has no outputs. It runs again here, to raise its error.
+        return [first, *(own or self.runtime.run(outputs, part) for own, part in zip(others, parts[1:], strict=True))]
+
+
+def deal(feeds: Feeds, threads: int) -> list[NDArray[np.intp]]:
+    """Deal out a batch's rows to all `threads`, or to none if it is too small. A query's candidates stay together."""
+    rows = max((len(each) for each in feeds.values() if each.ndim), default=0)
+    if threads < 2 or rows < FEWEST_ROWS * threads:
+        return []
+    if QUERY_INDEX not in feeds:  # By turns, since neighbours are often alike in length and difficulty.
+        return [np.arange(first, rows, threads) for first in range(threads)]
+    queries = np.append(0, np.diff(feeds[QUERY_INDEX].reshape(rows, -1)[:, 0]) != 0).cumsum()
+    if queries[-1] + 1 < threads:
+        return []
+    owners = queries * threads // (queries[-1] + 1)
+    return [np.flatnonzero(owners == thread) for thread in range(threads)]
+
+
+def _take(values: NDArray[Any], rows: NDArray[np.intp]) -> NDArray[Any]:
+    return values[rows] if values.ndim else values
+
+
+def _joined(values: Sequence[NDArray[Any]], parts: Sequence[NDArray[np.intp]]) -> NDArray[Any]:
+    joined = np.empty((sum(map(len, parts)), *values[0].shape[1:]), values[0].dtype)
+    for part, own in zip(parts, values, strict=True):
+        joined[part] = own
+    return joined

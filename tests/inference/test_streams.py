@@ -1,0 +1,77 @@
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx.parser
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.session import Session
+from haltwise.inference.streams import deal
+
+#: It looks its ids up, adds a number, and says for each row how many rows ran with it.
+LOOKUP = onnx.parser.parse_model("""
+    <ir_version: 10, opset_import: ["": 20]>
+    lookup (int64[rows] ids, int64 more) => (int64[rows] found, int64[rows] company)
+    <int64[5] table = {0, 10, 20, 30, 40}> {
+        own = Gather(table, ids)
+        found = Add(own, more)
+        rows = Shape(ids)
+        company = Expand(rows, rows)
+    }
+""").SerializeToString()
+
+
+@pytest.fixture
+def session(monkeypatch):
+    monkeypatch.setattr("haltwise.inference.session.core_limit", lambda: None)
+    return Session(LOOKUP, threads=3)
+
+
+def look_up(session, ids):
+    return session({"ids": np.array(ids, np.int64), "more": np.array(1)}, by_rows=True)
+
+
+@pytest.mark.parametrize(("rows", "company"), [(0, set()), (5, {5}), (6, {2}), (100, {33, 34})])
+def test_a_large_batch_runs_in_parts_and_keeps_its_order(session, rows, company):
+    ids = np.random.default_rng(0).integers(5, size=rows)
+    found, counts = look_up(session, ids)
+    assert found.tolist() == (10 * ids + 1).tolist()
+    assert set(counts) == company
+
+
+@pytest.mark.parametrize("row", range(3))
+def test_an_error_in_any_part_is_raised_and_the_session_goes_on(session, row):
+    with pytest.raises(HaltwiseError, match="Gather"):
+        look_up(session, 99 * (np.arange(9) == row))
+    assert look_up(session, [1] * 9)[1].tolist() == [3] * 9
+
+
+def test_callers_at_once_get_their_own_answers(session):
+    with ThreadPoolExecutor(4) as callers:
+        found = list(callers.map(lambda turn: set(look_up(session, [turn % 5] * 30)[0]), range(200)))
+    assert found == [{10 * (turn % 5) + 1} for turn in range(200)]
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="This system cannot fork.")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_worker_answers_without_its_parents_threads(session):
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    worker = context.Process(target=lambda: theirs.send(look_up(session, [2] * 9)[0].tolist()), daemon=True)
+    worker.start()
+    assert ours.poll(60)
+    assert ours.recv() == [21] * 9
+    worker.join()
+
+
+@given(st.lists(st.integers(1, 9), max_size=12), st.integers(1, 5))
+def test_every_row_is_dealt_once_and_no_two_queries_are_split_or_joined(sizes, threads):
+    numbers = (np.arange(len(sizes)) % 2).repeat(sizes)
+    parts = deal({"query_index": numbers[:, None]}, threads)
+    assert len(parts) == (threads if 1 < threads <= min(len(sizes), len(numbers) / 2) else 0)
+    if parts:
+        assert np.concatenate(parts).tolist() == list(range(len(numbers)))
+        assert {part[-1] + 1 for part in parts} <= set(np.cumsum(sizes))
