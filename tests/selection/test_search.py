@@ -198,3 +198,13 @@ def test_a_plan_pays_one_launch_for_each_exit_that_it_keeps():
     assert [times.fixed(exit) for exit in range(3)] == [3, 3, 7]
     assert times.seconds([0, 2], CostAware, np.array([1, 0.5])) == pytest.approx(3 + 0.5 * (4 + 2))
     assert times.seconds([0, 1, 2], CostAware, np.ones(3)) == pytest.approx(7 + 2 * 2)
+
+
+@pytest.mark.parametrize(("upset", "kept"), [(0.0, (0, 1, 2)), (0.5, (0, 2))])
+def test_an_exit_that_saves_little_is_dropped_if_it_changes_many_decisions(upset, kept):
+    trace = noisy_trace([2, 0.1])
+    upsets = torch.rand(len(trace), 3) < torch.tensor([0, upset, 0])
+    limit = RiskLimit(CHANGED, 0.02)
+    searching = Search(trace, profile([2, 7, 1], [0, 0, 0]), limit, 2000, upsets=upsets)
+    shortlist = searching.shortlist([], trace, SingleLabel(Classes(range(4), own=True)))
+    assert {each.rule.kept for each in shortlist.sequence(limit, 2000) if not each.is_fixed} == {kept}

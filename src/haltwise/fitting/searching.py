@@ -8,7 +8,7 @@ from itertools import compress
 import numpy as np
 import torch
 
-from haltwise.core.trace import Trace
+from haltwise.core.trace import JointTrace, Trace
 from haltwise.data.samples import Samples
 from haltwise.fitting.job import Job
 from haltwise.fitting.versions import Version
@@ -131,6 +131,9 @@ class Ranker:
         search = Search(
             trace, profile, job.limit, self.samples, static, whole, self._preparing, ends_exactly=runtime != "cuda"
         )
+        if job.output.decoder.has_probabilities and job.function_seconds is None and not isinstance(trace, JointTrace):
+            changes = (job.output.changed_decisions(each, self.original[-1]).values() for each in logits)
+            search = replace(search, upsets=torch.stack([torch.stack([*each]).any(0) for each in changes], 1))
         if runtime == "onnx":
             search = replace(search, can_serve=_fits_one_file(versions))
         shifted = [replace(rule, kept=tuple(first + exit for exit in rule.kept)) for rule in self.rules]

@@ -88,6 +88,8 @@ class Search:
     can_serve: Callable[[Sequence[int]], bool] = bool
     #: Whether the last exit, if it is static, gives the reference's own logits, and so needs no test.
     ends_exactly: bool = True
+    #: Where an exit (samples, exits) changes a decision on a probability, if the answers have probabilities.
+    upsets: Tensor | None = None
 
     def shortlist(self, families: Sequence[Sequence[Rule]], original: Trace, output: Output | None = None) -> Shortlist:
         """The fixed exits and the most promising of the `families`, and of those of the `output` if there is one.
@@ -164,10 +166,15 @@ class Search:
         return replace(self.trace.subset(kept), costs=torch.tensor(costs))
 
     def _frontier(self, certainty: Tensor, kept: tuple[int, ...]) -> tuple[Floats, Floats]:
-        """The cost and a cautious loss of the exits `kept`, at each threshold on `certainty`."""
+        """Give the cost and a cautious loss of the exits `kept`, at each threshold on `certainty`.
+
+        No certificate covers changed decisions by default, so an exit has to save 1% of the time for each 1% of those.
+        """
         _, exits = _sweep(certainty[:, kept[:-1]])
         losses, costs = self._outcomes(kept, next(iter(self.profile.policies)), exits)
         mean, variance = self._estimates(losses)
+        if self.upsets is not None:
+            costs = costs * (1 + self.upsets[:, kept].T.gather(0, exits).double().mean(1).numpy())
         return costs, mean + np.sqrt(variance / self.samples)
 
     def _candidates(self, kept: tuple[int, ...], policies: Sequence[Policy], exits: Tensor) -> list[Candidate]:
