@@ -41,7 +41,7 @@ def mixed_batch(model, texts):
     calls = {}
     for name, part in {"mixed": long + short, "long": long, "short": short}.items():
         [(_, inputs)] = model.preprocessor.batches(part, BATCH)
-        calls[name] = partial(model.session, inputs | steering)
+        calls[name] = partial(model.session, inputs | steering, by_rows=True)
     times = seconds(calls, MIXED_REPEATS)
     row = {f"{name}_ms": 1000 * each for name, each in times.items()}
     return row | {"mixed_over_apart": times["mixed"] / (times["long"] + times["short"])}
@@ -55,7 +55,7 @@ def file_to_file(model, texts):
         with source.open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([text] for text in ["text", *texts])
         calls = {
-            "model": lambda: list(map(model.session, batches)),
+            "model": lambda: [model.session(each, by_rows=True) for each in batches],
             "file": partial(model.predict_file, source, PredictOptions(out=Path(folder, "out.csv"))),
         }
         times = seconds(calls, FILE_REPEATS)
