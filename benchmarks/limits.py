@@ -10,16 +10,18 @@ import io
 import json
 import random
 import re
-import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from cases import record
 from PIL import Image
+from servers import serving
 
 CAP_MB = 1500
 SENTENCE = "the film was a fine and moving story of two friends who lose their way in a dull town"
@@ -85,23 +87,10 @@ def peak_mb(process):
     return int(found[1]) * 1024 / 1e6 if found else 0
 
 
-@contextmanager
-def serving(folder, options):
-    """Yield a server's process and its port."""
-    command = [sys.executable, "-m", "haltwise", "serve", folder, "--port", "0", *options]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield (
-                process,
-                next(int(found[1]) for line in process.stderr if (found := re.search(r"http://.*:(\d+)", line))),
-            )
-        finally:
-            process.kill()
-
-
 def measure(folder, options, route, large, small):
     large, small = encoded(large), encoded(small)
-    with serving(folder, options) as (process, port), ThreadPoolExecutor(2) as clients:
+    with serving(folder, *options) as process, ThreadPoolExecutor(2) as clients:
+        port = int(process.url.rpartition(":")[2])
         alone = [post(port, route, small)[1] for _ in range(5)]
         before = peak = peak_mb(process)
         done = threading.Event()

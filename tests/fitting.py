@@ -17,7 +17,8 @@ from typer.testing import CliRunner
 import haltwise as hw
 from haltwise.cli.main import app
 from haltwise.core.staged import Subset
-from haltwise.plans.model import networks, open_runtime
+from haltwise.plans.model import networks
+from haltwise.plans.running import open_runtime
 from haltwise.selection.decision import estimated, select
 from haltwise.selection.speedup import Speedup
 from haltwise.stopping.rules import Rule

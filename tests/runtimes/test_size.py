@@ -1,5 +1,6 @@
 """One ONNX file holds 2 GB. These tests lower that limit."""
 
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -7,6 +8,7 @@ from torch import nn
 import haltwise as hw
 from haltwise.core.staged import Subset
 from haltwise.runtimes.onnx import conversion
+from haltwise.runtimes.onnx.writer import weight_bytes
 
 
 class Repeating(nn.Module):
@@ -34,7 +36,7 @@ def test_shared_weights_count_in_every_piece_that_holds_them(monkeypatch):
 
 def test_a_file_that_is_too_large_as_a_whole_is_not_exported(parity_model, tmp_path, monkeypatch):
     hw.export(parity_model, tmp_path / "first.onnx")
-    monkeypatch.setattr(conversion, "MAX_BYTES", (tmp_path / "first.onnx").stat().st_size - 1000)
+    monkeypatch.setattr(conversion, "MAX_BYTES", weight_bytes(onnx.load(tmp_path / "first.onnx")) - 1)
     with pytest.raises(hw.HaltwiseError, match="up to 2 GB"):
         hw.export(parity_model, tmp_path / "second.onnx")
     assert not (tmp_path / "second.onnx").exists()

@@ -22,7 +22,8 @@ from haltwise.inference.preprocessing import WORD_MASK
 from haltwise.inference.progress import Steps, log
 from haltwise.models.inputs import Inputs
 from haltwise.plans.fast import FastModel
-from haltwise.plans.model import networks, open_runtime
+from haltwise.plans.model import networks
+from haltwise.plans.running import open_runtime
 from haltwise.prediction.exported import beside
 from haltwise.runtimes.onnx.graph import STEERING, Graph
 from haltwise.runtimes.onnx.runtime import CPU, Sessions, TensorSession

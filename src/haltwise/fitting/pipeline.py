@@ -27,7 +27,8 @@ from haltwise.fitting.versions import Version, in_cuda, in_onnx, in_torch, logit
 from haltwise.inference.progress import log
 from haltwise.inference.ragged import PerSample
 from haltwise.models.attached import Attached
-from haltwise.plans.model import PretrainedModel, networks, open_runtime
+from haltwise.plans.model import PretrainedModel, networks
+from haltwise.plans.running import open_runtime
 from haltwise.runtimes.cuda.runtime import Cuda
 from haltwise.selection.calibration import Ledger
 from haltwise.selection.shortlist import Shortlist

@@ -38,6 +38,7 @@ from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.manifest import SERVED
 from haltwise.inference.progress import log
 from haltwise.inference.ragged import values_of
+from haltwise.inference.weights import GRAPH
 from haltwise.models.backbone import Backbone
 from haltwise.models.declared import Declared
 from haltwise.models.feed import SHUFFLED, collect
@@ -51,7 +52,6 @@ from haltwise.outputs.single_label import SingleLabel
 from haltwise.outputs.tokens import Tokens
 from haltwise.plans.fast import FastModel
 from haltwise.plans.model import PretrainedModel
-from haltwise.prediction.exported import GRAPH
 from haltwise.runtimes.base import check_runtime
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.calibration import class_harm

@@ -1,6 +1,7 @@
 """A model as ONNX pieces, and the files that are assembled from the pieces of one model or several."""
 
 import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
@@ -149,6 +150,9 @@ class Graph:
             values[place] = writer.op("Expand", name, writer.op("Shape", "input_ids"))
         memory = [policy.context] if policy.context else []
         results = self._from_exit(0, writer, _Rows(values), memory, decisions, steered)
+        if steered and (skippable := self._skippable(decisions)):
+            skips = [[t for t, last in skippable.items() if first > last] for first in range(len(self.kept))]
+            model.metadata_props.add(key="skips", value=json.dumps(skips))
         if all(entry.shortest for entry in self.entries.values()):
             model.metadata_props.add(key=GROUPED, value="true")
         writer.finish(results, [self._scores("output", "batch"), _exits("exit", "batch")])
@@ -290,10 +294,8 @@ class Graph:
         steered: bool,
     ) -> list[str]:
         """Write the output and exit of the `rows` that reach exit `t`, of which the policy has this `memory`."""
-        if steered and t < len(decisions) and not self._goes_on(t):
-            # Once the last decision is overruled, what the policy remembers of this exit is of no use either.
-            has_memory = len(decisions[t].graph.output) > 1
-            logits = self._unless_skipped(t, writer, rows, len(decisions) - 1 if has_memory else t)
+        if steered and t in (skippable := self._skippable(decisions)):
+            logits = self._unless_skipped(t, writer, rows, skippable[t])
             rows = rows._replace(held=None)
         else:
             rows, [logits] = self._segment(t, writer, rows)
@@ -321,6 +323,12 @@ class Graph:
         merged = [onward.op("ScatterND", old, places, new) for old, new in zip((logits, exits), later, strict=True)]
         onward.finish(merged, described)
         return results
+
+    def _skippable(self, decisions: Sequence[ModelProto]) -> dict[int, int]:
+        """Map each early exit that ends a model to the greatest `FIRST_EXIT` at which it still has to run."""
+        # Once the last decision is overruled, what the policy remembers of an exit is of no use either.
+        lasts = (len(decisions) - 1 if len(each.graph.output) > 1 else t for t, each in enumerate(decisions))
+        return {t: last for t, last in enumerate(lasts) if not self._goes_on(t)}
 
     def _unless_skipped(self, t: int, writer: Writer, rows: "_Rows", last: int) -> str:
         """Write the logits of exit `t`, which ends a model, or zeros at no cost if `FIRST_EXIT` is after `last`."""

@@ -19,6 +19,7 @@ from haltwise.core.loop import Policy
 from haltwise.core.staged import Staged, State, Subset
 from haltwise.inference.certificate import Json
 from haltwise.inference.predictor import GraphRunner
+from haltwise.inference.weights import write_apart
 from haltwise.models.blocks import Tap
 from haltwise.models.cascade import Cascade, Member
 from haltwise.models.inputs import Inputs
@@ -27,7 +28,7 @@ from haltwise.runtimes.onnx.conversion import blank_batch, check_size, convert_p
 from haltwise.runtimes.onnx.first_token import for_first_token
 from haltwise.runtimes.onnx.graph import Graph
 from haltwise.runtimes.onnx.groups import GROUP_TOKENS, Grouped, Together, Work
-from haltwise.runtimes.onnx.writer import Writer, int64, new_model, open_session, write_model
+from haltwise.runtimes.onnx.writer import Writer, int64, new_model, open_session, weight_bytes, write_model
 from haltwise.runtimes.profile import Floats, LatencyProfile, measure_profile
 from haltwise.runtimes.timing import benchmark
 
@@ -84,16 +85,18 @@ class Onnx:
 
     def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> OnGraph:
         """A pool needs nothing more than a large batch: the file gathers the survivors of all its rows."""
+        file = self.file(model, policy)
+        check_size(weight_bytes(file))  # Each of its models may fit, and yet not all together.
         with tempfile.TemporaryDirectory(prefix="haltwise-") as folder:
-            _write(self.file(model, policy), Path(folder, "model.onnx"))
-            return runner_of(Path(folder, "model.onnx"), model.costs)
+            return runner_of(write_apart(file, Path(folder)), model.costs)
 
     def export(self, path: Path, model: Subset, policy: Policy, optional: Sequence[str], facts: Json) -> None:
         """The file that is deployed, with `facts` as its metadata."""
         file = self.graph(model).adaptive(policy, steered=True, optional=optional)
         for name, value in facts.items():
             file.metadata_props.add(key=name, value=json.dumps(value))
-        _write(file, path)
+        check_size(weight_bytes(file))
+        write_model(file, path)
 
     def stage_share(self, model: Subset, policy: Policy, batches: Sequence[Inputs]) -> float:
         """The file is timed against a copy with only its stages, and an empty copy.
@@ -128,11 +131,6 @@ class Assembled(Onnx):
 
     def settings(self) -> Json:
         return {"exits": self.kept, "share": self.share, **self.whole.settings()}
-
-
-def _write(file: ModelProto, path: Path) -> None:
-    write_model(file, path)
-    check_size(path.stat().st_size)  # Each of its models may fit, and yet not all together.
 
 
 def runner_of(file: ModelProto | Path, exit_costs: Sequence[float]) -> OnGraph:
