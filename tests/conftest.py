@@ -53,6 +53,14 @@ def parity_model():
     return fitting.by_estimate(fitted)
 
 
+@pytest.fixture
+def logged(monkeypatch):
+    """The lines that haltwise logs."""
+    lines = []
+    monkeypatch.setattr(logging.getLogger("haltwise"), "info", lambda text, *values: lines.append(text % values))
+    return lines
+
+
 @pytest.fixture(scope="session", autouse=True)
 def same_on_every_machine(tmp_path_factory):
     """The tests of the GPU ask for it by name, and no test touches the user's cache."""

@@ -1,7 +1,7 @@
 """The CUDA runtime on a CPU, with recorded operations in the place of CUDA graphs."""
 
 from contextlib import contextmanager
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 import transformers
@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import haltwise as hw
+from haltwise.core.capture import Graph
 from haltwise.inference.preprocessing import TextPreprocessor
 from haltwise.models.feed import Rows
 from haltwise.runtimes.cuda.graphs import Graphs
@@ -44,6 +45,40 @@ class Recording(TorchDispatchMode):
             output.copy_(new)
 
 
+class Recorder:
+    """Stands in for a `Capturer`."""
+
+    def __init__(self, device):
+        self.device = device
+
+    @staticmethod
+    def suits(device):
+        return True
+
+    def rehearse(self, work):
+        self.capture(work)
+
+    def capture(self, work):
+        # The check of the classes runs on a CPU alone.
+        with patch("haltwise.training.losses._check_classes"), Recording() as recording:
+            outputs = work()
+        return Graph(torch.no_grad()(lambda: recording.replay(outputs)), outputs, 2**20)
+
+
+@contextmanager
+def captured_training():
+    """Let the trainer capture its steps on the CPU. Gives a mock that counts the replays."""
+    launches = Mock()
+
+    class Counted(Recorder):
+        def capture(self, work):
+            graph = super().capture(work)
+            return graph._replace(launch=lambda: (launches(), graph.launch()))
+
+    with patch("haltwise.training.steps.Capturer", Counted):
+        yield launches
+
+
 class RecordedGraphs(Graphs):
     """Counts its waits. Each graph is taken to need a megabyte."""
 
@@ -57,9 +92,7 @@ class RecordedGraphs(Graphs):
         return super().fetch(results)
 
     def _capture(self, work, inputs):
-        with Recording() as recording:
-            outputs = work(inputs)
-        return lambda: recording.replay(outputs), outputs, 2**20
+        return Recorder(self.device).capture(lambda: work(inputs))
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import pytest
 import torch
 import zoo
 from torch import nn
+from training import captured
 
 import haltwise as hw
 from haltwise.core.staged import Subset, take_rows
@@ -135,6 +136,20 @@ def test_the_trainer_learns_in_each_precision(precision):
     recipe = hw.Recipe(steps=200, lr=1e-2, device="cuda", precision=precision)
     hw.methods.train_exits(staged, hw.objectives.DeepSupervision(), hw.losses.cross_entropy, (inputs, labels), recipe)
     assert all((output.argmax(1).cpu() == labels).float().mean() > 0.95 for output in staged(inputs.cuda()))
+
+
+@pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
+def test_captured_steps_train_as_eager_ones_do(precision, logged):
+    found, expected = (captured.trained(captured=each, device="cuda", precision=precision) for each in (True, False))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-2)
+    assert not any("eagerly" in line for line in logged)
+
+
+@pytest.mark.parametrize("fault", captured.FAULTS)
+def test_training_goes_on_after_a_step_could_not_be_captured(fault, logged):
+    found, expected = (captured.trained(fault=fault, captured=each, device="cuda") for each in (True, False))
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-2)
+    assert any("The training step runs eagerly" in line for line in logged)
 
 
 def test_timing_a_learned_policy_leaves_it_fit_to_replay(text_model, tmp_path):

@@ -7,6 +7,7 @@ and may be left out. Those that involve a policy are called as `objective(losses
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -95,7 +96,7 @@ class DeepSupervision:
             weighted = self.alpha * companions
         else:
             _check_count(len(self.alpha), len(companions), "values of alpha, one per early exit")
-            weighted = terms.new_tensor(list(self.alpha)) * companions
+            weighted = torch.stack([a * each for a, each in zip(self.alpha, companions, strict=True)] or [companions])
         return terms[:, -1].mean() + (self.schedule(progress) if self.schedule else 1.0) * weighted.sum()
 
 
@@ -110,7 +111,9 @@ class RampedWeights:
 
     def __call__(self, losses: Tensor, progress: float = 0.0) -> Tensor:
         _check_count(len(self.costs), check_losses(losses).shape[1], "costs, one per exit")
-        return DeepSupervision([min(cost, 0.01 + cost * progress) for cost in self.costs[:-1]])(losses)
+        # In a captured step `progress` is a tensor, whose value `min` would have to read.
+        least = cast(Callable[[float, float], float], torch.clamp_max if isinstance(progress, Tensor) else min)
+        return DeepSupervision([least(0.01 + cost * progress, cost) for cost in self.costs[:-1]])(losses)
 
 
 @dataclass(frozen=True, eq=False)

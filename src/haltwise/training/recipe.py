@@ -27,6 +27,12 @@ class Recipe:
         precision: "no", "bf16" or "fp16". Default: what `accelerate launch` was told, or else "no".
         local: Train in this process alone, also inside an `accelerate launch` job.
         tensorboard: Also write the log for TensorBoard.
+        captured: On an NVIDIA GPU, replay the forward and backward pass as a CUDA graph for each shape of batch.
+            Optimisers and schedules stay outside it, so any will do. The Python of the loss and the model then runs
+            only while a graph is captured, so what changes between steps must be in the batch, which holds only
+            tensors, or follow from `progress`, which is then a tensor on the device. They must update buffers in
+            place, draw random numbers on the device, and neither read a tensor's value (`item`, `if`, a boolean
+            index) nor copy one from the host. A step that cannot be captured runs eagerly, and the log says so.
     """
 
     steps: int | None = None
@@ -43,6 +49,7 @@ class Recipe:
     local: bool = False
     tensorboard: bool = False
     patience: int | None = None
+    captured: bool = False
 
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):

@@ -81,6 +81,9 @@ class TrainingState:
                 self.scaler.step(optimizer)
         self.scaler.update()
         self.advance()
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
 

@@ -21,6 +21,7 @@ from haltwise.inference.progress import track
 from haltwise.training.batches import Batches, Data
 from haltwise.training.recipe import Recipe
 from haltwise.training.state import Report, TrainingState, read_checkpoint, write_checkpoint
+from haltwise.training.steps import step_for
 
 Validate = Callable[[], float | Tensor | Mapping[str, float]]
 #: Reading a loss waits for an accelerator, so there the losses of this many steps are read together.
@@ -71,6 +72,7 @@ def train(
         model.zero_grad()
         remaining = range(state.step + 1, steps + 1)
         stream = batches.starting_at(state.step)
+        backward = step_for(state, loss, recipe.captured)
         recent: list[float] = []
         due = 0
         unread = []
@@ -82,10 +84,8 @@ def train(
                 continue
             batch, share = next(stream)
             reseed(recipe.seed, "step", step, processes.rank, device=processes.device)
-            with state.autocast():
-                value = _checked(loss(batch, (step - 1) / steps))
-            state.scaler.scale(value).backward()
-            unread.append(processes.all_reduce_gradients(state.parameters, value.detach(), share).flatten())
+            value = backward(batch, (step - 1) / steps)
+            unread.append(processes.all_reduce_gradients(state.parameters, value, share).flatten())
             is_report = step // every > done // every or step == steps
             done = step
             if pace:
@@ -146,15 +146,6 @@ def _resume(state: TrainingState, checkpoint: Path | None, processes: Processes)
         raise found
     if found is not None:
         state.load_state_dict(found, checkpoint)
-
-
-def _checked(loss: object) -> Tensor:
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-        raise HaltwiseError(f"Expected the loss to be a tensor of one number, but got {got}. Return the batch's mean.")
-    if not loss.requires_grad:
-        raise HaltwiseError("The loss depends on no trainable parameter. Look for detach, no_grad or frozen weights.")
-    return loss
 
 
 def _finite(losses: list[float], step: int, saved_step: int, checkpoint: Path | None) -> list[float]:

@@ -1,11 +1,12 @@
 """Capturing stages as CUDA graphs and replaying them. Nothing else in this runtime calls CUDA."""
 
-import gc
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from haltwise.core.capture import Capturer, Graph
 from haltwise.inference.errors import first_line
 from haltwise.inference.progress import log
 from haltwise.models.cut import difference, rounding
@@ -15,7 +16,6 @@ Work = Callable[[Sequence[Tensor]], list[Tensor]]
 #: The share of the GPU's memory from which on no more graphs are captured, and the same for their number.
 MEMORY_SHARE = 0.2
 MOST_GRAPHS = 1024
-WARM_UPS = 3
 
 
 class Graphs:
@@ -27,9 +27,9 @@ class Graphs:
         self.failed: set[Hashable] = set()
         #: The bytes that further graphs may take.
         self.room = 0
-        if captures and device.type == "cuda":
+        if captures and Capturer.suits(device):
             self.room = int(MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory)
-            self.stream = torch.cuda.Stream(device)
+            self.capturer = Capturer(device)
 
     def run(self, stage: Hashable, tokens: int, work: Work, values: Sequence[Tensor]) -> list[Tensor]:
         """Start `work(values)`, which is that `stage` on so many packed `tokens`. Its first result is the logits."""
@@ -71,27 +71,5 @@ class Graphs:
             raise RuntimeError("its graph gives other logits")
         return replay
 
-    def _capture(self, work: Work, inputs: Sequence[Tensor]) -> tuple[Callable[[], object], list[Tensor], int]:
-        """Record `work`. Returns what launches it, the tensors that it writes, and the bytes that the pool grew by."""
-        if not self.replays:  # A pool lasts only as long as one of its graphs.
-            self.pool = torch.cuda.graph_pool_handle()
-        self.stream.wait_stream(torch.cuda.current_stream(self.device))
-        collects = gc.isenabled()
-        gc.disable()  # Freeing some other graph would break off this capture.
-        try:
-            with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
-                for _ in range(WARM_UPS):
-                    work(inputs)
-                graph = torch.cuda.CUDAGraph()
-                # Other threads may go on using the GPU, as the server's audit does.
-                with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
-                    before = torch.cuda.memory_reserved(self.device)
-                    outputs = work(inputs)
-        except RuntimeError:
-            self.pool = torch.cuda.graph_pool_handle()  # A capture that failed may leave its pool unusable.
-            raise
-        finally:
-            if collects:
-                gc.enable()
-            torch.cuda.current_stream(self.device).wait_stream(self.stream)
-        return graph.replay, outputs, torch.cuda.memory_reserved(self.device) - before
+    def _capture(self, work: Work, inputs: Sequence[Tensor]) -> Graph:
+        return self.capturer.capture(partial(work, inputs))
