@@ -64,11 +64,11 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     return product @ matrices
 
 
-def muon_and_adam(named: Sequence[tuple[str, nn.Parameter]], lr: float) -> list[Optimizer]:
-    """Muon for the kernels of a network's `blocks`, and Adam, at a fifth of the rate, for all else."""
+def muon_and_adam(named: Sequence[tuple[str, nn.Parameter]], lr: float, decay: float = 0.05) -> list[Optimizer]:
+    """Muon with weight `decay` for the kernels of a network's `blocks`, and Adam at a fifth of the rate for others."""
     hidden = [(name, weight) for name, weight in named if "blocks" in name.split(".") and weight.ndim > 1]
     adam = torch.optim.Adam([pair for pair in named if pair[0] not in dict(hidden)], 0.2 * lr, betas=(0.9, 0.99))
-    return [Muon(hidden, lr, weight_decay=0.05), adam] if hidden else [adam]
+    return [Muon(hidden, lr, weight_decay=decay), adam] if hidden else [adam]
 
 
 def triangle(optimizer: Optimizer, steps: int) -> LambdaLR:

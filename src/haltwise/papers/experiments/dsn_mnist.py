@@ -112,7 +112,7 @@ def run(workspace: Workspace) -> Table:
     ratio = table["dsn-l2svm"][str(few[0])] / max(table["cnn-softmax"][str(few[0])], 1e-9)
     table["dsn-l2svm"]["gain_at_fewest"] = round(100 * (1 - ratio), 1)
     _plot(workspace, {name: found[f"{name}-{full}"][0]["reports"] for name in METHODS}, preset.steps[full])
-    return table | {f"{name}-sweep": {f"lr={lr}": error for lr, error in errors[name].items()} for name in LOSSES}
+    return table | {f"{name}-sweep": recognition.rate_columns(errors[name]) for name in LOSSES}
 
 
 def scaled(images: Tensor) -> Tensor:

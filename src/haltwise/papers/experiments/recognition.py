@@ -128,6 +128,21 @@ def sweep(
     return {name: {rate: errors[f"{name}-trial-{rate}"] for rate in rates} for name in rows}
 
 
+def widened_sweep(
+    workspace: Workspace, fit: Fit, rows: Collection[str], rates: Sequence[float]
+) -> dict[str, dict[float, float]]:
+    """Sweep the `rates`, and go on doubling or halving a row's best one for as long as it is the highest or lowest."""
+    errors = sweep(workspace, fit, rows, rates)
+    for name, tried in errors.items():
+        while (best := best_rate(tried)) in (min(tried), max(tried)):
+            tried |= sweep(workspace, fit, [name], [2 * best if best == max(tried) else best / 2])[name]
+    return errors
+
+
+def rate_columns(errors: Mapping[float, float]) -> dict[str, float]:
+    return {f"lr={rate}": round(errors[rate], 3) for rate in sorted(errors)}
+
+
 def best_rate(errors: Mapping[float, float]) -> float:
     return min(errors, key=errors.__getitem__)
 
