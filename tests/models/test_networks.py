@@ -104,6 +104,7 @@ def test_diagnostics():
             "20_std",
         ),
         ("dsn-cifar10", ["cnn", "dsn", "layerwise", "dsn-augmented"], "gradient_variance"),
+        ("dsn-cifar10-augmented", ["cnn-augmented", "dsn-augmented"], "error"),
         ("dsn-cifar100", ["cnn", "dsn"], "error"),
         ("dsn-mnist-chosen", ["cnn", "dsn"], "error_std"),
         ("dsn-svhn", ["cnn", "dsn"], "error"),

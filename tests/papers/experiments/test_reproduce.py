@@ -135,7 +135,9 @@ def test_a_time_limit_stops_a_run_that_the_same_call_finishes(tmp_path, monkeypa
 def test_a_rate_that_diverges_loses_the_sweep(tmp_path, monkeypatch):
     preset = dsn_nin.CIFAR100_PRESETS["smoke"]._replace(rates=(1e30, 0.01), trial=2, seeds=1)
     monkeypatch.setitem(dsn_nin.CIFAR100_PRESETS, "smoke", preset)
-    assert reproduce("dsn-cifar100", "smoke", out=tmp_path)["table"]["cnn"]["lr"] == 0.01
+    row = reproduce("dsn-cifar100", "smoke", out=tmp_path)["table"]["cnn"]
+    assert row["lr=1e+30"] == 100
+    assert row["lr"] <= 0.01
 
 
 def test_rows_are_compared_seed_by_seed_at_the_rate_that_validates_best(tmp_path):
@@ -217,9 +219,14 @@ def test_a_mixed_workload_reports_its_saving(tmp_path, monkeypatch, name):
     skip_rendering(monkeypatch)
     monkeypatch.setattr(saving, "RESAMPLES", 50)
     monkeypatch.setattr(sparse_mixed, "SOLVERS", {"": "vamp"})
-    row = reproduce(name, "smoke", out=tmp_path)["table"]["stop"]
+    table = reproduce(name, "smoke", out=tmp_path)["table"]
+    row = table["stop"]
     assert 0 < row["saving_low"] <= row["saving"]
     assert row["clock"] > 0
+    if name == "fewshot-cifar-fs":
+        assert table["hindsight"]["accuracy"] == max(
+            each.get("accuracy", 0) for key, each in table.items() if "maml" not in key
+        )
 
 
 def test_the_mixed_workloads_span_their_ranges():

@@ -89,6 +89,7 @@ def run(workspace: Workspace) -> Table:
             every=steps,
             seed=seed,
             precision=preset.precision,
+            captured=True,
         )
         batches = training.shuffled(data.prepare, preset.batch_size, seed=seed)
         last = train(model, loss, batches, recipe, folder=folder)[-1]

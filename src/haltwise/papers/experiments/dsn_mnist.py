@@ -87,7 +87,7 @@ def run(workspace: Workspace) -> Table:
         network = recognition.build(MnistCnn, data, preset.width, seed)
         steps = preset.steps[size]
         every = math.ceil(steps / 10) if size == full else steps
-        recipe = replace(preset.recipe, steps=steps, lr=rate, seed=seed, every=every)
+        recipe = replace(preset.recipe, steps=steps, lr=rate, seed=seed, every=every, captured=True)
 
         def curves() -> dict[str, float]:
             """The errors to plot. The score is NaN, so that test images choose no checkpoint."""

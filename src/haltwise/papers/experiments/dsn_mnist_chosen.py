@@ -49,7 +49,7 @@ def run(workspace: Workspace) -> Table:
     sets = recognition.synthetic(10, 8, 1, 16) if workspace.is_smoke else read_mnist(workspace.data)
     everything, test = (images.to(workspace.device) for images in sets)
     training, validation = everything.hold_out(1000)
-    published = replace(PUBLISHED_RECIPE, precision="bf16" if workspace.is_gpu else None)
+    published = replace(PUBLISHED_RECIPE, precision="bf16" if workspace.is_gpu else None, captured=True)
     # The loss and the weight decay of each trial and, once they are chosen, of each row.
     settings = {f"{name}-{decay}": (name, decay) for name, decay in product(LOSSES, preset.decays)}
 

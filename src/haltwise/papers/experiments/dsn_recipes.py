@@ -58,14 +58,10 @@ class Choice(NamedTuple):
     rate: float
 
 
-#: The recipe with which the full network was measured on the original CIFAR sets.
-BASELINE = Choice("sgd", 5e-4, 0.1)
-
-
 def run(workspace: Workspace) -> Table:
     preset = PRESETS[workspace.preset]
     table: Table = {}
-    choices = {"baseline": BASELINE}
+    choices = {}
     for classes in (10, 100):
         everything, test, is_jpeg = cifar_sets(workspace, classes)
         rest, training = everything.hold_out(preset.training // classes)
@@ -95,14 +91,14 @@ def _chosen(workspace: Workspace, name: str, data: Data) -> tuple[Choice, Table]
 
 
 def _compared(workspace: Workspace, title: str, choices: dict[str, Choice], data: Data) -> Table:
-    """Test every choice on the same seeds. Each gets its gain over the baseline."""
+    """Test every choice on the same seeds. Muon gets its gain over SGD."""
     rows = {f"{title}-{name}": choice for name, choice in choices.items()}
 
     def fit(row: str, _: bool, rate: float, seed: int, folder: Path) -> Json:
         return _trained(workspace, rows[row], data, seed, folder)
 
     rates = {row: choice.rate for row, choice in rows.items()}
-    controls = {f"{title}-{name}": f"{title}-baseline" for name in CANDIDATES}
+    controls = {f"{title}-muon": f"{title}-sgd"}
     table, _ = compare(workspace, fit, rates, controls, PRESETS[workspace.preset].seeds)
     return {row: columns | {"decay": rows[row].decay} for row, columns in table.items()}
 
