@@ -87,7 +87,7 @@ def run(workspace: Workspace) -> Table:
         network = recognition.build(MnistCnn, data, preset.width, seed)
         steps = preset.steps[size]
         every = math.ceil(steps / 10) if size == full else steps
-        recipe = replace(preset.recipe, steps=steps, lr=rate, seed=seed, every=every)
+        recipe = replace(preset.recipe, steps=steps, lr=rate, seed=seed, every=every, captured=True)
 
         def curves() -> dict[str, float]:
             """The errors to plot. The score is NaN, so that test images choose no checkpoint."""
@@ -112,7 +112,7 @@ def run(workspace: Workspace) -> Table:
     ratio = table["dsn-l2svm"][str(few[0])] / max(table["cnn-softmax"][str(few[0])], 1e-9)
     table["dsn-l2svm"]["gain_at_fewest"] = round(100 * (1 - ratio), 1)
     _plot(workspace, {name: found[f"{name}-{full}"][0]["reports"] for name in METHODS}, preset.steps[full])
-    return table | {f"{name}-sweep": {f"lr={lr}": error for lr, error in errors[name].items()} for name in LOSSES}
+    return table | {f"{name}-sweep": recognition.rate_columns(errors[name]) for name in LOSSES}
 
 
 def scaled(images: Tensor) -> Tensor:
