@@ -43,7 +43,7 @@ class Policy(nn.Module, ABC):
 
 
 def flat(values: Tensor) -> Tensor:
-    """(rows, ...) as (rows, entries)."""
+    """Reshape `values` (rows, ...) to (rows, entries)."""
     return values.unsqueeze(-1).flatten(1)
 
 

@@ -67,7 +67,7 @@ class Groups:
 
     @classmethod
     def of_members(cls, title: str, names: Sequence[str], members: Tensor) -> "Groups":
-        """Classes, from whether each unit is in each (units, classes)."""
+        """Make one group of each class, from flags (units, classes) that say which units are in it."""
         most = max(int(members.sum(1).max()), 1)
         is_member, index = members.byte().topk(most)
         return cls(title, names, index.where(is_member.bool(), -1), are_classes=True)
@@ -179,7 +179,7 @@ class Output(ABC):
 
     @abstractmethod
     def check_reference(self, logits: PerSample, labels: Labels, items: Items = ()) -> list[str]:
-        """Doubts about a reference that gives these `logits`. Labels that cannot be meant for it are refused."""
+        """List doubts about a reference that gives these `logits`, and refuse labels that cannot be meant for it."""
 
     @property
     def has_soft_answers(self) -> bool:
@@ -255,7 +255,7 @@ class Output(ABC):
         return self.probabilities(reference) if self.decoder.has_probabilities else None
 
     def changed_decisions(self, logits: PerSample, reference: PerSample) -> dict[str, Tensor]:
-        """For each threshold that is reported, find the samples (samples,) on which a probability moves across it."""
+        """Flag, for each threshold that is reported, the samples (samples,) on which a probability crosses it."""
         if not self.decoder.has_probabilities:
             return {}
         ours, theirs = self.probabilities(logits), self.probabilities(reference)

@@ -79,7 +79,7 @@ class FunctionAnswers(SingleLabel):
         return self._spread(targets).where(is_scored, torch.nan) if is_scored.any() else None
 
     def soft_targets(self, teacher: Tensor | None, targets: Tensor | None) -> Tensor:
-        """Students learn the function's scores or else its class. Where it failed, they learn to be unsure."""
+        """Make targets of the function's scores, or else of its class. Where it failed, they are uniform."""
         if targets is None:
             return super().soft_targets(teacher, None)
         width = self.decoder.width

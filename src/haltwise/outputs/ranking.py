@@ -83,12 +83,12 @@ class Ranking(Output):
         return self._with_gains(powers / logits.sums(powers).clip(min=1)[logits.owners], logits)
 
     def errors(self, logits: Ragged, targets: Ragged) -> Tensor:
-        """A query with nothing relevant has an nDCG of 0 in any order, and one with no candidate of 1."""
+        """Compute each query's error from its nDCG, which is 0 with nothing relevant and 1 with no candidate."""
         ndcg = self._dcg(targets.values[:, 0].numpy(), self._logit(logits), logits)
         return torch.from_numpy((1 - ndcg) * (logits.sizes > 0)).float()
 
     def soft_targets(self, teacher: Tensor | None, targets: Tensor | None) -> Tensor:
-        """A model with its own head teaches alone, so that every exit scores on its scale."""
+        """Take the targets from a model's own head alone, if it has one, so that every exit scores on its scale."""
         if teacher is not None:
             return torch.as_tensor(self.decoder.logit(teacher))
         assert targets is not None
@@ -110,7 +110,7 @@ class Ranking(Output):
         return [CostAwareRanking(0.1, [1.0] * exits, self.decoder.top_k)]
 
     def families(self, trace: JointTrace) -> list[Family]:
-        """A candidate matters by the last exit's probability that it is the best, or by its discount in that order."""
+        """Fit policies that weigh a candidate by the last exit's chance that it is the best, or by its discount."""
         last = trace.logits[-1]
         discounts = np.empty(len(last.values), np.float32)
         discounts[in_order(self._logit(last), last)] = self._discounts(last)

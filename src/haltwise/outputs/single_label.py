@@ -70,7 +70,7 @@ class SingleLabel(Output):
         return (self.answers(logits) != targets).float()
 
     def soft_targets(self, teacher: Tensor | None, targets: Tensor | None) -> Tensor:
-        """Following the teacher where it errs keeps answers from changing."""
+        """Average teacher and smoothed labels. Following the teacher where it errs keeps answers from changing."""
         parts = [] if teacher is None else [teacher.softmax(1)]
         if targets is not None:
             classes = self.decoder.width
@@ -84,7 +84,7 @@ class SingleLabel(Output):
         return fit_temperature(logits, targets)
 
     def softened(self, logits: Tensor) -> Tensor:
-        """Probabilities that are all near 0 or 1 would hide which inputs the teacher finds hard."""
+        """Shrink logits whose probabilities are all near 0 or 1, which would hide what the teacher finds hard."""
         first, second = logits.topk(2).values.T
         return logits / max(float((first - second).nanmedian()) / TEACHER_MARGIN, 1)
 

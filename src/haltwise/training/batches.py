@@ -29,7 +29,7 @@ class Batches:
         self.per_epoch = _length(self.data)
 
     def starting_at(self, step: int) -> Iterator[tuple[Nest, float]]:
-        """This process's part of each batch, on its device, and the share of the batch's rows in that part."""
+        """Yield this process's part of each batch, on its device, and the share of the batch's rows in that part."""
         if isinstance(self.data, DataLoader) and _has_indices(self.data):
             parts = self._loaded(self.data, step)
         else:
@@ -152,7 +152,7 @@ def _length(data: Nest) -> int | None:
 
 
 def _has_indices(loader: DataLoader[Nest]) -> bool:
-    """Whether `loader` can be rebuilt from its parts. A subclass may do more than its parts say."""
+    """Check whether `loader` can be rebuilt from its parts. A subclass may do more than its parts say."""
     indexed = loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
     return indexed and type(loader) is DataLoader and _length(loader) is not None
 

@@ -28,7 +28,7 @@ class Exits:
 
 
 def exits(model: Staged, batches: Iterable[tuple[Nest, Tensor]]) -> Exits:
-    """Accuracy per exit, and overthinking, on (inputs, labels) batches."""
+    """Measure each exit's accuracy, and the model's overthinking, on batches of (inputs, labels)."""
     found = []
     with evaluating(model):
         for inputs, labels in batches:
@@ -43,7 +43,7 @@ def exits(model: Staged, batches: Iterable[tuple[Nest, Tensor]]) -> Exits:
 
 
 def gradients(history: Sequence[Report]) -> dict[str, dict[int, float]]:
-    """For each layer, the root mean square of its gradient at each step that the trainer's `history` reports."""
+    """Collect each layer's root mean square gradient at each step that the trainer's `history` reports."""
     found: dict[str, dict[int, float]] = {}
     for report in history:
         for name, size in report.items():
@@ -54,7 +54,7 @@ def gradients(history: Sequence[Report]) -> dict[str, dict[int, float]]:
 
 @torch.no_grad()
 def feature_maps(model: nn.Module, images: Tensor, share: float = 0.3) -> Tensor:
-    """The first convolution's output (rows, channels, height, width), zero but for each map's top `share`."""
+    """Compute the first convolution's output (rows, channels, height, width), and keep each map's top `share`."""
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
     if not convolutions or not 0 < share <= 1:
         raise HaltwiseError(

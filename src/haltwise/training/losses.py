@@ -30,7 +30,7 @@ __all__ = [
 
 
 def per_exit(outputs: Sequence[Tensor], targets: Nest, loss: Loss) -> Tensor:
-    """The losses (rows, exits) that every objective takes, from the list of each exit's output."""
+    """Turn the list of each exit's output into the losses (rows, exits) that every objective takes."""
     if isinstance(outputs, Tensor):
         raise HaltwiseError(
             f"Expected a list with one output per exit, but got one tensor {tuple(outputs.shape)}. "
@@ -47,13 +47,13 @@ def per_exit(outputs: Sequence[Tensor], targets: Nest, loss: Loss) -> Tensor:
 
 
 def cross_entropy(scores: Tensor, targets: Tensor) -> Tensor:
-    """The softmax loss, -log softmax(s)_y."""
+    """Compute the softmax loss, -log softmax(s)_y."""
     _check_classes(scores, targets)
     return _labelled_mean(F.cross_entropy(widen(scores), targets.long(), reduction="none"), targets)
 
 
 def hinge(scores: Tensor, targets: Tensor, *, squared: bool = True, one_vs_rest: bool = False) -> Tensor:
-    """The L2-SVM loss, or the L1-SVM loss if not `squared`.
+    """Compute the L2-SVM loss, or the L1-SVM loss if not `squared`.
 
     Pairwise, as in the paper on deeply-supervised nets: sum_{k != y} max(0, 1 - s_y + s_k)^2.
     One-vs-rest, as in its authors' code: sum_k max(0, 1 - y_k s_k)^2, where y_k is 1 for the true class and else -1.
@@ -67,19 +67,19 @@ def hinge(scores: Tensor, targets: Tensor, *, squared: bool = True, one_vs_rest:
 
 
 def squared_error(output: Tensor, targets: Tensor, *, summed: bool = False) -> Tensor:
-    """The mean, or the sum, of (output - target)^2 over each row's entries."""
+    """Compute the mean, or the sum, of (output - target)^2 over each row's entries."""
     errors = _differences(output, targets).square()
     return errors.sum(1) if summed else errors.mean(1)
 
 
 def absolute_error(output: Tensor, targets: Tensor, *, summed: bool = False) -> Tensor:
-    """The mean, or the sum, of |output - target| over each row's entries."""
+    """Compute the mean, or the sum, of |output - target| over each row's entries."""
     errors = _differences(output, targets).abs()
     return errors.sum(1) if summed else errors.mean(1)
 
 
 def distillation(scores: Tensor, teacher: Tensor, *, temperature: float = 1.0) -> Tensor:
-    """T^2 KL(softmax(teacher / T) || softmax(scores / T)). The teacher gets no gradient."""
+    """Compute T^2 KL(softmax(teacher / T) || softmax(scores / T)). The teacher gets no gradient."""
     if scores.shape != teacher.shape or temperature <= 0:
         raise HaltwiseError(
             f"Expected a teacher of the scores' shape {tuple(scores.shape)} and a positive temperature, but got "
@@ -94,7 +94,7 @@ def distillation(scores: Tensor, teacher: Tensor, *, temperature: float = 1.0) -
 def self_distilled(
     outputs: Sequence[Tensor], targets: Nest, loss: Loss, *, weight: float = 0.5, imitation: Loss = distillation
 ) -> Tensor:
-    """`per_exit`, with each early exit's loss (1 - weight) loss(output, targets) + weight imitation(output, final)."""
+    """Compute the losses (rows, exits), giving early exits' `imitation` of the last one that `weight` in theirs."""
     if not 0 <= weight <= 1:
         raise HaltwiseError(f"Expected a distillation weight between 0 and 1, but got {weight}.")
     labelled = per_exit(outputs, targets, loss)
@@ -103,7 +103,7 @@ def self_distilled(
 
 
 def resized(loss: Loss) -> Loss:
-    """`loss` for dense outputs (rows, channels, *size), with the target brought to each exit's own size.
+    """Adapt `loss` to dense outputs (rows, channels, *size), by bringing the target to each exit's own size.
 
     A map of classes (rows, *size) takes the nearest label. Real targets (rows, channels, *size) are averaged.
     """

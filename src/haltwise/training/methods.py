@@ -61,7 +61,7 @@ def train_exits(
 def train_layerwise(
     model: Staged, loss: Loss, data: Data, recipe: Recipe, *, folder: str | Path | None = None
 ) -> list[list[Report]]:
-    """Greedy pre-training: one run of `recipe` for each exit in turn, with all that earlier runs trained held fixed."""
+    """Pre-train greedily: run `recipe` for each exit in turn, with all that earlier runs trained held fixed."""
     free = [parameter for parameter in model.parameters() if parameter.requires_grad]
     processes = Processes.join(recipe.device, recipe.local)
     model.to(processes.device)
@@ -91,7 +91,7 @@ def train_layerwise(
 def prune(
     model: Staged, trace: Trace, beta: float, prior: Tensor | None = None, *, share: float = 0.001
 ) -> tuple[Subset, Trace]:
-    """The model and its trace with only the exits where the oracle stops more than `share` of the time.
+    """Keep only the exits of a model and its trace where the oracle stops more than `share` of the time.
 
     The model's `kept` lists them. The last one kept becomes the forced stop.
     """
@@ -113,7 +113,7 @@ def imitate(
     validate: Validate | None = None,
     folder: str | Path | None = None,
 ) -> list[Report]:
-    """Stage II on a recorded trace. The policy ends in eval mode, on the trace's device, ready to replay."""
+    """Run Stage II on a recorded trace. The policy ends in eval mode, on the trace's device, ready to replay."""
     _refuse(objective, _NEED_NONE, "ForwardKL, BestExit or ReverseKL")
     if trace.exits == 1:
         return []
@@ -137,7 +137,7 @@ def train_policy(
     validate: Validate | None = None,
     folder: str | Path | None = None,
 ) -> list[Report]:
-    """Stage II beside the frozen model, for endless data or features too large for a trace."""
+    """Run Stage II beside the frozen model, for endless data or features too large for a trace."""
     _refuse(objective, _NEED_NONE, "ForwardKL, BestExit or ReverseKL")
     if model.exits == 1:
         return []

@@ -65,7 +65,7 @@ class MeanOverExits:
 
 
 def linear_decay(progress: float) -> float:
-    """The schedule of the paper on deeply-supervised nets, 0.1 (1 - progress), read as a factor on the first alpha."""
+    """Give the factor on the first alpha that the paper on deeply-supervised nets uses, 0.1 (1 - progress)."""
     return 0.1 * (1 - progress)
 
 
@@ -155,7 +155,7 @@ class SampledOracle(_Tempered):
     """Stage I, sampled: each sample's loss at one exit drawn from q*. In expectation it has `Oracle`'s gradient."""
 
     def draw(self, losses: Tensor) -> Tensor:
-        """An exit (samples,) for each sample. To save memory, draw without gradients and recompute only that exit."""
+        """Draw an exit (samples,) for each sample. To save memory, do so without gradients and recompute that exit."""
         log_q = self._log_oracle(losses)
         # Unlike multinomial, the Gumbel-max trick lets a NaN through to the trainer, which can say what went wrong.
         return (log_q - torch.empty_like(log_q).exponential_().log()).argmax(1)

@@ -103,7 +103,7 @@ class TrainingState:
             self.best_weights = {name: tensor.to("cpu", copy=True) for name, tensor in self.weights().items()}
 
     def weights(self) -> dict[str, Tensor]:
-        """The trainable parameters and the buffers. Frozen parameters may be most of a model, and cannot change."""
+        """Collect the trainable parameters and the buffers. Frozen ones may be most of a model, and cannot change."""
         return {
             name: tensor.detach()
             for name, tensor in self.model.state_dict(keep_vars=True).items()

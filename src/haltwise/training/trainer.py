@@ -118,7 +118,7 @@ def train(
 
 
 def _since_best(history: list[Report]) -> int:
-    """How many reports have followed the one that validated best."""
+    """Count the reports that have followed the one that validated best."""
     scores = [next((each[name] for name in each if name.startswith("validation/")), None) for each in history]
     ranked = [(score, at) for at, score in enumerate(scores) if score is not None and not math.isnan(score)]
     return len(history) - 1 - min(ranked)[1] if ranked else 0
@@ -182,7 +182,7 @@ def _diverged(what: str, saved_step: int, checkpoint: Path | None) -> Diverged:
 
 
 def gradient_sizes(model: nn.Module) -> dict[str, float]:
-    """The root mean square of the gradient in each layer that has one, by module path."""
+    """Measure the root mean square of the gradient in each layer that has one, by module path."""
     layers: dict[str, list[Tensor]] = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.grad is not None:
