@@ -11,9 +11,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import haltwise as hw
 from haltwise.core.capture import Graph
 from haltwise.inference.preprocessing import TextPreprocessor
+from haltwise.models.attached import Attached
 from haltwise.models.feed import Rows
 from haltwise.runtimes.cuda.graphs import Graphs
 from haltwise.runtimes.cuda.runtime import Cuda
+from haltwise.students.teacher import Teacher
 
 WAITING = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "masked_select"}
 
@@ -76,6 +78,18 @@ def captured_training():
             return graph._replace(launch=lambda: (launches(), graph.launch()))
 
     with patch("haltwise.training.steps.Capturer", Counted):
+        yield launches
+
+
+@contextmanager
+def gpu_to_learn_on():
+    """Let students learn on the CPU as they would on a GPU, in small batches. Gives a mock that counts the replays."""
+    with (
+        patch.object(Teacher, "suits", lambda device: True),
+        patch.object(Attached, "mask", lambda self, inputs: self.padding and self.padding.mask(inputs)),
+        patch.multiple("haltwise.students.stream", MOST_ROWS=32, MOST_DRAWS=4),
+        captured_training() as launches,
+    ):
         yield launches
 
 

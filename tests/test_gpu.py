@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import emulated
 import fitting
 import pytest
+import streamed
 import torch
 import zoo
 from torch import nn
@@ -118,6 +119,18 @@ def test_fitting_on_the_gpu(bert, tmp_path, train, precision):
     assert fitted.evaluation["quality"]["adaptive"] >= 0.9
     assert fitted.model.runtime.name == ("cuda" if precision == "no" else "torch")
     assert hw.load(tmp_path, device="cpu").predict(texts).label == fitted.predict(texts).label
+
+
+@pytest.mark.parametrize(("runtime", "device"), [("auto", "cuda"), ("onnx", "auto")])
+@pytest.mark.parametrize("case", streamed.CASES)
+def test_an_encoder_learns_in_captured_steps_wherever_it_is_to_serve(case, runtime, device, bert, tmp_path, logged):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("ACCELERATE_USE_CPU")
+        patch.setattr("haltwise.students.stream.MOST_DRAWS", 32)
+        options = {"student": bert, "runtime": runtime, "device": device}
+        fitted, training = streamed.fit_and_check(case, tmp_path, patch, logged, **options)
+    assert training.examples.stream.teacher.device.type == "cuda"
+    assert fitted.device.type == ("cpu" if runtime == "onnx" else "cuda")
 
 
 def test_results_come_back_to_where_the_inputs_were():

@@ -2,27 +2,36 @@
 
 import logging
 import os
+import shutil
 import signal
 import stat
 from collections import Counter
+from dataclasses import replace
+from unittest.mock import Mock
 
 import fitting
 import pytest
+import streamed
 import torch
 import transformers
 
 import haltwise as hw
 from haltwise.data.samples import Samples
-from haltwise.fitting import budget, heads
+from haltwise.fitting import asking, budget, heads
 from haltwise.fitting.cache import Cache
+from haltwise.fitting.compiling import Blocks
+from haltwise.fitting.options import PretrainedOptions
 from haltwise.fitting.rounds import Rounds, affordable
 from haltwise.fitting.searching import Plans, Ranker
 from haltwise.fitting.split import set_aside, split_tuning
+from haltwise.fitting.teaching import Teaching
 from haltwise.inference.metrics import CHANGED
 from haltwise.inference.preprocessing import TextPreprocessor
+from haltwise.models.feed import collect
 from haltwise.runtimes.onnx.graph import Graph
 from haltwise.selection.bounds import RiskLimit
 from haltwise.selection.calibration import Ledger, short_hashes
+from haltwise.selection.shortlist import Shortlist
 from haltwise.students import training
 from haltwise.students.networks import NGrams
 
@@ -105,6 +114,43 @@ def test_an_encoder_learns_hidden_states_without_another_pass_over_any_input(ber
     hw.fit(model, list(dict.fromkeys(fitting.texts(300)[0])), student=bert, tolerance=0.2)
     assert len(lessons[-1].hidden) == len(lessons[-1].inputs) > 50
     assert set(answered.values()) == {1}
+
+
+def test_the_teacher_stops_at_a_shortened_reference_and_gives_its_hidden_states(bert, monkeypatch):
+    streamed.hurry(monkeypatch)
+    monkeypatch.setattr("haltwise.fitting.teaching.MOST_AUGMENTED", 1)
+    monkeypatch.setattr("haltwise.fitting.pipeline.best_reference", lambda *_: 0)
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
+    seen = []
+    ask = Teaching._ask
+    monkeypatch.setattr(Teaching, "_ask", lambda *a: seen.append((a[0], ask(*a))) or seen[-1][1])
+    hw.fit(bert, fitting.texts(100), student=bert, tolerance=0.2)
+    [(teaching, examples)] = seen
+    model, feed = teaching.job.backbone.attached, teaching.job.backbone.feed
+    steps = []
+    step = model.step
+    monkeypatch.setattr(model, "step", lambda t, state: steps.append(t) or step(t, state))
+    _, hidden = collect(teaching.asking.for_students(0).compute, feed, examples.inputs, "")
+    assert set(steps) == {0}
+    assert len(examples.inputs) > len(teaching.lessons.training)
+    torch.testing.assert_close(examples.hidden, (hidden - hidden.mean(0)) / hidden.std(0, False), atol=1e-2, rtol=0)
+
+
+def test_questions_share_their_sessions_until_those_are_closed(text_model, monkeypatch):
+    opened = []
+    monkeypatch.setattr(asking, "tapped_in", lambda graph, *_: opened.append(graph))
+    model = text_model.model
+    job = Mock(backbone=model.backbone, output=model.output, options=PretrainedOptions(), quick_precision="no")
+    questions = asking.Asking(job, model.backbone.attached, Blocks("exact", "rounded", [2, 1], int8_teaches=True))
+    for _ in range(2):
+        questions.for_training()
+        questions.for_tuning()
+        questions.for_students(1)
+    assert opened == ["exact", "rounded"]
+    questions.close_spare_sessions()
+    questions.for_students(1)
+    questions.for_tuning()
+    assert opened == ["exact", "rounded", "exact"]
 
 
 @pytest.mark.parametrize(("speedups", "best"), [((4, 3), 0), ((3, 4), 1), ((4, 3.99), 1)])
@@ -205,6 +251,27 @@ def test_from_starts_a_retrained_model_s_students_where_they_were(large, bert, t
 
     with pytest.raises(hw.HaltwiseError, match="Expected a saved model"):
         fit_with_students(large, bert, fitting.texts(300), from_=tmp_path / "nowhere")
+
+
+def test_students_that_no_plan_uses_go_on_all_the_same_until_the_folder_is_deleted(bert, tmp_path, monkeypatch):
+    streamed.hurry(monkeypatch)
+    monkeypatch.setattr(Shortlist, "thinned", lambda self, *_: replace(self, families=[]))
+    monkeypatch.setattr(Shortlist, "used_exits", lambda *_: set())
+    runs = []
+    run = training.StudentTraining.run
+    monkeypatch.setattr(training.StudentTraining, "run", lambda *a: runs.append((a[1], run(*a))) or runs[-1][1])
+
+    def encoder_before_and_after():
+        fitted = hw.fit(bert, fitting.texts(200), student=bert, tolerance=0.2, out=tmp_path / "run")
+        assert len(fitted.model.members) == 1
+        start, trained = runs[-1]
+        return [each.model.layers[0].query.weight for each in (start, trained.student)]
+
+    untrained, trained = encoder_before_and_after()
+    assert not torch.equal(untrained, trained)
+    assert torch.equal(encoder_before_and_after()[0], trained)
+    shutil.rmtree(tmp_path / "run")
+    assert torch.equal(encoder_before_and_after()[0], untrained)
 
 
 @pytest.fixture

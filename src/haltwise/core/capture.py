@@ -1,6 +1,7 @@
 """Capturing work as CUDA graphs, for the trainer and for the CUDA runtime."""
 
 import gc
+import math
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -33,6 +34,20 @@ class Capturer:
     def suits(device: torch.device) -> bool:
         return device.type == "cuda"
 
+    @staticmethod
+    def half_precision(device: torch.device) -> str:
+        """Name the half precision to train in. GPUs before Ampere only emulate bfloat16."""
+        is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+        return "fp16" if is_old else "bf16"
+
+    @staticmethod
+    def free_bytes(device: torch.device) -> float:
+        """Measure the memory that is left on a GPU, once torch has given back what it does not use."""
+        if device.type != "cuda":
+            return math.inf
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+
     def rehearse(self, work: Callable[[], object]) -> None:
         """Run `work`, and raise a RuntimeError if it waits for the GPU. Meanwhile no other thread may wait either.
 
@@ -45,6 +60,7 @@ class Capturer:
                 work()
             finally:
                 torch.cuda.set_sync_debug_mode(before)
+        gc.collect()  # A dead autograd graph would tie the next backward pass to this stream.
 
     def capture(self, work: Callable[[], list[Tensor]]) -> Graph:
         """Run `work` a few times to warm it up, and then record it without running it."""

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, cast
+from itertools import islice
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +18,10 @@ from haltwise.models.attached import Attached
 from haltwise.models.heads import Head
 from haltwise.models.inputs import Inputs
 from haltwise.models.sources import fingerprint
-from haltwise.students.hidden import CHANNELS, SPANS, deepest_tokens, in_spans
+from haltwise.students.hidden import CHANNELS, SPANS, in_spans, token_exits
+
+if TYPE_CHECKING:  # ONNX takes seconds to import, which a fit for torch is spared.
+    from haltwise.runtimes.onnx.graph import Graph
 
 
 class _Engine(NamedTuple):
@@ -32,17 +36,26 @@ class _Engine(NamedTuple):
 class Asking:
     """Makes the questions about `model`, for torch or for its converted `blocks`.
 
-    A question's last column holds the hidden states that students learn from, if the model `has_hidden` ones. So no
-    input has to be answered again for them.
+    A question's last columns hold the hidden states that students may learn from. So no input has to be answered again
+    for them.
     """
 
     job: Job
     model: Attached
     blocks: Blocks | None = None
+    #: Each engine of ONNX Runtime that has been asked for, with any sessions that it has opened.
+    _engines: dict[str, _Engine] = field(default_factory=dict)
 
-    @property
-    def has_hidden(self) -> bool:
-        return self._hidden is not None
+    def hidden_column(self, reference: int) -> int | None:
+        """Find the column of `for_training` that holds the same hidden states as the last of `for_students` does."""
+        within = sum(t <= reference for t in self._hidden)
+        return self.model.exits + within - 1 if within else None
+
+    def close_spare_sessions(self) -> None:
+        """Free the memory of all sessions but those that `for_students` will need."""
+        needed = self._quickest().name if self.job.options.student != "none" else None
+        for name in self._engines.keys() - {needed}:
+            del self._engines[name]
 
     def for_tuning(self) -> Question:
         """Ask for what each head reads and then for the model's own logits, in the precision of the reference."""
@@ -56,7 +69,9 @@ class Asking:
         """Ask for the logits of the `reference` exit alone, as quickly as can be."""
         engine = self._quickest()
         heads = "" if self.job.output.own else fingerprint(self.model.heads)
-        return self._question(engine, (reference, heads), [reference], self.model.answer_at, "Asking the reference")
+        hidden = [t for t in self._hidden if t <= reference][-1:]
+        read = self.model.answer_at
+        return self._question(engine, (reference, heads), [reference], hidden, read, "Asking the reference")
 
     def _features(self, engine: _Engine) -> Question:
         model = self.model
@@ -71,42 +86,48 @@ class Asking:
                 )
             return values
 
-        return self._question(engine, len(heads), range(model.exits), pooled, "Computing features")
+        return self._question(engine, len(heads), range(model.exits), self._hidden, pooled, "Computing features")
 
     def _question(
         self,
         engine: _Engine,
         name: object,
         exits: Sequence[int],
+        hidden_exits: Sequence[int],
         read: Callable[[int, Tensor, Tensor | None], Tensor],
         doing: str,
     ) -> Question:
-        """Ask for what `read` makes of the features at each of the `exits`, and for any hidden states."""
+        """Ask for what `read` makes of the features at each of the `exits`, and for the states at `hidden_exits`."""
 
         def compute(inputs: Inputs) -> list[Tensor]:
             columns = []
             hidden = []
             tapped = engine.tapped(inputs)  # Any sessions are opened here, with all of torch's threads.
             with nullcontext() if engine.name == "torch" else _on_one_thread():
-                for t, (values, mask) in enumerate(tapped):
+                for t, (values, mask) in enumerate(islice(tapped, exits[-1] + 1)):
                     if t in exits:
                         columns.append(read(t, values, mask))
-                    if t == self._hidden:
+                    if t in hidden_exits:
                         hidden.append(in_spans(values[..., :CHANNELS].float(), inputs))
             return columns + hidden
 
-        name = (self._identity, engine.name, name, self._hidden, SPANS, CHANNELS)
-        return self.job.question(name, compute, len(exits) + self.has_hidden, engine.precision, doing)
+        name = (self._identity, engine.name, name, hidden_exits, SPANS, CHANNELS)
+        return self.job.question(name, compute, len(exits) + len(hidden_exits), engine.precision, doing)
 
     def _quickest(self) -> _Engine:
         if self._converted and (rounded := self._converted.rounded) and self._converted.int8_teaches:
-            return _Engine("int8", tapped_in(rounded, self.model, self.job.backbone.example))
+            return self._in_onnx("int8", rounded)
         return self._unrounded(self.job.quick_precision)
 
     def _unrounded(self, precision: str) -> _Engine:
         if self._converted and precision == "no":
-            return _Engine("onnx", tapped_in(self._converted.exact, self.model, self.job.backbone.example))
+            return self._in_onnx("onnx", self._converted.exact)
         return _Engine("torch", self.model.tapped, precision)
+
+    def _in_onnx(self, name: str, graph: "Graph") -> _Engine:
+        if name not in self._engines:
+            self._engines[name] = _Engine(name, tapped_in(graph, self.model, self.job.backbone.example))
+        return self._engines[name]
 
     @property
     def _converted(self) -> Blocks | None:
@@ -118,12 +139,13 @@ class Asking:
         return identity(self.model)
 
     @cached_property
-    def _hidden(self) -> int | None:
-        """The exit whose features are the hidden states."""
+    def _hidden(self) -> list[int]:
+        """The exits whose features are kept as hidden states: the deepest, or all if any may become the reference."""
         backbone = self.job.backbone
         has_students = self.job.options.student != "none" and "input_ids" in backbone.example
         is_teacher = self.model is backbone.attached and self.job.function_seconds is None
-        return deepest_tokens(self.model, backbone.example) if has_students and is_teacher else None
+        exits = token_exits(self.model, backbone.example) if has_students and is_teacher else []
+        return exits[-1:] if self.job.output.own else exits
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -80,11 +80,12 @@ class Earlier:
                 f"Expected --from a fit with this model's tokenizer, but {options.from_} has another. Drop --from."
             )
 
-    def resume(self, student: Attached, backbone: Backbone, output: Output) -> bool:
+    def resume(self, student: Attached, backbone: Backbone, output: Output, cache: Path) -> bool:
         """Give `student` the weights that it had come to, if there are any. Its heads need the same classes."""
         kind = network_of(student).kind
+        name = _file_name(student, backbone, output)
         tensors: dict[str, Tensor] = {}
-        if self.work and (path := self._checkpoint(student, backbone, output)).exists():
+        if self.work and (path := self.work / name).exists():
             tensors = load_file(path)
         elif self.saved and self._reads_alike(backbone):
             places = [
@@ -92,7 +93,9 @@ class Earlier:
             ]
             tensors = self.saved.part(f"student.{places[0]}") if places else {}
             if json.dumps(self.saved.settings["output"]["settings"]) != json.dumps(output.settings()):
-                tensors = {name: value for name, value in tensors.items() if name.startswith("network.")}
+                tensors = {key: value for key, value in tensors.items() if key.startswith("network.")}
+            if not places and (path := _unused_folder(cache, restore_ledger(self.saved)) / name).exists():
+                tensors = load_file(path)
         if not _load_if_alike(student.model, part_of(tensors, "network.")):
             return False
         # A frozen network's head is trained before all else, so without one there is nothing to go on from.
@@ -107,14 +110,20 @@ class Earlier:
 
     def keep_student(self, student: Attached, backbone: Backbone, output: Output) -> None:
         """Write a student's present weights, for a fit that is stopped and run again."""
-        tensors = {f"network.{name}": value for name, value in student.model.state_dict().items()}
-        tensors |= {f"heads.{name}": value for name, value in student.heads.state_dict().items()}
-        self._write(self.work and self._checkpoint(student, backbone, output), tensors)
+        self._write(self.work and self.work / _file_name(student, backbone, output), _weights_of(student))
 
-    def _checkpoint(self, student: Attached, backbone: Backbone, output: Output) -> Path:
-        assert self.work is not None
-        preprocessing = backbone.feed.preprocessor.settings()
-        return self.work / f"{digest(network_of(student).arguments, preprocessing, output.settings())}.safetensors"
+    def keep_unused(
+        self, unused: Iterable[Attached], backbone: Backbone, output: Output, cache: Path, ledger: Ledger
+    ) -> None:
+        """Put the students that will not be saved into the `cache`, for the fit that goes on from this `ledger`."""
+        if self.work is None:
+            return
+        folder = _unused_folder(cache, ledger)
+        for student in unused:
+            try:
+                self._write(folder / _file_name(student, backbone, output), _weights_of(student))
+            except HaltwiseError as error:
+                log.info("The next fit will start the %s student afresh. %s", network_of(student).kind, error)
 
     def _reads_alike(self, backbone: Backbone) -> bool:
         assert self.saved is not None
@@ -129,6 +138,21 @@ class Earlier:
         if path is not None:
             with replacing(path) as scratch:
                 save_file({name: value.detach().cpu().clone() for name, value in tensors.items()}, scratch)
+
+
+def _file_name(student: Attached, backbone: Backbone, output: Output) -> str:
+    preprocessing = backbone.feed.preprocessor.settings()
+    return f"{digest(network_of(student).arguments, preprocessing, output.settings())}.safetensors"
+
+
+def _weights_of(student: Attached) -> dict[str, Tensor]:
+    tensors = {f"network.{name}": value for name, value in student.model.state_dict().items()}
+    return tensors | {f"heads.{name}": value for name, value in student.heads.state_dict().items()}
+
+
+def _unused_folder(cache: Path, ledger: Ledger) -> Path:
+    """Name a folder by what its students learned from, so that only a fit that knows those rows can find them."""
+    return cache / "students" / digest([getattr(ledger, name).unique().numpy().tobytes() for name in LEARNED])
 
 
 def _load_if_alike(module: torch.nn.Module, weights: Mapping[str, Tensor]) -> bool:

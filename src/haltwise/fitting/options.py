@@ -43,6 +43,8 @@ class PretrainedOptions(Options):
     #: None tries int8 wherever ONNX Runtime serves. True insists on a runtime that has it.
     int8: bool | None = None
     from_: str | Path | None = None
+    #: The device that was asked for. Students may learn there although ONNX Runtime serves on the CPU.
+    device: str = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import TypeVar
 
 from haltwise.core.staged import Subset
@@ -15,6 +16,7 @@ from haltwise.inference.progress import log
 from haltwise.inference.ragged import PerSample
 from haltwise.models.attached import Attached
 from haltwise.selection.shortlist import CLEARLY_FASTER, WORTHWHILE
+from haltwise.students.curve import cost_after
 from haltwise.students.networks import network_of
 
 T = TypeVar("T")
@@ -67,6 +69,9 @@ class Rounds:
                 plans = later
         if is_hurried:
             teaching.lacked = "time"
+        used = plans.used_models()
+        teaching.keep_unused(own[-1].model for own in self.students.values() if own and own[-1].model not in used)
+        teaching.gain = doubling_gain(plans, teaching.errors_left)
         return plans
 
     def _round(self, chosen: Sequence[Attached], seconds: float, may_ask: bool) -> Plans:
@@ -125,6 +130,21 @@ class Rounds:
             tracing = 1.5 * seconds * (self.ranker.samples + len(teaching.split.tuning))
             promising[student] = tracing + self.closing * min(seconds / whole, 1)
         return promising
+
+
+def doubling_gain(plans: Plans, errors_left: Mapping[Attached, float]) -> float | None:
+    """Estimate the factor in speed that the `plans` would gain if a student had only that share of its errors left.
+
+    It is None if they use no such student, or if the gain would not show.
+    """
+    ends = list(accumulate(len(each.logits) for each in plans.versions))
+    gain = 1.0
+    for student in errors_left.keys() & plans.used_models():
+        own = [end for end, each in zip(ends, plans.versions, strict=True) if each.model is student]
+        alone = min(plans.shortlist.fixed[end - 1].cost for end in own)
+        speedup = plans.shortlist.discounted(errors_left[student]).expected_speedup(plans.limit, plans.samples)
+        gain = 1 / cost_after(1 / speedup, alone, errors_left[student]) / plans.speedup
+    return gain if gain >= CLEARLY_FASTER else None
 
 
 def affordable(overheads: Mapping[T, float], seconds: float, searching: float) -> tuple[list[T], float]:

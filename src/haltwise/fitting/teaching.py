@@ -1,14 +1,16 @@
 """Training the students, each only if it can pay, on as many inputs as the time allows."""
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
+from haltwise.core.processes import Processes
 from haltwise.data.augmentation import augmented
 from haltwise.data.samples import Samples
 from haltwise.fitting.asking import Asking
@@ -17,13 +19,17 @@ from haltwise.fitting.earlier import Earlier
 from haltwise.fitting.heads import Lessons, cache_features, train_heads
 from haltwise.fitting.job import Job
 from haltwise.fitting.split import Split, learned_hashes, new_inputs
+from haltwise.inference.errors import HaltwiseError, first_line
 from haltwise.inference.progress import log
 from haltwise.inference.ragged import PerSample, laid_out, values_of
 from haltwise.models.attached import Attached
 from haltwise.models.inputs import Inputs
 from haltwise.selection.calibration import Ledger, short_hashes
 from haltwise.students.choice import choose_students
+from haltwise.students.curve import errors_after_doubling
 from haltwise.students.networks import Encoder, NGrams, network_of
+from haltwise.students.stream import TextStream
+from haltwise.students.teacher import Teacher
 from haltwise.students.training import (
     Examples,
     StudentTraining,
@@ -38,8 +44,13 @@ from haltwise.students.training import (
 MOST_AUGMENTED = 8
 #: The optimiser and the checks on held-out rows add about this factor to the time of a student's gradient.
 STEP_OVERHEAD = 1.4
+#: A GPU is taken to learn at most so many times faster than was timed. The trainer skips the steps that do not fit.
+GPU_GAIN = 100
 #: A function is taken to do so much work for each token that every size of student is cheap beside it.
 OPAQUE_WORK = 1e12
+#: Beside an encoder that learns on a GPU, n-grams get this share of the time. So much of its own is for tokenising.
+NGRAMS_TIME = 0.15
+READING_TIME = 0.2
 NO_TEXTS = Samples("text", [])
 
 
@@ -60,6 +71,13 @@ class Teaching:
     further: Samples = field(default_factory=lambda: Samples("text", []))
     #: Whether "time" or "inputs" limited what they saw.
     lacked: str | None = None
+    #: For an encoder whose learning curve tells: the share of its errors that twice the time would leave.
+    errors_left: dict[Attached, float] = field(default_factory=dict)
+    #: The factor in speed that this would gain.
+    gain: float | None = None
+
+    def __post_init__(self) -> None:
+        self.asking.close_spare_sessions()
 
     def choose(self) -> list[Attached]:
         """Make the untrained students that suit the job, cheapest first."""
@@ -77,11 +95,17 @@ class Teaching:
     def resumes(self, student: Attached) -> bool:
         """Give `student` the weights that an earlier fit had come to, and say whether there were any."""
         job = self.job
-        if network_of(student).is_frozen and not network_of(student).learns_from_views:
+        if not _can_go_on(student):
             return False
-        found = job.processes.is_main and self.earlier.resume(student, job.backbone, job.output)
+        found = job.processes.is_main and self.earlier.resume(student, job.backbone, job.output, job.cache.folder)
         job.processes.broadcast_tensors(student.parameters())
         return job.processes.broadcast(found)
+
+    def keep_unused(self, students: Iterable[Attached]) -> None:
+        """Keep trained `students` that no plan uses for the next fit, in which they may come to pay."""
+        job = self.job
+        if job.processes.is_main and (unused := list(filter(_can_go_on, students))):
+            self.earlier.keep_unused(unused, job.backbone, job.output, job.cache.folder, self.ledger())
 
     def ledger(self) -> Ledger:
         """Record every input that this fit or an earlier one has learned from or ranked on."""
@@ -116,9 +140,15 @@ class Teaching:
             if network_of(each).is_frozen and not (network_of(each).learns_from_views and each in rivals)
         ]
         trained = {each: self._with_heads(each, seconds / len(students)) for each in frozen}
-        if learners := [each for each in students if each not in frozen]:
+        learners = [each for each in students if each not in frozen]
+        streams = may_ask and seconds > 0 and TextStream.suits(job.backbone)
+        streamed = [each for each in learners if streams and is_encoder(each) and self._teacher]
+        if cached := [each for each in learners if each not in streamed]:
+            left = job.processes.broadcast(seconds * (1 - pace())) * (NGRAMS_TIME if streamed else 1)
+            trained.update(zip(cached, self._learn(cached, left, rivals, may_ask), strict=True))
+        for student in streamed:
             left = job.processes.broadcast(seconds * (1 - pace()))
-            trained.update(zip(learners, self._learn(learners, left, rivals, may_ask), strict=True))
+            trained[student] = self._stream(student, left, rivals.get(student))
         return [trained[each] for each in students]
 
     def _learn(
@@ -131,6 +161,9 @@ class Teaching:
         costs = [cost * epochs_of(each, self.split.tuning) for each, cost in zip(learners, once, strict=True)]
         if not may_ask or seconds <= 0:
             examples = self._examples(self.lessons)
+        elif network_of(learners[0]).learns_from_views and self._teacher:
+            examples = self._examples(self.lessons)._replace(teacher=self._teacher)
+            once = [each / GPU_GAIN for each in once]
         elif network_of(learners[0]).learns_from_views:
             question = self.asking.for_students(self.reference)
             examples = self._examples(self.lessons)._replace(teacher=partial(self._soft_answers, question))
@@ -144,7 +177,76 @@ class Teaching:
             left = job.processes.broadcast(seconds * (1 - pace()))
             rival = rivals.get(student)
             share = max(left * costs[place] / sum(costs[place:]), 0 if rival else 1)
-            yield training.run(student, share, once[place], rival)
+            trained = training.run(student, share, once[place], rival)
+            real = len(self.lessons.training) + len(self.further)
+            is_plentiful = 2 * len(examples.inputs) <= (1 + MOST_AUGMENTED) * real
+            if may_ask and is_plentiful and not rival and is_encoder(student):
+                self._extrapolate(trained.student, training.curve)
+            yield trained
+
+    def _stream(self, student: Attached, seconds: float, rival: Attached | None) -> Trained:
+        """Train an encoder on a GPU, where the reference answers each batch of edited texts as it is made."""
+        job = self.job
+        assert self._teacher is not None
+        pace = job.budget.pace(seconds)
+        examples = self._examples(self.lessons)
+        known = self.lessons.training
+        real = self._unknown_texts()
+        stream = TextStream(job.backbone, self._teacher, values_of(examples.targets), job.processes)
+        texts = Samples("text", [*known.items, *real.items])
+        count = stream.read(texts, lambda _: job.processes.broadcast(pace()) >= READING_TIME)
+        self.further = real.take(range(max(count - len(known), len(self.further))))
+        if job.processes.is_main:
+            self.earlier.keep_rows(self.ledger())
+        log.info("The encoder learns on %s, from edits of %d texts.", self._teacher.device, count)
+        training = self._training(examples._replace(stream=stream))
+        left = job.processes.broadcast(seconds * (1 - pace()))
+        trained = training.run(student, max(left, 0 if rival else 1), 0, rival)
+        log.info("It saw %d texts.", stream.drawn)
+        self.lacked = "time" if stream.is_plentiful else "inputs"
+        if stream.is_plentiful and not rival:
+            self._extrapolate(trained.student, training.curve)
+        return trained
+
+    def _extrapolate(self, student: Attached, curve: Mapping[float, float]) -> None:
+        """Note what twice the time would gain a `student` that began afresh, if its learning `curve` tells."""
+        if not self.job.budget.is_interrupted and (share := errors_after_doubling(curve)):
+            self.errors_left[student] = share
+
+    @cached_property
+    def _gpu(self) -> torch.device | None:
+        """The GPU that students can learn on. There may be one although the CPU is to serve."""
+        device = self.job.backbone.feed.device
+        if self.job.options.insists_on_onnx:
+            with suppress(HaltwiseError):  # It is out of order, and the fit does not need it.
+                device = Processes.join(self.job.options.device, local=True).device
+        return device if Teacher.suits(device) else None
+
+    @cached_property
+    def _teacher(self) -> Teacher | None:
+        """The reference on that GPU, if it runs there in every process."""
+        job = self.job
+        teacher = None
+        try:
+            if self._gpu:
+                teacher = Teacher(job.backbone, job.output, self.reference, self._softening(), self._gpu)
+        except (HaltwiseError, RuntimeError) as error:  # The GPU may be full, or the model's code tied to the CPU.
+            log.info("The reference cannot teach on the GPU (%s).", first_line(error))
+        return teacher if all(job.processes.gather(teacher is not None)) else None
+
+    def _softening(self) -> float:
+        """Find the factor by which the reference's logits are softened as targets."""
+        if self.lessons.teacher is None:
+            return 1.0
+        logits = values_of(self.lessons.teacher)
+        return float((self.job.output.softened(logits).norm() / logits.norm()).nan_to_num(1))
+
+    def _unknown_texts(self) -> Samples:
+        """List the real texts beyond the lessons. Students that go on gain most from unseen ones, so those lead."""
+        split = self.split
+        unseen = split.unseen | {*self.lessons.training.hashes()}
+        real = new_inputs(Samples("text", [*split.unlabelled.items, *split.training.items]), unseen)
+        return real.take(self.earlier.ledger.knows(real.hashes()).argsort(stable=True))
 
     @torch.no_grad()
     def _soft_answers(self, question: Question, inputs: Inputs) -> Tensor:
@@ -184,9 +286,7 @@ class Teaching:
         question = self.asking.for_students(self.reference)
         asking = job.seconds_per_sample(question.compute)
         unseen = split.unseen | {*known.hashes()}
-        real = new_inputs(Samples("text", [*split.unlabelled.items, *split.training.items]), unseen)
-        # Students that go on gain most from texts that they have not seen.
-        real = real.take(self.earlier.ledger.knows(real.hashes()).argsort(stable=True))
+        real = self._unknown_texts()
         sources = [*known.items, *real.items]
         # The clock decides below, and some may be in the cache, so twice as many are made as the time seems to allow.
         affordable = max(int(2 * (seconds - len(known) * learning) / (learning + asking)), 0)
@@ -204,10 +304,11 @@ class Teaching:
         counts = (len(known), len(self.further), len(texts) - len(self.further))
         log.info("Students learn from %d training rows, %d more inputs and %d augmented ones.", *counts)
         examples = self._examples(self.lessons, texts, job.cache.read(question, 0, texts) if len(texts) else None)
-        if not (with_hidden and self.asking.has_hidden):
+        column = self.asking.hidden_column(self.reference)
+        if not with_hidden or column is None:
             return examples
-        answered = [(self.asking.for_training(), known), (question, texts)]
-        hidden = [values_of(job.cache.read(each, each.columns - 1, rows)) for each, rows in answered if len(rows)]
+        answered = [(self.asking.for_training(), column, known), (question, question.columns - 1, texts)]
+        hidden = [values_of(job.cache.read(*each)) for each in answered if len(each[-1])]
         return examples._replace(hidden=_standardised(torch.cat(hidden)))
 
     def _training(self, examples: Examples) -> StudentTraining:
@@ -236,7 +337,13 @@ class Teaching:
         labels = None if lessons.labels is None else values_of(lessons.labels)
         targets = torch.cat([output.soft_targets(own, labels), output.soft_targets(more, None)])
         inputs = Samples(lessons.training.kind, [*lessons.training.items, *further.items])
-        return Examples(inputs, laid_out(targets, self.job.backbone.feed.layout(inputs)))
+        logits = None if own is None or labels is not None else torch.cat([own, more])
+        return Examples(inputs, laid_out(targets, self.job.backbone.feed.layout(inputs)), logits=logits)
+
+
+def _can_go_on(student: Attached) -> bool:
+    """Say whether more than a student's heads learn. Heads alone are trained again from cached features."""
+    return not network_of(student).is_frozen or network_of(student).learns_from_views
 
 
 def _standardised(values: Tensor) -> Tensor:

@@ -12,12 +12,12 @@ SPANS = 12
 CHANNELS = 48
 
 
-def deepest_tokens(model: Attached, example: Inputs) -> int | None:
-    """Find the deepest exit that reads one vector for each token of the input."""
+def token_exits(model: Attached, example: Inputs) -> list[int]:
+    """Find the exits that read one vector for each token of the input."""
     length = example["input_ids"].shape[1]
     suits = [tap.kind == "tokens" and not tap.batch_axis and tap.shape[0] == length for tap in model.taps]
     # A tagger's own output is laid out as tokens too, but holds logits.
-    return max((t for t in range(len(model.heads)) if suits[t]), default=None)
+    return [t for t in range(len(model.heads)) if suits[t]]
 
 
 def in_spans(states: Tensor, inputs: Inputs) -> Tensor:

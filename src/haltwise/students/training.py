@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from statistics import fmean
 from typing import NamedTuple, cast
 
 import torch
@@ -27,12 +28,16 @@ from haltwise.models.inputs import Inputs
 from haltwise.outputs.base import MOST_STRETCH, Output
 from haltwise.stopping.rules import best_factor
 from haltwise.students.encoders import WIDTH
+from haltwise.students.gpu_recipe import gpu_recipe
 from haltwise.students.hidden import SPANS, in_spans
 from haltwise.students.networks import Encoder, NGrams, cuts_quietly, network_of
+from haltwise.students.stream import TextStream
+from haltwise.students.teacher import Teacher
 from haltwise.students.views import views_of
 from haltwise.training.losses import per_exit
 from haltwise.training.objectives import DeepSupervision
 from haltwise.training.recipe import Recipe
+from haltwise.training.state import Report
 from haltwise.training.trainer import train
 
 #: A batch's inputs, and the places of its positions among those of the examples.
@@ -86,6 +91,10 @@ class Examples(NamedTuple):
     hidden: Tensor | None = None
     #: For images, gives the soft targets of a batch of views, which are then learned in place of the inputs.
     teacher: Callable[[Inputs], Tensor] | None = None
+    #: On a GPU, an encoder learns from these texts in place of the inputs.
+    stream: TextStream | None = None
+    #: The logits that have the least loss on the targets, if no label has a part in those.
+    logits: Tensor | None = None
 
 
 class Trained(NamedTuple):
@@ -111,6 +120,8 @@ class StudentTraining:
     pace: Callable[[float], Callable[[], float]]
     #: Is given a student whenever it is worth a checkpoint.
     keep: Callable[[Attached], None]
+    #: For the student that was trained last: at each step that was checked, its held-out loss beyond the least.
+    curve: dict[float, float] = field(default_factory=dict)
 
     def run(self, start: Attached, seconds: float, sample_seconds: float, rival: Attached | None) -> Trained:
         """Train copies of `start` for `seconds` in all, and return the best on the held-out inputs, or the `rival`.
@@ -122,6 +133,9 @@ class StudentTraining:
             passes = epochs_of(start, self.held_out.inputs)
             for each in regularisations_for(self.held_out.inputs):
                 candidates.append(self._ngrams(deepcopy(start), each, seconds * each.epochs / passes))
+        elif seconds > 0 and self.examples.stream:
+            recipe = replace(gpu_recipe(self.examples.stream, seconds), schedule=_warm_up_and_down, seed=self.seed)
+            candidates.append(self._trained(deepcopy(start), recipe, seconds))
         elif seconds > 0:
             affordable = seconds / sample_seconds / len(self.examples.inputs)
             epochs = min(epochs_of(start, self.held_out.inputs), affordable)
@@ -157,6 +171,8 @@ class StudentTraining:
         device = self.backbone.feed.device
         recipe = self._recipe(student, epochs, FEWEST_TUNING_STEPS)
         recipe = replace(recipe, lr=MOBILENET_RATE, clip=1.0, device=device, precision=self.precision)
+        if isinstance(teacher := self.examples.teacher, Teacher):
+            recipe = replace(recipe, device=teacher.device, precision=teacher.precision)
         if isinstance(student.model, Encoder):
             recipe = replace(recipe, lr=_encoder_rate(student.model, cast(int, recipe.steps)), patience=PATIENCE)
             if has_sparse_table(device, self.processes):
@@ -181,26 +197,39 @@ class StudentTraining:
                 head.rescale(factor, shift)
 
         feed = self.backbone.feed
+        stream = self.examples.stream
         trained = nn.ModuleDict({"student": student})
-        if is_encoder(student) and self.examples.hidden is not None:
-            channels = self.examples.hidden.shape[1] // (1 if WORD_MASK in self.backbone.example else SPANS)
-            with seeded_at(self.seed):
+        with seeded_at(self.seed):
+            if stream:
+                trained["projections"] = stream.projections(student.exits, student.taps[-1].shape[-1])
+            elif is_encoder(student) and self.examples.hidden is not None:
+                channels = self.examples.hidden.shape[1] // (1 if WORD_MASK in self.backbone.example else SPANS)
                 trained["projection"] = nn.Linear(student.taps[-1].shape[-1], channels)
 
+        def answer(inputs: Inputs) -> tuple[list[Tensor], list[Tensor]]:
+            """Give the features and the logits at each exit."""
+            tapped = list(student.tapped(inputs))
+            logits = [head(*each).float() * spread + centre for head, each in zip(heads, tapped, strict=True)]
+            return [features for features, _ in tapped], logits
+
         def loss(batch: Batch, progress: float, examples: Examples = self.examples) -> Tensor:
-            inputs, places = batch[0], batch[1].cpu()
+            inputs, places = {name: value.to(recipe.device) for name, value in batch[0].items()}, batch[1].cpu()
             targets = values_of(examples.targets)[places]
             if examples.teacher:
                 inputs = {name: views_of(images) for name, images in inputs.items()}
                 targets = examples.teacher(inputs)
-            features = list(student.tapped(inputs))
-            logits = [head(*each) for head, each in zip(heads, features, strict=True)]
-            logits = [at_positions(each, inputs).float() * spread + centre for each in logits]
+            features, logits = answer(inputs)
+            logits = [at_positions(each, inputs) for each in logits]
             value: Tensor = supervision(per_exit(logits, targets.to(logits[0].device), self.output.training_loss))
             if (hidden := examples.hidden) is None or "projection" not in trained:
                 return value
-            found = at_positions(in_spans(trained["projection"](features[-1][0]), inputs), inputs).float()
+            found = at_positions(in_spans(trained["projection"](features[-1]), inputs), inputs).float()
             return value.add(F.mse_loss(found, hidden[places].to(found)), alpha=HIDDEN_WEIGHT)
+
+        def streamed_loss(batch: Batch, progress: float) -> Tensor:
+            lesson = cast(TextStream, stream).lesson(*batch, student.exits)
+            projections = cast(nn.ModuleList, trained["projections"])
+            return supervision(lesson.losses(*answer(lesson.inputs), projections, self.output.training_loss))
 
         def validate() -> Tensor:
             rescale(spread, centre)
@@ -213,11 +242,28 @@ class StudentTraining:
         is_checked = not isinstance(student.model, NGrams) and self._checks
         unfreeze(student)
         rescale(1 / spread, -centre / spread)
-        train(trained, loss, batches, recipe, validate=validate if is_checked else None, pace=self.pace(seconds))
+        history = train(
+            trained,
+            streamed_loss if stream else loss,
+            stream or batches,
+            recipe,
+            validate=validate if is_checked else None,
+            pace=self.pace(seconds),
+        )
+        self.curve = self._curve(history, supervision, student.exits) if is_checked else {}
         rescale(spread, centre)
         student.to(feed.device).eval().requires_grad_(False)
+        student.cuts = [cut for cut in student.cuts if cut.accepts(self.backbone.example)]  # None of another device.
         self.processes.broadcast_tensors(student.parameters())
         return student
+
+    def _curve(self, history: Sequence[Report], supervision: DeepSupervision, exits: int) -> dict[float, float]:
+        """Take from each held-out loss in the `history` that of a student whose every exit is perfect."""
+        if self.held_out.logits is None:
+            return {}
+        losses = self.output.training_loss(self.held_out.logits, values_of(self.held_out.targets))
+        least = fmean(float(supervision(losses[places, None].expand(-1, exits))) for _, places in self._checks)
+        return {report["step"]: report["validation/score"] - least for report in history}
 
     def _calibrated(self, student: Attached) -> list[PerSample]:
         """Fold each head's temperature into its weights, and give its logits on the held-out inputs."""
