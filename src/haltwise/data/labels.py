@@ -27,7 +27,7 @@ RARE_AMONG_CLASSES = 0.1
 
 
 def read_labels(table: Table, rows: Sequence[Row], name: str, need: Need, output: str | None) -> Labels | None:
-    """For a kind of `output`. With none, the labels are sets if any row has several."""
+    """Read a column's labels for a kind of `output`. With none, they are sets if any row has several."""
     cells = [cell_of(row, name) for _, row in rows]
     each = list(map(_label_names, cells))
     if need in ("optional", "any") and not any(each):
@@ -73,17 +73,18 @@ def read_labels(table: Table, rows: Sequence[Row], name: str, need: Need, output
 
 def flagged_labels(table: Table, rows: Sequence[Row], names: Sequence[str], need: Need) -> Labels:
     """Read a column of 0 and 1 for each label. Where rows may lack labels, one that is all blank or all -1 does."""
-    labels: list[tuple[str, ...] | None] = []
-    for at, row in rows:
-        cells = {name: _flag(row.get(name)) for name in names}
-        if need in ("partial", "any") and set(cells.values()) <= {"", *UNSCORED}:
-            labels.append(None)
-        elif others := [name for name, cell in cells.items() if cell not in FLAGS]:
-            fix = "Mend or remove that row or, if this column is no label, name each that is with --label"
-            raise _bad_cell("0 or 1", table, (at, row), others[0], fix)
-        else:
-            labels.append(tuple(name for name, cell in cells.items() if FLAGS[cell]))
-    return labels
+    each = [{name: _flag(row.get(name)) for name in names} for _, row in rows]
+    lacks = [need in ("partial", "any") and set(cells.values()) <= {"", *UNSCORED} for cells in each]
+    given = [(row, cells) for row, cells, is_lacking in zip(rows, each, lacks, strict=True) if not is_lacking]
+    counts = Counter((name, FLAGS.get(cell) if cell else "") for _, cells in given for name, cell in cells.items())
+    for row, cells in given:
+        for name, cell in cells.items():
+            # A blank often stands for 0. But where most zeros are written out, it is a label that nobody gave.
+            if cell not in FLAGS or (not cell and counts[name, ""] < counts[name, 0]):
+                fix = "Mend or remove that row or, if this column is no label, name each that is with --label"
+                raise _bad_cell("0 or 1", table, row, name, fix)
+    sets = (tuple(name for name, cell in cells.items() if FLAGS.get(cell)) for cells in each)
+    return [None if is_lacking else own for own, is_lacking in zip(sets, lacks, strict=True)]
 
 
 def scored_rows(table: Table, names: Sequence[str]) -> Iterator[Row]:
@@ -111,8 +112,13 @@ def flag_columns(table: Table, names: Sequence[str]) -> list[str]:
 
 def _flag(cell: object) -> str:
     """Give a cell in lower case, and a number in its shortest form."""
-    text = normalize("NFKC", as_text(plain_cell(cell))).strip().lower()
+    text = _with_hyphen(normalize("NFKC", as_text(plain_cell(cell))).strip().lower())
     return f"{float(text.replace(',', '.')):g}" if is_number(text) else text
+
+
+def _with_hyphen(text: str) -> str:
+    """Write a negative number with a hyphen. Spreadsheets in some languages write a true minus sign."""
+    return plain if is_number(plain := text.replace("\N{MINUS SIGN}", "-")) else text
 
 
 def _bad_cell(expected: str, table: Table, row: Row, name: str, fix: str) -> HaltwiseError:
@@ -189,14 +195,14 @@ def _check_no_value(table: Table, rows: Sequence[Row], name: str, labels: Sequen
 
 
 def _label_set(cell: object, names: list[str], listed: list[object] | None) -> tuple[str, ...]:
-    """Only a plain text is split, since a name in a list may have a comma of its own."""
+    """Read a cell's set of labels. Only a plain text is split, since a name in a list may have its own comma."""
     if listed is not None:
         return tuple(_label_names(listed))
     return tuple(parts_of(names[0]) if names and isinstance(cell, str) else names)
 
 
 def _with_several(column: str, each: Sequence[list[str]], lists: Sequence[list[object] | None]) -> list[int]:
-    """The rows that have several labels. A text joins several if each of its parts is a number, or stands alone too."""
+    """Find the rows with several labels. A text joins several if each part is a number, or stands alone too."""
     parts = {names[0]: list(map(str, parts_of(names[0]))) for names in each if names}
     alone = {names[0] for names in parts.values() if len(names) == 1}
     alone |= {name for names in parts.values() if all(map(str.isdecimal, names)) for name in names}
@@ -211,21 +217,21 @@ def _with_several(column: str, each: Sequence[list[str]], lists: Sequence[list[o
 
 
 def _perhaps_joined(each: Sequence[list[str]]) -> list[str]:
-    """The labels of several parts, of which one is a name that another label has too."""
+    """Find the labels of several parts, of which one is a name that another label has too."""
     parts = {names[0]: set(map(str, parts_of(names[0]))) for names in each if names}
     counts = Counter(name for names in parts.values() for name in names if any(map(str.isalpha, name)))
     return [label for label, names in parts.items() if len(names) > 1 and any(counts[name] > 1 for name in names)]
 
 
 def _have_decimal_commas(column: str, labels: set[str]) -> bool:
-    """Whether labels such as 4,5 are scores. As a pair of ids, nobody would write 4,05 or 4,4."""
+    """Tell whether labels such as 4,5 are scores. As a pair of ids, nobody would write 4,05 or 4,4."""
     if not all(re.fullmatch(r"\d+,\d+", label) for label in labels):
         return False
     return plain_name(column) in SCORE_NAMES or any(re.fullmatch(r"(\d+),(\1|0\d+)", label) for label in labels)
 
 
 def _label_names(value: object) -> list[str]:
-    """The labels in a cell, which annotation tools wrap in a list, in a record, or as a score for each class."""
+    """Read the labels in a cell, which annotation tools wrap in a list, in a record, or as a score for each class."""
     if isinstance(value, dict) and all(isinstance(score, int | float) and 0 <= score <= 1 for score in value.values()):
         value = [name for name, score in value.items() if score > 0.5]
     if isinstance(value, dict) and value.keys() == {"choices"}:
@@ -234,5 +240,5 @@ def _label_names(value: object) -> list[str]:
         raise HaltwiseError(f"Expected a label, but found the record {value!r:.60}. Pass --label COLUMN.FIELD.")
     if isinstance(value, list):
         return [name for part in value for name in _label_names(part)]
-    name = normalize("NFC", as_text(plain_cell(value)).strip())
+    name = _with_hyphen(normalize("NFC", as_text(plain_cell(value)).strip()))
     return [name] if name and name not in SPREADSHEET_ERRORS else []

@@ -39,7 +39,7 @@ def decoder_of(facts: Json) -> Decoder:
 
 
 def preprocessor_of(facts: Json, folder: Path, input_names: Sequence[str]) -> Preprocessor:
-    """Where haltwise cannot do exactly as the original's tokenizer or processor does, transformers has to."""
+    """Open an exported model's preprocessor. It needs transformers only where haltwise cannot do exactly the same."""
     options = dict(facts["preprocessing"])
     kind = options.pop("kind")
     if kind == PixelPreprocessor.kind:
@@ -94,6 +94,10 @@ class FileTokenizer:
 
     def __call__(self, *sides: Sequence[str], **options: object) -> SimpleNamespace:
         return SimpleNamespace(data=encode(self.backend_tokenizer, zip(*sides, strict=True), self.names))
+
+    def __deepcopy__(self, memo: object) -> "FileTokenizer":
+        """Share this tokenizer, since no call changes it."""
+        return self
 
     def _id(self, token: str | Json | None) -> int | None:
         content = token.get("content") if isinstance(token, dict) else token

@@ -64,6 +64,9 @@ class DeferringModel(PretrainedModel):
             return "the reference"
         return "student: " + super().exit_name(exit).removeprefix("student: ")
 
+    def is_student(self, exit: int) -> bool:
+        return exit != self.reference
+
     def is_whole(self, exit: int) -> bool:
         return exit == self.reference
 
@@ -108,7 +111,12 @@ class Deferrer(FastModel):
     model: DeferringModel
 
     def answer(
-        self, samples: Samples, full: bool = False, batch_size: int | None = None, last_exit: int | None = None
+        self,
+        samples: Samples,
+        full: bool = False,
+        batch_size: int | None = None,
+        last_exit: int | None = None,
+        first_exit: int = 0,
     ) -> Labels[np.ndarray]:
         """Answer `samples`. A deferred row has zeros as `output`, and the function's score or NaN as `confidence`."""
         function = self.model.function if last_exit is None else None
@@ -132,7 +140,7 @@ class Deferrer(FastModel):
         return super().facts | {"reference": None}
 
     def predict_file(self, source: Path, options: PredictOptions) -> Json:
-        """Until a table with every answer is written, the reference's answers are kept in a file beside it."""
+        """Answer a file, and keep the reference's answers beside the table until that has every answer."""
         function = self.model.function
         if function is None or options.out is None:
             return super().predict_file(source, options)
