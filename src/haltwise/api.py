@@ -126,7 +126,7 @@ def fit(
     """
     given = {name: value for name, value in locals().items() if name not in ("model", "data", "calibration", "test")}
     given |= given.pop("options")
-    processes = Processes.join(_device(given.pop("device"), "onnx" if int8 else runtime))
+    processes = Processes.join(_device(device, "onnx" if int8 else runtime))
     del given["self_contained"]
     folder = _destination(out)
     if self_contained:

@@ -220,5 +220,6 @@ def _assembled(job: Job, plans: Plans, teaching: Teaching, kind: type[Pretrained
         quantised=quantised,
         auto=bool(graphs) and options.runtime == "auto",
         students_lacked=teaching.lacked,
+        students_gain=teaching.gain,
         activation=job.backbone.source.sentence.activation if job.output.own else None,
     )

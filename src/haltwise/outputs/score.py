@@ -83,7 +83,12 @@ class Score(Output):
         return (self.answers(logits) - targets).abs() / self.decoder.range
 
     def soft_targets(self, teacher: Tensor | None, targets: Tensor | None) -> Tensor:
-        parts = [] if teacher is None else [self._scores(teacher)]
+        parts = []
+        if teacher is not None:  # Not by way of the decoder's NumPy, since a captured step may ask.
+            logit = teacher[:, 0].float()
+            parts.append(
+                self.decoder.scale * (logit.sigmoid() if self.decoder.sigmoid else logit) + self.decoder.offset
+            )
         if targets is not None:
             parts.append(targets.float())
         return torch.stack(parts).mean(0)

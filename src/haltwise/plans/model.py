@@ -21,8 +21,9 @@ from haltwise.outputs.kinds import OUTPUTS
 from haltwise.plans.running import Plans, open_runtime
 from haltwise.runtimes.base import check_runtime
 from haltwise.runtimes.cuda.runtime import Cuda
+from haltwise.stopping.rules import Rule
 from haltwise.storage.formats import BASE, INT8, PREPROCESSOR, QUANTISED, Parts, Saved
-from haltwise.students.networks import Downsized, Student, restore_student, student_state
+from haltwise.students.networks import Downsized, Encoder, Student, restore_student, student_state
 from haltwise.students.pretrained import with_terms
 from haltwise.tasks.fitted import ModelSource
 
@@ -42,14 +43,21 @@ class PretrainedModel(Plans):
     group: str | None
     #: Whether "time" or "inputs" limited what its students saw.
     students_lacked: str | None = None
+    #: The factor in speed that the encoder's learning curve promises for twice the time.
+    students_gain: float | None = None
     #: What the user's `CrossEncoder` applies to its own head's logits: "Identity", "Sigmoid" or "Softmax".
     activation: str | None = None
 
     def keep_base(self) -> None:
         self.backbone.source = self.backbone.source.keeping()
 
-    def lacks(self) -> list[str]:
-        return [LACKS[self.students_lacked]] if self.students_lacked else []
+    def lacks(self, rule: Rule | None) -> dict[str, float | None]:
+        changes: dict[str, float | None] = {LACKS[self.students_lacked]: None} if self.students_lacked else {}
+        networks = [self.place_of(exit)[0].model.model for exit in rule.kept] if rule else []
+        if self.students_gain and any(isinstance(each, Encoder) for each in networks):
+            changes.pop(LACKS["time"], None)
+            changes["twice the --time-limit, going by the encoder's learning curve"] = self.students_gain
+        return changes
 
     def borrowed(self) -> list[str]:
         names = self._origins()
@@ -95,6 +103,7 @@ class PretrainedModel(Plans):
             "quantised": [self.quantised[each].settings() if each in self.quantised else None for each in self.members],
             "assembled": self.assembled and self.assembled.settings(),
             "students_lacked": self.students_lacked,
+            "students_gain": self.students_gain,
             "activation": self.activation,
         }, parts
 
@@ -162,6 +171,7 @@ class PretrainedModel(Plans):
             assembled=assembled,
             auto=settings["auto"],
             students_lacked=settings.get("students_lacked"),
+            students_gain=settings.get("students_gain"),
             activation=settings.get("activation"),
             served=(saved.folder / SERVED / GRAPH, kept, settings["policy"]),
             whole=partial(cls.restore, saved, device, None, runtime, lean=False) if lean else None,

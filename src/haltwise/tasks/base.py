@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
@@ -41,6 +41,8 @@ class Options:
     out: Path | None = None
     epochs: float | None = None
     learning_rate: float | None = None
+    #: As it was asked for. It is not printed, so that a checkpoint that is named by the options resumes on any device.
+    device: str = field(default="auto", repr=False)
 
     def __post_init__(self) -> None:
         self.check_positive(Integral, "batch_size")
@@ -136,7 +138,7 @@ class Task(ABC, Generic[O, Data, F]):
 
     @classmethod
     def with_options(cls, given: Mapping[str, object]) -> Self:
-        allowed = [field.name for field in fields(cls.options_type)]
+        allowed = [each.name for each in fields(cls.options_type)]
         return cls(cls.options_type(**cls.fitted_type.refuse_foreign(given, allowed)))
 
     def expect(self, model: ModelSource | F) -> None:

@@ -91,9 +91,9 @@ class Model(ABC):
         """Name the runtime of that rule, and its precision if that is not the model's own."""
         return self.runtime_for(rule).name
 
-    def lacks(self) -> list[str]:
-        """List the changes that would make the model's exits better, as far as its training showed."""
-        return []
+    def lacks(self, rule: Rule | None) -> dict[str, float | None]:
+        """Name the changes that training showed would improve the exits, with any factor that `rule` would gain."""
+        return {}
 
     def shortened(self) -> str | None:
         """Tell the user if the reference is less than the model that they brought, or give None."""
@@ -236,8 +236,9 @@ class Fitted(ABC, Generic[M]):
 
     def gains(self) -> list[Json]:
         """List the changes that would make the model faster, best first, with the `speedup` expected if known."""
-        unknown = [{"change": change, "speedup": None} for change in self.model.lacks()]
-        return self.record.gains(self.takes_labels) + unknown
+        lacks = self.model.lacks(self.rule)
+        own: list[Json] = [{"change": each, "speedup": gain and gain * self.speedup} for each, gain in lacks.items()]
+        return sorted(self.record.gains(self.takes_labels) + own, key=lambda row: -(row["speedup"] or 0))
 
     def statics(self) -> list[Json]:
         """List the chosen plan beside those that run the whole reference, each with its speed-up and its loss.
