@@ -46,12 +46,12 @@ FAMILIES = {
 }
 
 
-def save_nli(folder, family="bert", names=MNLI, **tokenizing):
+def save_nli(folder, family="bert", names=MNLI, sizes=None, **tokenizing):
     make_tokenizer, settings = FAMILIES[family]
     tokenizer = make_tokenizer(**{"model_max_length": LIMIT} | tokenizing)
     labels = {"id2label": dict(enumerate(names)), "label2id": _numbered(names)}
     config = transformers.AutoConfig.for_model(
-        family, vocab_size=len(tokenizer), initializer_range=0.2, **labels, **settings
+        family, vocab_size=len(tokenizer), initializer_range=0.2, **labels, **settings | (sizes or {})
     )
     torch.manual_seed(0)
     transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)

@@ -20,6 +20,7 @@ CASES = {
     "sst2-few": ("Few film reviews", "DistilBERT", "answers"),
     "sst2": ("All film reviews", "DistilBERT", "answers"),
     "ner": ("Entities", "BERT-base", "F1"),
+    "zero-shot": ("Zero-shot topics", "NLI MiniLM", "answers"),
     "reranker": ("Reranking", "MiniLM-L6", "nDCG@10"),
     "flowers": ("Flowers", "DINOv2-small", "accuracy"),
     "imagenette": ("Imagenette", "ResNet-50", "answers"),

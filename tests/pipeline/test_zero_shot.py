@@ -14,11 +14,15 @@ import transformers
 from fastapi.testclient import TestClient
 
 import haltwise as hw
+from haltwise.core.staged import Subset
 from haltwise.data.samples import Samples
 from haltwise.fitting.cache import identity
 from haltwise.fitting.zero_shot import ZeroShotTask
 from haltwise.inference.zero_shot import ZeroShot
+from haltwise.models.cut import Cut
 from haltwise.models.zero_shot import ZeroShotClassifier
+from haltwise.runtimes.onnx.graph import Graph
+from haltwise.runtimes.onnx.runtime import Sessions
 from haltwise.server.app import make_app
 from haltwise.server.gate import Limits
 from haltwise.students.choice import choose_students
@@ -145,6 +149,39 @@ def test_it_is_saved_exported_and_served_in_onnx(tmp_path, family):
     assert [each["score"] for each in answer.json()] == pytest.approx(expected[-1]["scores"], abs=1e-5)
     assert refusal.is_client_error
     assert "fit again with --candidate-labels" in refusal.json()["error"]
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+def test_attention_is_fused_and_still_hides_the_padding_of_each_pair(tmp_path, family):
+    backbone, _ = attached(nli.save_nli(tmp_path, family))
+    graph = Graph.of(Subset(backbone.attached, [0]), backbone.example)
+    assert [node.op_type for node in graph.stages[0].graph.node].count("MultiHeadAttention") == 1
+    [(_, batch)] = backbone.feed.batches(Samples("text", TEXTS), len(TEXTS), sort=False)
+    torch.testing.assert_close(Sessions(graph)(batch)[0], backbone.source.model(**batch), atol=1e-4, rtol=0)
+
+
+def test_many_labels_are_asked_about_few_texts_at_a_time(model, fitted, monkeypatch):
+    sizes = []
+    step = Cut.step
+    monkeypatch.setattr(Cut, "step", lambda cut, t, state: sizes.append(len(state.rows[0][0])) or step(cut, t, state))
+    many = hw.fit(model, fitting.texts(120)[0], candidate_labels=nli.WORDS[:16], **QUICK)
+    assert (fitted.timing["batch_size"], many.timing["batch_size"]) == (10, 2)
+    assert 0 < max(sizes) <= 8
+    assert (
+        hw.fit(model, fitting.texts(120)[0], candidate_labels=LABELS, batch_size=5, **QUICK).timing["batch_size"] == 5
+    )
+
+
+def test_a_student_answers_in_the_exported_file(bert, tmp_path):
+    # It is so wide that n-grams pay on every machine.
+    model = nli.save_nli(tmp_path / "nli", sizes={"intermediate_size": 8192})
+    options = {"candidate_labels": LABELS, "student": bert, "tolerance": 0.4, "out": tmp_path / "run"}
+    with fitting.in_auto(faster=False):
+        fitted = hw.fit(model, fitting.texts(300)[0], **options)
+    assert fitted.exit_names[0].startswith("student")
+    hw.export(fitted, tmp_path / "fast.onnx")
+    texts = fitting.texts(30, seed=1)[0]
+    assert_alike(hw.pipeline(tmp_path / "fast.onnx")(texts, LABELS), hw.pipeline(fitted)(texts), atol=1e-4)
 
 
 def test_a_pipeline_is_a_model_with_the_options_that_it_was_made_with(model, tmp_path):

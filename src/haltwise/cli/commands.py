@@ -11,7 +11,8 @@ from haltwise.core.processes import Processes
 from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.manifest import MANIFEST
-from haltwise.models.sources import FACTORY, ZOOS
+from haltwise.models.sources import ZOOS
+from haltwise.models.users_code import FACTORY
 from haltwise.storage import folder as folders
 from haltwise.tasks.fitted import Fitted
 from haltwise.tasks.registry import shipped_as

@@ -14,9 +14,9 @@ from haltwise.fitting.compiling import Blocks, Tapped, tapped_in
 from haltwise.fitting.job import Job
 from haltwise.inference.errors import HaltwiseError
 from haltwise.models.attached import Attached
+from haltwise.models.fingerprints import fingerprint
 from haltwise.models.heads import Head
 from haltwise.models.inputs import Inputs
-from haltwise.models.sources import fingerprint
 from haltwise.students.hidden import CHANNELS, SPANS, deepest_tokens, in_spans
 
 

@@ -1,6 +1,5 @@
 """What a fit computes for each input, kept for the rest of that fit and for the next one."""
 
-import hashlib
 import json
 import os
 import sqlite3
@@ -23,19 +22,14 @@ from haltwise.inference.ragged import PerSample, laid_out, values_of
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
 from haltwise.models.feed import BATCH, Feed, collect
+from haltwise.models.fingerprints import digest, fingerprint
 from haltwise.models.inputs import Inputs
 from haltwise.models.preprocessors import preprocess_fixed_items
-from haltwise.models.sources import fingerprint
 
 #: Inputs are answered and stored this many at a time, or a batch at a time if each has many positions.
 CHUNK = 256
 #: How long to wait for another fit of the same model to finish a write.
 LOCK_SECONDS = 600
-
-
-def digest(*parts: object) -> str:
-    """Hash the printed form of some values into a short name."""
-    return hashlib.sha256(repr(parts).encode(errors="surrogatepass")).hexdigest()[:24]
 
 
 def identity(model: Attached) -> str:
@@ -112,7 +106,7 @@ class Cache:
 
     def fill(self, question: Question, samples: Samples, enough: Callable[[int], bool] = lambda done: False) -> Samples:
         """Answer those `samples` that are not kept yet, in order, until `enough` are done. Returns the ones done."""
-        size = BATCH if self.feed.preprocessor.context else CHUNK
+        size = BATCH if self.feed.preprocessor.context else self.feed.rows_within(CHUNK, BATCH)
         for start in track(range(0, len(samples), size), question.description):
             chunk = samples.take(range(len(samples))[start : start + size])
             hashes = chunk.hashes()

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from haltwise.core.staged import Subset
 from haltwise.data.samples import Samples
-from haltwise.fitting.cache import digest, identity
+from haltwise.fitting.cache import identity
 from haltwise.fitting.job import Job
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.preprocessing import at_positions
@@ -24,6 +24,7 @@ from haltwise.inference.progress import log
 from haltwise.models.attached import Attached
 from haltwise.models.cut import difference
 from haltwise.models.feed import Feed
+from haltwise.models.fingerprints import digest
 from haltwise.models.inputs import Inputs
 from haltwise.runtimes.cuda.runtime import Cuda
 from haltwise.runtimes.timing import least_seconds
@@ -58,13 +59,13 @@ class Blocks:
 
 def samples_for_scales(feed: Feed, training: Samples) -> Samples:
     """Pick the few rows from which int8 learns its scales."""
-    count = max(round(ROWS_FOR_SCALES / feed.rows_per_sample(training)), 8)
+    count = max(round(feed.rows_within(ROWS_FOR_SCALES) / feed.rows_per_sample(training)), 8)
     return training.take(range(min(count, len(training))))
 
 
 def batches_for_scales(feed: Feed, training: Samples) -> list[Inputs]:
     """Batch those rows. Images go by twos, as ONNX Runtime's quantiser keeps all of a batch's activations at once."""
-    size = 16 if training.kind == "text" else 2
+    size = feed.rows_within(16) if training.kind == "text" else 2
     return [inputs for _, inputs in feed.batches(samples_for_scales(feed, training), size)]
 
 

@@ -11,7 +11,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from haltwise.fitting.cache import digest
 from haltwise.fitting.options import PretrainedOptions
 from haltwise.inference.certificate import Json
 from haltwise.inference.errors import HaltwiseError
@@ -20,8 +19,9 @@ from haltwise.inference.manifest import MANIFEST, locate_model
 from haltwise.inference.progress import log
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone, part_of
+from haltwise.models.fingerprints import digest
 from haltwise.models.preprocessors import check_preprocessor
-from haltwise.models.sources import Source, fingerprint
+from haltwise.models.sources import Source
 from haltwise.outputs.base import Output
 from haltwise.selection.calibration import LEARNED, Ledger, short_hashes
 from haltwise.storage import folder as folders
@@ -44,7 +44,7 @@ class Earlier:
     @classmethod
     def find(cls, source: Source, options: PretrainedOptions, task: str) -> "Earlier":
         """Take up the fit that `from_` names, and any fit of the same model in `out`."""
-        weights = source.unmerged or fingerprint(source.model)
+        weights = source.fingerprint()
         earlier = cls(work=folders.work_folder(options.out, "students", weights))
         if options.from_ is not None:
             saved = folders.read(locate_model(options.from_))

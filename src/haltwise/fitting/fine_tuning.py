@@ -20,9 +20,9 @@ from haltwise.inference.progress import log, track
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone, trainable_copy
 from haltwise.models.feed import Epoch, holds_pixels
+from haltwise.models.fingerprints import fingerprint
 from haltwise.models.inputs import Inputs
 from haltwise.models.networks import RECOGNISERS, Recogniser
-from haltwise.models.sources import fingerprint
 from haltwise.outputs.base import Output
 from haltwise.outputs.classes import Classes, class_names
 from haltwise.selection.search import learn_to_stop

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from haltwise.core.processes import Processes
 from haltwise.data.samples import Samples, as_labels
-from haltwise.fitting.cache import digest, lasting_folder
+from haltwise.fitting.cache import lasting_folder
 from haltwise.fitting.options import PretrainedOptions
 from haltwise.fitting.rows import HeldOutRows
 from haltwise.fitting.split import check_class_sizes, draw_units, set_aside
@@ -25,6 +25,7 @@ from haltwise.inference.metrics import AGREEMENT, CHANGED
 from haltwise.inference.progress import log
 from haltwise.models.backbone import Backbone, open_feed
 from haltwise.models.feed import holds_pixels
+from haltwise.models.fingerprints import digest
 from haltwise.models.sources import open_model
 from haltwise.outputs.base import shares_of
 from haltwise.outputs.function_answers import Answer, FunctionAnswers, are_probabilities
@@ -306,7 +307,7 @@ class DeferringTask(PretrainedTask):
 
 
 class LoggedTask(DeferringTask):
-    """The label column holds the reference's answers."""
+    """Fits students to logs, whose label column holds the reference's answers."""
 
     def read(self, source: object) -> Samples:
         if self.options.no_labels or self.options.unlabelled is not None:

@@ -81,7 +81,7 @@ def cache_features(asking: Asking, training: Samples, seconds: float, capped: bo
     pace = job.budget.pace(seconds)
 
     def enough(done: int) -> bool:
-        return done * job.rows_per_sample >= FEWEST_ROWS and pace() >= 1
+        return done * job.rows_per_sample >= job.backbone.feed.rows_within(FEWEST_ROWS) and pace() >= 1
 
     question = asking.for_training()
     # Processes differ in what they have cached, so all take the main one's count.

@@ -11,13 +11,14 @@ from torch import Tensor
 from haltwise.core.processes import Processes
 from haltwise.data.samples import Samples
 from haltwise.fitting.budget import Budget
-from haltwise.fitting.cache import Cache, Question, digest
+from haltwise.fitting.cache import Cache, Question
 from haltwise.fitting.options import PretrainedOptions
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
 from haltwise.models.cut import difference, rounding
 from haltwise.models.feed import BATCH
-from haltwise.models.inputs import Inputs
+from haltwise.models.fingerprints import digest
+from haltwise.models.inputs import Inputs, rows_in
 from haltwise.outputs.base import Output
 from haltwise.runtimes.base import Torch
 from haltwise.runtimes.timing import least_seconds
@@ -69,7 +70,7 @@ class Job:
 
     def seconds_per_sample(self, compute: Callable[[Inputs], object], precision: str = "no") -> float:
         """Time `compute` on the rows of one typical sample, in the batches that the cache is filled in."""
-        return self.seconds(compute, self._bulk, precision) / BATCH * self.rows_per_sample
+        return self.seconds(compute, self._bulk, precision) / rows_in(self._bulk) * self.rows_per_sample
 
     @cached_property
     def rows_per_sample(self) -> float:
@@ -99,7 +100,7 @@ class Job:
 
     @cached_property
     def _bulk(self) -> Inputs:
-        return self.backbone.feed.typical_batch(self.typical, BATCH)
+        return self.backbone.feed.typical_batch(self.typical, self.backbone.feed.rows_within(BATCH))
 
 
 @torch.no_grad()

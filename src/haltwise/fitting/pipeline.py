@@ -61,7 +61,9 @@ def fit_plans(job: Job, split: Split, earlier: Earlier, kind: type[PretrainedMod
     model = job.backbone.attached
     whole = _eager_seconds(job, model.exits - 1)
     blocks = None if job.options.train != "heads" else compile_blocks(job, model, split.training)
-    split = calibration_within_time(job, split, sum(blocks.times) if blocks else whole)
+    # Saving and checking the model take about as long as opening and converting it did.
+    closing = job.processes.broadcast(job.budget.spent()) + 2 * MIN_BATCHES * whole
+    split = calibration_within_time(job, split, sum(blocks.times) if blocks else whole, closing)
     _forecast(job, split, blocks, whole)
 
     teaching, logits = _train_exits(Asking(job, model, blocks), split, earlier)

@@ -8,8 +8,9 @@ from haltwise.fitting.split import NEEDED_LOSSES, Split, Units, fresh_texts, new
 from haltwise.inference.progress import log
 from haltwise.selection.calibration import Ledger
 
-#: Shares of the time limit: for the calibration rows that a test needs, for those beyond, and for the tuning rows.
+#: The share of the time that is still free for the calibration rows that a test needs.
 NEEDED_TIME = 0.5
+#: Shares of the time limit: for calibration rows beyond those, and for the tuning rows.
 PLENTY_TIME = 0.1
 TUNING_TIME = 0.08
 #: A tuning row is answered in int8 too, which adds about half.
@@ -50,15 +51,18 @@ def split_within_time(
     return Split(units, tuning, training, unlabelled, sources, unseen | {*tuning.hashes()}, is_given)
 
 
-def calibration_within_time(job: Job, split: Split, batch_seconds: float) -> Split:
-    """Keep as many calibration rows as the time allows, if a batch takes the reference so long in all precisions."""
+def calibration_within_time(job: Job, split: Split, batch_seconds: float, closing: float) -> Split:
+    """Keep as many calibration rows as the time allows, if a batch takes the reference so long in all precisions.
+
+    Certifying and saving will take `closing` seconds.
+    """
     limit = job.limit
     units = split.calibration
-    affordable = job.budget.seconds / (batch_seconds / job.batch_size * job.rows_per_sample)
+    each = batch_seconds / job.batch_size * job.rows_per_sample
     needed = units.design.distinct if split.is_given else NEEDED_LOSSES / limit.tolerance
-    count = max(
-        min(needed, NEEDED_TIME * affordable), PLENTY_TIME * affordable, FEWEST_CALIBRATING * limit.fewest_samples
-    )
+    affordable = NEEDED_TIME * (job.left() - closing) / each
+    plenty = PLENTY_TIME * job.budget.seconds / each
+    count = max(min(needed, affordable), plenty, FEWEST_CALIBRATING * limit.fewest_samples)
     if count >= units.design.distinct or limit.per_class:
         return split
     log.info("To keep to the time limit, %d of those %d samples calibrate.", count, units.design.distinct)

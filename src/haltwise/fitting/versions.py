@@ -13,7 +13,7 @@ from haltwise.fitting.job import Job
 from haltwise.inference.progress import log
 from haltwise.inference.ragged import PerSample
 from haltwise.models.attached import Attached
-from haltwise.models.sources import fingerprint
+from haltwise.models.fingerprints import fingerprint
 from haltwise.runtimes.base import Torch
 from haltwise.runtimes.cuda.runtime import Cuda
 from haltwise.runtimes.cuda.stages import Compiled

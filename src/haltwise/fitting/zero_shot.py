@@ -17,8 +17,8 @@ from haltwise.inference.zero_shot import OPTIONS, ZeroShot
 from haltwise.models.backbone import Backbone, open_feed
 from haltwise.models.libraries import check_zero_shot
 from haltwise.models.preprocessors import choose_preprocessor, open_tokenizer
-from haltwise.models.sources import Source, ZeroShotSource, open_model
-from haltwise.models.zero_shot import PairFormat, entailment_id, is_pipeline
+from haltwise.models.sources import Source, open_model
+from haltwise.models.zero_shot import PairFormat, ZeroShotSource, entailment_id, is_pipeline, nli_in
 from haltwise.outputs.base import Output
 from haltwise.outputs.classes import Classes
 from haltwise.outputs.multi_label import MultiLabel
@@ -45,17 +45,20 @@ class ZeroShotOptions(PretrainedOptions):
 
 
 class ZeroShotTask(PretrainedTask):
-    """It differs in how the model is opened. What it saves is a classifier like any other."""
+    """Opens an NLI model as a classifier of the candidate labels, which is then fitted and saved like any other."""
 
     options_type = ZeroShotOptions
     options: ZeroShotOptions
     asked: ZeroShot
     tokenizer: object
+    has_batch_size = False
 
     @classmethod
     def with_options(cls, given: Mapping[str, Any]) -> Self:
         """Keep a `multi_label` that is off, since it overrules that of a pipeline."""
-        return cls(replace(super().with_options(given).options, multi_label=given.get("multi_label")))
+        task = cls(replace(super().with_options(given).options, multi_label=given.get("multi_label")))
+        task.has_batch_size = given.get("batch_size") is not None
+        return task
 
     def expect(self, model: ModelSource | FastModel) -> None:
         """Settle the labels and the tokenizer. Those that a pipeline was made with hold unless `fit` got others."""
@@ -86,7 +89,7 @@ class ZeroShotTask(PretrainedTask):
             )
         if not self.asked.multi_label and any(isinstance(label, tuple) for label in training.labels or ()):
             raise HaltwiseError("Expected one label a row, but some rows have several. Add --multi-label.")
-        nli = open_model(model)
+        nli = open_model(nli_in(model))
         _check_nli(nli, self.asked)
         # The pipeline reads none of the settings of sentence-transformers, and so a bare source stands in.
         preprocessor = choose_preprocessor(Source(nli.model), training, open_tokenizer(nli, self.tokenizer), None)
@@ -100,6 +103,8 @@ class ZeroShotTask(PretrainedTask):
         """Give the classifier its one exit. Its layers see a row for each pair, which no head could read as a text."""
         feed = open_feed(source, training, self.tokenizer, None, device)
         check_zero_shot(source, feed, training)
+        if not self.has_batch_size:  # The default counts pairs, or timing many labels would take minutes.
+            self.options = replace(self.options, batch_size=feed.rows_within(self.options.batch_size))
         asked = self.asked
         output = (MultiLabel if asked.multi_label else SingleLabel)(Classes(asked.candidate_labels, own=True))
         log.info(

@@ -94,14 +94,14 @@ class Attached(Staged):
         return layer.out_features if layer else 0
 
     def eager(self) -> "Attached":
-        """The same model and heads, always run through the model's own code."""
+        """Make a view of this model and its heads that always runs the model's own code."""
         other = copy(self)
         other.cuts = []
         other.obstacle = "it was asked not to be"
         return other
 
     def strip(self) -> nn.Module:
-        """The plain model, with whatever it has learned and no trace of its companions."""
+        """Return the plain model, with whatever it has learned and without its heads."""
         return self.model
 
     def start(self, inputs: object) -> State:
@@ -109,7 +109,7 @@ class Attached(Staged):
         return self.begin(inputs, self.mask(inputs))
 
     def mask(self, inputs: Inputs) -> Tensor | None:
-        """True (rows, length) at real tokens. None if nothing is padded, which spares each head several operations."""
+        """Mark the real tokens (rows, length). Give None if nothing is padded, which spares the heads work."""
         mask = self.padding.mask(inputs) if self.padding else None
         return None if mask is not None and mask.is_cpu and mask.all() else mask
 
@@ -139,19 +139,19 @@ class Attached(Staged):
         return logits
 
     def features(self, t: int, state: State) -> tuple[Tensor, Tensor | None]:
-        """What block `t` returned, rows first, and the mask of real tokens if there is one."""
+        """Read what block `t` returned, rows first, and the mask of real tokens if there is one."""
         read: tuple[Tensor, Tensor | None] = state.shared[0].read(t, state)
         return read
 
     def tapped(self, inputs: object) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """The `features` at every exit in turn."""
+        """Run the model, and yield the `features` at every exit in turn."""
         state = self.start(inputs)
         for t in range(self.exits):
             state = self.step(t, state)
             yield self.features(t, state)
 
     def cut_for(self, inputs: Inputs) -> Cut | None:
-        """Stages for inputs like these, or None if the model has to run through hooks."""
+        """Find or export stages for inputs like these. Give None if the model has to run through hooks."""
         for cut in self.cuts:
             if cut.accepts(inputs):
                 return cut
@@ -178,7 +178,7 @@ class Attached(Staged):
         return self.cuts[-1] if self.cuts[-1].accepts(inputs) else None
 
     def three_rows(self, inputs: Inputs) -> Inputs:
-        """Rows to export and check on: distinct if possible, and with the most padded one among them."""
+        """Pick three rows to export and check on: distinct if possible, and with the most padded one among them."""
         first = next(iter(inputs.values()))
         index = torch.arange(3, device=first.device) % len(first)
         mask = self.padding.mask(inputs) if self.padding else None

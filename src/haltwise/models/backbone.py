@@ -42,6 +42,7 @@ from haltwise.models.preprocessors import (
     preprocess_fixed_items,
 )
 from haltwise.models.sources import Source, restore_source
+from haltwise.models.zero_shot import ZeroShotSource
 
 #: A head's hidden layer is the widest that keeps it within a share of the model's work, and a size that trains fast.
 HIDDEN_WIDTHS = (256, 128, 64, 32)
@@ -80,7 +81,7 @@ def open_feed(
 
 
 def own_width(source: Source, feed: Feed, samples: Samples, blocks: Sequence[str] | None) -> int | None:
-    """How many logits the model's own head gives, or None if it has no head."""
+    """Count the logits that the model's own head gives. Give None if it has no head."""
     if WORD_MASK in feed.preprocessor.context:
         return len(source.class_names) if source.class_names and TAGGER in type(source.model).__name__ else None
     if source.headless:
@@ -90,7 +91,7 @@ def own_width(source: Source, feed: Feed, samples: Samples, blocks: Sequence[str
 
 
 def own_outputs(source: Source, feed: Feed, samples: Samples) -> PerSample:
-    """The plain model's outputs (samples, width), on the CPU."""
+    """Run the plain model on the samples, and gather its outputs (samples, width) on the CPU."""
     return collect(lambda inputs: [_output(source.model, inputs)], feed, samples, "Running the model")[0]
 
 
@@ -131,7 +132,7 @@ class Backbone:
         return backbone
 
     def synthetic(self, rows: int) -> Inputs:
-        """A batch shaped, padded and scaled like the example but with none of its content, and so fit to be saved."""
+        """Make a batch that is safe to save: shaped, padded and scaled like the example, without its content."""
         device = self.feed.device
         like = take_rows(self.attached.three_rows(self.example), torch.arange(rows, device=device) % 3)
         mask = self.attached.padding.mask(like) if self.attached.padding else None
@@ -160,7 +161,7 @@ class Backbone:
         return ids
 
     def state(self) -> tuple[Settings, dict[str, dict[str, Tensor]]]:
-        """The settings, and the tensors of each part. The preprocessor writes its own files."""
+        """Gather the settings and the tensors to save. The preprocessor writes its own files."""
         settings = {
             "base": self.source.state(),
             "preprocessing": self.feed.preprocessor.settings(),
@@ -193,8 +194,13 @@ class Backbone:
         device: torch.device,
         new_head_outputs: int | None,
     ) -> "Backbone":
-        """From `state`, with each tensor named "part.name". It refuses a model that is not the saved one."""
-        source = restore_source(settings["base"], model, part_of(tensors, "base."), base_folder)
+        """Rebuild a backbone from its `state`, with tensors named "part.name". Refuse any model but the saved one."""
+        base = settings["base"]
+        source = (
+            ZeroShotSource.restore(base, model, base_folder)
+            if base.get("zero_shot")
+            else restore_source(base, model, part_of(tensors, "base."), base_folder)
+        )
         preprocessor = load_preprocessor(settings["preprocessing"], preprocessor_folder)
         check_preprocessor(preprocessor, part_of(tensors, "expected.inputs."))
         source.move_to(device)
@@ -217,7 +223,7 @@ class Backbone:
         allowed = max(settings.get("rounding", FORMAT_1_ROUNDING), backbone.rounding())
         if not difference(tensors["expected.outputs"], backbone._example_outputs()) <= allowed:
             raise HaltwiseError(
-                f"{settings['base']['class']} has the saved weights but gives other outputs than when it was saved, so "
+                f"{base['class']} has the saved weights but gives other outputs than when it was saved, so "
                 "the certificate does not hold. Use the model's code and library version of that time, or fit again."
             )
         return backbone
@@ -226,7 +232,7 @@ class Backbone:
     def without_model(
         cls, settings: Settings, tensors: Mapping[str, Tensor], preprocessor_folder: Path, device: torch.device
     ) -> "Backbone":
-        """As much of `restore` as students need. The caller has to put one of those in the place of `attached`."""
+        """Restore only what students need. The caller has to put one of them in the place of `attached`."""
         preprocessor = load_preprocessor(settings["preprocessing"], preprocessor_folder)
         check_preprocessor(preprocessor, part_of(tensors, "expected.inputs."))
         is_text = preprocessor.takes == "text"
@@ -237,7 +243,7 @@ class Backbone:
         return cls(Source(nn.Identity(), zero_shot=asked and ZeroShot(**asked)), feed, cast(Attached, None), example)
 
     def rounding(self) -> float:
-        """How far the outputs may move on another machine."""
+        """Give the share by which rounding may move the outputs on another machine."""
         return max(rounding(self.feed.dtype, self.feed.device), 1e-3)
 
     @torch.no_grad()
@@ -247,12 +253,12 @@ class Backbone:
 
 
 def trainable_copy(attached: Attached) -> Attached:
-    """In float32, since small steps vanish in half precision."""
+    """Copy a model for training, in float32, since small steps vanish in half precision."""
     return deepcopy(attached).float().requires_grad_(True)
 
 
 def _set_up(source: Source, feed: Feed, example: Inputs) -> nn.Module:
-    """The part of the model that is fed, told how its inputs are padded and sized."""
+    """Tell the model how its inputs are padded and sized, and return the part of it that is fed."""
     model = source.model.get_submodule(feed.part)
     if source.is_hugging_face and isinstance(feed.preprocessor, TextPreprocessor) and own_pad_id(source) is None:
         source.config.get_text_config().pad_token_id = feed.preprocessor.pad_id
@@ -281,7 +287,7 @@ def _choose_padding(model: nn.Module, feed: Feed, preprocessor: TextPreprocessor
 
 
 def _check_tokens(taps: Sequence[Tap], example: Inputs) -> int:
-    """The example's length, provided that every tap has a vector for each of its tokens."""
+    """Refuse taps that lack a vector for each token of the example, and return its length."""
     length = example[WORD_MASK].shape[1]
     if odd := [tap.path or "the output" for tap in taps if tap.kind != "tokens" or tap.shape[0] != length]:
         raise HaltwiseError(
@@ -316,7 +322,7 @@ def _check_reference(attached: Attached, feed: Feed, samples: Samples) -> None:
 def with_heads(
     model: nn.Module, example: Inputs, taps: list[Tap], new_outputs: int | None, hidden: int, pooling: Pooling
 ) -> Attached:
-    """The model with logits at every exit, even if it ends in a softmax. With `new_outputs`, the last head is new."""
+    """Attach heads so that every exit gives logits, even after a softmax. With `new_outputs`, the last is new."""
     taps = [replace(tap, pooling=pooling) for tap in taps]
     own = _output(model, example).float()
     if own.ndim == 2 and own.shape[1] > 1 and own.min() >= 0 and (own.sum(1) - 1).abs().max() < 1e-3:

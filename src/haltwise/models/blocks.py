@@ -41,7 +41,7 @@ class Tap:
     pooling: Pooling = "first"
 
     def arrange(self, output: Tensor) -> Tensor:
-        """The module's output as (rows, *shape)."""
+        """Rearrange the module's output to (rows, *shape)."""
         if output.is_nested:  # The fast path of nn.TransformerEncoder strips the padding.
             output = output.to_padded_tensor(0.0)
         if self.logarithm:
@@ -73,14 +73,14 @@ class Call:
         return sum(parameter.ndim > 1 for parameter in self.module.parameters())
 
     def walk(self) -> Iterator["Call"]:
-        """Every call in the order in which it returned."""
+        """Yield this call and all within it, in the order in which they returned."""
         for child in self.children:
             yield from child.walk()
         yield self
 
 
 def find_taps(model: nn.Module, inputs: Inputs, blocks: Sequence[str] | None, replaces_head: bool = False) -> list[Tap]:
-    """A tap after each block, named or found, and a last one on the model's output."""
+    """Place a tap after each block, named or found, and a last one on the model's output."""
     # Two batch sizes tell the batch axis from an axis that happens to have its length.
     index = torch.arange(3, device=device_of(inputs)) % rows_in(inputs)
     root = _watch(model, take_rows(inputs, index[:2]))
@@ -116,7 +116,7 @@ def find_taps(model: nn.Module, inputs: Inputs, blocks: Sequence[str] | None, re
 
 
 def _is_transposed(tap: Tap, inputs: Inputs) -> bool:
-    """Whether what looks like its width is the length of the text, as in SqueezeBERT. No head fits every length."""
+    """Check if a tap's width is really the length of the text, as in SqueezeBERT. No head fits every length."""
     length = inputs["input_ids"].shape[-1] if "input_ids" in inputs else None
     return tap.kind == "tokens" and tap.shape[0] != tap.shape[1] == length
 
@@ -175,7 +175,7 @@ def _watch(model: nn.Module, inputs: Inputs) -> Call:
 
 
 def _blocks(parent: Call, matrices: int) -> Iterator[Call]:
-    """The calls that make up the trunk: containers are opened, and layers such as a residual block kept whole."""
+    """Yield the calls that make up the trunk: containers are opened, and layers such as a residual block kept whole."""
     kinds = Counter(type(child.module) for child in parent.children)
     for child in parent.children:
         wrapper = kinds[type(child.module)] == 1 and child.matrices > matrices / 2 and not _is_block(child)
@@ -190,7 +190,7 @@ def _is_block(call: Call) -> bool:
 
 
 def _holds_stack(outer: Call) -> bool:
-    """Whether somewhere inside, numbered blocks of one class run one after the other (rather than side by side)."""
+    """Check if numbered blocks of one class run one after the other, and not side by side, anywhere in a call."""
     for parent in outer.walk():
         blocks = [child for child in parent.children if child.path[-1].isdigit() and child.matrices > 1]
         for a, b in pairwise(blocks):
@@ -232,7 +232,7 @@ def _named_calls(root: Call, names: Sequence[str]) -> list[Call]:
 
 
 def _describe(call: Call, other_shape: tuple[int, ...]) -> Tap | None:
-    """The tap for a call seen with two rows, given its shape with three. None if no axis holds the rows."""
+    """Make the tap for a call seen with two rows, given its shape with three. Give None if no axis holds the rows."""
     sizes = list(zip(call.shape, other_shape, strict=False))
     if (2, 3) not in sizes:
         return None

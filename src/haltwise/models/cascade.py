@@ -87,7 +87,6 @@ class _Carrying(State):
 
 
 def _own(state: State) -> State:
-    """The state of the model that is running."""
     if not isinstance(state, _Carrying):
         return state
     own: State = state.shared[0]._replace(rows=state.rows[1])
@@ -95,7 +94,7 @@ def _own(state: State) -> State:
 
 
 def costs_along(kept: Sequence[int], costs: Sequence[float], starts: Sequence[int]) -> list[float]:
-    """The cost of reaching each `kept` exit past the earlier ones. `costs` count from the `starts` of their models."""
+    """Add up the cost of reaching each `kept` exit past the earlier ones. `costs` count from their models' `starts`."""
     along = [costs[kept[0]]]
     spent = 0.0
     for before, exit in pairwise(kept):

@@ -32,7 +32,7 @@ class Checkpoint:
     revision: str | None = None
 
     def read(self, file: str, *, assume_absent: bool = False, kind: type = dict) -> Any:
-        """The content of a JSON file, as a dict or another `kind`. It is empty if the checkpoint has no such file.
+        """Read a JSON file as a dict or another `kind`, which is empty if the checkpoint has no such file.
 
         If neither the hub nor its cache says whether there is one, that is an error, unless we may `assume_absent`.
         """
@@ -43,7 +43,7 @@ class Checkpoint:
             raise HaltwiseError(f"{path} is damaged ({first_line(error)}). Restore it from a copy.") from error
 
     def base(self) -> "Checkpoint | None":
-        """The model that this one is an adapter for, if it is one."""
+        """Find the model that this checkpoint is an adapter for, if it is one."""
         adapter = self.read("adapter_config.json", assume_absent=True)  # A saved model has to open with no network.
         return Checkpoint(str(adapter.get("base_model_name_or_path")), adapter.get("revision")) if adapter else None
 
@@ -74,7 +74,7 @@ class Checkpoint:
             ) from error
 
     def _is_listed(self, file: str) -> bool | None:
-        """Whether the repository has `file`, or None if the cache does not know."""
+        """Check if the repository has `file`. Give None if the cache does not know."""
         hub = _hub()
         with suppress(Exception):  # Older clients keep no list, and newer ones only after some downloads.
             return any(each.path == file for each in hub.get_cached_repo_tree(self.name, revision=self.revision))
@@ -83,12 +83,12 @@ class Checkpoint:
 
 
 def is_offline() -> bool:
-    """Whether the user has asked, with HF_HUB_OFFLINE, for cached files alone."""
+    """Check if the user has asked, with HF_HUB_OFFLINE, for cached files alone."""
     return bool(_hub("constants").HF_HUB_OFFLINE)
 
 
 def cached_revision(name: str) -> str | None:
-    """The commit of the hub model `name` that was last fetched, after which the cache names its folder."""
+    """Find the commit of the hub model `name` that was last fetched, after which the cache names its folder."""
     with suppress(ImportError, ValueError):  # Then it is no hub model.
         from huggingface_hub import try_to_load_from_cache
 
@@ -99,7 +99,7 @@ def cached_revision(name: str) -> str | None:
 
 
 def loading_error(name: str, error: Exception) -> HaltwiseError:
-    """The error for a model that could not be loaded, with the nearest names that are well known or cached."""
+    """Make the error for a model that could not be loaded, suggesting near names that are well known or cached."""
     cache = Path(_hub("constants").HF_HUB_CACHE)
     cached = [path.name.removeprefix("models--").replace("--", "/") for path in cache.glob("models--*")]
     return HaltwiseError(
@@ -109,7 +109,7 @@ def loading_error(name: str, error: Exception) -> HaltwiseError:
 
 
 def _means_no_file(error: BaseException) -> bool:
-    """Whether the server answered 404 for the file. From a mirror, the client reports that as a failed connection."""
+    """Check if the server answered 404 for a file. From a mirror, the client reports that as a failed connection."""
     errors = _hub("errors")
     if isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
         return False

@@ -204,12 +204,12 @@ class Cut:
 
 
 def needed_length(mask: Tensor) -> int:
-    """Up to the last real token of any row of `mask` (rows, length)."""
+    """Count the positions up to the last real token in any row of `mask` (rows, length)."""
     return int(mask.any(0).cumsum(0).argmax()) + 1
 
 
 def _ragged_inputs(example: Inputs, padding: Padding | None) -> list[str]:
-    """The inputs whose second axis is a length that varies from batch to batch."""
+    """Name the inputs whose second axis is a length that varies from batch to batch."""
     if padding and padding.name in example:
         length = example[padding.name].shape[1]
         return [name for name, value in example.items() if value.ndim > 1 and value.shape[1] == length]
@@ -223,7 +223,7 @@ def _shorten(value: Tensor, axes: Sequence[int], length: int) -> Tensor:
 
 
 def _masked(tap: Tap, features: Tensor, mask: Tensor | None) -> Tensor:
-    """A copy of the features in which padding, where a model may leave anything, is zero."""
+    """Copy the features with zeros for the padding, where a model may leave anything."""
     if tap.kind == "tokens" and mask is not None and features.shape[1] == mask.shape[1]:
         return features.masked_fill(~mask[..., None], 0)
     return features.clone()
@@ -238,7 +238,7 @@ def _agree(expected: Tensor, actual: Tensor) -> bool:
 
 
 def difference(expected: Tensor, actual: Tensor) -> float:
-    """The distance between two tensors, as a share of the size of the first."""
+    """Measure the distance between two tensors, as a share of the size of the first."""
     if expected.shape != actual.shape:
         return math.inf
     expected = expected.float().nan_to_num(0, 0, 0)
@@ -247,7 +247,7 @@ def difference(expected: Tensor, actual: Tensor) -> float:
 
 
 def rounding(dtype: torch.dtype, device: torch.device) -> float:
-    """The `difference` that rounding alone may make to a result of this type on this device."""
+    """Give the `difference` that rounding alone may make to a result of this type on this device."""
     if dtype == torch.bfloat16:
         return 0.1
     # GPUs use reduced precision inside float32 convolutions, and pick their kernels by batch size.

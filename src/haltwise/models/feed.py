@@ -34,6 +34,7 @@ from haltwise.inference.ragged import PerSample, Ragged, laid_out, values_of
 from haltwise.inference.ranking import Candidates
 from haltwise.models.cut import difference
 from haltwise.models.inputs import Inputs, float_type, name_inputs, positional_names
+from haltwise.models.zero_shot import ZeroShotClassifier
 
 T = TypeVar("T")
 
@@ -41,6 +42,8 @@ BATCH = 32
 #: How many samples batches are compared with single inputs on, and how many those are chosen from.
 COMPARED = 8
 COMPARED_FROM = 128
+#: Checks and exports need a batch of so many rows.
+FEWEST_COMPARED = 3
 #: An accelerator runs about this many tokens in the time that it takes to launch a batch.
 SPARE_ON_ACCELERATOR = 4096
 #: In training, texts are sorted by length among this many.
@@ -71,7 +74,7 @@ class Rows(Preprocessor):
 
 
 def load_preprocessor(settings: Settings, folder: Path) -> Preprocessor:
-    """The preprocessor that gave these `settings` and wrote `folder`."""
+    """Rebuild the preprocessor that gave these `settings` and wrote `folder`."""
     kinds: list[type[Preprocessor]] = [TextPreprocessor, Windows, Candidates, ImageProcessor, PixelPreprocessor, Rows]
     options = dict(settings)
     name = options.pop("kind")
@@ -93,18 +96,25 @@ class Feed:
     dtype: torch.dtype
     #: The submodule that is fed, such as the encoder of a larger model; "" for the whole model.
     part: str = ""
+    #: How many rows the model makes of each that it is fed: one for every label of a zero-shot classifier.
+    passes: int = 1
 
     @classmethod
     def of(cls, model: nn.Module, preprocessor: Preprocessor, device: torch.device, part: str = "") -> "Feed":
         fed = model.get_submodule(part)
-        return cls(preprocessor, positional_names(fed), device, float_type(fed), part)
+        passes = len(fed.asked.candidate_labels) if isinstance(fed, ZeroShotClassifier) else 1
+        return cls(preprocessor, positional_names(fed), device, float_type(fed), part, passes)
+
+    def rows_within(self, passes: int, fewest: int = 1) -> int:
+        """Count the rows that so many `passes` of the model answer, or else the `fewest` that will do."""
+        return max(passes // self.passes, fewest)
 
     def __post_init__(self) -> None:
         if isinstance(self.preprocessor, TextPreprocessor) and self.device.type != "cpu":
             self.preprocessor.spare = SPARE_ON_ACCELERATOR
 
     def place(self, inputs: object) -> Inputs:
-        """A tensor or NumPy array, or a tuple or mapping of them, as the model's named inputs."""
+        """Turn a tensor or NumPy array, or a tuple or mapping of them, into the model's named inputs."""
         named = name_inputs(inputs, self.names)
         if not all(name in named for name in self.preprocessor.context):
             named |= name_inputs(self.preprocessor.default_context(named) | named, [])
@@ -117,7 +127,7 @@ class Feed:
         return value if value.dtype == dtype and value.device == self.device else value.to(self.device, dtype)
 
     def batches(self, samples: Samples, size: int, sort: bool = True) -> Iterator[tuple[list[int], Inputs]]:
-        """Each batch, with its positions among those of `samples`. Texts of like length go together if `sort`."""
+        """Yield each batch with its positions among those of `samples`. Texts of like length go together if `sort`."""
         batches = partial(self.preprocessor_for(samples).batches, sort=sort)
         return ((places, self.place(inputs)) for places, inputs in in_windows(batches, samples.items, size))
 
@@ -146,8 +156,9 @@ class Feed:
         return typical
 
     def example(self, samples: Samples) -> Inputs:
-        for start in range(0, len(samples), 8):
-            for _, inputs in self.batches(samples.take(range(len(samples))[start : start + 8]), 8, sort=False):
+        size = self.rows_within(COMPARED, FEWEST_COMPARED)
+        for start in range(0, len(samples), size):
+            for _, inputs in self.batches(samples.take(range(len(samples))[start : start + size]), size, sort=False):
                 return inputs
         raise HaltwiseError("Expected something for the model to read, but every input is empty. Check the data.")
 
@@ -184,13 +195,14 @@ class Epoch:
 def collect(
     compute: Callable[[Inputs], Iterable[Tensor]], feed: Feed, samples: Samples, description: str
 ) -> list[PerSample]:
-    """Each of the (rows, ..., width) tensors that `compute` gives for a batch, for all `samples`, in their order."""
+    """Run `compute` on all `samples`, and gather each of its (rows, ..., width) tensors in the samples' order."""
     layout = feed.layout(samples)
     rows, positions = (len(samples),) * 2 if layout is None else (int(layout.opens.sum()), len(layout.values))
     if not positions:
         feed.example(samples)
     columns: list[Tensor] = []
-    for places, inputs in track(feed.batches(samples, BATCH), description, -(-rows // BATCH)):
+    size = feed.rows_within(BATCH)
+    for places, inputs in track(feed.batches(samples, size), description, -(-rows // size)):
         for t, values in enumerate(compute(inputs)):
             if t == len(columns):
                 columns.append(torch.empty(positions, values.shape[-1]))
@@ -199,7 +211,7 @@ def collect(
 
 
 def answer(model: Callable[[Inputs], T], batch: Inputs, example: Inputs) -> T:
-    """`model(batch)`, or an error that sets the batch beside the `example` that the model was fitted on."""
+    """Run `model` on a batch. If it fails, the error sets the batch beside the `example` that it was fitted on."""
     try:
         return model(batch)
     except torch.OutOfMemoryError:
@@ -215,22 +227,22 @@ def _shapes(inputs: Inputs) -> str:
     return ", ".join(f"{name} {tuple(value.shape)} {value.dtype}" for name, value in inputs.items())
 
 
-def _compared(samples: Samples) -> Samples:
-    """A few of the samples. Texts get a short one among them, so that there is padding whatever their lengths."""
+def _compared(samples: Samples, count: int) -> Samples:
+    """Pick `count` samples. Texts get a short one among them, so that there is padding whatever their lengths."""
     if samples.kind != "text":
-        return samples.take(range(min(len(samples), COMPARED)))
+        return samples.take(range(min(len(samples), count)))
     texts = sorted(samples.items, key=lambda item: len(str(item)), reverse=True)
     short = "It is a test" if isinstance(texts[0], str) else ("It is", "a test")
-    return Samples("text", [*texts[:: -(-len(texts) // COMPARED)][: COMPARED - 1], short])
+    return Samples("text", [*texts[:: -(-len(texts) // count)][: count - 1], short])
 
 
 @torch.no_grad()
 def batching_error(
     batched: Callable[[Inputs], Tensor], single: Callable[[Inputs], Tensor], feed: Feed, samples: Samples
 ) -> float:
-    """The `difference` between the outputs for our batches and those for each sample as its owner would prepare it."""
+    """Measure the `difference` between the outputs for our batches and for each sample as its owner prepares it."""
     preprocessor, items = feed.preprocessor_for(samples).plain(samples.items[:COMPARED_FROM])
-    samples = _compared(Samples(samples.kind, items))
+    samples = _compared(Samples(samples.kind, items), feed.rows_within(COMPARED, FEWEST_COMPARED))
     expected = []
     found = []
     # That texts are cut is said when the data themselves are read.

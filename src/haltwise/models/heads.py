@@ -92,7 +92,7 @@ class DenseHead(nn.Module):
 
 
 def pool_by_slices(features: Tensor, grid: tuple[int, ...]) -> Tensor:
-    """Adaptive average pooling for Apple's GPUs, whose own needs each side to be a multiple of the grid's."""
+    """Pool features to a grid on Apple's GPUs, whose own pooling needs each side to be a multiple of the grid's."""
     for axis, cells in enumerate(grid, start=2):
         size = features.shape[axis]
         means = []

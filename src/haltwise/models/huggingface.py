@@ -47,7 +47,7 @@ def sentence_settings(checkpoint: Checkpoint, config: Settings) -> SentenceSetti
 
 
 def load_model(checkpoint: Checkpoint, dtype: str, class_name: str | None, tags: bool) -> tuple[nn.Module, str | None]:
-    """The model, as the class named or else the one that it was saved from, and where any unread head is.
+    """Load a model as the class named, or else the one that it was saved from, and say where any unread head is.
 
     A tagger keeps its head only if it `tags` here too.
     """
@@ -65,7 +65,7 @@ def load_model(checkpoint: Checkpoint, dtype: str, class_name: str | None, tags:
 
 
 def load_adapter(adapter: Checkpoint, base: Checkpoint, dtype: str, tags: bool) -> HuggingFace:
-    """A `peft.PeftModel`. An adapter that holds a head makes a classifier of its base."""
+    """Load an adapter and its base as a `peft.PeftModel`. One that holds a head makes a classifier of its base."""
     purpose = f"{adapter.name}, an adapter for {base.name},"
     peft = require("peft", purpose, "hf")
     with _loading(purpose) as transformers:
@@ -90,7 +90,7 @@ def load_adapter(adapter: Checkpoint, base: Checkpoint, dtype: str, tags: bool) 
 
 
 def merged(adapted: HuggingFace) -> nn.Module:
-    """A `peft.PeftModel` as a plain model."""
+    """Merge the adapter of a `peft.PeftModel` into its weights, and return the plain model."""
     if adapted.active_peft_config.is_prompt_learning:
         raise HaltwiseError("Expected an adapter that can be merged, such as LoRA, but this one learns a prompt.")
     model: nn.Module = adapted.merge_and_unload()
@@ -111,7 +111,7 @@ def _loading(name: str) -> Iterator[HuggingFace]:
 
 
 def _class(transformers: HuggingFace, name: str, tags: bool) -> HuggingFace:
-    """The class `name`, unless its head is for another task. For somebody's own class, the nearest of transformers."""
+    """Find the class `name`, unless its head is for another task. For somebody's own, find transformers' nearest."""
     kind = getattr(transformers, name, None)
     if tags and TAGGER in name:
         return kind or getattr(transformers, f"AutoModel{TAGGER}")
@@ -130,14 +130,14 @@ def _settle_missing(name: str, model: nn.Module, missing: list[str]) -> None:
 
 
 def part_for(model: HuggingFace, takes: str) -> str:
-    """The submodule of a model without a head that encodes one kind of input; "" if that is the whole model."""
+    """Name the submodule of a headless model that encodes one kind of input, or "" if that is the whole model."""
     if model.config.is_encoder_decoder and "decoder_input_ids" in inspect.signature(model.forward).parameters:
         return str(next(path for path, module in model.named_modules() if module is model.get_encoder()))
     return next((name for name in PARTS[takes] if hasattr(model, name)), "")
 
 
 def present_name(model: nn.Module, path: str) -> str:
-    """`path` or, if a newer library renamed that module, the likest name with its numbers. The outputs confirm it."""
+    """Find the module at `path` or, if a newer library renamed it, the likest name with the same numbers."""
     numbers = re.findall(r"\d+", path)
     paths = [name for name, _ in model.named_modules() if re.findall(r"\d+", name) == numbers]
     return next(iter(get_close_matches(path, paths, n=1, cutoff=0.5)), path)
@@ -152,7 +152,7 @@ def present_weights(model: HuggingFace, weights: Mapping[str, Tensor]) -> Mappin
 
 
 def order_in_5_0(model_type: str, names: list[str]) -> list[str]:
-    """The `names` of a model's weights, in the order in which transformers 5.0 held them."""
+    """Sort the `names` of a model's weights into the order in which transformers 5.0 held them."""
     order = list(names)
     for moved, sibling in MOVED.get(model_type, AS_IN_VIT):
         for name in names:

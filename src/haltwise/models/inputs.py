@@ -29,7 +29,7 @@ def float_type(model: nn.Module) -> torch.dtype:
 
 
 def name_inputs(inputs: object, names: list[str]) -> Inputs:
-    """A tensor, a tuple of positional tensors or a mapping of keyword tensors, under the model's own `names`."""
+    """Put a tensor, a tuple of positional tensors or a mapping of keyword tensors under the model's own `names`."""
     if isinstance(inputs, Mapping):
         given = inputs
     else:
@@ -58,7 +58,7 @@ def device_of(inputs: Inputs) -> torch.device:
 
 
 def call(model: nn.Module, inputs: Inputs) -> object:
-    """Of the inputs of `CONTEXT`, the model gets those that it names."""
+    """Call the model on named inputs. Of those in `CONTEXT`, it gets the ones that it names."""
     if not inputs.keys().isdisjoint(CONTEXT):
         own = inspect.signature(model.forward).parameters
         inputs = {name: value for name, value in inputs.items() if name not in CONTEXT or name in own}
@@ -69,7 +69,7 @@ def call(model: nn.Module, inputs: Inputs) -> object:
 
 
 def main_tensor(output: object) -> Tensor | None:
-    """The answer within a module's output: the one that it names so, or else its first tensor."""
+    """Find the answer within a module's output: the one that it names so, or else its first tensor."""
     if isinstance(output, Tensor):
         is_single_logit = output.ndim < 2 and output.is_floating_point()
         return output.reshape(-1, 1) if is_single_logit else output
@@ -95,7 +95,7 @@ class Padding:
     value_is_padding: bool = True
 
     def mask(self, inputs: Inputs) -> Tensor | None:
-        """True (rows, length) at real tokens, or None if the caller left the input out."""
+        """Mark the real tokens (rows, length). Give None if the caller left the input out."""
         if self.name not in inputs:
             return None
         return inputs[self.name] != self.value if self.value_is_padding else inputs[self.name] == self.value

@@ -30,7 +30,7 @@ MOST_WORDS = 1024
 
 
 def is_cross_encoder(source: Source, ranks: bool) -> bool:
-    """Whether the model is run by `CrossEncoder`: it says so, or it `ranks` and was given by name."""
+    """Check if `CrossEncoder` runs the model: it says so, or it `ranks` and was given by name."""
     is_named = source.checkpoint is not None and not source.copied
     if source.headless or not (is_named or source.encoder is not None):
         return False

@@ -67,7 +67,7 @@ class Recogniser(nn.Module):
         return scores
 
     def supervised(self) -> Attached:
-        """This network with the paper's companions."""
+        """Attach the paper's companion classifiers to this network."""
         example = next(self.parameters()).new_zeros(2, *self.shape)
         attached = attach(self, example, blocks=[f"blocks.{name}" for name in self.tapped])
         attached.heads = nn.ModuleList(map(self.companion, attached.taps[:-1])).to(example.device)

@@ -40,7 +40,7 @@ def choose_preprocessor(
     image_size: int | None,
     for_texts: type[TextPreprocessor] = TextPreprocessor,
 ) -> Preprocessor:
-    """`tokenizer` is a Hugging Face tokenizer or its name, for a model that does not bring one."""
+    """Choose how to prepare `samples`. `tokenizer` is one of Hugging Face or its name, for a model that brings none."""
     convolution = next((module for module in source.model.modules() if isinstance(module, nn.Conv2d)), None)
     if samples.kind == "text":
         preprocessor = _text_preprocessor(source, open_tokenizer(source, tokenizer), for_texts)
@@ -66,7 +66,7 @@ def choose_preprocessor(
 
 
 def choose_pooling(source: Source, preprocessor: Preprocessor) -> Pooling:
-    """What the heads read of a sequence beside its mean: what a sentence-transformers model was trained to pool."""
+    """Choose what heads read of a sequence beside its mean: for sentence-transformers, what it was trained to pool."""
     if WORD_MASK in preprocessor.context:
         return "none"
     if isinstance(preprocessor, TextPreprocessor):
@@ -75,14 +75,14 @@ def choose_pooling(source: Source, preprocessor: Preprocessor) -> Pooling:
 
 
 def _holder(source: Source, file: str) -> Checkpoint:
-    """The model's checkpoint or, for an adapter that lacks `file`, that of its base."""
+    """Find the checkpoint to read `file` from: the model's own or, for an adapter that lacks it, that of its base."""
     checkpoint = source.checkpoint
     assert checkpoint is not None
     return checkpoint if checkpoint.read(file) else checkpoint.base() or checkpoint
 
 
 def open_tokenizer(source: Source, given: object) -> HuggingFace:
-    """A tokenizer that nothing else holds: a copy of the one `given` or named, or else the model's."""
+    """Open a tokenizer that nothing else holds: a copy of the one `given` or named, or else the model's."""
     if given is None and source.encoder is not None:
         given = source.encoder.tokenizer
     if callable(given):
@@ -111,13 +111,13 @@ def _text_preprocessor(source: Source, tokenizer: HuggingFace, kind: type[TextPr
 
 
 def stated_length(source: Source, tokenizer: HuggingFace) -> int | None:
-    """The most tokens that the model reads, if it or its `tokenizer` says."""
+    """Find the most tokens that the model reads, if it or its `tokenizer` says."""
     limit = min(source.sentence.max_length or tokenizer.model_max_length, _positions(source))
     return int(limit) if limit < NO_LIMIT else None
 
 
 def _positions(source: Source) -> int:
-    """The most tokens that the model has positions for."""
+    """Count the tokens that the model has positions for."""
     config = source.config.get_text_config() if source.is_hugging_face else getattr(source.model, "config", None)
     positions = getattr(config, "max_position_embeddings", None) or -1
     if positions < 0:
@@ -129,7 +129,7 @@ def _positions(source: Source) -> int:
 
 
 def own_pad_id(source: Source) -> int | None:
-    """The id that a Hugging Face model takes for padding. A decoder reads the last token that is not this one."""
+    """Find the id that a Hugging Face model takes for padding. A decoder reads the last token that is not this one."""
     config = source.config.get_text_config()
     stated: int | None = getattr(config, "pad_token_id", None)
     return stated if stated is not None and 0 <= stated < getattr(config, "vocab_size", NO_LIMIT) else None
@@ -147,7 +147,7 @@ def _pad_id(source: Source, tokenizer: HuggingFace) -> int:
 
 
 def processed(source: Source, side: int | None) -> ImageProcessor:
-    """A Hugging Face model's image processor, made to give images of this `side` if there is one."""
+    """Open a Hugging Face model's image processor, and make it give images of this `side` if there is one."""
     holder = _holder(source, "preprocessor_config.json")
     processor = load_pretrained("AutoImageProcessor", holder.name, holder.revision)
     if side:
@@ -164,7 +164,7 @@ def processed(source: Source, side: int | None) -> ImageProcessor:
 
 
 def _zoo_pixels(source: Source) -> PixelPreprocessor | None:
-    """The preprocessing that timm or torchvision publishes with the weights."""
+    """Read the preprocessing that timm or torchvision publishes with the weights."""
     if config := getattr(source.model, "pretrained_cfg", None):
         channels, height, width = config["input_size"]
         mode: Literal["RGB", "L"] = "L" if channels == 1 else "RGB"
@@ -189,7 +189,7 @@ def _plain_pixels(samples: Samples, grey: bool) -> PixelPreprocessor:
 
 
 def preprocess_fixed_items(preprocessor: Preprocessor) -> dict[str, Tensor]:
-    """What the preprocessor makes of two texts or an image, by which it is checked when it is loaded."""
+    """Preprocess two fixed texts or an image, by which a preprocessor is checked when it is loaded."""
     if preprocessor.takes == "tensor":
         return {}
     preprocessor, _ = preprocessor.plain([])

@@ -38,7 +38,7 @@ class SentenceSettings:
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Checkpoint, config: Settings, assume_absent: bool) -> Self:
-        """From the files beside a model with this `config`. See `Checkpoint.read` for `assume_absent`."""
+        """Read the settings from the files beside a model. See `Checkpoint.read` for `assume_absent`."""
         modules = checkpoint.read("modules.json", assume_absent=assume_absent, kind=list)
         assume_absent = assume_absent and not modules
         model = checkpoint.read("config_sentence_transformers.json", assume_absent=assume_absent)
@@ -51,7 +51,7 @@ class SentenceSettings:
 
     @classmethod
     def of_object(cls, encoder: HuggingFace) -> Self:
-        """From a `CrossEncoder` or a `SentenceTransformer`, whose attributes may have changed since it was loaded."""
+        """Read the settings from a `CrossEncoder` or a `SentenceTransformer`, whose attributes may have changed."""
         # Before version 5.4, a CrossEncoder held its model and its activation, and no modules.
         activation = getattr(encoder, "activation_fn", None)
         modules = [each for each in encoder.children() if each is not activation]
@@ -64,7 +64,7 @@ class SentenceSettings:
 
     @classmethod
     def of_config(cls, config: Settings) -> Self:
-        """From a model's own configuration alone, in which earlier versions named the activation."""
+        """Read the settings from a model's configuration alone, in which earlier versions named the activation."""
         return cls._of(None, [], config, {}, {}, {})
 
     @classmethod
@@ -125,7 +125,7 @@ class SentenceSettings:
 
 
 def sentence_class(model: object) -> str | None:
-    """The name of the model class of sentence-transformers that `model` is an instance of, if it is of any."""
+    """Name the model class of sentence-transformers that `model` is an instance of, if it is of any."""
     names = {kind.__name__ for kind in type(model).__mro__ if kind.__module__.startswith("sentence_transformers.")}
     return next(iter(names & {CROSS_ENCODER, "SentenceTransformer", "SparseEncoder"}), None)
 

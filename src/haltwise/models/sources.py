@@ -1,16 +1,12 @@
-"""Getting the user's model from whatever names it, and recognising it again."""
+"""Opening the user's model from whatever names it, and again when a saved fit is loaded."""
 
-import hashlib
-import importlib
 import re
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import cast
 
 import torch
 from safetensors.torch import load_model, save_model
@@ -23,17 +19,14 @@ from haltwise.inference.progress import log
 from haltwise.inference.zero_shot import ZeroShot
 from haltwise.models import huggingface
 from haltwise.models.checkpoints import Checkpoint, cached_revision
+from haltwise.models.fingerprints import fingerprint, fingerprints_in_format_1
 from haltwise.models.huggingface import CLASSIFIER, TAGGER
 from haltwise.models.inputs import float_type
 from haltwise.models.networks import BUILT_IN, Recogniser
 from haltwise.models.sentence import CROSS_ENCODER, OWN_MODULE, SentenceSettings, sentence_class
-from haltwise.models.zero_shot import PairFormat, ZeroShotClassifier, is_pipeline
+from haltwise.models.users_code import CALL, FACTORY, from_factory
 
-FACTORY = re.compile(r"(?P<module>.+):(?P<name>[A-Za-z_]\w*)")
 ZOOS = ("timm:", "torchvision:")
-#: What names a function as the reference, and what stands for its logged answers.
-CALL = "call:"
-LOGGED = "logged"
 KEPT_WEIGHTS = "model.safetensors"
 
 
@@ -107,6 +100,10 @@ class Source:
             return SentenceSettings.of_checkpoint(self.checkpoint, config, assume_absent=True)
         return huggingface.sentence_settings(self.checkpoint, config | {"architectures": [type(self.model).__name__]})
 
+    def fingerprint(self) -> str:
+        """Hash the weights by which a saved fit recognises this model."""
+        return self.unmerged or fingerprint(self.model)
+
     def move_to(self, device: torch.device) -> None:
         self.model.to(device)
         if self.checkpoint and self.dtype == "auto" and device.type == "cpu" and _dtype(self.model) != "float32":
@@ -114,13 +111,13 @@ class Source:
             self.model.float()
 
     def state(self) -> Settings:
-        """What `restore_source` finds and checks the model by. Without a "name", it has to be given the model."""
+        """Describe the model so that `restore_source` can find and check it. With no "name", it must be passed in."""
         state = {
             "name": self.name,
             "revision": self.revision,
             "class": type(self.model).__name__,
             "dtype": self.dtype,
-            "fingerprint": self.unmerged or fingerprint(self.model),
+            "fingerprint": self.fingerprint(),
             "arguments": self.model.arguments if isinstance(self.model, Recogniser) else {},
         }
         if self.is_kept:
@@ -151,40 +148,6 @@ class Source:
             path.chmod(folder.stat().st_mode & 0o666)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ZeroShotSource(Source):
-    """A zero-shot classifier, which is saved as its `nli` model and the tokens of its hypotheses."""
-
-    nli: Source
-    form: PairFormat
-    zero_shot: ZeroShot
-
-    @classmethod
-    def of(cls, nli: Source, asked: ZeroShot, form: PairFormat) -> Self:
-        # Other labels make another reference of the same weights.
-        whole = hashlib.sha256(repr((nli.unmerged or fingerprint(nli.model), asked, form)).encode()).hexdigest()
-        return cls(ZeroShotClassifier(nli.model, asked, form), unmerged=whole, nli=nli, form=form, zero_shot=asked)
-
-    @property
-    def class_names(self) -> list[str]:
-        return self.zero_shot.candidate_labels
-
-    def move_to(self, device: torch.device) -> None:
-        self.nli.move_to(device)
-        self.model.to(device)
-
-    def state(self) -> Settings:
-        state = self.nli.state()
-        pairs = {"fingerprint": state["fingerprint"], "format": asdict(self.form)}
-        return state | {"fingerprint": self.unmerged, "zero_shot": asdict(self.zero_shot), "nli": pairs}
-
-    def keeping(self) -> Self:
-        return replace(self, nli=self.nli.keeping())
-
-    def write(self, folder: Path) -> None:
-        self.nli.write(folder)
-
-
 def check_keepable(model: object) -> None:
     """Refuse a model that could not be built again from its weights."""
     module = getattr(model, "transformers_model", model)  # As a CrossEncoder holds it.
@@ -201,23 +164,21 @@ def check_keepable(model: object) -> None:
 
 
 def names_checkpoint(model: object) -> bool:
-    """Whether `model` stands for a Hugging Face name or folder."""
+    """Check if `model` stands for a Hugging Face name or folder."""
     is_name = isinstance(model, str | Path) and model not in BUILT_IN
     return is_name and not (str(model).startswith(ZOOS) or _factory(str(model)))
 
 
 def open_model(model: nn.Module | str | Path, revision: str | None = None, tags: bool = False) -> Source:
-    """A module is copied, so that nothing done to either later touches the other. See `load_model` for `tags`."""
+    """Fetch, build or copy a model, so that the user's own is never touched. See `load_model` for `tags`."""
     if sentence_class(model):
         return _from_encoder(model)
-    if is_pipeline(model) or isinstance(model, ZeroShotClassifier):
-        return open_model(model.nli if isinstance(model, ZeroShotClassifier) else cast(HuggingFace, model).model)
     if isinstance(model, nn.Module):
         return _frozen(_passed(_copy(model)))
     if not isinstance(model, str | Path):
         raise HaltwiseError(f"Expected a torch.nn.Module or a model's name, but got {type(model).__name__}.")
     if factory := _factory(str(model)):
-        return _frozen(Source(_from_factory(factory["module"], factory["name"])))
+        return _frozen(Source(from_factory(factory["module"], factory["name"])))
     return _fetch(str(model), revision, tags=tags)
 
 
@@ -227,14 +188,10 @@ def restore_source(
     weights: Mapping[str, Tensor] | None = None,
     kept: Path = Path(),
 ) -> Source:
-    """The model whose `Source.state` this is: `model` if given, else fetched by name, or built in with `weights`.
+    """Open the model whose `Source.state` this is: `model` if given, else by its name, or built in with `weights`.
 
     If its weights were saved, they are in the folder `kept`.
     """
-    if asked := state.get("zero_shot"):
-        own = state | {"zero_shot": None, "fingerprint": state["nli"]["fingerprint"]}
-        nli = restore_source(own, model, weights, kept)
-        return ZeroShotSource.of(nli, ZeroShot(**asked), PairFormat(**state["nli"]["format"]))
     how = "--model module:factory, or model=... in Python"
     certified = state.get("class", "model")
     dtype = state.get("dtype", "float32")  # Format 1 fetched every model so.
@@ -255,7 +212,8 @@ def restore_source(
         )
     else:
         source = _fetch(state["name"], state["revision"], dtype, state.get("class"))
-    if state["fingerprint"] not in _fingerprints(source):
+    saved = state["fingerprint"]
+    if saved != source.fingerprint() and saved not in fingerprints_in_format_1(source.model, source.config):
         raise HaltwiseError(
             f"The weights of {source.name or type(source.model).__name__} are not those of the {certified} that "
             f"was certified. Pass that model with {how}, or fit again."
@@ -272,40 +230,12 @@ def _kept(state: Settings, folder: Path) -> Source:
     return _frozen(Source(model, name))
 
 
-def fingerprint(model: nn.Module) -> str:
-    """A hash of the weights' values, without their names, order or type, which libraries change between versions."""
-    hashes = [_hash([tensor.cpu().float()]) for tensor in _weights(model).values()]
-    return hashlib.sha256("".join(sorted(hashes)).encode()).hexdigest()
-
-
 def _can_be_fetched(state: Settings) -> bool:
-    """A module that the user passed may have been trained since it was loaded, or be of a class of their own."""
+    """Check if a passed module's name still gives it. It may have been trained since, or be of the user's own class."""
     try:
         return bool(type(restore_source(state).model).__name__ == state["class"])
     except HaltwiseError:
         return False
-
-
-def _fingerprints(source: Source) -> Iterator[str]:
-    """Every hash that a saved folder may know these weights by."""
-    yield source.unmerged or fingerprint(source.model)
-    # Format 1 hashed them in order.
-    weights = _weights(source.model)
-    yield _hash(weights.values())
-    if source.is_hugging_face:
-        yield _hash(weights[name] for name in huggingface.order_in_5_0(source.config.model_type, list(weights)))
-
-
-def _weights(model: nn.Module) -> dict[str, Tensor]:
-    state = model.state_dict()
-    return {name: value for name, value in state.items() if isinstance(value, Tensor) and value.is_floating_point()}
-
-
-def _hash(tensors: Iterable[Tensor]) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 def _dtype(model: nn.Module) -> str:
@@ -329,7 +259,7 @@ def _frozen(source: Source) -> Source:
 
 
 def _from_encoder(encoder: HuggingFace) -> Source:
-    """The model of transformers within a copy of a `CrossEncoder` or a `SentenceTransformer`."""
+    """Copy a `CrossEncoder` or a `SentenceTransformer`, and take the model of transformers from within it."""
     encoder = _copy(encoder)
     model = next((each for each in encoder.modules() if hasattr(each, "base_model_prefix")), encoder)
     if sentence_class(encoder) == CROSS_ENCODER and not CLASSIFIER.search(type(model).__name__):
@@ -358,7 +288,7 @@ def _passed(model: nn.Module) -> Source:
 def _fetch(
     name: str, revision: str | None, dtype: str = "auto", class_name: str | None = None, tags: bool = False
 ) -> Source:
-    """The model of a zoo, the hub or a folder. No code that it names is run."""
+    """Load a model from a zoo, the hub or a folder. No code that it names is run."""
     if name.startswith(ZOOS):
         return _frozen(Source(_from_zoo(*name.split(":", 1)), name))
     if Path(name).is_file() or (name.startswith((".", "/", "~")) and not Path(name).is_dir()):
@@ -394,44 +324,3 @@ def _from_zoo(zoo: str, name: str, *, pretrained: bool = True) -> nn.Module:
     except (OSError, RuntimeError, ValueError) as error:
         raise HaltwiseError(f"Could not fetch the weights of {zoo}:{name} ({first_line(error)}).") from error
     return model
-
-
-def imported(module_name: str, name: str) -> Callable[..., Any]:
-    """The user's function `name`, from a module or a .py file."""
-    with _users_code(module_name, name) as function:
-        return function
-
-
-def _from_factory(module_name: str, name: str) -> nn.Module:
-    with _users_code(module_name, name) as factory:
-        model = deepcopy(factory) if isinstance(factory, nn.Module) else factory()
-    if not isinstance(model, nn.Module):
-        raise HaltwiseError(
-            f"Expected {module_name}:{name} to return a torch.nn.Module, but got {type(model).__name__}. For a "
-            f"function that answers inputs, write {CALL}{module_name}:{name}."
-        )
-    return model
-
-
-@contextmanager
-def _users_code(module_name: str, name: str) -> Iterator[Callable[..., Any]]:
-    file = Path(module_name)
-    # A console script, unlike `python -m`, does not look for modules in the working folder.
-    folder = Path()
-    if file.suffix == ".py":
-        folder = file.parent
-        module_name = file.stem
-    sys.path.insert(0, str(folder.resolve()))
-    try:
-        importlib.invalidate_caches()
-        module = importlib.import_module(module_name)
-        if not callable(function := getattr(module, name, None)):
-            raise HaltwiseError(f"{module_name} has no function named {name!r}.{suggest(name, dir(module))}")
-        yield function
-    except HaltwiseError:
-        raise
-    except Exception as error:
-        nearest = suggest(module_name, (path.stem for path in folder.glob("*.py") if path.stem != module_name))
-        raise HaltwiseError(f"Could not run {module_name}:{name} ({first_line(error)}).{nearest}") from error
-    finally:
-        sys.path.remove(str(folder.resolve()))

@@ -31,14 +31,14 @@ class Stage:
 
 
 def export(model: nn.Module, taps: Sequence[Tap], inputs: Inputs, ragged: Sequence[str]) -> ExportedProgram:
-    """The model in eval mode, returning every tap, for any number of rows and any length of the `ragged` inputs."""
+    """Export the model in eval mode, returning every tap, for any number of rows and any length of `ragged` inputs."""
     shapes = {name: {0: Dim.DYNAMIC} | ({1: Dim.AUTO} if name in ragged else {}) for name in inputs}
     with evaluating(model), quietly():
         return torch.export.export(_Tapping(model, taps), (inputs,), dynamic_shapes=(shapes,), strict=False)
 
 
 def size_bounds(program: ExportedProgram) -> list[list[tuple[int, float]]]:
-    """For each input and axis, the least and greatest size for which the graph holds."""
+    """Find, for each input and axis, the least and greatest size for which the graph holds."""
 
     def bounds(size: int | SymInt) -> tuple[int, float]:
         if isinstance(size, int) or size.node.expr.is_number:
@@ -51,7 +51,7 @@ def size_bounds(program: ExportedProgram) -> list[list[tuple[int, float]]]:
 
 
 def split(program: ExportedProgram) -> list[Stage]:
-    """One stage per output of `program`. The first takes the model's inputs, in order."""
+    """Split `program` into one stage for each output. The first takes the model's inputs, in order."""
     graph = _Graph(program)
     stages: list[Stage] = []
     wanted: list[fx.Node] = []
@@ -113,7 +113,7 @@ class _Graph:
         return [axis for axis, size in enumerate(sizes) if _symbols(size) & symbols]
 
     def stage(self, t: int, outputs: list[fx.Node]) -> tuple[Stage, list[fx.Node]]:
-        """Stage `t`, and the nodes it takes from the stage before."""
+        """Build stage `t`, and list the nodes that it takes from the stage before."""
         begin, end = self.spans[t]
         graph = fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
@@ -159,7 +159,7 @@ class _Graph:
         return Stage(fx.GraphModule(used, graph), tuple(self._length_axes(node) for node in outputs)), taken
 
     def _fold(self, node: fx.Node) -> tuple[int, int]:
-        """The axis that holds the rows, and how many entries each row has there (heads folded into the batch)."""
+        """Find the axis that holds the rows, and how many entries each row has there, as when heads are folded in."""
         axis = self.axes(node, self.batch)[0]
         size = node.meta["val"].shape[axis].node.expr
         return axis, int(size.subs(dict.fromkeys(self.batch, 1)))
@@ -194,7 +194,7 @@ def _symbols(size: int | SymInt) -> set[object]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """A failed export prints pages of graph; the caller reports the reason in one line."""
+    """Silence the pages of graph that a failed export prints. The caller reports the reason in one line."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

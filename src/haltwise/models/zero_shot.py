@@ -1,7 +1,8 @@
 """An NLI model as an ordinary classifier, which takes a text's own tokens and gives a logit for each label."""
 
-from dataclasses import dataclass
-from typing import Self, cast
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +10,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.huggingface import HuggingFace
-from haltwise.inference.preprocessing import TEXTS, TextPreprocessor
+from haltwise.inference.preprocessing import TEXTS, Settings, TextPreprocessor
 from haltwise.inference.zero_shot import ZeroShot
+from haltwise.models.fingerprints import digest
 from haltwise.models.inputs import Inputs
+from haltwise.models.sources import Source, restore_source
 
 #: The classifiers that pick their last </s> by a mask, which torch.export cannot follow.
 READ_LAST_TOKEN = ("BartForSequenceClassification", "MBartForSequenceClassification")
@@ -82,7 +85,7 @@ def entailment_id(config: HuggingFace) -> int:
 
 
 class ZeroShotClassifier(nn.Module):
-    """The softmax of its logits, or for `multi_label` their sigmoid, is what transformers' pipeline gives."""
+    """Gives logits whose softmax, or for `multi_label` whose sigmoid, is the answer of transformers' pipeline."""
 
     def __init__(self, nli: HuggingFace, asked: ZeroShot, form: PairFormat) -> None:
         super().__init__()
@@ -101,7 +104,7 @@ class ZeroShotClassifier(nn.Module):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
     ) -> Tensor:
-        """(rows, labels) for texts (rows, length), each tokenised alone and padded on either side."""
+        """Give logits (rows, labels) for texts (rows, length), each tokenised alone and padded on either side."""
         return self.per_label(self._judged(self.pairs(input_ids, attention_mask)))
 
     def per_label(self, logits: Tensor) -> Tensor:
@@ -141,7 +144,7 @@ class ZeroShotClassifier(nn.Module):
         return {name: values.flatten(0, 1) for name, values in inputs.items()}
 
     def _judged(self, pairs: Inputs) -> Tensor:
-        """The NLI model's logits for these pairs."""
+        """Run the NLI model on these pairs, and return its logits."""
         if type(self.nli).__name__ not in READ_LAST_TOKEN:
             return cast(Tensor, self.nli(**pairs).logits)
         states = self.nli.model(pairs["input_ids"], pairs["attention_mask"])[0]
@@ -151,7 +154,54 @@ class ZeroShotClassifier(nn.Module):
         return cast(Tensor, self.nli.classification_head(chosen))
 
 
+@dataclass(frozen=True, kw_only=True)
+class ZeroShotSource(Source):
+    """A zero-shot classifier, which is saved as its `nli` model and the tokens of its hypotheses."""
+
+    nli: Source
+    form: PairFormat
+    zero_shot: ZeroShot
+
+    @classmethod
+    def of(cls, nli: Source, asked: ZeroShot, form: PairFormat) -> Self:
+        return cls(ZeroShotClassifier(nli.model, asked, form), nli=nli, form=form, zero_shot=asked)
+
+    @classmethod
+    def restore(cls, state: Settings, model: nn.Module | str | Path | None, kept: Path) -> Self:
+        """Open the classifier whose `state` this is. The other arguments are those of `restore_source`."""
+        nli = restore_source(state | {"fingerprint": state["nli"]["fingerprint"]}, nli_in(model), kept=kept)
+        return cls.of(nli, ZeroShot(**state["zero_shot"]), PairFormat(**state["nli"]["format"]))
+
+    @property
+    def class_names(self) -> list[str]:
+        return self.zero_shot.candidate_labels
+
+    def fingerprint(self) -> str:
+        # Other labels make another reference of the same weights.
+        return digest(self.nli.fingerprint(), self.zero_shot, self.form)
+
+    def move_to(self, device: torch.device) -> None:
+        self.nli.move_to(device)
+        self.model.to(device)
+
+    def state(self) -> Settings:
+        state = self.nli.state()
+        pairs = {"fingerprint": state["fingerprint"], "format": asdict(self.form)}
+        return state | {"fingerprint": self.fingerprint(), "zero_shot": asdict(self.zero_shot), "nli": pairs}
+
+    def keeping(self) -> Self:
+        return replace(self, nli=self.nli.keeping())
+
+    def write(self, folder: Path) -> None:
+        self.nli.write(folder)
+
+
+def nli_in(model: Any) -> Any:
+    """Take the NLI model out of a zero-shot pipeline or classifier. Anything else is returned as it is."""
+    return model.nli if isinstance(model, ZeroShotClassifier) else model.model if is_pipeline(model) else model
+
+
 def is_pipeline(model: object) -> bool:
-    """Whether this is transformers' zero-shot pipeline. A subclass may answer otherwise, and counts as a function."""
+    """Check for transformers' zero-shot pipeline. A subclass may answer otherwise, and counts as a function."""
     kind = type(model)
     return kind.__name__ == "ZeroShotClassificationPipeline" and kind.__module__.startswith("transformers.")

@@ -13,7 +13,7 @@ from haltwise.data.samples import Samples, as_labels
 from haltwise.inference.decoding import Label
 from haltwise.inference.errors import HaltwiseError, first_line, warn
 from haltwise.inference.progress import track
-from haltwise.models.sources import CALL, FACTORY, imported
+from haltwise.models.users_code import CALL, FACTORY, imported
 from haltwise.outputs.function_answers import Answer
 
 #: The inputs in one call.

@@ -20,6 +20,8 @@ Batch = TypeVar("Batch")
 NOISE = 1.1
 #: An interval needs this many batches. Fewer are run again.
 MIN_BATCHES = 8
+#: A timing that took more seconds than this is not repeated, as no time limit could allow for that.
+MOST_REPEATED = 15.0
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def measure_speedups(
 ) -> list[Speedup]:
     """Time each of the `runners` against the `reference`, taking turns on the same batches.
 
-    If the times are noisy, all batches run twice more, and each counts at its median.
+    If the times are noisy and were quick to take, all batches run twice more, and each counts at its median.
     """
     contenders: Mapping[int, Callable[[Batch], object]] = dict(enumerate([reference, *runners]))
     # An interval needs several times, so a few batches run again. It then covers the clock's noise alone.
@@ -92,6 +94,6 @@ def measure_speedups(
 
     first = seconds()
     found = speedups(first)
-    if all(each.high <= 1.25 * each.value for each in found):
+    if np.sum(first) > MOST_REPEATED or all(each.high <= 1.25 * each.value for each in found):
         return found
     return speedups(np.median([first, seconds(), seconds()], axis=0))

@@ -11,7 +11,7 @@ from torch import nn
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.manifest import MANIFEST
 from haltwise.inference.zero_shot import OPTIONS
-from haltwise.models.sources import CALL, LOGGED
+from haltwise.models.users_code import CALL, LOGGED
 from haltwise.models.zero_shot import is_pipeline
 from haltwise.prediction.answerer import Answerer
 from haltwise.tasks.base import Task

@@ -12,7 +12,7 @@ from haltwise.core.processes import Processes
 from haltwise.inference.errors import HaltwiseError, warn
 from haltwise.inference.metrics import PSNR
 from haltwise.inference.progress import log, track
-from haltwise.models.sources import fingerprint
+from haltwise.models.fingerprints import fingerprint
 from haltwise.papers.denoise.denoiser import DenoiseModel, Denoiser
 from haltwise.papers.denoise.networks import DnCNN, Network
 from haltwise.papers.denoise.noise import ANY_SIGMA, Noise, decibels, error

@@ -43,16 +43,19 @@ def fuse_attention(node: fx.Node, values: Values, mask: fx.Node | None, source: 
     shape = values[node].shape
     if call.kwargs["is_causal"] or len(shape) != 4 or any(values[part].shape != shape for part in parts):
         return
-    if hidden is not None and not _is_position_blind(hidden, source):
-        return
-    if hidden is None or _shows(values[hidden], torch.tensor(True)):
+    graph = node.graph
+    if hidden is not None and not _is_position_blind(hidden, [source]):
+        if not _hides_own_padding(hidden, values, (shape[0], shape[2])):
+            return
+        with graph.inserting_before(node):
+            mask = graph.call_function(_visible_keys, (hidden,))
+    elif hidden is None or _shows(values[hidden], torch.tensor(True)):
         mask = None
     else:
         real = None if mask is None else values[mask].bool()
         if real is None or real.shape != (shape[0], shape[2]) or not _shows(values[hidden], real[:, None, None]):
             return
 
-    graph = node.graph
     heads = shape[1]
     scale = call.kwargs["scale"] or shape[3] ** -0.5
     with graph.inserting_before(node):
@@ -110,13 +113,28 @@ def _swaps_heads(node: fx.Node) -> bool:
     return node.target is aten.transpose.int and node.args[1:] in ((1, 2), (2, 1))
 
 
-def _is_position_blind(mask: fx.Node, source: fx.Node | None) -> bool:
+def _hides_own_padding(mask: fx.Node, values: Values, shape: tuple[int, int]) -> bool:
+    """Check that an attention mask hides just the padding of rows of that `shape` which the model has made itself."""
+    sources = [node for node, value in values.items() if isinstance(value, Tensor) and value.shape == shape]
+    if values[mask].ndim != 4 or not _is_position_blind(mask, sources):
+        return False
+    real = _visible_keys(values[mask]).bool()
+    return real.shape == shape and not real.all() and _shows(values[mask], real[:, None, None])
+
+
+def _visible_keys(mask: Tensor) -> Tensor:
+    first = mask[:, 0, 0]
+    return (first if first.dtype == torch.bool else first == 0).int()
+
+
+def _is_position_blind(mask: fx.Node, sources: Sequence[fx.Node | None]) -> bool:
     ahead = [mask]
-    seen = {source}
+    seen = set(sources)
     while ahead:
         node = ahead.pop()
         # Sizes, and arithmetic on them, say nothing about any one token.
-        if node in seen or _name(node) == "sym_size" or getattr(node.target, "__module__", None) == "_operator":
+        is_arithmetic = node.target is torch.sym_min or getattr(node.target, "__module__", None) == "_operator"
+        if node in seen or _name(node) == "sym_size" or is_arithmetic:
             continue
         if _name(node) not in POSITION_BLIND or (_name(node) in ("add", "eq", "ge", "ne") and node.args[1] != 0):
             return False
