@@ -15,9 +15,9 @@ from haltwise.fitting.compiling import Blocks, Tapped, tapped_in
 from haltwise.fitting.job import Job
 from haltwise.inference.errors import HaltwiseError
 from haltwise.models.attached import Attached
+from haltwise.models.fingerprints import fingerprint
 from haltwise.models.heads import Head
 from haltwise.models.inputs import Inputs
-from haltwise.models.sources import fingerprint
 from haltwise.students.hidden import CHANNELS, SPANS, in_spans, token_exits
 
 if TYPE_CHECKING:  # ONNX takes seconds to import, which a fit for torch is spared.
