@@ -162,7 +162,7 @@ def fit(
 def load(
     folder: str | Path, model: ModelSource | None = None, *, device: str = "auto", runtime: str | None = None
 ) -> Fitted:
-    """`haltwise.load`, for anything but an exported file."""
+    """Open a saved model's folder. This is `haltwise.load` for anything but an exported file."""
     if Path(folder).is_file():
         raise HaltwiseError(
             f"Expected a saved model's folder, but {folder} is a file. Exported files only predict and serve."
@@ -200,7 +200,9 @@ def evaluate(
     shots: int | Sequence[int] | None = None,
     vary: str | None = None,
 ) -> Json:
-    """Quality and wall-clock time against the reference and the best truncation, as `haltwise evaluate --json` prints.
+    """Measure quality and wall-clock time against the reference and the best truncation.
+
+    The result is what `haltwise evaluate --json` prints.
 
     `batch_size` is one size or several, by default the one fitted for. Without labels, a classifier's quality is
     agreement with the reference. Signals without measurements get noise at `snr`, clean photos at `sigma`, and few-shot
@@ -245,7 +247,7 @@ def calibrate(
     shots: int | Sequence[int] | None = None,
     vary: str | None = None,
 ) -> Fitted:
-    """`model`, certified again without training. It keeps its own rule, and the result shares its weights.
+    """Certify `model` again without training. `model` keeps its own rule, and the result shares its weights.
 
     Args:
         data: New calibration data, of which those that `fit` learned from are left out. By default, the outcomes that
@@ -321,7 +323,7 @@ def export(
 
 
 def _test(task: AnyTask, fitted: Fitted, data: object, folder: Path | None, progress: Steps) -> None:
-    """Give `fitted` its evaluation. A class that it harms on these data stays on its record as a doubt."""
+    """Evaluate `fitted` on test data. A class that it harms on these data stays on its record as a doubt."""
     progress.begin("scoring on test data")
     quality, held_out = task.evaluate(fitted, data)
     if quality.harm:
@@ -356,7 +358,7 @@ def _decide_again(record: Record, latency: Latency, limit: RiskLimit, budget: fl
 
 
 def _task_for_data(model: Fitted, arguments: Json, has_data: bool = True) -> AnyTask:
-    """The model's task, with those of a verb's `arguments` that say how to read data."""
+    """Return the model's task, set up with those of a command's `arguments` that say how to read data."""
     given = {name: arguments.get(name) for name in DATA_OPTIONS}
     task = task_of(model).with_options(given)
     model.complete()

@@ -62,7 +62,7 @@ def pipeline(
     token: str | bool | None = None,
     **options: Any,
 ) -> Pipeline:
-    """Wrap what `load` opens or gave, to be called like transformers' pipeline. `options` are for every call.
+    """Wrap a loaded model, or what `load` opens, as a transformers-style pipeline. `options` are for every call.
 
     As there, the task may come first: `pipeline("text-classification", model="fast.onnx")`.
     """
@@ -98,7 +98,7 @@ def as_sklearn(fitted: Any) -> Any:
 def quickest(
     folder: str | Path, model: Any, device: str, runtime: str | None, threads: int = 0, audits: bool = False
 ) -> Any:
-    """Open a model as `load` does, but a folder that holds its graph as that alone.
+    """Open a model as `load` does, but of a folder that holds an ONNX graph, open only that graph.
 
     If the caller `audits`, the graph serves only if the original model is in it.
     """

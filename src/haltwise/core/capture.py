@@ -13,7 +13,7 @@ WARM_UPS = 3
 
 
 class Graph(NamedTuple):
-    """A captured piece of work. Each `launch` overwrites its `outputs`, and so may that of another graph."""
+    """A captured CUDA graph. Each `launch` overwrites its `outputs`, and so may that of another graph."""
 
     launch: Callable[[], object]
     outputs: list[Tensor]

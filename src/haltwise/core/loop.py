@@ -75,7 +75,7 @@ def run(model: Staged, policy: Policy, inputs: Nest) -> Result:
 
 
 def _record(result: Result | None, alive: Tensor | None, output: Tensor, t: int, cost: float) -> Result:
-    """Write exit `t` for every row still there. Later exits overwrite the survivors, so leavers need no search."""
+    """Record exit `t` for every remaining row. Later exits overwrite the survivors, so leavers need no search."""
     if result is None or alive is None:
         exits = torch.full((output.shape[0],), t, device=output.device)
         return Result(output, exits, torch.full(exits.shape, float(cost), device=output.device))

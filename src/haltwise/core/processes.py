@@ -21,7 +21,10 @@ _WORLD_SIZE_VARIABLES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_
 
 @dataclass(frozen=True)
 class Processes:
-    """This process has `rank` in a world of `size`. It computes on `device`, and communicates on `backend_device`."""
+    """The processes of a job, as seen by the one with `rank` in a world of `size`.
+
+    This one computes on `device`, and communicates on `backend_device`.
+    """
 
     device: torch.device
     rank: int = 0

@@ -23,7 +23,7 @@ def reseed(*place: object, device: torch.device | None = None) -> None:
 
 @contextmanager
 def generators_restored(device: torch.device) -> Iterator[None]:
-    """Leave the generators that `reseed` touches as they were found."""
+    """Restore, after the block, the random generators that `reseed` touches."""
     python = random.getstate()
     numpy = np.random.get_state()  # noqa: NPY002
     try:

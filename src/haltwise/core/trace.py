@@ -61,7 +61,7 @@ class Trace:
         return Trace(self.losses[:, list(kept)], [self.features[t] for t in kept], self.costs[list(kept)])
 
     def against(self, reference: "Trace", last: int) -> "Trace":
-        """Cut this trace at exit `last`, counting losses from those of `reference` there, and costs over its own."""
+        """Cut this trace at exit `last`, with losses relative to `reference` there and costs as shares of its own."""
         trace = self.subset(range(last + 1))
         return Trace(trace.losses - reference.losses[:, last, None], trace.features, trace.costs / trace.costs[-1])
 
@@ -115,7 +115,7 @@ class JointTrace(Trace):
         return losses
 
     def served(self, exits: Tensor, samples: Indices) -> tuple[Ragged, Indices]:
-        """Give those samples' logits if their rows leave at `exits` (rows,), and each position's exit."""
+        """Give the logits of `samples` if their rows leave at `exits` (rows,), and each position's exit."""
         layout = self.logits[0]
         places = layout.places(samples)
         taken = exits.numpy()[layout.rows[places]]

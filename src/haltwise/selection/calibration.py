@@ -91,7 +91,7 @@ class Calibration:
     classes: Groups | None = None
     #: The `short_hashes` of the inputs, sorted.
     hashes: Tensor = field(default_factory=lambda: short_hashes([]))
-    #: Of the shuffle before each test.
+    #: The seed of the shuffle before each test.
     seed: int = 0
     #: What these data assume, and what in them speaks against relying on any result.
     caveats: tuple[str, ...] = ()
@@ -131,7 +131,7 @@ class Ledger:
 
     trained_on: Tensor
     sets: list[Tensor] = field(default_factory=list)
-    #: Of each set.
+    #: The caveats of each set.
     caveats: list[list[str]] = field(default_factory=list)
     attempts: list[Json] = field(default_factory=list)
     #: The unlabelled inputs that students learned from, beside the training data.
@@ -152,7 +152,7 @@ class Ledger:
         return merged
 
     def without_attempts(self) -> "Ledger":
-        """Keep only what was learned from, for a fit that asks another question than the attempts so far did."""
+        """Copy the ledger without its attempts, for a fit that asks another question than those attempts did."""
         return replace(self, sets=[], caveats=[], attempts=[])
 
     def knows(self, hashes: Sequence[bytes]) -> Tensor:

@@ -41,7 +41,7 @@ class Decision:
     #: On the calibration data: the share that left at each kept exit, and the share of the answers that changed.
     exit_shares: Sequence[float] = (1.0,)
     changed: float = 0.0
-    #: Of the rule and its rivals.
+    #: The speed-ups of the rule and its rivals.
     speedups: Mapping[Rule, Speedup] = field(default_factory=dict)
     #: Those of the certificate's caveats that speak against relying on it.
     doubts: tuple[str, ...] = ()

@@ -30,7 +30,7 @@ SHARES = torch.cat([torch.linspace(0.05, 0.7, 27), torch.linspace(0.71, 0.995, 3
 SAVINGS = (0.1, 0.3, 0.6, 1.2)
 #: In a search, one more exit must win this factor in time on tuning data. Smaller gains are noise.
 PER_EXIT = 1.03
-#: Of a learned policy, from the safest to the boldest.
+#: The thresholds of a learned policy, from the safest to the boldest.
 THRESHOLDS = torch.linspace(6, -5, 34).sigmoid().tolist()
 
 
@@ -43,7 +43,9 @@ def learn_to_stop(
     rare: float = 0.01,
     kind: type[ReverseKL | ForwardKL] = ReverseKL,
 ) -> list[Rule]:
-    """Stage II under a prior that charges `price` for the whole model: one policy at each of the `THRESHOLDS`, or none.
+    """Learn a policy by Stage II, and return its rule at each of the `THRESHOLDS`, or no rules.
+
+    The prior charges `price` for the whole model.
 
     Exits at which the oracle stops no more than the share `rare` are not worth asking the policy at, and are dropped.
     Reverse KL minimises the expected loss itself, and so minds a costly mistake more than a cheap one.
@@ -63,14 +65,16 @@ def learn_to_stop(
 
 
 def blank_policy(trace: Trace) -> LearnedPolicy:
-    """One like those of `learn_to_stop`, untrained and for every exit, to be timed."""
+    """Make an untrained policy for every exit, like those of `learn_to_stop`, so that it can be timed."""
     features = [seen[:8].nan_to_num(0, 0, 0) for seen in trace.features]
     return LearnedPolicy.for_trace(Trace(trace.losses[:8], features, trace.costs)).using("cumulative")
 
 
 @dataclass(frozen=True)
 class Search:
-    """`trace` holds tuning data up to the reference's exit, with losses counted from the reference's.
+    """A search on tuning data for the stop rules that are worth testing.
+
+    `trace` goes up to the reference's exit, with losses counted from the reference's.
 
     The rules are for a test on `samples` calibration units.
     """
@@ -92,7 +96,7 @@ class Search:
     upsets: Tensor | None = None
 
     def shortlist(self, families: Sequence[Sequence[Rule]], original: Trace, output: Output | None = None) -> Shortlist:
-        """The fixed exits and the most promising of the `families`, and of those of the `output` if there is one.
+        """Shortlist the fixed exits and the most promising of the `families`, including those of any `output`.
 
         `original` is like `trace`, but of the original model where a copy was tuned.
         """
@@ -135,13 +139,16 @@ class Search:
         return families + self._paired(families)
 
     def _certainty(self, output: Output) -> Tensor:
-        """How safe it looks (rows, exits - 1) to stop. Each model is judged alone, as the others may not be kept."""
+        """Score how safe it looks (rows, exits - 1) to stop at each early exit.
+
+        Each model is judged alone, as the others may not be kept.
+        """
         last = self.trace.exits - 1
         models = [range(start, end) for start, end in pairwise([*self.profile.starts, last])]
         return torch.cat([output.certainty(self._subset([*exits, last])) for exits in models if exits], 1)
 
     def _paired(self, families: Sequence[list[Candidate]]) -> list[list[Candidate]]:
-        """Put the safe end of another family before each that ends short of the reference, whose rules may all fail.
+        """Prefix each family that ends short of the reference, whose rules may all fail, with another's safe end.
 
         Two families err on different samples, so a list that went back and forth between them would end early.
         """
@@ -156,7 +163,7 @@ class Search:
         ]
 
     def _last_exits(self) -> list[int]:
-        """Where a rule may end: at the reference, or at the end of another model that may be good enough alone."""
+        """List where a rule may end: at the reference, or at the end of a model that may be good enough alone."""
         ends = [start - 1 for start in self.profile.starts if start > 1]
         good = [end for end in ends if self.trace.losses[:, end].mean() <= WIDER[1] * self.limit.tolerance]
         return [*good, self.trace.exits - 1]
@@ -188,7 +195,7 @@ class Search:
         ]
 
     def _outcomes(self, kept: tuple[int, ...], policy: type[Policy], exits: Tensor) -> tuple[Tensor, Floats]:
-        """Losses (settings, samples) and costs (settings,) for `exits` (settings, samples)."""
+        """Compute the losses (settings, samples) and costs (settings,) of stopping at `exits` (settings, samples)."""
         reaching = torch.stack([(exits >= k).sum(1) for k in range(len(kept))], 1).double() / exits.shape[1]
         costs = self._share(self.profile.seconds(kept, policy, reaching.numpy()))
         return self.trace.subset(kept).loss_at(exits), costs
@@ -206,7 +213,7 @@ class Search:
         return mean, variance
 
     def _share(self, seconds: Floats | float) -> Floats:
-        """The time from raw inputs to answers, as a share of the reference's, if the model takes so many `seconds`."""
+        """Convert the model's `seconds` to the time from raw inputs to answers, as a share of the reference's."""
         whole = self.whole or self.profile.fixed(self.trace.exits - 1)
         return np.asarray((seconds + self.preparing) / (whole + self.preparing))
 
@@ -236,7 +243,10 @@ def _best_exits(
 
 
 def _sweep(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Thresholds for "stop once `scores` (samples, exits - 1) reaches it", and the exits (thresholds, samples)."""
+    """Choose thresholds for "stop once `scores` (samples, exits - 1) reaches it", and find the exits that they give.
+
+    The exits are (thresholds, samples).
+    """
     best_so_far = scores.nan_to_num(-math.inf).cummax(1).values
     at_first = best_so_far[:, 0].quantile(1 - SHARES[::2])
     by_last = best_so_far[:, -1].quantile(1 - SHARES)

@@ -16,7 +16,7 @@ from haltwise.stopping.rules import Rule
 WORTHWHILE = 1.1
 #: Every test is a chance to end the sequence, so candidates are kept this many standard errors apart, or more.
 SPACING = 0.1
-#: Or else they are this factor apart in time, since few tuning rows give many thresholds the same risk.
+#: Closer candidates stay if this factor apart in time, since few tuning rows give many thresholds the same risk.
 CLEARLY_FASTER = 1.03
 #: With this margin a candidate is all but sure to pass.
 SURE = 3.0
@@ -30,7 +30,10 @@ WIDER = (1, 3, 10)
 
 @dataclass(frozen=True)
 class Candidate:
-    """On tuning data: a rule's time as a share of the reference's, and a cautious mean and variance of its loss."""
+    """A stop rule with its time as a share of the reference's, and a cautious mean and variance of its loss.
+
+    All are from tuning data.
+    """
 
     rule: Rule
     cost: float
@@ -43,7 +46,7 @@ class Candidate:
 
     @property
     def is_exact(self) -> bool:
-        """Whether it is the reference itself in a faster runtime, which loses nothing and so needs no test."""
+        """Whether the rule is the reference itself in a faster runtime, which loses nothing and so needs no test."""
         return self.rule.is_static and not self.variance
 
     @property
@@ -51,7 +54,7 @@ class Candidate:
         return self.cost if self.is_fixed else self.cost * WORTHWHILE
 
     def margin(self, limit: RiskLimit, samples: int) -> float:
-        """By how many standard errors it is expected to pass its test."""
+        """Estimate by how many standard errors the rule will pass its test."""
         if self.is_exact:
             return math.inf
         error = math.sqrt(self.variance / samples)
@@ -65,7 +68,10 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Shortlist:
-    """Every `fixed` exit, and `families`: each one policy at many thresholds. No calibration data have a part in it."""
+    """The candidate rules: every `fixed` exit, and `families` that are each one policy at many thresholds.
+
+    No calibration data have a part in choosing them.
+    """
 
     fixed: Sequence[Candidate]
     families: Sequence[Sequence[Candidate]]
@@ -85,7 +91,10 @@ class Shortlist:
         return [candidate.rule for candidate in self.candidates]
 
     def sequence(self, limit: RiskLimit, samples: int) -> list[Candidate]:
-        """Rules that beat the reference, from the likeliest to pass on `samples` calibration units to the fastest."""
+        """List the rules that beat the reference, from the likeliest to pass to the fastest.
+
+        The test is to be on `samples` calibration units.
+        """
         return _frontier([*self.fixed, *self._best_family(limit, samples)], limit, samples)
 
     def safest_within(self, budget: float) -> Candidate:
@@ -109,7 +118,7 @@ class Shortlist:
         return 1 / min(likely, default=1)
 
     def discounted(self, share: float) -> "Shortlist":
-        """Make the list that there would be if every rule lost only that share of its risk."""
+        """Make the shortlist that there would be if every rule had only the given share of its risk."""
 
         def lighter(candidates: Sequence[Candidate]) -> list[Candidate]:
             return [replace(each, risk=share * each.risk) for each in candidates]

@@ -72,7 +72,10 @@ class Confidence(Policy):
 
 
 class Entropy(Policy):
-    """Stops when the entropy, as a share of its maximum, falls to `threshold`. Its arguments are as `Confidence`'s."""
+    """Stops when the entropy, as a share of its maximum, falls to `threshold`.
+
+    It and `temperature` are one number, or one per exit.
+    """
 
     def __init__(self, threshold: PerExit, temperature: PerExit = 1.0) -> None:
         super().__init__()

@@ -51,7 +51,7 @@ def check_report(path: Path) -> None:
 
 @contextmanager
 def reserved(folder: Path) -> Iterator[None]:
-    """Keep other runs out of `folder`. If nothing comes of this one, a folder that it made goes again."""
+    """Keep other runs out of `folder`. If this run made the folder and saves nothing, it is removed again."""
     is_new = not folder.exists()
     _claim(folder)
     lock = FileLock(folder / LOCK, is_singleton=True)

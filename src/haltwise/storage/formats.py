@@ -39,7 +39,7 @@ class Saved:
         return {key.removeprefix(prefix): value for key, value in self.tensors.items() if key.startswith(prefix)}
 
     def load(self, name: str, module: Module) -> Module:
-        """Load the weights of that part into `module`, and return it frozen."""
+        """Load the saved weights of one part into `module`, and return it frozen."""
         with loading_weights():
             module.load_state_dict(self.part(name))
         return module.eval().requires_grad_(False)

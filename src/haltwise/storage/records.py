@@ -44,7 +44,7 @@ LABELS = "labels from calibrate --to-label, if accuracy falls by a third of the 
 
 @dataclass(frozen=True)
 class Record:
-    """The `decision`, and all that it takes to decide again without the data."""
+    """The `decision` of a fit, and all that it takes to decide again without the data."""
 
     decision: Decision
     shortlist: Shortlist
@@ -58,7 +58,7 @@ class Record:
         return RiskLimit(self.calibration.loss, *terms)
 
     def doubting(self, doubt: str) -> "Record":
-        """Add a doubt, which later decisions on these calibration data inherit."""
+        """Return the record with one more doubt, which later decisions on these calibration data inherit."""
         decision = self.decision
         certificate = replace(decision.certificate, caveats=(doubt, *decision.certificate.caveats))
         return replace(
@@ -109,7 +109,7 @@ class Record:
         return max(expected, present)
 
     def by_the_clock(self, speedup: float) -> float:
-        """Correct an estimate from the stages' times by how far that of the chosen rule was off."""
+        """Correct a speed-up estimated from the stages' times, by how far the chosen rule's estimate was off."""
         costs = {each.rule: each.cost for each in self.shortlist.candidates}
         rule = self.decision.rule
         return speedup * costs[rule] * self.decision.speedup.value if rule in costs and speedup > 1 else speedup
