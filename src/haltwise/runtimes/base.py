@@ -103,10 +103,10 @@ class Runtime(Protocol):
     def name(self) -> str: ...
 
     def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> Runner:
-        """A function from a batch to its result. With `pooled`, a batch may be many times that size."""
+        """Make a function from a batch to its result. With `pooled`, a batch may be many times that size."""
 
     def stage_share(self, model: Subset, policy: Policy, batches: Sequence[Inputs]) -> float:
-        """The share of the runner's time that goes to the model's own stages."""
+        """Measure the share of the runner's time that goes to the model's own stages."""
 
 
 def check_runtime(name: str, precision: str) -> None:

@@ -68,7 +68,7 @@ class LatencyProfile:
         return float(self.stages[self.start_of(exit) : exit + 1, -1].sum() + self.heads[exit, -1])
 
     def with_opaque(self, seconds: float) -> "LatencyProfile":
-        """Followed by a model of one exit, which takes that long for each row."""
+        """Return this profile followed by a model of one exit, which takes `seconds` for each row."""
         nothing = np.zeros(len(self.rows))
         return replace(
             self,
@@ -79,11 +79,11 @@ class LatencyProfile:
         )
 
     def shares(self, reference: int, whole: float | None = None) -> list[float]:
-        """The time to reach each exit, as a share of the `reference` exit's or of `whole` seconds, and at most all."""
+        """Give each exit's time as a share, at most 1, of the `reference` exit's or of `whole` seconds."""
         return [min(self.fixed(exit) / (whole or self.fixed(reference)), 1.0) for exit in range(len(self.stages))]
 
     def seconds(self, kept: Sequence[int], policy: type[Policy], reaching: Floats) -> Floats:
-        """The mean time of a batch, when the shares `reaching` (..., len(kept)) of its rows get to the kept exits."""
+        """Estimate the mean time of a batch, if the shares `reaching` (..., len(kept)) of it get to the kept exits."""
         batch = self.rows[-1]
         total = np.zeros(reaching.shape[:-1])
         for k, exit in enumerate(kept):
@@ -102,7 +102,10 @@ class LatencyProfile:
 def measure_profile(
     model: Staged, batches: Sequence[object], batch_size: int, policies: Sequence[Policy], device: torch.device
 ) -> LatencyProfile:
-    """The profile for batches like `batches`. `policies` holds one of each kind, able to decide at every exit."""
+    """Measure the latency profile of `model` on batches like `batches`.
+
+    `policies` holds one of each kind, able to decide at every exit.
+    """
     sizes = LatencyProfile.sizes(batch_size)
     tables = []
     for rows in sizes:
@@ -133,7 +136,7 @@ def policy_seconds(policy: Policy, logits: Tensor, inputs: dict[str, Tensor], si
 
 
 def _time_pass(model: Staged, inputs: object, rows: int, policies: Sequence[Policy], device: torch.device) -> Floats:
-    """Seconds (3 + policies, exits) for the stage, the head, dropping rows, and each policy, on `rows` survivors."""
+    """Time the stage, the head, dropping rows and each policy on `rows` survivors, as seconds (3 + policies, exits)."""
     memories = [tree_map_only(Tensor, lambda each: each[:rows], policy.first_memory(inputs)) for policy in policies]
     if isinstance(inputs, dict):  # A model that stands behind another is started by its survivors alone.
         inputs = {name: value[:rows] for name, value in inputs.items()}

@@ -20,7 +20,7 @@ MOST_RUNS = 5
 
 
 def hardware(device: torch.device | str = "cpu") -> str:
-    """The conditions to print beside a timing."""
+    """Describe the hardware and the version of torch, to print beside a timing."""
     if torch.device(device).type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
     info = Path("/proc/cpuinfo")
@@ -33,7 +33,7 @@ def hardware(device: torch.device | str = "cpu") -> str:
 
 
 def clock(device: torch.device) -> float:
-    """Seconds, read once the device has finished its work."""
+    """Read the clock in seconds, once the device has finished its work."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter()
@@ -52,7 +52,7 @@ def least_seconds(work: Callable[[], object], device: torch.device) -> float:
 def benchmark(
     contenders: Mapping[Name, Callable[[Batch], object]], batches: Sequence[Batch], device: torch.device
 ) -> dict[Name, list[float]]:
-    """Each contender's seconds on each batch, warmed up and interleaved."""
+    """Time each contender on each batch, in seconds. The contenders are warmed up and interleaved."""
 
     def seconds(contender: Callable[[Batch], object], batch: Batch) -> float:
         start = clock(device)

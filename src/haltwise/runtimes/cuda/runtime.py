@@ -28,7 +28,10 @@ _RUNNING = threading.RLock()
 
 
 class Cuda:
-    """Runs models that take inputs like `example` from that `preprocessor`. The `unrounded` keep their precision."""
+    """The CUDA runtime, for models that take inputs like `example` from `preprocessor`.
+
+    The `unrounded` models keep their precision.
+    """
 
     name = "cuda"
 
@@ -42,7 +45,7 @@ class Cuda:
 
     @staticmethod
     def suits(device: torch.device) -> bool:
-        """Whether it is worth using on this device. It computes the same on any other, without graphs."""
+        """Tell whether this runtime is worth using on `device`. On any other it computes the same, without graphs."""
         return device.type == "cuda"
 
     def compiled(self, model: Attached) -> Compiled:
@@ -52,7 +55,7 @@ class Cuda:
             return self.models[model]
 
     def halves(self, model: Attached) -> bool:
-        """Whether it runs `model` in float16, although that has float32 weights."""
+        """Tell whether this runtime runs `model` in float16, although that has float32 weights."""
         return self.compiled(model).dtype != float_type(model.model)
 
     def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> Runner:

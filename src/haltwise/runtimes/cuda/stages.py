@@ -42,7 +42,7 @@ class Compiled:
         return f"{type(self.model.model).__name__} in {form}"
 
     def takes(self, inputs: Inputs) -> bool:
-        """Whether `inputs` are like those that it was checked on. Any others have to run in torch."""
+        """Tell whether `inputs` are like those that the stages were checked on. Any others have to run in torch."""
         if not self.cut.accepts(inputs, on_any_device=True):
             return False
         if not self.buckets.fill:
@@ -128,7 +128,7 @@ class Replayed(Staged):
 @torch.inference_mode(False)
 @torch.no_grad()
 def compile_model(model: Attached, example: Inputs, preprocessor: Preprocessor, may_round: bool = True) -> Compiled:
-    """Try each form of `model` from the fastest on, and keep the first whose logits on `example` are the original's."""
+    """Compile `model` in the fastest form whose logits on `example` are the original's."""
     name = type(model.model).__name__
     cut = model.cut_for(example)
     if cut is None:
@@ -165,7 +165,10 @@ def compile_model(model: Attached, example: Inputs, preprocessor: Preprocessor, 
 
 
 def _buckets(cut: Cut, example: Inputs, preprocessor: Preprocessor) -> Buckets:
-    """Let lengths change only for texts that the model was seen to answer alike with padding on the right."""
+    """Choose the shapes in which a model runs.
+
+    Lengths may change only for texts that the model was seen to answer alike with padding on the right.
+    """
     if not (isinstance(preprocessor, TextPreprocessor) and preprocessor.padding == "right" and MASK in cut.ragged):
         return Buckets()
     shortest, longest = cut.signature[MASK][2][1]

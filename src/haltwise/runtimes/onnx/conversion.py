@@ -45,7 +45,10 @@ UNSUPPORTED = (torch.float16, torch.bfloat16, torch.float64)
 
 @dataclass(frozen=True)
 class Part:
-    """`module(*example)` gives tensors. Any number of rows may come, and any size along the `length_axes`."""
+    """A module to convert to ONNX, for which `module(*example)` gives tensors.
+
+    Any number of rows may come, and any size along the `length_axes`.
+    """
 
     module: nn.Module
     example: Sequence[Tensor]
@@ -53,7 +56,7 @@ class Part:
 
 
 def convert(parts: Sequence[Part], subject: str) -> list[ModelProto]:
-    """A model for each part. They are exported side by side, since each export has a large fixed cost."""
+    """Convert each part to an ONNX model. They are exported side by side, since each export has a large fixed cost."""
     together = _Together(parts)
     try:
         with quietly(), torch.inference_mode(False), torch.no_grad():
@@ -76,12 +79,18 @@ def convert(parts: Sequence[Part], subject: str) -> list[ModelProto]:
 
 @cache
 def _translations() -> ONNXRegistry:
-    """`torch.onnx.export` is `_core.export` with a new table each time, which takes longer than converting a policy."""
+    """Build the exporter's table of operator translations once, for `_core.export`.
+
+    `torch.onnx.export` builds a new one each time, which takes longer than converting a policy.
+    """
     return ONNXRegistry.from_torchlib(opset_version=OPSET)
 
 
 def _keep_norms_apart(graph: GraphProto) -> None:
-    """The runtime would fuse Add and LayerNormalization into a kernel several times slower. It leaves Sum alone."""
+    """Replace each Add that feeds a LayerNormalization with a Sum.
+
+    ONNX Runtime would fuse Add and LayerNormalization into a kernel several times slower. It leaves Sum alone.
+    """
     normalised = {node.input[0] for node in graph.node if node.op_type == "LayerNormalization"}
     for node in graph.node:
         if node.op_type == "Add" and node.output[0] in normalised:
@@ -89,7 +98,7 @@ def _keep_norms_apart(graph: GraphProto) -> None:
 
 
 def _forget_origins(graph: GraphProto) -> None:
-    """Each node comes with a stack trace, which names the paths of this machine."""
+    """Remove each node's metadata, whose stack trace names the paths of the exporting machine."""
     for node in graph.node:
         node.ClearField("metadata_props")
         for attribute in node.attribute:
@@ -127,7 +136,7 @@ def _export(together: _Together) -> ExportedProgram:
 
 
 def _reason(error: BaseException) -> str:
-    """The exporter wraps its errors several times, and names the operator in one of the inner ones."""
+    """Find why an export failed. The exporter wraps its errors several times, and an inner one names the operator."""
     while True:
         if found := re.search(r"target=torch\.ops\.(\w+\.\w+)", str(error)):
             return f"the operator {found[1]} has no translation"
@@ -137,7 +146,7 @@ def _reason(error: BaseException) -> str:
 
 
 def _on_cpu(module: Module) -> Module:
-    """`module` if it is on the CPU, and otherwise a copy that is."""
+    """Return `module` if it is on the CPU, and otherwise a copy that is."""
     if all(tensor.is_cpu for tensor in (*module.parameters(), *module.buffers())):
         return module
     with torch.inference_mode(False):
@@ -148,7 +157,7 @@ def _on_cpu(module: Module) -> Module:
 
 @dataclass(frozen=True)
 class Layout:
-    """What a segment gives: the tapped features, the mask of real tokens if there is one, and any other values."""
+    """The layout of a segment's outputs: the tapped features, any mask of real tokens, and any other values."""
 
     #: How many of the values the head reads: the features, or those and the mask.
     head_inputs: int
@@ -327,7 +336,7 @@ class _Head(nn.Module):
 
 
 def _padded_rows(example: Inputs, padding: Padding | None) -> Inputs:
-    """Three rows, with some padding at either end: it shows what each attention mask hides."""
+    """Make three rows with some padding at either end, to show what each attention mask hides."""
     rows: Inputs = take_rows(example, torch.arange(3) % len(next(iter(example.values()))))
     if padding and padding.name in rows:
         marks = rows[padding.name]
@@ -336,13 +345,16 @@ def _padded_rows(example: Inputs, padding: Padding | None) -> Inputs:
 
 
 def blank_batch(policy: Policy, rows: int, width: int) -> tuple[Tensor, Tensor | None]:
-    """Logits such as `policy` decides on, and its first memory."""
+    """Make blank logits of the shape that `policy` decides on, and its first memory."""
     shape = (rows, BLANK_LENGTH) if policy.context == WORD_MASK else (rows,)
     return torch.zeros(*shape, width), torch.ones(shape, dtype=torch.long) if policy.context else None
 
 
 def convert_policy(policy: Policy, width: int, exits: int) -> list[ModelProto]:
-    """For each early exit, `goes_on` for outputs (rows, ..., `width`), with the memory as a flat list of tensors."""
+    """Convert the policy's `goes_on` at each early exit to ONNX, for outputs (rows, ..., `width`).
+
+    The memory becomes a flat list of tensors.
+    """
     if isinstance(policy, LearnedPolicy) and policy.rule == "draw":
         raise HaltwiseError("A policy that draws at random cannot go into an ONNX file. Use policy.using('threshold').")
     policy = _on_cpu(policy)

@@ -34,7 +34,7 @@ PRODUCTS = {"Conv", "Gemm", "MatMul", "MatMulIntegerToFloat", "QLinearConv"}
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """The `names` of the inputs and, for each piece, its stage, its head and the layout of the values that it gives."""
+    """A model's ONNX pieces, each with a stage, a head and the layout of its outputs, and the `names` of the inputs."""
 
     names: Sequence[str]
     layouts: Sequence[Layout]
@@ -130,7 +130,7 @@ class Graph:
         return int(self.heads[0].graph.output[0].type.tensor_type.shape.dim[-1].dim_value)
 
     def adaptive(self, policy: Policy, steered: bool = False, optional: Sequence[str] = ()) -> ModelProto:
-        """The model that gives each row's `output` and `exit`, and runs a stage only for the rows that reach it.
+        """Assemble the model that gives each row's `output` and `exit`, and runs a stage only for rows that reach it.
 
         If it is `steered`, it also takes `FIRST_EXIT` and `LAST_EXIT`. Inputs that are `optional` are zeros by default.
         """
@@ -191,7 +191,7 @@ class Graph:
         return model
 
     def quantised(self, calibration: Sequence[Inputs], stages: Sequence[ModelProto] = ()) -> "Graph":
-        """A copy whose linear layers and convolutions compute in int8, with scales from the `calibration` batches.
+        """Make a copy whose linear layers and convolutions compute in int8, with scales from the `calibration` batches.
 
         `stages` are this graph's, if they were quantised before its heads were there.
         """
@@ -222,7 +222,7 @@ class Graph:
         return model, Writer(model.graph, "route")
 
     def _pieces(self, t: int) -> range:
-        """The pieces that run between exit `t` and the one before it."""
+        """List the pieces that run between exit `t` and the one before it."""
         return range(self.kept[t - 1] + 1 if t else 0, self.kept[t] + 1)
 
     def _stages(self, t: int, writer: Writer, values: Sequence[str]) -> Sequence[str]:
@@ -248,12 +248,12 @@ class Graph:
         return rows._replace(held=held if work.types else None), logits
 
     def _starts_light(self) -> bool:
-        """Whether the first exit is all of a model that runs in groups, and takes about as long as forming one."""
+        """Tell whether the first exit is all of a model that runs in groups, and takes about as long as forming one."""
         kinds = {node.op_type for piece in self._pieces(0) for node in self.stages[piece].graph.node}
         return bool(self.entries[0].shortest) and not self._goes_on(0) and kinds.isdisjoint(PRODUCTS)
 
     def _goes_on(self, t: int) -> bool:
-        """Whether the exit after `t` is of the same model."""
+        """Tell whether the exit after `t` belongs to the same model."""
         return t + 1 < len(self.kept) and self.kept[t] + 1 not in self.entries
 
     def _work(self, t: int, has_logits: bool) -> Work:

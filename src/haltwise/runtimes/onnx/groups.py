@@ -41,7 +41,7 @@ class Together:
     values: Sequence[str]
 
     def take(self, writer: Writer, rows: str) -> "Together":
-        """Keep these `rows` alone."""
+        """Keep only these `rows`."""
         return Together([writer.op("Gather", value, rows) for value in self.values])
 
     def run(self, writer: Writer, work: Work) -> tuple["Together", Sequence[str]]:
@@ -73,7 +73,7 @@ class Grouped:
         return cls(inputs, writer.op("Max", lengths, int64(shortest)) if shortest > 1 else lengths)
 
     def take(self, writer: Writer, rows: str) -> "Grouped":
-        """Keep these `rows` alone. No value is copied before its group runs."""
+        """Keep only these `rows`. No value is copied before its group runs."""
         places = writer.op("Gather", self.places, rows) if self.places else rows
         return replace(self, lengths=writer.op("Gather", self.lengths, rows), places=places)
 
@@ -157,7 +157,7 @@ class _Loop:
         )
 
     def finish(self, size: str, count: str, results: Sequence[str]) -> None:
-        """End a turn that gave these `results` for `size` rows. The last turn ends at row `count`."""
+        """End an iteration that gave these `results` for `size` rows. The last iteration ends at row `count`."""
         body = self.body
         end = body.op("Add", self.first, size)
         body.graph.output.append(_tensor(body.op("Less", end, count), TensorProto.BOOL, None))

@@ -31,7 +31,7 @@ Floats = NDArray[np.float32]
 
 
 def quantise(model: ModelProto, batches: Batches) -> ModelProto:
-    """`model` with int8 linear layers and convolutions. `batches` are typical values of its inputs."""
+    """Give `model` int8 linear layers and convolutions. `batches` are typical values of its inputs."""
     # Convolutions come first, since the runtime's quantiser cannot infer shapes past the other operators.
     return _quantise_linears(quantise_convolutions(model, batches), batches)
 
@@ -105,7 +105,10 @@ def _quantise_linears(model: ModelProto, batches: Batches) -> ModelProto:
 
 
 def _constants(graph: GraphProto) -> dict[str, Floats]:
-    """The exporter leaves a Transpose on a weight that is used twice, as by an image student or by ALBERT."""
+    """Collect the graph's constants by name, including transposed ones.
+
+    The exporter leaves a Transpose on a weight that is used twice, as by an image student or by ALBERT.
+    """
     constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     for node in graph.node:
         if node.op_type == "Transpose" and node.input[0] in constants:

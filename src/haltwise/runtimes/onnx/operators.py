@@ -84,7 +84,7 @@ def _split_heads(x: Tensor, heads: int) -> Tensor:
 
 
 def _before_split(node: fx.Node, values: Values) -> fx.Node | None:
-    """The node (rows, length, width) that `node` merely splits into heads."""
+    """Find the node (rows, length, width) that `node` merely splits into heads, or return None."""
     if _swaps_heads(node) and _name(node.all_input_nodes[0]) in RESHAPES:
         whole = node.all_input_nodes[0].all_input_nodes[0]
         if whole in values and values[whole].shape == _join_heads(values[node]).shape:
@@ -93,7 +93,7 @@ def _before_split(node: fx.Node, values: Values) -> fx.Node | None:
 
 
 def _after_join(node: fx.Node, values: Values) -> fx.Node | None:
-    """The node (rows, length, width) that merely joins the heads of `node`, if nothing else uses them."""
+    """Find the node (rows, length, width) that merely joins the heads of `node`, if nothing else uses them."""
     output = values[node]
     swapped = False
     while len(node.users) == 1:
@@ -144,7 +144,7 @@ def _is_position_blind(mask: fx.Node, sources: Sequence[fx.Node | None]) -> bool
 
 
 def _shows(mask: Tensor, visible: Tensor) -> bool:
-    """Whether a boolean or additive attention mask leaves just the `visible` keys, and those unchanged."""
+    """Tell whether a boolean or additive attention mask leaves just the `visible` keys, and those unchanged."""
     if mask.dtype == torch.bool:
         return bool((mask == visible).all())
     return bool(torch.where(visible, mask == 0, mask <= -1e4).all())
@@ -182,7 +182,7 @@ def _pool(features: Tensor, grid: tuple[int, ...]) -> Tensor:
 
 
 def _windows(size: int, cells: int) -> NDArray[np.float64]:
-    """The weight (cells, size) of each position in each cell."""
+    """Compute the weight (cells, size) of each position in each cell."""
     weights = np.zeros((cells, size), np.float64)
     for cell, row in enumerate(weights):
         window = row[cell * size // cells : math.ceil((cell + 1) * size / cells)]

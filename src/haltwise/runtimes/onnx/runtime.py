@@ -84,14 +84,17 @@ class Onnx:
         return self.graph(model).adaptive(policy)
 
     def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> OnGraph:
-        """A pool needs nothing more than a large batch: the file gathers the survivors of all its rows."""
+        """Make a runner of the plan's ONNX file.
+
+        Pooling needs only a large batch, since the file gathers the survivors of all its rows.
+        """
         file = self.file(model, policy)
         check_size(weight_bytes(file))  # Each of its models may fit, and yet not all together.
         with tempfile.TemporaryDirectory(prefix="haltwise-") as folder:
             return runner_of(write_apart(file, Path(folder)), model.costs)
 
     def export(self, path: Path, model: Subset, policy: Policy, optional: Sequence[str], facts: Json) -> None:
-        """The file that is deployed, with `facts` as its metadata."""
+        """Write the file that is deployed, with `facts` as its metadata."""
         file = self.graph(model).adaptive(policy, steered=True, optional=optional)
         for name, value in facts.items():
             file.metadata_props.add(key=name, value=json.dumps(value))
@@ -99,7 +102,7 @@ class Onnx:
         write_model(file, path)
 
     def stage_share(self, model: Subset, policy: Policy, batches: Sequence[Inputs]) -> float:
-        """The file is timed against a copy with only its stages, and an empty copy.
+        """Measure the stages' share of the file's time, against a copy with only its stages and an empty copy.
 
         The runtime's profiler would triple the time of small operators. Gathering survivors counts as part of a stage.
         """
@@ -138,7 +141,7 @@ def runner_of(file: ModelProto | Path, exit_costs: Sequence[float]) -> OnGraph:
 
 
 def survivors(exits: Tensor, branches: int) -> Inputs:
-    """What `routing_only` must be told, for rows that leave at `exits`."""
+    """Make the inputs that tell `routing_only` which rows go on, for rows that leave at `exits`."""
     return {f"survivors_{t}": (exits[exits >= t] > t).nonzero()[:, 0] for t in range(branches)}
 
 
@@ -206,7 +209,7 @@ class _Values(State):
 
 
 def _register_empty_arena() -> None:
-    """It replaces the last one, for sessions that are opened from now on."""
+    """Register an empty memory arena, which replaces the last one for sessions that are opened from now on."""
     arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
     memory = onnxruntime.OrtMemoryInfo("Cpu", arena, 0, onnxruntime.OrtMemType.DEFAULT)
     onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
