@@ -58,15 +58,18 @@ class Asking:
             del self._engines[name]
 
     def for_tuning(self) -> Question:
-        """Ask for what each head reads and then for the model's own logits, in the precision of the reference."""
+        """Make the tuning question: each head's input, then the model's logits, in the reference's precision."""
         return self._features(self._unrounded(self.job.options.precision))
 
     def for_training(self) -> Question:
-        """Ask the same as quickly as can be. A new final head is part of the reference, so int8 does not shape it."""
+        """Make the training question: each head's input, then the model's logits, as quickly as can be.
+
+        A new final head is part of the reference, so int8 does not shape it.
+        """
         return self._features(self._quickest() if self.job.output.own else self._unrounded(self.job.quick_precision))
 
     def for_students(self, reference: int) -> Question:
-        """Ask for the logits of the `reference` exit alone, as quickly as can be."""
+        """Make the students' question: the logits of the `reference` exit alone, as quickly as can be."""
         engine = self._quickest()
         heads = "" if self.job.output.own else fingerprint(self.model.heads)
         hidden = [t for t in self._hidden if t <= reference][-1:]
@@ -97,7 +100,7 @@ class Asking:
         read: Callable[[int, Tensor, Tensor | None], Tensor],
         doing: str,
     ) -> Question:
-        """Ask for what `read` makes of the features at each of the `exits`, and for the states at `hidden_exits`."""
+        """Make a question of what `read` makes of the features at the `exits`, and of the states at `hidden_exits`."""
 
         def compute(inputs: Inputs) -> list[Tensor]:
             columns = []
@@ -131,7 +134,7 @@ class Asking:
 
     @property
     def _converted(self) -> Blocks | None:
-        """The blocks, unless torch has a GPU, on which it is far quicker than they are."""
+        """The converted blocks, or None if torch has a GPU, on which it is far quicker than they are."""
         return self.blocks if self.job.backbone.feed.device.type == "cpu" else None
 
     @cached_property

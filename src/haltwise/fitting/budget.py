@@ -11,7 +11,7 @@ from haltwise.inference.progress import log
 
 
 class Budget:
-    """A limit of so many `minutes`, which run from now."""
+    """A time limit of so many `minutes`, which starts when it is made."""
 
     def __init__(self, minutes: float) -> None:
         self.seconds = 60 * minutes
@@ -28,13 +28,13 @@ class Budget:
         return processes.broadcast(0.0 if self.is_interrupted else self.seconds - self.spent())
 
     def pace(self, seconds: float) -> Callable[[], float]:
-        """Start a stopwatch, which gives the share of `seconds` that has gone. After Ctrl-C all of them have."""
+        """Start a stopwatch that gives the share of `seconds` that has gone. After Ctrl-C it gives 1."""
         start = monotonic()
         return lambda: 1.0 if self.is_interrupted or seconds <= 0 else (monotonic() - start) / seconds
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Leave out the time of what the fit cannot shorten, such as a download. Ctrl-C stops that at once."""
+        """Pause the budget for what the fit cannot shorten, such as a download. Ctrl-C stops that at once."""
         start = monotonic()
         self._is_paused = True
         try:

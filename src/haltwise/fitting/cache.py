@@ -60,7 +60,7 @@ def lasting_folder(name: str) -> Path | None:
 
 @dataclass(frozen=True)
 class Question:
-    """What is asked of each input: `compute` gives so many `columns` for a batch. Its `name` stands for all of that."""
+    """A computation to cache: `compute` gives so many `columns` for a batch, and `name` identifies all of that."""
 
     name: str
     compute: Callable[[Inputs], Iterable[Tensor]]

@@ -64,7 +64,10 @@ def samples_for_scales(feed: Feed, training: Samples) -> Samples:
 
 
 def batches_for_scales(feed: Feed, training: Samples) -> list[Inputs]:
-    """Batch those rows. Images go by twos, as ONNX Runtime's quantiser keeps all of a batch's activations at once."""
+    """Batch the rows from which int8 learns its scales.
+
+    Images go by twos, as ONNX Runtime's quantiser keeps all of a batch's activations at once.
+    """
     size = feed.rows_within(16) if training.kind == "text" else 2
     return [inputs for _, inputs in feed.batches(samples_for_scales(feed, training), size)]
 
@@ -116,7 +119,7 @@ def with_heads(job: Job, blocks: Blocks, model: Attached, exits: int, training: 
 
 
 def tapped_in(graph: "Graph", model: Attached, example: Inputs) -> Tapped:
-    """Make `model.tapped` run in its `graph`, which is opened on first use: cached answers need no session."""
+    """Make a `model.tapped` that runs in `graph`. That is opened on first use, as cached answers need no session."""
     from haltwise.runtimes.onnx.runtime import Sessions
 
     cut = model.cut_for(example)

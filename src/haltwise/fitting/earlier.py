@@ -34,7 +34,7 @@ ROWS = "rows.safetensors"
 
 @dataclass(frozen=True)
 class Earlier:
-    """What a finished fit and an interrupted one left. The first fit of a model finds both empty."""
+    """What a finished fit and an interrupted one left for this one. For the first fit of a model both are empty."""
 
     ledger: Ledger = field(default_factory=lambda: Ledger(short_hashes([])))
     saved: Saved | None = None

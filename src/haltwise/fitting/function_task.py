@@ -101,7 +101,7 @@ class Answered(HeldOutRows):
         decisions = [output.changed_against(each, self.truth) for each in logits]
 
         def served(flags: Sequence[Tensor], taken: Tensor) -> Tensor:
-            """Pick the flag of each sample's exit. The function's own changes nothing."""
+            """Pick each sample's flag at the exit that it took. At the function's own exit, the flag is false."""
             return torch.stack([*flags, torch.zeros_like(flags[0])]).gather(0, taken[None])[0]
 
         outcomes = {}
@@ -216,7 +216,10 @@ class DeferringTask(PretrainedTask):
         return function, Splits(data, next(iter(calibration), None), splits.test)
 
     def _reusable(self, earlier: Known) -> Known:
-        """Thresholds need probabilities, which the function may have been changed to give."""
+        """Pick the `earlier` answers that can be used again.
+
+        Thresholds need probabilities, which the function may have been changed to give.
+        """
         if not self.options.limit().thresholds:
             return earlier
         scored = {key: each for key, each in earlier.items() if each[0].scores}
@@ -338,7 +341,7 @@ def _answers(function: Function, samples: Samples) -> list[Answer]:
 
 
 def _logged(samples: Samples, thresholds: Sequence[float]) -> Samples:
-    """Take the labels for the reference's answers, and a missing one for a call that failed."""
+    """Treat the labels as the reference's answers, and a missing label as a call that failed."""
     answers = list(map(Answer, samples.labels or ()))
     _check_scores(answers, thresholds)
     if failed := answers.count(Answer()):

@@ -30,7 +30,10 @@ QUICK_ANYWAY = 1e-3
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """The model in `backbone` is the reference, unless that is a function, which takes `function_seconds` a row."""
+    """What every step of a fit works with: the model, the options, the time budget and the cache.
+
+    The model in `backbone` is the reference, unless that is a function, which takes `function_seconds` a row.
+    """
 
     backbone: Backbone
     output: Output
@@ -78,7 +81,7 @@ class Job:
 
     @cached_property
     def batch_size(self) -> int:
-        """The rows in a batch as it will be served. A query is never split."""
+        """The number of rows in a batch as it will be served. A query is never split."""
         return max(self.options.batch_size, round(self.rows_per_sample))
 
     @cached_property

@@ -92,7 +92,10 @@ def _shown(data: Samples) -> dict[str, Sequence[object]]:
 
 
 def _check_same_rows(data: Samples, file: Samples, rows: Sequence[int], source: object) -> None:
-    """By the column that holds the most text. Labels joined to other rows would certify anything."""
+    """Check that the labels' `file` has the rows of `data`, by the column that holds the most text.
+
+    Labels joined to other rows would certify anything.
+    """
     shown = _shown(data)
     shared = [name for name in shown if name in file.columns and name not in ("row", "label")]
     if not shared:

@@ -188,7 +188,10 @@ def _reference_versions(
 
 
 def _on_calibration(job: Job, split: Split, versions: Sequence[Version], known: Traced) -> Traced:
-    """Add these versions' answers to those that are `known`. Nothing looks at them before the plans are ranked."""
+    """Add these versions' answers on the calibration data to those that are `known`.
+
+    Nothing looks at them before the plans are ranked.
+    """
     traced = dict(known)
     for each in versions:
         if (each.model, each.is_int8) not in traced:

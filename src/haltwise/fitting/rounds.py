@@ -27,7 +27,10 @@ CHEAP_STUDENTS_TIME = 0.1
 
 @dataclass
 class Rounds:
-    """Each round trains some students, compiles and traces them, and ranks all plans with the `reference` behind."""
+    """The rounds in which students are trained, compiled and traced.
+
+    Each round then ranks all plans with the `reference` behind.
+    """
 
     teaching: Teaching
     ranker: Ranker

@@ -60,7 +60,7 @@ class HeldOutRows(HeldOut[PretrainedModel]):
 
     @classmethod
     def of(cls, model: PretrainedModel, units: Units, earlier: Record) -> Self:
-        """Later calibration data, which inherit the caveats of any earlier ones that they overlap."""
+        """Hold out later calibration data, which inherit the caveats of any earlier ones that they overlap."""
         merged = tuple(each for each in earlier.calibration.caveats if each.startswith(MERGED))  # That is of the model.
         held_out = cls(model=model, samples=units.samples, design=units.design, caveats=merged)
         overlapped = earlier.ledger.caveats_of(held_out.hashes())
@@ -141,7 +141,7 @@ class HeldOutRows(HeldOut[PretrainedModel]):
         return reference, calls[: max(round(self.seconds / min(times[reference])), MIN_BATCHES)]
 
     def timed(self, runner: Runner, rule: Rule | None) -> Runner:
-        """Go from raw inputs to answers, as `predict` does."""
+        """Wrap `runner` so that it goes from raw inputs to answers, as `predict` does."""
 
         def predict(samples: Samples) -> Any:
             return self.model.answer(runner, rule, samples, max(len(samples), BATCH))
@@ -149,7 +149,7 @@ class HeldOutRows(HeldOut[PretrainedModel]):
         return predict
 
     def stage_share(self, rule: Rule | None, batches: Sequence[Samples]) -> float:
-        """Preparing the inputs counts with the stages, since no policy could save it."""
+        """Measure the share of the time that goes to the stages and to preparing inputs, which no policy could save."""
         model = self.model
         start = clock(model.device)
         inputs = [each for call in batches for each in model.backbone.feed.served(call, max(len(call), BATCH))]
@@ -197,7 +197,7 @@ class HeldOutRows(HeldOut[PretrainedModel]):
 
     @cached_property
     def truth(self) -> PerSample:
-        """The reference's answer stands in for a missing label."""
+        """Each sample's target: its label or, where that is missing, the reference's answer."""
         output = self.model.output
         truth = output.answers(self.reference)
         rows = [row for row, label in enumerate(self.samples.labels or ()) if label is not None]
@@ -208,7 +208,10 @@ class HeldOutRows(HeldOut[PretrainedModel]):
 
     @cached_property
     def _lacks_label(self) -> Tensor | None:
-        """Where only some have one. A misspelt label would make both answers wrong, and so lose nothing."""
+        """Which samples lack a known label, or None unless only some have a label.
+
+        A misspelt label counts as missing, since it would make both answers wrong, and so lose nothing.
+        """
         labels = self.samples.labels
         if labels is None or self.samples.is_labelled:
             return None

@@ -30,18 +30,18 @@ class Plans:
     versions: Sequence[Version]
     shortlist: Shortlist
     costs: Sequence[float]
-    #: They are ranked for a test of this limit on so many samples.
+    #: The plans are ranked for a test of this limit on so many samples.
     limit: RiskLimit
     samples: int
 
     @property
     def speedup(self) -> float:
-        """What tuning data expect of the best plan."""
+        """The speed-up that tuning data expect of the best plan."""
         return self.shortlist.expected_speedup(self.limit, self.samples)
 
     @property
     def static_cost(self) -> float:
-        """The share of the reference's time that all of it takes, in its fastest runtime and precision."""
+        """The time of the whole reference in its fastest runtime and precision, as a share of the reference's time."""
         return min((each.cost for each in self.shortlist.fixed if each.rule.is_static), default=1)
 
     def least_cost(self, student: float) -> float:

@@ -57,7 +57,10 @@ class Units(NamedTuple):
 
 
 class Split(NamedTuple):
-    """Heads learn from the first `training` rows. Students learn from those, the others, and the `unlabelled` ones."""
+    """The rows of a fit, divided by their use.
+
+    Heads learn from the first `training` rows. Students learn from those, the others, and the `unlabelled` ones.
+    """
 
     calibration: Units
     tuning: Samples

@@ -295,7 +295,7 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         return export_onnx(fitted, path, data)
 
     def _unlabelled(self, training: Samples, held_back: Sequence[Samples]) -> Samples:
-        """Read the texts of that option, shuffled, without the rows of any group that is `held_back`."""
+        """Read the texts of `--unlabelled`, shuffled, without the rows of any group that is `held_back`."""
         options = self.options
         if options.unlabelled is None:
             return Samples("text", [])
@@ -313,7 +313,7 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         return samples.take(rows)
 
     def _read_later(self, fitted: FastModel, source: object, may_lack_labels: bool = False) -> Samples:
-        """Calibration data for `calibrate`. A model that was fitted without labels goes by them only if told to."""
+        """Read the data for `calibrate`. A model that was fitted without labels uses them only if told to."""
         options = self.options
         if options.no_labels and options.labels is not None:
             raise HaltwiseError("Expected either --labels or --no-labels, but got both. Leave one out.")
@@ -331,7 +331,7 @@ class PretrainedTask(Task[PretrainedOptions, Samples, FastModel]):
         )
 
     def _read(self, source: object, need: Need, like: Samples | None = None) -> Samples:
-        """Data that go with training data are read `like` those."""
+        """Read samples from `source`. Data that go with training data are read `like` those."""
         options = self.options
         kind = self.kind
         if kind is None and like is not None and like.labels is not None:

@@ -215,7 +215,7 @@ class Teaching:
 
     @cached_property
     def _gpu(self) -> torch.device | None:
-        """The GPU that students can learn on. There may be one although the CPU is to serve."""
+        """The GPU that students can learn on, or None. There may be one although the CPU is to serve."""
         device = self.job.backbone.feed.device
         if self.job.options.insists_on_onnx:
             with suppress(HaltwiseError):  # It is out of order, and the fit does not need it.
@@ -224,7 +224,7 @@ class Teaching:
 
     @cached_property
     def _teacher(self) -> Teacher | None:
-        """The reference on that GPU, if it runs there in every process."""
+        """The reference as a teacher on the students' GPU, or None unless it runs there in every process."""
         job = self.job
         teacher = None
         try:

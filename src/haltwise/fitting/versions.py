@@ -80,7 +80,7 @@ def in_onnx(job: Job, model: Attached, blocks: Blocks, logits: Sequence[PerSampl
 
 
 def logits_of(job: Job, model: Attached, graph: "Graph | None" = None, sessions: Staged | None = None) -> Question:
-    """Ask for the logits at every exit of `model`: in its `graph` if one is given, and otherwise in torch."""
+    """Make a question for the logits at every exit of `model`: in its `graph` if given, and otherwise in torch."""
     if graph is None:
         name = (identity(model), fingerprint(model.heads))
         return job.question(name, model, model.exits, job.options.precision, "Trying every exit")
@@ -92,7 +92,7 @@ def logits_of(job: Job, model: Attached, graph: "Graph | None" = None, sessions:
 
 
 def logits_in_cuda(job: Job, compiled: Compiled) -> Question:
-    """Ask for the logits at every exit of a `compiled` model, as they will be served."""
+    """Make a question for the logits at every exit of a `compiled` model, as they will be served."""
     model = compiled.model
     name = (identity(model), fingerprint(model.heads), str(compiled))
     return job.question(name, compiled.every_exit, model.exits, "no", "Trying every exit as it is served")

@@ -55,7 +55,7 @@ class ZeroShotTask(PretrainedTask):
 
     @classmethod
     def with_options(cls, given: Mapping[str, Any]) -> Self:
-        """Keep a `multi_label` that is off, since it overrules that of a pipeline."""
+        """Set the options, keeping a `multi_label` that is off, since it overrules that of a pipeline."""
         task = cls(replace(super().with_options(given).options, multi_label=given.get("multi_label")))
         task.has_batch_size = given.get("batch_size") is not None
         return task

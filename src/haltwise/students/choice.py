@@ -35,7 +35,7 @@ LEAST_DEPTH = 2
 MOST_TOKENS = 300_000
 #: How rare a token is, is counted in this many documents.
 MOST_COUNTED = 20_000
-#: Of the word vectors by which a query's tokens are matched with a document's.
+#: The width of the word vectors by which a query's tokens are matched with a document's.
 MATCHING_WIDTH = 96
 
 

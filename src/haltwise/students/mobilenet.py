@@ -25,7 +25,7 @@ FEATURES = 1280
 
 
 class Sizes(NamedTuple):
-    """Of a block. `gate` is the width of its squeeze and excitation, or 0 if it has none."""
+    """The sizes of one block. `gate` is the width of its squeeze and excitation, or 0 if it has none."""
 
     kernel: int
     inner: int
@@ -58,7 +58,7 @@ FIRST_TUNED = 9
 
 
 class Mean(nn.Module):
-    """Of each channel. Adaptive pooling may be exported with operators that only restore its strides."""
+    """Averages each channel. Adaptive pooling might be exported with operators that only restore its strides."""
 
     def forward(self, values: Tensor) -> Tensor:
         return F.avg_pool2d(values, tuple(values.shape[2:]))
@@ -113,7 +113,7 @@ def load_imagenet_weights(layers: nn.Module) -> None:
 
 
 def _names(weights: Mapping[str, Tensor]) -> Iterator[tuple[str, str | None]]:
-    """timm's, of each convolution in the order in which they run, and of the batch norm that follows it."""
+    """Yield timm's name of each convolution, in the order in which they run, and of the batch norm that follows it."""
     yield "conv_stem", "bn1"
     for block in sorted({".".join(name.split(".")[:3]) for name in weights if name.startswith("blocks.")}):
         parts = ["conv", "conv_pw", "conv_dw", "se.conv_reduce", "se.conv_expand", "conv_pwl"]

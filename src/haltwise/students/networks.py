@@ -75,7 +75,7 @@ class Student(nn.Module, ABC):
 
 
 class NGrams(Student):
-    """The mean and the maximum of a vector for each token and for each pair of neighbouring tokens."""
+    """A student that pools, by mean and maximum, a vector for each token and for each pair of neighbouring tokens."""
 
     kind = "n-grams"
 
@@ -163,7 +163,10 @@ class Encoder(Student):
 
 
 class _Layer(nn.Module):
-    """Its weights are in the order of those of BERT, RoBERTa and DistilBERT, by which they are copied."""
+    """One transformer layer.
+
+    Its weights are in the order of those of BERT, RoBERTa and DistilBERT, by which they are copied.
+    """
 
     def __init__(self, width: int, heads: int, inner: int, eps: float) -> None:
         super().__init__()
@@ -198,9 +201,11 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | Pack
 
 
 class Overlap(Student):
-    """What is known of a candidate before any layer runs: the retriever's verdict, and the tokens that it shares with
-    the query, which ends at the first `separator`. A token weighs by its `rarity` among the training documents.
-    Its `vectors`, of unit length, find the documents that answer in other words, which a retriever ranks low.
+    """A student for reranking, which reads only what is known of a candidate before any layer runs.
+
+    That is the retriever's verdict, and the tokens that it shares with the query, which ends at the first `separator`.
+    A token weighs by its `rarity` among the training documents. Its `vectors`, of unit length, find the documents that
+    answer in other words, which a retriever ranks low.
     """
 
     kind = "overlap"
@@ -254,7 +259,10 @@ class Overlap(Student):
 
 
 class MobileNet(Student):
-    """Reads the one input of the user's model, at `height` by `width`. `scale` and `shift` give it its own colours."""
+    """A MobileNet student, which reads the one input of the user's model at `height` by `width`.
+
+    `scale` and `shift` convert that input's colours to its own.
+    """
 
     kind = "mobilenet"
     is_frozen = True
@@ -293,7 +301,7 @@ class MobileNet(Student):
 
 
 class Downsized(Student):
-    """The user's own `model`, on images that are shrunk to `height` by `width` first."""
+    """A student that runs the user's own `model` on images that are shrunk to `height` by `width` first."""
 
     kind = "downsized"
     is_cheap = False

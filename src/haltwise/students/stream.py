@@ -116,12 +116,12 @@ class TextStream:
 
     @property
     def steps(self) -> int:
-        """The most steps that its texts are good for."""
+        """The most training steps that the stream's texts are good for."""
         return math.ceil(MOST_DRAWS * sum(self._batches().values()))
 
     @property
     def is_plentiful(self) -> bool:
-        """Whether it could have given twice as many rows as it has."""
+        """Whether the stream could have given twice as many rows as it has."""
         return 2 * self.drawn <= MOST_DRAWS * sum(len(rows[MASK]) for rows in self.buckets.values())
 
     def __call__(self, step: int) -> tuple[Inputs, Tensor]:

@@ -71,7 +71,7 @@ HIDDEN_WEIGHT = 3.0
 
 
 class Regularisation(NamedTuple):
-    """How n-grams learn: the rate of the pairs' vectors, the dropout of the pooled features, and the most epochs."""
+    """The settings for training n-grams: the pair vectors' rate, the pooled features' dropout, and the most epochs."""
 
     pair_rate: float
     dropout: float
@@ -106,7 +106,7 @@ class Trained(NamedTuple):
 
 @dataclass
 class StudentTraining:
-    """Students learn from `examples`, and not from the `held_out` ones, whose hard targets are the `truth`."""
+    """Trains students on `examples`, and never on the `held_out` ones, whose hard targets are the `truth`."""
 
     backbone: Backbone
     output: Output
@@ -149,7 +149,10 @@ class StudentTraining:
         return best
 
     def _held_out_loss(self, logits: PerSample, has_rival: bool) -> float:
-        """Score a student. A rival has been stretched to the reference's scale, so then all count at their best one."""
+        """Compute a student's loss on the held-out inputs.
+
+        A rival has been stretched to the reference's scale, so with a rival all are scored at their best scale.
+        """
         output = self.output
 
         def loss(factor: float) -> float:
@@ -258,7 +261,7 @@ class StudentTraining:
         return student
 
     def _curve(self, history: Sequence[Report], supervision: DeepSupervision, exits: int) -> dict[float, float]:
-        """Take from each held-out loss in the `history` that of a student whose every exit is perfect."""
+        """Make the learning curve: each held-out loss in the `history`, less that of a student with perfect exits."""
         if self.held_out.logits is None:
             return {}
         losses = self.output.training_loss(self.held_out.logits, values_of(self.held_out.targets))
