@@ -26,7 +26,10 @@ def fit(options: Json) -> Json:
 
 
 def evaluate(folder: Path, data: Path, report: Path | None, loading: Json, options: Json) -> Json:
-    """By default the report goes into the model's folder or, if that is not the user's to write to, the current one."""
+    """Evaluate a saved model, and write its report.
+
+    By default that goes into the model's folder or, if that is not the user's to write to, the current one.
+    """
     fitted = api.load(folder, **loading)
     report = report or (folder if _is_writable(folder) else Path()) / folders.REPORT
     figures = api.evaluate(fitted, data, report=report, **options)

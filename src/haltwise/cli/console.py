@@ -56,7 +56,7 @@ def reporting(as_json: bool) -> Iterator[None]:
 
 @contextmanager
 def usage_errors_as_json() -> Iterator[None]:
-    """Typer refuses a malformed command before `reporting` begins."""
+    """Print typer's usage errors as JSON under `--json`. It refuses a malformed command before `reporting` begins."""
     try:
         yield
     except SystemExit as stop:
@@ -97,5 +97,5 @@ def show(report: Json, for_people: Callable[[Json], None], as_json: bool) -> Non
 
 
 def _is_main() -> bool:
-    """Under `accelerate launch`, only the first process speaks."""
+    """Tell whether this is the first process, which alone prints under `accelerate launch`."""
     return os.environ.get("RANK", "0") == "0"

@@ -165,7 +165,7 @@ class Answerer(ABC):
 
     @property
     def audit(self) -> Json:
-        """What all calls with `audit` have seen since the model was made or loaded, and the `alarms` they raised."""
+        """The summary of all calls with `audit` since the model was made or loaded, and the `alarms` they raised."""
         return self.auditor.summary()
 
     @cached_property
@@ -175,7 +175,7 @@ class Answerer(ABC):
         return Audit(self.facts["exits"], **self.facts["audit"])
 
     def recheck(self, samples: Samples, result: Result[np.ndarray], chosen: list[int]) -> list[bool]:
-        """Tell whether the reference answers each of the `chosen` samples otherwise."""
+        """Tell for each of the `chosen` samples whether the reference gives another answer."""
         reference = self.answer(samples.take(chosen), full=True)
         changed: list[bool] = self.decoder.changed(result.output[chosen], reference.output).tolist()
         return changed

@@ -12,7 +12,7 @@ from haltwise.prediction.answerer import Answerer
 
 
 class Frozen(BaseEstimator):  # type: ignore[misc]
-    """The `model` is certified as it is, so `fit` and `clone` change nothing, as for `FrozenEstimator`."""
+    """An estimator around a certified `model`. As for `FrozenEstimator`, `fit` and `clone` change nothing."""
 
     def __init__(self, model: Answerer) -> None:
         self.model = model
@@ -87,7 +87,7 @@ class Classifier(ClassifierMixin, Frozen):  # type: ignore[misc]
 
 
 class MultiLabelClassifier(ClassifierMixin, Frozen):  # type: ignore[misc]
-    """Both methods give (rows, labels), with a column for each of `classes_`."""
+    """A multi-label classifier. Its predictions and probabilities are (rows, labels), in the order of `classes_`."""
 
     @property
     def classes_(self) -> np.ndarray:

@@ -36,7 +36,7 @@ PIXEL_ROUNDING = 0.01
 
 
 class Exported(Answerer):
-    """`predict` and `rank` are those of the model that was exported, but give NumPy arrays."""
+    """An exported model, whose `predict` and `rank` are those of the original but give NumPy arrays."""
 
     def __init__(self, path: Path, threads: int = 0, facts: Json | None = None) -> None:
         if not path.is_file():
@@ -191,7 +191,7 @@ def beside(graph: Path) -> Path:
 
 
 def write_preprocessor(preprocessor: Preprocessor, folder: Path, input_names: Sequence[str]) -> bool:
-    """Write it, and say whether haltwise gives the same inputs from those files without transformers."""
+    """Write the preprocessor's files, and say whether haltwise gives the same inputs from them without transformers."""
     folder.mkdir(exist_ok=True)
     try:
         preprocessor.write(folder)
@@ -218,7 +218,7 @@ def write_preprocessor(preprocessor: Preprocessor, folder: Path, input_names: Se
 
 
 def _facts_of(session: Session, path: Path, beside: Json) -> Json:
-    """Read a file's metadata, and add those that lie `beside` a folder's graph."""
+    """Read a file's metadata, and add the facts that are stored `beside` a folder's graph."""
     stored = session.runtime.get_modelmeta().custom_metadata_map
     facts = {}
     with suppress(ValueError):

@@ -88,7 +88,7 @@ def answer_mixed(model: Answerer, items: Sequence[object], batch_size: int | Non
 
 
 class Pipeline:
-    """Called like transformers' pipeline for the model's task. `defaults` are options for every call."""
+    """A model that is called like transformers' pipeline for its task. `defaults` are options for every call."""
 
     def __init__(self, model: Answerer, **defaults: Any) -> None:
         if model.preprocessor.takes == "tensor":
@@ -170,7 +170,7 @@ class Pipeline:
 
 
 class ZeroShotPipeline(Pipeline):
-    """Called like transformers' zero-shot pipeline. Options that are left out are those that were fitted."""
+    """A model that is called like transformers' zero-shot pipeline. Options that are left out are as fitted."""
 
     def __init__(self, model: Answerer, **defaults: Any) -> None:
         super().__init__(model, **defaults)

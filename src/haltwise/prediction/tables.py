@@ -19,7 +19,7 @@ Table = Mapping[str, Sequence[object]]
 
 @dataclass(frozen=True, kw_only=True)
 class PredictOptions:
-    """Those of the command `predict`. With `inline` and no `out`, the summary holds the answers."""
+    """The options of the command `predict`. With `inline` and no `out`, the summary holds the answers."""
 
     out: Path | None = None
     inline: bool = False
@@ -81,7 +81,7 @@ def write_answers(
 
 @contextmanager
 def _writing_behind(path: Path | None) -> Iterator[Write]:
-    """Do as `write_table` does, but write each window in a thread while the caller makes the next."""
+    """Write a table as `write_table` does, but each window in a thread while the caller makes the next."""
     with write_table(path) as write, ThreadPoolExecutor(1) as writer:
         last = writer.submit(lambda: None)
 

@@ -55,7 +55,7 @@ class Model(ABC):
         """Name an exit for people. `exit` counts all of the model's exits, not only the kept ones."""
 
     def is_whole(self, exit: int) -> bool:
-        """Whether all of the reference runs to reach that exit, in any precision."""
+        """Tell whether all of the reference runs to reach that exit, in any precision."""
         return exit == self.reference
 
     @abstractmethod
@@ -212,7 +212,7 @@ class Fitted(ABC, Generic[M]):
 
     @property
     def exit_costs(self) -> list[float]:
-        """What an input that leaves at each kept exit has cost, as a share of the reference's time."""
+        """The cost of an input that leaves at each kept exit, as a share of the reference's time."""
         return list(self.model.staged(self.rule)[0].costs)
 
     @property
@@ -299,5 +299,5 @@ class Fitted(ABC, Generic[M]):
 
 
 def _is_unset(name: str, value: object) -> bool:
-    """Whether an option was left out. A flag that is off counts so, except for int8, which is on by default."""
+    """Tell whether an option was left out. A flag that is off counts so, except for int8, which is on by default."""
     return value is None or (value is False and name != "int8") or (isinstance(value, tuple) and not value)
