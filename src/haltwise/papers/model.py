@@ -25,7 +25,7 @@ class PaperModel(Model):
         return self.runtime.device
 
     def network_parts(self, part: str, weights: Callable[[Staged], dict[str, Tensor]] = nn.Module.state_dict) -> Parts:
-        """The `weights` to save: the original network's under the name `part`, and those of its tuned copy."""
+        """Gather the `weights` to save: the original network's under the name `part`, and those of its tuned copy."""
         return {part: weights(self.original), TUNED: {} if self.exiting is self.original else weights(self.exiting)}
 
     @classmethod

@@ -37,7 +37,7 @@ class PaperOptions(Options):
     epochs: float = 2
 
     def batches(self, share: float = 1) -> int:
-        """The number of training batches in that `share` of the epochs."""
+        """Count the training batches in that `share` of the epochs."""
         return math.ceil(self.batches_per_epoch * self.epochs * share)
 
     def check_steps(self, steps: int) -> None:
@@ -70,7 +70,7 @@ class PaperTask(Task[O, Data, F]):
         return replace(shortlist, batch_size=self.options.batch_size), profile.shares(last)
 
     def trained(self, held_out: HeldOut[Model], shortlist: Shortlist, learned: Sequence[bytes]) -> Trained:
-        """The result of `train`, for a model that trained or tuned on the inputs whose hashes are `learned`."""
+        """Make the result of `train`, for a model that trained or tuned on the inputs whose hashes are `learned`."""
         return Trained(held_out, shortlist, Ledger(short_hashes(learned)), self.options.limit())
 
     def refuse_unused_noise(self, option: str, noisy: str, are_given: Iterable[object]) -> None:

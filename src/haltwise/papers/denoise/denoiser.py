@@ -158,7 +158,7 @@ class Denoiser(Fitted[DenoiseModel]):
 
 
 def depth_picture(result: Denoised, exits: int) -> Tensor:
-    """The image (3, height, width) in 8-bit grey, with each tile tinted by how deep it went."""
+    """Draw the image (3, height, width) in 8-bit grey, with each tile tinted by how deep it went."""
     ramp = torch.nn.functional.interpolate(RAMP.T[None], max(exits, 2), mode="linear", align_corners=True)[0]
     tints = ramp[:, result.tile_exits.clamp(max=exits - 1) if exits > 1 else -torch.ones_like(result.tile_exits)]
     brightness = from_unit(to_unit(result.output[len(result.output) // 2]).clamp(0, 1), torch.uint8)

@@ -100,7 +100,7 @@ class TwoScales(Network):
         return images - noise[:, :, :height, :width]
 
     def _mixed(self, kernels: Tensor, channels: int, axis: int) -> Tensor:
-        """`kernels`, whose `axis` is in the opponent basis, for grey or for red, green and blue."""
+        """Convert `kernels`, whose `axis` is in the opponent basis, to grey or to red, green and blue."""
         if channels == 1:
             return kernels.narrow(axis, 0, 1)
         return (kernels.movedim(axis, -1) @ self.basis).movedim(-1, axis)

@@ -25,7 +25,7 @@ UNSEEN = 1.25 / 255
 
 
 class Noisy(NamedTuple):
-    """What a network takes: `images`, with the noise `level` and the `contrast` of the photos that they are from.
+    """A denoiser's input: `images`, with the noise `level` and the `contrast` of the photos that they are from.
 
     Both are (rows, 1, 1, 1). Only a policy reads the contrast.
     """
@@ -60,20 +60,26 @@ class Noise:
 
 
 def noise_level(images: Tensor) -> Tensor:
-    """About the standard deviation (rows, 1, 1, 1) of white noise, from third differences, which photos hardly have."""
+    """Estimate the standard deviation (rows, 1, 1, 1) of white noise.
+
+    This goes by third differences, which photos hardly have.
+    """
     if min(images.shape[2:]) < 4:
         return images.new_zeros(len(images), 1, 1, 1)
     return torch.cat([_roughness(band) for band in _bands(images)], 2).mean((1, 2, 3), keepdim=True)
 
 
 def contrast(images: Tensor) -> Tensor:
-    """The mean step (rows, 1, 1, 1) between neighbouring cells of 4 x 4 pixels, in which noise has mostly cancelled."""
+    """Measure the mean step (rows, 1, 1, 1) between neighbouring cells of 4 x 4 pixels.
+
+    Within a cell, noise has mostly cancelled.
+    """
     cells = F.avg_pool2d(images, 4) if min(images.shape[2:]) >= 4 else images
     return cells.diff(dim=3).abs().mean((1, 2, 3), keepdim=True).nan_to_num(0) + LEAST
 
 
 def greatest_change(images: Tensor) -> Tensor:
-    """The root mean square (rows, 1, 1, 1) by which images may change: next to nothing, if they look clean.
+    """Find the root mean square (rows, 1, 1, 1) by which images may change: next to nothing, if they look clean.
 
     Noise is everywhere and texture is not, so this goes by the calmest quarter of an image's blocks. Flat and clipped
     ones say nothing of the noise, and do not count.
@@ -99,7 +105,7 @@ def _roughness(images: Tensor) -> Tensor:
 
 
 def error(output: Tensor, clean: Tensor) -> Tensor:
-    """Each row's mean squared error, with the output clipped but not rounded."""
+    """Compute each row's mean squared error, with the output clipped but not rounded."""
     return (output.clamp(0, 1) - clean).square().mean((1, 2, 3))
 
 
@@ -108,5 +114,5 @@ def psnr(output: Tensor, clean: Tensor) -> Tensor:
 
 
 def decibels(errors: Tensor) -> Tensor:
-    """Squared errors on the scale of the tolerance."""
+    """Convert squared errors to decibels, the scale of the tolerance."""
     return 10 * errors.clamp(min=INVISIBLE).log10()

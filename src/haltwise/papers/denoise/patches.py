@@ -64,7 +64,7 @@ def without_alpha(item: object) -> Tensor:
 
 
 def is_one_channel(pixels: Tensor) -> bool:
-    """Whether all channels are equal. Grey saved as colour has one noise in all of them, unlike a colour photo."""
+    """Tell whether all channels are equal. Grey saved as colour has one noise in all of them, unlike a colour photo."""
     return all(torch.equal(channel, pixels[0]) for channel in pixels[1:])
 
 
@@ -86,7 +86,7 @@ class PhotoSet:
         return Samples("image", [item if isinstance(item, Path) else as_pixels(item) for item in self.clean]).hashes()
 
     def pixels(self, index: int) -> list[Tensor]:
-        """The clean image, and the noisy one if there is one."""
+        """Read the clean image, and the noisy one if there is one."""
         sides = [without_alpha(side[index]) for side in (self.clean, self.noisy) if side]
         if sides[0].shape != sides[-1].shape:
             name = self.clean[index] if isinstance(self.clean[index], Path) else f"image {index}"
@@ -98,7 +98,7 @@ class PhotoSet:
 
 
 def noised(pixels: list[Tensor], noise: Noise, side: int | None = None) -> tuple[Tensor, Tensor]:
-    """The noisy and the clean image (1, channels, height, width), cut at random to at most `side`."""
+    """Make the noisy and the clean image (1, channels, height, width), cut at random to at most `side`."""
     clean, *noisy = [to_unit(part)[None] for part in _cropped(pixels, side)]
     return noisy[0] if noisy else noise(clean), clean
 
@@ -128,7 +128,7 @@ def read_photos(data: object) -> PhotoSet:
 
 
 def listed(images: Any) -> list[Any]:
-    """The images in a folder, a list or a batch, or one image as a list."""
+    """List the images in a folder, a list or a batch. One image gives a list of one."""
     if isinstance(images, str | os.PathLike):
         path = locate(images)
         return list(list_images(path, by_class=False)[0]) if path.is_dir() else [path]

@@ -78,12 +78,12 @@ class Unrolled:
         self.trace = Trace(errors.cpu(), features, torch.tensor(network.costs))
 
     def error(self, exits: Iterable[int]) -> Tensor:
-        """The squared error (1,) of the image that is stitched from each tile's own exit."""
+        """Compute the squared error (1,) of the image that is stitched from each tile's own exit."""
         return error(self.tiles.stitch(self.outputs[exit, tile] for tile, exit in enumerate(exits)), self.clean).cpu()
 
 
 def tile_gaps(network: Network, reference: Network, last: int, pairs: Iterable[Pair], side: int) -> Trace:
-    """A trace of tiles up to exit `last`, whose losses average, over an image, to its gap in dB from the reference's.
+    """Trace tiles up to exit `last`, with losses that average, over an image, to its gap in dB from the reference's.
 
     So a tile is charged for its part of the image's error, and a clear sky, which has little, may stop early.
     """
@@ -102,7 +102,7 @@ def tile_gaps(network: Network, reference: Network, last: int, pairs: Iterable[P
 def outcomes(
     network: Network, reference: Network, last: int, pair: Pair, runtime: Tiled, rules: Sequence[Rule]
 ) -> tuple[Tensor, list[Outcome]]:
-    """The reference's error (1,) in dB on one image, and what each rule does there, exactly as `runtime` would."""
+    """Compute the reference's error (1,) in dB on one image, and each rule's outcome, exactly as `runtime` would."""
     noisy, clean = pair
     by_side = cache(lambda side: Unrolled(network, pair, side))
 

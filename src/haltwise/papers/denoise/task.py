@@ -188,7 +188,7 @@ def _copies(photos: PhotoSet, taken: Container[bytes] = ()) -> dict[bytes, list[
 
 
 def _start(model: ModelSource, device: torch.device) -> tuple[Network, float]:
-    """The network that training starts from, and its learning rate."""
+    """Return the network that training starts from, and its learning rate."""
     if isinstance(model, Network):
         return model.to(device), FINE_TUNING
     if model == "dncnn":
@@ -197,6 +197,6 @@ def _start(model: ModelSource, device: torch.device) -> tuple[Network, float]:
 
 
 def _mean_error(network: Network, tile: int, pairs: Iterable[Pair]) -> Tensor:
-    """The mean error in dB over the photos and over the exits, of which the deeper count more, as in training."""
+    """Average the error in dB over the photos and over the exits, of which the deeper count more, as in training."""
     errors = torch.stack([Unrolled(network.eval(), pair, tile).trace.losses.mean(0) for pair in pairs])
     return decibels(errors).mean(0) @ torch.tensor(network.costs)

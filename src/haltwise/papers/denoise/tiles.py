@@ -76,7 +76,7 @@ class Tiles:
         return planes.reshape(self.shape)
 
     def errors(self, outputs: Tensor, clean: Tensor) -> Tensor:
-        """The mean squared error (tiles,) of each tile's output, as far as it counts in the stitched image."""
+        """Compute the mean squared error (tiles,) of each tile's output, as far as it counts in the stitched image."""
         planes = self._planes(clean)
         errors = []
         for output, (row, (down, vertical), (across, horizontal)) in zip(outputs, self.places, strict=True):
@@ -88,7 +88,7 @@ class Tiles:
 
 
 def _spans(size: int, side: int, like: Tensor) -> list[tuple[slice, Tensor]]:
-    """Along one axis, each tile's place and its weights. At every pixel the weights sum to 1."""
+    """Find each tile's place and weights along one axis. At every pixel the weights sum to 1."""
     count = 1 if size <= side else math.ceil((size - 2 * HALO) / (side - side % 4 - 2 * HALO))
     length = min(4 * math.ceil((size + 2 * HALO * (count - 1)) / (4 * count)), size)
     starts = [k * (size - length) // max(count - 1, 1) for k in range(count)]

@@ -58,7 +58,7 @@ class PatchSource(Protocol):
 
 
 def relative_error(output: Tensor, targets: tuple[Tensor, Tensor]) -> Tensor:
-    """Each row's squared error over what is usual at its noise, so that every level counts alike, about in dB."""
+    """Divide each row's squared error by what is usual at its noise, so that every level counts alike, about in dB."""
     clean, noise = targets
     # The usual error grows about as the noise to the power 1.3, and 4.3 is the dB in a factor of e.
     return (output - clean).square().mean((1, 2, 3)) * 255**2 / (255 * noise + FAINT) ** 1.3 * 4.3

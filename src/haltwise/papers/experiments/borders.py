@@ -65,13 +65,13 @@ class Grid:
 
 
 def _fitting(cells: int, wanted: int) -> int:
-    """The side near `wanted` whose tiles cover that many `cells` with the least to spare."""
+    """Find the side near `wanted` whose tiles cover that many `cells` with the least to spare."""
     sides = range(max(wanted - SLACK, 1), wanted + SLACK + 1)
     return min(cells, min(sides, key=lambda side: (-cells % side, abs(side - wanted))))
 
 
 class _Rims(NamedTuple):
-    """How to gather some tiles with their rims.
+    """The indices by which to gather some tiles with their rims.
 
     `sources` (tiles, height + 2, width + 2) counts among the entries of the tiles that go on. The `absent` ones among
     them lie in a tile that has stopped or outside the image, and have the features `kept` (absent, channels).
@@ -141,7 +141,7 @@ class SharedTiles:
         return (torch.cat([self.cues[self.places], *sizes], 1) + LEAST).log()
 
     def read(self, t: int, places: Tensor) -> Tensor:
-        """The answers (places, channels, height, width) of some of the tiles that have just run block `t`."""
+        """Compute the answers (places, channels, height, width) of some of the tiles that have just run block `t`."""
         fine = self.maps[0].rims(places, self.places).gather(self.streams[0], True)
         return self.network.cleaned(t, self.images[places], fine, padding=0)
 

@@ -47,7 +47,10 @@ class PublicDataset(NamedTuple):
 
 
 def members(source: Path, wanted: Callable[[PurePosixPath], bool]) -> Iterator[tuple[PurePosixPath, bytes]]:
-    """The name and content of each `wanted` file in a folder or an archive. A tar file is read once, in its order."""
+    """Yield the name and content of each `wanted` file in a folder or an archive.
+
+    A tar file is read once, in its order.
+    """
     if source.is_dir():
         names = (PurePosixPath(path.relative_to(source)) for path in sorted(source.rglob("*")) if path.is_file())
         yield from ((name, (source / name).read_bytes()) for name in names if wanted(name) and not is_hidden(name))
@@ -217,7 +220,7 @@ def _required(found: Mapping[str, T], name: str, source: Path) -> T:
 
 
 class Place(NamedTuple):
-    """Where an image's bytes lie; and its class, if its folder or its inner archive says that."""
+    """The place of an image's bytes, and its class if its folder or its inner archive says that."""
 
     file: str
     start: int
@@ -278,7 +281,7 @@ def _in_tar(path: str, file: IO[bytes], start: int, wnid: str) -> Iterator[Place
 
 
 def _ground_truth(devkit: Path) -> dict[str, str]:
-    """The class of each validation image, by the eight digits in its name."""
+    """Read the class of each validation image, by the eight digits in its name."""
     found = members(devkit, lambda name: name.stem.endswith(("meta", "ground_truth")))
     files = {name.suffix: content for name, content in found}
     try:

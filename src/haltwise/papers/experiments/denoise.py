@@ -260,12 +260,12 @@ def _levels(sigmas: Sequence[float]) -> list[Sigmas]:
 
 
 def _any_trained(clean: Tensor) -> Tensor:
-    """One of the evenly spaced `TRAINED` sigmas (rows, 1, 1, 1) for each image."""
+    """Draw one of the evenly spaced `TRAINED` sigmas (rows, 1, 1, 1) for each image."""
     return TRAINED[0] + (TRAINED[1] - TRAINED[0]) * torch.randint_like(clean[:, :1, :1, :1], len(TRAINED))
 
 
 def _third_stage(losses: Tensor, log_q: Tensor) -> Tensor:
-    """The authors' Stage III: the expected error under the policy, and Stage II's loss beside it."""
+    """Compute the authors' Stage III loss: the expected error under the policy, plus Stage II's loss."""
     return Joint(1e-9)(losses / 2, log_q) + BestExit(BETA)(losses, log_q)
 
 

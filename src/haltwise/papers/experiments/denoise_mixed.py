@@ -96,7 +96,7 @@ def _rows(workspace: Workspace, folder: Path) -> Table:
     rule = _chosen(network, preset, training, validation, device)
 
     def runner(rule: Rule) -> Runner:
-        """A fixed depth runs on whole images."""
+        """Make the runner of a rule. A fixed depth runs on whole images."""
         if len(rule.kept) == 1:
             whole = saving.runner(Torch(device), network, rule)
             return lambda images: whole(Noisy.of(images))
@@ -143,7 +143,7 @@ class Unrolled:
         return Account(decibels(self.errors.gather(1, exits[:, None]).sum()), self.fixed.costs[exits].mean())
 
     def in_hindsight(self) -> Tensor:
-        """Let the clean image choose every tile's exit."""
+        """Choose every tile's exit in hindsight, by the clean image."""
         return (self.trace.losses + PRICE * torch.arange(self.trace.exits)).argmin(1)
 
 

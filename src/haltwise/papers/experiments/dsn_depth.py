@@ -58,7 +58,7 @@ PRESETS = {
 
 
 def deep_cnn(depth: int, width: int) -> nn.Sequential:
-    """`depth` 3x3 convolutions, of which the first two halve the image, and a linear classifier."""
+    """Build a net of `depth` 3x3 convolutions, of which the first two halve the image, and a linear classifier."""
     convolutions = (nn.Conv2d(width if i else 1, width, 3, stride=2 if i < 2 else 1, padding=1) for i in range(depth))
     layers = (nn.Sequential(convolution, nn.ReLU(inplace=True)) for convolution in convolutions)
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(width * 7 * 7, 10))

@@ -90,7 +90,7 @@ def run(workspace: Workspace) -> Table:
         recipe = replace(preset.recipe, steps=steps, lr=rate, seed=seed, every=every, captured=True)
 
         def curves() -> dict[str, float]:
-            """The errors to plot. The score is NaN, so that test images choose no checkpoint."""
+            """Measure the errors to plot. The score is NaN, so that test images choose no checkpoint."""
             sets = {"train": training.take(torch.arange(min(len(training), 5000))), "test": test}
             return {"score": math.nan} | {part: recognition.error(network, data, each) for part, each in sets.items()}
 

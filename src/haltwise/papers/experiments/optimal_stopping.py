@@ -49,7 +49,7 @@ THRESHOLDS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 
 
 def simulate(paths: int, seed: int, device: torch.device | None = None) -> Trace:
-    """Risk-neutral paths. A policy sees the two prices, sorted, and the payoff."""
+    """Simulate risk-neutral paths as a trace. A policy sees the two prices, sorted, and the payoff."""
     period = YEARS / DATES
     shocks = torch.randn(paths, DATES, 2, generator=torch.Generator().manual_seed(seed)).to(device)
     returns = (RATE - DIVIDEND - VOLATILITY**2 / 2) * period + VOLATILITY * math.sqrt(period) * shocks
@@ -88,6 +88,6 @@ def run(workspace: Workspace) -> Table:
 
 
 def _row(trace: Trace, exits: Tensor) -> dict[str, float]:
-    """The mean discounted payoff, and the half-width of its 95% interval."""
+    """Compute the mean discounted payoff, and the half-width of its 95% interval."""
     spread, value = torch.std_mean(-trace.loss_at(exits).double())
     return {"value": round(float(value), 3), "interval": round(1.96 * float(spread) / math.sqrt(len(trace)), 3)}

@@ -31,7 +31,7 @@ Fit = Callable[[str, bool, float, int, Path], Json]
 
 
 class Method(NamedTuple):
-    """How a row is trained. Without `companions` that is plainly: after greedy pre-training, if `layerwise`.
+    """How a row of the table is trained: plainly if it has no `companions`, after greedy pre-training if `layerwise`.
 
     Companions that are `distilled` learn from the last classifier's answers as well as from the labels.
     """
@@ -104,7 +104,7 @@ def train_row(
 
 @torch.no_grad()
 def error(network: nn.Module, data: Data, images: ImageSet, top: int = 1) -> float:
-    """The percentage of `images` whose class is not among the network's `top` answers."""
+    """Compute the percentage of `images` whose class is not among the network's `top` answers."""
     wrong = 0
     for inputs, labels in data.batches(images, next(network.eval().parameters()).device):
         scores = network(inputs)
@@ -116,7 +116,10 @@ def error(network: nn.Module, data: Data, images: ImageSet, top: int = 1) -> flo
 def sweep(
     workspace: Workspace, fit: Fit, rows: Collection[str], rates: Sequence[float]
 ) -> dict[str, dict[float, float]]:
-    """Each row's validation error at each rate. Every row tries the same rates, and one that diverges is all wrong."""
+    """Measure each row's validation error at each rate.
+
+    Every row tries the same rates, and one that diverges is all wrong.
+    """
 
     def tried(name: str, rate: float, folder: Path) -> float:
         try:
@@ -171,7 +174,7 @@ def compare(
 
 
 def _gain(gains: Sequence[float]) -> dict[str, float]:
-    """The mean of the seeds' `gains` and, if there are several, half the width of its 95% interval."""
+    """Compute the mean of the seeds' `gains` and, if there are several, half the width of its 95% interval."""
     if len(gains) == 1:
         return {"gain": round(gains[0], 3)}
     half = stats.t.ppf(0.975, len(gains) - 1) * stats.sem(gains)
@@ -179,7 +182,7 @@ def _gain(gains: Sequence[float]) -> dict[str, float]:
 
 
 def spread(name: str, values: Sequence[float]) -> dict[str, float]:
-    """The mean over the seeds and, if there are several, their standard deviation."""
+    """Compute the mean of `values` over the seeds and, if there are several, their standard deviation."""
     if len(values) == 1:
         return {name: round(fmean(values), 3)}
     return {name: round(fmean(values), 3), f"{name}_std": round(stdev(values), 3)}

@@ -178,7 +178,7 @@ def _help(run: Callable[[Workspace], Table], workspace: Workspace, threads: int)
 
 
 def commit() -> str:
-    """The commit of the running code, marked if the source differs from it. Outside a checkout, the version."""
+    """Name the commit of the running code, marked if the source differs from it, or the version outside a checkout."""
 
     def git(*arguments: str) -> str:
         package = Path(__file__).parents[2]

@@ -37,13 +37,13 @@ class Account(NamedTuple):
         return Account(self.losses[units], self.costs[units])
 
     def at(self, exits: Tensor) -> "Account":
-        """Each unit's loss and cost at its own one of the fixed depths, which `exits` (units,) counts from 0."""
+        """Pick each unit's loss and cost at its own one of the fixed depths, which `exits` (units,) counts from 0."""
         return Account(*(part.gather(1, exits[:, None])[:, 0] for part in self))
 
 
 @torch.no_grad()
 def work(model: Staged, rule: Rule, example: Nest) -> Tensor:
-    """The multiply-adds (kept exits,) up to each exit, with the heads and the policy on the way.
+    """Count the multiply-adds (kept exits,) up to each exit, with the heads and the policy on the way.
 
     `example` is one row. Only matrix products and convolutions count; the clock sees the rest.
     """
@@ -72,12 +72,12 @@ def fixed_rules(model: Staged) -> list[Rule]:
 
 
 def fixed_work(model: Staged, example: Nest) -> Tensor:
-    """The multiply-adds (exits,) of each fixed depth, which reads no other exit and asks no policy."""
+    """Count the multiply-adds (exits,) of each fixed depth, which reads no other exit and asks no policy."""
     return torch.cat([work(model, rule, example) for rule in fixed_rules(model)])
 
 
 def cheapest_within(allowed: float, candidates: Sequence[T], account: Callable[[T], Account], fixed: Account) -> T:
-    """The cheapest candidate that loses at most `allowed` against the best fixed depth, or else the best."""
+    """Choose the cheapest candidate that loses at most `allowed` against the best fixed depth, or else the best."""
     limit = float(fixed.mean().losses.min()) + allowed
 
     def rank(candidate: T) -> tuple[float, float]:
@@ -88,7 +88,9 @@ def cheapest_within(allowed: float, candidates: Sequence[T], account: Callable[[
 
 
 def as_good(loss: Tensor, fixed: Account) -> Tensor:
-    """The chances (depths,) of the cheapest lottery whose mean is at most `loss`, or else of the best depth.
+    """Find the cheapest random mix of depths whose mean loss is at most `loss`, or else the best depth.
+
+    The result is each depth's probability (depths,).
 
     `fixed` holds means (depths,).
     """
@@ -106,7 +108,7 @@ def as_good(loss: Tensor, fixed: Account) -> Tensor:
 
 
 def as_costly(own: Account, fixed: Account) -> Account:
-    """The lottery between the two depths around the mean cost of `own`, or else the deepest."""
+    """Mix the two depths around the mean cost of `own` so as to cost the same, or else take the deepest."""
     costs = fixed.mean().costs
     chances = torch.tensor([np.interp(own.mean().costs, costs, depth) for depth in np.eye(len(costs))])
     return Account(fixed.losses.double() @ chances, fixed.costs.double() @ chances)
@@ -119,7 +121,7 @@ def saving(own: Account, fixed: Account) -> float:
 
 
 def figures(own: Account, fixed: Account) -> dict[str, float]:
-    """A rule's `saving`, the low end of its 95% interval by a paired bootstrap, and its lead over the best depth."""
+    """Compute a rule's `saving`, its 95% interval's low end by a paired bootstrap, and its lead over the best depth."""
     units = len(own.losses)
     draws = torch.randint(units, (RESAMPLES, units), generator=torch.Generator().manual_seed(0))
     resampled = torch.tensor([saving(own.take(drawn), fixed.take(drawn)) for drawn in draws])

@@ -233,7 +233,7 @@ class _Experiment:
 
     @torch.no_grad()
     def _errors(self, model: Staged) -> Tensor:
-        """Each test problem's squared error (samples, exits)."""
+        """Compute each test problem's squared error (samples, exits)."""
         b, x = self.test
         return torch.stack([error(output, x) for output, _ in unroll(model, b)], 1).cpu()
 
@@ -294,7 +294,7 @@ class Ista(Staged):
 
 
 def on_support(matrix: Tensor, measurements: Tensor, signals: Tensor) -> Tensor:
-    """Least squares on each signal's true support: a limit, which no solver is told."""
+    """Solve least squares on each signal's true support. No solver is told that, so this is a limit."""
     estimates = torch.zeros_like(signals)
     for estimate, b, support in zip(estimates, measurements, signals != 0, strict=True):
         if support.any():
@@ -328,7 +328,7 @@ class Scores(NamedTuple):
         }
 
     def beside_equal_cost(self, name: str, errors: Tensor, exits: Tensor) -> Json:
-        """A policy's row, with its `gain` in dB over the better of the two fixed depths around its mean."""
+        """Make a policy's row, with its `gain` in dB over the better of the two fixed depths around its mean."""
         row = self.stopped(errors, exits)
         mean = exits.double().mean()
         rivals = (self.fixed(errors, int(exit)) for exit in (torch.floor(mean), torch.ceil(mean)))

@@ -102,7 +102,7 @@ class _Experiment:
         return stop_rules(fitting, self.options) or saving.fixed_rules(network)
 
     def _stopping(self, model: Staged, rules: Sequence[Rule], supervised: Staged) -> dict[str, float]:
-        """The row of the rule that is cheapest on validation problems.
+        """Make the row of the rule that is cheapest on validation problems.
 
         Stage I neglects the depths at which few problems stop, so `saving_strict` counts those of `supervised` too.
         """
@@ -165,7 +165,7 @@ class Moving(Staged):
 
 
 class Settled(Policy):
-    """The usual rule: stop when the estimate no longer moves."""
+    """Stops when the estimate no longer moves, which is the usual rule for solvers."""
 
     def __init__(self, change: float) -> None:
         super().__init__()

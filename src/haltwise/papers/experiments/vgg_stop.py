@@ -153,7 +153,7 @@ class _Experiment:
         whole = model.taps[-1].work
 
         def costs(extra: Sequence[float]) -> Tensor:
-            """The cost of each exit, when every early exit up to it adds its `extra` multiply-adds."""
+            """Compute the cost of each exit, when every early exit up to it adds its `extra` multiply-adds."""
             passed = torch.tensor([*extra, 0.0]).cumsum(0)
             return (torch.tensor([float(tap.work) for tap in model.taps]) + passed) / whole
 
@@ -161,7 +161,10 @@ class _Experiment:
             return replace(trace, features=[seen[:, :classes] for seen in trace.features])
 
         def row(policies: Sequence[Policy], cost: Tensor, scores_only: bool = True) -> dict[str, float]:
-            """The cheapest of `policies` that reaches the floor on validation images, or else the most accurate."""
+            """Make the row of the cheapest of `policies` that reaches the floor on validation images.
+
+            If none does, it is that of the most accurate.
+            """
 
             def figures(policy: Policy, trace: Trace, accuracy_name: str, cost_name: str) -> dict[str, float]:
                 exits = (scores_of(trace) if scores_only else trace).replay(policy)
@@ -227,7 +230,7 @@ class _Experiment:
 
 
 def _merit(floor: float, row: dict[str, float]) -> tuple[float, float]:
-    """A sort key that puts first the cheapest row that reaches the `floor`, or else the most accurate."""
+    """Make a sort key that puts first the cheapest row that reaches the `floor`, or else the most accurate."""
     return -min(row["validation"], floor), row["validation_cost"]
 
 
@@ -271,14 +274,14 @@ class Watched(Staged):
 
 
 def statistics(scores: Tensor) -> Tensor:
-    """(rows, 3): the entropy, the top log-probability, and its lead over the second."""
+    """Compute the entropy, the top log-probability, and its lead over the second, as (rows, 3)."""
     logs = scores.log_softmax(1)
     first, second = logs.topk(2).values.unbind(1)
     return torch.stack([-(logs.exp() * logs).sum(1), first, first - second], 1)
 
 
 class FromScores(nn.Module):
-    """A `network` on the class scores, their statistics, and a `code` for the exit, which may be empty."""
+    """A scorer that runs `network` on the class scores, their statistics, and a possibly empty `code` for the exit."""
 
     code: Tensor
 
@@ -296,7 +299,7 @@ class FromScores(nn.Module):
 
 
 class FromMaps(nn.Module):
-    """A convolution and a dense layer each for the image and the feature map; then a shared `perceptron`."""
+    """A scorer: a convolution and a dense layer each for the image and the feature map, then a shared `perceptron`."""
 
     def __init__(self, classes: int, channels: tuple[int, int], width: int, perceptron: nn.Module) -> None:
         super().__init__()

@@ -99,7 +99,7 @@ class Workspace:
 
     @contextmanager
     def figure(self, width: float, height: float) -> Iterator["Figure"]:
-        """A matplotlib figure of that many inches, which is then saved beside the result."""
+        """Yield a matplotlib figure of that many inches, which is then saved beside the result."""
         from matplotlib.figure import Figure
 
         figure = Figure(figsize=(width, height), layout="constrained")
@@ -119,7 +119,7 @@ class Workspace:
                 scratch.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
     def is_empty(self) -> bool:
-        """Whether there is neither a finished part nor a checkpoint."""
+        """Tell whether the workspace has neither a finished part nor a checkpoint."""
         finished = [path for path in self.folder.glob("*.json") if path.stem != "progress"]
         return not finished and not any(self.folder.rglob("*.safetensors"))
 
@@ -128,7 +128,7 @@ class Workspace:
             shutil.rmtree(self.folder)
 
     def _read(self, name: str, *keys: str) -> Json | None:
-        """Those `keys` of the file `name`.json, if the main process has it."""
+        """Read those `keys` of the file `name`.json, or return None if the main process does not have it."""
         path = self.folder / f"{name}.json"
         content = self.processes.broadcast(path.read_bytes() if path.exists() else None)
         if content is None:

@@ -71,7 +71,7 @@ class Adapter(Staged):
         return self.log_sharpness[t].exp() * torch.baddbmm(head.bias, head.weights, head.queries.mT)
 
     def observe(self, t: int, state: State, output: Tensor) -> Tensor:
-        """The support loss, the least and mean shots, the ways, how near the classes lie, and the head's move."""
+        """Show the policy the support loss, least and mean shots, ways, how near classes lie, and the head's move."""
         head: Adaptation = state.rows
         shots = (head.shares > 0).sum(2).clamp(min=1).log()
         ways = head.shares.shape[1]
@@ -81,17 +81,17 @@ class Adapter(Staged):
         return torch.stack([loss, shots.amin(1), shots.mean(1), loss * 0 + math.log(ways), nearest, moved], 1)
 
     def _losses(self, head: Adaptation, weights: Tensor) -> Tensor:
-        """Each class's mean cross-entropy (rows, ways) on the support set, over the sharpness of its softmax."""
+        """Compute each class's mean cross-entropy (rows, ways) on the support set, over its softmax's sharpness."""
         sharpness = self.log_inner.exp()
         return -(head.shares * (sharpness * weights @ head.support.mT).log_softmax(1)).sum(2) / sharpness
 
 
 def nearest_prototype(episodes: Episodes) -> Tensor:
-    """Scores (rows, ways, queries) with no adaptation: the cosine between a query and each class's mean."""
+    """Score queries (rows, ways, queries) with no adaptation, by the cosine between each and each class's mean."""
     prototypes = _members(episodes.labels).to(episodes.support) @ F.normalize(episodes.support, dim=2)
     return F.normalize(prototypes, dim=2) @ F.normalize(episodes.queries, dim=2).mT
 
 
 def _members(labels: Tensor) -> Tensor:
-    """Whether each example is of each class: (rows, ways, examples)."""
+    """Mark whether each example is of each class, as (rows, ways, examples)."""
     return labels[:, None] == torch.arange(int(labels.max()) + 1).to(labels)[:, None]

@@ -115,12 +115,12 @@ class Pool:
 
 
 def mistakes(scores: Tensor, targets: Tensor) -> Tensor:
-    """The share (rows,) of each task's queries that `scores` (rows, ways, n) get wrong."""
+    """Compute the share (rows,) of each task's queries that `scores` (rows, ways, n) get wrong."""
     return (scores.argmax(1) != targets).float().mean(1)
 
 
 def interval(values: Tensor) -> float:
-    """Half the width of the 95% interval for the mean of `values`, one for each task."""
+    """Compute half the width of the 95% interval for the mean of `values`, one for each task."""
     return float(1.96 * values.double().std() / len(values) ** 0.5)
 
 

@@ -109,8 +109,9 @@ class Learner(Fitted[FewShotModel]):
         return self.predict(queries, support=support)
 
     def predict(self, inputs: object, *, support: object = None, full: bool = False) -> Answers:
-        """Classify the images `inputs`. `support` is a folder for each class, `(images, labels)`, or a mapping from a
-        class to its images.
+        """Classify the images `inputs` by the examples in `support`.
+
+        That is a folder for each class, `(images, labels)`, or a mapping from a class to its images.
         """
         if isinstance(inputs, list):
             inputs = [Path(item) if isinstance(item, str) else item for item in inputs]
@@ -137,7 +138,7 @@ class Learner(Fitted[FewShotModel]):
         return summary | {"classes": classes, "mean_steps": sum(steps) / max(summary["samples"], 1)}
 
     def steps(self, exits: Tensor, full: bool = False) -> Tensor:
-        """How many steps lead to each of `exits`, which count the kept ones."""
+        """Count the steps that lead to each of `exits`, which are numbered among the kept ones."""
         return self.among_all(exits, full) + self.model.original.first_step
 
     def _stream(self, windows: Iterable[Samples], support: object, full: bool) -> Iterator[tuple[Samples, Answers]]:

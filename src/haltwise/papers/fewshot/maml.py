@@ -64,7 +64,7 @@ class Maml(Staged):
         self.features = 2 * width + 2
 
     def embed(self, images: Tensor, weights: Weights, support: int | None = None) -> Tensor:
-        """Features (tasks, n, d) of `images` (tasks, n, ...), by each task's own `weights`.
+        """Embed `images` (tasks, n, ...) as features (tasks, n, d), by each task's own `weights`.
 
         A task's first `support` images, or else all, give its batch statistics.
         """
@@ -120,13 +120,13 @@ class Maml(Staged):
 
     @torch.no_grad()
     def observe(self, t: int, state: State, output: Tensor) -> Tensor:
-        """The pooled features of the support set and of the queries, the support loss, and the number of examples."""
+        """Show the policy the pooled support and query features, the support loss, and the number of examples."""
         now: Adapted = state.rows
         examples = (now.episodes.labels >= 0).sum(1, keepdim=True)
         return torch.cat([now.pooled, self._pooled(self._queries(now)), (now.loss + 1e-6).log(), examples.log()], 1)
 
     def _loss(self, weights: Weights, support: Tensor, labels: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor]]:
-        """The sum of the tasks' losses, whose gradient in each task's weights is that task's own."""
+        """Sum the tasks' losses, so that the gradient in each task's weights is that task's own."""
         features = self.embed(support, weights)
         scores = _scores(features, weights)
         losses = F.cross_entropy(scores.mT, labels, reduction="none").mean(1, keepdim=True)
@@ -153,7 +153,7 @@ def _scores(features: Tensor, weights: Weights) -> Tensor:
 
 
 def _by_group(compute: Callable[[Episodes, Weights], list[Tensor]], now: Adapted) -> list[Tensor]:
-    """What `compute` gives for each task, without its padding.
+    """Run `compute` on each task, without its padding.
 
     An accelerator takes all tasks of one size at once. A processor is quicker with one, which fits its cache.
     """

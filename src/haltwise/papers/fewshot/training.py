@@ -191,7 +191,7 @@ def train_adapter(adapter: Adapter, pool: Pool, shape: Shape, steps: int, seed: 
 
 
 def meta_recipe(steps: int, tasks: int) -> Recipe:
-    """The recipe for MAML's outer steps, which is gentle since it follows a warm start."""
+    """Make the recipe for MAML's outer steps, which is gentle since it follows a warm start."""
     return Recipe(steps=steps, batch_size=tasks, lr=3e-4, schedule=CosineAnnealingLR, clip=1.0)
 
 

@@ -10,7 +10,7 @@ KNOTS = 6
 
 
 def shrink(values: Tensor, threshold: Tensor) -> Tensor:
-    """The paper's soft threshold, whose sign is smoothed."""
+    """Apply the paper's soft threshold, whose sign is smoothed."""
     return (2.5 * values).tanh() * (values.abs() - threshold).relu()
 
 
@@ -78,7 +78,7 @@ class Lista(Staged):
         self.log_thresholds = nn.Parameter(torch.linspace(-1.2, -3.5, steps))
 
     def weights(self, t: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Layer t's gain (rank,), feedback (rank,), keep and threshold."""
+        """Compute the gain (rank,), feedback (rank,), keep and threshold of layer `t`."""
         gain = self.whitening * (self.pace[t] @ self.curves).exp()
         # These two upset the fixed point, so they learn at a third of the rate.
         feedback = gain * self.sensing.values * (1 + self.leak[t] @ self.curves / 3)

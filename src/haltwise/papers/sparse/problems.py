@@ -51,7 +51,7 @@ class Sensing(nn.Module):
         return u * (scale / self.norms)
 
     def ridge(self, b: Tensor, penalty: float) -> Tensor:
-        """The linear estimate, which knows nothing of sparsity."""
+        """Estimate the signals by ridge regression, which is linear and knows nothing of sparsity."""
         return (b @ self.left * self.values / (self.values.square() + penalty)) @ self.right / self.norms
 
 
@@ -65,7 +65,7 @@ def divide(values: Tensor, scale: Tensor) -> Tensor:
 
 
 def log_power(values: Tensor) -> Tensor:
-    """The logarithm (rows, 1) of each row's mean square, finite also at zero."""
+    """Compute the logarithm (rows, 1) of each row's mean square, finite also at zero."""
     return (values.square().mean(1, keepdim=True) + 1e-12).log()
 
 
@@ -86,7 +86,7 @@ def paper_signals(rows: int, n: int = 500, density: float = 0.1) -> Tensor:
 
 
 def measure(matrix: Tensor, signals: Tensor, snr: Sequence[float]) -> Tensor:
-    """Measurements (rows, m) with white noise. The rows take the signal-to-noise ratios `snr`, in dB, in turn."""
+    """Simulate measurements (rows, m) with white noise. Rows take the signal-to-noise ratios `snr`, in dB, in turn."""
     clean = signals @ matrix.T
     ratios = clean.new_tensor(list(snr))[torch.arange(len(clean)) % len(snr), None]
     spread = clean.double().std(1, keepdim=True).to(clean.dtype)
@@ -94,22 +94,25 @@ def measure(matrix: Tensor, signals: Tensor, snr: Sequence[float]) -> Tensor:
 
 
 def energy(values: Tensor) -> Tensor:
-    """Each row's sum of squares, in double precision, which holds any single-precision scale."""
+    """Compute each row's sum of squares, in double precision, which holds any single-precision scale."""
     norms: Tensor = vector_norm(values, dim=1, dtype=torch.float64)
     return norms.square()
 
 
 def decibels(estimates: Tensor, signals: Tensor) -> Tensor:
-    """Each row's error (rows,) relative to its own signal."""
+    """Compute each row's error (rows,) in dB, relative to its own signal."""
     power = energy(signals).clamp(min=1e-200)
     return (10 * (energy(estimates - signals) / power + EXACT).log10()).float()
 
 
 def capped_decibels(estimates: Tensor, signals: Tensor) -> Tensor:
-    """`decibels`, with a diverged answer counted as no answer: it is not returned, and must not outweigh the others."""
+    """Compute `decibels`, with a diverged answer counted as no answer.
+
+    Such an answer is not returned, and must not outweigh the others.
+    """
     return decibels(estimates, signals).nan_to_num(0).clamp(max=0)
 
 
 def nmse(estimates: Tensor, signals: Tensor) -> float:
-    """The error in dB of all rows together: a ratio of means, so the worst rows weigh most."""
+    """Compute the error in dB of all rows together: a ratio of means, so the worst rows weigh most."""
     return 10 * math.log10(float(energy(estimates - signals).sum() / energy(signals).sum()) + EXACT)

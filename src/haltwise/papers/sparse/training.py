@@ -89,7 +89,7 @@ def record(model: Staged, pairs: Pairs, loss: Loss = capped_decibels) -> Trace:
 
 
 def gaps(model: Staged, reference: Staged, last: int, pairs: Pairs) -> Trace:
-    """The trace of `model` up to exit `last`, with losses counted from those of `reference` at that exit."""
+    """Trace `model` up to exit `last`, with losses counted from those of `reference` at that exit."""
     trace = record(model, pairs)
     return trace.against(trace if model is reference else record(reference, pairs), last)
 

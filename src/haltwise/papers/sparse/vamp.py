@@ -35,7 +35,7 @@ class Prior(nn.Module):
         self.register_buffer("means", means)
 
     def forward(self, noisy: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The posterior mean and variance (rows, n) of entries seen through `noise`, a variance (rows, 1 or n)."""
+        """Compute the posterior mean and variance (rows, n) of entries with `noise` of that variance (rows, 1 or n)."""
         means = self.means[:, None, None]
         variances = self.log_variances.exp()[:, None, None]
         precisions = (variances + noise).reciprocal()
