@@ -1,5 +1,6 @@
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import numpy as np
 import onnx.parser
@@ -71,7 +72,37 @@ def test_a_forked_worker_answers_without_its_parents_threads(session):
 def test_every_row_is_dealt_once_and_no_two_queries_are_split_or_joined(sizes, threads):
     numbers = (np.arange(len(sizes)) % 2).repeat(sizes)
     parts = deal({"query_index": numbers[:, None]}, threads)
-    assert len(parts) == (threads if 1 < threads <= min(len(sizes), len(numbers) / 2) else 0)
+    assert len(parts) in (0, threads)
     if parts:
         assert np.concatenate(parts).tolist() == list(range(len(numbers)))
         assert {part[-1] + 1 for part in parts} <= set(np.cumsum(sizes))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "queries", "sizes"),
+    [
+        ([9] * 6, None, [3, 3]),
+        ([500, *[9] * 31], None, []),
+        ([9] * 6 + [29] * 2, [0, 0, 1, 1, 2, 2, 3, 3], [6, 2]),
+        ([9] * 103, [0] * 3 + [1] * 100, []),
+    ],
+)
+def test_threads_get_like_numbers_of_tokens_or_share_the_batch(lengths, queries, sizes):
+    feeds = {"attention_mask": np.arange(max(lengths)) < np.array(lengths)[:, None]}
+    feeds |= {"query_index": np.array(queries)[:, None]} if queries else {}
+    assert list(map(len, deal(feeds, 2))) == sizes
+
+
+def test_ctrl_c_waits_for_the_parts_that_still_run(session, monkeypatch):
+    taken = []
+
+    class Interrupted(SimpleQueue):
+        def get(self, timeout=None):
+            if timeout is None:
+                raise KeyboardInterrupt
+            taken.append(super().get())
+
+    monkeypatch.setattr("haltwise.inference.streams.SimpleQueue", Interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        look_up(session, [1] * 9)
+    assert len(taken) == 2

@@ -6,19 +6,25 @@ they do neither. The parts run on the session's own threads, so there is no seco
 
 import os
 from collections.abc import Mapping, Sequence
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from threading import Lock
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from haltwise.inference.preprocessing import QUERY_INDEX
 
+T = TypeVar("T")
 Feeds = Mapping[str, NDArray[Any]]
 
 #: With fewer rows for each thread, unlike rows would leave threads idle.
 FEWEST_ROWS = 2
+#: Rows of their own gain threads about this factor. If one's part is so much above the mean, all share the whole batch.
+GAIN = 1.3
+#: After Ctrl-C, a part that is still running gets this long to end.
+INTERRUPTED_SECONDS = 30
 
 
 class Streams:
@@ -54,22 +60,43 @@ class Streams:
                 started.append(queue)
             first = self.runtime.run(outputs, parts[0])
         finally:
-            others = [queue.get() for queue in started]
+            others = _waited(started)
         # A part that failed has no outputs. It runs again here, to raise its error.
         return [first, *(own or self.runtime.run(outputs, part) for own, part in zip(others, parts[1:], strict=True))]
 
 
+def _waited(queues: Sequence[SimpleQueue[T]]) -> list[T]:
+    """Take one item from each queue. Ctrl-C is raised only after that, since a process crashes if it ends meanwhile."""
+    items: list[T] = []
+    try:
+        for queue in queues:
+            items.append(queue.get())
+    except KeyboardInterrupt:
+        for queue in queues[len(items) :]:
+            with suppress(Empty):  # The interrupt may have come just after the item was taken.
+                queue.get(timeout=INTERRUPTED_SECONDS)
+        raise
+    return items
+
+
 def deal(feeds: Feeds, threads: int) -> list[NDArray[np.intp]]:
-    """Deal out a batch's rows to all `threads`, or to none if it is too small. A query's candidates stay together."""
+    """Deal out a batch's rows to all `threads`, or to none if it is small or the parts would be uneven.
+
+    A query's candidates stay together.
+    """
     rows = max((len(each) for each in feeds.values() if each.ndim), default=0)
     if threads < 2 or rows < FEWEST_ROWS * threads:
         return []
-    if QUERY_INDEX not in feeds:  # By turns, since neighbours are often alike in length and difficulty.
-        return [np.arange(first, rows, threads) for first in range(threads)]
-    queries = np.append(0, np.diff(feeds[QUERY_INDEX].reshape(rows, -1)[:, 0]) != 0).cumsum()
-    if queries[-1] + 1 < threads:
+    work = feeds["attention_mask"].reshape(rows, -1).sum(1) + 1 if "attention_mask" in feeds else np.ones(rows)
+    if QUERY_INDEX in feeds:  # Each query goes to the thread in whose share of the work its middle lies.
+        queries = np.append(0, np.diff(feeds[QUERY_INDEX].reshape(rows, -1)[:, 0]) != 0).cumsum()
+        totals = np.bincount(queries, work)
+        owners = ((totals.cumsum() - totals / 2) * threads // totals.sum()).astype(np.intp)[queries]
+    else:  # By turns, since neighbours are often alike in length and difficulty.
+        owners = np.arange(rows) % threads
+    loads = np.bincount(owners, work, threads)
+    if not loads.all() or loads.max() > GAIN * loads.mean():
         return []
-    owners = queries * threads // (queries[-1] + 1)
     return [np.flatnonzero(owners == thread) for thread in range(threads)]
 
 

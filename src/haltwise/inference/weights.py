@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ WEIGHTS = "model.weights"
 SMALL = 2**22
 LARGE = 2**16
 ALIGNMENT = 64
+#: Windows cannot delete a file that is mapped, so there the weights stay inside the graph.
+CAN_MAP = os.name == "posix"
 EXTERNAL = 1
 #: The fields of onnx.proto that lead to weights, since haltwise-serve lacks the package onnx. A parser keeps the rest.
 SCHEMA = {
@@ -47,8 +49,7 @@ def tensors_in(graph: Any) -> Iterator[Any]:
 
 def write_apart(model: Any, folder: Path) -> Path:
     """Move the large weights of `model` into `WEIGHTS` in `folder`, write the rest as `GRAPH`, and return its path."""
-    # Windows cannot delete a file that is mapped, so there they stay inside.
-    for tensor in tensors_in(model.graph) if os.name == "posix" else ():
+    for tensor in tensors_in(model.graph) if CAN_MAP else ():
         if len(data := tensor.raw_data) >= LARGE:
             with (folder / WEIGHTS).open("ab") as weights:
                 weights.write(bytes(-weights.tell() % ALIGNMENT))
@@ -76,11 +77,12 @@ def mappable(model: bytes | Path) -> Iterator[bytes | Path]:
     """
     with ExitStack() as stack:
         if isinstance(model, Path) and (is_linked := _is_linked(model)) | _is_large(model):
-            try:
-                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="haltwise-")))
-                model = copy_graph(model, folder) if is_linked else _split(model, folder)
-            except OSError:
-                model = _joined(model) if is_linked else model
+            copy = None
+            with suppress(OSError):
+                if CAN_MAP:
+                    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="haltwise-")))
+                    copy = copy_graph(model, folder) if is_linked else _split(model, folder)
+            model = copy or (_joined(model) if is_linked else model)
         yield model
 
 
@@ -91,7 +93,7 @@ def _is_linked(graph: Path) -> bool:
 
 
 def _is_large(graph: Path) -> bool:
-    return os.name == "posix" and graph.stat().st_size >= SMALL
+    return graph.stat().st_size >= SMALL
 
 
 def _split(graph: Path, folder: Path) -> Path:
