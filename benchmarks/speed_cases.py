@@ -231,13 +231,6 @@ CASES = {
     "imagenette": Case(RESNET, photos("imagenette", 50), 0.02, 96, has_labels=False, for_heads=100),
     "reranker": Case(RERANKER, squad, 0.01, 20, for_heads=300),
     "zero-shot": Case(
-        NLI,
-        news_texts,
-        0.03,
-        128,
-        has_labels=False,
-        options=("--candidate-labels", TOPICS),
-        time_limit=30,
-        for_heads=100,
+        NLI, news_texts, 0.03, 128, has_labels=False, options=("--candidate-labels", TOPICS), for_heads=100
     ),
 }

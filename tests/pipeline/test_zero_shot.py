@@ -172,6 +172,14 @@ def test_many_labels_are_asked_about_few_texts_at_a_time(model, fitted, monkeypa
     )
 
 
+def test_the_server_and_the_groups_count_a_text_once_for_each_label(model, fitted):
+    with TestClient(make_app(fitted, "model", Limits(10**6, 100, 100, tokens=300), None, 0)) as client:
+        few, many = (client.post("/predict", json={"inputs": [TEXTS[-1]] * count}) for count in (2, 4))
+    assert (few.status_code, many.status_code) == (200, 413)
+    backbone, _ = attached(model)
+    assert Graph.of(Subset(backbone.attached, [0]), backbone.example).entries[0].passes == len(LABELS)
+
+
 def test_a_student_answers_in_the_exported_file(bert, tmp_path):
     # It is so wide that n-grams pay on every machine.
     model = nli.save_nli(tmp_path / "nli", sizes={"intermediate_size": 8192})

@@ -34,7 +34,7 @@ from haltwise.inference.ragged import PerSample, Ragged, laid_out, values_of
 from haltwise.inference.ranking import Candidates
 from haltwise.models.cut import difference
 from haltwise.models.inputs import Inputs, float_type, name_inputs, positional_names
-from haltwise.models.zero_shot import ZeroShotClassifier
+from haltwise.models.zero_shot import passes_in
 
 T = TypeVar("T")
 
@@ -102,8 +102,7 @@ class Feed:
     @classmethod
     def of(cls, model: nn.Module, preprocessor: Preprocessor, device: torch.device, part: str = "") -> "Feed":
         fed = model.get_submodule(part)
-        passes = len(fed.asked.candidate_labels) if isinstance(fed, ZeroShotClassifier) else 1
-        return cls(preprocessor, positional_names(fed), device, float_type(fed), part, passes)
+        return cls(preprocessor, positional_names(fed), device, float_type(fed), part, passes_in(fed))
 
     def rows_within(self, passes: int, fewest: int = 1) -> int:
         """Count the rows that so many `passes` of the model answer, or else the `fewest` that will do."""

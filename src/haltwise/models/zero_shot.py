@@ -205,3 +205,9 @@ def is_pipeline(model: object) -> bool:
     """Check for transformers' zero-shot pipeline. A subclass may answer otherwise, and counts as a function."""
     kind = type(model)
     return kind.__name__ == "ZeroShotClassificationPipeline" and kind.__module__.startswith("transformers.")
+
+
+def passes_in(model: nn.Module) -> int:
+    """Count the rows that `model` makes of each that it is fed: one for every label of a zero-shot classifier."""
+    classifiers = (each for each in model.modules() if isinstance(each, ZeroShotClassifier))
+    return max((len(each.asked.candidate_labels) for each in classifiers), default=1)

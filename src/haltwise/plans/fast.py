@@ -153,9 +153,8 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
         if saved := model.saved_graph(self.rule):
             copy_graph(saved, graph.parent)
         else:
-            subset, policy = model.staged(self.rule)
-            pieces = model.in_onnx(self.rule).graph(subset)
-            write_apart(pieces.adaptive(policy, steered=True, optional=model.optional_inputs()), graph.parent)
+            file = model.in_onnx(self.rule).steered_file(*model.staged(self.rule), model.optional_inputs())
+            write_apart(file, graph.parent)
 
     def as_returned(self, result: Result[np.ndarray]) -> Result:
         values = (getattr(result, field.name) for field in fields(result))

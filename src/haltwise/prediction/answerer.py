@@ -65,6 +65,11 @@ class Answerer(ABC):
         """The metadata of an exported file: see docs/onnx.md. An older file lacks `costs`, `audit` and `reference`."""
 
     @property
+    def passes(self) -> int:
+        """How often the reference reads each text, which is once for every label of a zero-shot classifier."""
+        return len(asked["candidate_labels"]) if (asked := self.facts.get("zero_shot")) else 1
+
+    @property
     @abstractmethod
     def can_halt(self) -> bool:
         """Whether `answer` takes a `last_exit`."""

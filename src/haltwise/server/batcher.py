@@ -148,6 +148,7 @@ class Batcher:
         self.large = [Tier(tier.last_exit, tier.cost) for tier in self.tiers[-1:]]
         self.pads_freely = getattr(getattr(model, "device", None), "type", "cpu") != "cpu"
         self.max_length: int = getattr(model.preprocessor, "max_length", 0)
+        self.most_tokens = MOST_TOKENS / model.passes
         self.jobs = 0
         self.numbers = count()
         #: The exits of inputs that were answered before earlier ones, by their number; None if there was no answer.
@@ -248,7 +249,7 @@ class Batcher:
             batch: list[Entry] = []
             for entry in alike:
                 padding = cost * sum(entry.length - each.length for each in batch)
-                is_slow = padding > PADDING or len(batch) * min(entry.length, self.max_length) >= MOST_TOKENS
+                is_slow = padding > PADDING or len(batch) * min(entry.length, self.max_length) >= self.most_tokens
                 is_full = len(batch) == MOST_ROWS or (is_slow and not self.pads_freely)
                 if batch and (is_full or isinstance(entry.item, Query)):
                     yield batch

@@ -164,10 +164,11 @@ class Routes:
             return await asyncio.to_thread(check_images, items)
         cutting = differing(preprocessor, options)
         texts = texts_of(preprocessor, items)
-        if not cutting and is_plainly_small(texts, self.limits.tokens):
+        limit = (self.limits.tokens, self.model.passes)
+        if not cutting and is_plainly_small(texts, *limit):
             return False
         size = sum(map(len, texts))
-        return await self._tokenising(partial(check_texts, preprocessor, items, cutting, self.limits.tokens), size)
+        return await self._tokenising(partial(check_texts, preprocessor, items, cutting, *limit), size)
 
     async def _tokenising(self, work: Callable[[], T], size: int) -> T:
         """Do `work` on texts of `size` characters in a thread, where short ones do not wait for long ones."""

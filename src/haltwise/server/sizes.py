@@ -22,6 +22,8 @@ LETTERS = 4
 HUGE_CHARACTERS = 2**18
 #: This many characters count as a token even if they give none, as spaces do. They are tokenised all the same.
 CHARACTERS = 16
+#: A zero-shot classifier reads a hypothesis of about this many tokens after each text.
+HYPOTHESIS = 8
 #: In one image, and in one request.
 MOST_PIXELS = 64_000_000
 MOST_PIXELS_IN_ALL = 8 * MOST_PIXELS
@@ -42,29 +44,38 @@ def texts_of(preprocessor: TextPreprocessor, items: Sequence[object]) -> list[st
     return [text for row in preprocessor.plain(items)[1] for text in ([row] if isinstance(row, str) else row)]
 
 
-def is_plainly_small(texts: Sequence[str], most: int) -> bool:
-    """Tell whether `texts` are surely within `most` tokens and, by an estimate without a tokenizer, not large."""
+def is_plainly_small(texts: Sequence[str], most: int, passes: int) -> bool:
+    """Tell whether `passes` over `texts` are surely within `most` tokens and, by an estimate, not large."""
     # A character is at most four bytes, and so at most four tokens.
-    if 4 * sum(map(len, texts)) >= min(most, 4 * LETTERS * MANY_TOKENS):
+    if passes * sum(4 * len(text) + _added(passes) for text in texts) >= min(most, 4 * LETTERS * MANY_TOKENS):
         return False
-    return len("".join(texts).encode(errors="replace").translate(None, ascii_letters.encode())) < MANY_TOKENS
+    others = "".join(texts).encode(errors="replace").translate(None, ascii_letters.encode())
+    return passes * (len(others) + len(texts) * _added(passes)) < MANY_TOKENS
 
 
-def check_texts(preprocessor: TextPreprocessor, items: Sequence[object], cutting: Mapping[str, Any], most: int) -> bool:
-    """Refuse texts of over `most` tokens, or that `cutting` would cut otherwise. Returns whether they are large."""
+def _added(passes: int) -> int:
+    return HYPOTHESIS if passes > 1 else 0
+
+
+def check_texts(
+    preprocessor: TextPreprocessor, items: Sequence[object], cutting: Mapping[str, Any], most: int, passes: int
+) -> bool:
+    """Refuse texts whose `passes` read over `most` tokens, or that `cutting` would cut otherwise.
+
+    Returns whether they are large.
+    """
     is_whole = isinstance(preprocessor, Windows)
     tokens = 0
     for size in preprocessor.sizes(items, most if is_whole else 0):
         check_cutting(preprocessor, [size], cutting)
-        tokens += max(
-            size.total if is_whole else min(size.total, preprocessor.max_length), size.characters // CHARACTERS
-        )
+        read = size.total if is_whole else min(size.total + _added(passes), preprocessor.max_length)
+        tokens += max(passes * read, size.characters // CHARACTERS)
         if tokens > most:
             raise Refusal(
                 413,
                 "Validation",
                 f"Expected at most {most:,} tokens for the model to read, but got more. A query counts once for each "
-                "document. Send less, or raise --max-tokens.",
+                "document, and a text once for each candidate label. Send less, or raise --max-tokens.",
             )
     return tokens > MANY_TOKENS or sum(map(len, texts_of(preprocessor, items))) >= HUGE_CHARACTERS
 

@@ -165,6 +165,8 @@ class Layout:
     length_axes: Sequence[Sequence[int]]
     #: The least length to which padding may be trimmed, or None if it must stay.
     shortest: int | None
+    #: How often the model reads each token, which is once for every label of a zero-shot classifier.
+    passes: int = 1
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from haltwise.inference.predictor import GROUPED
 from haltwise.inference.preprocessing import WORD_MASK
 from haltwise.inference.session import FIRST_EXIT, LAST_EXIT, Array
 from haltwise.models.inputs import Inputs
+from haltwise.models.zero_shot import passes_in
 from haltwise.runtimes.onnx.conversion import Layout, convert, convert_policy, segments
 from haltwise.runtimes.onnx.first_token import for_first_token
 from haltwise.runtimes.onnx.groups import Grouped, Together, Work, unless_lone
@@ -54,7 +55,7 @@ class Graph:
         with evaluating(model):
             converted = convert([*(part.stage for part in parts), *heads], "the model")
         first = parts[0]
-        entry = replace(first.layout, length_axes=[(1,), (1,), *first.stage.length_axes])
+        entry = replace(first.layout, length_axes=[(1,), (1,), *first.stage.length_axes], passes=passes_in(model))
         layouts = [part.layout for part in parts]
         return cls(names, layouts, converted[: len(parts)], converted[len(parts) :], range(len(parts)), {0: entry})
 
@@ -281,7 +282,7 @@ class Graph:
             names = [each.name for each in stage.graph.input]
             masking = Extractor(stage).extract_model(names, [stage.graph.output[1].name])
             [mask] = writer.inline(masking, rows.inputs, f"route/mask{piece}/")
-            batch = Grouped.of(writer, rows.inputs, mask, shortest)
+            batch = Grouped.of(writer, rows.inputs, mask, shortest, self.entries[piece].passes)
         return batch.take(writer, rows.alive) if rows.alive else batch
 
     def _from_exit(

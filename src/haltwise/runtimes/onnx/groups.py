@@ -4,6 +4,7 @@ On a CPU a token costs about the same in any group of a few hundred tokens or mo
 packing the tokens end to end would, with the stages as they are and whatever their attention.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -65,12 +66,14 @@ class Grouped:
     places: str = ""
     #: (groups, 1): the place after each group's last.
     ends: str = ""
+    #: How often the model reads each token. Groups are smaller by this factor.
+    passes: int = 1
 
     @classmethod
-    def of(cls, writer: Writer, inputs: Sequence[str], mask: str, shortest: int) -> "Grouped":
+    def of(cls, writer: Writer, inputs: Sequence[str], mask: str, shortest: int, passes: int = 1) -> "Grouped":
         """Find how long each row of a batch is: up to the last real token in its `mask`, and at least `shortest`."""
         lengths = writer.op("Add", writer.op("ArgMax", mask, axis=1, keepdims=0, select_last_index=1), int64(1))
-        return cls(inputs, writer.op("Max", lengths, int64(shortest)) if shortest > 1 else lengths)
+        return cls(inputs, writer.op("Max", lengths, int64(shortest)) if shortest > 1 else lengths, passes=passes)
 
     def take(self, writer: Writer, rows: str) -> "Grouped":
         """Keep only these `rows`. No value is copied before its group runs."""
@@ -109,8 +112,9 @@ class Grouped:
         else:
             axis = np.array(0, np.int64)
             padding = body.op("CumSum", body.op("Sub", length, lengths), axis)
-            has_room = body.op("Less", body.op("CumSum", lengths, axis, exclusive=1), int64(GROUP_TOKENS))
-            belongs = body.op("And", body.op("LessOrEqual", padding, int64(GROUP_PADDING)), has_room)
+            before = body.op("CumSum", lengths, axis, exclusive=1)
+            has_room = body.op("Less", before, int64(math.ceil(GROUP_TOKENS / self.passes)))
+            belongs = body.op("And", body.op("LessOrEqual", padding, int64(GROUP_PADDING // self.passes)), has_room)
         size = _count(body, belongs, keepdims=1)
         rows = body.op("Slice", places, int64(0), size)
         return length, size, [body.op("Gather", value, rows) for value in values]

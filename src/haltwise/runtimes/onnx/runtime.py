@@ -83,6 +83,12 @@ class Onnx:
     def file(self, model: Subset, policy: Policy) -> ModelProto:
         return self.graph(model).adaptive(policy)
 
+    def steered_file(self, model: Subset, policy: Policy, optional: Sequence[str]) -> ModelProto:
+        """Assemble the graph that is saved or exported, whose caller may set its first and last exit."""
+        file = self.graph(model).adaptive(policy, steered=True, optional=optional)
+        check_size(weight_bytes(file))
+        return file
+
     def runner(self, model: Subset, policy: Policy, pooled: int | None = None) -> OnGraph:
         """Make a runner of the plan's ONNX file.
 
@@ -95,10 +101,9 @@ class Onnx:
 
     def export(self, path: Path, model: Subset, policy: Policy, optional: Sequence[str], facts: Json) -> None:
         """Write the file that is deployed, with `facts` as its metadata."""
-        file = self.graph(model).adaptive(policy, steered=True, optional=optional)
+        file = self.steered_file(model, policy, optional)
         for name, value in facts.items():
             file.metadata_props.add(key=name, value=json.dumps(value))
-        check_size(weight_bytes(file))
         write_model(file, path)
 
     def stage_share(self, model: Subset, policy: Policy, batches: Sequence[Inputs]) -> float:
@@ -186,7 +191,7 @@ class Sessions(Staged):
         call = _call_seconds(1)
         if self.graph.entries[0].shortest is not None:
             mask = self.step(0, self.start(batches[0])).rows[1]
-            group = min(math.ceil(GROUP_TOKENS / mask.shape[1]), batch_size)
+            group = min(math.ceil(GROUP_TOKENS / mask.shape[1] / self.graph.entries[0].passes), batch_size)
             loop = TensorSession(_empty_groups())
             grouping += [max(_seconds(partial(loop.positional, [mask[:size]])) - call, 0) for size in rows]
         profile = measure_profile(self, batches, group, [], CPU)
