@@ -203,6 +203,14 @@ def test_a_file_for_arrays_takes_arrays(parity_model, tmp_path):
     assert exported(inputs.numpy()).output.argmax(1).tolist() == expected
     with pytest.raises(hw.HaltwiseError, match="fitted on tensors"):
         exported.answer(Samples("text", ["a"]))
+    broken = inputs.numpy().copy()
+    broken[7, 0] = np.nan
+    np.save(tmp_path / "broken.npy", broken)
+    for given in (tmp_path / "broken.npy", list(broken), (broken,)):
+        with pytest.raises(hw.HaltwiseError, match=r"row 7 .* holds NaN"):
+            exported.predict(given)
+    with pytest.raises(hw.HaltwiseError, match=r"row 7 .* holds NaN"):
+        exported(broken)
 
 
 def test_your_own_code_cannot_be_self_contained(tmp_path):

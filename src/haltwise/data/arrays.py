@@ -192,3 +192,13 @@ def _plain(node: Data) -> Data:
     if isinstance(node, list | tuple):
         return [_plain(item) for item in node]
     return node.decode("latin-1") if isinstance(node, bytes) else node
+
+
+def check_finite(rows: Array, start: int = 0) -> None:
+    """Refuse NaN and infinity, which int8 would turn into an ordinary answer. The `rows` count from `start`."""
+    if rows.dtype.kind == "f" and not np.isfinite(rows).all():
+        place = tuple(np.argwhere(~np.isfinite(rows))[0])
+        raise HaltwiseError(
+            f"Expected finite inputs, but row {start + place[0]} (counting from 0) holds "
+            f"{'NaN' if np.isnan(rows[place]) else 'inf'}. Mend or remove that row."
+        )

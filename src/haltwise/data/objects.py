@@ -15,6 +15,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from haltwise.data.arrays import check_finite
 from haltwise.data.columns import by_number, choose_columns, usual_label
 from haltwise.data.images import check_images
 from haltwise.data.samples import Data, Kind, Lazy, Need, Samples, as_labels
@@ -334,8 +335,4 @@ def _check_row(row: Data, index: int) -> None:
 
 def _check_finite(rows: Tensor, start: int) -> None:
     if rows.is_floating_point() and not rows.isfinite().all():
-        place = (~rows.isfinite()).nonzero()[0].tolist()
-        raise HaltwiseError(
-            f"Expected finite inputs, but row {start + place[0]} (counting from 0) holds "
-            f"{'NaN' if rows[tuple(place)].isnan() else 'inf'}. Mend or remove that row."
-        )
+        check_finite(rows.float().numpy(force=True), start)

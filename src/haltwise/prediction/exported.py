@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from haltwise.data.arrays import read_numpy
+from haltwise.data.arrays import check_finite, read_numpy
 from haltwise.data.samples import Samples
 from haltwise.data.sources import Reader
 from haltwise.inference.certificate import Certificate, Json
@@ -96,6 +96,8 @@ class Exported(Answerer):
         """Answer one batch of the arrays that the original model takes."""
         inputs = dict(zip(self.session.inputs, args, strict=False)) | kwargs
         inputs = {name: np.asarray(value) for name, value in inputs.items()}
+        for name in inputs.keys() - {RETRIEVER_SCORE}:
+            check_finite(np.atleast_1d(inputs[name]))
         if getattr(self.preprocessor, "scored", False) and RETRIEVER_SCORE not in inputs:
             raise HaltwiseError(NEEDS_SCORES.replace("retriever_scores", RETRIEVER_SCORE))
         return self._run({}, self.preprocessor.default_context(inputs) | inputs)
@@ -141,7 +143,7 @@ class Exported(Answerer):
         if isinstance(inputs, Mapping) and not isinstance(inputs.get("query"), str):
             inputs = [dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=False)]
         elif isinstance(inputs, tuple) and all(hasattr(part, "__array__") for part in inputs):
-            return Samples("tensor", list(zip(*map(np.asarray, inputs), strict=True)))
+            return _tensors(list(zip(*map(np.asarray, inputs), strict=True)))
         elif hasattr(inputs, "__array__") and not hasattr(inputs, "columns"):
             inputs = np.asarray(inputs)
         if not isinstance(inputs, list | tuple | np.ndarray) or self.decoder.kind == "ranking":
@@ -152,12 +154,12 @@ class Exported(Answerer):
         first = items[0]
         if isinstance(first, Mapping):
             if all(hasattr(value, "__array__") and not isinstance(value, str) for value in first.values()):
-                return Samples("tensor", items)
+                return _tensors(items)
             return Reader("ignored", text, None, None, self.decoder.kind).records(items)
         is_array = isinstance(first, np.ndarray) and first.dtype.kind in "biuf"
         are_pixels = isinstance(first, Image.Image | Path) or (is_array and first.dtype == np.uint8 and first.ndim > 1)
         if is_array or are_pixels:
-            return Samples("image" if are_pixels and self.preprocessor.takes != "tensor" else "tensor", items)
+            return Samples("image", items) if are_pixels and self.preprocessor.takes != "tensor" else _tensors(items)
         if all(isinstance(item, str) for item in items):
             return Samples("text", list(map(str, items)))
         if not all(isinstance(item, tuple | list) and list(map(type, item)) == [str, str] for item in items):
@@ -183,6 +185,17 @@ class Exported(Answerer):
 
     def __repr__(self) -> str:
         return f"Exported({str(self.path)!r}, exits={self.exit_names})"
+
+
+def _tensors(rows: Any) -> Samples:
+    """Check rows that are each an array, or a tuple or a mapping of arrays, and make them samples."""
+    if isinstance(rows, np.ndarray):
+        check_finite(rows)
+    else:
+        for index, row in enumerate(rows):
+            for part in row.values() if isinstance(row, Mapping) else row if isinstance(row, tuple) else [row]:
+                check_finite(np.asarray(part)[None], index)
+    return Samples("tensor", rows)
 
 
 def beside(graph: Path) -> Path:
