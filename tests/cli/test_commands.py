@@ -224,6 +224,13 @@ def test_the_version_is_the_package_s():
     assert haltwise("--version").stdout == f"haltwise {version('haltwise')}\n"
 
 
+def test_the_summary_says_how_often_decisions_change(parity_model, capsys):
+    report = summary.of_fit(parity_model, None) | {"next": "haltwise fit"}
+    report["certificate"] |= {"changed_decisions": {"0.9": 0.0125, "0.99": 0.04}}
+    summary.print_fit(report)
+    assert "above 0.9 and 0.99 changed for 1.25% and 4.00%" in " ".join(capsys.readouterr().out.split())
+
+
 def test_the_demo_saves_a_model_that_loads_by_itself(tmp_path, capsys):
     fitted = run_demo(tmp_path, samples=100, epochs=1)
     summary.print_fit(summary.of_fit(fitted, tmp_path) | {"next": "haltwise fit"})

@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import fitting
 import pytest
 import torch
@@ -6,6 +8,8 @@ import transformers
 import haltwise as hw
 from haltwise.inference.preprocessing import TextPreprocessor
 from haltwise.students.encoders import depth_within, load_encoder
+from haltwise.students.mobilenet import load_imagenet_weights
+from haltwise.students.pretrained import ENGLISH, MOBILENET, REVISIONS
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 64}
 SETTINGS = SIZES | {"initializer_range": 0.2, "pad_token_id": 0}
@@ -58,3 +62,15 @@ def test_a_student_takes_at_most_about_half_of_the_reference_s_work():
         6,
         6,
     ]
+
+
+def test_the_students_download_their_pinned_revisions(monkeypatch):
+    asked = Mock(side_effect=ConnectionRefusedError)
+    monkeypatch.setattr("haltwise.students.encoders.open_model", asked)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", asked)
+    with pytest.raises(ConnectionRefusedError):
+        load_encoder(ENGLISH, Mock(), 1e9)
+    assert asked.call_args.args == (ENGLISH, REVISIONS[ENGLISH])
+    with pytest.raises(ConnectionRefusedError):
+        load_imagenet_weights(Mock())
+    assert asked.call_args.kwargs == {"revision": REVISIONS[MOBILENET]}

@@ -112,3 +112,19 @@ def test_one_score_above_1_shows_that_none_is_a_probability():
     output = FunctionAnswers(Classes(list("abc"), own=False))
     targets = output.targets([Answer("a", (("a", score),)) for score in (0.2, 1, 3.5)])
     assert torch.equal(targets, output.targets([Answer("a")] * 3))
+
+
+@pytest.mark.parametrize(("certified", "upset"), [((), [0, 1, 1]), ((0.9,), [0, 0, 1]), ((0.9, 0.99), [0, 0, 0])])
+def test_a_certified_decision_counts_in_the_loss_and_not_again_as_an_upset(certified, upset):
+    output = SingleLabel(ABC)
+    output.thresholds = certified
+    logits, reference = (
+        torch.tensor([[first, 1 - first, 0] for first in firsts]).log()
+        for firsts in ((0.6, 0.85, 0.98), (0.8, 0.95, 0.995))
+    )
+    assert output.upsets(logits, reference).tolist() == upset
+
+
+def test_a_probability_without_a_sigmoid_is_a_target_between_0_and_1():
+    output = YesNo(ScoreDecoder(names=["no", "yes"]), own=True)
+    assert output.soft_targets(torch.tensor([[1.3], [-0.2], [0.5]]), None).tolist() == [1, 0, 0.5]

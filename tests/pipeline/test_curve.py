@@ -62,6 +62,10 @@ def test_a_better_student_saves_a_part_of_what_comes_after_it():
     assert doubling_gain(plans, {student.model: 0.75}) == pytest.approx(0.5 / (0.1 + 0.75 * 0.4))
     assert doubling_gain(plans, {student.model: 0.99}) is doubling_gain(plans, {unused.model: 0.5}) is None
 
+    # A faster plan without the student just fails, and no training of that student changes this.
+    fixed[0] = Candidate(Rule((0,), Fixed()), 0.05, 0.021, 0.02)
+    assert doubling_gain(plans, {student.model: 0.5}) == pytest.approx(0.5 / (0.1 + 0.5 * 0.4))
+
 
 def test_the_curve_of_a_student_that_equals_the_reference_is_at_zero(bert, tmp_path, monkeypatch):
     streamed.hurry(monkeypatch)

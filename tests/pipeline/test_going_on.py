@@ -253,7 +253,7 @@ def test_from_starts_a_retrained_model_s_students_where_they_were(large, bert, t
         fit_with_students(large, bert, fitting.texts(300), from_=tmp_path / "nowhere")
 
 
-def test_students_that_no_plan_uses_go_on_all_the_same_until_the_folder_is_deleted(bert, tmp_path, monkeypatch):
+def test_an_encoder_that_no_plan_uses_goes_on_until_the_folder_is_deleted(bert, cache, tmp_path, monkeypatch, logged):
     streamed.hurry(monkeypatch)
     monkeypatch.setattr(Shortlist, "thinned", lambda self, *_: replace(self, families=[]))
     monkeypatch.setattr(Shortlist, "used_exits", lambda *_: set())
@@ -272,6 +272,8 @@ def test_students_that_no_plan_uses_go_on_all_the_same_until_the_folder_is_delet
     assert torch.equal(encoder_before_and_after()[0], trained)
     shutil.rmtree(tmp_path / "run")
     assert torch.equal(encoder_before_and_after()[0], untrained)
+    assert len(list(cache.glob("*/students/*/*/*"))) == 1
+    assert not [line for line in logged if "n-grams student goes on" in line]
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import emulated
 import fitting
 import listing
+import nli
 import pytest
 import streamed
 import torch
@@ -26,6 +27,7 @@ from haltwise.students import stream as streams
 from haltwise.students.edits import edited
 from haltwise.students.stream import TextStream
 from haltwise.students.teacher import Teacher
+from haltwise.training.trainer import Diverged
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 CPU = torch.device("cpu")
@@ -182,3 +184,22 @@ def test_a_gpu_that_is_full_leaves_the_students_to_the_cache(bert, monkeypatch, 
     assert not launches.called
     assert any("cannot teach on the GPU (OutOfMemoryError: CUDA out of memory" in line for line in logged)
     assert any("Training the encoder" in line for line in logged)
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory."), Diverged("The loss is NaN.")])
+def test_large_batches_that_fail_leave_the_encoder_to_the_cache(error, bert, monkeypatch, logged):
+    streamed.hurry(monkeypatch)
+    monkeypatch.setattr(streams.TextStream, "lesson", Mock(side_effect=error))
+    with emulated.gpu_to_learn_on():
+        hw.fit(bert, fitting.texts(100), student=bert, tolerance=0.2)
+    assert sum("Large batches failed" in line for line in logged) == 1
+    assert sum("Training the encoder" in line for line in logged) == 2
+
+
+def test_a_zero_shot_classifier_teaches_in_captured_steps(bert, tmp_path, monkeypatch, logged):
+    streamed.hurry(monkeypatch)
+    options = {"candidate_labels": ["card", "loan"], "student": bert, "tolerance": 0.2}
+    with emulated.gpu_to_learn_on() as launches:
+        hw.fit(nli.save_nli(tmp_path), fitting.texts(100)[0], **options)
+    assert launches.called
+    assert not [line for line in logged if "step runs eagerly" in line or "cannot teach" in line]

@@ -40,12 +40,16 @@ class Earlier:
     saved: Saved | None = None
     #: Where this fit keeps its students and its rows, until it is finished.
     work: Path | None = None
+    #: The folders that `saved` is from and that this fit goes to. Each has its own unused students in the cache.
+    origin: Path | None = None
+    out: Path | None = None
 
     @classmethod
     def find(cls, source: Source, options: PretrainedOptions, task: str) -> "Earlier":
         """Take up the fit that `from_` names, and any fit of the same model in `out`."""
         weights = source.fingerprint()
-        earlier = cls(work=folders.work_folder(options.out, "students", weights))
+        origin = options.out if options.from_ is None else Path(options.from_)
+        earlier = cls(work=folders.work_folder(options.out, "students", weights), origin=origin, out=options.out)
         if options.from_ is not None:
             saved = folders.read(locate_model(options.from_))
             if not saved.settings.get("students"):
@@ -71,7 +75,7 @@ class Earlier:
         if self.work:
             shutil.rmtree(self.work, ignore_errors=True)
         ledger = self.ledger
-        return Earlier(Ledger(short_hashes([]), ledger.sets, ledger.caveats, ledger.attempts), work=self.work)
+        return replace(self, ledger=Ledger(short_hashes([]), ledger.sets, ledger.caveats, ledger.attempts), saved=None)
 
     def check(self, backbone: Backbone, options: PretrainedOptions) -> None:
         """Refuse a fit for `from_` whose students read other tokens than this model's."""
@@ -94,7 +98,7 @@ class Earlier:
             tensors = self.saved.part(f"student.{places[0]}") if places else {}
             if json.dumps(self.saved.settings["output"]["settings"]) != json.dumps(output.settings()):
                 tensors = {key: value for key, value in tensors.items() if key.startswith("network.")}
-            if not places and (path := _unused_folder(cache, restore_ledger(self.saved)) / name).exists():
+            if not places and (path := _unused_folder(cache, self.origin, restore_ledger(self.saved)) / name).exists():
                 tensors = load_file(path)
         if not _load_if_alike(student.model, part_of(tensors, "network.")):
             return False
@@ -118,7 +122,11 @@ class Earlier:
         """Put the students that will not be saved into the `cache`, for the fit that goes on from this `ledger`."""
         if self.work is None:
             return
-        folder = _unused_folder(cache, ledger)
+        folder = _unused_folder(cache, self.out, ledger)
+        # Those of earlier fits are superseded, but for the last one's: its folder stays if this fit is stopped.
+        needed = {folder, self.saved and _unused_folder(cache, self.origin, restore_ledger(self.saved))}
+        for each in set(folder.parent.glob("*")) - needed:
+            shutil.rmtree(each, ignore_errors=True)
         for student in unused:
             try:
                 self._write(folder / _file_name(student, backbone, output), _weights_of(student))
@@ -150,9 +158,10 @@ def _weights_of(student: Attached) -> dict[str, Tensor]:
     return tensors | {f"heads.{name}": value for name, value in student.heads.state_dict().items()}
 
 
-def _unused_folder(cache: Path, ledger: Ledger) -> Path:
-    """Name a folder by what its students learned from, so that only a fit that knows those rows can find them."""
-    return cache / "students" / digest([getattr(ledger, name).unique().numpy().tobytes() for name in LEARNED])
+def _unused_folder(cache: Path, fit: Path | None, ledger: Ledger) -> Path:
+    """Name a folder by the `fit` and the rows that its students learned from, so that no other fit finds them."""
+    rows = [getattr(ledger, name).unique().numpy().tobytes() for name in LEARNED]
+    return cache / "students" / digest(fit and fit.resolve()) / digest(rows)
 
 
 def _load_if_alike(module: torch.nn.Module, weights: Mapping[str, Tensor]) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import chain
 from typing import TypeVar
 
 from haltwise.core.staged import Subset
@@ -140,13 +140,13 @@ def doubling_gain(plans: Plans, errors_left: Mapping[Attached, float]) -> float 
 
     It is None if they use no such student, or if the gain would not show.
     """
-    ends = list(accumulate(len(each.logits) for each in plans.versions))
     gain = 1.0
     for student in errors_left.keys() & plans.used_models():
-        own = [end for end, each in zip(ends, plans.versions, strict=True) if each.model is student]
-        alone = min(plans.shortlist.fixed[end - 1].cost for end in own)
-        speedup = plans.shortlist.discounted(errors_left[student]).expected_speedup(plans.limit, plans.samples)
-        gain = 1 / cost_after(1 / speedup, alone, errors_left[student]) / plans.speedup
+        exits = plans.exits_of(student)
+        alone = min(plans.shortlist.fixed[own[-1]].cost for own in exits)
+        better = plans.shortlist.using({*chain(*exits)}).discounted(errors_left[student])
+        cost = cost_after(1 / better.expected_speedup(plans.limit, plans.samples), alone, errors_left[student])
+        gain = max(gain, 1 / cost / plans.speedup)
     return gain if gain >= CLEARLY_FASTER else None
 
 

@@ -71,6 +71,10 @@ class Plans:
             self, versions=[*compress(self.versions, kept)], shortlist=self.shortlist.only(exits), costs=costs
         )
 
+    def exits_of(self, model: Attached) -> list[range]:
+        """List the exits of each version of `model`."""
+        return [own for each, own in zip(self.versions, self._exits, strict=True) if each.model is model]
+
     @property
     def _used(self) -> list[bool]:
         exits = self.shortlist.used_exits(self.limit, self.samples)
@@ -132,8 +136,8 @@ class Ranker:
             trace, profile, job.limit, self.samples, static, whole, self._preparing, ends_exactly=runtime != "cuda"
         )
         if job.output.decoder.has_probabilities and job.function_seconds is None and not isinstance(trace, JointTrace):
-            changes = (job.output.changed_decisions(each, self.original[-1]).values() for each in logits)
-            search = replace(search, upsets=torch.stack([torch.stack([*each]).any(0) for each in changes], 1))
+            upsets = [job.output.upsets(each, self.original[-1]) for each in logits]
+            search = replace(search, upsets=torch.stack(upsets, 1))
         if runtime == "onnx":
             search = replace(search, can_serve=_fits_one_file(versions))
         shifted = [replace(rule, kept=tuple(first + exit for exit in rule.kept)) for rule in self.rules]

@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import torch
@@ -39,6 +39,7 @@ from haltwise.students.training import (
     is_encoder,
     unfreeze,
 )
+from haltwise.training.trainer import Diverged
 
 #: For each real text, at most this many are made by augmentation.
 MOST_AUGMENTED = 8
@@ -102,9 +103,13 @@ class Teaching:
         return job.processes.broadcast(found)
 
     def keep_unused(self, students: Iterable[Attached]) -> None:
-        """Keep trained `students` that no plan uses for the next fit, in which they may come to pay."""
+        """Keep trained `students` that no plan uses for the next fit, in which they may come to pay.
+
+        N-grams are left out. They learn in seconds, and kept ones would be trained again only once a plan used them.
+        """
         job = self.job
-        if job.processes.is_main and (unused := list(filter(_can_go_on, students))):
+        unused = [each for each in students if _can_go_on(each) and not isinstance(each.model, NGrams)]
+        if job.processes.is_main:
             self.earlier.keep_unused(unused, job.backbone, job.output, job.cache.folder, self.ledger())
 
     def ledger(self) -> Ledger:
@@ -148,7 +153,14 @@ class Teaching:
             trained.update(zip(cached, self._learn(cached, left, rivals, may_ask), strict=True))
         for student in streamed:
             left = job.processes.broadcast(seconds * (1 - pace()))
-            trained[student] = self._stream(student, left, rivals.get(student))
+            try:
+                trained[student] = self._stream(student, left, rivals.get(student))
+            except (torch.OutOfMemoryError, Diverged) as error:
+                if job.processes.size > 1:  # The others would wait for this one's gradients.
+                    raise
+                log.info("Large batches failed (%s), so the encoder learns as it does on a CPU.", first_line(error))
+        if failed := [each for each in streamed if each not in trained]:
+            trained.update(zip(failed, self._learn(failed, seconds * (1 - pace()), rivals, may_ask), strict=True))
         return [trained[each] for each in students]
 
     def _learn(
@@ -199,7 +211,9 @@ class Teaching:
         if job.processes.is_main:
             self.earlier.keep_rows(self.ledger())
         log.info("The encoder learns on %s, from edits of %d texts.", self._teacher.device, count)
-        training = self._training(examples._replace(stream=stream))
+        # A fit that goes on must not draw the rows and the edits that the last one did.
+        seed = job.options.seed + len(self.earlier.ledger.attempts)
+        training = replace(self._training(examples._replace(stream=stream)), seed=seed)
         left = job.processes.broadcast(seconds * (1 - pace()))
         trained = training.run(student, max(left, 0 if rival else 1), 0, rival)
         log.info("It saw %d texts.", stream.drawn)
@@ -229,13 +243,14 @@ class Teaching:
         teacher = None
         try:
             if self._gpu:
-                teacher = Teacher(job.backbone, job.output, self.reference, self._softening(), self._gpu)
+                teacher = Teacher(job.backbone, job.output, self.reference, self._softening, self._gpu)
         except (HaltwiseError, RuntimeError) as error:  # The GPU may be full, or the model's code tied to the CPU.
             log.info("The reference cannot teach on the GPU (%s).", first_line(error))
         return teacher if all(job.processes.gather(teacher is not None)) else None
 
+    @cached_property
     def _softening(self) -> float:
-        """Find the factor by which the reference's logits are softened as targets."""
+        """The factor by which the reference's logits are softened as targets."""
         if self.lessons.teacher is None:
             return 1.0
         logits = values_of(self.lessons.teacher)
@@ -252,7 +267,7 @@ class Teaching:
     def _soft_answers(self, question: Question, inputs: Inputs) -> Tensor:
         output = self.job.output
         [logits] = (each.float() for each in question.compute(inputs))
-        return output.soft_targets(output.softened(logits) if output.own else logits, None)
+        return output.soft_targets(self._softening * logits, None)
 
     def _with_heads(self, student: Attached, seconds: float) -> Trained:
         """Train only the heads of a frozen student."""

@@ -261,6 +261,11 @@ class Output(ABC):
         ours, theirs = self.probabilities(logits), self.probabilities(reference)
         return {str(each): crossed(ours, theirs, [each]) for each in self.reported_thresholds}
 
+    def upsets(self, logits: Tensor, reference: Tensor) -> Tensor:
+        """Flag the samples (samples,) on which a decision changes that is reported, but that no loss counts."""
+        uncertified = [each for each in REPORTED_THRESHOLDS if each not in self.thresholds]
+        return crossed(self.probabilities(logits), self.probabilities(reference), uncertified)
+
     @property
     def reported_thresholds(self) -> list[float]:
         return sorted({*REPORTED_THRESHOLDS, *self.thresholds})
@@ -363,7 +368,8 @@ def as_tensors(arrays: PerSample) -> PerSample:
 def crossed(ours: Tensor, theirs: Tensor, thresholds: Sequence[float]) -> Tensor:
     """Find the samples on which any label's probabilities (samples, labels) lie on two sides of any threshold."""
     # In float64, as Python compares a served score.
-    return torch.stack([((ours.double() > each) != (theirs.double() > each)).any(1) for each in thresholds]).any(0)
+    levels = torch.tensor(thresholds, dtype=torch.float64, device=ours.device)
+    return ((ours[..., None] > levels) != (theirs[..., None] > levels)).flatten(1).any(1)
 
 
 def shares_of(flags: Mapping[str, Tensor], units: Tensor | slice = slice(None)) -> dict[str, float]:

@@ -86,9 +86,8 @@ class Score(Output):
         parts = []
         if teacher is not None:  # Not by way of the decoder's NumPy, since a captured step may ask.
             logit = teacher[:, 0].float()
-            parts.append(
-                self.decoder.scale * (logit.sigmoid() if self.decoder.sigmoid else logit) + self.decoder.offset
-            )
+            scores = self.decoder.scale * (logit.sigmoid() if self.decoder.sigmoid else logit) + self.decoder.offset
+            parts.append(scores.clamp(0, 1) if self.decoder.has_probabilities else scores)
         if targets is not None:
             parts.append(targets.float())
         return torch.stack(parts).mean(0)

@@ -125,6 +125,12 @@ class Shortlist:
 
         return replace(self, fixed=lighter(self.fixed), families=list(map(lighter, self.families)))
 
+    def using(self, exits: set[int]) -> "Shortlist":
+        """Keep only the rules that have one of these `exits`."""
+        fixed = [each for each in self.fixed if exits.intersection(each.rule.kept)]
+        families = [family for family in self.families if any(exits.intersection(each.rule.kept) for each in family)]
+        return replace(self, fixed=fixed, families=families)
+
     def used_exits(self, limit: RiskLimit, samples: int) -> set[int]:
         """Collect the exits of every policy on the list, and the fixed ones that are expected to pass."""
         fixed = [each for each in self.sequence(limit, samples) if each.margin(limit, samples) > 0]

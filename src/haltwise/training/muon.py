@@ -54,14 +54,11 @@ def orthogonalised(matrices: Tensor) -> Tensor:
         return orthogonalised(matrices.mT).mT
     a, b, c = COEFFICIENTS
     matrices = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-20)
-    gram = matrices @ matrices.mT
-    identity = torch.eye(rows, dtype=gram.dtype, device=gram.device)
-    product = identity
     for _ in range(ITERATIONS):
-        factor = torch.baddbmm(torch.add(a * identity, gram, alpha=b), gram, gram, alpha=c)
-        product = factor @ product
-        gram = factor @ gram @ factor
-    return product @ matrices
+        # Made afresh each time, since carrying it along would let the rounding of TF32 grow.
+        gram = matrices @ matrices.mT
+        matrices = torch.baddbmm(matrices, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), matrices, beta=a)
+    return matrices
 
 
 def muon_and_adam(named: Sequence[tuple[str, nn.Parameter]], lr: float, decay: float = 0.05) -> list[Optimizer]:
