@@ -53,7 +53,9 @@ class PretrainedModel(Plans):
 
     def lacks(self, rule: Rule | None) -> dict[str, float | None]:
         changes: dict[str, float | None] = {LACKS[self.students_lacked]: None} if self.students_lacked else {}
-        networks = [self.place_of(exit)[0].model.model for exit in rule.kept] if rule else []
+        # The exits are counted here, since a function's is none of this model's.
+        exits = [member.model.model for member in self.chain for _ in member.kept]
+        networks = [network for exit, network in enumerate(exits) if rule and exit in rule.kept]
         if self.students_gain and any(isinstance(each, Encoder) for each in networks):
             changes.pop(LACKS["time"], None)
             changes["twice the --time-limit, going by the encoder's learning curve"] = self.students_gain
