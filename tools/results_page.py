@@ -85,7 +85,8 @@ def speed_cases():
     """List the cases of speed.json, each with the median of its figures over its seeds."""
     found = result("speed")
     cases = []
-    for name, (title, model, measure) in CASES.items():
+    for name in filter(found.__contains__, CASES):
+        title, model, measure = CASES[name]
         seeds = found[name]["seeds"].values()
         figures = {
             key: median(seed[key] for seed in seeds) for key in (*RATIOS, "test_loss", "fit_seconds", "fit_peak_mb")
