@@ -21,6 +21,7 @@ from torch import nn
 
 import haltwise as hw
 from haltwise import api
+from haltwise.selection.shortlist import Shortlist
 from haltwise.students.pretrained import ENGLISH, MULTILINGUAL
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
@@ -87,6 +88,15 @@ def for_classifiers(request):
         "calibration_batches": [(inputs, labels)],
         "loss": hw.losses.cross_entropy,
     }
+
+
+def for_calibrating(request):
+    """A tiny model's exits save next to nothing by the clock, so a budget gets the cheapest rule."""
+    within = Shortlist.safest_within
+    request.getfixturevalue("monkeypatch").setattr(
+        Shortlist, "safest_within", lambda rules, _: within(rules, min(each.cost for each in rules.candidates))
+    )
+    return for_classifiers(request)
 
 
 def for_scores(request):
@@ -182,6 +192,7 @@ SETTINGS = {
     **dict.fromkeys(["architecture", "attach", "deep-supervision", "learning-to-stop", "trainer"], for_training),
     **dict.fromkeys(["few-shot", "recognition"], for_classes),
     **dict.fromkeys(["entities", "multi-label", "ranking"], for_lists),
+    "calibrate": for_calibrating,
     "functions": for_functions,
     "scores": for_scores,
     "zero-shot": for_zero_shot,

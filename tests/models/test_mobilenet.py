@@ -77,9 +77,10 @@ def test_a_fit_trains_both_image_students_and_then_the_mobilenet_s_last_layers(v
 
     def watched(model, *arguments, **options):
         before = deepcopy(model.student.model.layers)
-        train(model, *arguments, **options)
+        history = train(model, *arguments, **options)
         for old, new in zip(before, model.student.model.layers, strict=True):
             moved.append(not all(map(torch.equal, old.parameters(), new.parameters())))
+        return history
 
     monkeypatch.setattr(training, "train", watched)
     with caplog.at_level("INFO", "haltwise"), pytest.warns(hw.HaltwiseWarning) as warned:
@@ -142,8 +143,8 @@ def test_it_goes_on_from_an_earlier_fit_only_with_that_fit_s_head(plain, student
     fitting.with_rule(fitting.behind([student], plain), hw.policies.Fixed(), [0]).save(tmp_path)
     earlier = Earlier(saved=read(tmp_path))
     backbone = plain.model.backbone
-    assert earlier.resume(deepcopy(student), backbone, plain.model.output)
-    assert not earlier.resume(deepcopy(student), backbone, SingleLabel.of(["x", "y", "z"], None))
+    assert earlier.resume(deepcopy(student), backbone, plain.model.output, tmp_path)
+    assert not earlier.resume(deepcopy(student), backbone, SingleLabel.of(["x", "y", "z"], None), tmp_path)
 
 
 def test_without_its_weights_the_fit_goes_on(plain, photos, tmp_path, monkeypatch):

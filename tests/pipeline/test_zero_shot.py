@@ -174,19 +174,19 @@ def test_many_labels_are_asked_about_few_texts_at_a_time(model, fitted, monkeypa
 
 def test_the_server_and_the_groups_count_a_text_once_for_each_label(model, fitted):
     with TestClient(make_app(fitted, "model", Limits(10**6, 100, 100, tokens=300), None, 0)) as client:
-        few, many = (client.post("/predict", json={"inputs": [TEXTS[-1]] * count}) for count in (2, 4))
+        few, many = (client.post("/predict", json={"inputs": [[TEXTS[-1]]] * count}) for count in (2, 4))
     assert (few.status_code, many.status_code) == (200, 413)
     backbone, _ = attached(model)
     assert Graph.of(Subset(backbone.attached, [0]), backbone.example).entries[0].passes == len(LABELS)
 
 
-def test_a_student_answers_in_the_exported_file(bert, tmp_path):
-    # It is so wide that n-grams pay on every machine.
-    model = nli.save_nli(tmp_path / "nli", sizes={"intermediate_size": 8192})
-    options = {"candidate_labels": LABELS, "student": bert, "tolerance": 0.4, "out": tmp_path / "run"}
-    with fitting.in_auto(faster=False):
-        fitted = hw.fit(model, fitting.texts(300)[0], **options)
-    assert fitted.exit_names[0].startswith("student")
+def test_a_student_answers_in_the_exported_file(fitted, bert, tmp_path):
+    students = choose_students(fitted.model.backbone, fitted.model.output, Samples("text", TEXTS), str(bert))
+    torch.manual_seed(0)
+    for weights in students[0].parameters():
+        weights.data.normal_()
+    fitted = fitting.with_exits(fitting.behind(students[:1], fitted), fitting.texts(30, seed=1)[0])
+    assert set(fitted.predict(fitting.texts(30, seed=1)[0]).exit.tolist()) == {0, 1}
     hw.export(fitted, tmp_path / "fast.onnx")
     texts = fitting.texts(30, seed=1)[0]
     assert_alike(hw.pipeline(tmp_path / "fast.onnx")(texts, LABELS), hw.pipeline(fitted)(texts), atol=1e-4)

@@ -7,6 +7,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 import haltwise as hw
+from haltwise.inference.streams import Streams
 from haltwise.prediction.exported import Exported
 from haltwise.server import description
 from haltwise.server.app import make_app
@@ -166,11 +167,11 @@ def test_a_later_tier_of_a_graph_goes_on_after_the_student(monkeypatch, tmp_path
     assert (model.facts["students"], model.facts["skips"][1]) == (2, [0])
     expected = model.predict(TEXTS)
     calls = []
-    session = model.session.runtime.run
+    answer = Streams.run
 
-    def noting(outputs, feeds):
+    def noting(streams, outputs, feeds):
         calls.extend([int(feeds.get("first_exit", 0))] * len(feeds["input_ids"]))
-        return session(outputs, feeds)
+        return answer(streams, outputs, feeds)
 
     async def scenario(batcher):
         assert batcher.tiers[0].last_exit == 0
@@ -180,7 +181,7 @@ def test_a_later_tier_of_a_graph_goes_on_after_the_student(monkeypatch, tmp_path
         assert [result.exit[row] for result, row in answers] == expected.exit.tolist()
         assert [result.confidence[row] for result, row in answers] == pytest.approx(expected.confidence, abs=1e-4)
 
-    monkeypatch.setattr(model.session.runtime, "run", noting)
+    monkeypatch.setattr(Streams, "run", noting)
     run(model, scenario)
     assert (calls.count(0), calls.count(1)) == (len(TEXTS), (expected.exit > 0).sum())
 

@@ -232,10 +232,11 @@ def test_a_request_is_large_by_its_tokens(tagger, monkeypatch):
 
 
 def test_only_texts_that_might_be_large_or_over_the_limit_are_measured():
-    assert sizes.is_plainly_small(["my card is lost " * 50] * 30, 2**18)
-    assert not sizes.is_plainly_small(["my card is lost " * 50] * 30, 90_000)
+    assert sizes.is_plainly_small(["my card is lost " * 50] * 30, 2**18, passes=1)
+    assert not sizes.is_plainly_small(["my card is lost " * 50] * 30, 90_000, passes=1)
+    assert not sizes.is_plainly_small(["my card is lost " * 50] * 30, 2**18, passes=4)
     for text in ("card " * 7000, "!" * 9000, "卡" * 3000):
-        assert not sizes.is_plainly_small([text], 2**18)
+        assert not sizes.is_plainly_small([text], 2**18, passes=1)
 
 
 def test_info_shows_the_changed_decisions(text_model):
