@@ -125,7 +125,11 @@ def _unit(pixels: Tensor) -> Tensor:
     return pixels.permute(0, 3, 1, 2) / 255
 
 
-def global_contrast(images: Tensor, scale: float = 55.0) -> Tensor:
+#: The length of an image of 32 pixels after contrast normalisation, which gives its entries a variance of about 1.
+CONTRAST = 55.0
+
+
+def global_contrast(images: Tensor, scale: float = CONTRAST) -> Tensor:
     """Subtract each image's mean, and scale it to the length `scale`. A flat image becomes zero."""
     centred = images - images.mean((1, 2, 3), keepdim=True)
     length = centred.square().sum((1, 2, 3), keepdim=True).sqrt()

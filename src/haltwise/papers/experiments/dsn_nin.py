@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from haltwise.data.imagesets import ImageSet, Transform, Zca, global_contrast, local_contrast, pad_crop_flip
+from haltwise.data.imagesets import CONTRAST, ImageSet, Transform, Zca, global_contrast, local_contrast, pad_crop_flip
 from haltwise.models.networks import NetworkInNetwork
 from haltwise.papers.experiments import recognition
 from haltwise.papers.experiments.datasets import read_cifar, read_svhn
@@ -52,10 +52,8 @@ def _phases(optimizer: Optimizer, steps: int) -> LambdaLR:
     return LambdaLR(optimizer, lambda step: 1 if step < 0.75 * steps else 0.05 if step < 0.85 * steps else 0.004)
 
 
-#: The length of an image of 32 pixels after contrast normalisation, which gives its entries a variance of about 1.
-CONTRAST = 55.0
 COMPANIONS = DeepSupervision(3.0, schedule=linear_decay)
-#: `dsn-recipes` chose the optimiser and its decay. An epoch here has three times the steps, so the decay is a third.
+#: Its decay is a third of `dsn-recipes`' middle one, since an epoch here has three times the steps.
 GPU_RECIPE = replace(
     muon_recipe(12_000, 0.025, 256), optimizer=partial(muon_and_adam, decay=0.07), precision="bf16", captured=True
 )
