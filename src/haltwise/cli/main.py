@@ -139,7 +139,7 @@ def fit(
         str | None, in_serving(help="bf16 or fp16, to serve and certify under autocast. Default: no.")
     ] = None,
     batch_size: Annotated[
-        int | None, in_serving(help="The batch size at which the model will be served (32; to denoise or few-shot, 1).")
+        int | None, in_serving(help="The batch size to serve at (32; zero-shot, 32 pairs; to denoise or few-shot, 1).")
     ] = None,
     self_contained: Annotated[
         bool, in_serving("--self-contained", help="Save the base model's weights too, for a machine with no network.")
