@@ -21,6 +21,7 @@ from haltwise.fitting.searching import Ranker
 from haltwise.prediction.exported import Exported
 from haltwise.runtimes.onnx.graph import Graph
 from haltwise.runtimes.profile import LatencyProfile
+from haltwise.selection.search import Search
 from haltwise.selection.shortlist import Candidate
 from haltwise.stopping.rules import Rule
 from haltwise.tasks.evaluation import warn_of_shares
@@ -168,6 +169,13 @@ def test_where_both_runtimes_compete_the_one_with_the_faster_plans_serves(winner
     with fitting.in_auto(), patch("haltwise.fitting.pipeline.torch_competes", lambda *_: True):
         fitted = hw.fit(fitting.parity(), fitting.parity_data(400), blocks=["first"], tolerance=0.6, int8=False)
     assert fitted.model.runtime.name == winner
+
+
+def test_a_fit_tells_the_search_where_an_exit_changes_a_decision():
+    with patch.object(Search, "shortlist", autospec=True, side_effect=Search.shortlist) as shortlist:
+        hw.fit(fitting.parity(), fitting.parity_data(400), blocks=["first"], tolerance=0.6, runtime="torch", int8=False)
+    search = shortlist.call_args.args[0]
+    assert search.upsets.any(0).tolist() == [True, False]
 
 
 def test_a_block_that_int8_slows_down_stays_in_float32(monkeypatch):
