@@ -9,6 +9,7 @@ from haltwise.core.staged import Subset
 from haltwise.papers.denoise.networks import TwoScales
 from haltwise.papers.denoise.noise import Noisy
 from haltwise.papers.experiments.borders import CELL, Grid, RandomStops, denoise
+from haltwise.papers.experiments.denoise_mixed import Unrolled
 
 #: Rows, channels, height and width of images, and the side of their tiles.
 SIZES = st.tuples(
@@ -39,7 +40,7 @@ def test_tiles_that_never_stop_equal_the_whole_image(size):
     *shape, side = size
     network = tiny()
     images = torch.rand(shape)
-    result = denoise(Subset(network, [0, 2]), hw.policies.Fixed(), side, images)
+    result = denoise(Subset(network, [side % 2, 2]), hw.policies.Fixed(), side, images)
     torch.testing.assert_close(result.output, network(Noisy.of(images))[-1])
     assert result.cost.tolist() == [1] * len(images)
 
@@ -100,3 +101,12 @@ def test_noise_in_one_corner_leaves_no_seams(early):
     assert (output[64] - output[63]).abs().max() < 1
     assert (output[:, 64] - output[:, 63]).abs().max() < 1
     assert (output[64:] - 127.5).abs().max() < 1
+
+
+def test_lookahead_ranks_tiles_without_the_clean_image_and_hindsight_with_it():
+    network = tiny()
+    noisy, *cleans = torch.rand(3, 1, 1, 32, 32)
+    first, second = (Unrolled(network, (noisy, clean), 16, torch.tensor(network.costs)) for clean in cleans)
+    torch.testing.assert_close(first.changes / first.changes.sum(), second.changes / second.changes.sum())
+    assert first.changes[:, :-1].min() > 0 == first.changes[:, -1].max()
+    assert not torch.equal(first.trace.losses.argsort(0), second.trace.losses.argsort(0))

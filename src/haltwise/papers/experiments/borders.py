@@ -115,24 +115,29 @@ class SharedTiles:
     """One pass of `network` over `images`, in which only the tiles that go on are computed.
 
     `places` lists those tiles. Each convolution gathers them with a rim of one entry from their neighbours, so they
-    take as many multiply-adds as that much of the whole image does.
+    take as many multiply-adds as that much of the whole image does. No tile may stop within the first `blocks`, so
+    those run at once, on the whole image, where nothing needs gathering.
     """
 
-    def __init__(self, network: TwoScales, images: Tensor, side: int) -> None:
+    def __init__(self, network: TwoScales, images: Tensor, side: int, blocks: int = 1) -> None:
         self.network = network
         self.grid = Grid(images, side)
-        self.noisy, fine = network.start(Noisy.of(images)).rows
+        state = network.start(Noisy.of(images))
+        for t in range(blocks):
+            state = network.step(t, state)
+        self.noisy, fine, coarse = state.rows
         self.images = self.grid.cut(images)
         self.places = torch.arange(len(self.grid), device=images.device)
-        #: The fine features of the tiles that go on and, after the first block, their coarse ones.
-        self.streams: tuple[Tensor, ...] = (self.grid.cut(fine, 2),)
+        #: The fine and the coarse features of the tiles that go on.
+        self.streams = self.grid.cut(fine, 2), self.grid.cut(coarse, CELL)
         self.maps = [_Map(self.grid, 2, network.width, fine), _Map(self.grid, CELL, 2 * network.width, fine)]
-        self.rims = [each.rims(self.places, self.places) for each in self.maps]
+        self.rims: list[_Rims] = []
         whole = torch.cat(self.noisy[1:], 1).repeat_interleave(len(self.grid) // len(images), 0)
         self.cues = torch.cat([whole, noise_level(self.images), contrast(self.images)], 1).flatten(1)
 
     def step(self, t: int) -> None:
         """Run block `t` on the tiles that go on."""
+        self.rims = self.rims or [each.rims(self.places, self.places) for each in self.maps]
         self.streams = self.network.blocks[t](self._convolve, *self.streams)
 
     def observe(self) -> Tensor:
@@ -151,7 +156,7 @@ class SharedTiles:
         for each, stream in zip(self.maps, streams, strict=True):
             each.scatter(places, stream)
         self.places, self.streams = take_rows((self.places, self.streams), going.nonzero()[:, 0])
-        self.rims = [each.rims(self.places, self.places) for each in self.maps]
+        self.rims = []
 
     def _convolve(self, tiles: Tensor, kernels: Tensor, lasts: bool) -> Tensor:
         is_coarse = tiles.shape[1] > self.network.width
@@ -164,12 +169,12 @@ def denoise(model: Subset, policy: Policy, side: int, images: Tensor) -> Denoise
 
     Unlike `run`, this reads an exit only for the tiles that leave there.
     """
-    tiles = SharedTiles(cast(TwoScales, model.model), images, side)
+    tiles = SharedTiles(cast(TwoScales, model.model), images, side, model.kept[0] + 1)
     output = torch.empty_like(tiles.images)
     exits = torch.empty_like(tiles.places)
     memory = None
     for t, stages in enumerate(model.stages):
-        for stage in stages:
+        for stage in stages if t else ():
             tiles.step(stage)
         going = torch.zeros_like(tiles.places, dtype=torch.bool)
         if t < model.exits - 1:

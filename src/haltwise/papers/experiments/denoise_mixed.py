@@ -37,26 +37,27 @@ LEAST_SIGMA = 5
 GREATEST_SIGMA = 75
 #: What the rule may lose on validation images against the best fixed depth, in dB. It is `fit`'s default.
 ALLOWED = 0.1
-#: The dB that a further block must gain, in the `hindsight` row.
-PRICE = 0.1
+#: The dB that a further block must gain. A ceiling takes the highest of these that loses no more than `ALLOWED`.
+PRICES = torch.logspace(-2.5, 0, 51)
 
 
 class Preset(NamedTuple):
     width: int
     depth: int
     recipe: Recipe
-    #: The side of a tile; the images that the policies learn on; and the draws of each validation image.
-    tile: int
+    #: The sides of the tiles to try. The rows of all but the first have the side in their names.
+    tiles: tuple[int, ...]
+    #: The images that the policies learn on, and the draws of each validation image.
     mosaics: int
     draws: int
 
 
 PRESETS = {
-    "smoke": Preset(4, 3, muon_recipe(2, 0.01, 2), 8, 1, 1),
-    "cpu": Preset(32, 8, muon_recipe(8000, FROM_SCRATCH), 32, 50, 2),
-    "gpu": Preset(64, 8, replace(muon_recipe(6000, FROM_SCRATCH, 64), precision="bf16"), 32, 100, 4),
+    "smoke": Preset(4, 3, muon_recipe(2, 0.01, 2), (8, 12), 1, 1),
+    "cpu": Preset(32, 8, muon_recipe(8000, FROM_SCRATCH), (32, 16, 64), 50, 2),
+    "gpu": Preset(64, 8, replace(muon_recipe(6000, FROM_SCRATCH, 64), precision="bf16"), (32, 16), 100, 4),
     # The paper has no such workload.
-    "paper": Preset(64, 12, muon_recipe(200_000, FROM_SCRATCH / 2, 32), 32, 1000, 8),
+    "paper": Preset(64, 12, muon_recipe(200_000, FROM_SCRATCH / 2, 32), (32, 16, 64), 1000, 8),
 }
 
 
@@ -93,29 +94,52 @@ def _rows(workspace: Workspace, folder: Path) -> Table:
     network = TwoScales(preset.width, preset.depth, colour=False)
     # With deep supervision alone, so that every depth is trained on the whole workload.
     train_network(RandomStops(network), Crops(training, either, PATCH, device), preset.recipe, folder)
-    rule = _chosen(network, preset, training, validation, device)
+    fitting = noised(_mosaics(training, preset.mosaics), KINDS.values(), "policy", device)
+    tuning = noised(validation * preset.draws, KINDS.values(), "validation", device)
+    pairs = noised(test, KINDS.values(), "test", device)
+    table = {}
+    for side in preset.tiles:
+        rule = _chosen(network, *(_unrolled(network, each, side) for each in (fitting, tuning)))
+        images = _unrolled(network, pairs, side)
+        fixed = _stacked(image.fixed for image in images)
+        rows = {"stop": _stop_row(network, rule, side, pairs, fixed)} | _ceilings(images, fixed)
+        table |= {name if side == preset.tiles[0] else f"{name}-{side}": row for name, row in rows.items()}
+    depths = (Account(fixed.losses[:, depth], fixed.costs[:, depth]) for depth in range(network.exits))
+    return table | {f"fixed-{depth}": _row(account, fixed) for depth, account in enumerate(depths, 1)}
+
+
+def _stop_row(network: TwoScales, rule: Rule, side: int, pairs: Sequence[Pair], fixed: Account) -> dict[str, float]:
+    """Run `rule` on tiles of that `side`, and compare it with the `fixed` depths in multiply-adds and by the clock."""
+    device = pairs[0][0].device
 
     def runner(rule: Rule) -> Runner:
         """Make the runner of a rule. A fixed depth runs on whole images."""
         if len(rule.kept) == 1:
             whole = saving.runner(Torch(device), network, rule)
             return lambda images: whole(Noisy.of(images))
-        return partial(denoise, Subset(network, rule.kept), deepcopy(rule.policy).to(device), preset.tile)
+        return partial(denoise, Subset(network, rule.kept), deepcopy(rule.policy).to(device), side)
 
-    pairs = noised(test, KINDS.values(), "test", device)
-    images = _unrolled(network, pairs, preset.tile)
-    fixed = _stacked(image.fixed for image in images)
     own = _stacked(_measured(runner(rule), pair) for pair in track(pairs, "Scoring"))
-    whole = fixed.mean().costs[-1]
-    table = {"stop": _row(own, whole) | saving.figures(own, fixed)}
+    row = _row(own, fixed) | saving.figures(own, fixed)
     for place, kind in enumerate(KINDS):
         units = slice(place, None, len(KINDS))
-        table["stop"][f"saving_{kind}"] = round(saving.saving(own.take(units), fixed.take(units)), 3)
-    table["stop"]["clock"] = saving.clock(runner, rule, own, fixed, [noisy for noisy, _ in pairs], device)
-    for depth in range(network.exits):
-        table[f"fixed-{depth + 1}"] = _row(Account(fixed.losses[:, depth], fixed.costs[:, depth]), whole)
-    ceiling = _stacked(image.at(image.in_hindsight()) for image in images)
-    return table | {"hindsight": _row(ceiling, whole) | saving.figures(ceiling, fixed)}
+        row[f"saving_{kind}"] = round(saving.saving(own.take(units), fixed.take(units)), 3)
+    return row | {"clock": saving.clock(runner, rule, own, fixed, [noisy for noisy, _ in pairs], device)}
+
+
+def _ceilings(images: Sequence["Unrolled"], fixed: Account) -> Table:
+    """Choose every tile's exit by what no policy can see: the last exit's answer, and then the clean image."""
+
+    def at_price(losses: list[Tensor], price: Tensor) -> Account:
+        exits = [(each + price * torch.arange(each.shape[1])).argmin(1) for each in losses]
+        return _stacked(map(Unrolled.at, images, exits))
+
+    known = {"lookahead": [image.changes for image in images], "hindsight": [image.trace.losses for image in images]}
+    table = {}
+    for name, losses in known.items():
+        best = saving.cheapest_within(ALLOWED, [at_price(losses, price) for price in PRICES], lambda own: own, fixed)
+        table[name] = _row(best, fixed) | saving.figures(best, fixed)
+    return table
 
 
 class Unrolled:
@@ -126,25 +150,29 @@ class Unrolled:
         noisy, clean = pair
         tiles = SharedTiles(network, noisy, side)
         truth, inside = map(tiles.grid.cut, (clean, torch.ones_like(clean)))
-        errors = []
+        answers = []
         features = []
         for t in range(network.exits):
-            tiles.step(t)
+            if t:
+                tiles.step(t)
             features.append(tiles.observe().cpu())
-            errors.append(((tiles.read(t, tiles.places).clamp(0, 1) - truth) * inside).square().sum((1, 2, 3)))
+            answers.append(tiles.read(t, tiles.places).clamp(0, 1))
+
+        def distances(target: Tensor) -> Tensor:
+            squares = [((answer - target) * inside).square().sum((1, 2, 3)) for answer in answers]
+            return torch.stack(squares, 1).cpu() / clean.numel()
+
         #: Each tile's part (tiles, exits) of the image's mean squared error.
-        self.errors = torch.stack(errors, 1).cpu() / clean.numel()
+        self.errors = distances(truth)
         self.fixed = Account(decibels(self.errors.sum(0)), work)
         # A tile is charged for its part of the image's loss in dB, so a clear sky, which has little, may stop early.
-        lost = 10 / math.log(10) * len(self.errors) * (self.errors - self.errors[:, -1:]) / self.errors[:, -1].sum()
-        self.trace = Trace(lost, features, torch.tensor(network.costs))
+        to_decibels = 10 / math.log(10) * len(self.errors) / self.errors[:, -1].sum()
+        self.trace = Trace(to_decibels * (self.errors - self.errors[:, -1:]), features, torch.tensor(network.costs))
+        #: What each exit is expected to lose (tiles, exits), if the last one's answer is the best guess at the truth.
+        self.changes = to_decibels * distances(answers[-1])
 
     def at(self, exits: Tensor) -> Account:
         return Account(decibels(self.errors.gather(1, exits[:, None]).sum()), self.fixed.costs[exits].mean())
-
-    def in_hindsight(self) -> Tensor:
-        """Choose every tile's exit in hindsight, by the clean image."""
-        return (self.trace.losses + PRICE * torch.arange(self.trace.exits)).argmin(1)
 
 
 def _unrolled(network: TwoScales, pairs: Sequence[Pair], side: int) -> list[Unrolled]:
@@ -165,15 +193,10 @@ def _stacked(accounts: Iterable[Account]) -> Account:
     return Account(*map(torch.stack, zip(*accounts, strict=True)))
 
 
-def _chosen(
-    network: TwoScales, preset: Preset, training: list[Tensor], validation: list[Tensor], device: torch.device
-) -> Rule:
-    """Learn policies on the training images, and choose the one and the threshold that are cheapest on validation."""
-    fitting = noised(_mosaics(training, preset.mosaics), KINDS.values(), "policy", device)
-    tuning = _unrolled(network, noised(validation * preset.draws, KINDS.values(), "validation", device), preset.tile)
-    trace = _joined(_unrolled(network, fitting, preset.tile))
+def _chosen(network: TwoScales, fitting: Sequence[Unrolled], tuning: Sequence[Unrolled]) -> Rule:
+    """Learn policies on the `fitting` images, and choose the one and the threshold that are cheapest on `tuning`."""
     reseed("policy")
-    rules = [rule for family in stop_rules(trace, ALLOWED, 10 * preset.mosaics, 0) for rule in family]
+    rules = [rule for family in stop_rules(_joined(fitting), ALLOWED, 5 * len(fitting), 0) for rule in family]
     tried = _joined(tuning)
 
     def account(rule: Rule) -> Account:
@@ -198,8 +221,8 @@ def _mosaics(images: list[Tensor], count: int) -> Iterator[Tensor]:
         yield torch.cat([torch.cat([images[index] for index in row], 2) for row in chosen], 1)
 
 
-def _row(account: Account, whole: Tensor) -> dict[str, float]:
-    """Make a row of the PSNR over all images and by kind, and of the cost as a share of the `whole` network's."""
+def _row(account: Account, fixed: Account) -> dict[str, float]:
+    """Make a row of the PSNR over all images and by kind, and of the cost as a share of the deepest `fixed` depth's."""
     losses = {"psnr": account.losses} | {kind: account.losses[k :: len(KINDS)] for k, kind in enumerate(KINDS)}
     row = {name: round(-float(values.mean()), 3) for name, values in losses.items()}
-    return row | {"cost": round(float(account.mean().costs / whole), 3)}
+    return row | {"cost": round(float(account.mean().costs / fixed.mean().costs[-1]), 3)}
