@@ -12,7 +12,7 @@ from haltwise.outputs.classes import Classes
 from haltwise.outputs.single_label import SingleLabel
 from haltwise.runtimes.profile import LatencyProfile
 from haltwise.selection.bounds import RiskLimit
-from haltwise.selection.search import Search
+from haltwise.selection.search import Search, _best_exits
 from haltwise.stopping.policies import Confidence, CostAware, Entropy, Fixed, Patience, fit_temperature
 
 
@@ -116,6 +116,27 @@ def test_an_exit_that_costs_more_than_it_saves_is_dropped():
     trace = noisy_trace([2, 1, 0.5])
     assert any(1 in c.rule.kept for c in rank(trace, profile([1, 1, 4, 4], [0, 0, 0, 0])))
     assert not any(1 in c.rule.kept for c in rank(trace, profile([1, 1, 4, 4], [0, 6, 0, 0])))
+
+
+def test_the_choice_of_exits_does_not_depend_on_how_slow_the_reference_is_in_torch():
+    trace = noisy_trace([3, 2, 1, 0.5])
+    limit = RiskLimit(CHANGED, 0.02)
+
+    def fastest(whole):
+        search = Search(trace, profile([1, 2, 4, 8, 16], [0.2] * 5), limit, 2000, whole=whole)
+        shortlist = search.shortlist([], trace, SingleLabel(Classes(range(4), own=True)))
+        return shortlist.expected_speedup(limit, 2000) / whole
+
+    assert fastest(3100) == pytest.approx(fastest(31))
+
+
+def test_an_exit_gives_way_to_one_that_goes_better_with_the_others():
+    costs = {(0, 3): 0.5, (0, 1, 3): 0.4, (1, 2, 3): 0.3}
+
+    def frontier(kept):
+        return np.array([costs.get(kept, 0.9)]), np.zeros(1)
+
+    assert _best_exits(frontier, 3, 0.01, bool) == (1, 2, 3)
 
 
 def test_a_model_s_exits_cost_nothing_of_the_models_that_a_rule_leaves_out():

@@ -26,8 +26,8 @@ from haltwise.training.recipe import Recipe
 
 #: Thresholds are tried at which these shares of the samples leave early.
 SHARES = torch.cat([torch.linspace(0.05, 0.7, 27), torch.linspace(0.71, 0.995, 39)])
-#: Exits are chosen once for each: the share of the reference's time that spending the whole tolerance must save.
-SAVINGS = (0.1, 0.3, 0.6, 1.2)
+#: Exits are chosen once for each of these multiples of the tolerance, since tuning data only estimate a loss.
+ALLOWANCES = (0.7, 1.5, *WIDER)
 #: In a search, one more exit must win this factor in time on tuning data. Smaller gains are noise.
 PER_EXIT = 1.03
 #: The thresholds of a learned policy, from the safest to the boldest.
@@ -129,8 +129,8 @@ class Search:
         subsets = set()
         frontier = cache(partial(self._frontier, self._certainty(output)))
         for last in self._last_exits():
-            for saving in SAVINGS:
-                subsets.add(_best_exits(frontier, last, saving / self.limit.tolerance, self.can_serve))
+            for factor in ALLOWANCES:
+                subsets.add(_best_exits(frontier, last, factor * self.limit.tolerance, self.can_serve))
         families = []
         for kept in sorted(kept for kept in subsets if len(kept) > 1):
             for family in output.families(self._subset(kept)):
@@ -221,25 +221,32 @@ class Search:
 def _best_exits(
     frontier: Callable[[tuple[int, ...]], tuple[Floats, Floats]],
     last: int,
-    cost_per_loss: float,
+    allowed: float,
     can_serve: Callable[[Sequence[int]], bool],
 ) -> tuple[int, ...]:
-    """Add or drop one exit before the `last` at a time while that pays, judging by the best point of its `frontier`."""
+    """Choose the exits before the `last` whose `frontier` has the cheapest point that loses no more than `allowed`.
+
+    It adds or drops one exit at a time while that pays, and otherwise tries one in the place of another.
+    """
 
     def cost(kept: tuple[int, ...]) -> float:
+        if len(kept) == 1 or not can_serve(kept):
+            return math.inf
         costs, losses = frontier(kept)
-        return float((costs + cost_per_loss * losses).min())
+        # A point that loses too much counts as slower than the reference, and the more so the more it loses.
+        return float(np.where(losses <= allowed, costs, 1 + losses / allowed).min())
+
+    def toggled(*exits: int) -> tuple[int, ...]:
+        return tuple(sorted({*kept} ^ {*exits}))
 
     kept: tuple[int, ...] = (last,)
-    least = math.inf
     while True:
-        neighbours = [tuple(sorted({*kept} ^ {exit})) for exit in range(last)]
-        neighbours = [each for each in neighbours if len(each) > 1 and can_serve(each)]
-        value, best = min(((cost(each), each) for each in neighbours), default=(math.inf, kept))
-        if value * PER_EXIT >= least:
+        best = min(map(toggled, range(last)), key=cost)
+        if cost(best) * PER_EXIT >= cost(kept):
+            best = min((toggled(old, new) for old in kept[:-1] for new in range(last)), key=cost, default=kept)
+        if cost(best) * PER_EXIT >= cost(kept):
             return kept
         kept = best
-        least = value
 
 
 def _sweep(scores: Tensor) -> tuple[Tensor, Tensor]:
