@@ -97,7 +97,7 @@ def _rows(workspace: Workspace, folder: Path) -> Table:
     fitting = noised(_mosaics(training, preset.mosaics), KINDS.values(), "policy", device)
     tuning = noised(validation * preset.draws, KINDS.values(), "validation", device)
     pairs = noised(test, KINDS.values(), "test", device)
-    table = {}
+    table: Table = {}
     for side in preset.tiles:
         rule = _chosen(network, *(_unrolled(network, each, side) for each in (fitting, tuning)))
         images = _unrolled(network, pairs, side)
