@@ -126,6 +126,7 @@ class SharedTiles:
         for t in range(blocks):
             state = network.step(t, state)
         self.noisy, fine, coarse = state.rows
+        self.done = blocks
         self.images = self.grid.cut(images)
         self.places = torch.arange(len(self.grid), device=images.device)
         #: The fine and the coarse features of the tiles that go on.
@@ -135,10 +136,12 @@ class SharedTiles:
         whole = torch.cat(self.noisy[1:], 1).repeat_interleave(len(self.grid) // len(images), 0)
         self.cues = torch.cat([whole, noise_level(self.images), contrast(self.images)], 1).flatten(1)
 
-    def step(self, t: int) -> None:
-        """Run block `t` on the tiles that go on."""
-        self.rims = self.rims or [each.rims(self.places, self.places) for each in self.maps]
-        self.streams = self.network.blocks[t](self._convolve, *self.streams)
+    def run_through(self, t: int) -> None:
+        """Run the blocks up to `t` that have not run yet, on the tiles that go on."""
+        while self.done <= t:
+            self.rims = self.rims or [each.rims(self.places, self.places) for each in self.maps]
+            self.streams = self.network.blocks[self.done](self._convolve, *self.streams)
+            self.done += 1
 
     def observe(self) -> Tensor:
         """Show the policy the noise and contrast of each tile and of its image, and the size of each feature."""
@@ -173,15 +176,14 @@ def denoise(model: Subset, policy: Policy, side: int, images: Tensor) -> Denoise
     output = torch.empty_like(tiles.images)
     exits = torch.empty_like(tiles.places)
     memory = None
-    for t, stages in enumerate(model.stages):
-        for stage in stages if t else ():
-            tiles.step(stage)
+    for t, block in enumerate(model.kept):
+        tiles.run_through(block)
         going = torch.zeros_like(tiles.places, dtype=torch.bool)
         if t < model.exits - 1:
             going, memory = policy.goes_on(t, tiles.observe(), memory)
         leaving = tiles.places[~going]
         if len(leaving):
-            output[leaving] = tiles.read(model.kept[t], leaving)
+            output[leaving] = tiles.read(block, leaving)
             exits[leaving] = t
             if not going.any():
                 break

@@ -153,8 +153,7 @@ class Unrolled:
         answers = []
         features = []
         for t in range(network.exits):
-            if t:
-                tiles.step(t)
+            tiles.run_through(t)
             features.append(tiles.observe().cpu())
             answers.append(tiles.read(t, tiles.places).clamp(0, 1))
 
