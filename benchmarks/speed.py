@@ -55,19 +55,25 @@ def source_version():
     return f"{tree}-{hashlib.sha256(changes).hexdigest()[:6]}" if changes else tree
 
 
-def fit(name, paths, seed, work, cold=False):
-    """The report of our fit, which gets no option but the tolerance and the data. `cold` starts from nothing."""
+def fit(name, paths, seed, work, minutes=None, cold=False):
+    """The report of our fit, which gets no option but the tolerance, the data and any `minutes`.
+
+    `cold` starts from nothing.
+    """
     case = CASES[name]
-    out = work / name / f"seed-{seed}"
+    out = work / name / (f"seed-{seed}" if minutes is None else f"{minutes:g}-minutes-seed-{seed}")
+    out.parent.mkdir(exist_ok=True)
+    if case.fitted_as:
+        return with_labels(fit(case.fitted_as, paths, seed, work, minutes), paths["calibration"], out)
     cache = work / "cache" / name
-    kept = work / name / f"seed-{seed}-{source_version()}.json"
+    kept = out.with_name(f"{out.name}-{source_version()}.json")
+    limit = minutes or case.time_limit
     options = [*case.options, "--tolerance", case.tolerance, "--seed", seed, "--out", out]
-    options += ["--time-limit", case.time_limit] if case.time_limit else []
+    options += ["--time-limit", limit] if limit else []
     if "logs" not in paths:
         options += ["--calibration", paths["calibration"]]
         options += ["--unlabelled", paths["unlabelled"]] if "unlabelled" in paths else []
-        # A folder of photos always has labels. Tables are written without those that the case ignores.
-        options += ["--no-labels"] if paths["train"].is_dir() and not case.has_labels else []
+        options += [] if case.has_labels else ["--no-labels"]
 
     def fitted():
         for report in out.parent.glob(f"{out.name}-*.json"):  # They describe the folder that is now replaced.
@@ -77,11 +83,18 @@ def fit(name, paths, seed, work, cold=False):
         data = paths.get("logs", paths["train"])
         return haltwise("fit", case.source(paths, work), data, *options, HALTWISE_CACHE=cache.resolve()) | conditions
 
-    out.parent.mkdir(exist_ok=True)
     if cold:
         shutil.rmtree(cache, ignore_errors=True)
         kept.unlink(missing_ok=True)
     return once(kept, fitted)
+
+
+def with_labels(report, calibration, out):
+    """The report of a fit once it is certified again on the labels. Its time and memory are those of both steps."""
+    shutil.rmtree(out, ignore_errors=True)
+    again = haltwise("calibrate", report["out"], calibration, "--label", "label", "--out", out)
+    totals = {"seconds": report["seconds"] + again["seconds"], "peak_mb": max(report["peak_mb"], again["peak_mb"])}
+    return report | again | totals
 
 
 def with_heads(case, source, paths, out):
@@ -115,6 +128,18 @@ def with_heads(case, source, paths, out):
     return opened
 
 
+def typical(fitted, items, count):
+    """`count` of the `items`, among which easy and hard ones have the shares that they have among all.
+
+    A few that were simply drawn could cost the plan a third more or less than the average.
+    """
+    chance = random.Random(0)
+    items = chance.sample(items, len(items))
+    by_cost = fitted.predict(items).cost.argsort(stable=True)
+    middles = ((torch.arange(count) + 0.5) * len(items) / count).long()
+    return [items[place] for place in chance.sample(by_cost[middles].tolist(), count)]
+
+
 class Race:
     """One case's data and rivals, which depend neither on our fit nor on its seed."""
 
@@ -130,7 +155,8 @@ class Race:
             if source
         }
         self.output = fits["reference"].model.output
-        self.limit = replace(fits["reference"].record.limit, tolerance=case.tolerance)
+        _, loss = self.output.measures(case.has_labels)
+        self.limit = replace(fits["reference"].record.limit, tolerance=case.tolerance, loss=loss)
         read = partial(read_samples, labels="required" if case.has_labels else "ignored", output=self.output.name)
         self.data = {role: read(paths[role]) for role in ("train", "calibration", "test")}
         self.models = {
@@ -161,7 +187,7 @@ class Race:
         """Each contender's milliseconds for an input, alone and in batches."""
         contenders = {EAGER: self.reference.eager(), OURS: lambda items, size: fitted.predict(items, batch_size=size)}
         contenders |= {name: self.models[row["model"]].contender(row) for name, row in self.finalists.items()}
-        items = random.Random(0).sample(list(self.data["test"].items), self.case.timed)
+        items = typical(fitted, list(self.data["test"].items), self.case.timed)
 
         def singly(predict, part):
             for item in part:
@@ -195,13 +221,15 @@ def seed_row(race, report):
     return row | {"times": times}
 
 
-def case_row(name, race, reports):
+def case_row(name, race, reports, minutes):
+    limit = f" --time-limit {minutes:g}" if minutes else ""
+    seeds = " ".join(map(str, reports))
     return {
-        "command": f"python benchmarks/speed.py --data DIR --cases {name} --seeds {' '.join(map(str, reports))}",
+        "command": f"python benchmarks/speed.py --data DIR --cases {name} --seeds {seeds}{limit}",
         "commit": commit(),
         "hardware": hardware(),
         "tolerance": race.case.tolerance,
-        "time_limit": race.case.time_limit or TIME_LIMIT,
+        "time_limit": minutes or race.case.time_limit or TIME_LIMIT,
         "samples": {role: len(samples) for role, samples in race.data.items()} | {"timed": race.case.timed},
         "statics": race.finalists,
         "seeds": {seed: seed_row(race, report) for seed, report in reports.items()},
@@ -214,12 +242,13 @@ def main():
     parser.add_argument("--data", type=Path, required=True, help="The folder that docs/speed.md describes.")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--time-limit", type=float, help="Give each fit these minutes, and record it beside the usual.")
     parser.add_argument("--cold", action="store_true", help="Empty the case's cache before each fit, and fit again.")
     parser.add_argument("--rivals-only", action="store_true", help="Neither fit nor time, so the machine may be busy.")
     parser.add_argument("--work", type=Path, default=Path("build/speed"))
     parser.add_argument("--out", type=Path, default=Path("results/speed.json"))
     options = parser.parse_args()
-    work = options.work
+    work, minutes = options.work, options.time_limit
     work.mkdir(parents=True, exist_ok=True)
     for name in options.cases:
         paths = CASES[name].paths(options.data, work)
@@ -229,10 +258,11 @@ def main():
             if race.output.own:
                 race.reference_logits()
         else:
-            reports = {seed: fit(name, paths, seed, work, options.cold) for seed in options.seeds}
-            row = case_row(name, Race(name, paths, work), reports)
+            reports = {seed: fit(name, paths, seed, work, minutes, options.cold) for seed in options.seeds}
+            row = case_row(name, Race(name, paths, work), reports, minutes)
+            key = f"{name} in {minutes:g} minutes" if minutes else name
             others = json.loads(options.out.read_text()) if options.out.exists() else {}
-            options.out.write_text(json.dumps(rounded(others | {name: row}, 4), indent=1) + "\n")
+            options.out.write_text(json.dumps(rounded(others | {key: row}, 4), indent=1) + "\n")
         print(name, json.dumps(rounded(row.get("seeds", row), 4), indent=1), flush=True)
 
 

@@ -45,6 +45,8 @@ class Case:
     smaller: tuple[str, ...] = ()
     #: Another case of the same model, whose rivals' heads and converted files this one uses.
     shares: str | None = None
+    #: Another case without labels, whose fit this one certifies again with them.
+    fitted_as: str | None = None
 
     def source(self, paths, work):
         return self.model(paths, work) if callable(self.model) else self.model
@@ -84,15 +86,20 @@ def copied(files, folder):
             shutil.copy(file, folder)
 
 
-def reviews(name, count, calibrating, data, work):
-    """`count` sentences of film reviews as logs, none of which is in SST-2's dev or test set."""
+def review_sentences(data):
+    """Sentences of film reviews, none of which is in SST-2's dev or test set."""
 
     def letters(text):
         return re.sub("[^a-z]", "", text.lower())
 
     held = {letters(row) for split in ("dev", "test_labeled") for row in lines(data / f"SST-2/{split}.tsv")}
     rows = {letters(row): row for row in lines(data / "review_sentences/sentences.txt") if 5 < len(row.split()) < 45}
-    rows = shuffled([row for key, row in rows.items() if key not in held])
+    return shuffled([row for key, row in rows.items() if key not in held])
+
+
+def reviews(name, count, calibrating, data, work):
+    """`count` of those sentences as logs."""
+    rows = review_sentences(data)
     test, logs = rows[:2000], rows[2000:][:count]
     # Both cases' training rows start with the same 2,000, so that they can share heads.
     train = logs[:2000] + logs[2000 + calibrating :]
@@ -100,6 +107,18 @@ def reviews(name, count, calibrating, data, work):
     for role, texts in parts.items():
         (work / f"{name}-{role}.txt").write_text("\n".join(texts) + "\n", encoding="utf-8")
     return {role: work / f"{name}-{role}.txt" for role in parts}
+
+
+def treebank(data, work):
+    """SST-2's own splits. Most of its training rows are fragments, so the longer ones are mere further inputs."""
+    header, *rows = lines(data / "SST-2/train.tsv")
+    sentences = random.Random(0).sample([row for row in rows if len(row.split()) > 10], 5000)
+    train = work / "treebank-train.tsv"
+    train.write_text("\n".join([header, *sentences]) + "\n", encoding="utf-8")
+    phrases = [row.split("\t")[0] for row in rows if len(row.split()) > 6]
+    further = [{"text": text} for text in review_sentences(data)[: len(phrases)] + phrases]
+    paths = {"train": train, "calibration": data / "SST-2/dev.tsv", "test": data / "SST-2/test_labeled.tsv"}
+    return paths | written(work, "treebank", {"unlabelled": further})
 
 
 def news(data):
@@ -217,6 +236,8 @@ def news_texts(data, work):
 CASES = {
     "sst2-few": Case(SST2, partial(reviews, "sst2-few", 3000, 1000), 0.01, 256, has_labels=False, time_limit=6),
     "sst2": Case(SST2, partial(reviews, "sst2", None, 2500), 0.02, 256, has_labels=False, shares="sst2-few"),
+    "treebank": Case(SST2, treebank, 0.02, 256, has_labels=False, for_heads=2000),
+    "treebank-labels": Case(SST2, treebank, 0.02, 256, for_heads=2000, fitted_as="treebank"),
     "ag-news": Case(fine_tuned, ag_news, 0.01, 192),
     "banking77": Case(MINILM_L12, banking77, 0.01, 512, smaller=MINILM_L6),
     "ner": Case("dslim/bert-base-NER", news_texts, 0.03, 64, has_labels=False, for_heads=250),
@@ -230,6 +251,7 @@ CASES = {
     ),
     "imagenette": Case(RESNET, photos("imagenette", 50), 0.02, 96, has_labels=False, for_heads=100),
     "reranker": Case(RERANKER, squad, 0.01, 20, for_heads=300),
+    "reranker-unlabelled": Case(RERANKER, squad, 0.01, 20, has_labels=False, shares="reranker"),
     "zero-shot": Case(
         NLI, news_texts, 0.03, 128, has_labels=False, options=("--candidate-labels", TOPICS), for_heads=100
     ),
