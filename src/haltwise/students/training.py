@@ -49,7 +49,7 @@ ENCODER_EPOCHS = 2
 TAGGER_BATCH = 8
 NGRAM_BATCH = 64
 #: An image student sees at most so many views of each image, and its pretrained layers learn at this rate.
-MOST_VIEWS = 40
+MOST_VIEWS = 200
 MOBILENET_RATE = 2e-4
 #: A few epochs of very few rows would leave n-grams untrained.
 FEWEST_STEPS = 150
