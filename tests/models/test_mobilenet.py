@@ -1,7 +1,10 @@
 import hashlib
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
+from unittest.mock import patch
 
+import emulated
 import fitting
 import pytest
 import torch
@@ -21,6 +24,7 @@ from haltwise.students import mobilenet, training
 from haltwise.students.choice import choose_students
 from haltwise.students.networks import Downsized, MobileNet
 from haltwise.students.pretrained import MOBILENET, REVISIONS
+from haltwise.students.teacher import Teacher
 from haltwise.students.views import views_of
 from haltwise.training.trainer import train
 
@@ -69,7 +73,10 @@ def student(students):
 
 
 @pytest.mark.usefixtures("students")
-def test_a_fit_trains_both_image_students_and_then_the_mobilenet_s_last_layers(vit, photos, caplog, monkeypatch):
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_a_fit_trains_both_image_students_and_then_the_mobilenet_s_last_layers(
+    vit, photos, has_gpu, caplog, monkeypatch
+):
     monkeypatch.setattr("haltwise.fitting.searching.Plans.least_cost", lambda *arguments: 0)
     monkeypatch.setattr(training, "MOST_VIEWS", 1)
     monkeypatch.setattr(training, "FEWEST_TUNING_STEPS", 3)
@@ -83,8 +90,14 @@ def test_a_fit_trains_both_image_students_and_then_the_mobilenet_s_last_layers(v
         return history
 
     monkeypatch.setattr(training, "train", watched)
-    with caplog.at_level("INFO", "haltwise"), pytest.warns(hw.HaltwiseWarning) as warned:
+    with (
+        emulated.gpu_to_learn_on() if has_gpu else nullcontext(),
+        patch.object(Teacher, "__call__", autospec=True, side_effect=Teacher.__call__) as asked,
+        caplog.at_level("INFO", "haltwise"),
+        pytest.warns(hw.HaltwiseWarning) as warned,
+    ):
         hw.fit(vit, photos, blocks=["vit.embeddings"])
+    assert asked.called == has_gpu
     assert not [each for each in warned if "student" in str(each.message)]
     assert "exits of the mobilenet student" in caplog.text
     assert "exits of the downsized student" in caplog.text
