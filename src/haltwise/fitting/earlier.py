@@ -27,7 +27,7 @@ from haltwise.selection.calibration import LEARNED, Ledger, short_hashes
 from haltwise.storage import folder as folders
 from haltwise.storage.formats import Saved
 from haltwise.storage.records import restore_ledger
-from haltwise.students.networks import network_of
+from haltwise.students.networks import network_of, student_weights
 
 ROWS = "rows.safetensors"
 
@@ -114,7 +114,7 @@ class Earlier:
 
     def keep_student(self, student: Attached, backbone: Backbone, output: Output) -> None:
         """Write a student's present weights, for a fit that is stopped and run again."""
-        self._write(self.work and self.work / _file_name(student, backbone, output), _weights_of(student))
+        self._write(self.work and self.work / _file_name(student, backbone, output), student_weights(student))
 
     def keep_unused(
         self, unused: Iterable[Attached], backbone: Backbone, output: Output, cache: Path, ledger: Ledger
@@ -129,7 +129,7 @@ class Earlier:
             shutil.rmtree(each, ignore_errors=True)
         for student in unused:
             try:
-                self._write(folder / _file_name(student, backbone, output), _weights_of(student))
+                self._write(folder / _file_name(student, backbone, output), student_weights(student))
             except HaltwiseError as error:
                 log.info("The next fit will start the %s student afresh. %s", network_of(student).kind, error)
 
@@ -151,11 +151,6 @@ class Earlier:
 def _file_name(student: Attached, backbone: Backbone, output: Output) -> str:
     preprocessing = backbone.feed.preprocessor.settings()
     return f"{digest(network_of(student).arguments, preprocessing, output.settings())}.safetensors"
-
-
-def _weights_of(student: Attached) -> dict[str, Tensor]:
-    tensors = {f"network.{name}": value for name, value in student.model.state_dict().items()}
-    return tensors | {f"heads.{name}": value for name, value in student.heads.state_dict().items()}
 
 
 def _unused_folder(cache: Path, fit: Path | None, ledger: Ledger) -> Path:

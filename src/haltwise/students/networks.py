@@ -344,11 +344,15 @@ def cuts_quietly(student: Attached, example: Inputs) -> bool:
         return student.eval().cut_for(example) is not None
 
 
+def student_weights(student: Attached) -> dict[str, Tensor]:
+    """Name the weights of a student's network and heads, apart from any that are the user's model's."""
+    tensors = {f"network.{name}": value for name, value in network_of(student).own_weights().items()}
+    return tensors | {f"heads.{name}": value for name, value in student.heads.state_dict().items()}
+
+
 def student_state(student: Attached, backbone: Backbone) -> tuple[Settings, dict[str, Tensor]]:
     network = network_of(student)
-    tensors = {f"network.{name}": value for name, value in network.own_weights().items()}
-    tensors |= {f"heads.{name}": value for name, value in student.heads.state_dict().items()}
-    tensors["expected"] = _outputs(student, backbone)
+    tensors = student_weights(student) | {"expected": _outputs(student, backbone)}
     return {"kind": network.kind, **network.arguments}, tensors
 
 
