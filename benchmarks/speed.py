@@ -65,7 +65,7 @@ def fit(name, paths, seed, work, minutes=None, cold=False):
     out.parent.mkdir(exist_ok=True)
     if case.fitted_as:
         return with_labels(fit(case.fitted_as, paths, seed, work, minutes), paths["calibration"], out)
-    cache = work / "cache" / name
+    cache = work / "cache" / (name if minutes is None else f"{name}-{minutes:g}-minutes")
     kept = out.with_name(f"{out.name}-{source_version()}.json")
     limit = minutes or case.time_limit
     options = [*case.options, "--tolerance", case.tolerance, "--seed", seed, "--out", out]

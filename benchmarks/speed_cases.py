@@ -45,7 +45,7 @@ class Case:
     smaller: tuple[str, ...] = ()
     #: Another case of the same model, whose rivals' heads and converted files this one uses.
     shares: str | None = None
-    #: Another case without labels, whose fit this one certifies again with them.
+    #: Another case without labels, whose fit this one certifies again with them. `--cold` leaves that fit as it is.
     fitted_as: str | None = None
 
     def source(self, paths, work):
@@ -110,15 +110,16 @@ def reviews(name, count, calibrating, data, work):
 
 
 def treebank(data, work):
-    """SST-2's own splits. Most of its training rows are fragments, so the longer ones are mere further inputs."""
+    """SST-2's own splits, less the shortest fragments, with the other reviews as further inputs.
+
+    Plans are ranked on those, so they hold no row that the model was trained on.
+    """
     header, *rows = lines(data / "SST-2/train.tsv")
-    sentences = random.Random(0).sample([row for row in rows if len(row.split()) > 10], 5000)
+    rows = shuffled([row for row in rows if len(row.split()) > 6])
     train = work / "treebank-train.tsv"
-    train.write_text("\n".join([header, *sentences]) + "\n", encoding="utf-8")
-    phrases = [row.split("\t")[0] for row in rows if len(row.split()) > 6]
-    further = [{"text": text} for text in review_sentences(data)[: len(phrases)] + phrases]
+    train.write_text("\n".join([header, *rows]) + "\n", encoding="utf-8")
     paths = {"train": train, "calibration": data / "SST-2/dev.tsv", "test": data / "SST-2/test_labeled.tsv"}
-    return paths | written(work, "treebank", {"unlabelled": further})
+    return paths | written(work, "treebank", {"unlabelled": [{"text": text} for text in review_sentences(data)]})
 
 
 def news(data):
@@ -236,8 +237,8 @@ def news_texts(data, work):
 CASES = {
     "sst2-few": Case(SST2, partial(reviews, "sst2-few", 3000, 1000), 0.01, 256, has_labels=False, time_limit=6),
     "sst2": Case(SST2, partial(reviews, "sst2", None, 2500), 0.02, 256, has_labels=False, shares="sst2-few"),
-    "treebank": Case(SST2, treebank, 0.02, 256, has_labels=False, for_heads=2000),
-    "treebank-labels": Case(SST2, treebank, 0.02, 256, for_heads=2000, fitted_as="treebank"),
+    "treebank": Case(SST2, treebank, 0.02, 256, has_labels=False),
+    "treebank-labels": Case(SST2, treebank, 0.02, 256, shares="treebank", fitted_as="treebank"),
     "ag-news": Case(fine_tuned, ag_news, 0.01, 192),
     "banking77": Case(MINILM_L12, banking77, 0.01, 512, smaller=MINILM_L6),
     "ner": Case("dslim/bert-base-NER", news_texts, 0.03, 64, has_labels=False, for_heads=250),
