@@ -139,6 +139,24 @@ def test_an_exit_gives_way_to_one_that_goes_better_with_the_others():
     assert _best_exits(frontier, 3, 0.01, bool) == (1, 2, 3)
 
 
+def test_an_exit_that_others_have_made_needless_is_dropped():
+    costs = {(0, 3): 0.5, (0, 1, 3): 0.4, (0, 1, 2, 3): 0.3, (1, 2, 3): 0.3}
+
+    def frontier(kept):
+        return np.array([costs.get(kept, 0.9)]), np.zeros(1)
+
+    assert _best_exits(frontier, 3, 0.01, bool) == (1, 2, 3)
+
+
+def test_a_loss_that_is_not_a_number_counts_as_the_greatest():
+    def risks(loss):
+        trace = noisy_trace([1, 0.1])
+        trace.losses[0, 0] = loss
+        return [each.risk for each in search(trace, profile([1, 5, 50], [0] * 3), 0.02).candidates]
+
+    assert risks(torch.nan) == risks(1)
+
+
 def test_a_model_s_exits_cost_nothing_of_the_models_that_a_rule_leaves_out():
     costs = replace(profile([1, 10, 20, 100, 200], [0] * 5), starts=[0, 1, 3])
     assert [costs.fixed(exit) for exit in range(5)] == [1, 10, 30, 100, 300]

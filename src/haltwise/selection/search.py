@@ -203,7 +203,7 @@ class Search:
     def _estimates(self, losses: Tensor, unseen: Floats | float = 1.0) -> tuple[Floats, Floats]:
         """Estimate a cautious mean and variance for each row of `losses`, allowing for so many `unseen` full losses."""
         cap = self.limit.loss.cap
-        losses = losses.clamp(max=cap)
+        losses = losses.nan_to_num(cap).clamp(max=cap)
         spread = losses.var(1, correction=min(len(self.trace) - 1, 1))  # One unit has no variance to correct.
         variance = spread.nan_to_num(0).double().numpy() + np.maximum(unseen, SHARES[0].item()) * cap**2 / len(
             self.trace
@@ -234,7 +234,7 @@ def _best_exits(
             return math.inf
         costs, losses = frontier(kept)
         # A point that loses too much counts as slower than the reference, and the more so the more it loses.
-        return float(np.where(losses <= allowed, costs, 1 + losses / allowed).min())
+        return float(np.where(losses <= allowed, costs, 1 + losses / allowed).min()) * PER_EXIT ** len(kept)
 
     def toggled(*exits: int) -> tuple[int, ...]:
         return tuple(sorted({*kept} ^ {*exits}))
@@ -242,10 +242,10 @@ def _best_exits(
     kept: tuple[int, ...] = (last,)
     while True:
         best = min(map(toggled, range(last)), key=cost)
-        if cost(best) * PER_EXIT >= cost(kept):
+        if not cost(best) < cost(kept):
             best = min((toggled(old, new) for old in kept[:-1] for new in range(last)), key=cost, default=kept)
-        if cost(best) * PER_EXIT >= cost(kept):
-            return kept
+            if not cost(best) * PER_EXIT < cost(kept):
+                return kept
         kept = best
 
 
