@@ -83,24 +83,25 @@ def test_a_tile_costs_its_share_of_the_whole_image():
     assert tiled == (3 * first + last) / 4
 
 
-def test_tiles_fit_the_image_where_a_side_near_theirs_can():
-    grid = Grid(torch.empty(1, 1, 321, 481), 32)
-    assert (grid.down, grid.height, grid.across, grid.width) == (9, 36, 11, 44)
+@pytest.mark.parametrize(("side", "expected"), [(16, (12, 12)), (32, (36, 44)), (64, (56, 56))])
+def test_tiles_fit_the_image_as_well_as_a_side_near_theirs_can(side, expected):
+    grid = Grid(torch.empty(1, 1, 321, 481), side)
+    assert (grid.height, grid.width) == expected
 
 
 @pytest.mark.parametrize("early", [0, 2])
 def test_noise_in_one_corner_leaves_no_seams(early):
     torch.manual_seed(0)
     network = hw.load("denoiser").model.original
-    images = torch.full((1, 1, 128, 128), 0.5)
-    images[:, :, :56, :56] += 25 / 255 * torch.randn(56, 56)
-    exits = torch.full((4, 4), early)
-    exits[:2, :2] = network.exits - 1
-    output = 255 * denoise(Subset(network, range(network.exits)), Planned(exits), 32, images).output[0, 0]
-    # Where the deep tiles meet the shallow ones, no step is as large as one grey level.
-    assert (output[64] - output[63]).abs().max() < 1
-    assert (output[:, 64] - output[:, 63]).abs().max() < 1
-    assert (output[64:] - 127.5).abs().max() < 1
+    images = torch.full((1, 1, 80, 80), 0.5)
+    images[:, :, :60, :60] += 25 / 255 * torch.randn(60, 60)
+    exits = torch.full((10, 10), early)
+    exits[:9, :9] = network.exits - 1
+    output = 255 * denoise(Subset(network, range(network.exits)), Planned(exits), 8, images).output[0, 0]
+    whole = 255 * network(Noisy.of(images))[-1][0, 0]
+    assert (whole - 255 * images)[..., :60, :60].abs().mean() > 5
+    # So the tiles do real work, and yet no pixel shows which of them stopped.
+    assert (output - whole).abs().max() < 2
 
 
 def test_lookahead_ranks_tiles_without_the_clean_image_and_hindsight_with_it():

@@ -19,7 +19,8 @@ from haltwise.papers.denoise.tiles import Denoised
 
 #: The side in pixels of one entry of the coarse map. Tiles are made of such cells.
 CELL = 4
-#: A tile's side may differ by this many cells from the one asked for, if less of the tiles then lies outside the image.
+#: A tile's side may differ from the one asked for, if less of the tiles then lies outside the image: by this many
+#: cells, and by less than half.
 SLACK = 3
 
 
@@ -66,7 +67,8 @@ class Grid:
 
 def _fitting(cells: int, wanted: int) -> int:
     """Find the side near `wanted` whose tiles cover that many `cells` with the least to spare."""
-    sides = range(max(wanted - SLACK, 1), wanted + SLACK + 1)
+    slack = min(SLACK, (wanted - 1) // 2)
+    sides = range(wanted - slack, wanted + slack + 1)
     return min(cells, min(sides, key=lambda side: (-cells % side, abs(side - wanted))))
 
 

@@ -120,7 +120,7 @@ def _stop_row(network: TwoScales, rule: Rule, side: int, pairs: Sequence[Pair], 
         return partial(denoise, Subset(network, rule.kept), deepcopy(rule.policy).to(device), side)
 
     own = _stacked(_measured(runner(rule), pair) for pair in track(pairs, "Scoring"))
-    row = _row(own, fixed) | saving.figures(own, fixed)
+    row = _row(own, fixed) | _figures(own, fixed)
     for place, kind in enumerate(KINDS):
         units = slice(place, None, len(KINDS))
         row[f"saving_{kind}"] = round(saving.saving(own.take(units), fixed.take(units)), 3)
@@ -138,7 +138,7 @@ def _ceilings(images: Sequence["Unrolled"], fixed: Account) -> Table:
     table = {}
     for name, losses in known.items():
         best = saving.cheapest_within(ALLOWED, [at_price(losses, price) for price in PRICES], lambda own: own, fixed)
-        table[name] = _row(best, fixed) | saving.figures(best, fixed)
+        table[name] = _row(best, fixed) | _figures(best, fixed)
     return table
 
 
@@ -218,6 +218,15 @@ def _mosaics(images: list[Tensor], count: int) -> Iterator[Tensor]:
     for _ in range(count):
         chosen = torch.randperm(len(images), generator=generator)[:6].view(2, 3).tolist()
         yield torch.cat([torch.cat([images[index] for index in row], 2) for row in chosen], 1)
+
+
+def _figures(own: Account, fixed: Account) -> dict[str, float]:
+    """Compute the figures of `saving` with each photo as one unit, since its copies are not independent."""
+
+    def by_photo(account: Account) -> Account:
+        return Account(*(part.unflatten(0, (-1, len(KINDS))).mean(1) for part in account))
+
+    return saving.figures(by_photo(own), by_photo(fixed))
 
 
 def _row(account: Account, fixed: Account) -> dict[str, float]:
