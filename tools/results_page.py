@@ -11,7 +11,7 @@ from statistics import median
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "docs/papers/results.md", ROOT / "docs/speed.md", ROOT / "README.md"]
 #: `<!-- NAME: COLUMN COLUMN ... -->`, and all up to `<!-- end -->`. Rows with none of them are left out.
-#: `<!-- speed: table -->` and `<!-- speed: headline -->` have layouts of their own.
+#: `<!-- speed: table -->`, `limits` and `headline` have layouts of their own.
 BLOCK = re.compile(r"(<!-- ([\w-]+): (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 #: For each case of benchmarks/speed.py: its title, its model, and what its tolerance is a share of.
 CASES = {
@@ -19,9 +19,12 @@ CASES = {
     "banking77": ("Bank intents", "MiniLM-L12", "accuracy"),
     "sst2-few": ("Few film reviews", "DistilBERT", "answers"),
     "sst2": ("All film reviews", "DistilBERT", "answers"),
+    "treebank": ("SST-2", "DistilBERT", "answers"),
+    "treebank-labels": ("SST-2, labels to calibrate", "DistilBERT", "accuracy"),
     "ner": ("Entities", "BERT-base", "F1"),
     "zero-shot": ("Zero-shot topics", "NLI MiniLM", "answers"),
     "reranker": ("Reranking", "MiniLM-L6", "nDCG@10"),
+    "reranker-unlabelled": ("Reranking, no labels", "MiniLM-L6", "nDCG@10 by its own scores"),
     "flowers": ("Flowers", "DINOv2-small", "accuracy"),
     "imagenette": ("Imagenette", "ResNet-50", "answers"),
 }
@@ -31,6 +34,7 @@ RATIOS = {
     "over_static_1": "Over static, batch 1",
     "over_static_32": "Over static, batch 32",
 }
+FIGURES = (*RATIOS, "test_loss", "fit_seconds", "fit_peak_mb")
 COLOURS = {"Original, in torch": "#c5ccd3", "Best certified alternative": "#7d8b99", "haltwise": "#0b7a53"}
 
 
@@ -74,24 +78,22 @@ def table(name, columns):
 
 def filled(page):
     def content(name, columns):
-        return (
-            {"table": speed_table, "headline": headline}[columns]() if name == "speed" else table(name, columns.split())
-        )
+        layouts = {"table": speed_table, "limits": limits_table, "headline": headline}
+        return layouts[columns]() if name == "speed" else table(name, columns.split())
 
     return BLOCK.sub(lambda block: block[1] + content(block[2], block[3]) + block[4], page)
 
 
-def speed_cases():
-    """List the cases of speed.json, each with the median of its figures over its seeds."""
+def speed_cases(key="{}"):
+    """List the cases of speed.json whose keys fit that pattern, each with the median of its figures over its seeds."""
     found = result("speed")
     cases = []
-    for name in filter(found.__contains__, CASES):
-        title, model, measure = CASES[name]
-        seeds = found[name]["seeds"].values()
-        figures = {
-            key: median(seed[key] for seed in seeds) for key in (*RATIOS, "test_loss", "fit_seconds", "fit_peak_mb")
-        }
-        cases.append(found[name] | figures | {"title": title, "model": model, "measure": measure})
+    for name, (title, model, measure) in CASES.items():
+        own = (case for each, case in found.items() if re.fullmatch(key.format(name), each))
+        for case in sorted(own, key=lambda case: case["time_limit"]):
+            seeds = case["seeds"].values()
+            figures = {each: median(seed[each] for seed in seeds) for each in FIGURES}
+            cases.append(case | figures | {"title": title, "model": model, "measure": measure})
     return cases
 
 
@@ -105,13 +107,20 @@ def span(cases, keys, form=ratio):
 
 
 def speed_table():
-    cases = speed_cases()
-    lines = [["Case", "Model", "Tolerance", "Lost on test data", *RATIOS.values()]]
+    return _compared(speed_cases(), "Model", lambda case: case["model"])
+
+
+def limits_table():
+    return _compared(speed_cases("{} in .+ minutes"), "Minutes", lambda case: f"{case['time_limit']:g}")
+
+
+def _compared(cases, heading, second_cell):
+    lines = [["Case", heading, "Tolerance", "Lost on test data", *RATIOS.values()]]
     for case in cases:
         unit = "%" if case["measure"] == "answers" else " points"
         tolerance = f"{100 * case['tolerance']:g}{unit} of {case['measure']}".replace("1 points", "1 point")
         lost = f"{100 * case['test_loss']:.2f}{unit}"
-        lines.append([case["title"], case["model"], tolerance, lost, *(ratio(case[key]) for key in RATIOS)])
+        lines.append([case["title"], second_cell(case), tolerance, lost, *(ratio(case[key]) for key in RATIOS)])
     [hardware] = {case["hardware"] for case in cases}  # One table is from one machine.
     minutes = span(cases, ["fit_seconds"], lambda seconds: f"{seconds / 60:.1f}")
     memory = span(cases, ["fit_peak_mb"], lambda peak: f"{peak / 1024:.1f}")
