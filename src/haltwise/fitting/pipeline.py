@@ -100,7 +100,8 @@ def _forecast(job: Job, split: Split, blocks: Blocks | None, whole: float) -> No
         how = "in int8" if blocks.rounded else "in ONNX Runtime"
         gain = f"Running the model {how} gives {whole / min(times):.1f}x, and exits and students may add to that"
     batches = job.rows_per_sample / job.batch_size
-    learning = min(len(split.training) * batches * min(times), _features_seconds(job)) + HEADS_TIME * job.budget.seconds
+    learning = min(len(split.training) * batches * min(times), _features_seconds(job))
+    learning += HEADS_TIME * job.budget.seconds if job.backbone.attached.heads else 0
     tracing = (len(split.tuning) + len(split.calibration.samples)) * batches * sum(times)
     first, left = (math.ceil(max(each, 1) / 60) for each in (learning + tracing, job.left()))
     duration = f"That takes about {first} min"
