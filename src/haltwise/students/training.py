@@ -48,9 +48,11 @@ ENCODER_EPOCHS = 2
 #: A tagger's rows have a target for every word, so few make a good step, and a short run gains from more steps.
 TAGGER_BATCH = 8
 NGRAM_BATCH = 64
-#: An image student sees at most so many views of each image, and its pretrained layers learn at this rate.
+#: An image student is given time for at most so many views of each image, and its pretrained layers have this rate.
 MOST_VIEWS = 200
 MOBILENET_RATE = 2e-4
+#: A step's time is only estimated, so this many times the steps are planned. The trainer skips those that do not fit.
+SPARE_STEPS = 1.5
 #: A few epochs of very few rows would leave n-grams untrained.
 FEWEST_STEPS = 150
 FEWEST_TUNING_STEPS = 20
@@ -61,7 +63,7 @@ CHECKED_ROWS = 256
 PATIENCE = 4
 #: Pretrained layers learn at this rate, or in a run of fewer steps up to so many times faster, to get as far.
 ENCODER_RATE = 1e-4
-LONG_RUN = 4000
+LONG_RUN = 6000
 MOST_FASTER = 3
 HEAD_RATE = 2e-3
 TOKEN_RATE = 1e-2
@@ -138,7 +140,7 @@ class StudentTraining:
             candidates.append(self._trained(deepcopy(start), recipe, seconds))
         elif seconds > 0:
             affordable = seconds / sample_seconds / len(self.examples.inputs)
-            epochs = min(epochs_of(start, self.held_out.inputs), affordable)
+            epochs = SPARE_STEPS * min(epochs_of(start, self.held_out.inputs), affordable)
             # A MobileNet goes on from its rival, whose head has learned already.
             student = deepcopy(rival if rival and self.examples.teacher else start)
             candidates.append(self._fine_tuned(student, epochs, seconds))
