@@ -18,7 +18,7 @@ from haltwise.inference.manifest import text_checksums
 from haltwise.inference.pixels import ImageProcessor, PixelPreprocessor
 from haltwise.inference.preprocessing import Batch, Items, Preprocessor, TextPreprocessor, chunks
 from haltwise.inference.ranking import Candidates, RankingDecoder
-from haltwise.inference.tokenising import PARTS, encode
+from haltwise.inference.tokenising import PARTS, Backend
 
 #: The image processors that resize, crop and normalise, and do nothing else. An exported file may vouch for others.
 PLAIN_PROCESSORS = ("Beit", "Bit", "CLIP", "ConvNext", "DeiT", "MobileNetV1", "MobileNetV2", "Siglip", "ViT")
@@ -90,10 +90,10 @@ class FileTokenizer:
         self.pad_token_id = self._id(config.get("pad_token")) or 0
         self.unk_token_id = self._id(config.get("unk_token"))
         self.pad_token_type_id = 0
-        self.names = [name for name in PARTS if name in names or name == "input_ids"]
+        self.encode = Backend(self.backend_tokenizer, [name for name in PARTS if name in names or name == "input_ids"])
 
     def __call__(self, *sides: Sequence[str], **options: object) -> SimpleNamespace:
-        return SimpleNamespace(data=encode(self.backend_tokenizer, zip(*sides, strict=True), self.names))
+        return SimpleNamespace(data=self.encode(list(zip(*sides, strict=True))))
 
     def __deepcopy__(self, memo: object) -> "FileTokenizer":
         """Share this tokenizer, since no call changes it."""

@@ -4,17 +4,21 @@ On a short text, the Python of transformers takes longer than the tokenising its
 offsets, which no classifier reads.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
+
+from haltwise.inference.word_memory import WordMemory
 
 #: By the name of an input, its values for each row.
 Encoded: TypeAlias = dict[str, list[list[int]]]
 
 #: The inputs that a backend can give, with its own names for them.
 PARTS = {"input_ids": "ids", "token_type_ids": "type_ids", "attention_mask": "attention_mask"}
+#: The value that every token of a single text has in the other inputs.
+ALIKE = {"token_type_ids": 0, "attention_mask": 1}
 #: What a call goes through, in any version of transformers. A model's own class may replace any of these.
 STEPS = {"__call__", "_call_one", "_encode_plus", "_batch_encode_plus", "batch_encode_plus", "_convert_encoding"}
 STEPS |= {"_switch_to_input_mode", "set_truncation_and_padding"}
@@ -22,13 +26,30 @@ STEPS |= {"_switch_to_input_mode", "set_truncation_and_padding"}
 OPTIONS = ("truncation_side", "split_special_tokens", "model_input_names")
 
 
+class Backend:
+    """Has a `tokenizers.Tokenizer`, whose settings must then stay as they are, make the inputs of these `names`."""
+
+    def __init__(self, backend: Any, names: Sequence[str]) -> None:
+        self.backend = backend
+        self.names = names
+        self.memory = WordMemory(backend) if WordMemory.suits(backend) else None
+
+    def __call__(self, rows: Sequence[Sequence[str]]) -> Encoded:
+        """Tokenise rows of one text or two."""
+        if self.memory and all(len(row) == 1 for row in rows):
+            ids = self.memory(text for [text] in rows)
+            return {name: [[ALIKE[name]] * len(row) for row in ids] if name in ALIKE else ids for name in self.names}
+        encodings = self.backend.encode_batch_fast([row[0] if len(row) == 1 else tuple(row) for row in rows])
+        return {name: list(map(attrgetter(PARTS[name]), encodings)) for name in self.names}
+
+
 class Prepared(NamedTuple):
     """A copy of a tokenizer, whose backend is set up for these `settings` once and for all."""
 
     settings: tuple[object, ...]
     tokenizer: Any
-    #: The inputs that its backend gives alone, or none if a call has to go through transformers.
-    names: Sequence[str]
+    #: None if a call has to go through transformers.
+    backend: Backend | None
 
 
 class Tokenising:
@@ -40,12 +61,12 @@ class Tokenising:
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        self._prepared = Prepared((), None, ())
+        self._prepared = Prepared((), None, None)
 
     def __call__(self, rows: Sequence[Sequence[str]], max_length: int) -> Encoded:
-        _, tokenizer, names = self.prepared(max_length)
-        if names:
-            return encode(tokenizer.backend_tokenizer, rows, names)
+        _, tokenizer, backend = self.prepared(max_length)
+        if backend:
+            return backend(rows)
         encoded: Encoded = through_wrapper(tokenizer, *map(list, zip(*rows, strict=True)), max_length=max_length)
         return encoded
 
@@ -59,19 +80,14 @@ class Tokenising:
             names = list(through_wrapper(tokenizer, [""], max_length=max_length))
             is_plain = hasattr(tokenizer, "backend_tokenizer") and _is_plain(type(tokenizer))
             is_direct = is_plain and tokenizer is not self.tokenizer and set(names) <= PARTS.keys()
-            prepared = self._prepared = Prepared(settings, tokenizer, names if is_direct else ())
+            backend = Backend(tokenizer.backend_tokenizer, names) if is_direct else None
+            prepared = self._prepared = Prepared(settings, tokenizer, backend)
         return prepared
 
 
 def through_wrapper(tokenizer: Any, *sides: Sequence[str], **options: object) -> Any:
     """Call a tokenizer itself, on a list of texts or on two."""
     return tokenizer(*sides, truncation=True, return_attention_mask=True, **options).data
-
-
-def encode(backend: Any, rows: Iterable[Sequence[str]], names: Iterable[str]) -> Encoded:
-    """Have a `tokenizers.Tokenizer` make the inputs of these `names`, for rows of one text or two."""
-    encodings = backend.encode_batch_fast([row[0] if len(row) == 1 else tuple(row) for row in rows])
-    return {name: list(map(attrgetter(PARTS[name]), encodings)) for name in names}
 
 
 def _is_plain(kind: type) -> bool:
