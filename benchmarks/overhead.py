@@ -24,13 +24,13 @@ def milliseconds(call):
 
 def main(folder):
     fitted = hw.load(folder, device="cpu")
-    backend = fitted.preprocessor.tokenizer.backend_tokenizer
-    tokens = fitted.preprocessor.alone(TEXT)
+    preprocessor = fitted.preprocessor
+    tokens = preprocessor.alone(TEXT)
     session = fitted.runner().on_arrays.session
 
     def bare():
         # Making arrays of the tokens counts against `predict`.
-        backend.encode_batch_fast([TEXT])
+        preprocessor.tokenising([(TEXT,)], preprocessor.max_length)
         session(tokens)
 
     def predict():

@@ -5,7 +5,6 @@ RUN is a folder that was fitted on texts for ONNX Runtime, and TABLE holds texts
 
 import argparse
 import csv
-import random
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -22,13 +21,12 @@ from haltwise.runtimes.timing import benchmark
 
 CPU = torch.device("cpu")
 SHORT_WORDS = 12
-MIXED_REPEATS = 9
-FILE_REPEATS = 3
+REPEATS = 9
 
 
-def seconds(calls, repeats):
+def seconds(calls):
     """The median time of each of the `calls`, which take turns."""
-    times = benchmark({name: lambda _, call=call: call() for name, call in calls.items()}, range(repeats), CPU)
+    times = benchmark({name: lambda _, call=call: call() for name, call in calls.items()}, range(REPEATS), CPU)
     return {name: median(each) for name, each in times.items()}
 
 
@@ -42,7 +40,7 @@ def mixed_batch(model, texts):
     for name, part in {"mixed": long + short, "long": long, "short": short}.items():
         [(_, inputs)] = model.preprocessor.batches(part, BATCH)
         calls[name] = partial(model.session, inputs | steering, by_rows=True)
-    times = seconds(calls, MIXED_REPEATS)
+    times = seconds(calls)
     row = {f"{name}_ms": 1000 * each for name, each in times.items()}
     return row | {"mixed_over_apart": times["mixed"] / (times["long"] + times["short"])}
 
@@ -54,11 +52,13 @@ def file_to_file(model, texts):
         source = Path(folder, "in.csv")
         with source.open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([text] for text in ["text", *texts])
-        calls = {
-            "model": lambda: [model.session(each, by_rows=True) for each in batches],
-            "file": partial(model.predict_file, source, PredictOptions(out=Path(folder, "out.csv"))),
-        }
-        times = seconds(calls, FILE_REPEATS)
+
+        def from_file():
+            if memory := model.preprocessor.tokenizer.encode.memory:  # It would know every word from the last pass.
+                memory.known.clear()
+            model.predict_file(source, PredictOptions(out=Path(folder, "out.csv")))
+
+        times = seconds({"model": lambda: [model.session(each, by_rows=True) for each in batches], "file": from_file})
     row = {f"{name}_rows_per_second": len(texts) / each for name, each in times.items()}
     return row | {"share_of_model_rate": times["model"] / times["file"]}
 
@@ -66,15 +66,15 @@ def file_to_file(model, texts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", nargs=3, action="append", required=True, metavar=("NAME", "RUN", "TABLE"))
-    parser.add_argument("--rows", type=int, default=20_000, help="So many texts are drawn, with replacement.")
     options = parser.parse_args()
     table = {}
     for name, run, source in options.case:
         model = Exported.in_folder(Path(run))
-        texts = random.Random(0).choices(model.read(source).items, k=options.rows)
-        table[name] = {"exits": model.exit_names} | mixed_batch(model, texts) | file_to_file(model, texts)
+        texts = list(model.read(source).items)
+        table[name] = {"exits": model.exit_names, "rows": len(texts)}
+        table[name] |= mixed_batch(model, texts) | file_to_file(model, texts)
     cases = " ".join(f"--case {name} RUN TABLE" for name in table)
-    record("waste", f"python benchmarks/waste.py {cases} --rows {options.rows}", table)
+    record("waste", f"python benchmarks/waste.py {cases}", table)
 
 
 if __name__ == "__main__":
