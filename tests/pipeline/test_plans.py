@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import fitting
@@ -185,6 +186,30 @@ def test_a_block_that_int8_slows_down_stays_in_float32(monkeypatch):
         fitted = hw.fit(fitting.small(), fitting.parity_data(100), blocks=["0"], tolerance=0.2)
     [graph] = fitted.model.quantised.values()
     assert [any("Integer" in node.op_type for node in each.graph.node) for each in graph.stages] == [False, True]
+
+
+def test_a_brief_stall_does_not_make_a_block_seem_slow(monkeypatch):
+    class Stalling(hw.Staged):
+        """Each stage takes a millisecond, but the first six calls take three."""
+
+        now = calls = 0
+
+        def start(self, inputs):
+            return hw.State(inputs)
+
+        def step(self, t, state):
+            self.calls += 1
+            self.now += 0.003 if self.calls <= 6 else 0.001
+            return state
+
+        def read(self, t, state):
+            return state.rows
+
+    model = Stalling(3)
+    monkeypatch.setattr("haltwise.runtimes.profile.clock", lambda device: model.now)
+    monkeypatch.setattr("haltwise.runtimes.onnx.runtime.Sessions", lambda graph: model)
+    job = SimpleNamespace(batch=torch.zeros(4), batch_size=4, processes=SimpleNamespace(broadcast=lambda value: value))
+    assert compiling._block_seconds(job, None) == pytest.approx([0.001] * 3)
 
 
 class ChannelsLast(torch.nn.Module):

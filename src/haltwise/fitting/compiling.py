@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from secrets import token_hex
@@ -27,7 +27,7 @@ from haltwise.models.feed import Feed
 from haltwise.models.fingerprints import digest
 from haltwise.models.inputs import Inputs
 from haltwise.runtimes.cuda.runtime import Cuda
-from haltwise.runtimes.timing import least_seconds
+from haltwise.runtimes.profile import time_passes
 from haltwise.selection.shortlist import WORTHWHILE
 
 if TYPE_CHECKING:  # ONNX takes seconds to import, which a fit for torch is spared.
@@ -175,14 +175,8 @@ def _quantised(job: Job, exact: "Graph", training: Samples) -> Blocks:
 def _block_seconds(job: Job, graph: "Graph") -> list[float]:
     from haltwise.runtimes.onnx.runtime import Sessions
 
-    sessions = Sessions(graph)
-    state = sessions.start(job.batch)
-    seconds = []
-    for t in range(sessions.exits):
-        step = partial(sessions.step, t, state)
-        seconds.append(least_seconds(step, torch.device("cpu")))
-        state = step()
-    return job.processes.broadcast(seconds)
+    stages, *_ = time_passes(Sessions(graph), [job.batch], job.batch_size, [], torch.device("cpu"))
+    return job.processes.broadcast(list(map(float, stages)))
 
 
 def slowed_down(rounded: Sequence[float], exact: Sequence[float]) -> list[int]:

@@ -107,13 +107,7 @@ def measure_profile(
     `policies` holds one of each kind, able to decide at every exit.
     """
     sizes = LatencyProfile.sizes(batch_size)
-    tables = []
-    for rows in sizes:
-        passes: list[Floats] = []
-        start = clock(device)
-        while len(passes) < MIN_PASSES or (len(passes) < MAX_PASSES and clock(device) - start < SECONDS_PER_SIZE):
-            passes.append(_time_pass(model, batches[len(passes) % len(batches)], rows, policies, device))
-        tables.append(np.median(passes[1:], axis=0))
+    tables = [time_passes(model, batches, rows, policies, device) for rows in sizes]
     stages, heads, leaving, *deciding = np.stack(tables, axis=-1)
     by_kind = {type(policy): np.median(table[:-1], axis=0) for policy, table in zip(policies, deciding, strict=True)}
     if batch_size == 1:  # A single row goes on or ends the run, so none is ever dropped.
@@ -133,6 +127,18 @@ def policy_seconds(policy: Policy, logits: Tensor, inputs: dict[str, Tensor], si
             going.nonzero()
 
     return np.array([least_seconds(partial(decide, rows), logits.device) / 2 for rows in sizes])
+
+
+@torch.no_grad()
+def time_passes(
+    model: Staged, batches: Sequence[object], rows: int, policies: Sequence[Policy], device: torch.device
+) -> Floats:
+    """Take the median of `_time_pass` over several passes. A stage's runs lie apart, so a brief stall spoils few."""
+    passes: list[Floats] = []
+    start = clock(device)
+    while len(passes) < MIN_PASSES or (len(passes) < MAX_PASSES and clock(device) - start < SECONDS_PER_SIZE):
+        passes.append(_time_pass(model, batches[len(passes) % len(batches)], rows, policies, device))
+    return np.asarray(np.median(passes[1:], axis=0))
 
 
 def _time_pass(model: Staged, inputs: object, rows: int, policies: Sequence[Policy], device: torch.device) -> Floats:
