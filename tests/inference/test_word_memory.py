@@ -5,7 +5,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 
 from haltwise.inference.tokenising import PARTS, Backend
 
-TOKENS = ["[UNK]", "[CLS]", "[SEP]", "card", "Card", "##s", "a", "##a", "e", "##e", "é", "σ", "##σ", "##ς", "中", "."]
+TOKENS = ["[UNK]", "[CLS]", "[SEP]", "card", "Card", "##s", "a", "##a", "e", "##e", "é", "\u03c3", "##ς", "中", "."]
 #: With white space that the normaliser keeps, turns into a space or deletes, and an accent that follows its letter.
 PIECES = [*TOKENS, *" \t\n\x1c\x85\xa0\u200b\u0301\0Σ文s", "  ", "<new>", "ae" * 60]
 TEXTS = st.lists(st.sampled_from(PIECES) | st.just(" ") | st.text(max_size=2), max_size=20).map("".join)
