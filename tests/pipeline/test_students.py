@@ -5,6 +5,7 @@ import fitting
 import listing
 import pytest
 import torch
+import transformers
 
 import haltwise as hw
 from haltwise.core.processes import Processes
@@ -17,6 +18,7 @@ from haltwise.models.feed import collect
 from haltwise.models.sources import open_model
 from haltwise.outputs.multi_label import MultiLabel
 from haltwise.outputs.single_label import SingleLabel
+from haltwise.selection.calibration import Ledger, short_hashes
 from haltwise.students.choice import choose_students
 from haltwise.students.hidden import SPANS, in_spans
 from haltwise.students.networks import Encoder, NGrams
@@ -91,13 +93,34 @@ def test_a_failure_in_a_student_is_not_swallowed(bert, tmp_path, monkeypatch):
 @pytest.mark.parametrize("logs", [[], [f"{text} again" for text in fitting.texts(200, seed=1)[0]]])
 def test_without_labels_rules_are_not_ranked_on_rows_that_the_model_may_have_been_trained_on(logs):
     rows = Samples("text", fitting.texts(50)[0])
-    fresh = fresh_texts(rows, Samples("text", logs), {*rows.hashes()}, 0)
+    fresh = fresh_texts(rows, Samples("text", logs), {*rows.hashes()}, 0, Ledger(short_hashes([])))
     assert len(fresh) > 25
     assert {*fresh.items}.isdisjoint(rows.items)
     assert ({*fresh.items} <= {*logs}) == bool(logs)
 
     words = Samples("text", [f"word{row}" for row in range(100)])
-    assert fresh_texts(words, Samples("text", []), {*words.hashes()}, 0) == words
+    assert fresh_texts(words, Samples("text", []), {*words.hashes()}, 0, Ledger(short_hashes([]))) == words
+
+
+def test_a_second_fit_ranks_on_the_same_logs_although_students_learned_all_others():
+    rows = Samples("text", fitting.texts(50)[0])
+    logs = Samples("text", [f"log {row}" for row in range(200)])
+    tuned = logs.take(range(70, 120))
+    first = Ledger(short_hashes([]), distilled_on=short_hashes(logs.hashes()), tuned_on=short_hashes(tuned.hashes()))
+    assert fresh_texts(rows, logs, set(), 0, first).hashes() == tuned.hashes()
+
+    learned_too = first.merged(Ledger(short_hashes([]), distilled_on=first.tuned_on[:10]))
+    assert fresh_texts(rows, logs, set(), 0, learned_too).hashes() == tuned.hashes()[10:]
+
+
+def test_a_fit_remembers_which_logs_it_only_ranked_on(bert):
+    logs = [f"my card {row}" for row in range(100)]
+    data, calibration = ([f"{word} {row}" for row in range(90)] for word in ("hello", "thanks"))
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(bert)
+    fitted = hw.fit(
+        model, data, tokenizer=bert, calibration=calibration, unlabelled=logs, tolerance=0.2, student="none"
+    )
+    assert torch.isin(short_hashes(Samples("text", logs).hashes()), fitted.record.ledger.tuned_on).sum() == 30
 
 
 def test_n_grams_do_not_learn_noisy_labels_by_heart(bert):

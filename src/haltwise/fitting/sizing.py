@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from haltwise.data.samples import Samples
 from haltwise.fitting.job import Job
-from haltwise.fitting.split import NEEDED_LOSSES, Split, Units, fresh_texts, new_inputs, split_tuning, tuning_size
+from haltwise.fitting.split import NEEDED_LOSSES, Split, Units, fresh_texts, split_tuning, tuning_size
 from haltwise.inference.progress import log
 from haltwise.selection.calibration import Ledger
 
@@ -42,9 +42,7 @@ def split_within_time(
     tuning = sources
     feed = job.backbone.feed
     if is_given and rest.labels is None and rest.kind == "text" and not feed.preprocessor.context:
-        known = unseen | {*rest.hashes()}
-        fresh = new_inputs(unlabelled.take((~ledger.knows(unlabelled.hashes())).nonzero()[:, 0]), known)
-        tuning = fresh_texts(sources, fresh, known, options.seed)
+        tuning = fresh_texts(sources, unlabelled, unseen | {*rest.hashes()}, options.seed, ledger)
     exits = job.backbone.attached.exits
     counts = (f"{exits} exits" if exits > 1 else "No early exits", len(training), len(tuning), units.design.distinct)
     log.info("%s; %d samples to train on, %d to rank plans on and %d to calibrate.", *counts)

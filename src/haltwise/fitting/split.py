@@ -149,13 +149,19 @@ def tuning_size(rows: int, has_new_head: bool) -> int:
     return min(round(rows * (TUNING_SHARE_WITH_NEW_HEAD if has_new_head else TUNING_SHARE)), MOST_TUNING)
 
 
-def fresh_texts(tuning: Samples, unlabelled: Samples, unseen: set[bytes], seed: int) -> Samples:
+def fresh_texts(tuning: Samples, unlabelled: Samples, unseen: set[bytes], seed: int, ledger: Ledger) -> Samples:
     """Find texts to rank on in place of `tuning` rows that the reference may have been trained on.
 
     Its early layers seem surer on those than they will be. The texts are `unlabelled` ones or, failing that, edits.
+    Those that the fits of the `ledger` ranked on serve again, since students may have learned from all the others.
     """
-    if len(unlabelled) >= 2 * len(tuning):
-        return unlabelled.take(range(len(tuning)))
+    unlabelled = new_inputs(unlabelled, unseen)
+    hashes = unlabelled.hashes()
+    [again] = torch.isin(short_hashes(hashes), ledger.tuned_on).nonzero().T
+    [unused] = (~ledger.knows(hashes)).nonzero().T
+    rows = torch.cat([again, unused[: len(unused) // 2]])
+    if len(rows) >= len(tuning) or len(again) > len(tuning) / 2:
+        return unlabelled.take(rows[: len(tuning)].tolist())
     edits = new_inputs(Samples("text", rewritten(tuning.items, random.Random(seed))), unseen)
     return edits if len(edits) > len(tuning) / 2 else tuning
 

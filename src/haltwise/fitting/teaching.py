@@ -126,7 +126,7 @@ class Teaching:
 
         tuned = hashes_of(split.tuning_sources)
         trained = [*hashes_of(self.lessons.training), *used_of(split.training), *tuned]
-        own = Ledger(short_hashes(trained), tuned_on=short_hashes(tuned))
+        own = Ledger(short_hashes(trained), tuned_on=short_hashes([*tuned, *split.tuning.hashes()]))
         own.distilled_on = short_hashes(used_of(split.unlabelled))
         return self.earlier.ledger.merged(own)
 

@@ -136,13 +136,14 @@ class Ledger:
     attempts: list[Json] = field(default_factory=list)
     #: The unlabelled inputs that students learned from, beside the training data.
     distilled_on: Tensor = field(default_factory=lambda: short_hashes([]))
-    #: Those of `trained_on` that only ranked rules, so that a later fit can rank on them again.
+    #: Those of either kind that only ranked rules, so that a later fit can rank on them again.
     tuned_on: Tensor = field(default_factory=lambda: short_hashes([]))
 
     def merged(self, other: "Ledger") -> "Ledger":
         """Combine the records of two fits. A row stays a tuning row only if neither learned from it."""
         both = (self, other)
-        learned = torch.cat([each.trained_on[~torch.isin(each.trained_on, each.tuned_on)] for each in both])
+        used = [torch.cat([each.trained_on, each.distilled_on]) for each in both]
+        learned = torch.cat([own[~torch.isin(own, each.tuned_on)] for own, each in zip(used, both, strict=True)])
         trained, distilled, tuned = (torch.cat([getattr(each, name) for each in both]).unique() for name in LEARNED)
         merged = Ledger(trained, distilled_on=distilled, tuned_on=tuned[~torch.isin(tuned, learned)])
         for each in both:
