@@ -103,7 +103,7 @@ def ratio(value):
 
 def span(cases, keys, form=ratio):
     values = [case[key] for case in cases for key in keys]
-    return f"{form(min(values))} to {form(max(values))}"
+    return " to ".join(dict.fromkeys([form(min(values)), form(max(values))]))
 
 
 def speed_table():
