@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import fitting
@@ -208,8 +207,7 @@ def test_a_brief_stall_does_not_make_a_block_seem_slow(monkeypatch):
     model = Stalling(3)
     monkeypatch.setattr("haltwise.runtimes.profile.clock", lambda device: model.now)
     monkeypatch.setattr("haltwise.runtimes.onnx.runtime.Sessions", lambda graph: model)
-    job = SimpleNamespace(batch=torch.zeros(4), batch_size=4, processes=SimpleNamespace(broadcast=lambda value: value))
-    assert compiling._block_seconds(job, None) == pytest.approx([0.001] * 3)
+    assert compiling.block_seconds(None, {"x": torch.zeros(4)}) == pytest.approx([0.001] * 3)
 
 
 class ChannelsLast(torch.nn.Module):

@@ -25,7 +25,7 @@ from haltwise.models.attached import Attached
 from haltwise.models.cut import difference
 from haltwise.models.feed import Feed
 from haltwise.models.fingerprints import digest
-from haltwise.models.inputs import Inputs
+from haltwise.models.inputs import Inputs, rows_in
 from haltwise.runtimes.cuda.runtime import Cuda
 from haltwise.runtimes.profile import time_passes
 from haltwise.selection.shortlist import WORTHWHILE
@@ -153,13 +153,13 @@ def _check(gap: float) -> None:
 
 def _quantised(job: Job, exact: "Graph", training: Samples) -> Blocks:
     """Add an int8 version, in which a block that int8 slows down stays in float32."""
-    slow = _block_seconds(job, exact)
+    slow = job.processes.broadcast(block_seconds(exact, job.batch))
     plain = Blocks(exact, None, [sum(slow)])
     if job.options.int8 is False:
         return plain
     try:
         rounded = exact.quantised(batches_for_scales(job.backbone.feed, training))
-        fast = _block_seconds(job, rounded)
+        fast = job.processes.broadcast(block_seconds(rounded, job.batch))
     except HaltwiseError as error:
         if job.options.int8:
             raise
@@ -172,11 +172,12 @@ def _quantised(job: Job, exact: "Graph", training: Samples) -> Blocks:
     return mixed if is_faster(sum(fast), sum(slow)) else plain
 
 
-def _block_seconds(job: Job, graph: "Graph") -> list[float]:
+def block_seconds(graph: "Graph", batch: Inputs) -> list[float]:
+    """Time each block of a `graph` on a `batch`, in ONNX Runtime."""
     from haltwise.runtimes.onnx.runtime import Sessions
 
-    stages, *_ = time_passes(Sessions(graph), [job.batch], job.batch_size, [], torch.device("cpu"))
-    return job.processes.broadcast(list(map(float, stages)))
+    stages, *_ = time_passes(Sessions(graph), [batch], rows_in(batch), [], torch.device("cpu"))
+    return list(map(float, stages))
 
 
 def slowed_down(rounded: Sequence[float], exact: Sequence[float]) -> list[int]:

@@ -3,7 +3,6 @@
 import random
 import tempfile
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,7 +10,7 @@ import torch
 from haltwise.core.staged import Subset, take_rows
 from haltwise.core.trace import Trace
 from haltwise.data.samples import Samples
-from haltwise.fitting.compiling import ROUNDING, batches_for_scales, samples_for_scales
+from haltwise.fitting.compiling import ROUNDING, batches_for_scales, block_seconds, samples_for_scales
 from haltwise.fitting.rows import HeldOutRows
 from haltwise.fitting.split import draw_units, is_known, learned_hashes
 from haltwise.inference.certificate import Json
@@ -26,8 +25,7 @@ from haltwise.plans.model import networks
 from haltwise.plans.running import open_runtime
 from haltwise.prediction.exported import beside
 from haltwise.runtimes.onnx.graph import STEERING, Graph
-from haltwise.runtimes.onnx.runtime import CPU, Sessions, TensorSession
-from haltwise.runtimes.timing import least_seconds
+from haltwise.runtimes.onnx.runtime import TensorSession
 from haltwise.selection.calibration import short_hashes
 from haltwise.selection.shortlist import WORTHWHILE, Candidate
 from haltwise.tasks.evaluation import warn_of_shares
@@ -169,5 +167,5 @@ def _quantised(fitted: FastModel, data: Samples) -> tuple[FastModel, Samples]:
 
 def _int8_share(exact: Graph, rounded: Graph, batch: Inputs) -> float:
     """Time int8 as a share of float32. The user has asked for it, so it counts as worthwhile even if it is not."""
-    slow, fast = (least_seconds(partial(Sessions(each), batch), CPU) for each in (exact, rounded))
+    slow, fast = (sum(block_seconds(each, batch)) for each in (exact, rounded))
     return min(fast / slow, WORTHWHILE**-2)
