@@ -44,12 +44,14 @@ from haltwise.training.trainer import train
 Batch = tuple[Inputs, Tensor]
 
 ENCODER_BATCH = 32
+#: An encoder gets as many texts as it can see this often in its time. If time is left, it goes on up to the most.
 ENCODER_EPOCHS = 2
+MOST_ENCODER_EPOCHS = 3
 #: A tagger's rows have a target for every word, so few make a good step, and a short run gains from more steps.
 TAGGER_BATCH = 8
 NGRAM_BATCH = 64
-#: An image student is given time for at most so many views of each image, and its pretrained layers have this rate.
-MOST_VIEWS = 200
+#: An image student sees at most so many views of each image, and its pretrained layers have this rate.
+MOST_VIEWS = 300
 MOBILENET_RATE = 2e-4
 #: A step's time is only estimated, so this many times the steps are planned. The trainer skips those that do not fit.
 SPARE_STEPS = 1.5
@@ -140,7 +142,7 @@ class StudentTraining:
             candidates.append(self._trained(deepcopy(start), recipe, seconds))
         elif seconds > 0:
             affordable = seconds / sample_seconds / len(self.examples.inputs)
-            epochs = SPARE_STEPS * min(epochs_of(start, self.held_out.inputs), affordable)
+            epochs = min(SPARE_STEPS * affordable, MOST_ENCODER_EPOCHS if is_encoder(start) else MOST_VIEWS)
             # A MobileNet goes on from its rival, whose head has learned already.
             student = deepcopy(rival if rival and self.examples.teacher else start)
             candidates.append(self._fine_tuned(student, epochs, seconds))
@@ -290,7 +292,7 @@ class StudentTraining:
 
 
 def epochs_of(student: Attached, samples: Samples) -> int:
-    """Count the passes that a student makes over data like `samples`, in all of its runs."""
+    """Count the passes over data like `samples` that a student is given time for, in all of its runs."""
     if isinstance(student.model, NGrams):
         return sum(each.epochs for each in regularisations_for(samples))
     return ENCODER_EPOCHS if is_encoder(student) else MOST_VIEWS
