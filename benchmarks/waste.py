@@ -55,7 +55,7 @@ def file_to_file(model, texts):
 
         def from_file():
             if memory := model.preprocessor.tokenizer.encode.memory:  # It would know every word from the last pass.
-                memory.known.clear()
+                memory.forget()
             model.predict_file(source, PredictOptions(out=Path(folder, "out.csv")))
 
         times = seconds({"model": lambda: [model.session(each, by_rows=True) for each in batches], "file": from_file})

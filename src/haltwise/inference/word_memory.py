@@ -24,8 +24,7 @@ class WordMemory:
         self.before, self.after = specials[:leading], specials[leading:]
         room = backend.truncation["max_length"] - len(specials)
         self.kept = slice(room) if backend.truncation["direction"] == "right" else slice(-room, None)
-        self.known: dict[str, list[int]] = {}
-        self.characters = 0
+        self.forget()
 
     @staticmethod
     def suits(backend: Any) -> bool:
@@ -45,13 +44,18 @@ class WordMemory:
         tokens_of = self._with(chain.from_iterable(rows)).__getitem__
         return [self.before + [*chain.from_iterable(map(tokens_of, row))][self.kept] + self.after for row in rows]
 
+    def forget(self) -> None:
+        """Start an empty memory. Another thread may be reading the last one, so that one keeps its words."""
+        self.known: dict[str, list[int]] = {}
+        self.characters = 0
+
     def _with(self, words: Iterable[str]) -> dict[str, list[int]]:
-        """Give a memory that has these `words`. Another thread may be reading the last one, so none loses a word."""
+        """Give a memory that has these `words`."""
         known = self.known
         if new := list(set(words).difference(known)):
             encodings = self.backend.encode_batch_fast(new, add_special_tokens=False)
             known.update(zip(new, [each.ids for each in encodings], strict=True))
             self.characters += sum(map(len, new))
             if self.characters > MOST_CHARACTERS:
-                self.known, self.characters = {}, 0
+                self.forget()
         return known
