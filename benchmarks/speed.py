@@ -128,14 +128,14 @@ def with_heads(case, source, paths, out):
     return opened
 
 
-def typical(fitted, items, count):
-    """`count` of the `items`, among which easy and hard ones have the shares that they have among all.
+def typical(items, costs, count):
+    """`count` of the `items`, among which cheap and dear ones have the shares that they have among all.
 
     A few that were simply drawn could cost the plan a third more or less than the average.
     """
     chance = random.Random(0)
-    items = chance.sample(items, len(items))
-    by_cost = fitted.predict(items).cost.argsort(stable=True)
+    shuffled = torch.tensor(chance.sample(range(len(items)), len(items)))
+    by_cost = shuffled[torch.as_tensor(costs)[shuffled].argsort(stable=True)]
     middles = ((torch.arange(count) + 0.5) * len(items) / count).long()
     return [items[place] for place in chance.sample(by_cost[middles].tolist(), count)]
 
@@ -173,21 +173,20 @@ class Race:
         """The float32 answers of a model with its own head to the test set."""
         return self.reference.logits("test", FLOAT, self.reference.last)
 
-    def scores(self, fitted):
-        """Our scores on the test set. Where the head is new, each fit has a reference of its own."""
+    def scores(self, fitted, answers):
+        """The scores of our `answers` to the test set. Where the head is new, each fit has a reference of its own."""
         test = self.data["test"]
         if self.output.own:
             judge = rivals.Judge(self.output, test, self.reference_logits())
         else:
             fitted.complete()
             judge = rivals.Judge(fitted.model.output, test, as_tensors(fitted.answer(test, full=True).output))
-        return judge.scores(as_tensors(fitted.answer(test).output))
+        return judge.scores(as_tensors(answers.output))
 
-    def times(self, fitted):
-        """Each contender's milliseconds for an input, alone and in batches."""
+    def times(self, fitted, items):
+        """Each contender's milliseconds for one of the `items`, alone and in batches."""
         contenders = {EAGER: self.reference.eager(), OURS: lambda items, size: fitted.predict(items, batch_size=size)}
         contenders |= {name: self.models[row["model"]].contender(row) for name, row in self.finalists.items()}
-        items = typical(fitted, list(self.data["test"].items), self.case.timed)
 
         def singly(predict, part):
             for item in part:
@@ -210,9 +209,10 @@ class Race:
 
 def seed_row(race, report):
     fitted = hw.load(report["out"])
+    answers = fitted.answer(race.data["test"])
     row = {key: report[key] for key in ("commit", "cold", "verdict", "exits", "exit_shares")}
-    row |= {"fit_seconds": report["seconds"], "fit_peak_mb": report["peak_mb"]} | race.scores(fitted)
-    times = race.times(fitted)
+    row |= {"fit_seconds": report["seconds"], "fit_peak_mb": report["peak_mb"]} | race.scores(fitted, answers)
+    times = race.times(fitted, typical(list(race.data["test"].items), answers.cost, race.case.timed))
     for size in (1, BATCH):
         ms = {name: each[f"ms_{size}"] for name, each in times.items()}
         static = min(race.finalists, key=ms.get)
@@ -240,7 +240,9 @@ def case_row(name, race, reports, minutes):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="The folder that docs/speed.md describes.")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument(
+        "--cases", nargs="+", choices=CASES, default=[name for name in CASES if not CASES[name].fitted_as]
+    )
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--time-limit", type=float, help="Give each fit these minutes, and record it beside the usual.")
     parser.add_argument("--cold", action="store_true", help="Empty the case's cache before each fit, and fit again.")
