@@ -25,16 +25,24 @@ def bert(lowercase=True, side="right", limit=9):
 def assert_same(backend, texts):
     encodings = backend.backend.encode_batch(texts)
     expected = {name: [getattr(each, part) for each in encodings] for name, part in PARTS.items()}
-    assert backend([(text,) for text in texts]) == expected
+    assert backend([(text,) if isinstance(text, str) else text for text in texts]) == expected
 
 
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
-@given(st.lists(TEXTS, max_size=4), st.booleans(), st.sampled_from(["left", "right"]), st.integers(3, 30))
+@given(st.lists(TEXTS, max_size=4), st.booleans(), st.sampled_from(["left", "right"]), st.integers(5, 30))
 def test_remembered_words_give_the_tokenizer_s_own_inputs(texts, lowercase, side, limit):
     backend = Backend(bert(lowercase, side, limit), list(PARTS))
     assert backend.memory
     assert_same(backend, texts[:2])
     assert_same(backend, texts)
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.tuples(TEXTS, TEXTS), max_size=3), st.sampled_from(["left", "right"]), st.integers(5, 30))
+def test_pairs_get_the_tokenizer_s_own_inputs_whether_or_not_they_are_cut(pairs, side, limit):
+    backend = Backend(bert(side=side, limit=limit), list(PARTS))
+    assert_same(backend, pairs)
+    assert backend.memory.known or not pairs
 
 
 def test_the_memory_is_emptied_when_it_is_full(monkeypatch):
@@ -53,6 +61,9 @@ def test_the_memory_is_emptied_when_it_is_full(monkeypatch):
         lambda tokenizer: setattr(tokenizer, "normalizer", normalizers.Replace("a card", "e")),
         lambda tokenizer: setattr(tokenizer, "pre_tokenizer", pre_tokenizers.Punctuation()),
         lambda tokenizer: setattr(tokenizer, "post_processor", processors.TemplateProcessing("$A:1")),
+        lambda tokenizer: setattr(
+            tokenizer, "post_processor", processors.RobertaProcessing(("[SEP]", 2), ("[CLS]", 1))
+        ),
         lambda tokenizer: tokenizer.no_truncation(),
     ],
 )

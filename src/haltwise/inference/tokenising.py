@@ -17,7 +17,7 @@ Encoded: TypeAlias = dict[str, list[list[int]]]
 
 #: The inputs that a backend can give, with its own names for them.
 PARTS = {"input_ids": "ids", "token_type_ids": "type_ids", "attention_mask": "attention_mask"}
-#: The value that every token of a single text has in the other inputs.
+#: The value that every token has in the other inputs, but for the type of a second text.
 ALIKE = {"token_type_ids": 0, "attention_mask": 1}
 #: What a call goes through, in any version of transformers. A model's own class may replace any of these.
 STEPS = {"__call__", "_call_one", "_encode_plus", "_batch_encode_plus", "batch_encode_plus", "_convert_encoding"}
@@ -36,11 +36,19 @@ class Backend:
 
     def __call__(self, rows: Sequence[Sequence[str]]) -> Encoded:
         """Tokenise rows of one text or two."""
-        if self.memory and all(len(row) == 1 for row in rows):
-            ids = self.memory(text for [text] in rows)
-            return {name: [[ALIKE[name]] * len(row) for row in ids] if name in ALIKE else ids for name in self.names}
+        texts = set(map(len, rows))
+        if self.memory and texts == {1}:
+            return self._completed({"input_ids": self.memory.texts(text for [text] in rows)})
+        if self.memory and texts == {2} and (found := self.memory.pairs(rows)):
+            return self._completed({"input_ids": found[0], "token_type_ids": found[1]})
         encodings = self.backend.encode_batch_fast([row[0] if len(row) == 1 else tuple(row) for row in rows])
         return {name: list(map(attrgetter(PARTS[name]), encodings)) for name in self.names}
+
+    def _completed(self, known: Encoded) -> Encoded:
+        """Add to the `known` inputs those whose tokens all have one value."""
+        return {
+            name: known.get(name) or [[ALIKE[name]] * len(row) for row in known["input_ids"]] for name in self.names
+        }
 
 
 class Prepared(NamedTuple):

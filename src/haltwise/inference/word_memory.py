@@ -4,50 +4,64 @@ Such a tokenizer cuts a text at its spaces before all else, so a word has the sa
 them up is many times faster, which matters where tokenising takes as long as a student does.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
 
 #: The normaliser, the splitter and the model that look no further than one word.
 BY_WORDS = ("BertNormalizer", "BertPreTokenizer", "WordPiece")
+#: Which text each token of a short text, and of a short pair, is from. The others are [CLS] and [SEP].
+LAYOUTS = ([None, 0, None], [None, 0, None, 1, None])
 #: The memory is emptied once its words have so many characters. That is over 100,000 words of English.
 MOST_CHARACTERS = 2**20
 
 
 class WordMemory:
-    """Gives single texts the ids that `backend`, a `tokenizers.Tokenizer` that `suits`, would give them."""
+    """Gives texts and pairs the ids that `backend`, a `tokenizers.Tokenizer` that `suits`, would give them."""
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend
-        specials = backend.encode("").ids
-        leading = backend.encode("a").special_tokens_mask.index(0)
-        self.before, self.after = specials[:leading], specials[leading:]
-        room = backend.truncation["max_length"] - len(specials)
+        self.opening, self.closing = backend.encode("").ids
+        self.max_length = backend.truncation["max_length"]
+        room = self.max_length - 2
         self.kept = slice(room) if backend.truncation["direction"] == "right" else slice(-room, None)
         self.forget()
 
     @staticmethod
     def suits(backend: Any) -> bool:
-        """Check that a backend goes by words, cuts texts to a length with room for one, and gives all type 0."""
+        """Check that a backend goes by words, cuts texts to a length, and has BERT's special tokens and types."""
         parts = (backend.normalizer, backend.pre_tokenizer, backend.model)
         if tuple(type(part).__name__ for part in parts) != BY_WORDS or not backend.truncation or backend.padding:
             return False
         # An added token is found before a text is cut, and so could span two words.
         added = [token.content for token in backend.get_added_tokens_decoder().values()]
-        spans = any(" " in each or not (each.isascii() and each.isprintable()) for each in added)
-        example = backend.encode("a")
-        return not spans and 0 in example.special_tokens_mask and not any(example.type_ids)
+        if any(" " in each or not (each.isascii() and each.isprintable()) for each in added):
+            return False
+        text, pair = backend.encode("a"), backend.encode("a", "a")
+        is_laid_out = (text.sequence_ids, pair.sequence_ids) == LAYOUTS and pair.ids == [*text.ids, *text.ids[1:]]
+        return is_laid_out and text.type_ids == [0, 0, 0] and pair.type_ids == [0, 0, 0, 1, 1]
 
-    def __call__(self, texts: Iterable[str]) -> list[list[int]]:
-        # Other white space stays in the word, since the normaliser deletes some of it and so joins what it parted.
-        rows = [text.split(" ") for text in texts]
-        tokens_of = self._with(chain.from_iterable(rows)).__getitem__
-        return [self.before + [*chain.from_iterable(map(tokens_of, row))][self.kept] + self.after for row in rows]
+    def texts(self, texts: Iterable[str]) -> list[list[int]]:
+        return [[self.opening, *tokens[self.kept], self.closing] for tokens in self._tokens(texts)]
+
+    def pairs(self, pairs: Sequence[Sequence[str]]) -> tuple[list[list[int]], list[list[int]]] | None:
+        """Give the ids and the types of the `pairs`, or None if one has to be cut, which is left to the backend."""
+        tokens = list(zip(*map(self._tokens, zip(*pairs, strict=True)), strict=True))
+        ids = [[self.opening, *first, self.closing, *second, self.closing] for first, second in tokens]
+        if max(map(len, ids)) > self.max_length:
+            return None
+        return ids, [[0] * (len(first) + 2) + [1] * (len(second) + 1) for first, second in tokens]
 
     def forget(self) -> None:
         """Start an empty memory. Another thread may be reading the last one, so that one keeps its words."""
         self.known: dict[str, list[int]] = {}
         self.characters = 0
+
+    def _tokens(self, texts: Iterable[str]) -> list[list[int]]:
+        # Other white space stays in the word, since the normaliser deletes some of it and so joins what it parted.
+        rows = [text.split(" ") for text in texts]
+        tokens_of = self._with(chain.from_iterable(rows)).__getitem__
+        return [[*chain.from_iterable(map(tokens_of, row))] for row in rows]
 
     def _with(self, words: Iterable[str]) -> dict[str, list[int]]:
         """Give a memory that has these `words`."""
