@@ -207,7 +207,7 @@ class Teaching:
         stream = TextStream(job.backbone, self._teacher, values_of(examples.targets), job.processes)
         texts = Samples("text", [*known.items, *real.items])
         count = stream.read(texts, lambda _: job.processes.broadcast(pace()) >= READING_TIME)
-        self.further = real.take(range(max(count - len(known), len(self.further))))
+        self._note_learned(real, count - len(known))
         if job.processes.is_main:
             self.earlier.keep_rows(self.ledger())
         log.info("The encoder learns on %s, from edits of %d texts.", self._teacher.device, count)
@@ -263,6 +263,10 @@ class Teaching:
         real = new_inputs(Samples("text", [*split.unlabelled.items, *split.training.items]), unseen)
         return real.take(self.earlier.ledger.knows(real.hashes()).argsort(stable=True))
 
+    def _note_learned(self, unknown: Samples, count: int) -> None:
+        """Note that a student learns from the first `count` of the `unknown` texts. Another may have taken more."""
+        self.further = unknown.take(range(max(count, len(self.further))))
+
     @torch.no_grad()
     def _soft_answers(self, question: Question, inputs: Inputs) -> Tensor:
         output = self.job.output
@@ -314,9 +318,10 @@ class Teaching:
 
         texts = texts.take(range(job.processes.broadcast(len(job.cache.fill(question, texts, enough)))))
         job.cache.fill(question, texts)
-        self.further = real.take(range(min(len(texts), len(real))))
+        more = min(len(texts), len(real))
+        self._note_learned(real, more)
         self.lacked = "time" if len(texts) < len(real) or not len(texts) else "inputs"
-        counts = (len(known), len(self.further), len(texts) - len(self.further))
+        counts = (len(known), more, len(texts) - more)
         log.info("Students learn from %d training rows, %d more inputs and %d augmented ones.", *counts)
         examples = self._examples(self.lessons, texts, job.cache.read(question, 0, texts) if len(texts) else None)
         column = self.asking.hidden_column(self.reference)
