@@ -68,28 +68,17 @@ def test_a_forked_worker_answers_without_its_parents_threads(session):
     worker.join()
 
 
-@given(st.lists(st.integers(1, 9), max_size=12), st.integers(1, 5))
-def test_every_row_is_dealt_once_and_no_two_queries_are_split_or_joined(sizes, threads):
-    numbers = (np.arange(len(sizes)) % 2).repeat(sizes)
-    parts = deal({"query_index": numbers[:, None]}, threads)
+@given(st.integers(0, 40), st.integers(1, 5))
+def test_every_row_is_dealt_once(rows, threads):
+    parts = deal({"ids": np.arange(rows)}, threads)
     assert len(parts) in (0, threads)
     if parts:
-        assert np.concatenate(parts).tolist() == list(range(len(numbers)))
-        assert {part[-1] + 1 for part in parts} <= set(np.cumsum(sizes))
+        assert sorted(np.concatenate(parts)) == list(range(rows))
 
 
-@pytest.mark.parametrize(
-    ("lengths", "queries", "sizes"),
-    [
-        ([9] * 6, None, [3, 3]),
-        ([500, *[9] * 31], None, []),
-        ([9] * 6 + [29] * 2, [0, 0, 1, 1, 2, 2, 3, 3], [6, 2]),
-        ([9] * 103, [0] * 3 + [1] * 100, []),
-    ],
-)
-def test_threads_get_like_numbers_of_tokens_or_share_the_batch(lengths, queries, sizes):
+@pytest.mark.parametrize(("lengths", "sizes"), [([9] * 6, [3, 3]), ([500, *[9] * 31], [])])
+def test_threads_get_like_numbers_of_tokens_or_share_the_batch(lengths, sizes):
     feeds = {"attention_mask": np.arange(max(lengths)) < np.array(lengths)[:, None]}
-    feeds |= {"query_index": np.array(queries)[:, None]} if queries else {}
     assert list(map(len, deal(feeds, 2))) == sizes
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from haltwise.inference.decoding import Decoder, Result, is_void
 from haltwise.inference.errors import warn
-from haltwise.inference.preprocessing import WORD_MASK, Items, Preprocessor, at_positions, in_windows
+from haltwise.inference.preprocessing import QUERY_INDEX, WORD_MASK, Items, Preprocessor, at_positions, in_windows
 from haltwise.inference.progress import track
 from haltwise.inference.ragged import Ragged, laid_out, values_of
 from haltwise.inference.session import Session
@@ -31,13 +31,16 @@ def is_grouped(session: Session) -> bool:
 class GraphRunner:
     """Answers arrays with the `session` of a plan's file, whose exits have these `costs`."""
 
-    def __init__(self, session: Session, costs: np.ndarray) -> None:
+    def __init__(self, session: Session, costs: Sequence[float]) -> None:
         self.session = session
-        self.costs = costs
+        self.costs = np.array([*costs, np.nan], np.float32)  # A row that was held back has an exit beyond them.
+        # A policy compares a query's candidates. Nor could whole queries be dealt out evenly: a batch has few of them,
+        # and what each costs is known only once it has run.
+        self.by_rows = len(costs) == 1 or QUERY_INDEX not in (*session.inputs, *session.optional)
         self.pools = is_grouped(session)
 
     def __call__(self, inputs: Any) -> Result[np.ndarray]:
-        output, exits = self.session(inputs, by_rows=True)
+        output, exits = self.session(inputs, self.by_rows)
         return Result(output, exits, self.costs[exits.astype(np.int64)])
 
 

@@ -52,7 +52,7 @@ class Session:
         self._int64_inputs = {value.name for value in self.runtime.get_inputs() if value.type == "tensor(int64)"}
 
     def __call__(self, inputs: Mapping[str, Array], by_rows: bool = False) -> list[Array]:
-        """Run the model. If it answers `by_rows`, each row or query alone, a large batch is shared among threads."""
+        """Run the model. If it answers `by_rows`, each row alone, a large batch is shared among threads."""
         feeds = dict(inputs)
         for name, value in inputs.items():
             # On Windows, NumPy 1 makes token ids int32.

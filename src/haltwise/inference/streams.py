@@ -14,8 +14,6 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from haltwise.inference.preprocessing import QUERY_INDEX
-
 T = TypeVar("T")
 Feeds = Mapping[str, NDArray[Any]]
 
@@ -80,20 +78,12 @@ def _waited(queues: Sequence[SimpleQueue[T]]) -> list[T]:
 
 
 def deal(feeds: Feeds, threads: int) -> list[NDArray[np.intp]]:
-    """Deal out a batch's rows to all `threads`, or to none if it is small or the parts would be uneven.
-
-    A query's candidates stay together.
-    """
+    """Deal out a batch's rows to all `threads`, or to none if it is small or the parts would be uneven."""
     rows = max((len(each) for each in feeds.values() if each.ndim), default=0)
     if threads < 2 or rows < FEWEST_ROWS * threads:
         return []
     work = feeds["attention_mask"].reshape(rows, -1).sum(1) + 1 if "attention_mask" in feeds else np.ones(rows)
-    if QUERY_INDEX in feeds:  # Each query goes to the thread in whose share of the work its middle lies.
-        queries = np.append(0, np.diff(feeds[QUERY_INDEX].reshape(rows, -1)[:, 0]) != 0).cumsum()
-        totals = np.bincount(queries, work)
-        owners = ((totals.cumsum() - totals / 2) * threads // totals.sum()).astype(np.intp)[queries]
-    else:  # By turns, since neighbours are often alike in length and difficulty.
-        owners = np.arange(rows) % threads
+    owners = np.arange(rows) % threads  # By turns, since neighbours are often alike in length and difficulty.
     loads = np.bincount(owners, work, threads)
     if not loads.all() or loads.max() > GAIN * loads.mean():
         return []

@@ -48,7 +48,7 @@ class Exported(Answerer):
         names = [*self.session.inputs, *self.session.optional]
         self._preprocessor = preprocessor_of(self._facts, beside(path), names)
         costs = self._facts.get("costs", [np.nan] * len(self.exit_names))
-        self._runner = GraphRunner(self.session, np.array([*costs, np.nan], np.float32))
+        self._runner = GraphRunner(self.session, costs)
         self._arguments = (path.absolute(), threads, facts)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:

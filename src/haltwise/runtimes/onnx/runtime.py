@@ -142,7 +142,7 @@ class Assembled(Onnx):
 
 
 def runner_of(file: ModelProto | Path, exit_costs: Sequence[float]) -> OnGraph:
-    return OnGraph(GraphRunner(open_session(file), np.array(exit_costs, np.float32)))
+    return OnGraph(GraphRunner(open_session(file), exit_costs))
 
 
 def survivors(exits: Tensor, branches: int) -> Inputs:
