@@ -79,6 +79,7 @@ def open_table(
 def _from_records(path: Path, records: Callable[[], Iterator[Record]], wanted: Sequence[str], unit: str) -> Table:
     """Make a table of `records`, which are of one width. The first may be a header."""
     start, top = next(records())
+    [(end, last)] = deque(records(), 1)  # This pass also refuses any malformed row.
     width = len(trimmed(top))
     if width < len(top):
         width = max(len(trimmed(cells)) for _, cells in records())
@@ -92,7 +93,6 @@ def _from_records(path: Path, records: Callable[[], Iterator[Record]], wanted: S
     names = [(name.strip() if headed else "") or f"column {at}" for at, name in enumerate(head[0], 1)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise HaltwiseError(f"Expected distinct column names in {path}, but {repeated[0]!r} repeats. Rename one.")
-    [(end, last)] = deque(records(), 1)
     if width > 1 and end > start and _is_total(last):
         raise HaltwiseError(
             f"Expected a sample at {unit} {end} of {path}, but found a row of totals. Remove it or, if it is a sample, "

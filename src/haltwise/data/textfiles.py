@@ -148,7 +148,7 @@ class Delimited:
 
 
 def sniff(file: TextFile, wanted: Sequence[str]) -> Delimited:
-    """Find the way to read `file`, checked against every row. `wanted` are column names that the user gave."""
+    """Find the way to read `file`. `wanted` are column names that the user gave."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_FIELD))
     separators = "\t,;|" if extension(file.path) in (".tsv", ".tab", ".txt") else ",;\t|"
     ways = [Delimited(file, separator) for separator in separators]
@@ -157,16 +157,14 @@ def sniff(file: TextFile, wanted: Sequence[str]) -> Delimited:
     if not trimmed(way.top):
         way.count()  # It may be unreadable rather than empty.
         raise HaltwiseError(f"Expected rows in {file.path}, but it is empty. Check the path.")
-    if way.separator == "\t" and len(trimmed(way.top)) > 1:
+    if way.separator != "\t":
+        return way
+    if len(trimmed(way.top)) > 1:
         return _settle_quotes(way, wanted)
-    try:
+    with suppress(HaltwiseError):
         way.count()
-    except HaltwiseError:
-        if way.separator != "\t":
-            raise
-        way = replace(way, quoted=False)
-        way.count()
-    return way
+        return way
+    return replace(way, quoted=False)
 
 
 def _with_top(way: Delimited, wanted: Sequence[str]) -> tuple[tuple[float, ...], Delimited]:
