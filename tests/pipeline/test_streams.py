@@ -196,6 +196,21 @@ def test_large_batches_that_fail_leave_the_encoder_to_the_cache(error, bert, mon
     assert sum("Training the encoder" in line for line in logged) == 2
 
 
+def test_logs_that_one_student_learned_stay_known_when_the_next_has_no_time_for_them(bert, monkeypatch):
+    streamed.hurry(monkeypatch)
+    monkeypatch.setattr(streams.TextStream, "lesson", Mock(side_effect=Diverged("The loss is NaN.")))
+    ask = Teaching._ask
+
+    def ask_late(teaching, seconds, learning, is_encoder):
+        return ask(teaching, 1e-9 if is_encoder else seconds, learning, is_encoder)
+
+    monkeypatch.setattr(Teaching, "_ask", ask_late)
+    logs, _ = fitting.texts(30, seed=1)
+    with emulated.gpu_to_learn_on():
+        fitted = hw.fit(bert, fitting.texts(100), unlabelled=logs, student=bert, tolerance=0.2)
+    assert fitted.record.ledger.knows(Samples("text", logs).hashes()).all()
+
+
 def test_a_zero_shot_classifier_teaches_in_captured_steps(bert, tmp_path, monkeypatch, logged):
     streamed.hurry(monkeypatch)
     options = {"candidate_labels": ["card", "loan"], "student": bert, "tolerance": 0.2}
