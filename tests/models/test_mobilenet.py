@@ -18,6 +18,7 @@ from haltwise.data.samples import Samples
 from haltwise.fitting.earlier import Earlier
 from haltwise.models.inputs import UNNAMED, call
 from haltwise.outputs.single_label import SingleLabel
+from haltwise.runtimes.cuda.runtime import Cuda
 from haltwise.runtimes.onnx.runtime import Onnx
 from haltwise.storage.folder import read
 from haltwise.students import mobilenet, training
@@ -172,3 +173,8 @@ def test_its_saved_names_and_shapes_stay_those_of_format_2():
     """A saved one would be too large to keep among the tests."""
     shapes = sorted((name, *value.shape) for name, value in MobileNet(64, 64).own_weights().items())
     assert hashlib.sha256(str(shapes).encode()).hexdigest()[:12] == "4025b291d919"
+
+
+def test_the_mobilenet_runs_in_half_precision_on_a_gpu(student, plain):
+    backbone = plain.model.backbone
+    assert Cuda(backbone.example, backbone.feed.preprocessor).halves(student)

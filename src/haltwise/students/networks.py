@@ -280,7 +280,7 @@ class MobileNet(Student):
 
     def forward(self, *unnamed: Tensor, **named: Tensor) -> Tensor:
         [images] = [*unnamed, *named.values()]
-        images = F.interpolate(images.float(), self.size, mode="bilinear")
+        images = F.interpolate(images.to(self.scale.dtype), self.size, mode="bilinear")
         if self.training:  # Its gradients are quicker in this layout.
             images = images.contiguous(memory_format=torch.channels_last)
         features: Tensor = self.layers(images * self.scale + self.shift)
