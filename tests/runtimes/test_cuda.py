@@ -214,6 +214,23 @@ def test_a_stage_that_cannot_be_captured_runs_eagerly_and_says_so(fault, caplog,
     assert len({id(each) for each in caplog.records if "The stage runs eagerly" in each.message}) == 1
 
 
+def test_a_bucket_that_runs_out_of_memory_leaves_the_others_their_graphs(monkeypatch):
+    graphs = emulated.RecordedGraphs(torch.device("cpu"))
+    capture = graphs._capture
+    tried = []
+
+    def capture_small(work, inputs):
+        tried.append(len(inputs[0]))
+        if tried[-1] > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return capture(work, inputs)
+
+    monkeypatch.setattr(graphs, "_capture", capture_small)
+    for rows in (3, 2, 3, 2):
+        assert graphs.run("double", 0, lambda values: [2 * values[0]], [torch.ones(rows)])[0].tolist() == [2] * rows
+    assert (tried, len(graphs.replays)) == ([3, 2], 1)
+
+
 def test_past_their_memory_graphs_are_kept_and_other_sizes_run_eagerly():
     graphs = emulated.RecordedGraphs(torch.device("cpu"))
     graphs.room = 3 * 2**20

@@ -4,6 +4,7 @@ import gc
 import math
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -79,10 +80,21 @@ class Capturer:
                     outputs = work()
             self.latest = graph
         except RuntimeError:
-            self.latest = None  # A capture that failed may leave its pool unusable.
+            self._recover()
             raise
         finally:
             if collects:
                 gc.enable()
             torch.cuda.current_stream(self.device).wait_stream(self.stream)
         return Graph(graph.replay, outputs, torch.cuda.memory_reserved(self.device) - before)
+
+    def _recover(self) -> None:
+        """Undo a failed capture. Its pool may be unusable, and torch's generator waits for a capture to end well."""
+        self.latest = None
+        with (
+            suppress(RuntimeError),
+            torch.cuda.device(self.device),
+            torch.cuda.stream(self.stream),
+            torch.cuda.graph(torch.cuda.CUDAGraph(), None, self.stream, capture_error_mode="thread_local"),
+        ):
+            torch.ones(1, device=self.device)

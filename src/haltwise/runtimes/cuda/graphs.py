@@ -24,6 +24,7 @@ class Graphs:
     def __init__(self, device: torch.device, captures: bool = True) -> None:
         self.device = device
         self.replays: dict[Hashable, Work] = {}
+        #: The stages that cannot be captured, and the buckets that the memory did not suffice for.
         self.failed: set[Hashable] = set()
         #: The bytes that further graphs may take.
         self.room = 0
@@ -34,11 +35,11 @@ class Graphs:
     def run(self, stage: Hashable, tokens: int, work: Work, values: Sequence[Tensor]) -> list[Tensor]:
         """Start `work(values)`, which is that `stage` on so many packed `tokens`. Its first result is the logits."""
         key = (stage, tokens, *(value.shape for value in values))
-        if key not in self.replays and stage not in self.failed and self.room > 0:
+        if key not in self.replays and self.failed.isdisjoint([stage, key]) and self.room > 0:
             try:
                 self.replays[key] = self._checked(work, values)
             except RuntimeError as error:
-                self.failed.add(stage)
+                self.failed.add(key if isinstance(error, torch.OutOfMemoryError) else stage)
                 log.info("%s runs eagerly, as it cannot be captured (%s).", stage, first_line(error))
             if self.room <= 0 or len(self.replays) == MOST_GRAPHS:
                 self.room = 0
