@@ -96,6 +96,22 @@ def test_a_bad_input_fails_its_own_request_alone(text_model, easy_and_hard, barr
     run(fitting.with_rule(text_model, hw.policies.Fixed(), [text_model.model.reference]), scenario)
 
 
+@pytest.mark.parametrize(("pools", "rows"), [(False, 32), (True, 100)])
+def test_on_a_gpu_all_that_wait_run_as_one_pool(text_model, easy_and_hard, barrier, pools, rows):
+    _, hard = easy_and_hard
+
+    async def scenario(batcher):
+        batcher.pools = pools
+        first = batcher.submit([hard])
+        await asyncio.to_thread(barrier.reached.wait)
+        waiting = [batcher.submit([hard]) for _ in range(100)]
+        barrier.open.set()
+        _, [(result, _)], *_ = await asyncio.gather(first, *waiting)
+        assert len(result.exit) == rows
+
+    run(text_model, scenario)
+
+
 def test_nobody_waits_for_a_large_request(text_model, easy_and_hard, barrier):
     _, hard = easy_and_hard
 

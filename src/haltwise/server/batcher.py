@@ -32,7 +32,7 @@ from haltwise.prediction.answerer import Answerer
 from haltwise.server.calls import Calls, Tracebacks, failed
 from haltwise.server.schemas import Refusal
 
-#: A thread takes at most this many inputs at once, and runs at most this many rows together.
+#: A thread takes at most this many inputs at once. On a CPU, it runs at most this many rows together.
 MOST_TAKEN = 256
 MOST_ROWS = 32
 #: On a CPU, a batch also ends where it might hold over this many tokens, which bounds its memory.
@@ -146,7 +146,8 @@ class Batcher:
             tier.next = following
         #: The tier of large requests, which run all the way at once. There is none if a function answers everything.
         self.large = [Tier(tier.last_exit, tier.cost) for tier in self.tiers[-1:]]
-        self.pads_freely = getattr(getattr(model, "device", None), "type", "cpu") != "cpu"
+        #: On a GPU, all that was taken runs as one pool, so that a stage's launch serves the survivors of many.
+        self.pools = getattr(getattr(model, "device", None), "type", "cpu") != "cpu"
         self.max_length: int = getattr(model.preprocessor, "max_length", 0)
         self.most_tokens = MOST_TOKENS / model.passes
         self.jobs = 0
@@ -250,7 +251,7 @@ class Batcher:
             for entry in alike:
                 padding = cost * sum(entry.length - each.length for each in batch)
                 is_slow = padding > PADDING or len(batch) * min(entry.length, self.max_length) >= self.most_tokens
-                is_full = len(batch) == MOST_ROWS or (is_slow and not self.pads_freely)
+                is_full = not self.pools and (len(batch) == MOST_ROWS or is_slow)
                 if batch and (is_full or isinstance(entry.item, Query)):
                     yield batch
                     batch = []
