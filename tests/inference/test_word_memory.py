@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -29,7 +31,7 @@ def assert_same(backend, texts):
 
 
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
-@given(st.lists(TEXTS, max_size=4), st.booleans(), st.sampled_from(["left", "right"]), st.integers(5, 30))
+@given(st.lists(TEXTS, max_size=4), st.booleans(), st.sampled_from(["left", "right"]), st.integers(3, 30))
 def test_remembered_words_give_the_tokenizer_s_own_inputs(texts, lowercase, side, limit):
     backend = Backend(bert(lowercase, side, limit), list(PARTS))
     assert backend.memory
@@ -43,6 +45,25 @@ def test_pairs_get_the_tokenizer_s_own_inputs_whether_or_not_they_are_cut(pairs,
     backend = Backend(bert(side=side, limit=limit), list(PARTS))
     assert_same(backend, pairs)
     assert backend.memory.known or not pairs
+
+
+def test_of_a_batch_only_the_pairs_that_are_too_long_are_tokenised_again():
+    backend = Backend(bert(), list(PARTS))
+    pairs = [("a", "card"), ("a card", "a card a card a card"), ("card", "a")]
+    assert_same(backend, pairs)
+    backend.memory.backend = spy = Mock(wraps=backend.backend)
+    assert_same(backend, pairs)
+    spy.encode_batch_fast.assert_called_once_with([pairs[1]])
+
+
+def test_with_another_layout_of_pairs_single_texts_are_still_remembered():
+    tokenizer = bert()
+    tokenizer.post_processor = processors.RobertaProcessing(("[SEP]", 2), ("[CLS]", 1))
+    backend = Backend(tokenizer, list(PARTS))
+    assert_same(backend, [("a", "card")])
+    assert not backend.memory.known
+    assert_same(backend, ["a card"])
+    assert backend.memory.known
 
 
 def test_the_memory_is_emptied_when_it_is_full(monkeypatch):
@@ -61,9 +82,6 @@ def test_the_memory_is_emptied_when_it_is_full(monkeypatch):
         lambda tokenizer: setattr(tokenizer, "normalizer", normalizers.Replace("a card", "e")),
         lambda tokenizer: setattr(tokenizer, "pre_tokenizer", pre_tokenizers.Punctuation()),
         lambda tokenizer: setattr(tokenizer, "post_processor", processors.TemplateProcessing("$A:1")),
-        lambda tokenizer: setattr(
-            tokenizer, "post_processor", processors.RobertaProcessing(("[SEP]", 2), ("[CLS]", 1))
-        ),
         lambda tokenizer: tokenizer.no_truncation(),
     ],
 )

@@ -39,8 +39,9 @@ class Backend:
         texts = set(map(len, rows))
         if self.memory and texts == {1}:
             return self._completed({"input_ids": self.memory.texts(text for [text] in rows)})
-        if self.memory and texts == {2} and (found := self.memory.pairs(rows)):
-            return self._completed({"input_ids": found[0], "token_type_ids": found[1]})
+        if self.memory and texts == {2} and self.memory.takes_pairs:
+            ids, types = self.memory.pairs(rows)
+            return self._completed({"input_ids": ids, "token_type_ids": types})
         encodings = self.backend.encode_batch_fast([row[0] if len(row) == 1 else tuple(row) for row in rows])
         return {name: list(map(attrgetter(PARTS[name]), encodings)) for name in self.names}
 

@@ -10,14 +10,12 @@ from typing import Any
 
 #: The normaliser, the splitter and the model that look no further than one word.
 BY_WORDS = ("BertNormalizer", "BertPreTokenizer", "WordPiece")
-#: Which text each token of a short text, and of a short pair, is from. The others are [CLS] and [SEP].
-LAYOUTS = ([None, 0, None], [None, 0, None, 1, None])
 #: The memory is emptied once its words have so many characters. That is over 100,000 words of English.
 MOST_CHARACTERS = 2**20
 
 
 class WordMemory:
-    """Gives texts and pairs the ids that `backend`, a `tokenizers.Tokenizer` that `suits`, would give them."""
+    """Gives texts the ids that `backend`, a `tokenizers.Tokenizer` that `suits`, would give them."""
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend
@@ -25,11 +23,15 @@ class WordMemory:
         self.max_length = backend.truncation["max_length"]
         room = self.max_length - 2
         self.kept = slice(room) if backend.truncation["direction"] == "right" else slice(-room, None)
+        text, pair = backend.encode("a"), backend.encode("a", "a")
+        #: Whether the backend lays out pairs as BERT does, too.
+        self.takes_pairs = pair.ids == [*text.ids, *text.ids[1:]] and pair.type_ids == [0, 0, 0, 1, 1]
+        self.takes_pairs &= pair.sequence_ids == [None, 0, None, 1, None]
         self.forget()
 
     @staticmethod
     def suits(backend: Any) -> bool:
-        """Check that a backend goes by words, cuts texts to a length, and has BERT's special tokens and types."""
+        """Check that a backend goes by words, cuts texts to a length, and puts a special token at each end."""
         parts = (backend.normalizer, backend.pre_tokenizer, backend.model)
         if tuple(type(part).__name__ for part in parts) != BY_WORDS or not backend.truncation or backend.padding:
             return False
@@ -37,20 +39,21 @@ class WordMemory:
         added = [token.content for token in backend.get_added_tokens_decoder().values()]
         if any(" " in each or not (each.isascii() and each.isprintable()) for each in added):
             return False
-        text, pair = backend.encode("a"), backend.encode("a", "a")
-        is_laid_out = (text.sequence_ids, pair.sequence_ids) == LAYOUTS and pair.ids == [*text.ids, *text.ids[1:]]
-        return is_laid_out and text.type_ids == [0, 0, 0] and pair.type_ids == [0, 0, 0, 1, 1]
+        text = backend.encode("a")
+        return bool(text.sequence_ids == [None, 0, None] and text.type_ids == [0, 0, 0])
 
     def texts(self, texts: Iterable[str]) -> list[list[int]]:
         return [[self.opening, *tokens[self.kept], self.closing] for tokens in self._tokens(texts)]
 
-    def pairs(self, pairs: Sequence[Sequence[str]]) -> tuple[list[list[int]], list[list[int]]] | None:
-        """Give the ids and the types of the `pairs`, or None if one has to be cut, which is left to the backend."""
+    def pairs(self, pairs: Sequence[Sequence[str]]) -> tuple[list[list[int]], list[list[int]]]:
+        """Give the ids and the types of the `pairs`. Those that have to be cut are left to the backend."""
         tokens = list(zip(*map(self._tokens, zip(*pairs, strict=True)), strict=True))
         ids = [[self.opening, *first, self.closing, *second, self.closing] for first, second in tokens]
-        if max(map(len, ids)) > self.max_length:
-            return None
-        return ids, [[0] * (len(first) + 2) + [1] * (len(second) + 1) for first, second in tokens]
+        types = [[0] * (len(first) + 2) + [1] * (len(second) + 1) for first, second in tokens]
+        long = [row for row, each in enumerate(ids) if len(each) > self.max_length]
+        for row, cut in zip(long, self.backend.encode_batch_fast([tuple(pairs[row]) for row in long]), strict=True):
+            ids[row], types[row] = cut.ids, cut.type_ids
+        return ids, types
 
     def forget(self) -> None:
         """Start an empty memory. Another thread may be reading the last one, so that one keeps its words."""
