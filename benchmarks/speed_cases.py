@@ -17,6 +17,7 @@ from scipy import sparse
 
 MINILM_L12 = "sentence-transformers/all-MiniLM-L12-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SMALLER_RERANKER = ("cross-encoder/ms-marco-MiniLM-L4-v2",)
 NLI = "cross-encoder/nli-MiniLM2-L6-H768"
 #: The classes of AG News, in words that fit "This example is {}."
 TOPICS = "world news,sports,business,science and technology"
@@ -41,7 +42,7 @@ class Case:
     time_limit: float | None = None
     #: How many training samples the rivals' heads learn from, if not from all.
     for_heads: int | None = None
-    #: Where the head is new: the cheaper model that a user might give one instead, and the options of that `fit`.
+    #: The cheaper model that a user might take, or give a new head, instead; and the options of that `fit`.
     smaller: tuple[str, ...] = ()
     #: Another case of the same model, whose rivals' heads and converted files this one uses.
     shares: str | None = None
@@ -251,8 +252,10 @@ CASES = {
         smaller=(DINOV2, "--image-size", "84", "--blocks", "encoder.layer.10"),
     ),
     "imagenette": Case(RESNET, photos("imagenette", 50), 0.02, 96, has_labels=False, for_heads=100),
-    "reranker": Case(RERANKER, squad, 0.01, 20, for_heads=300),
-    "reranker-unlabelled": Case(RERANKER, squad, 0.01, 20, has_labels=False, shares="reranker"),
+    "reranker": Case(RERANKER, squad, 0.01, 20, for_heads=300, smaller=SMALLER_RERANKER),
+    "reranker-unlabelled": Case(
+        RERANKER, squad, 0.01, 20, has_labels=False, smaller=SMALLER_RERANKER, shares="reranker"
+    ),
     "zero-shot": Case(
         NLI, news_texts, 0.03, 128, has_labels=False, options=("--candidate-labels", TOPICS), for_heads=100
     ),

@@ -11,7 +11,8 @@ from haltwise.data.samples import Samples
 from haltwise.models.cascade import costs_along
 from haltwise.runtimes.onnx.runtime import Onnx
 from haltwise.students.choice import choose_students
-from haltwise.students.networks import Downsized, NGrams, restore_student, student_state
+from haltwise.students.networks import Downsized, NGrams
+from haltwise.students.saving import restore_student, student_state
 
 TEXTS = fitting.texts(40, seed=5)[0]
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")

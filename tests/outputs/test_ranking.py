@@ -17,7 +17,7 @@ import haltwise as hw
 from haltwise.inference.ragged import Ragged
 from haltwise.inference.ranking import Query, RankingDecoder
 from haltwise.outputs.ranking import Ranking
-from haltwise.students.networks import Overlap
+from haltwise.students.ranking import Overlap
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 AT_3 = Ranking(RankingDecoder(top_k=3), own=True, spread=1.0, centre=0.0)

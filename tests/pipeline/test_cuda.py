@@ -15,6 +15,7 @@ from haltwise.runtimes.cuda.runtime import Cuda
 from haltwise.server.app import make_app
 from haltwise.server.gate import Limits
 from haltwise.students.networks import Encoder, NGrams
+from haltwise.students.ranking import Reranker
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 TEXTS = fitting.texts(60, seed=1)[0]
@@ -97,6 +98,17 @@ def test_the_encoder_student_is_packed_and_n_grams_are_padded(text_model):
         (False, True),
         (True, True),
     ]
+
+
+def test_the_small_reranker_is_packed(reranker):
+    torch.manual_seed(0)
+    sizes = Encoder("", 30, 24, 16, 2, 16, 2, 1e-5).arguments
+    student = Reranker(3, **sizes).with_exits(reranker.model.backbone, 1).eval()
+    original = fitting.with_rule(fitting.behind([student], reranker), hw.policies.Fixed(), [0])
+    model = in_cuda(original)
+    found, expected = (listing.flat(each.predict(listing.queries(12)).output) for each in (model, original))
+    torch.testing.assert_close(found, expected, atol=0.01, rtol=0)
+    assert model.model.runtime.compiled(student).buckets.packs
 
 
 def test_the_server_captures_the_usual_buckets_before_it_answers(text_model):

@@ -26,7 +26,8 @@ from haltwise.selection.speedup import Speedup
 from haltwise.stopping.cost_aware import CostAwareScore
 from haltwise.stopping.rules import Rule
 from haltwise.storage.folder import LOCK
-from haltwise.students.networks import Encoder, NGrams, Overlap
+from haltwise.students.networks import Encoder, NGrams
+from haltwise.students.ranking import Overlap, Reranker
 
 
 def answer(fitted, inputs, full=False, support=None):
@@ -158,6 +159,9 @@ def text_models(scratch):
     rows = listing.queries(90, scored=True)
     ranking = hw.fit(listing.save_reranker(scratch / "reranker", **small), rows, tolerance=0.5, runtime="torch")
     yield "ranking", fitting.with_exits(with_students(ranking, Overlap(words, 2, 3)), rows), rows[:6]
+
+    sizes = Encoder("none", words, 24, 8, 2, 8, 1, 1e-6).arguments
+    yield "small-reranker", fitting.with_exits(with_students(ranking, Reranker(3, **sizes)), rows), rows[:6]
 
     asking = {"candidate_labels": ["card", "loan"], "student": "none", "tolerance": 0.5, "runtime": "torch"}
     fitted = with_students(hw.fit(nli.save_nli(scratch / "nli"), fitting.texts(90)[0], **asking), NGrams(words, 1))

@@ -27,7 +27,8 @@ from haltwise.selection.calibration import LEARNED, Ledger, short_hashes
 from haltwise.storage import folder as folders
 from haltwise.storage.formats import Saved
 from haltwise.storage.records import restore_ledger
-from haltwise.students.networks import network_of, student_weights
+from haltwise.students.networks import network_of
+from haltwise.students.saving import student_weights
 
 ROWS = "rows.safetensors"
 

@@ -23,8 +23,9 @@ from haltwise.runtimes.base import check_runtime
 from haltwise.runtimes.cuda.runtime import Cuda
 from haltwise.stopping.rules import Rule
 from haltwise.storage.formats import BASE, INT8, PREPROCESSOR, QUANTISED, Parts, Saved
-from haltwise.students.networks import Downsized, Encoder, Student, restore_student, student_state
+from haltwise.students.networks import Downsized, Encoder, Student
 from haltwise.students.pretrained import with_terms
+from haltwise.students.saving import restore_student, student_state
 from haltwise.tasks.fitted import ModelSource
 
 if TYPE_CHECKING:  # ONNX takes seconds to import, which a model in torch is spared.

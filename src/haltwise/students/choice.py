@@ -19,14 +19,25 @@ from haltwise.models.heads import Head
 from haltwise.models.inputs import UNNAMED
 from haltwise.outputs.base import Output
 from haltwise.students import mobilenet
-from haltwise.students.encoders import CPU_DEPTH, MAX_DEPTH, depth_within, encoder_for, load_encoder, vocabulary_size
-from haltwise.students.networks import Downsized, MobileNet, NGrams, Overlap, Student, cuts_quietly, network_of
-from haltwise.students.pretrained import MOBILENET, with_terms
+from haltwise.students.encoders import (
+    CPU_DEPTH,
+    MAX_DEPTH,
+    RERANKER_WORK,
+    depth_within,
+    encoder_for,
+    load_encoder,
+    load_reranker,
+    suits,
+    vocabulary_size,
+)
+from haltwise.students.networks import Downsized, MobileNet, NGrams, Student, cuts_quietly, network_of
+from haltwise.students.pretrained import MOBILENET, RERANKER, with_terms
+from haltwise.students.ranking import Overlap
 
 #: An image student's side, as a share of the reference's. Below the least side, little is left to see.
 SIDE_SHARE = 0.625
 LEAST_SIDE = 56
-#: A MobileNet's arithmetic is slow for its amount, so it pays only before a model with this many times as much.
+#: A small network's arithmetic is slow for its amount, so it pays only before a model with this many times as much.
 LEAST_WORK_RATIO = 8
 NGRAM_WIDTH = 128
 #: An encoder of fewer layers learns too little.
@@ -52,11 +63,13 @@ def choose_students(
     networks: list[Student] = []
     downsized = []
     if isinstance(preprocessor, TextPreprocessor) and "input_ids" in backbone.example:
+        work = work or backbone.attached.taps[-1].work / backbone.example["input_ids"].shape[1]
         networks = [] if name == "none" else _text_students(backbone, preprocessor, training, name, work)
         if preprocessor.context:  # N-grams answer for a whole text, and cannot compare two.
             networks = [each for each in networks if not isinstance(each, NGrams)]
-        if isinstance(preprocessor, Candidates):  # This one is free, and so is there even with no student.
-            networks.insert(0, _overlap(backbone, preprocessor, training))
+        if isinstance(preprocessor, Candidates):  # The first is free, and so is there even with no student.
+            small = _small_reranker(preprocessor, training, work) if name == "auto" else []
+            networks = [_overlap(backbone, preprocessor, training), *small, *networks]
     elif name == "none":
         return []
     elif name != "auto":
@@ -71,10 +84,9 @@ def choose_students(
 
 
 def _text_students(
-    backbone: Backbone, preprocessor: TextPreprocessor, training: Samples, name: str, work: float | None
+    backbone: Backbone, preprocessor: TextPreprocessor, training: Samples, name: str, work: float
 ) -> list[Student]:
     """Make the text students. A small reranker gets none, as few layers cannot learn to compare texts in minutes."""
-    work = work or backbone.attached.taps[-1].work / backbone.example["input_ids"].shape[1]
     compares = isinstance(preprocessor, Candidates) or not isinstance(training.items[0], str)
     most = CPU_DEPTH if backbone.feed.device.type == "cpu" and not compares else MAX_DEPTH
     if name != "auto":
@@ -93,6 +105,22 @@ def _text_students(
             warn(f"There is no encoder among the students, since no pretrained encoder could be had: {error}")
             return [_ngrams(_own_vectors(backbone, vocabulary_size(preprocessor)))]
     return [_ngrams(encoder.tokens.weight, name), encoder]
+
+
+def _small_reranker(preprocessor: Candidates, training: Samples, work: float) -> list[Student]:
+    """Make the pretrained reranker, if pairs are laid out as it knows them and it can read their language."""
+    tokenizer = preprocessor.tokenizer
+    is_laid_out = preprocessor.padding == "right" and None not in (tokenizer.cls_token_id, tokenizer.sep_token_id)
+    if not is_laid_out or work < LEAST_WORK_RATIO * RERANKER_WORK or len(tokenizer) > MOST_TOKENS:
+        return []
+    try:
+        if not suits(RERANKER, tokenizer, preprocessor.plain(training.items[:200])[1]):
+            return []
+        log.info("A student starts from %s, which is downloaded unless it is in the cache.", with_terms(RERANKER))
+        return [load_reranker(preprocessor, work)]
+    except HaltwiseError as error:
+        warn(f"There is no small reranker among the students, since its weights could not be had: {error}")
+        return []
 
 
 @torch.no_grad()

@@ -11,17 +11,20 @@ from haltwise.inference.preprocessing import TEXTS, TextPreprocessor
 from haltwise.models.cut import difference
 from haltwise.models.sources import open_model
 from haltwise.students.networks import Encoder
-from haltwise.students.pretrained import ENGLISH, MULTILINGUAL, REVISIONS
+from haltwise.students.pretrained import ENGLISH, MULTILINGUAL, RERANKER, REVISIONS
+from haltwise.students.ranking import Reranker
 
 #: The hidden size of both default encoders, and the multiply-adds for one token in one of their layers.
 WIDTH = 384
 LAYER_WORK = 12 * WIDTH**2
+#: The multiply-adds for one token in all of the small reranker.
+RERANKER_WORK = 2 * 12 * 128**2
 #: A student has at most this many layers, and this share of the reference's work.
 MAX_DEPTH = 6
 MAX_SHARE = 0.55
 #: In the minutes that a CPU has, more texts gain more than further layers do, unless two texts must be compared.
 CPU_DEPTH = 3
-#: The English encoder suits texts for which it needs at most this many tokens for each of the reference's.
+#: A pretrained encoder suits texts for which it needs at most this many tokens for each of the reference's.
 MAX_TOKEN_RATIO = 1.2
 MAX_UNKNOWN = 0.01
 #: The size of the mark on a capitalised token, beside that of its vector.
@@ -36,18 +39,34 @@ def depth_within(reference_work: float, layer_work: float = LAYER_WORK) -> int:
 
 def encoder_for(tokenizer: HuggingFace | None, items: Sequence[str | Sequence[str]]) -> str:
     """Name the encoder that suits the language of these texts or pairs, going by a `tokenizer` that does."""
-    tokenizer = tokenizer or _tokenizer_of(MULTILINGUAL)
+    return ENGLISH if suits(ENGLISH, tokenizer or _tokenizer_of(MULTILINGUAL), items) else MULTILINGUAL
+
+
+def suits(name: str, tokenizer: HuggingFace, items: Sequence[str | Sequence[str]]) -> bool:
+    """Check that the pretrained `name` knows the words of these texts or pairs about as well as `tokenizer` does."""
     texts = [item if isinstance(item, str) else " ".join(item) for item in items[:200]]
-    english = _tokenizer_of(ENGLISH)
-    ids = [each for row in english(texts, verbose=False)["input_ids"] for each in row]
+    theirs = _tokenizer_of(name)
+    ids = [each for row in theirs(texts, verbose=False)["input_ids"] for each in row]
     own = sum(map(len, tokenizer(texts, verbose=False)["input_ids"]))
-    suits = len(ids) <= MAX_TOKEN_RATIO * own and ids.count(english.unk_token_id) <= MAX_UNKNOWN * len(ids)
-    return ENGLISH if suits else MULTILINGUAL
+    return len(ids) <= MAX_TOKEN_RATIO * own and ids.count(theirs.unk_token_id) <= MAX_UNKNOWN * len(ids)
+
+
+def load_reranker(preprocessor: TextPreprocessor, reference_work: float) -> Reranker:
+    """Copy the small pretrained reranker, with a vector for each of the `preprocessor`'s tokens."""
+    encoder = load_encoder(RERANKER, preprocessor, reference_work, learns=False)
+    reranker = Reranker(preprocessor.tokenizer.sep_token_id, **encoder.arguments)
+    reranker.encoder = encoder
+    return reranker
 
 
 @torch.no_grad()
-def load_encoder(name: str, preprocessor: TextPreprocessor, reference_work: float, most: int = MAX_DEPTH) -> Encoder:
-    """Copy at `most` so many layers of the pretrained `name`, with a vector for each of the `preprocessor`'s tokens."""
+def load_encoder(
+    name: str, preprocessor: TextPreprocessor, reference_work: float, most: int = MAX_DEPTH, learns: bool = True
+) -> Encoder:
+    """Copy at `most` so many layers of the pretrained `name`, with a vector for each of the `preprocessor`'s tokens.
+
+    If the copy `learns` and ignores case, capitals are marked, since the reference may go by them.
+    """
     model: HuggingFace = open_model(name, REVISIONS.get(name)).model.float()
     tokenizer = _tokenizer_of(name)
     try:
@@ -62,6 +81,9 @@ def load_encoder(name: str, preprocessor: TextPreprocessor, reference_work: floa
             f"({first_line(error)}). Name another, such as {ENGLISH}."
         ) from error
     table = _translated(encoder.tokens.weight, tokenizer, preprocessor)
+    if learns and tokenizer("A")["input_ids"] == tokenizer("a")["input_ids"]:
+        direction = torch.randn(table.shape[1], generator=torch.Generator().manual_seed(0))
+        table[_capitals(preprocessor.tokenizer)] += CAPITAL * encoder.tokens.weight.std() * direction
     encoder.tokens = nn.Embedding.from_pretrained(table)
     encoder.arguments["vocabulary"] = len(table)
     return encoder
@@ -122,11 +144,11 @@ def _translated(vectors: Tensor, tokenizer: HuggingFace, preprocessor: TextPrepr
     for index, ids in pieces.items():
         if ids:
             table[index] = vectors[ids].mean(0)
-    if tokenizer("A")["input_ids"] == tokenizer("a")["input_ids"]:
-        # The encoder ignores case and the reference may not, so capitals get a direction that training can pick up.
-        special = set(preprocessor.tokenizer.all_special_ids)
-        words = {index: token.lstrip("#▁Ġ") for token, index in ours.items() if index not in special}
-        capitals = [index for index, word in words.items() if word[:1].isupper() and word[:1].isascii()]
-        direction = torch.randn(vectors.shape[1], generator=torch.Generator().manual_seed(0))
-        table[capitals] += CAPITAL * vectors.std() * direction
     return table
+
+
+def _capitals(tokenizer: HuggingFace) -> list[int]:
+    """List the ids of the tokens that start with a capital letter."""
+    special = set(tokenizer.all_special_ids)
+    words = {index: token.lstrip("#▁Ġ") for token, index in tokenizer.get_vocab().items() if index not in special}
+    return [index for index, word in words.items() if word[:1].isupper() and word[:1].isascii()]

@@ -5,7 +5,6 @@ The networks are our own, so that a saved student does not depend on the names i
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from copy import deepcopy
 from typing import ClassVar
 
@@ -13,12 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from haltwise.inference.errors import HaltwiseError, HaltwiseWarning
+from haltwise.inference.errors import HaltwiseWarning
 from haltwise.inference.preprocessing import WORD_MASK, Settings
 from haltwise.models.attached import Attached
-from haltwise.models.backbone import Backbone, load_weights, part_of, with_heads
+from haltwise.models.backbone import Backbone, with_heads
 from haltwise.models.blocks import Pooling, Tap, find_taps
-from haltwise.models.cut import difference
 from haltwise.models.heads import Head
 from haltwise.models.inputs import Inputs, call
 from haltwise.models.packing import Packing
@@ -31,11 +29,6 @@ PAIRS = 32_749
 MIXER = 7919
 TOKEN_DROPOUT = 0.15
 HIDDEN = 256
-OVERLAP_WIDTH = 13
-OVERLAP_HIDDEN = 64
-#: Cosines between two tokens' vectors.
-RELATED = 0.3
-NEARLY_SAME = 0.5
 
 
 class Student(nn.Module, ABC):
@@ -200,64 +193,6 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | Pack
     return F.scaled_dot_product_attention(query, key, value, visible)
 
 
-class Overlap(Student):
-    """A student for reranking, which reads only what is known of a candidate before any layer runs.
-
-    That is the retriever's verdict, and the tokens that it shares with the query, which ends at the first `separator`.
-    A token weighs by its `rarity` among the training documents. Its `vectors`, of unit length, find the documents that
-    answer in other words, which a retriever ranks low.
-    """
-
-    kind = "overlap"
-    is_frozen = True
-    rarity: Tensor
-    vectors: Tensor
-
-    def __init__(self, vocabulary: int, width: int, separator: int) -> None:
-        super().__init__()
-        self.arguments = {"vocabulary": vocabulary, "width": width, "separator": separator}
-        self.separator = separator
-        self.register_buffer("rarity", torch.ones(vocabulary))
-        self.register_buffer("vectors", F.normalize(torch.randn(vocabulary, width)))
-
-    def forward(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor,
-        retriever_rank: Tensor,
-        retriever_score: Tensor,
-        **others: Tensor,
-    ) -> Tensor:
-        """Turn ids (rows, length) into features (rows, `OVERLAP_WIDTH`)."""
-        real = attention_mask.float()
-        in_query = ((input_ids == self.separator).long().cumsum(1) == 0).float() * real
-        in_document = real - in_query
-        same = (input_ids[:, :, None] == input_ids[:, None]).float() * in_document[:, None]
-        rarity = F.embedding(input_ids, self.rarity[:, None])[..., 0]
-        weights = rarity * in_query
-        found = same.amax(2) * weights
-        # A token that follows the same one in both texts.
-        phrases = (same * F.pad(same, (1, -1, 1, -1))).amax(2) * weights
-        total = weights.sum(1) + 1
-        counts = [total, in_document.sum(1), retriever_rank.float(), found.sum(1), (weights - found).amax(1)]
-        shares = [found.sum(1) / total, phrases.sum(1) / total]
-        vectors = F.embedding(input_ids, self.vectors)
-        nearest = (vectors @ vectors.transpose(1, 2) * in_document[:, None]).amax(2)
-        matches = [nearest, nearest > RELATED, nearest > NEARLY_SAME]
-        shares += [(match * weights).sum(1) / total for match in matches]
-        worst_miss = ((1 - nearest) * weights).amax(1)
-        query = F.normalize((vectors * weights[..., None]).sum(1))
-        document = F.normalize((vectors * (rarity * in_document)[..., None]).sum(1))
-        plain = [worst_miss, (query * document).sum(1), retriever_score.float()]
-        return torch.stack([*((1 + each).log() for each in counts), *shares, *plain], 1)
-
-    def with_exits(self, backbone: Backbone, outputs: int) -> Attached:
-        return self._with_one_exit(backbone, OVERLAP_WIDTH, outputs, OVERLAP_HIDDEN)
-
-    def exit_name(self, tap: Tap) -> str:
-        return "the retriever and shared words"
-
-
 class MobileNet(Student):
     """A MobileNet student, which reads the one input of the user's model at `height` by `width`.
 
@@ -342,43 +277,3 @@ def cuts_quietly(student: Attached, example: Inputs) -> bool:
     """Try to cut a student into stages, without the usual warning, which would seem to be about the user's model."""
     with warnings.catch_warnings(action="ignore", category=HaltwiseWarning):
         return student.eval().cut_for(example) is not None
-
-
-def student_weights(student: Attached) -> dict[str, Tensor]:
-    """Name the weights of a student's network and heads, apart from any that are the user's model's."""
-    tensors = {f"network.{name}": value for name, value in network_of(student).own_weights().items()}
-    return tensors | {f"heads.{name}": value for name, value in student.heads.state_dict().items()}
-
-
-def student_state(student: Attached, backbone: Backbone) -> tuple[Settings, dict[str, Tensor]]:
-    network = network_of(student)
-    tensors = student_weights(student) | {"expected": _outputs(student, backbone)}
-    return {"kind": network.kind, **network.arguments}, tensors
-
-
-def restore_student(
-    settings: Settings, tensors: Mapping[str, Tensor], backbone: Backbone, outputs: int, allowed: float
-) -> Attached:
-    """Rebuild a student from `student_state`, and check that its outputs have moved no more than is `allowed`."""
-    arguments = dict(settings)
-    kind = arguments.pop("kind")
-    network: Student
-    if kind == Downsized.kind:
-        network = Downsized(backbone.attached.model, **arguments)
-    else:
-        network = {each.kind: each for each in (NGrams, Encoder, Overlap, MobileNet)}[kind](**arguments)
-        load_weights(network.to(backbone.feed.device), part_of(tensors, "network."))
-    student = network.with_exits(backbone, outputs).eval()
-    load_weights(student.heads, part_of(tensors, "heads."))
-    cuts_quietly(student, backbone.example)
-    if not difference(tensors["expected"], _outputs(student, backbone)) <= max(backbone.rounding(), allowed):
-        raise HaltwiseError(
-            f"The {kind} student gives other outputs than when it was saved, so the certificate does not hold. Use the "
-            "library versions of that time, or fit again."
-        )
-    return student
-
-
-@torch.no_grad()
-def _outputs(student: Attached, backbone: Backbone) -> Tensor:
-    return torch.stack([each.float().cpu() for each in student(backbone.example)])
