@@ -1,5 +1,6 @@
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby, pairwise
 from queue import SimpleQueue
 
 import numpy as np
@@ -9,8 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.predictor import GraphRunner
+from haltwise.inference.preprocessing import QUERY_INDEX
 from haltwise.inference.session import Session
-from haltwise.inference.streams import deal
+from haltwise.inference.streams import by_query, deal
 
 #: It looks its ids up, adds a number, and says for each row how many rows ran with it.
 LOOKUP = onnx.parser.parse_model("""
@@ -80,6 +83,42 @@ def test_every_row_is_dealt_once(rows, threads):
 def test_threads_get_like_numbers_of_tokens_or_share_the_batch(lengths, sizes):
     feeds = {"attention_mask": np.arange(max(lengths)) < np.array(lengths)[:, None]}
     assert list(map(len, deal(feeds, 2))) == sizes
+
+
+@given(st.lists(st.tuples(st.integers(-2, 2), st.integers(1, 4)), max_size=30), st.integers(0, 5))
+def test_every_row_is_in_one_part_with_the_rest_of_its_query(lists, threads):
+    queries = np.array([number for number, size in lists for _ in range(size)], np.int64)
+    parts = by_query({QUERY_INDEX: queries}, queries, threads)
+    assert bool(parts) == (2 <= threads <= len(list(groupby(queries))))
+    if parts:
+        assert np.concatenate(parts).tolist() == list(range(len(queries)))
+        assert all(queries[before[-1]] != queries[after[0]] for before, after in pairwise(parts))
+
+
+@pytest.mark.parametrize("broken", range(0, 40, 5))
+def test_threads_take_turns_at_many_queries_and_any_error_is_raised(session, broken):
+    ids, queries = np.arange(40) % 5, np.arange(40) // 2
+    found, company = session({"ids": ids, "more": np.array(1)}, by_rows=True, queries=queries)
+    assert found.tolist() == (10 * ids + 1).tolist()
+    assert set(company) == {2, 4}
+    ids[broken] = 99
+    with pytest.raises(HaltwiseError, match="Gather"):
+        session({"ids": ids, "more": np.array(1)}, by_rows=True, queries=queries)
+
+
+@pytest.mark.parametrize(("exits", "company"), [(1, [3] * 9), (2, [1, 6, 6, 6, 6, 6, 6, 2, 2])])
+def test_a_query_s_candidates_stay_together_if_a_policy_compares_them(monkeypatch, exits, company):
+    monkeypatch.setattr("haltwise.inference.session.core_limit", lambda: None)
+    graph = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 20]>
+        company (int64[rows] {QUERY_INDEX}) => (int64[rows] output, int64[rows] exit) {{
+            rows = Shape({QUERY_INDEX})
+            output = Expand(rows, rows)
+            exit = Sub(output, output)
+        }}
+    """)
+    run = GraphRunner(Session(graph.SerializeToString(), threads=3), [1.0] * exits)
+    assert run({QUERY_INDEX: np.repeat([0, 1, 2], [1, 6, 2])}).output.tolist() == company
 
 
 def test_ctrl_c_waits_for_the_parts_that_still_run(session, monkeypatch):

@@ -34,13 +34,12 @@ class GraphRunner:
     def __init__(self, session: Session, costs: Sequence[float]) -> None:
         self.session = session
         self.costs = np.array([*costs, np.nan], np.float32)  # A row that was held back has an exit beyond them.
-        # A policy compares a query's candidates. Nor could whole queries be dealt out evenly: a batch has few of them,
-        # and what each costs is known only once it has run.
-        self.by_rows = len(costs) == 1 or QUERY_INDEX not in (*session.inputs, *session.optional)
+        self.has_policy = len(costs) > 1
         self.pools = is_grouped(session)
 
     def __call__(self, inputs: Any) -> Result[np.ndarray]:
-        output, exits = self.session(inputs, self.by_rows)
+        queries = inputs.get(QUERY_INDEX) if self.has_policy else None  # A policy compares a query's candidates.
+        output, exits = self.session(inputs, by_rows=True, queries=queries)
         return Result(output, exits, self.costs[exits.astype(np.int64)])
 
 

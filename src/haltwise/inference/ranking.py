@@ -12,7 +12,6 @@ from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Array, Columns, Composed, Decoder, Logits, Result, sigmoid, unless_void
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.preprocessing import (
-    POOL_TOKENS,
     QUERY_INDEX,
     RETRIEVER_RANK,
     RETRIEVER_SCORE,
@@ -127,11 +126,11 @@ class Candidates(TextPreprocessor):
         lengths = np.array(list(map(len, encoded["input_ids"])))
         longest = layout.greatest(lengths)
         is_huge = longest * layout.sizes > MOST_TOKENS
-        room = (MOST_TOKENS // longest.clip(min=1)).clip(1, size)
-        pool_room = POOL_TOKENS // longest.clip(min=1) if pools else room
+        most = MOST_TOKENS // longest.clip(min=1)
+        room = most.clip(1, size)
         groups: list[list[int]] = [[]]
         for query in np.flatnonzero(~is_huge)[longest[~is_huge].argsort(kind="stable")]:
-            if len(groups[-1]) + layout.sizes[query] > pool_room[query]:
+            if len(groups[-1]) + layout.sizes[query] > (most if pools else room)[query]:
                 groups.append([])
             groups[-1] += layout.places([query]).tolist()
         # The candidates of a query that no batch can hold count as lone ones, and so run to the end.

@@ -1,6 +1,7 @@
 """Running an ONNX model on NumPy arrays."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -51,15 +52,16 @@ class Session:
         self.outputs: list[str] = [value.name for value in self.runtime.get_outputs()]
         self._int64_inputs = {value.name for value in self.runtime.get_inputs() if value.type == "tensor(int64)"}
 
-    def __call__(self, inputs: Mapping[str, Array], by_rows: bool = False) -> list[Array]:
-        """Run the model. If it answers `by_rows`, each row alone, a large batch is shared among threads."""
+    def __call__(self, inputs: Mapping[str, Array], by_rows: bool = False, queries: Array | None = None) -> list[Array]:
+        """Run the model. Threads get parts of a batch if it answers `by_rows`, each alone or within its `queries`."""
         feeds = dict(inputs)
         for name, value in inputs.items():
             # On Windows, NumPy 1 makes token ids int32.
             if value.dtype == np.int32 and name in self._int64_inputs:
                 feeds[name] = value.astype(np.int64)
         try:
-            outputs: list[Array] = (self._streams if by_rows else self.runtime).run(self.outputs, feeds)
+            run = partial(self._streams.run, queries=queries) if by_rows else self.runtime.run
+            outputs: list[Array] = run(self.outputs, feeds)
         except Exception as error:
             expected = {value.name: (value.shape, value.type) for value in self.runtime.get_inputs()}
             found = {name: (list(value.shape), str(value.dtype)) for name, value in inputs.items()}

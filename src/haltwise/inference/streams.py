@@ -21,6 +21,8 @@ Feeds = Mapping[str, NDArray[Any]]
 FEWEST_ROWS = 2
 #: Rows of their own gain threads about this factor. If one's part is so much above the mean, all share the whole batch.
 GAIN = 1.3
+#: What a query costs is known only once it has run, so each thread takes about this many parts, one after another.
+TURNS = 4
 #: After Ctrl-C, a part that is still running gets this long to end.
 INTERRUPTED_SECONDS = 30
 
@@ -34,9 +36,9 @@ class Streams:
         self.process = os.getpid()
         self.taken = Lock()
 
-    def run(self, outputs: Sequence[str], feeds: Feeds) -> list[NDArray[Any]]:
-        """Give the same `outputs` as the session's `run` does."""
-        parts = deal(feeds, self.threads)
+    def run(self, outputs: Sequence[str], feeds: Feeds, queries: NDArray[Any] | None = None) -> list[NDArray[Any]]:
+        """Give the same `outputs` as the session's `run` does. Rows of one of the `queries` stay together."""
+        parts = deal(feeds, self.threads) if queries is None else by_query(feeds, queries, self.threads)
         # A forked process has none of the threads, and a second caller's parts would queue behind the first's.
         if len(parts) < 2 or os.getpid() != self.process or not self.taken.acquire(blocking=False):
             return list(self.runtime.run(outputs, feeds))
@@ -47,20 +49,30 @@ class Streams:
         return [_joined(column, parts) for column in zip(*answers, strict=True)]
 
     def _at_once(self, outputs: Sequence[str], parts: Sequence[Feeds]) -> list[list[NDArray[Any]]]:
-        """Run the first part in this thread, and each other one in a thread of the session."""
-        started: list[SimpleQueue[list[NDArray[Any]]]] = []
+        """Run the parts in this thread and in those of the session, each of which takes the next when it is free."""
+        waiting = list(range(len(parts)))
+        answers: dict[int, list[NDArray[Any]]] = {}
+        started: dict[int, SimpleQueue[list[NDArray[Any]]]] = {}
         try:
-            for part in parts[1:]:
-                queue: SimpleQueue[list[NDArray[Any]]] = SimpleQueue()
-                # `put` ignores its further arguments. A callback in Python could be left waiting for the interpreter's
-                # lock while the session is closed, which would then hang. The last argument keeps the arrays alive.
-                self.runtime.run_async(outputs, part, queue.put, part)
-                started.append(queue)
-            first = self.runtime.run(outputs, parts[0])
+            while waiting:
+                own = waiting.pop()
+                # Parts are handed out only between this thread's own, so each other thread gets one to spare.
+                while sum(each.empty() for each in started.values()) < self._handed_out(len(waiting)):
+                    at = waiting.pop()
+                    queue: SimpleQueue[list[NDArray[Any]]] = SimpleQueue()
+                    # `put` ignores its further arguments. A callback in Python could be left waiting for the
+                    # interpreter's lock while the session is closed, and hang. The last one keeps the arrays alive.
+                    self.runtime.run_async(outputs, parts[at], queue.put, parts[at])
+                    started[at] = queue
+                answers[own] = self.runtime.run(outputs, parts[own])
         finally:
-            others = _waited(started)
+            answers.update(zip(started, _waited([*started.values()]), strict=True))
         # A part that failed has no outputs. It runs again here, to raise its error.
-        return [first, *(own or self.runtime.run(outputs, part) for own, part in zip(others, parts[1:], strict=True))]
+        return [answers[at] or self.runtime.run(outputs, part) for at, part in enumerate(parts)]
+
+    def _handed_out(self, waiting: int) -> int:
+        """Count the parts that the other threads should hold. A spare one must leave this thread another too."""
+        return (self.threads - 1) * min(waiting, 2)
 
 
 def _waited(queues: Sequence[SimpleQueue[T]]) -> list[T]:
@@ -79,7 +91,7 @@ def _waited(queues: Sequence[SimpleQueue[T]]) -> list[T]:
 
 def deal(feeds: Feeds, threads: int) -> list[NDArray[np.intp]]:
     """Deal out a batch's rows to all `threads`, or to none if it is small or the parts would be uneven."""
-    rows = max((len(each) for each in feeds.values() if each.ndim), default=0)
+    rows = _rows_in(feeds)
     if threads < 2 or rows < FEWEST_ROWS * threads:
         return []
     work = feeds["attention_mask"].reshape(rows, -1).sum(1) + 1 if "attention_mask" in feeds else np.ones(rows)
@@ -88,6 +100,19 @@ def deal(feeds: Feeds, threads: int) -> list[NDArray[np.intp]]:
     if not loads.all() or loads.max() > GAIN * loads.mean():
         return []
     return [np.flatnonzero(owners == thread) for thread in range(threads)]
+
+
+def by_query(feeds: Feeds, queries: NDArray[Any], threads: int) -> list[NDArray[np.intp]]:
+    """Cut the rows into parts of whole `queries` (rows,), or into none if there are too few for all `threads`."""
+    starts = np.flatnonzero(np.diff(queries, prepend=queries[:1] - 1))
+    if not 2 <= threads <= len(starts):
+        return []
+    count = min(len(starts), TURNS * threads)
+    return np.split(np.arange(_rows_in(feeds)), starts[np.arange(1, count) * len(starts) // count])
+
+
+def _rows_in(feeds: Feeds) -> int:
+    return max((len(each) for each in feeds.values() if each.ndim), default=0)
 
 
 def _take(values: NDArray[Any], rows: NDArray[np.intp]) -> NDArray[Any]:
