@@ -47,6 +47,16 @@ def test_pairs_get_the_tokenizer_s_own_inputs_whether_or_not_they_are_cut(pairs,
     assert backend.memory.known or not pairs
 
 
+@pytest.mark.parametrize("splits", [False, True])
+def test_new_words_are_tokenised_together_unless_the_closing_token_is_not_matched(splits):
+    tokenizer = bert(limit=60)
+    tokenizer.encode_special_tokens = splits
+    backend = Backend(tokenizer, list(PARTS))
+    backend.memory.backend = spy = Mock(wraps=tokenizer)
+    assert_same(backend, ["a cards", "Card."])
+    assert [len(call.args[0]) for call in spy.encode_batch_fast.call_args_list] == [1, 3][: 1 + splits]
+
+
 def test_of_a_batch_only_the_pairs_that_are_too_long_are_tokenised_again():
     backend = Backend(bert(), list(PARTS))
     pairs = [("a", "card"), ("a card", "a card a card a card"), ("card", "a")]

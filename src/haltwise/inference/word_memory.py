@@ -4,7 +4,7 @@ Such a tokenizer cuts a text at its spaces before all else, so a word has the sa
 them up is many times faster, which matters where tokenising takes as long as a student does.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -12,6 +12,8 @@ from typing import Any
 BY_WORDS = ("BertNormalizer", "BertPreTokenizer", "WordPiece")
 #: The memory is emptied once its words have so many characters. That is over 100,000 words of English.
 MOST_CHARACTERS = 2**20
+#: New words are tokenised in runs, which leave each word room for this many tokens within the limit.
+WORD_ROOM = 6
 
 
 class WordMemory:
@@ -70,9 +72,25 @@ class WordMemory:
         """Give a memory that has these `words`."""
         known = self.known
         if new := list(set(words).difference(known)):
-            encodings = self.backend.encode_batch_fast(new, add_special_tokens=False)
-            known.update(zip(new, [each.ids for each in encodings], strict=True))
+            known.update(zip(new, self._in_runs(new), strict=True))
             self.characters += sum(map(len, new))
             if self.characters > MOST_CHARACTERS:
                 self.forget()
         return known
+
+    def _in_runs(self, words: Sequence[str]) -> Iterator[list[int]]:
+        """Tokenise `words` many at a time, with the closing token after each, since every text has a fixed cost."""
+        size = max(self.max_length // WORD_ROOM, 1)
+        runs = [words[start : start + size] for start in range(0, len(words), size)]
+        mark = f" {self.backend.id_to_token(self.closing)} "
+        for run, ids in zip(runs, self._ids([mark.join(run) + mark for run in runs]), strict=True):
+            if len(ids) >= self.max_length or ids.count(self.closing) != len(run):  # It is cut, or a word is the mark.
+                yield from self._ids(run)
+                continue
+            end = -1
+            for _ in run:
+                start, end = end + 1, ids.index(self.closing, end + 1)
+                yield ids[start:end]
+
+    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
+        return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
