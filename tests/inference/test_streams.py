@@ -1,6 +1,6 @@
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby, pairwise
+from itertools import pairwise
 from queue import SimpleQueue
 
 import numpy as np
@@ -89,10 +89,15 @@ def test_threads_get_like_numbers_of_tokens_or_share_the_batch(lengths, sizes):
 def test_every_row_is_in_one_part_with_the_rest_of_its_query(lists, threads):
     queries = np.array([number for number, size in lists for _ in range(size)], np.int64)
     parts = by_query({QUERY_INDEX: queries}, queries, threads)
-    assert bool(parts) == (2 <= threads <= len(list(groupby(queries))))
     if parts:
         assert np.concatenate(parts).tolist() == list(range(len(queries)))
         assert all(queries[before[-1]] != queries[after[0]] for before, after in pairwise(parts))
+
+
+@pytest.mark.parametrize(("sizes", "parts"), [([9], []), ([200, 3], []), ([5, 4], [5, 4]), ([3] * 16, [6] * 8)])
+def test_threads_share_a_batch_whose_queries_would_leave_one_idle(sizes, parts):
+    queries = np.arange(len(sizes)).repeat(sizes)
+    assert list(map(len, by_query({QUERY_INDEX: queries}, queries, 2))) == parts
 
 
 @pytest.mark.parametrize("broken", range(0, 40, 5))
@@ -106,7 +111,7 @@ def test_threads_take_turns_at_many_queries_and_any_error_is_raised(session, bro
         session({"ids": ids, "more": np.array(1)}, by_rows=True, queries=queries)
 
 
-@pytest.mark.parametrize(("exits", "company"), [(1, [3] * 9), (2, [1, 6, 6, 6, 6, 6, 6, 2, 2])])
+@pytest.mark.parametrize(("exits", "company"), [(1, [3, 3, 2, 3, 3, 2, 3, 3]), (2, [2, 2, 3, 3, 3, 3, 3, 3])])
 def test_a_query_s_candidates_stay_together_if_a_policy_compares_them(monkeypatch, exits, company):
     monkeypatch.setattr("haltwise.inference.session.core_limit", lambda: None)
     graph = onnx.parser.parse_model(f"""
@@ -118,7 +123,7 @@ def test_a_query_s_candidates_stay_together_if_a_policy_compares_them(monkeypatc
         }}
     """)
     run = GraphRunner(Session(graph.SerializeToString(), threads=3), [1.0] * exits)
-    assert run({QUERY_INDEX: np.repeat([0, 1, 2], [1, 6, 2])}).output.tolist() == company
+    assert run({QUERY_INDEX: np.repeat([0, 1, 2], [2, 3, 3])}).output.tolist() == company
 
 
 def test_ctrl_c_waits_for_the_parts_that_still_run(session, monkeypatch):

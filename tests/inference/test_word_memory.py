@@ -57,6 +57,13 @@ def test_new_words_are_tokenised_together_unless_the_closing_token_is_not_matche
     assert [len(call.args[0]) for call in spy.encode_batch_fast.call_args_list] == [1, 3][: 1 + splits]
 
 
+def test_texts_without_spaces_are_tokenised_once():
+    backend = Backend(bert(limit=30), list(PARTS))
+    backend.memory.backend = spy = Mock(wraps=backend.backend)
+    assert_same(backend, ["中" * length for length in range(5, 40)])
+    spy.encode_batch_fast.assert_called_once()
+
+
 def test_of_a_batch_only_the_pairs_that_are_too_long_are_tokenised_again():
     backend = Backend(bert(), list(PARTS))
     pairs = [("a", "card"), ("a card", "a card a card a card"), ("card", "a")]

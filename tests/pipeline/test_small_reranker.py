@@ -1,6 +1,7 @@
 import shutil
 from pathlib import Path
 
+import fitting
 import listing
 import pytest
 import torch
@@ -54,7 +55,8 @@ def test_it_reads_pairs_as_its_origin_does_without_token_types_and_whatever_thei
 
 
 def test_a_plain_fit_uses_it_where_it_pays_and_names_its_weights(pretrained):
-    # The user's model is the small one with much idle work added, so that the student is all but exact.
+    # The user's model is the small one with much idle work added, so that the student is all but exact and
+    # pays on every machine.
     small = transformers.AutoModelForSequenceClassification.from_pretrained(pretrained)
     large = listing.save_reranker(Path("large"), intermediate_size=8000)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(large)
@@ -63,7 +65,9 @@ def test_a_plain_fit_uses_it_where_it_pays_and_names_its_weights(pretrained):
             wide.zero_()[tuple(map(slice, own.shape))] = own
     model.save_pretrained(large)
     rows = listing.queries(400)
-    fitted = hw.fit(large, rows, no_labels=True, tolerance=0.05, blocks=["bert.encoder.layer.1"], out="run")
+    fitted = hw.fit(large, rows, no_labels=True, tolerance=0.05, blocks=["bert.encoder.layer.1"])
+    fitted = fitting.by_estimate(fitted)
+    fitted.save("run")
     assert "student: small reranker" in fitted.exit_names
     assert "MS MARCO" in fitted.model.borrowed()[0]
 

@@ -48,7 +48,7 @@ class Rounds:
         self.students = {student: [] for student in teaching.choose()}
         self.resumed = set(filter(teaching.resumes, self.students))
         if len(teaching.split.unlabelled) and all(network_of(each).is_frozen for each in self.students):
-            warn("--unlabelled is for students, and this model gets none, so those inputs are not used.")
+            warn("No student of this model learns from further inputs, so those of --unlabelled are not used.")
 
         started = job.budget.spent()
         has_time = job.left() > self.closing

@@ -25,7 +25,7 @@ from haltwise.inference.preprocessing import (
 from haltwise.inference.ragged import Indices, Ragged
 
 MOST_CANDIDATES = 10_000
-#: In one batch, padding included. A list of 100 fits even if a pair has the 512 that most models read.
+#: In one batch or pool, padding included. A list of 100 fits even if a pair has the 512 that most models read.
 MOST_TOKENS = 100 * 512
 #: How far a dropped candidate's logit is kept below that of the one before it.
 STEP = 1e-4

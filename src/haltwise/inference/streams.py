@@ -103,12 +103,13 @@ def deal(feeds: Feeds, threads: int) -> list[NDArray[np.intp]]:
 
 
 def by_query(feeds: Feeds, queries: NDArray[Any], threads: int) -> list[NDArray[np.intp]]:
-    """Cut the rows into parts of whole `queries` (rows,), or into none if there are too few for all `threads`."""
+    """Cut the rows into parts of whole `queries` (rows,), or into none if `threads` would be left idle."""
     starts = np.flatnonzero(np.diff(queries, prepend=queries[:1] - 1))
     if not 2 <= threads <= len(starts):
         return []
     count = min(len(starts), TURNS * threads)
-    return np.split(np.arange(_rows_in(feeds)), starts[np.arange(1, count) * len(starts) // count])
+    parts = np.split(np.arange(_rows_in(feeds)), starts[np.arange(1, count) * len(starts) // count])
+    return parts if max(map(len, parts)) <= GAIN * len(queries) / threads else []
 
 
 def _rows_in(feeds: Feeds) -> int:

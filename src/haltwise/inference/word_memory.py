@@ -12,8 +12,6 @@ from typing import Any
 BY_WORDS = ("BertNormalizer", "BertPreTokenizer", "WordPiece")
 #: The memory is emptied once its words have so many characters. That is over 100,000 words of English.
 MOST_CHARACTERS = 2**20
-#: New words are tokenised in runs, which leave each word room for this many tokens within the limit.
-WORD_ROOM = 6
 
 
 class WordMemory:
@@ -79,18 +77,27 @@ class WordMemory:
         return known
 
     def _in_runs(self, words: Sequence[str]) -> Iterator[list[int]]:
-        """Tokenise `words` many at a time, with the closing token after each, since every text has a fixed cost."""
-        size = max(self.max_length // WORD_ROOM, 1)
-        runs = [words[start : start + size] for start in range(0, len(words), size)]
+        """Tokenise `words` many at a time, with the closing token between them, since every text has a fixed cost."""
+        runs: list[list[str]] = []
+        room = 0
+        for word in words:  # A word seldom has more tokens than characters, so a run is seldom cut.
+            if len(word) >= room:
+                runs.append([])
+                room = self.max_length
+            runs[-1].append(word)
+            room -= len(word) + 1
         mark = f" {self.backend.id_to_token(self.closing)} "
-        for run, ids in zip(runs, self._ids([mark.join(run) + mark for run in runs]), strict=True):
-            if len(ids) >= self.max_length or ids.count(self.closing) != len(run):  # It is cut, or a word is the mark.
+        for run, ids in zip(runs, self._ids(list(map(mark.join, runs))), strict=True):
+            if len(run) == 1:
+                yield ids
+            elif len(ids) >= self.max_length or ids.count(self.closing) != len(run) - 1:  # A word may hold the mark.
                 yield from self._ids(run)
-                continue
-            end = -1
-            for _ in run:
-                start, end = end + 1, ids.index(self.closing, end + 1)
-                yield ids[start:end]
+            else:
+                ids.append(self.closing)
+                end = -1
+                for _ in run:
+                    start, end = end + 1, ids.index(self.closing, end + 1)
+                    yield ids[start:end]
 
     def _ids(self, texts: Sequence[str]) -> list[list[int]]:
         return [each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=False)]

@@ -67,7 +67,7 @@ def choose_students(
         networks = [] if name == "none" else _text_students(backbone, preprocessor, training, name, work)
         if preprocessor.context:  # N-grams answer for a whole text, and cannot compare two.
             networks = [each for each in networks if not isinstance(each, NGrams)]
-        if isinstance(preprocessor, Candidates):  # The first is free, and so is there even with no student.
+        if isinstance(preprocessor, Candidates):  # The overlap is free, and so is there even with no student.
             small = _small_reranker(preprocessor, training, work) if name == "auto" else []
             networks = [_overlap(backbone, preprocessor, training), *small, *networks]
     elif name == "none":
@@ -86,7 +86,7 @@ def choose_students(
 def _text_students(
     backbone: Backbone, preprocessor: TextPreprocessor, training: Samples, name: str, work: float
 ) -> list[Student]:
-    """Make the text students. A small reranker gets none, as few layers cannot learn to compare texts in minutes."""
+    """Make the text students. Only a large reranker gets any, as few layers cannot learn to rank in minutes."""
     compares = isinstance(preprocessor, Candidates) or not isinstance(training.items[0], str)
     most = CPU_DEPTH if backbone.feed.device.type == "cpu" and not compares else MAX_DEPTH
     if name != "auto":
@@ -115,11 +115,13 @@ def _small_reranker(preprocessor: Candidates, training: Samples, work: float) ->
         return []
     try:
         if not suits(RERANKER, tokenizer, preprocessor.plain(training.items[:200])[1]):
+            log.info("There is no small reranker among the students, since it reads only English.")
             return []
         log.info("A student starts from %s, which is downloaded unless it is in the cache.", with_terms(RERANKER))
         return [load_reranker(preprocessor, work)]
     except HaltwiseError as error:
-        warn(f"There is no small reranker among the students, since its weights could not be had: {error}")
+        cause = first_line(error.__cause__ or error)
+        warn(f"There is no small reranker among the students, since {RERANKER} could not be had: {cause}")
         return []
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from haltwise.inference.errors import HaltwiseError, first_line
 from haltwise.inference.huggingface import HuggingFace, load_pretrained
-from haltwise.inference.preprocessing import TEXTS, TextPreprocessor
+from haltwise.inference.preprocessing import SAMPLED, TEXTS, TextPreprocessor
 from haltwise.models.cut import difference
 from haltwise.models.sources import open_model
 from haltwise.students.networks import Encoder
@@ -44,7 +44,7 @@ def encoder_for(tokenizer: HuggingFace | None, items: Sequence[str | Sequence[st
 
 def suits(name: str, tokenizer: HuggingFace, items: Sequence[str | Sequence[str]]) -> bool:
     """Check that the pretrained `name` knows the words of these texts or pairs about as well as `tokenizer` does."""
-    texts = [item if isinstance(item, str) else " ".join(item) for item in items[:200]]
+    texts = [item if isinstance(item, str) else " ".join(item) for item in items[:: len(items) // SAMPLED + 1]]
     theirs = _tokenizer_of(name)
     ids = [each for row in theirs(texts, verbose=False)["input_ids"] for each in row]
     own = sum(map(len, tokenizer(texts, verbose=False)["input_ids"]))
