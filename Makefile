@@ -24,8 +24,7 @@ test-clients: .venv/installed .venv-clients/installed
 # Needs a GPU, and downloads nothing. It uses the Python at hand, since that one's torch is built for the GPU.
 test-gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "Expected a GPU, but this torch sees none."'
-	$(PYTHON) -m pytest tests/test_gpu.py
-	$(PYTHON) benchmarks/gpu.py
+	$(PYTHON) -m pytest tests/test_gpu.py; tested=$$?; $(PYTHON) benchmarks/gpu.py && exit $$tested
 
 # torchvision needs a newer torch than the pinned one, so the model zoos get an environment of their own.
 test-zoo: .venv-zoo/installed

@@ -1,3 +1,4 @@
+import json
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,12 +8,16 @@ import pytest
 import streamed
 import torch
 import zoo
+from fastapi.testclient import TestClient
 from torch import nn
 from training import captured
 
 import haltwise as hw
 from haltwise.core.staged import Subset, take_rows
+from haltwise.prediction.tables import PredictOptions
 from haltwise.runtimes.cuda.graphs import Graphs
+from haltwise.server.app import make_app
+from haltwise.server.gate import Limits
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -119,6 +124,17 @@ def test_fitting_on_the_gpu(bert, tmp_path, train, precision):
     assert fitted.evaluation["quality"]["adaptive"] >= 0.9
     assert fitted.model.runtime.name == ("cuda" if precision == "no" else "torch")
     assert hw.load(tmp_path, device="cpu").predict(texts).label == fitted.predict(texts).label
+
+
+def test_a_file_and_the_server_get_the_answers_of_predict(bert, tmp_path):
+    fitted = hw.fit(bert, fitting.texts(300), tolerance=0.05, device="cuda")
+    texts = fitting.texts(3000, seed=3)[0]
+    expected = fitted.predict(texts).label
+    (tmp_path / "in.txt").write_text("\n".join(texts))
+    fitted.predict_file(tmp_path / "in.txt", PredictOptions(out=tmp_path / "out.jsonl"))
+    assert [json.loads(line)["prediction"] for line in (tmp_path / "out.jsonl").read_text().splitlines()] == expected
+    with TestClient(make_app(fitted, "model", Limits(10**6, 100, 100, 10**5, 1), None, 0)) as client:
+        assert client.post("/predict", json={"inputs": texts[0]}).json()[0]["label"] == expected[0]
 
 
 @pytest.mark.parametrize(("runtime", "device"), [("auto", "cuda"), ("onnx", "auto")])

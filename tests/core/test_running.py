@@ -137,7 +137,7 @@ def test_a_pool_gives_deep_stages_full_batches():
 
 
 def test_reading_ahead_keeps_order_and_passes_errors_on():
-    assert list(read_ahead(range(5))) == [0, 1, 2, 3, 4]
+    assert list(read_ahead(range(5))) == list(read_ahead(range(5), 3)) == [0, 1, 2, 3, 4]
     with pytest.raises(ZeroDivisionError):
         list(read_ahead(1 / n for n in (1, 0)))
 

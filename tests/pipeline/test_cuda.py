@@ -1,7 +1,7 @@
 """Fitting for the CUDA runtime, saving and serving, on a CPU that is taken for a GPU."""
 
 from dataclasses import replace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import emulated
 import fitting
@@ -12,6 +12,7 @@ from fastapi.testclient import TestClient
 
 import haltwise as hw
 from haltwise.runtimes.cuda.runtime import Cuda
+from haltwise.runtimes.cuda.stages import Replayed
 from haltwise.server.app import make_app
 from haltwise.server.gate import Limits
 from haltwise.students.networks import Encoder, NGrams
@@ -98,6 +99,15 @@ def test_the_encoder_student_is_packed_and_n_grams_are_padded(text_model):
         (False, True),
         (True, True),
     ]
+
+
+def test_the_candidates_of_several_queries_share_a_launch(reranker, monkeypatch):
+    model = in_cuda(reranker)
+    start = Mock(wraps=Replayed.start)
+    monkeypatch.setattr(Replayed, "start", lambda *arguments: start(*arguments))
+    rows = listing.queries(30)
+    model.predict(rows)
+    assert len(start.call_args.args[1]["input_ids"]) == sum(len(row["documents"]) for row in rows) > 100
 
 
 def test_the_small_reranker_is_packed(reranker):

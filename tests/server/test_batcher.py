@@ -7,11 +7,12 @@ import pytest
 from fastapi.testclient import TestClient
 
 import haltwise as hw
+from haltwise.inference.ranking import Query
 from haltwise.inference.streams import Streams
 from haltwise.prediction.exported import Exported
 from haltwise.server import description
 from haltwise.server.app import make_app
-from haltwise.server.batcher import Batcher, Tier, tiers_for
+from haltwise.server.batcher import Batcher, Entry, Tier, tiers_for
 from haltwise.server.gate import Limits
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
@@ -110,6 +111,14 @@ def test_on_a_gpu_all_that_wait_run_as_one_pool(text_model, easy_and_hard, barri
         assert len(result.exit) == rows
 
     run(text_model, scenario)
+
+
+@pytest.mark.parametrize(("pools", "sizes"), [(False, [1] * 5), (True, [2, 2, 1])])
+def test_on_a_gpu_queries_share_a_pool_of_bounded_size(reranker, pools, sizes):
+    batcher = Batcher(reranker, 0, print)
+    batcher.pools = pools
+    entries = [Entry(None, at, Query("card", ("a card",) * 100), "Query", 10, at) for at in range(5)]
+    assert list(map(len, batcher._batches(entries, 1))) == sizes
 
 
 def test_nobody_waits_for_a_large_request(text_model, easy_and_hard, barrier):

@@ -12,7 +12,15 @@ import numpy as np
 
 from haltwise.inference.decoding import Decoder, Result, is_void
 from haltwise.inference.errors import warn
-from haltwise.inference.preprocessing import QUERY_INDEX, WORD_MASK, Items, Preprocessor, at_positions, in_windows
+from haltwise.inference.preprocessing import (
+    QUERY_INDEX,
+    WINDOW,
+    WORD_MASK,
+    Items,
+    Preprocessor,
+    at_positions,
+    in_windows,
+)
 from haltwise.inference.progress import track
 from haltwise.inference.ragged import Ragged, laid_out, values_of
 from haltwise.inference.session import Session
@@ -21,6 +29,8 @@ T = TypeVar("T")
 
 #: In the metadata of a file that runs texts in groups of like length, however they are batched.
 GROUPED = "grouped"
+#: Texts are tokenised a window at a time, so this many batches are kept ready to last while the next one is.
+TEXT_BATCHES_AHEAD = 8
 
 
 def is_grouped(session: Session) -> bool:
@@ -55,6 +65,8 @@ class Predictor:
     has_policy: bool = True
     #: Whether `run` makes its own batches of like length. It then gets pools of texts, whose survivors fill those.
     pools: bool = False
+    #: So many items are prepared together, and sorted by length.
+    window: int = WINDOW
 
     def predict(self, items: Sequence[object]) -> Result[np.ndarray]:
         """Give the decoded answers, in the order of `items`."""
@@ -73,13 +85,13 @@ class Predictor:
         return self.decoder.decode(result, items)
 
     def _in_batches(self, items: Items, layout: Ragged | None) -> Result[Any]:
-        """Run all `items`, while a thread prepares the next batch."""
+        """Run all `items`, while a thread prepares the next batches."""
         preprocessor = self.preprocessor
         batching = preprocessor.served if self.has_policy else partial(preprocessor.batches, sort=True)
-        batches = in_windows(preprocessor.pooled if self.pools else batching, items, self.batch_size)
+        batches = in_windows(preprocessor.pooled if self.pools else batching, items, self.batch_size, self.window)
         rows = len(items) if layout is None else int(layout.opens.sum())
         if len(items) > 1 and rows > self.batch_size:  # A single batch is not worth a thread.
-            batches = read_ahead(batches)
+            batches = read_ahead(batches, TEXT_BATCHES_AHEAD if preprocessor.takes == "text" else 1)
 
         positions = len(items) if layout is None else len(layout.values)
         output = np.empty((positions, self.decoder.width), np.float32)
@@ -97,15 +109,14 @@ class Predictor:
         return Result(*(laid_out(each, layout) for each in (output, exits, costs)))
 
 
-def read_ahead(items: Iterable[T]) -> Iterator[T]:
-    """Yield `items`, none of which is None, while a thread fetches the next one."""
-    iterator = iter(items)
-
-    def fetch() -> T | None:
-        return next(iterator, None)
-
-    with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(fetch)
-        while (item := coming.result()) is not None:
-            coming = reader.submit(fetch)
+def read_ahead(items: Iterable[T], count: int = 1) -> Iterator[T]:
+    """Yield `items`, none of which is None, while a thread fetches the next `count`."""
+    fetch = partial(next, iter(items), None)
+    reader = ThreadPoolExecutor(1)
+    try:
+        coming = deque(reader.submit(fetch) for _ in range(count))
+        while (item := coming.popleft().result()) is not None:
+            coming.append(reader.submit(fetch))
             yield item
+    finally:
+        reader.shutdown(cancel_futures=True)

@@ -121,7 +121,9 @@ class FastModel(Answerer, Fitted[PretrainedModel]):
         size = batch_size or max(self.record.shortlist.batch_size, 32)
         pools = self._pools and not full
         runner = self.runner(full, size if pools else None) if last_exit is None else self._halting(last_exit)
-        rows = pool_size(size, self._row_bytes) if pools and self.preprocessor.pools else size
+        # The CUDA runtime spends next to nothing on padding, so it pools whatever the inputs.
+        pools = pools and (self.preprocessor.pools or isinstance(self.model.runtime_for(self.rule), Cuda))
+        rows = pool_size(size, self._row_bytes) if pools else size
         return self.model.answer(runner, None if full else self.rule, samples, rows)
 
     def warm(self, rows: int) -> None:

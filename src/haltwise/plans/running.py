@@ -16,6 +16,7 @@ from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Result
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.predictor import Predictor
+from haltwise.inference.preprocessing import POOL_ITEMS, WINDOW
 from haltwise.models.attached import Attached
 from haltwise.models.backbone import Backbone
 from haltwise.models.cascade import Cascade, Member, costs_along
@@ -170,8 +171,10 @@ class Plans(Model):
     def answer(self, runner: Runner, rule: Rule | None, samples: Samples, rows: int) -> Result[np.ndarray]:
         """Take raw `samples` to decoded answers through the `runner` of that `rule`, so many `rows` at a time."""
         feed = self.backbone.feed
+        window = WINDOW
         if isinstance(self.runtime_for(rule), Cuda):  # It arranges tokens on the host, and then sends them itself.
             feed = replace(feed, device=HOST.device)
+            window = POOL_ITEMS  # Sorting gains it little, and it would idle while a long window is tokenised.
         preprocessor = feed.preprocessor_for(samples) if len(samples) else feed.preprocessor
         graph = runner.on_arrays if isinstance(runner, OnGraph) and preprocessor.takes == "text" else None
 
@@ -185,7 +188,7 @@ class Plans(Model):
 
         has_policy = rule is not None and len(rule.kept) > 1
         pools = graph is not None and graph.pools
-        return Predictor(preprocessor, run, self.output.decoder, rows, has_policy, pools).predict(samples.items)
+        return Predictor(preprocessor, run, self.output.decoder, rows, has_policy, pools, window).predict(samples.items)
 
     def saved_graph(self, rule: Rule | None) -> Path | None:
         """Find the file of that rule, if the model was opened from a folder that still holds it."""

@@ -252,7 +252,9 @@ class Batcher:
                 padding = cost * sum(entry.length - each.length for each in batch)
                 is_slow = padding > PADDING or len(batch) * min(entry.length, self.max_length) >= self.most_tokens
                 is_full = not self.pools and (len(batch) == MOST_ROWS or is_slow)
-                if batch and (is_full or isinstance(entry.item, Query)):
+                if isinstance(entry.item, Query):
+                    is_full = not self.pools or sum(len(each.item.documents) for each in [*batch, entry]) > MOST_TAKEN
+                if batch and is_full:
                     yield batch
                     batch = []
                 batch.append(entry)

@@ -34,6 +34,8 @@ class Graphs:
 
     def run(self, stage: Hashable, tokens: int, work: Work, values: Sequence[Tensor]) -> list[Tensor]:
         """Start `work(values)`, which is that `stage` on so many packed `tokens`. Its first result is the logits."""
+        if self.device.type == "cuda":  # Only a copy from pinned memory is sure not to wait for the device.
+            values = [value.pin_memory() if value.is_cpu else value for value in values]
         key = (stage, tokens, *(value.shape for value in values))
         if key not in self.replays and self.failed.isdisjoint([stage, key]) and self.room > 0:
             try:

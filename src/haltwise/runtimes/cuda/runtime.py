@@ -112,8 +112,8 @@ class Cuda:
     def _placed(self, inputs: Inputs) -> Inputs:
         """Send images to the GPU once for all models. Tokens are small, and quicker to arrange on the host."""
         return {
-            name: value.to(self.device if value.is_floating_point() and value.ndim > 1 else HOST.device)
-            for name, value in inputs.items()
+            name: x.to(self.device, non_blocking=True) if x.is_floating_point() and x.ndim > 1 else x.cpu()
+            for name, x in inputs.items()
         }
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
