@@ -92,6 +92,11 @@ def test_it_is_tried_before_a_far_larger_model_unless_students_are_off(made, mon
     assert made == kinds
 
 
+def test_it_is_trained_even_if_the_user_s_model_has_used_up_the_time(logged):
+    fit(time_limit=1e-9)
+    assert any(line.startswith("Training the exits of the reranker student") for line in logged)
+
+
 def test_texts_that_it_cannot_read_get_none(made, pretrained):
     special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     transformers.BertTokenizer({word: at for at, word in enumerate(special)}).save_pretrained(pretrained)

@@ -231,6 +231,17 @@ def test_the_static_plan_is_the_fastest_where_nearly_every_batch_pays_the_fixed_
     assert not any(each.is_exact for each in plans)
 
 
+@pytest.mark.parametrize("is_graded", [False, True])
+def test_a_few_rows_vouch_for_the_rounded_reference_only_where_close_calls_lose_little(is_graded):
+    losses = torch.tensor([1e-4, 1e-4, 0]).expand(50, 3)
+    trace = hw.Trace(losses, [torch.zeros(50, 4)] * 3, torch.tensor([0.1, 0.3, 1]))
+    limit = RiskLimit(CHANGED, 0.02)
+    searching = Search(trace, profile([1, 2, 7], [0, 0, 0]), limit, 1000, static=[1], is_graded=is_graded)
+    early, rounded, _ = searching.shortlist([], trace).fixed
+    assert early.margin(limit, 1000) < 0
+    assert (rounded.margin(limit, 1000) > 3) == is_graded
+
+
 def test_a_plan_pays_one_launch_for_each_exit_that_it_keeps():
     totals = np.array([[3.0], [2.9], [7.0]])
     times = replace(LatencyProfile.from_totals([1], totals, np.array([2.0])), policies={CostAware: np.zeros(1)})

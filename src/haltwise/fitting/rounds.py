@@ -51,15 +51,16 @@ class Rounds:
             warn("No student of this model learns from further inputs, so those of --unlabelled are not used.")
 
         started = job.budget.spent()
-        has_time = job.left() > self.closing
-        cheap = [each for each in self.students if network_of(each).is_cheap and (has_time or each in self.resumed)]
+        # A model that is slow enough to use up the time gains most from the cheap students, so they are tried anyway.
+        goes_on = not job.processes.broadcast(job.budget.is_interrupted)
+        cheap = [each for each in self.students if network_of(each).is_cheap and (goes_on or each in self.resumed)]
         seconds = 0 if self.resumed.issuperset(cheap) else CHEAP_STUDENTS_TIME * job.budget.seconds
         plans = self._round(cheap, seconds, may_ask=False)
 
         promising = self._promising(plans)
         searching = job.processes.broadcast(min(job.budget.spent() - started, self.closing) / 2)
         trained, seconds = affordable(promising, job.left() - self.closing, searching)
-        is_hurried = len(trained) < len(promising) or (bool(self.students) and not has_time)
+        is_hurried = len(trained) < len(promising) or (bool(self.students) and not goes_on)
         if is_hurried:
             log.info("There is too little time left to train %s further.", "every student" if trained else "students")
         chosen = [each for each in promising if each in trained or (each in self.resumed and not self.students[each])]

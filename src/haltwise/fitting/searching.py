@@ -135,6 +135,7 @@ class Ranker:
         search = Search(
             trace, profile, job.limit, self.samples, static, whole, self._preparing, ends_exactly=runtime != "cuda"
         )
+        search = replace(search, is_graded=job.output.has_soft_answers)
         if job.output.decoder.has_probabilities and job.function_seconds is None and not isinstance(trace, JointTrace):
             upsets = [job.output.upsets(each, self.original[-1]) for each in logits]
             search = replace(search, upsets=torch.stack(upsets, 1))

@@ -92,6 +92,8 @@ class Search:
     can_serve: Callable[[Sequence[int]], bool] = bool
     #: Whether the last exit, if it is static, gives the reference's own logits, and so needs no test.
     ends_exactly: bool = True
+    #: Whether a close call loses next to nothing, so that rounding the reference cannot lose a whole unit unseen.
+    is_graded: bool = False
     #: Where an exit (samples, exits) changes a decision on a probability, if the answers have probabilities.
     upsets: Tensor | None = None
 
@@ -110,8 +112,13 @@ class Search:
         shortlist = Shortlist(self._fixed(), ranked, truncation, self.profile.rows[-1], per_exit)
         return shortlist.thinned(self.limit, self.samples)
 
+    @property
+    def _may_lose_all(self) -> Floats:
+        """For each exit, 1 if it may lose a whole unit on data other than the tuning rows, and otherwise 0."""
+        return np.array([not (self.is_graded and exit in self.static) for exit in range(self.trace.exits)], float)
+
     def _fixed(self) -> list[Candidate]:
-        risks, variances = self._estimates(self.trace.losses.T)
+        risks, variances = self._estimates(self.trace.losses.T, self._may_lose_all)
         if self.ends_exactly and self.trace.exits - 1 in self.static:
             risks[-1] = variances[-1] = 0
         candidates = []
@@ -188,7 +195,8 @@ class Search:
         losses, costs = self._outcomes(kept, type(policies[0]), exits)
         # Of rules that lose alike on tuning data, the one that lets fewer leave early is the safer.
         early = (exits < len(kept) - 1).double().mean(1).numpy()
-        risks, variances = self._estimates(losses, early + (kept[-1] < self.trace.exits - 1))
+        is_short = kept[-1] < self.trace.exits - 1
+        risks, variances = self._estimates(losses, early + self._may_lose_all[kept[-1]] * is_short)
         return [
             Candidate(Rule(kept, policy), float(costs[k]), float(risks[k]), float(variances[k]))
             for k, policy in enumerate(policies)

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, groupby, pairwise
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -253,7 +253,8 @@ class Batcher:
                 is_slow = padding > PADDING or len(batch) * min(entry.length, self.max_length) >= self.most_tokens
                 is_full = not self.pools and (len(batch) == MOST_ROWS or is_slow)
                 if isinstance(entry.item, Query):
-                    is_full = not self.pools or sum(len(each.item.documents) for each in [*batch, entry]) > MOST_TAKEN
+                    rows = sum(len(cast(Query, each.item).documents) for each in [*batch, entry])
+                    is_full = not self.pools or rows > MOST_TAKEN
                 if batch and is_full:
                     yield batch
                     batch = []
