@@ -94,7 +94,9 @@ def test_every_row_is_in_one_part_with_the_rest_of_its_query(lists, threads):
         assert all(queries[before[-1]] != queries[after[0]] for before, after in pairwise(parts))
 
 
-@pytest.mark.parametrize(("sizes", "parts"), [([9], []), ([200, 3], []), ([5, 4], [5, 4]), ([3] * 16, [6] * 8)])
+@pytest.mark.parametrize(
+    ("sizes", "parts"), [([9], []), ([200, 3], []), ([9] * 3, []), ([5, 4], [5, 4]), ([3] * 16, [6] * 8)]
+)
 def test_threads_share_a_batch_whose_queries_would_leave_one_idle(sizes, parts):
     queries = np.arange(len(sizes)).repeat(sizes)
     assert list(map(len, by_query({QUERY_INDEX: queries}, queries, 2))) == parts

@@ -304,12 +304,13 @@ def test_ctrl_c_certifies_what_there_is_and_a_second_one_loses_nothing(large, be
     assert isinstance(fitted.model.members[0].model, NGrams)
 
 
-def test_when_the_time_is_up_no_student_is_trained_and_the_summary_asks_for_more(large, bert, monkeypatch, caplog):
+def test_when_the_time_is_up_only_n_grams_are_trained_and_more_is_asked_for(large, bert, monkeypatch, caplog):
     now = [0.0]
     monkeypatch.setattr(budget, "monotonic", lambda: now[0])
     on_note(monkeypatch, caplog, "Exits learn from", lambda: now.__setitem__(0, 600))
     fitted = fit_with_students(large, bert, fitting.texts(300))
-    assert len(fitted.model.members) == 1
+    assert "Training the n-grams student" in caplog.text
+    assert "Training the encoder" not in caplog.text
     assert "or up to 10 min if students can use the time" in caplog.text
     assert "a longer --time-limit" in fitted.gains()[-1]["change"]
 

@@ -16,6 +16,7 @@ from PIL import Image
 import haltwise as hw
 from haltwise.data.samples import Samples
 from haltwise.inference.pixels import ImageProcessor
+from haltwise.inference.session import Session
 from haltwise.inference.standalone import Resizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
@@ -69,8 +70,8 @@ def test_a_file_gives_the_folder_s_answers_as_arrays(case, full):
 def test_a_file_runs_all_rows_of_a_call_as_one_pool(case, monkeypatch):
     _, file, inputs = case
     model = hw.load(file)
-    session, calls = model.session.runtime.run, []
-    monkeypatch.setattr(model.session.runtime, "run", lambda *given: calls.append(given) or session(*given))
+    run, calls = Session.__call__, []
+    monkeypatch.setattr(Session, "__call__", lambda *given, **named: calls.append(given) or run(*given, **named))
     model.predict(inputs, batch_size=2)
     assert len(calls) == 1
 

@@ -194,9 +194,9 @@ def test_a_later_tier_of_a_graph_goes_on_after_the_student(monkeypatch, tmp_path
     calls = []
     answer = Streams.run
 
-    def noting(streams, outputs, feeds):
+    def noting(streams, outputs, feeds, queries):
         calls.extend([int(feeds.get("first_exit", 0))] * len(feeds["input_ids"]))
-        return answer(streams, outputs, feeds)
+        return answer(streams, outputs, feeds, queries)
 
     async def scenario(batcher):
         assert batcher.tiers[0].last_exit == 0

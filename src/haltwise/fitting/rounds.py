@@ -51,6 +51,7 @@ class Rounds:
             warn("No student of this model learns from further inputs, so those of --unlabelled are not used.")
 
         started = job.budget.spent()
+        has_time = job.left() > self.closing
         # A model that is slow enough to use up the time gains most from the cheap students, so they are tried anyway.
         goes_on = not job.processes.broadcast(job.budget.is_interrupted)
         cheap = [each for each in self.students if network_of(each).is_cheap and (goes_on or each in self.resumed)]
@@ -60,7 +61,7 @@ class Rounds:
         promising = self._promising(plans)
         searching = job.processes.broadcast(min(job.budget.spent() - started, self.closing) / 2)
         trained, seconds = affordable(promising, job.left() - self.closing, searching)
-        is_hurried = len(trained) < len(promising) or (bool(self.students) and not goes_on)
+        is_hurried = len(trained) < len(promising) or (bool(self.students) and not has_time)
         if is_hurried:
             log.info("There is too little time left to train %s further.", "every student" if trained else "students")
         chosen = [each for each in promising if each in trained or (each in self.resumed and not self.students[each])]

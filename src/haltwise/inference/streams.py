@@ -109,7 +109,10 @@ def by_query(feeds: Feeds, queries: NDArray[Any], threads: int) -> list[NDArray[
         return []
     count = min(len(starts), TURNS * threads)
     parts = np.split(np.arange(_rows_in(feeds)), starts[np.arange(1, count) * len(starts) // count])
-    return parts if max(map(len, parts)) <= GAIN * len(queries) / threads else []
+    loads = np.zeros(threads)
+    for part in reversed(parts):
+        loads[loads.argmin()] += len(part)
+    return parts if loads.max() <= GAIN * loads.mean() else []
 
 
 def _rows_in(feeds: Feeds) -> int:

@@ -174,7 +174,7 @@ class Plans(Model):
         window = WINDOW
         if isinstance(self.runtime_for(rule), Cuda):  # It arranges tokens on the host, and then sends them itself.
             feed = replace(feed, device=HOST.device)
-            window = POOL_ITEMS  # Sorting gains it little, and it would idle while a long window is tokenised.
+            window = max(POOL_ITEMS, rows)  # Sorting gains it little, and it idles while the first is tokenised.
         preprocessor = feed.preprocessor_for(samples) if len(samples) else feed.preprocessor
         graph = runner.on_arrays if isinstance(runner, OnGraph) and preprocessor.takes == "text" else None
 
