@@ -34,7 +34,7 @@ RATIOS = {
     "over_static_1": "Over static, batch 1",
     "over_static_32": "Over static, batch 32",
 }
-FIGURES = (*RATIOS, "test_loss", "fit_seconds", "fit_peak_mb")
+FIGURES = (*RATIOS, "test_loss")
 COLOURS = {"Original, in torch": "#c5ccd3", "Best certified alternative": "#7d8b99", "haltwise": "#0b7a53"}
 
 
@@ -98,12 +98,18 @@ def speed_cases(key="{}"):
 
 
 def ratio(value):
-    return f"{value:.{0 if value >= 9.95 else 2 if value < 2 else 1}f}x"
+    return f"{value:.{0 if value >= 9.95 else 2 if value < 1.995 else 1}f}x"
 
 
 def span(cases, keys, form=ratio):
     values = [case[key] for case in cases for key in keys]
     return " to ".join(dict.fromkeys([form(min(values)), form(max(values))]))
+
+
+def spread(case, key, form=ratio):
+    """The median of a figure, and then its range over the seeds if they differ."""
+    middle, ends = form(case[key]), span(case["seeds"].values(), [key], form)
+    return middle if ends == middle else f"{middle} ({ends})"
 
 
 def speed_table():
@@ -115,15 +121,17 @@ def limits_table():
 
 
 def _compared(cases, heading, second_cell):
-    lines = [["Case", heading, "Tolerance", "Lost on test data", *RATIOS.values()]]
+    lines = [["Case", heading, "Tolerance", "Points lost on test data", *RATIOS.values()]]
     for case in cases:
         unit = "%" if case["measure"] == "answers" else " points"
         tolerance = f"{100 * case['tolerance']:g}{unit} of {case['measure']}".replace("1 points", "1 point")
-        lost = f"{100 * case['test_loss']:.2f}{unit}"
-        lines.append([case["title"], second_cell(case), tolerance, lost, *(ratio(case[key]) for key in RATIOS)])
+        lost = spread(case, "test_loss", lambda loss: f"{100 * loss:.2f}")
+        gains = (spread(case, key) if "static" in key else ratio(case[key]) for key in RATIOS)
+        lines.append([case["title"], second_cell(case), tolerance, lost, *gains])
     [hardware] = {case["hardware"] for case in cases}  # One table is from one machine.
-    minutes = span(cases, ["fit_seconds"], lambda seconds: f"{seconds / 60:.1f}")
-    memory = span(cases, ["fit_peak_mb"], lambda peak: f"{peak / 1024:.1f}")
+    fits = [fit for case in cases for fit in case["seeds"].values()]
+    minutes = span(fits, ["fit_seconds"], lambda seconds: f"{seconds / 60:.1f}")
+    memory = span(fits, ["fit_peak_mb"], lambda peak: f"{peak / 1024:.1f}")
     return markdown(lines, f"Measured on {hardware}. The fits took {minutes} minutes, and {memory} GB at their peak.")
 
 
