@@ -67,9 +67,8 @@ def fit(name, paths, seed, work, minutes=None, cold=False):
         return with_labels(fit(case.fitted_as, paths, seed, work, minutes), paths["calibration"], out)
     cache = work / "cache" / (name if minutes is None else f"{name}-{minutes:g}-minutes")
     kept = out.with_name(f"{out.name}-{source_version()}.json")
-    limit = minutes or case.time_limit
     options = [*case.options, "--tolerance", case.tolerance, "--seed", seed, "--out", out]
-    options += ["--time-limit", limit] if limit else []
+    options += ["--time-limit", minutes] if minutes else []
     if "logs" not in paths:
         options += ["--calibration", paths["calibration"]]
         options += ["--unlabelled", paths["unlabelled"]] if "unlabelled" in paths else []
@@ -229,7 +228,7 @@ def case_row(name, race, reports, minutes):
         "commit": commit(),
         "hardware": hardware(),
         "tolerance": race.case.tolerance,
-        "time_limit": minutes or race.case.time_limit or TIME_LIMIT,
+        "time_limit": minutes or TIME_LIMIT,
         "samples": {role: len(samples) for role, samples in race.data.items()} | {"timed": race.case.timed},
         "statics": race.finalists,
         "seeds": {seed: seed_row(race, report) for seed, report in reports.items()},

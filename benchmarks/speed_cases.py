@@ -38,8 +38,6 @@ class Case:
     has_labels: bool = True
     #: The options that define the reference, for our fit and for that of the rivals' heads.
     options: tuple[str, ...] = ()
-    #: In minutes, if it is not the default.
-    time_limit: float | None = None
     #: How many training samples the rivals' heads learn from, if not from all.
     for_heads: int | None = None
     #: The cheaper model that a user might take, or give a new head, instead; and the options of that `fit`.
@@ -236,7 +234,7 @@ def news_texts(data, work):
 
 
 CASES = {
-    "sst2-few": Case(SST2, partial(reviews, "sst2-few", 3000, 1000), 0.01, 256, has_labels=False, time_limit=6),
+    "sst2-few": Case(SST2, partial(reviews, "sst2-few", 3000, 1000), 0.01, 256, has_labels=False),
     "sst2": Case(SST2, partial(reviews, "sst2", None, 2500), 0.02, 256, has_labels=False, shares="sst2-few"),
     "treebank": Case(SST2, treebank, 0.02, 256, has_labels=False),
     "treebank-labels": Case(SST2, treebank, 0.02, 256, shares="treebank", fitted_as="treebank"),
