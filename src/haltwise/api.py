@@ -102,7 +102,7 @@ def fit(
             pay. "none" gives it exits alone. A name or folder is a pretrained text encoder for a student to start from.
         unlabelled: More texts for students to learn from. The model itself labels them.
         time_limit: The minutes that the whole fit may take (10), apart from downloads, a function's own time, training
-            that `epochs` sets, and the evaluation on `test`.
+            that `epochs` sets, and the evaluation on `test`. The cheap students are trained even if the time is up.
         from_: A saved fit whose students to start from, as after retraining the model or for new traffic.
         batch_size, device, runtime, precision: How the model will be served. Exits are chosen by their cost there.
             `runtime` is "auto" (the default), "torch" or "onnx"; `precision` is "no" (the default), or "bf16" or

@@ -108,7 +108,10 @@ def fit(
     ] = None,
     time_limit: Annotated[
         float | None,
-        Option(help="The minutes that the whole fit may take (10), apart from downloads and a function's own time."),
+        Option(
+            help="The minutes that the whole fit may take (10), apart from downloads and a function's own time. "
+            "The cheap students are trained even if the time is up."
+        ),
     ] = None,
     calibration: Annotated[Path | None, Option(help="Unseen data to certify on. Default: part of DATA.")] = None,
     test: Annotated[Path | None, Option(help="Data to evaluate on at the end. They choose nothing.")] = None,

@@ -96,10 +96,8 @@ def deal(feeds: Feeds, threads: int) -> list[NDArray[np.intp]]:
         return []
     work = feeds["attention_mask"].reshape(rows, -1).sum(1) + 1 if "attention_mask" in feeds else np.ones(rows)
     owners = np.arange(rows) % threads  # By turns, since neighbours are often alike in length and difficulty.
-    loads = np.bincount(owners, work, threads)
-    if not loads.all() or loads.max() > GAIN * loads.mean():
-        return []
-    return [np.flatnonzero(owners == thread) for thread in range(threads)]
+    parts = [np.flatnonzero(owners == thread) for thread in range(threads)]
+    return parts if _are_even(np.bincount(owners, work, threads)) else []
 
 
 def by_query(feeds: Feeds, queries: NDArray[Any], threads: int) -> list[NDArray[np.intp]]:
@@ -112,7 +110,12 @@ def by_query(feeds: Feeds, queries: NDArray[Any], threads: int) -> list[NDArray[
     loads = np.zeros(threads)
     for part in reversed(parts):
         loads[loads.argmin()] += len(part)
-    return parts if loads.max() <= GAIN * loads.mean() else []
+    return parts if _are_even(loads) else []
+
+
+def _are_even(loads: NDArray[Any]) -> bool:
+    """Tell whether threads with these `loads` end sooner than if they all shared the whole batch."""
+    return bool(loads.all() and loads.max() <= GAIN * loads.mean())
 
 
 def _rows_in(feeds: Feeds) -> int:

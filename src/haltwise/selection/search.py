@@ -112,13 +112,13 @@ class Search:
         shortlist = Shortlist(self._fixed(), ranked, truncation, self.profile.rows[-1], per_exit)
         return shortlist.thinned(self.limit, self.samples)
 
-    @property
-    def _may_lose_all(self) -> Floats:
-        """For each exit, 1 if it may lose a whole unit on data other than the tuning rows, and otherwise 0."""
-        return np.array([not (self.is_graded and exit in self.static) for exit in range(self.trace.exits)], float)
+    def _may_lose_all(self, exit: int) -> bool:
+        """Tell whether that exit may lose a whole unit on data other than the tuning rows."""
+        return not (self.is_graded and exit in self.static)
 
     def _fixed(self) -> list[Candidate]:
-        risks, variances = self._estimates(self.trace.losses.T, self._may_lose_all)
+        unseen = np.array([self._may_lose_all(exit) for exit in range(self.trace.exits)], float)
+        risks, variances = self._estimates(self.trace.losses.T, unseen)
         if self.ends_exactly and self.trace.exits - 1 in self.static:
             risks[-1] = variances[-1] = 0
         candidates = []
@@ -195,8 +195,8 @@ class Search:
         losses, costs = self._outcomes(kept, type(policies[0]), exits)
         # Of rules that lose alike on tuning data, the one that lets fewer leave early is the safer.
         early = (exits < len(kept) - 1).double().mean(1).numpy()
-        is_short = kept[-1] < self.trace.exits - 1
-        risks, variances = self._estimates(losses, early + self._may_lose_all[kept[-1]] * is_short)
+        at_end = self._may_lose_all(kept[-1]) if kept[-1] < self.trace.exits - 1 else 0
+        risks, variances = self._estimates(losses, early + at_end)
         return [
             Candidate(Rule(kept, policy), float(costs[k]), float(risks[k]), float(variances[k]))
             for k, policy in enumerate(policies)

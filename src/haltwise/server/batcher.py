@@ -249,17 +249,21 @@ class Batcher:
         for _, alike in groupby(ordered, attrgetter("form", "first_exit")):
             batch: list[Entry] = []
             for entry in alike:
-                padding = cost * sum(entry.length - each.length for each in batch)
-                is_slow = padding > PADDING or len(batch) * min(entry.length, self.max_length) >= self.most_tokens
-                is_full = not self.pools and (len(batch) == MOST_ROWS or is_slow)
-                if isinstance(entry.item, Query):
-                    rows = sum(len(cast(Query, each.item).documents) for each in [*batch, entry])
-                    is_full = not self.pools or rows > MOST_TAKEN
-                if batch and is_full:
+                if batch and not self._has_room(batch, entry, cost):
                     yield batch
                     batch = []
                 batch.append(entry)
             yield batch
+
+    def _has_room(self, batch: list[Entry], entry: Entry, cost: float) -> bool:
+        """Tell whether `entry` may join a `batch` of no longer ones, in a tier of that `cost`."""
+        if isinstance(entry.item, Query):
+            return self.pools and sum(len(cast(Query, each.item).documents) for each in [*batch, entry]) <= MOST_TAKEN
+        if self.pools:
+            return True
+        padding = cost * sum(entry.length - each.length for each in batch)
+        tokens = len(batch) * min(entry.length, self.max_length)
+        return len(batch) < MOST_ROWS and padding <= PADDING and tokens < self.most_tokens
 
     def _run(self, entries: list[Entry], tier: Tier | None) -> None:
         """Answer in that tier or, without one, by the function."""
