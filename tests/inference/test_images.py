@@ -1,11 +1,14 @@
 import io
+import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
 from haltwise.inference import images
-from haltwise.inference.images import Packed, open_image
+from haltwise.inference.errors import HaltwiseError
+from haltwise.inference.images import Packed, map_images, open_image
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (37, 20, 4), np.uint8)
 
@@ -27,3 +30,50 @@ def test_all_strips_of_a_deep_image_share_its_range(monkeypatch):
     monkeypatch.setattr(images, "STRIP", 1)
     image = Image.fromarray(np.array([[0, 1], [255, 51]], np.float32))
     assert np.asarray(open_image(image, "L")).tolist() == [[0, 1], [255, 51]]
+
+
+@pytest.fixture
+def four_cores(monkeypatch):
+    monkeypatch.setattr(images, "usable_cores", lambda: 4)
+
+
+def photos(count, side=130):
+    contents = [io.BytesIO() for _ in range(count)]
+    for shade, content in enumerate(contents):
+        Image.new("L", (side, side), shade).save(content, "PNG")
+    return [Packed(f"photo {shade}", content.getvalue()) for shade, content in enumerate(contents)]
+
+
+def test_files_are_decoded_side_by_side_and_keep_their_order(four_cores):
+    together = threading.Barrier(4)
+
+    def shade(image):
+        together.wait(60)
+        return image.getpixel((0, 0))
+
+    assert map_images(shade, photos(12), "RGB") == [(shade,) * 3 for shade in range(12)]
+
+
+@pytest.mark.parametrize("items", [photos(4, side=32), [Image.new("L", (200, 200))] * 4], ids=["tiny", "opened"])
+def test_tiny_files_and_a_callers_own_images_stay_in_the_callers_thread(items, four_cores):
+    assert set(map_images(lambda _: threading.get_ident(), items, "L")) == {threading.get_ident()}
+
+
+def test_only_one_huge_image_is_held_at_a_time(four_cores, monkeypatch):
+    monkeypatch.setattr(images, "HUGE", 100)
+    together = threading.Barrier(2)
+
+    def has_company(_):
+        with suppress(threading.BrokenBarrierError):
+            return together.wait(0.2) >= 0
+        return False
+
+    assert not any(map_images(has_company, photos(4), "L"))
+
+
+def test_the_first_broken_file_of_a_batch_is_named(four_cores):
+    files = [
+        Packed(each.name, each.content[:60]) if at in (5, 7) else each for at, each in enumerate(photos(9, side=500))
+    ]
+    with pytest.raises(HaltwiseError, match="photo 5"):
+        map_images(np.asarray, files, "L")

@@ -16,8 +16,8 @@ from PIL import Image
 import haltwise as hw
 from haltwise.data.samples import Samples
 from haltwise.inference.pixels import ImageProcessor
+from haltwise.inference.resizer import Resizer
 from haltwise.inference.session import Session
-from haltwise.inference.standalone import Resizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::haltwise.HaltwiseWarning")
 TEXTS = [*fitting.texts(40, seed=3)[0], "", "Ünknown " * 50]
@@ -186,10 +186,11 @@ def test_the_pipelines_of_a_tagger_and_a_reranker(tagger, reranker):
 def test_images_are_prepared_as_transformers_prepares_them(kind, options, tmp_path):
     getattr(transformers, f"{kind}ImageProcessor")(**options).save_pretrained(tmp_path)
     resizer = Resizer(json.loads((tmp_path / "preprocessor_config.json").read_text()))
+    processor = ImageProcessor.read(tmp_path, {}).processor
     for size in ((61, 40), (33, 90)):
         image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8))
-        [(_, ours)], [(_, theirs)] = (each.batches([image], 1) for each in (resizer, ImageProcessor.read(tmp_path, {})))
-        assert np.abs(ours["pixel_values"] - theirs["pixel_values"]).mean() < 0.01
+        [ours], [theirs] = (each([image])["pixel_values"] for each in (resizer, processor))
+        assert np.abs(ours - np.asarray(theirs)).mean() < 0.01
 
 
 def test_a_file_for_arrays_takes_arrays(parity_model, tmp_path):

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 
@@ -13,6 +14,12 @@ def core_limit(root: Path = Path("/")) -> int | None:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
     limit = min([allowed, *map(math.ceil, _quotas(root))])
     return limit if limit < cores else None
+
+
+@cache
+def usable_cores() -> int:
+    """Count the cores that this process may use."""
+    return core_limit() or os.cpu_count() or 1
 
 
 def physical_cores(root: Path = Path("/")) -> int:

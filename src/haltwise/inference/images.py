@@ -1,19 +1,30 @@
-"""Opening any image as 8-bit colour or grey."""
+"""Opening any image as 8-bit colour or grey, and many files at once."""
 
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from threading import Lock
+from typing import Any, Literal, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageOps
 
+from haltwise.inference.cores import usable_cores
 from haltwise.inference.errors import HaltwiseError, first_line
+
+T = TypeVar("T")
 
 #: An image is converted in strips of about this many pixels, since each step makes a copy.
 STRIP = 2**20
+#: Each thread holds one image at its full size, but only one of them an image of over this many pixels.
+MOST_THREADS = 8
+HUGE = 2**24
+#: Under this many pixels, an image takes less time than handing it to a thread does.
+TINY = 2**14
 
 
 @dataclass(frozen=True)
@@ -28,10 +39,40 @@ def open_image(item: object, mode: Literal["RGB", "L"]) -> Image.Image:
     """Open a file, a PIL image or a uint8 row (HW, HWC or CHW) upright, and on white if it is transparent."""
     if isinstance(item, str | Path | Packed):
         with opened(item) as image:
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return _flatten(image, mode)
+            return _decoded(image, mode)
     return _flatten(ImageOps.exif_transpose(item if isinstance(item, Image.Image) else _from_pixels(item)), mode)
+
+
+def map_images(shrink: Callable[[Image.Image], T], items: Sequence[Any], mode: Literal["RGB", "L"]) -> list[T]:
+    """Open the `items` as `open_image` does, and keep only what `shrink` makes of each. Files get several cores."""
+    threads = min(len(items), usable_cores(), MOST_THREADS)
+    if threads < 2 or not _suit_threads(items):
+        return [shrink(open_image(item, mode)) for item in items]
+    only_one = Lock()
+
+    def from_file(file: str | Path | Packed) -> T:
+        with opened(file) as image, only_one if image.width * image.height > HUGE else nullcontext():
+            return shrink(_decoded(image, mode))
+
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(from_file, items))
+
+
+def _suit_threads(items: Sequence[Any]) -> bool:
+    # A caller's own PIL images may be one object, or be read from one stream, which is not safe in threads.
+    if not all(isinstance(item, str | Path | Packed) for item in items):
+        return False
+    with opened(items[0]) as first:
+        return first.width * first.height >= TINY
+
+
+def normalised(images: ArrayLike, mean: ArrayLike, std: ArrayLike, white: float = 255) -> NDArray[np.float32]:
+    """Make pixels (..., height, width, channels) shares of `white`, and standardise them, with the channels first."""
+    pixels = np.moveaxis(np.asarray(images), -1, -3).astype(np.float32, order="C")
+    pixels /= white
+    pixels -= np.array(mean, np.float32).reshape(-1, 1, 1)
+    pixels /= np.array(std, np.float32).reshape(-1, 1, 1)
+    return pixels
 
 
 @contextmanager
@@ -42,6 +83,12 @@ def opened(file: str | Path | Packed) -> Iterator[Image.Image]:
             yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise HaltwiseError(f"Could not read the image {path} ({first_line(error)}). Replace or remove it.") from error
+
+
+def _decoded(image: Image.Image, mode: str) -> Image.Image:
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    return _flatten(image, mode)
 
 
 def _flatten(image: Image.Image, mode: str) -> Image.Image:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Literal, Self
@@ -10,28 +11,34 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from haltwise.inference.huggingface import HuggingFace, load_pretrained
-from haltwise.inference.images import open_image
+from haltwise.inference.images import map_images, normalised, open_image
 from haltwise.inference.preprocessing import Batch, Items, Preprocessor, Settings, chunks
+from haltwise.inference.resizer import Resizer
 
 
 @dataclass
 class ImageProcessor(Preprocessor):
-    """A Hugging Face image processor."""
+    """A Hugging Face image processor, or the `Resizer` that an exported model has in its place."""
 
     processor: HuggingFace
     kind = "processed"
     takes = "image"
 
     def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
+        processor = self._quickest
         for rows in chunks(range(len(items)), size):
-            # One at a time, so that only one is held at its full size.
-            processed = [self.processor([open_image(items[row], "RGB")], return_tensors=None) for row in rows]
+            images = [items[row] for row in rows]
+            processed = map_images(lambda image: processor([image], return_tensors=None), images, "RGB")
             # A processor that keeps each image's proportions gives several sizes, which cannot share a batch.
             shapes = [np.shape(next(iter(each.values()))[0]) for each in processed]
             for _, group in groupby(range(len(rows)), shapes.__getitem__):
                 alike = list(group)
                 inputs = {name: np.stack([processed[index][name][0] for index in alike]) for name in processed[0]}
                 yield [rows[index] for index in alike], inputs
+
+    @cached_property
+    def _quickest(self) -> HuggingFace:
+        return Resizer.instead_of(self.processor)
 
     def alone(self, item: object) -> object:
         return dict(self.processor(open_image(item, "RGB"), return_tensors="pt"))
@@ -64,15 +71,15 @@ class PixelPreprocessor(Preprocessor):
     takes = "image"
 
     def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
-        mean = np.array(self.mean, dtype=np.float32)[:, None, None]
-        std = np.array(self.std, dtype=np.float32)[:, None, None]
         for rows in chunks(range(len(items)), size):
-            pixels = np.stack([np.atleast_3d(np.asarray(self.fitted(items[row]))) for row in rows])
-            channels_first = pixels.transpose(0, 3, 1, 2).astype(np.float32, order="C")
-            yield rows, (channels_first / 255 - mean) / std
+            images = [items[row] for row in rows]
+            pixels = map_images(lambda image: np.atleast_3d(np.asarray(self._sized(image))), images, self.mode)
+            yield rows, normalised(pixels, self.mean, self.std)
 
     def fitted(self, item: object) -> Image.Image:
-        image = open_image(item, self.mode)
+        return self._sized(open_image(item, self.mode))
+
+    def _sized(self, image: Image.Image) -> Image.Image:
         size = (self.width, self.height)
         if image.size == size and self.crop == 1:
             return image

@@ -2,28 +2,21 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-from PIL import Image
 
 from haltwise.inference.certificate import Json
 from haltwise.inference.decoding import Decoder, LabelDecoder, LabelSetDecoder, ScoreDecoder
 from haltwise.inference.entities import EntityDecoder, Windows
 from haltwise.inference.errors import HaltwiseError, first_line, require
-from haltwise.inference.images import open_image
 from haltwise.inference.manifest import text_checksums
 from haltwise.inference.pixels import ImageProcessor, PixelPreprocessor
 from haltwise.inference.preprocessing import Batch, Items, Preprocessor, TextPreprocessor, chunks
 from haltwise.inference.ranking import Candidates, RankingDecoder
+from haltwise.inference.resizer import Resizer
 from haltwise.inference.tokenising import PARTS, Backend
-
-#: The image processors that resize, crop and normalise, and do nothing else. An exported file may vouch for others.
-PLAIN_PROCESSORS = ("Beit", "Bit", "CLIP", "ConvNext", "DeiT", "MobileNetV1", "MobileNetV2", "Siglip", "ViT")
-#: From this side on, ConvNeXt's processor squashes an image rather than cropping it.
-SQUASHED_FROM = 384
 
 
 def decoder_of(facts: Json) -> Decoder:
@@ -52,9 +45,9 @@ def preprocessor_of(facts: Json, folder: Path, input_names: Sequence[str]) -> Pr
     try:
         _check_files(folder, facts.get("preprocessor_files", {}))
         if kind == ImageProcessor.kind:
-            config = json.loads((folder / "preprocessor_config.json").read_bytes())
-            is_plain = config.get("image_processor_type", "").partition("ImageProcessor")[0] in PLAIN_PROCESSORS
-            return Resizer(config) if (is_plain if is_exact is None else is_exact) else ImageProcessor.read(folder, {})
+            resizer = Resizer(json.loads((folder / "preprocessor_config.json").read_bytes()))
+            suffices = resizer.is_plain if is_exact is None else is_exact
+            return ImageProcessor(resizer) if suffices else ImageProcessor.read(folder, {})
         texts = {each.kind: each for each in (TextPreprocessor, Windows, Candidates)}[kind]
         if is_exact is False or not (folder / "tokenizer.json").exists():
             return texts.read(folder, options)
@@ -102,43 +95,6 @@ class FileTokenizer:
     def _id(self, token: str | Json | None) -> int | None:
         content = token.get("content") if isinstance(token, dict) else token
         return None if content is None else self.backend_tokenizer.token_to_id(content)
-
-
-@dataclass
-class Resizer(Preprocessor):
-    """Resizes, crops and normalises as the `config` of an image processor of transformers says."""
-
-    config: Json
-    kind = ImageProcessor.kind
-    takes = "image"
-
-    def batches(self, items: Items, size: int, sort: bool = False) -> Iterator[Batch]:
-        config = self.config
-        for rows in chunks(range(len(items)), size):
-            pixels = np.stack([np.asarray(self._sized(open_image(items[row], "RGB")), np.float32) for row in rows])
-            if config.get("do_rescale", True):
-                pixels *= config.get("rescale_factor", 1 / 255)
-            if config.get("do_normalize", True):
-                pixels = (pixels - np.float32(config["image_mean"])) / np.float32(config["image_std"])
-            yield rows, {"pixel_values": np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))}
-
-    def _sized(self, image: Image.Image) -> Image.Image:
-        config = self.config
-        size = config["size"]
-        crop = config["crop_size"] if config.get("do_center_crop") else None
-        edge = size.get("shortest_edge")
-        if edge and config.get("crop_pct"):
-            size = crop = {"height": edge, "width": edge}
-            edge = int(edge / config["crop_pct"]) if edge < SQUASHED_FROM else None
-        if edge:
-            size = {"width": edge * image.width // min(image.size), "height": edge * image.height // min(image.size)}
-        if config.get("do_resize", True):
-            image = image.resize((size["width"], size["height"]), config.get("resample", Image.Resampling.BILINEAR))
-        if crop is None:
-            return image
-        left = (image.width - crop["width"]) // 2
-        top = (image.height - crop["height"]) // 2
-        return image.crop((left, top, left + crop["width"], top + crop["height"]))
 
 
 class Arrays(Preprocessor):

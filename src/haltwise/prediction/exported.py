@@ -218,7 +218,7 @@ def write_preprocessor(preprocessor: Preprocessor, folder: Path, input_names: Se
         return True
     with suppress(HaltwiseError, KeyError, TypeError, ValueError, AttributeError):
         standalone = preprocessor_of({"preprocessing": settings, "standalone": True}, folder, input_names)
-        for items in fixed_items(preprocessor.takes, also_pairs=True):
+        for items in fixed_items(preprocessor.takes, thorough=True):
             ours, theirs = (
                 next(each.plain([])[0].batches(items, len(items)))[1] for each in (standalone, preprocessor)
             )
