@@ -1,6 +1,5 @@
 import io
 import threading
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -59,16 +58,18 @@ def test_tiny_files_and_a_callers_own_images_stay_in_the_callers_thread(items, f
     assert set(map_images(lambda _: threading.get_ident(), items, "L")) == {threading.get_ident()}
 
 
-def test_only_one_huge_image_is_held_at_a_time(four_cores, monkeypatch):
-    monkeypatch.setattr(images, "HUGE", 100)
-    together = threading.Barrier(2)
+def test_huge_files_alone_are_decoded_in_the_callers_thread(four_cores, monkeypatch):
+    monkeypatch.setattr(images, "HUGE", 150**2)
+    caller = threading.get_ident()
+    files = [*photos(2), *photos(2, side=151), *photos(1)]
+    found = map_images(lambda image: (image.width, threading.get_ident() == caller), files, "L")
+    assert found == [(130, False)] * 2 + [(151, True)] * 2 + [(130, False)]
 
-    def has_company(_):
-        with suppress(threading.BrokenBarrierError):
-            return together.wait(0.2) >= 0
-        return False
 
-    assert not any(map_images(has_company, photos(4), "L"))
+def test_a_good_file_is_not_blamed_for_what_fails_after_it_was_read(four_cores):
+    with pytest.raises(ValueError, match="reshape") as raised:
+        map_images(lambda image: np.reshape(image, 7), photos(4), "L")
+    assert not isinstance(raised.value, HaltwiseError)
 
 
 def test_the_first_broken_file_of_a_batch_is_named(four_cores):

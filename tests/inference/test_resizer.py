@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
 import transformers
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 from haltwise.inference.pixels import ImageProcessor
-from haltwise.inference.resizer import Resizer
 from haltwise.prediction.exported import write_preprocessor
 
 SMALL = {"size": {"shortest_edge": 37}, "crop_size": {"height": 32, "width": 32}}
@@ -17,7 +16,7 @@ PLAIN = [
     ("ViT", {"size": {"height": 20, "width": 30}, "do_normalize": False}),
 ]
 OTHERS = [
-    ("Bit", SMALL | {"size": {"shortest_edge": 37, "longest_edge": 60}}),
+    ("Bit", SMALL | {"size": {"shortest_edge": 37, "longest_edge": 200}}),
     ("ViT", {"size": {"max_height": 20, "max_width": 30}}),
     ("MobileViT", SMALL),
 ]
@@ -35,6 +34,7 @@ def test_any_image_gets_the_pixels_that_its_processor_gives(kind, options):
 
     @settings(max_examples=25)
     @given(st.integers(8, 90), st.integers(8, 90))
+    @example(8, 90)
     def check(height, width):
         image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
         [(_, ours)] = preprocessor.batches([image], 1)
@@ -44,9 +44,14 @@ def test_any_image_gets_the_pixels_that_its_processor_gives(kind, options):
     check()
 
 
-@pytest.mark.parametrize(("kind", "options"), [PLAIN[0], *PLAIN[2:]])
-def test_a_plain_processor_is_not_called(kind, options):
-    assert isinstance(Resizer.instead_of(in_pillow(kind, options)), Resizer)
+@pytest.mark.parametrize(("kind", "options"), PLAIN)
+def test_a_plain_processor_is_no_longer_called_once_it_was_compared(kind, options, monkeypatch):
+    preprocessor = ImageProcessor(in_pillow(kind, options))
+    images = [Image.new("RGB", (50, 40), "teal")]
+    [(_, first)] = preprocessor.batches(images, 1)
+    monkeypatch.setattr(preprocessor.processor, "preprocess", None)
+    [(_, again)] = preprocessor.batches(images, 1)
+    np.testing.assert_array_equal(again["pixel_values"], first["pixel_values"])
 
 
 @pytest.mark.parametrize(("options", "is_standalone"), [(SMALL, True), (OTHERS[0][1], False)])

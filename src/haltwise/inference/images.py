@@ -3,10 +3,9 @@
 import io
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from threading import Lock
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -20,7 +19,7 @@ T = TypeVar("T")
 
 #: An image is converted in strips of about this many pixels, since each step makes a copy.
 STRIP = 2**20
-#: Each thread holds one image at its full size, but only one of them an image of over this many pixels.
+#: Each thread holds one image at its full size. Those of over `HUGE` pixels are left to the calling thread.
 MOST_THREADS = 8
 HUGE = 2**24
 #: Under this many pixels, an image takes less time than handing it to a thread does.
@@ -48,14 +47,18 @@ def map_images(shrink: Callable[[Image.Image], T], items: Sequence[Any], mode: L
     threads = min(len(items), usable_cores(), MOST_THREADS)
     if threads < 2 or not _suit_threads(items):
         return [shrink(open_image(item, mode)) for item in items]
-    only_one = Lock()
 
-    def from_file(file: str | Path | Packed) -> T:
-        with opened(file) as image, only_one if image.width * image.height > HUGE else nullcontext():
-            return shrink(_decoded(image, mode))
+    def unless_huge(file: str | Path | Packed) -> T | None:
+        with opened(file) as image:
+            if image.width * image.height > HUGE:
+                return None
+            decoded = _decoded(image, mode)
+        return shrink(decoded)
 
     with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(from_file, items))
+        shrunk = list(pool.map(unless_huge, items))
+    # A lock would not bound the memory of huge images, since the allocator keeps what each thread has freed.
+    return [shrink(open_image(item, mode)) if each is None else each for item, each in zip(items, shrunk, strict=True)]
 
 
 def _suit_threads(items: Sequence[Any]) -> bool:

@@ -128,16 +128,12 @@ class Preprocessor(ABC):
         return cls(**options)
 
 
-def fixed_items(takes: str, thorough: bool = False) -> list[Items]:
-    """Give the batches on which a preprocessor is compared with another, or with itself at an earlier time.
-
-    A `thorough` comparison also has pairs of texts, or a very wide image.
-    """
+def fixed_items(takes: str, also_pairs: bool = False) -> list[Items]:
+    """Give the batches on which a preprocessor is compared with another, or with itself at an earlier time."""
     if takes == "text":
-        return [TEXTS, [TEXTS, TEXTS[::-1]]][: 1 + thorough]
+        return [TEXTS, [TEXTS, TEXTS[::-1]]][: 1 + also_pairs]
     ramp = Image.linear_gradient("L")
-    image = Image.merge("RGB", [ramp, ramp.rotate(90), Image.radial_gradient("L")])
-    return [[image.resize(size)] for size in [(320, 200), (900, 200)][: 1 + thorough]]
+    return [[Image.merge("RGB", [ramp, ramp.rotate(90), Image.radial_gradient("L")]).resize((320, 200))]]
 
 
 def chunks(order: Sequence[int], size: int) -> Iterator[list[int]]:

@@ -29,7 +29,7 @@ class Resizer:
 
     @classmethod
     def instead_of(cls, processor: HuggingFace) -> HuggingFace:
-        """Give a resizer that makes the very same pixels as `processor`, or else that processor."""
+        """Give a resizer if `processor` is plain and both agree on images of noise, or else give that processor."""
         if isinstance(processor, cls):
             return processor
         resizer = cls(json.loads(processor.to_json_string()))
@@ -42,7 +42,13 @@ class Resizer:
 
     @property
     def is_plain(self) -> bool:
-        return self.config.get("image_processor_type", "").partition("ImageProcessor")[0] in PLAIN_PROCESSORS
+        kind = self.config.get("image_processor_type", "").partition("ImageProcessor")[0]
+        return kind in PLAIN_PROCESSORS and not self.limits_length
+
+    @property
+    def limits_length(self) -> bool:
+        """Whether the processor shrinks very long images further, which a comparison on others would not show."""
+        return bool((self.config.get("size") or {}).get("longest_edge"))
 
     def __call__(self, images: Sequence[Image.Image], **options: object) -> dict[str, list[NDArray[np.float32]]]:
         config = self.config

@@ -46,7 +46,7 @@ def preprocessor_of(facts: Json, folder: Path, input_names: Sequence[str]) -> Pr
         _check_files(folder, facts.get("preprocessor_files", {}))
         if kind == ImageProcessor.kind:
             resizer = Resizer(json.loads((folder / "preprocessor_config.json").read_bytes()))
-            suffices = resizer.is_plain if is_exact is None else is_exact
+            suffices = resizer.is_plain if is_exact is None else is_exact and not resizer.limits_length
             return ImageProcessor(resizer) if suffices else ImageProcessor.read(folder, {})
         texts = {each.kind: each for each in (TextPreprocessor, Windows, Candidates)}[kind]
         if is_exact is False or not (folder / "tokenizer.json").exists():

@@ -18,9 +18,11 @@ from haltwise.inference.certificate import Certificate, Json
 from haltwise.inference.decoding import Decoder, Result
 from haltwise.inference.errors import HaltwiseError
 from haltwise.inference.manifest import SERVED, check_files, read_manifest
+from haltwise.inference.pixels import ImageProcessor
 from haltwise.inference.predictor import GraphRunner, Predictor
 from haltwise.inference.preprocessing import RETRIEVER_SCORE, Preprocessor, fixed_items
 from haltwise.inference.ranking import NEEDS_SCORES
+from haltwise.inference.resizer import Resizer
 from haltwise.inference.session import FIRST_EXIT, LAST_EXIT, Session
 from haltwise.inference.standalone import Arrays, decoder_of, preprocessor_of
 from haltwise.inference.weights import GRAPH
@@ -218,7 +220,9 @@ def write_preprocessor(preprocessor: Preprocessor, folder: Path, input_names: Se
         return True
     with suppress(HaltwiseError, KeyError, TypeError, ValueError, AttributeError):
         standalone = preprocessor_of({"preprocessing": settings, "standalone": True}, folder, input_names)
-        for items in fixed_items(preprocessor.takes, thorough=True):
+        if isinstance(standalone, ImageProcessor) and not isinstance(standalone.processor, Resizer):
+            return False
+        for items in fixed_items(preprocessor.takes, also_pairs=True):
             ours, theirs = (
                 next(each.plain([])[0].batches(items, len(items)))[1] for each in (standalone, preprocessor)
             )
