@@ -15,7 +15,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="A saved text model.")
     parser.add_argument("table", type=Path, help="Texts, which are drawn with replacement.")
-    parser.add_argument("--runtime", default="torch")
     options = parser.parse_args()
     texts = read_samples(options.table, labels="ignored").items
     table = {}
@@ -25,9 +24,9 @@ def main():
         for rows in (1, 30_000, 300_000):  # One row shows the time that starting takes.
             with source.open("w", newline="", encoding="utf-8") as file:
                 csv.writer(file).writerows([text] for text in ["text", *random.Random(0).choices(texts, k=rows)])
-            report = haltwise("predict", options.model, source, "--out", out, "--runtime", options.runtime)
+            report = haltwise("predict", options.model, source, "--out", out)
             table[report["samples"]] = {"seconds": report["seconds"], "peak_mb": report["peak_mb"]}
-    record("bulk", f"python benchmarks/bulk.py DIR test.csv --runtime {options.runtime}", table)
+    record("bulk", "python benchmarks/bulk.py DIR test.csv", table)
 
 
 if __name__ == "__main__":

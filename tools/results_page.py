@@ -11,7 +11,7 @@ from statistics import median
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "docs/papers/results.md", ROOT / "docs/speed.md", ROOT / "README.md"]
 #: `<!-- NAME: COLUMN COLUMN ... -->`, and all up to `<!-- end -->`. Rows with none of them are left out.
-#: `<!-- speed: table -->`, `limits` and `headline` have layouts of their own.
+#: `<!-- speed: table -->`, `avx2`, `limits` and `headline` have layouts of their own.
 BLOCK = re.compile(r"(<!-- ([\w-]+): (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 #: For each case of benchmarks/speed.py: its title, its model, and what its tolerance is a share of.
 CASES = {
@@ -78,15 +78,16 @@ def table(name, columns):
 
 def filled(page):
     def content(name, columns):
-        layouts = {"table": speed_table, "limits": limits_table, "headline": headline}
+        layouts = {"table": speed_table, "avx2": lambda: speed_table("speed-avx2")}
+        layouts |= {"limits": limits_table, "headline": headline}
         return layouts[columns]() if name == "speed" else table(name, columns.split())
 
     return BLOCK.sub(lambda block: block[1] + content(block[2], block[3]) + block[4], page)
 
 
-def speed_cases(key="{}"):
-    """List the cases of speed.json whose keys fit that pattern, each with the median of its figures over its seeds."""
-    found = result("speed")
+def speed_cases(key="{}", record="speed"):
+    """List the cases of a `record` whose keys fit that pattern, each with the median of its figures over its seeds."""
+    found = result(record)
     cases = []
     for name, (title, model, measure) in CASES.items():
         own = (case for each, case in found.items() if re.fullmatch(key.format(name), each))
@@ -112,8 +113,8 @@ def spread(case, key, form=ratio):
     return middle if ends == middle else f"{middle} ({ends})"
 
 
-def speed_table():
-    return _compared(speed_cases(), "Model", lambda case: case["model"])
+def speed_table(record="speed"):
+    return _compared(speed_cases(record=record), "Model", lambda case: case["model"])
 
 
 def limits_table():
