@@ -106,6 +106,9 @@ class Record:
         )
         if tolerance < (self._needed or limit.tolerance):
             return min(expected, present)
+        if self._needed:  # From there on the safest rule is known to pass, whatever tuning data expect.
+            safest = next(each for each in self._sequence if not each.is_exact)
+            expected = max(expected, self.by_the_clock(1 / safest.cost))
         return max(expected, present)
 
     def by_the_clock(self, speedup: float) -> float:
@@ -115,9 +118,12 @@ class Record:
         return speedup * costs[rule] * self.decision.speedup.value if rule in costs and speedup > 1 else speedup
 
     @cached_property
+    def _sequence(self) -> list[Candidate]:
+        return self.shortlist.sequence(self.limit, self.calibration.design.distinct)
+
+    @cached_property
     def _needed(self) -> float | None:
-        sequence = self.shortlist.sequence(self.limit, self.calibration.design.distinct)
-        return needed_tolerance(sequence, self.calibration, self.limit)
+        return needed_tolerance(self._sequence, self.calibration, self.limit)
 
     @property
     def _samples(self) -> int:
